@@ -1,0 +1,174 @@
+"""Every use of a private torch name, and every difference between torch versions."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import (
+    DataDependentOutputException,
+    DynamicOutputShapeException,
+    FakeTensor,
+    FakeTensorMode,
+    UnsupportedOperatorException,
+)
+from torch.autograd.function import _SingleLevelFunction
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard as StridedShard
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = [
+    "DataDependentOutputException",
+    "DynamicOutputShapeException",
+    "FakeTensor",
+    "FakeTensorMode",
+    "OpOverload",
+    "StridedShard",
+    "TorchDispatchMode",
+    "UnsupportedOperatorException",
+    "tree_leaves",
+    "tree_map_only",
+]
+
+_Key = torch._C.DispatchKey
+MODULE_CALL = torch.nn.Module._call_impl.__code__
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+below_autograd: Any = torch._C._AutoDispatchBelowAutograd
+assert_async = torch._assert_async
+
+
+@contextlib.contextmanager
+def real_tensors() -> Iterator[None]:
+    """Step out of a capture: operators run on real data again."""
+    with _disable_current_modes(), torch._C.DisableTorchFunction():
+        yield
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether torch itself defines `op` as a sequence of other operators."""
+    name = op.name()
+    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
+        name, _Key.CompositeImplicitAutograd
+    )
+
+
+def run_composite(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], autocast: str | None) -> Any:
+    """Run the operators that make up `op`, from inside a dispatch mode.
+
+    As in eager mode, autocast on the device type `autocast` sees them unless it has handled `op` itself.
+    """
+    with contextlib.ExitStack() as stack:
+        if autocast is not None:
+            key = getattr(_Key, f"Autocast{autocast.upper()}")
+            if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def argument_names(op: OpOverload) -> list[str]:
+    return [argument.name for argument in op._schema.arguments]
+
+
+def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    """The tensors that this call writes to."""
+    if not op._schema.is_mutable:
+        return []
+    values = dict(zip(argument_names(op), args, strict=False)) | kwargs
+    written = [values.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)]
+
+
+def out_of_place(op: OpOverload) -> OpOverload | None:
+    """`add.Tensor` for `add_.Tensor`, if there is such a twin with the same arguments."""
+    name = op.overloadpacket.__name__
+    packet = getattr(getattr(torch.ops, op.namespace), name[:-1], None) if name.endswith("_") else None
+    twin = getattr(packet, op._overloadname, None)
+    return twin if twin is not None and argument_names(twin) == argument_names(op) else None
+
+
+@contextlib.contextmanager
+def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
+    """Send every `autograd.Function` call to `handler(cls, run, *args)`, aliases of `apply` included."""
+
+    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
+        return handler(cls, super(_SingleLevelFunction, cls).apply, *args, **kwargs)
+
+    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
+    try:
+        yield
+    finally:
+        del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+
+
+def checkpoint_region() -> object | None:
+    """An object that stands for the non-reentrant `checkpoint` call that is running, if there is one."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    return hooks[0] if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
+
+
+def has_backward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def copy_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
+    for hook in (old._backward_hooks or {}).values():
+        new.register_hook(hook)
+    for hook in (old._post_accumulate_grad_hooks or {}).values():
+        new.register_post_accumulate_grad_hook(hook)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def wrapper_tensor(cls: Any, shape: Sequence[int], like: torch.Tensor) -> Any:
+    """An instance of the tensor subclass `cls` that has a shape and no data."""
+    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+
+def default_store() -> torch.distributed.Store:
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
+def _spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype) -> DTensorSpec:
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), stride, dtype))
+
+
+def make_dtensor(
+    local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
+) -> DTensor:
+    """Wrap `local` with no checks, no communication and no autograd."""
+    return DTensor(local, _spec(mesh, placements, shape, local.dtype), requires_grad=False)
+
+
+def dtensor_like(model: DTensor, local: torch.Tensor) -> DTensor:
+    return DTensor(local, model._spec, requires_grad=False)
+
+
+def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
+    """The rank's own part of `tensor`, outside autograd."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def replace_local(tensor: DTensor, local: torch.Tensor, placements: Sequence[Placement]) -> None:
+    """Give `tensor` another layout in place, so that whoever holds it sees the change."""
+    tensor._spec = _spec(tensor.device_mesh, placements, tensor.shape, tensor.dtype)
+    tensor._local_tensor = local
+
+
+def all_gather(*args: Any, **kwargs: Any) -> Any:
+    """This and `reduce_scatter` have new names in later versions."""
+    dist = torch.distributed
+    return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(*args, **kwargs)
+
+
+def reduce_scatter(*args: Any, **kwargs: Any) -> Any:
+    dist = torch.distributed
+    return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(*args, **kwargs)

@@ -1,0 +1,143 @@
+"""The entry points."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from autopar.capture.model_state import ModelState
+from autopar.capture.program import Call
+from autopar.engine import Engine, engine_of
+from autopar.errors import AutoparError, OptionError
+from autopar.layout import replicated
+from autopar.options import MeshLike, Options
+from autopar.plan import Plan
+from autopar.planner import Planner
+from autopar.runtime import parameters
+from autopar.runtime.world import World, make_mesh, start_process_group
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: Any = None, **options: Any) -> M:
+    """Spread `model` over `mesh`, in place. Call it on every rank; the first rank's weights win.
+
+    Without `example_inputs`, a tuple of arguments or a dict of keywords, the plan is made at the first call.
+    docs/api.md lists the options.
+    """
+    settings = Options.parse(options)
+    device_type = settings.device_type(mesh)
+    if device_type == "cuda" and not torch.cuda.is_available():
+        raise OptionError('device="cuda" was asked for, but there is no GPU. autopar.make_plan needs none.')
+    start_process_group(device_type)
+    shape = settings.mesh_shape(mesh, dist.get_world_size())
+    world = World(mesh if isinstance(mesh, DeviceMesh) else make_mesh(shape, device_type))
+
+    def check() -> Planner:
+        _require_plain(model)
+        return Planner(model, shape, settings, device_type, world.device)
+
+    planner = world.together(check)
+    _require_same_setup(world, model, settings)
+    engine = Engine(model, model.forward, world, planner)
+    undo = _distribute(world, model)
+    _install(model, engine)
+    if example_inputs is not None:
+        try:
+            engine.prepare(*_arguments(example_inputs))
+        except Exception:
+            undo()
+            raise
+    return model
+
+
+def make_plan(model: nn.Module, mesh: MeshLike, example_inputs: Any, **options: Any) -> Plan:
+    """Plan with no process group and no GPU. The model may be on the meta device, and is left alone."""
+    settings = Options.parse(options)
+    device_type = settings.device_type(mesh)
+    device = torch.device(device_type if torch.cuda.is_available() else "cpu")
+    shape = settings.mesh_shape(mesh, dist.get_world_size() if dist.is_initialized() else 1)
+    planner = Planner(model, shape, settings, device_type, device)
+    engine = engine_of(model)
+    captured = planner.capture(model, engine.forward if engine else model.forward, Call(*_arguments(example_inputs)))
+    solution = planner.solve(captured, {})
+    return planner.describe(captured, solution, planner.rewrite(captured, solution, (0,) * len(shape)))
+
+
+def get_plan(model: nn.Module) -> Plan:
+    """The plan of the latest training call, or of the first call if none has trained."""
+    plan = require_engine(model).plan
+    if plan is None:
+        raise AutoparError("There is no plan yet. Call the model once, or pass example_inputs to autoparallelize.")
+    return plan
+
+
+def require_engine(model: nn.Module) -> Engine:
+    engine = engine_of(model)
+    if engine is None:
+        raise AutoparError(f"This {type(model).__name__} has not been through autopar.autoparallelize.")
+    return engine
+
+
+def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if isinstance(example_inputs, Mapping):
+        return (), dict(example_inputs)
+    if isinstance(example_inputs, torch.Tensor):
+        return (example_inputs,), {}
+    if not isinstance(example_inputs, tuple | list):
+        raise OptionError(f"example_inputs is a tuple of arguments or a dict of keywords, not {example_inputs!r}.")
+    return tuple(example_inputs), {}
+
+
+def _require_plain(model: nn.Module) -> None:
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"autoparallelize takes a torch.nn.Module, not a {type(model).__name__}.")
+    for name, module in model.named_modules():
+        if engine_of(module):
+            raise OptionError(f"{name or 'The model'} has been through autoparallelize already.")
+        if type(module).__module__.startswith(("torch.nn.parallel", "torch.distributed.fsdp")):
+            raise OptionError(f"{name or 'The model'} is a {type(module).__name__}. Pass the plain model instead.")
+    for name, parameter in model.named_parameters():
+        if isinstance(parameter, DTensor):
+            raise OptionError(f"{name} is a DTensor already, as after fully_shard. Pass the plain model instead.")
+        if nn.parameter.is_lazy(parameter):
+            raise OptionError(f"{name} has no shape yet. Call the lazy module once before autoparallelize.")
+        if parameter.is_meta:
+            raise OptionError(f"{name} is on the meta device, so it has no values to train.")
+
+
+def _require_same_setup(world: World, model: nn.Module, settings: Options) -> None:
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    setup = {name: f"{x.dtype} {tuple(x.shape)}{' (trained)' * x.requires_grad}" for name, x in tensors}
+    setup |= {f"the option {name}": repr(value) for name, value in vars(settings).items()}
+
+    def explain(first: dict[str, str], other: dict[str, str], rank: int) -> str:
+        name = next(name for name in first | other if first.get(name) != other.get(name))
+        return f"The ranks differ in {name}: {first.get(name, 'absent')} on the first, {other.get(name, 'absent')} on rank {rank}."
+
+    world.require_same(setup, explain)
+
+
+def _distribute(world: World, model: nn.Module) -> Any:
+    """Make the parameters DTensors, whole on every rank until there is a plan. Returns a function that undoes it all."""
+    state = ModelState(model)
+    undo = state.checkpoint()
+    new = {id(p): parameters.distribute(world, p, replicated(world.mesh)) for p in model.parameters()}
+    new |= {id(buffer): parameters.from_first_rank(world, buffer) for buffer in model.buffers()}
+    state.replace(lambda tensor: new.get(id(tensor), tensor))
+    return undo
+
+
+def _install(model: nn.Module, engine: Engine) -> None:
+    @functools.wraps(engine.forward)
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        return engine(*args, **kwargs)
+
+    vars(model).update(forward=forward, _autopar=engine)

@@ -1,0 +1,1 @@
+"""Model to FX graph."""

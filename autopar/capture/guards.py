@@ -1,0 +1,58 @@
+"""Values that the model's Python code reads while it is captured, such as the condition of an `if`.
+
+The graph follows the path that these values chose, so it serves only calls in which they come out the same.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.fx import Node, map_arg
+
+from autopar import _torch
+from autopar.graph import ancestors
+from autopar.runtime.rng import seeded
+
+
+@dataclass(frozen=True)
+class Guard:
+    node: Node
+    expected: torch.Tensor
+    by_count: bool
+
+    def holds(self, actual: torch.Tensor) -> bool:
+        if self.by_count:
+            return bool(actual.count_nonzero() == self.expected.count_nonzero())
+        return torch.equal(actual, self.expected)
+
+
+class Values:
+    """Computes nodes on whole, real tensors. `known` starts out with the placeholders."""
+
+    def __init__(self, seed: int) -> None:
+        self.known: dict[Node, Any] = {}
+        self._seed = seed
+
+    def compute(self, node: Node, error: Callable[[str], Exception] = AssertionError) -> Any:
+        needed = sorted(ancestors([node]))
+        for source in (n for n in needed if n.op == "placeholder"):
+            real = self.known[source]
+            if source.meta["role"] == "parameter" or isinstance(real, DTensor) or real.is_meta:
+                raise error(
+                    f"reads a tensor's value in Python, and that value depends on {source.meta['name']}. "
+                    "Only values that come from plain inputs and buffers can steer Python code; use torch.where"
+                )
+        with _torch.real_tensors(), torch.no_grad():
+            for step in needed:
+                if step not in self.known:
+                    args, kwargs = map_arg((step.args, step.kwargs), self.known.__getitem__)
+                    target: Any = step.target
+                    if "random" in step.meta:
+                        self.known[step] = seeded(self._seed, (step.meta["random"],), target, *args, **kwargs)
+                    else:
+                        self.known[step] = target(*args, **kwargs)
+        return self.known[node]

@@ -1,0 +1,216 @@
+"""Captures one call of a model as a functional FX graph, with all that is needed to stand in for that call."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import random
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+from torch.fx import Graph, Node
+
+from autopar import _torch
+from autopar.capture.guards import Guard, Values
+from autopar.capture.model_state import ModelState
+from autopar.capture.python_calls import PythonCalls
+from autopar.capture.structure import Flattener, Spec, unflatten
+from autopar.capture.tracer import Tracer
+from autopar.errors import CaptureError
+from autopar.graph import type_of
+from autopar.layout import from_placements
+
+aten = torch.ops.aten
+
+
+class Call:
+    """A call's arguments, taken apart."""
+
+    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        flattener = Flattener()
+        self.spec = (
+            flattener.flatten(tuple(args), "args"),
+            tuple((name, flattener.flatten(value, name)) for name, value in kwargs.items()),
+        )
+        self.tensors, self.names, self.objects = flattener.tensors, flattener.paths, flattener.objects
+
+    @property
+    def key(self) -> tuple[Any, ...]:
+        types = [(x.shape, x.dtype, x.requires_grad, getattr(x, "placements", None)) for x in self.tensors]
+        return self.spec, tuple(types)
+
+
+@dataclass(frozen=True)
+class Program:
+    """The placeholders are the model's tensors, the call's tensors and `constants`, in that order.
+
+    The graph returns the results, then the new values of the placeholders in `written`, then assertions.
+    """
+
+    graph: Graph
+    constants: list[Tensor]
+    spec: Spec  # of the return value, the edits to the model's attributes, and the call's objects afterwards
+    passed_on: dict[int, int]  # tensors in `spec` that are simply a placeholder's tensor, and so are not results
+    num_results: int
+    written: list[int]
+    loss: int | None  # which result
+    contiguous: list[bool]  # per result
+    names: list[str]  # per result
+    draws: bool  # from torch's generator
+    guards: list[Guard]
+    guard_sources: list[Node]
+    python_rng: tuple[Any, Any] | None  # where the call leaves `random` and numpy, if it draws from them
+
+    def serves(self, sources: Sequence[Tensor], seed: int) -> bool:
+        """Whether the model's Python code would take the captured path for these tensors."""
+        values = Values(seed)
+        values.known.update(zip(self.guard_sources, sources, strict=True))
+        return all(guard.holds(values.compute(guard.node)) for guard in self.guards)
+
+    def finish(self, results: Sequence[Tensor], sources: Sequence[Tensor], state: ModelState, call: Call) -> Any:
+        """Do to the model and the arguments what the call does, and build its return value."""
+        remaining = iter(results)
+        count = self.num_results + len(self.passed_on)
+        tensors = [sources[self.passed_on[i]] if i in self.passed_on else next(remaining) for i in range(count)]
+        value, edits, _ = unflatten(self.spec, tensors, dict(enumerate(call.objects)))
+        state.apply(edits)
+        if self.python_rng:
+            _set_python_rng(self.python_rng)
+        return value
+
+
+def find_loss(output: Any) -> Tensor | None:
+    """A model's loss is its scalar return value, its `["loss"]` or its `.loss`."""
+    if not isinstance(output, Tensor):
+        output = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    return output if isinstance(output, Tensor) and output.numel() == 1 and output.is_floating_point() else None
+
+
+def capture(
+    model: torch.nn.Module,
+    forward: Callable[..., Any],
+    call: Call,
+    device: torch.device,
+    keep: Callable[[Any], bool],
+    seed: int = 0,
+) -> Program:
+    """Trace `forward` under the current grad mode and autocast. The model and the arguments are left as they were."""
+    for name, module in model.named_modules():
+        if name and _torch.has_backward_hooks(module):
+            raise CaptureError(f"{name} has a backward hook, which a graph cannot keep. Use Tensor.register_hook.")
+    state = ModelState(model)
+    tracer = Tracer(model, device, keep, seed)
+    parameters = {id(parameter): name for name, parameter in model.named_parameters()}
+    for tensor, name in zip(state.tensors, state.names, strict=True):
+        tracer.add_source(
+            tensor, "parameter" if id(tensor) in parameters else "state", parameters.get(id(tensor), name)
+        )
+    fakes = [tracer.add_source(x, "input", name) for x, name in zip(call.tensors, call.names, strict=True)]
+    copies: dict[int, Any] = {}
+    args = unflatten(call.spec[0], fakes, copies)
+    kwargs = {name: unflatten(spec, fakes, copies) for name, spec in call.spec[1]}
+    objects = [copies[number] for number in range(len(copies))]
+
+    rng_before = _python_rng()
+    try:
+        with state.borrowed(tracer.fake) as edits, _tracing(tracer):
+            output = forward(*args, **kwargs)
+        rng_after = _python_rng()
+    finally:
+        _set_python_rng(rng_before)
+
+    flattener = Flattener(known=objects, opaque=state.seen)
+    spec = flattener.flatten((output, edits, tuple(objects)))
+    _refuse_leaks(tracer, flattener.tensors)
+    tensors = [tracer.fake(x) for x in flattener.tensors]
+    placeholders = list(tracer.sources)
+    position = {id(fake): number for number, fake in enumerate(tracer.sources.values())}
+    passed_on = {i: position[id(x)] for i, x in enumerate(tensors) if id(x) in position}
+    results = [x for x in tensors if id(x) not in position]
+    written = [i for i, fake in enumerate(tracer.sources.values()) if tracer.slot(fake).version]
+    updates = [tracer.read(tracer.sources[placeholders[i]]) for i in written]
+    tracer.graph.output([*map(tracer.read, results), *updates, *tracer.assertions])
+    for node in placeholders:
+        real = tracer.values.known[node]
+        if isinstance(real, DTensor) and node.meta["role"] != "parameter":
+            node.meta["layout"] = from_placements(real.placements, real.ndim)
+
+    # Passes change the graph, so the guards get their own.
+    twin: dict[Node, Node] = {}
+    if tracer.guards:
+        Graph().graph_copy(tracer.graph, twin)
+    for number in written:
+        _read_from_copy(tracer, placeholders[number])
+    loss = find_loss(output)
+    return Program(
+        graph=tracer.graph,
+        constants=[tracer.values.known[node] for node in placeholders[len(state.tensors) + len(call.tensors) :]],
+        spec=spec,
+        passed_on=passed_on,
+        num_results=len(results),
+        written=written,
+        loss=next((i for i, x in enumerate(results) if x is loss), None),
+        contiguous=[x.is_contiguous() for x in results],
+        names=[
+            path.removeprefix("[0]").lstrip(".")
+            for path, x in zip(flattener.paths, tensors, strict=True)
+            if id(x) not in position
+        ],
+        draws=any("random" in node.meta for node in tracer.graph.nodes),
+        guards=[Guard(twin[guard.node], guard.expected, guard.by_count) for guard in tracer.guards],
+        guard_sources=[twin[node] for node in placeholders] if twin else [],
+        python_rng=None if rng_after == rng_before else rng_after,
+    )
+
+
+def _tracing(tracer: Tracer) -> contextlib.ExitStack:
+    calls = PythonCalls(tracer)
+    stack = contextlib.ExitStack()
+    stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+    torch.set_autocast_cache_enabled(False)
+    for context in (
+        _torch.intercept_functions(calls.call_function),
+        _torch.below_autograd(),
+        tracer.fake_mode,
+        tracer,
+        calls,
+    ):
+        stack.enter_context(context)
+    return stack
+
+
+def _read_from_copy(tracer: Tracer, placeholder: Node) -> None:
+    """The tensor will be overwritten after the forward pass, and backward may still need its old value."""
+    with tracer.graph.inserting_after(next(reversed(tracer.sources))):
+        copy = tracer.emit(aten.clone.default, (placeholder,), {}, type_of(placeholder))
+    placeholder.replace_all_uses_with(copy, lambda user: user is not copy)
+
+
+def _refuse_leaks(tracer: Tracer, reachable: list[Tensor]) -> None:
+    """A traced tensor that is still alive was stored somewhere that later calls would not update."""
+    expected = {id(x) for x in reachable} | {id(x._base) for x in reachable}
+
+    def leaked() -> list[Tensor]:
+        return [x for ref in tracer.made if (x := ref()) is not None and id(x) not in expected]
+
+    if leaked() and (gc.collect(), stray := leaked())[1]:
+        meta = tracer.slot(stray[-1]).node.meta
+        raise CaptureError(
+            f"The tensor made at {meta['source']} is kept outside the model, for example by a hook or in a global. "
+            "A graph cannot repeat that. Return the tensor, or store it on a module."
+        )
+
+
+def _python_rng() -> tuple[Any, Any]:
+    name, keys, *rest = np.random.get_state()
+    return random.getstate(), (name, keys.tolist(), *rest)  # type: ignore[attr-defined]
+
+
+def _set_python_rng(state: tuple[Any, Any]) -> None:
+    random.setstate(state[0])
+    np.random.set_state(state[1])

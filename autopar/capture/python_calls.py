@@ -1,0 +1,137 @@
+"""Catches what never reaches the dispatcher: custom autograd functions, hooks, and reads of a tensor's data."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.hooks import RemovableHandle
+
+from autopar import _torch
+from autopar._torch import FakeTensor, tree_map_only
+from autopar.capture.aliases import Slot
+from autopar.capture.tracer import Tracer, tensors_in
+from autopar.graph import named, type_of
+from autopar.runtime.ops import new_leaf
+
+_REQUIRES_GRAD: Any = Tensor.requires_grad
+_DATA: Any = Tensor.data
+_READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
+_INNER_AUTOGRAD = "runs autograd inside its forward pass"
+_REFUSED: dict[Any, str] = {
+    Tensor.backward: _INNER_AUTOGRAD,
+    torch.autograd.backward: _INNER_AUTOGRAD,
+    torch.autograd.grad: _INNER_AUTOGRAD,
+    Tensor.retain_grad: "calls retain_grad on a tensor that exists only in parts. Use register_hook",
+    _DATA.__set__: "assigns to a tensor's .data. Use .data.copy_()",
+}
+
+
+class PythonCalls(TorchFunctionMode):
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tracer, kwargs = self._tracer, kwargs or {}
+        if tracer.inside_function is None and args:
+            if func in _REFUSED:
+                raise tracer.error(_REFUSED[func])
+            if func == _REQUIRES_GRAD.__get__:
+                return self._requires_grad(args[0])
+            if func in (Tensor.requires_grad_, _REQUIRES_GRAD.__set__):
+                return self._set_requires_grad(*args, **kwargs)
+            if func is Tensor.register_hook:
+                return self._register_hook(*args, **kwargs)
+            if func in _READS and isinstance(args[0], FakeTensor):
+                real = tracer.value(args[0])
+                with _torch.real_tensors():
+                    return func(real.detach(), *args[1:], **kwargs)
+        # Autocast looks off from inside the dispatcher, so the tracer is told here.
+        tracer.autocast = tracer.device.type if torch.is_autocast_enabled(tracer.device.type) else None
+        return func(*args, **kwargs)
+
+    def _requires_grad(self, tensor: Tensor) -> bool:
+        return type_of(self._tracer.read(tensor)).requires_grad
+
+    def _set_requires_grad(self, tensor: Tensor, requires_grad: bool = True) -> Tensor:
+        tracer = self._tracer
+        node = tracer.read(tensor)
+        if type_of(node).requires_grad != requires_grad:
+            if node.op == "placeholder":
+                raise tracer.error(f"changes requires_grad of {node.meta['name']}. Do that before the call")
+            leaf = tracer.emit(new_leaf, (node, requires_grad), {}, tensor)
+            leaf.meta["type"] = type_of(leaf)._replace(requires_grad=requires_grad)
+            tracer.bind(tensor, Slot(leaf))
+        return tensor
+
+    def _register_hook(self, tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
+        tracer = self._tracer
+        node = tracer.read(tensor)
+        if node.op == "placeholder":
+            raise tracer.error(f"registers a hook on {node.meta['name']} in every call. Do that once, outside")
+        if not type_of(node).requires_grad:
+            raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
+        hooks: collections.OrderedDict[int, Any] = collections.OrderedDict()
+        handle = RemovableHandle(hooks)
+        hooks[handle.id] = hook
+
+        def hooked(x: Tensor) -> Tensor:
+            x = x.view_as(x)
+            for kept in hooks.values():
+                x.register_hook(kept)
+            return x
+
+        # The hook sees the gradient of earlier uses too.
+        with tracer.graph.inserting_after(node):
+            new = tracer.emit(named(hooked, "register_hook"), (node,), {}, tensor)
+        node.replace_all_uses_with(new, lambda user: user is not new)
+        tracer.slot(tensor).node = new
+        return handle
+
+    def call_function(self, cls: Any, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        """A custom `autograd.Function` becomes one node, which keeps its own backward."""
+        tracer = self._tracer
+        if cls is CheckpointFunction:
+            return self._reentrant_checkpoint(*args)
+        if tracer.inside_function is not None or cls.__module__ == "torch.utils.checkpoint":
+            return run(*args, **kwargs)
+        tracer.inside_function = inner = []
+        try:
+            result = run(*args, **kwargs)
+            result = tree_map_only(Tensor, torch.empty_like, result)
+        except (_torch.DataDependentOutputException, _torch.DynamicOutputShapeException) as error:
+            raise tracer.error(f"reads a tensor's value inside the custom function {cls.__name__}") from error
+        finally:
+            tracer.inside_function = None
+        if any(written for _, written in inner):
+            raise tracer.error(f"writes to an argument inside the custom function {cls.__name__}")
+        device = tracer.device.type
+        autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
+        contiguous = [x.is_contiguous() for x in tensors_in((args, kwargs))]
+
+        def apply(*args: Any, **kwargs: Any) -> Any:
+            flags = iter(contiguous)
+            args, kwargs = tree_map_only(Tensor, lambda x: x.contiguous() if next(flags) else x, (args, kwargs))
+            with torch.autocast(device, *autocast):
+                return cls.apply(*args, **kwargs)
+
+        random = any(torch.Tag.nondeterministic_seeded in op.tags for op, _ in inner)
+        tracer.record_closure(apply, cls.__name__, args, kwargs, result, random).target.function = cls  # type: ignore[union-attr]
+        return result
+
+    def _reentrant_checkpoint(self, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+        tracer = self._tracer
+        outer, tracer.region = tracer.region, tracer.region or object()
+        # As on one device, no gradient enters the region unless one of its arguments needs one.
+        flows = torch.is_grad_enabled() and any(self._requires_grad(x) for x in args if isinstance(x, Tensor))
+        try:
+            with torch.set_grad_enabled(flows):
+                return function(*args)
+        finally:
+            tracer.region = outer

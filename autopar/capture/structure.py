@@ -1,0 +1,125 @@
+"""Takes any nest of Python objects apart into its tensors and a hashable description, and puts it together again."""
+
+from __future__ import annotations
+
+import collections
+import enum
+import types
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+
+Spec = tuple[Any, ...]
+_VALUES = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, enum.Enum, frozenset)
+_NOT_DATA = (torch.nn.Module, type, types.ModuleType)
+
+
+class ByIdentity:
+    """Holds an object that is compared with `is`."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ByIdentity) and other.value is self.value
+
+    def __hash__(self) -> int:
+        return id(self.value)
+
+    def __repr__(self) -> str:
+        return f"<{type(self.value).__name__}>"
+
+
+def is_record(value: Any) -> bool:
+    """Whether `value` is an instance of a Python class whose attributes are all there is to it."""
+    cls = type(value)
+    if cls is types.SimpleNamespace:
+        return True
+    plain = cls.__new__ is object.__new__ and cls is not object
+    return plain and not isinstance(value, _NOT_DATA) and not callable(value)
+
+
+def _attributes(value: Any) -> dict[str, Any]:
+    slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()) if name[:2] != "__"]
+    if isinstance(value, collections.defaultdict):
+        slots.append("default_factory")
+    return getattr(value, "__dict__", {}) | {name: getattr(value, name) for name in slots if hasattr(value, name)}
+
+
+class Flattener:
+    """Collects tensors and mutable objects, each once, in order of first sight.
+
+    `known` objects are those of an earlier flattening: they keep their numbers, and `unflatten` refills them in place.
+    Objects whose ids are in `opaque` are passed along untouched.
+    """
+
+    def __init__(self, known: Sequence[Any] = (), opaque: Collection[int] = ()) -> None:
+        self.tensors: list[torch.Tensor] = []
+        self.paths: list[str] = []
+        self.objects = list(known)
+        self._numbers = {id(value): number for number, value in enumerate(known)}
+        self._seen: dict[int, Spec] = {}
+        self._opaque = opaque
+
+    def flatten(self, value: Any, path: str = "") -> Spec:
+        if isinstance(value, _VALUES):
+            return ("value", type(value), value)
+        if id(value) in self._seen:
+            return self._seen[id(value)]
+        if isinstance(value, torch.Tensor):
+            spec = self._seen[id(value)] = ("tensor", len(self.tensors))
+            self.tensors.append(value)
+            self.paths.append(path.lstrip("."))
+            return spec
+        if isinstance(value, tuple):
+            return ("tuple", type(value), tuple(self.flatten(item, f"{path}[{i}]") for i, item in enumerate(value)))
+        if isinstance(value, slice):
+            return ("slice", self.flatten((value.start, value.stop, value.step), path))
+        if id(value) in self._opaque or not (isinstance(value, list | dict) or is_record(value)):
+            return ("opaque", ByIdentity(value))
+        number = self._numbers.get(id(value), len(self.objects))
+        if number == len(self.objects):
+            self.objects.append(value)
+        self._seen[id(value)] = ("again", number)
+        items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
+        entries, attributes = (
+            tuple((key, self.flatten(item, f"{path}.{key}")) for key, item in pairs)
+            for pairs in (items, _attributes(value).items())
+        )
+        return ("object", number, type(value), entries, attributes)
+
+
+def unflatten(spec: Spec, tensors: Sequence[Any], objects: dict[int, Any]) -> Any:
+    """Build what `spec` describes. `objects` holds the ones to refill, and gains the new ones."""
+    match spec:
+        case ("value", _, value):
+            return value
+        case ("tensor", number):
+            return tensors[number]
+        case ("opaque", holder):
+            return holder.value
+        case ("again", number):
+            return objects[number]
+        case ("slice", parts):
+            return slice(*unflatten(parts, tensors, objects))
+        case ("tuple", cls, children):
+            items = [unflatten(child, tensors, objects) for child in children]
+            return cls._make(items) if hasattr(cls, "_make") else cls(items)
+    _, number, cls, entries, attributes = spec
+    if number not in objects:
+        objects[number] = cls.__new__(cls)
+    value = objects[number]
+    built = [(key, unflatten(child, tensors, objects)) for key, child in entries]
+    if isinstance(value, list):
+        value[:] = [item for _, item in built]
+    elif isinstance(value, dict):
+        # Subclasses may forbid or redirect writes, as transformers' outputs do.
+        base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
+        base.clear(value)
+        for key, item in built:
+            base.__setitem__(value, key, item)
+    getattr(value, "__dict__", {}).clear()
+    for name, child in attributes:
+        object.__setattr__(value, name, unflatten(child, tensors, objects))
+    return value

@@ -1,0 +1,324 @@
+"""Records the operators that a model runs on fake tensors.
+
+The tracer sits below autograd and autocast. So it sees `linear` and attention whole, and casts as operators. Grad mode
+becomes `detach` nodes and writes become new values, which leaves a graph that depends on no ambient state.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections.abc import Callable, Sequence
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Graph, Node
+
+from autopar import _torch
+from autopar._torch import FakeTensor, FakeTensorMode, OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
+from autopar.capture.aliases import Slot, View
+from autopar.capture.guards import Guard, Values
+from autopar.capture.rewrites import REWRITES, WRITTEN_VALUES
+from autopar.errors import CaptureError
+from autopar.graph import TensorType, emit, emit_result, named, type_of
+
+aten = torch.ops.aten
+_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
+_SLOT = "_autopar_slot"
+
+
+def tensors_in(nest: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
+
+
+def _is_random(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    given = dict(zip(_torch.argument_names(op), args, strict=False)) | kwargs
+    return given.get("dropout_p", 0) != 0 if "dropout_p" in _torch.argument_names(op) else given.get("dropout") != 0
+
+
+class Tracer(TorchDispatchMode):
+    def __init__(self, model: torch.nn.Module, device: torch.device, keep: Callable[[Any], bool], seed: int) -> None:
+        """`keep` says which composite operators to record whole. The others are recorded as their parts."""
+        super().__init__()
+        self.graph = Graph()
+        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
+        self.device = device
+        self.values = Values(seed)
+        self.guards: list[Guard] = []
+        self.assertions: list[Node] = []
+        self.sources: dict[Node, FakeTensor] = {}
+        self.made: list[weakref.ref[Tensor]] = []
+        self.autocast: str | None = None
+        self.region: object | None = None
+        self.inside_function: list[tuple[OpOverload, list[Tensor]]] | None = None
+        self._keep = keep
+        self._fakes: dict[int, FakeTensor] = {}
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        self._regions: dict[object, int] = {}
+        self._num_random = 0
+
+    def add_source(self, real: Tensor, role: str, name: str) -> FakeTensor:
+        """Make `real` a placeholder, and return the fake tensor that stands for it."""
+        device = real.device if role == "state" and not real.is_meta else self.device
+        with _torch.real_tensors(), self.fake_mode:
+            fake: Any = torch.empty(real.shape, dtype=real.dtype, device=device)
+        fake._is_param = role == "parameter"
+        last = next(reversed(self.sources), None)
+        with self.graph.inserting_after(last) if last else self.graph.inserting_before():
+            node = self.graph.placeholder("p_" + "".join(c if c.isalnum() else "_" for c in name))
+        node.target = node.name
+        kind = TensorType(tuple(real.shape), real.dtype, real.requires_grad)
+        node.meta = {"type": kind, "role": role, "name": name, "module": name.rpartition(".")[0], "source": ""}
+        setattr(fake, _SLOT, Slot(node))
+        self.sources[node] = fake
+        self.values.known[node] = real
+        self._fakes.setdefault(id(real), fake)
+        return fake
+
+    def fake(self, tensor: Tensor) -> Tensor:
+        if hasattr(tensor, _SLOT) or (isinstance(tensor, FakeTensor) and self.inside_function is not None):
+            return tensor
+        if isinstance(tensor, FakeTensor):
+            raise self.error("uses a tensor that was made where autopar cannot see, such as inside a custom function")
+        known = self._fakes.get(id(tensor))
+        return self.add_source(tensor, "state", f"constant{len(self.sources)}") if known is None else known
+
+    def slot(self, tensor: Tensor) -> Slot:
+        return getattr(self.fake(tensor), _SLOT)
+
+    def read(self, tensor: Tensor) -> Node:
+        return self.slot(tensor).read(self.emit)
+
+    def bind(self, fake: Tensor, slot: Slot) -> None:
+        setattr(fake, _SLOT, slot)
+        self.made.append(weakref.ref(fake))
+
+    def location(self) -> dict[str, Any]:
+        """The module and the line of the user's code that are running."""
+        source = ""
+        frame: FrameType | None = sys._getframe(1)
+        path = None
+        while frame is not None and (path is None or not source):
+            code = frame.f_code
+            if not source and not code.co_filename.startswith(_LIBRARIES):
+                source = f"{code.co_filename}:{frame.f_lineno}"
+            if path is None and code is _torch.MODULE_CALL:
+                path = self._paths.get(id(frame.f_locals["self"]))
+            frame = frame.f_back
+        meta: dict[str, Any] = {"module": path or "", "source": source}
+        if region := self.region or _torch.checkpoint_region():
+            meta["region"] = self._regions.setdefault(region, len(self._regions))
+        return meta
+
+    def error(self, what: str) -> CaptureError:
+        where = self.location()
+        return CaptureError(f"{where['module'] or 'The model'} {what} (at {where['source']}).")
+
+    def emit(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], types: Any) -> Node:
+        return emit(self.graph, target, args, kwargs, types, self.location())
+
+    def record(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], types: Any, random: bool) -> Node:
+        """Add an operator on the current values of these tensors."""
+
+        def operand(tensor: Tensor) -> Node:
+            node = self.read(tensor)
+            if type_of(node).requires_grad and not torch.is_grad_enabled() and target is not aten.detach.default:
+                return self.emit(aten.detach.default, (node,), {}, type_of(node))
+            return node
+
+        node = self.emit(target, *tree_map_only(Tensor, operand, (args, kwargs)), types)
+        if isinstance(types, Tensor):
+            node.meta["device"] = types.device
+        if random:
+            node.meta["random"] = self._num_random
+            self._num_random += 1
+        return node
+
+    def value(self, tensor: Tensor, by_count: bool = False) -> Tensor:
+        """The real value of `tensor` in this call.
+
+        From here on the graph holds only for calls that repeat it, or with `by_count`, its number of nonzero entries.
+        """
+        node = self.read(tensor)
+        real = self.values.compute(node, self.error)
+        self.guards.append(Guard(node, _copy(real), by_count))
+        return real
+
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if op.namespace in ("prim", "profiler"):
+            return op(*args, **kwargs)
+        if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
+            return self._literal(args[0])
+        fake_args, fake_kwargs = tree_map_only(Tensor, self.fake, (args, kwargs))
+        written = _torch.written_arguments(op, fake_args, fake_kwargs)
+        if self.inside_function is not None:
+            self.inside_function.append((op, [x for x in written if hasattr(x, _SLOT)]))
+            return op(*fake_args, **fake_kwargs)
+        if kwargs.get("generator") is not None:
+            raise self.error("draws from its own torch.Generator, which the ranks do not share. Use the default one")
+        result = self._dispatch(op, fake_args, fake_kwargs, written)
+        return args[0] if written and args and result is fake_args[0] else result
+
+    def _dispatch(self, op: OpOverload, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
+        with self:
+            if op in REWRITES and (result := REWRITES[op](*args, **kwargs)) is not NotImplemented:
+                return result
+            if not self._keep(op) and _torch.is_composite(op):
+                return _torch.run_composite(op, args, kwargs, self.autocast)
+        if torch.Tag.inplace_view in op.tags:
+            return self._reshape_in_place(op, args, kwargs)
+        if written:
+            return self._write(op, args, kwargs, written)
+        if op.is_view:
+            return self._view(op, args, kwargs)
+        try:
+            result = op(*args, **kwargs)
+        except _torch.DataDependentOutputException:
+            real_args, real_kwargs = tree_map_only(Tensor, self.value, (args, kwargs))
+            with _torch.real_tensors():
+                return op(*real_args, **real_kwargs)
+        except _torch.DynamicOutputShapeException:
+            result = self._shaped_by_data(op, args, kwargs)
+        except _torch.UnsupportedOperatorException as error:
+            raise self.error(
+                f"calls {op}, which cannot give its result's shape. See torch.library.register_fake"
+            ) from error
+        if result is None:
+            self.assertions.append(self.record(op, args, kwargs, (), False))
+        elif tensors_in(result):
+            # A fake kernel may hand back an operand, where the real one makes a copy.
+            result = tree_map_only(Tensor, lambda x: x.clone() if hasattr(x, _SLOT) else x, result)
+            flat = isinstance(result, Tensor) or all(isinstance(x, Tensor) for x in result)
+            if flat:
+                self.bind_results(result, self.record(op, args, kwargs, result, _is_random(op, args, kwargs)))
+            else:
+                self.record_closure(op, op.overloadpacket.__name__, args, kwargs, result, _is_random(op, args, kwargs))
+        return result
+
+    def bind_results(self, result: Any, node: Node) -> None:
+        if isinstance(result, Tensor):
+            self.bind(result, Slot(node))
+        else:
+            for index, fake in enumerate(result):
+                self.bind(fake, Slot(emit_result(node, index)))
+
+    def record_closure(
+        self, function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any], result: Any, random: bool
+    ) -> Node:
+        """Record a call whose arguments or results FX cannot hold, as a function from tensors to tensors."""
+        hole = object()
+        template = tree_map_only(Tensor, lambda _: hole, (args, kwargs))
+        single = isinstance(result, Tensor)
+
+        def call(*tensors: Tensor) -> Any:
+            remaining = iter(tensors)
+            args, kwargs = tree_map_only(object, lambda x: next(remaining) if x is hole else x, template)
+            out = function(*args, **kwargs)
+            return out if single else tensors_in(out)
+
+        constants = [x for x in tree_leaves(template) if isinstance(x, int | float | str)]
+        results = result if single else tensors_in(result)
+        target = named(call, name, constants=constants)
+        node = self.record(target, tensors_in((args, kwargs)), {}, results, random)
+        self.bind_results(results, node)
+        return node
+
+    def _literal(self, real: Tensor) -> Tensor:
+        """`torch.tensor(...)` makes a new tensor on every call, which the model may then write to."""
+        if self.inside_function is not None:
+            return aten.lift_fresh.default(real)
+        source = self.fake(_copy(real))
+        result = aten.lift_fresh.default(real)
+        self.bind(result, Slot(self.record(aten.clone.default, (source,), {}, result, False)))
+        return result
+
+    def _view(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        base = self.slot(args[0])
+        result = op(*args, **kwargs)
+        if result is args[0]:
+            return result
+        if op is aten.as_strided.default and not (args[0].is_contiguous() and args[0].storage_offset() == 0):
+            raise self.error("calls as_strided on a tensor that is not contiguous, whose strides a plan may change")
+        kind = type_of(base.read(self.emit))
+        if kind.requires_grad and not torch.is_grad_enabled():
+            detached = View(aten.detach.default, (), {}, kind)
+            base = Slot(self.emit(detached.op, (base.node,), {}, kind), base, detached)
+        node = self.emit(op, (base.node, *args[1:]), kwargs, result)
+        for index, fake in [(None, result)] if isinstance(result, Tensor) else enumerate(result):
+            view = View(op, tuple(args[1:]), kwargs, node.meta["type"], index)
+            self.bind(fake, Slot(node if index is None else emit_result(node, index), base, view))
+        return result
+
+    def _reshape_in_place(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor:
+        twin = _torch.out_of_place(op)
+        if twin is None or not twin.is_view or any(args[0] is source for source in self.sources.values()):
+            raise self.error(f"changes a tensor's shape or storage in place with {op}")
+        slot = self.slot(self._view(twin, args, kwargs))
+        if op is not aten.detach_.default:
+            op(*args, **kwargs)
+        setattr(args[0], _SLOT, slot)
+        return args[0]
+
+    def _write(self, op: OpOverload, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
+        shapes = [x.shape for x in written]
+        result = op(*args, **kwargs)
+        if shapes != [x.shape for x in written]:
+            raise self.error(f"resizes a tensor through the out= argument of {op}")
+        twin = WRITTEN_VALUES.get(op) or _torch.out_of_place(op)
+        random = _is_random(op, args, kwargs)
+        if twin is not None and len(written) == 1 and not random:
+            with self:
+                values = [twin(*args, **kwargs).to(written[0].dtype)]
+        else:
+            leaves = tensors_in((args, kwargs))
+            positions = [next(i for i, leaf in enumerate(leaves) if leaf is x) for x in written]
+            values = [torch.empty_like(x) for x in written]
+            extra = [x for x in tensors_in(result) if not hasattr(x, _SLOT)]
+            name = op.overloadpacket.__name__
+            self.record_closure(_on_copies(op, positions), name, args, kwargs, values + extra, random)
+        for tensor, value in zip(written, values, strict=True):
+            slot, node = self.slot(tensor), self.read(value)
+            slot.read(self.emit)
+            slot.write(node if torch.is_grad_enabled() else slot.keeping_history(node, self.emit), self.emit)
+        return result
+
+    def _shaped_by_data(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Fake results for an operator such as `nonzero`, with the shapes that this call's data gives them."""
+
+        def stand_in(x: Tensor) -> Tensor:
+            # Indexing by a mask takes its shape from the mask alone.
+            if x is args[0] and op in (aten.index.Tensor, aten.masked_select.default):
+                with _torch.real_tensors():
+                    return torch.zeros((), dtype=x.dtype, device=x.device).expand(x.shape)
+            return self.value(
+                x, by_count=op is aten.nonzero.default or (op is aten.index.Tensor and x.dtype == torch.bool)
+            )
+
+        real_args, real_kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
+        with _torch.real_tensors():
+            real = op(*real_args, **real_kwargs)
+        return tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device=x.device), real)
+
+
+def _copy(real: Tensor) -> Tensor:
+    with _torch.real_tensors():
+        return real.detach().clone()
+
+
+def _on_copies(op: OpOverload, positions: list[int]) -> Callable[..., list[Tensor]]:
+    """`op` as a function that returns the operands it would write to, and then its other results."""
+
+    def run(*args: Any, **kwargs: Any) -> list[Tensor]:
+        leaves = [x.clone() if i in positions else x for i, x in enumerate(tensors_in((args, kwargs)))]
+        remaining = iter(leaves)
+        args, kwargs = tree_map_only(Tensor, lambda _: next(remaining), (args, kwargs))
+        results = tensors_in(op(*args, **kwargs))
+        return [leaves[i] for i in positions] + [x for x in results if not any(x is leaf for leaf in leaves)]
+
+    return run

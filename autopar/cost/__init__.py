@@ -1,0 +1,1 @@
+"""Hardware, time and memory."""

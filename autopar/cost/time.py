@@ -1,0 +1,98 @@
+"""Seconds on the busiest rank, forward and backward together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from autopar.cost.hardware import Hardware
+from autopar.graph import TensorType
+from autopar.layout import PARTIAL, Cut, Cuts, Layout, Shape, cuts, gradient_layout
+from autopar.route import LOCAL_KINDS, route
+
+_OPTIMIZER_PASSES = 9  # AdamW reads four tensors and writes three, and the gradient is written and cleared
+_BUCKET_LATENCY_SHARE = 0.1  # parameters share their collectives
+
+
+class Clock:
+    def __init__(self, hardware: Hardware, mesh: Shape) -> None:
+        self.hardware, self.mesh = hardware, mesh
+        self._routes: dict[tuple[int, ...], tuple[float, float]] = {}
+
+    def operator(self, kind: str, flops: float, moved_bytes: float, itemsize: int, num_gradients: int) -> float:
+        """`moved_bytes` is the size of the local operands and results."""
+        hardware = self.hardware
+        if kind == "view":
+            return hardware.op_seconds * (0.5 + bool(num_gradients))
+        passes = 3 if kind == "loss" else 1
+        rate = hardware.half_flops if itemsize < 4 else hardware.flops
+        forward = hardware.op_seconds + flops / rate + passes * moved_bytes / hardware.memory_bandwidth
+        return forward * (1 + min(num_gradients, 2))
+
+    def optimizer(self, local_bytes: float) -> float:
+        return _OPTIMIZER_PASSES * local_bytes / self.hardware.memory_bandwidth
+
+    def collective(self, axes: tuple[int, ...], sent_bytes: float) -> float:
+        link = self.hardware.link(self.mesh, axes)
+        return link.latency + sent_bytes / link.bandwidth
+
+    def changes(
+        self,
+        sources: Sequence[Layout],
+        targets: Sequence[Layout],
+        value: TensorType,
+        flows: bool,
+        bucketed: bool = False,
+    ) -> np.ndarray:
+        """The time from each source layout to each target, and of the gradient's way back if one `flows`."""
+        fixed, per_byte = self._transfers(sources, targets, value.shape)
+        if flows:
+            back = self._transfers([*map(gradient_layout, targets)], [*map(gradient_layout, sources)], value.shape)
+            fixed, per_byte = fixed + back[0].T, per_byte + back[1].T
+        if bucketed:
+            return (fixed * _BUCKET_LATENCY_SHARE + per_byte * value.nbytes) * (1 - self.hardware.overlap)
+        return fixed + per_byte * value.nbytes
+
+    def _transfers(self, sources: Sequence[Layout], targets: Sequence[Layout], shape: Shape) -> np.ndarray:
+        """A route depends only on what each axis holds and on which axes change, so few need to be walked."""
+        states = [[cuts(layout, shape, self.mesh) for layout in side] for side in (sources, targets)]
+        numbers: dict[object, int] = {}
+        names = [
+            np.array([[numbers.setdefault(cut, len(numbers)) for cut in state] for state in side]) for side in states
+        ]
+        outlines: dict[object, int] = {}
+        kinds = [np.array([outlines.setdefault(_outline(state), len(outlines)) for state in side]) for side in states]
+        changed = (names[0][:, None] != names[1][None]) @ (1 << np.arange(len(self.mesh)))
+        pattern = ((kinds[0][:, None] * len(outlines) + kinds[1][None]) << len(self.mesh)) + changed
+        _, first, inverse = np.unique(pattern, return_index=True, return_inverse=True)
+        prices = []
+        for row, column in zip(*np.unravel_index(first, pattern.shape), strict=True):
+            source, target = states[0][row], states[1][column]
+            key = (*_outline(source), *_outline(target), changed[row, column])
+            if key not in self._routes:
+                self._routes[key] = self._route(source, target)
+            prices.append(self._routes[key])
+        return np.moveaxis(np.array(prices)[inverse.reshape(pattern.shape)], -1, 0)
+
+    def _route(self, source: Cuts, target: Cuts) -> tuple[float, float]:
+        """Seconds, and seconds per byte of the whole tensor, taking splits as even."""
+        fixed = per_byte = 0.0
+        for hop in route(source, target):
+            before, after = (
+                1 / math.prod(size for size, cut in zip(self.mesh, state, strict=True) if isinstance(cut, Cut))
+                for state in (hop.before, hop.after)
+            )
+            fixed += 3 * self.hardware.op_seconds
+            per_byte += (before + after) / self.hardware.memory_bandwidth
+            if hop.kind not in LOCAL_KINDS:
+                others = 1 - 1 / math.prod(self.mesh[axis] for axis in hop.axes)
+                sent = max(before, after) * others * (2 if hop.kind == "all_reduce" else 1)
+                link = self.hardware.link(self.mesh, hop.axes)
+                fixed, per_byte = fixed + link.latency, per_byte + sent / link.bandwidth
+        return fixed, per_byte
+
+
+def _outline(state: Cuts) -> tuple[int, ...]:
+    return tuple(sum(2 << axis for axis in cut.axes) if isinstance(cut, Cut) else cut == PARTIAL for cut in state)

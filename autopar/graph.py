@@ -1,0 +1,144 @@
+"""The vocabulary of a captured FX graph.
+
+Each node's `meta` holds:
+
+    type      a TensorType, or a tuple of them for an operator whose results are read by `getitem` nodes
+    module    the path of the module that ran it
+    source    the line of the user's code
+    device    where a single result lives, unless it is a view
+    random    on an operator that draws numbers: its serial number, from which its seed derives
+    region    on an operator inside `torch.utils.checkpoint`: that call's serial number
+    role      on a placeholder: "parameter", "input", or "state" for buffers and other tensors that the model holds
+    name      on a placeholder: what the user calls it
+    layout    on a placeholder that arrives as a DTensor: how it lies
+
+The graph is functional: no node writes to its operands.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import math
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from autopar._torch import OpOverload
+
+
+class TensorType(NamedTuple):
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    requires_grad: bool = False
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.numel * self.dtype.itemsize
+
+
+def is_differentiable(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
+def type_of(value: Node) -> TensorType:
+    return value.meta["type"]
+
+
+def has_one_result(node: Node) -> bool:
+    return isinstance(node.meta["type"], TensorType)
+
+
+def result_types(node: Node) -> tuple[TensorType, ...]:
+    return (node.meta["type"],) if has_one_result(node) else node.meta["type"]
+
+
+def is_operator(node: Node) -> bool:
+    return node.op == "call_function" and node.target is not operator.getitem
+
+
+def producer(value: Node) -> tuple[Node, int]:
+    """The placeholder or operator that makes `value`, and which of its results that is."""
+    if value.target is operator.getitem:
+        return value.args  # type: ignore[return-value]
+    return value, 0
+
+
+def operands(node: Node) -> list[Node]:
+    """The tensor arguments in order, repeats included."""
+    found: list[Node] = []
+    map_arg((node.args, node.kwargs), found.append)
+    return found
+
+
+def with_operands(node: Node, values: Iterable[Any]) -> tuple[Any, Any]:
+    """The node's arguments and keywords, with `values` in place of its operands."""
+    remaining = iter(values)
+    return map_arg((node.args, node.kwargs), lambda _: next(remaining))
+
+
+def ancestors(values: Iterable[Node]) -> set[Node]:
+    """`values` and all that they are computed from."""
+    seen: set[Node] = set()
+    stack = list(values)
+    while stack:
+        node = stack.pop()
+        if node not in seen:
+            seen.add(node)
+            stack.extend(node.all_input_nodes)
+    return seen
+
+
+def emit(
+    graph: Graph, target: Any, args: Sequence[Any], kwargs: dict[str, Any], types: Any, meta: dict[str, Any]
+) -> Node:
+    """Add an operator with results of these shapes and dtypes. Whether they need gradients follows from its operands."""
+    node = graph.call_function(target, tuple(args), kwargs)
+    flows = target is not torch.ops.aten.detach.default and any(type_of(x).requires_grad for x in operands(node))
+
+    def typed(like: Any) -> TensorType:
+        return TensorType(tuple(like.shape), like.dtype, flows and is_differentiable(like.dtype))
+
+    node.meta = meta | {"type": typed(types) if hasattr(types, "shape") else tuple(map(typed, types))}
+    return node
+
+
+def emit_result(node: Node, index: int) -> Node:
+    value = node.graph.call_function(operator.getitem, (node, index))
+    value.meta = {key: node.meta[key] for key in ("module", "source")} | {"type": node.meta["type"][index]}
+    return value
+
+
+def named(function: Callable[..., Any], name: str, **attributes: Any) -> Callable[..., Any]:
+    """Name a closure, so that it reads well as a node's target."""
+    function.__name__ = function.__qualname__ = name
+    function.__module__ = "autopar"
+    vars(function).update(attributes)
+    return function
+
+
+def operator_name(node: Node) -> str:
+    target: Any = node.target
+    return target.overloadpacket.__name__ if isinstance(target, OpOverload) else target.__name__
+
+
+def fingerprint(graph: Graph) -> str:
+    """A digest that is equal for equal graphs, also in other processes and on other devices."""
+    position = {node: index for index, node in enumerate(graph.nodes)}
+    digest = hashlib.sha256()
+    for node in graph.nodes:
+        target = getattr(node.target, "__name__", node.op), getattr(node.target, "constants", None)
+        kwargs = {key: value for key, value in node.kwargs.items() if key != "device"}
+        arguments = map_arg((node.args, kwargs), lambda x: f"%{position[x]}")
+        digest.update(repr((target, arguments, node.meta.get("type"), node.meta.get("layout"))).encode())
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""From a captured graph to the graph that one rank runs."""

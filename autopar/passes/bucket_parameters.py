@@ -1,0 +1,63 @@
+"""Lets parameters share their collectives, and starts each bucket one bucket early.
+
+w1 = backward_all_reduce(p1)        begun = begin(p1, p2)    # backward waits here, a bucket later
+w2 = backward_all_reduce(p2)   ->   ...
+                                    w1, w2 = end(begun)      # backward starts the sum here
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.fx import Graph, Node
+
+from autopar.graph import named, type_of
+from autopar.runtime.change import Change
+
+
+def bucket_parameters(graph: Graph, bucket_bytes: int) -> None:
+    step = next(iter(graph.nodes))
+    anchor = next((node for node in graph.nodes if node.op != "placeholder"), None)
+    for bucket in _buckets(graph, bucket_bytes):
+        changes: list[Any] = [node.target for node in bucket]
+        more = f" and {len(bucket) - 1} more" if len(bucket) > 1 else ""
+        change = Change([c.moves[0] for c in changes], changes[0].label + more, of_parameters=True)
+        parameters = [node.args[1] for node in bucket]
+        first = bucket[0]
+        if change.moves[0].forward.communicates or change.moves[0].backward.communicates:
+            with graph.inserting_before(anchor):
+                begun = graph.call_function(
+                    _half(change.begin, f"begin_{change.__name__}", change), (step, *parameters)
+                )
+            first.target, first.args = _half(change.end, f"end_{change.__name__}", change), (begun,)
+            anchor = first.next
+        else:
+            first.target, first.args = change, (step, *parameters)
+        for position, node in enumerate(bucket[1:], 1):
+            (result,) = node.users
+            result.args = (first, position)
+            anchor = result if anchor is node else anchor
+            graph.erase_node(node)
+
+
+def _half(method: Any, name: str, change: Change) -> Any:
+    return named(lambda *args: method(*args), name, change=change)
+
+
+def _buckets(graph: Graph, bucket_bytes: int) -> list[list[Node]]:
+    """In order of first use. A parameter that fills a bucket by itself travels alone, and is not copied."""
+    buckets: list[list[Node]] = []
+    filling: dict[Any, list[Node]] = {}
+    for node in graph.nodes:
+        if isinstance(node.target, Change) and node.target.of_parameters:
+            (move,), kind = node.target.moves, type_of(node.args[1])  # type: ignore[arg-type]
+            key = move.forward.steps, move.backward.steps, kind.dtype, kind.requires_grad
+            bucket = filling.get(key, [])
+            if node.meta["bytes"] >= bucket_bytes:
+                buckets.append([node])
+            elif bucket and sum(member.meta["bytes"] for member in bucket) < bucket_bytes:
+                bucket.append(node)
+            else:
+                filling[key] = [node]
+                buckets.append(filling[key])
+    return buckets

@@ -1,0 +1,268 @@
+"""States the choice of layouts as variables and cost tables.
+
+Each operator is a variable over its options, and each parameter one over the ways to store it. A value with several
+readers gets one more, its hub: the layout that it changes to once, and from which each reader takes it. That is how Q,
+K and V come to share one collective while every table still links only two variables.
+"""
+
+from __future__ import annotations
+
+import collections
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from torch.fx import Node
+
+from autopar.cost.time import Clock
+from autopar.graph import TensorType, ancestors, is_operator, operands, result_types, type_of
+from autopar.layout import (
+    PARTIAL,
+    REPLICATED,
+    Layout,
+    Placement,
+    Shape,
+    Split,
+    cuts,
+    is_storable,
+    local_shape,
+    replicated,
+)
+from autopar.passes.eliminate import Table
+from autopar.passes.options import (
+    Choice,
+    Option,
+    gradient_flows,
+    leaves_a_rank_idle,
+    options,
+    split_choice,
+    unsplit_choices,
+    whole_choice,
+)
+from autopar.passes.outputs import Exit, exit_layout
+from autopar.passes.propagate import HEAVY, Analysis, results
+from autopar.passes.strategies import ROLES, Role, narrow
+
+# Costs are whole numbers of these, so that equal blocks tie exactly and get equal layouts.
+TICKS_PER_SECOND = 1e10
+# What it costs to go against a strategy's name: more than any step, yet finite, as a model may leave no other way.
+_OFF_STRATEGY = 1e12
+
+
+@dataclass(frozen=True)
+class Request:
+    mesh: Shape
+    roles: tuple[Role, ...]
+    exits: Sequence[Exit]  # per result
+    pins: Mapping[str, Layout] = field(default_factory=dict)
+    stored: Mapping[str, Layout] = field(default_factory=dict)  # parameters that an earlier plan has placed
+
+
+@dataclass(frozen=True)
+class Source:
+    """A variable, and the layout of one value under each of its values."""
+
+    variable: int
+    layouts: tuple[Layout, ...]
+
+
+def local_bytes(value: TensorType, layout: Layout, mesh: Shape) -> int:
+    return math.prod(local_shape(layout, value.shape, mesh)) * value.dtype.itemsize
+
+
+class Problem:
+    def __init__(self, analysis: Analysis, request: Request, clock: Clock) -> None:
+        self.analysis, self.request, self.clock, self.mesh = analysis, request, clock, request.mesh
+        self.sizes: list[int] = []
+        self.times: list[Table] = []
+        self.penalties: list[Table] = []
+        self.operators: dict[Node, tuple[int, list[Option]]] = {}
+        self.sources: dict[Node, Source] = {}
+        self.hubs: dict[Node, Source] = {}
+        self._cache: dict[Any, Any] = {}
+        self._pinned: set[Node] = set()
+        readers: dict[Node, list[tuple[Source, bool]]] = collections.defaultdict(list)
+
+        nodes = [node for node in analysis.graph.nodes if node in analysis.searched]
+        for node in nodes:
+            if node in analysis.weights and (
+                node.meta.get("name") in request.pins or any(x in self._pinned for x in node.all_input_nodes)
+            ):
+                self._pinned.add(node)
+            if node.op == "placeholder":
+                self._add_placeholder(node)
+            elif is_operator(node):
+                variable, found = self._add_operator(node)
+                for number, (value, flows) in enumerate(zip(operands(node), gradient_flows(node), strict=True)):
+                    if value in analysis.searched:
+                        readers[value].append((Source(variable, tuple(o.operands[number] for o in found)), flows))
+        for value, reading in readers.items():
+            self._link(value, reading)
+        outputs: Any = analysis.graph.output_node().args[0]
+        for value, exit in zip(outputs, request.exits, strict=False):
+            if value in self.sources:
+                self._add_exit(value, exit)
+
+    def pins_behind(self, node: Node) -> list[str]:
+        """The pinned parameters that `node` is, or works on."""
+        pinned = ancestors(x for x in (node, *node.all_input_nodes) if x in self._pinned)
+        return [x.meta["name"] for x in pinned if x.meta.get("name") in self.request.pins]
+
+    def _variable(self, size: int) -> int:
+        self.sizes.append(size)
+        return len(self.sizes) - 1
+
+    def _memo(self, key: Any, make: Any) -> Any:
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]
+
+    def _add_time(self, variables: tuple[int, ...], key: Any, seconds: Any) -> None:
+        self.times.append(Table(variables, self._memo(key, lambda: np.round(np.array(seconds()) * TICKS_PER_SECOND))))
+
+    def _add_placeholder(self, node: Node) -> None:
+        value = type_of(node)
+        if node.meta["role"] != "parameter":
+            self.sources[node] = Source(self._variable(1), (node.meta.get("layout") or replicated(self.mesh),))
+            return
+        given = self.request.stored.get(node.meta["name"]) or self.request.pins.get(node.meta["name"])
+        splits = tuple(self.analysis.value_splits(node))
+        layouts = (given,) if given else self._memo((value, splits), lambda: self._storages(value, splits))
+        source = self.sources[node] = Source(self._variable(len(layouts)), layouts)
+        if value.requires_grad:
+            self._add_time(
+                (source.variable,),
+                ("optimizer", value, layouts),
+                lambda: [self.clock.optimizer(local_bytes(value, layout, self.mesh)) for layout in layouts],
+            )
+
+    def _storages(self, value: TensorType, useful: Sequence[Split]) -> tuple[Layout, ...]:
+        plain = [Split(dim) for dim, size in enumerate(value.shape) if size > 1]
+        splits = list(dict.fromkeys([*plain[:2], *(Split(split.dim, split.outer) for split in useful)]))
+        per_axis: list[Sequence[Placement]] = [
+            [REPLICATED]
+            if size == 1 or role.storage == "whole" or not splits
+            else splits
+            if role.storage == "sharded"
+            else [REPLICATED, *splits]
+            for size, role in zip(self.mesh, self.request.roles, strict=True)
+        ]
+        return tuple(x for x in itertools.product(*per_axis) if is_storable(x, value.shape, self.mesh))
+
+    def _add_operator(self, node: Node) -> tuple[int, list[Option]]:
+        readings = self.analysis.readings[node]
+        splits = self.analysis.splits(node)
+        pinned = any(value in self._pinned for value in node.all_input_nodes)
+        rules = tuple(
+            (f.rule.text, f.rule.kind, f.rule.linear, f.flops, *f.rule.exchanges, f.rule.runs_empty) for f in readings
+        )
+        key = (rules, tuple(map(type_of, operands(node))), result_types(node), tuple(splits.items()), pinned)
+        found = self._memo(("options", key), lambda: self._options(node, pinned))
+        variable = self._variable(len(found))
+        self._add_time((variable,), ("time", key), lambda: [self._seconds(node, option) for option in found])
+        for number, value in enumerate(results(node)):
+            if value is not None:
+                self.sources[value] = Source(variable, tuple(option.results[number] for option in found))
+        self.operators[node] = variable, found
+        return variable, found
+
+    def _options(self, node: Node, pinned: bool) -> list[Option]:
+        """A pin outranks a strategy's name."""
+        readings = self.analysis.readings[node]
+        unsplit = unsplit_choices(node, readings)
+        splits = {
+            split_choice(node, readings[s.reading], s): meaning for s, meaning in self.analysis.splits(node).items()
+        }
+        roles = [ROLES["auto"] if pinned else role for role in self.request.roles]
+        per_axis: list[list[Choice]] = [
+            narrow(role, self.analysis, node, unsplit, splits) if size > 1 else [whole_choice(node)]
+            for size, role in zip(self.mesh, roles, strict=True)
+        ]
+        found = options(node, readings, per_axis, self.mesh)
+        if not found:
+            return options(node, readings, [[*choices, whole_choice(node)] for choices in per_axis], self.mesh)
+        if self.analysis.kind(node) in HEAVY and not pinned:
+            busy = [
+                o for o in found if not any(leaves_a_rank_idle(o, readings[o.reading], f, self.mesh) for f in o.factors)
+            ]
+            if busy and ROLES["auto"] not in roles:
+                return busy
+        return found
+
+    def _seconds(self, node: Node, option: Option) -> float:
+        types = [*map(type_of, operands(node)), *result_types(node)]
+        sizes = [local_bytes(t, x, self.mesh) for t, x in zip(types, option.operands + option.results, strict=True)]
+        kind, flops, seconds = self.analysis.kind(node), 0.0, 0.0
+        num_gradients = sum(gradient_flows(node))
+        if readings := self.analysis.readings[node]:
+            factors = readings[option.reading]
+            kept = {f: option.factor_size(factors, f, self.mesh) for f in option.factors}
+            flops = factors.flops * math.prod(size / factors.sizes[f] for f, size in kept.items())
+            for factor in kept.keys() & factors.rule.exchanges.keys():
+                forward, backward = factors.rule.exchanges[factor]
+                axes = option.axes(factor)
+                rows = sizes[0] / types[0].dtype.itemsize / kept[factor]
+                exchange = self.clock.collective(axes, 12 * rows * (math.prod(self.mesh[a] for a in axes) - 1))
+                seconds += (forward + backward * bool(num_gradients)) * (exchange + 10 * self.clock.hardware.op_seconds)
+            if kind == "table":  # a lookup touches the whole table only to make its gradient, and may mask its result
+                sizes[0], sizes[-1] = (
+                    sizes[0] // 2 * bool(num_gradients),
+                    sizes[-1] * (2 + (PARTIAL in option.results[0])),
+                )
+        itemsize = types[-1].dtype.itemsize if types else 4
+        return seconds + self.clock.operator(kind, flops, sum(sizes), itemsize, num_gradients)
+
+    def _link(self, value: Node, readers: list[tuple[Source, bool]]) -> None:
+        source = self.sources[value]
+        stored = value.meta.get("role") == "parameter"
+        if stored or len(readers) > 1:
+            sides = [reader.layouts for reader, _ in readers] + ([] if stored else [source.layouts])
+            layouts = self._memo(("hub", *sides), lambda: tuple(dict.fromkeys(itertools.chain(*sides))))
+            hub = self.hubs[value] = Source(self._variable(len(layouts)), layouts)
+            self._add_edge(value, source, hub, any(flows for _, flows in readers), stored)
+            source = hub
+        for reader, flows in readers:
+            self._add_edge(value, source, reader, flows, False)
+
+    def _add_edge(self, value: Node, source: Source, target: Source, flows: bool, stored: bool) -> None:
+        kind, variables = type_of(value), (source.variable, target.variable)
+        key = (source.layouts, target.layouts, kind, flows, stored)
+        self._add_time(variables, key, lambda: self.clock.changes(*key))
+        axes = tuple(axis for axis, role in enumerate(self.request.roles) if role.storage == "computed")
+        if value in self._pinned:
+            self.penalties.append(Table(variables, self._memo(("pin", key), lambda: self._moves(source, target, kind))))
+        elif value in self.analysis.weights and axes:
+            self.penalties.append(Table(variables, self._memo(("role", key), lambda: _regathers(source, target, axes))))
+
+    def _moves(self, source: Source, target: Source, value: TensorType) -> np.ndarray:
+        """A pinned weight is computed with as it is stored. A bias that is added once still counts as replicated."""
+        a, b = (
+            [
+                tuple(REPLICATED if cut == PARTIAL else cut for cut in cuts(x, value.shape, self.mesh))
+                for x in side.layouts
+            ]
+            for side in (source, target)
+        )
+        return np.array([[0 if x == y else np.inf for y in b] for x in a])
+
+    def _add_exit(self, value: Node, exit: Exit) -> None:
+        source, kind = self.sources[value], type_of(value)
+
+        def seconds() -> list[float]:
+            ends = [exit_layout(exit, layout, self.mesh) for layout in source.layouts]
+            distinct = list(dict.fromkeys(ends))
+            table = self.clock.changes(source.layouts, distinct, kind, kind.requires_grad and exit != "lazy")
+            return [row[distinct.index(end)] for row, end in zip(table, ends, strict=True)]
+
+        self._add_time((source.variable,), (exit, source.layouts, kind), seconds)
+
+
+def _regathers(source: Source, target: Source, axes: Sequence[int]) -> np.ndarray:
+    """Penalises a weight that is stored split and computed with whole, or the other way round."""
+    a, b = (
+        np.array([[isinstance(x[axis], Split) for axis in axes] for x in side.layouts]) for side in (source, target)
+    )
+    return (a[:, None] != b[None]).sum(-1) * _OFF_STRATEGY

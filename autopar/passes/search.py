@@ -1,0 +1,61 @@
+"""Chooses the layouts that make a whole step fastest, for all mesh axes together."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from autopar.errors import PlanError
+from autopar.layout import Layout
+from autopar.passes.eliminate import Table, minimize
+from autopar.passes.options import Option
+from autopar.passes.problem import TICKS_PER_SECOND, Problem
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Options and hubs are keyed by node name, and storage by parameter name."""
+
+    options: dict[str, Option]
+    hubs: dict[str, Layout]
+    storage: dict[str, Layout]
+    seconds: float
+
+
+def total(tables: Sequence[Table], values: Sequence[int]) -> float:
+    return float(sum(costs[tuple(values[variable] for variable in variables)] for variables, costs in tables))
+
+
+def search(problem: Problem) -> Solution:
+    values = minimize(problem.sizes, problem.times + problem.penalties)
+    if total(problem.penalties, values) == float("inf"):
+        raise PlanError(_broken_pins(problem))
+    return solution(problem, values)
+
+
+def solution(problem: Problem, values: Sequence[int]) -> Solution:
+    return Solution(
+        options={node.name: found[values[variable]] for node, (variable, found) in problem.operators.items()},
+        hubs={node.name: hub.layouts[values[hub.variable]] for node, hub in problem.hubs.items()},
+        storage={
+            node.meta["name"]: source.layouts[values[source.variable]]
+            for node, source in problem.sources.items()
+            if node.meta.get("role") == "parameter"
+        },
+        seconds=total(problem.times, values) / TICKS_PER_SECOND,
+    )
+
+
+def _broken_pins(problem: Problem) -> str:
+    """Solve again for the fewest broken pins, to see which operators break them."""
+    soft = [Table(variables, (costs == float("inf")) * 1.0) for variables, costs in problem.penalties]
+    values = minimize(problem.sizes, soft)
+    broken = {variable for table in soft if total([table], values) for variable in table.variables}
+    owners = {variable: node for node, (variable, _) in problem.operators.items()}
+    owners |= {hub.variable: node for node, hub in problem.hubs.items()}
+    nodes = [owners[variable] for variable in sorted(broken) if variable in owners]
+    names = sorted({name for node in nodes for name in problem.pins_behind(node)})
+    return (
+        f"The pins on {', '.join(names)} cannot hold: the operators that use them have no way to run on those "
+        "layouts together. Pin fewer parameters, and the search fills in the rest."
+    )

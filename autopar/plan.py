@@ -1,0 +1,75 @@
+"""What autopar decided for one model on one mesh, and what it expects of a step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from torch.distributed.tensor import Placement
+from torch.fx import GraphModule
+
+from autopar.cost.dry_run import Collective, Usage
+from autopar.cost.hardware import Hardware
+from autopar.layout import Layout, Shape, to_placements
+
+
+@dataclass(frozen=True)
+class Unsplit:
+    """An operator that every rank runs in full."""
+
+    module: str
+    operator: str
+    reason: str
+    flops: float
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Plan:
+    """Figures are predictions for one step on the first rank, which has the largest share."""
+
+    model: str
+    mesh: Shape
+    strategy: str | tuple[str, ...]
+    hardware: Hardware
+    step_seconds: float
+    shapes: dict[str, Shape]
+    stored: dict[str, Layout]
+    computed: dict[str, Layout]
+    unsplit: tuple[Unsplit, ...]
+    graph: GraphModule
+    measure: Callable[[], Usage] = field(compare=False)
+
+    @functools.cached_property
+    def usage(self) -> Usage:
+        return self.measure()
+
+    @property
+    def layouts(self) -> dict[str, tuple[Placement, ...]]:
+        """Each parameter's DTensor placements."""
+        return {name: to_placements(layout) for name, layout in self.stored.items()}
+
+    @property
+    def collectives(self) -> tuple[Collective, ...]:
+        return self.usage.collectives
+
+    @property
+    def wire_bytes(self) -> int:
+        return sum(collective.sent_bytes for collective in self.collectives)
+
+    @property
+    def memory(self) -> dict[str, int]:
+        """The bytes alive at the peak, by what they are for."""
+        return self.usage.memory
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.usage.peak_bytes
+
+    def __str__(self) -> str:
+        from autopar.report.text import render
+
+        return render(self)
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self.model} on mesh {self.mesh}, strategy {self.strategy!r}>"

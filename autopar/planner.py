@@ -1,0 +1,128 @@
+"""The compiler's stages, from a call of the model to the graph that one rank runs. No process group is touched."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx import GraphModule
+
+from autopar.capture.program import Call, Program, capture
+from autopar.cost.dry_run import Usage, dry_run
+from autopar.cost.hardware import find_hardware
+from autopar.cost.time import Clock
+from autopar.graph import operator_name, type_of
+from autopar.layout import Layout, Shape
+from autopar.options import Options
+from autopar.passes.bucket_parameters import bucket_parameters
+from autopar.passes.insert_collectives import Rank, Writer
+from autopar.passes.normalize import normalize
+from autopar.passes.outputs import Exit
+from autopar.passes.problem import Problem, Request
+from autopar.passes.propagate import HEAVY, Analysis
+from autopar.passes.search import Solution, search
+from autopar.plan import Plan, Unsplit
+from autopar.rules import keeps_whole
+
+# Outputs of up to this many elements are gathered in every call, so that one rank alone may log them.
+EAGER_ELEMENTS = 256
+
+
+@dataclass(frozen=True)
+class Captured:
+    program: Program
+    analysis: Analysis
+    exits: list[Exit]
+
+
+@dataclass(frozen=True)
+class Rewritten:
+    module: GraphModule
+    result_layouts: list[Layout]
+
+
+class Planner:
+    def __init__(
+        self, model: torch.nn.Module, mesh: Shape, options: Options, device_type: str, device: torch.device
+    ) -> None:
+        """Plans for `device_type`, and traces on `device`, which differs when planning for GPUs without one."""
+        self.mesh, self.options, self.device = mesh, options, device
+        self.name = type(model).__name__
+        self.roles = options.roles(mesh)
+        self.pins = options.pinned(model, mesh)
+        self.hardware = find_hardware(options.hardware, device_type)
+
+    def capture(self, model: torch.nn.Module, forward: Callable[..., Any], call: Call, seed: int = 0) -> Captured:
+        program = capture(model, forward, call, self.device, keeps_whole, seed)
+        normalize(program.graph, self.device)
+        return Captured(program, Analysis(program.graph), self._exits(program))
+
+    def _exits(self, program: Program) -> list[Exit]:
+        outputs: Any = program.graph.output_node().args[0]
+        types = [type_of(value) for value in outputs[: program.num_results]]
+        if self.options.outputs == "sharded":
+            return ["sharded"] * len(types)
+        trains = program.loss is not None and types[program.loss].requires_grad
+        lazy = trains and self.options.outputs == "auto"
+        return ["lazy" if lazy and result.numel > EAGER_ELEMENTS else "whole" for result in types]
+
+    def problem(self, captured: Captured, stored: Mapping[str, Layout]) -> Problem:
+        request = Request(self.mesh, self.roles, captured.exits, self.pins, stored)
+        return Problem(captured.analysis, request, Clock(self.hardware, self.mesh))
+
+    def solve(self, captured: Captured, stored: Mapping[str, Layout]) -> Solution:
+        """`stored` holds the layouts that parameters already have, and must keep."""
+        return search(self.problem(captured, stored))
+
+    def rewrite(self, captured: Captured, solution: Solution, coordinate: Shape) -> Rewritten:
+        writer = Writer(captured.analysis, solution, Rank(self.mesh, coordinate, self.device))
+        layouts = writer.write(captured.exits, captured.program.written)
+        bucket_parameters(writer.graph, self.hardware.bucket_bytes())
+        return Rewritten(GraphModule(torch.nn.Module(), writer.graph, self.name), layouts)
+
+    def measure(self, captured: Captured, solution: Solution) -> Usage:
+        module, program = self.rewrite(captured, solution, (0,) * len(self.mesh)).module, captured.program
+        return dry_run(module, self.mesh, self.device, program.num_results, program.loss, self.hardware.device == "cpu")
+
+    def describe(self, captured: Captured, solution: Solution, rewritten: Rewritten) -> Plan:
+        placeholders = captured.program.graph.find_nodes(op="placeholder")
+        parameters = {node.meta["name"]: node for node in placeholders if node.meta["role"] == "parameter"}
+        return Plan(
+            model=self.name,
+            mesh=self.mesh,
+            strategy=self.options.strategy,
+            hardware=self.hardware,
+            step_seconds=solution.seconds,
+            shapes={name: type_of(node).shape for name, node in parameters.items()},
+            stored=solution.storage,
+            computed={
+                name: solution.hubs[node.name] for name, node in parameters.items() if node.name in solution.hubs
+            },
+            unsplit=self._unsplit(captured.analysis, solution),
+            graph=rewritten.module,
+            measure=functools.partial(self.measure, captured, solution),
+        )
+
+    def _unsplit(self, analysis: Analysis, solution: Solution) -> tuple[Unsplit, ...]:
+        found = []
+        for node, readings in analysis.readings.items():
+            option = solution.options.get(node.name)
+            if option is None or option.factors or not option.results or max(self.mesh) == 1:
+                continue
+            if not readings:
+                reason = f"it has no rule ({node.meta['source']})"
+            elif analysis.kind(node) not in HEAVY and analysis.kind(node) != "norm":
+                continue
+            elif not analysis.splits(node):
+                reason = "none of its dimensions can be split"
+            elif "auto" in self.options.names:
+                reason = "splitting it is predicted to be slower"
+            else:
+                reason = "the strategy splits none of its dimensions"
+            found.append(
+                Unsplit(node.meta["module"], operator_name(node), reason, readings[0].flops if readings else 0)
+            )
+        return tuple(found)

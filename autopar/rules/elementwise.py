@@ -1,0 +1,66 @@
+"""Operators that work element by element. Those that torch tags as pointwise need an entry only if they are linear."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from autopar.graph import TensorType
+from autopar.rules.registry import elementwise, register
+from autopar.rules.rule import Rule, call
+from autopar.runtime import ops
+
+aten = torch.ops.aten
+
+register(aten.neg.default, aten.mul.Scalar, aten.div.Scalar)(Rule("... -> ...", linear=((0,),)))
+register(aten.clone.default)(Rule("... -> ...", linear=((0,),)))
+register(aten.detach.default)(Rule("... -> ...", linear=((0,),), kind="view"))
+register(ops.with_value)(Rule("..., ... -> ...", kind="view"))
+register(
+    aten._to_copy.default,
+    aten.dropout.default,
+    aten.bernoulli.default,
+    aten.floor_divide.default,
+    aten.hardswish.default,
+    aten.masked_fill.Tensor,
+    aten.rsub.Tensor,
+    aten._prelu_kernel.default,
+    aten.gelu.default,
+    aten.leaky_relu.default,
+    aten.softplus.default,
+    ops.new_leaf,
+)(elementwise)
+
+
+@register(aten.add.Tensor, aten.sub.Tensor)
+def add(a: Any, b: Any, *, alpha: float = 1) -> Rule:
+    both = isinstance(a, TensorType) and isinstance(b, TensorType)
+    return Rule(elementwise(a, b), linear=((0, 1),) if both else ())
+
+
+@register(aten.mul.Tensor)
+def mul(a: Any, b: Any) -> Rule:
+    both = isinstance(a, TensorType) and isinstance(b, TensorType)
+    return Rule(elementwise(a, b), linear=((0,), (1,)) if both else ((0,),))
+
+
+@register(aten.div.Tensor)
+def div(a: Any, b: Any) -> Rule:
+    return Rule(elementwise(a, b), linear=((0,),) if isinstance(a, TensorType) else ())
+
+
+@register(aten.full.default)
+def full(size: Any, value: Any, **options: Any) -> Rule:
+    return Rule(" -> ...", local=lambda place: call(aten.full.default, list(place.result_shapes[0]), value, **options))
+
+
+ELEMENTWISE_LOSSES = (
+    aten.mse_loss.default,
+    aten.smooth_l1_loss.default,
+    aten.huber_loss.default,
+    aten.soft_margin_loss.default,
+    aten.binary_cross_entropy.default,
+    aten.binary_cross_entropy_with_logits.default,
+)
+register(*ELEMENTWISE_LOSSES)(elementwise)  # normalization takes their reductions out

@@ -1,0 +1,117 @@
+"""Matrix products, convolutions and attention."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from autopar.graph import TensorType
+from autopar.rules.registry import register
+from autopar.rules.rule import Call, Place, Rule, call
+from autopar.runtime import attention as kernels
+
+aten = torch.ops.aten
+
+
+def _product(text: str) -> Rule:
+    return Rule(text, kind="matmul", runs_empty=True)
+
+
+register(aten.mm.default)(_product("m k, k n -> m n"))
+register(aten.bmm.default)(_product("b m k, b k n -> b m n"))
+
+
+@register(aten.linear.default)
+def linear(x: TensorType, weight: TensorType, bias: TensorType | None = None) -> Rule | None:
+    if weight.ndim != 2 or (bias and bias.ndim != 1):
+        return None
+    return _product("... k, n k, +n -> ... n")
+
+
+@register(aten.addmm.default)
+def addmm(bias: TensorType, a: TensorType, b: TensorType, **ones: Any) -> Rule:
+    return _product(f"+{' '.join('mn'[2 - bias.ndim :])}, m k, k n -> m n")
+
+
+@register(aten.baddbmm.default)
+def baddbmm(bias: TensorType, a: TensorType, b: TensorType, **scales: Any) -> Rule:
+    return Rule(f"+{' '.join('bmn'[3 - bias.ndim :])}, b m k, b k n -> b m n", kind="matmul")
+
+
+@register(aten.matmul.default)
+def matmul(a: TensorType, b: TensorType) -> Rule:
+    left, rows = ("... m k", " m") if a.ndim > 1 else ("k", "")
+    right, columns = ("... k n", " n") if b.ndim > 1 else ("k", "")
+    return Rule(f"{left}, {right} -> ...{rows}{columns}", kind="matmul")
+
+
+@register(aten.convolution.default)
+def convolution(
+    x: TensorType,
+    weight: TensorType,
+    bias: TensorType | None,
+    stride: Sequence[int],
+    padding: Sequence[int],
+    dilation: Sequence[int],
+    transposed: bool,
+    output_padding: Sequence[int],
+    groups: int,
+) -> Rule:
+    space = " _" * (x.ndim - 2)
+    settings = stride, padding, dilation, transposed, output_padding
+    positions = math.prod(x.shape[2:]) / (1 if transposed else math.prod(stride))
+    flops = 2 * x.shape[0] * weight.numel * positions
+    if groups == 1:
+        text = f"n i{space}, {'i o' if transposed else 'o i'}{space}, +o -> n o{space}"
+        return Rule(text, kind="matmul", flops=flops)
+
+    def local(place: Place, x: Any, weight: Any, bias: Any = None) -> Call:
+        return call(aten.convolution.default, x, weight, bias, *settings, place.size("g"))
+
+    text = f"n (g={groups} _){space}, (g _) _{space}, (g _) -> n (g _){space}"
+    return Rule(text, kind="matmul", flops=flops, local=local)
+
+
+@register(aten.scaled_dot_product_attention.default)
+def attention(
+    query: TensorType,
+    key: TensorType,
+    value: TensorType,
+    mask: TensorType | None = None,
+    dropout: float = 0.0,
+    causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> list[Rule] | None:
+    flops = 2.0 * math.prod(query.shape[:-1]) * key.shape[-2] * (query.shape[-1] + value.shape[-1])
+    grouped = enable_gqa and query.shape[-3] != key.shape[-3]
+    if grouped and key.shape[-3] != value.shape[-3]:
+        return None
+
+    def rule(heads: str, key_heads: str) -> Rule:
+        def local(place: Place, q: Any, k: Any, v: Any, m: Any = None) -> Call | None:
+            picks = heads == "h" and place.is_split("h")
+            if not picks and not (causal and place.is_split("l")):
+                return None
+            return call(
+                kernels.attention,
+                *(q, k, v, m, dropout, causal),
+                scale=scale,
+                first_head=place.offset("h") if picks else None,
+                heads_per_key=query.shape[-3] // key.shape[-3] if picks else 1,
+                first_query=place.offset("l") if causal else 0,
+            )
+
+        last = [heads, "l", "_"] if grouped else ["l", "_"]
+        masks = "" if mask is None else ("... " if mask.ndim >= len(last) else "") + " ".join(last[-mask.ndim :])
+        text = f"... {heads} l _, ... {key_heads} _ _, ... {key_heads} _ _, {masks} -> ... {heads} l _"
+        return Rule(text, kind="matmul", flops=flops, local=local, ranged=("h", "l") if causal else ("h",))
+
+    if not grouped:
+        return [rule("", "")]
+    # Split the key heads or their groups; or else split the query heads freely, and hand every rank all the keys.
+    return [rule(f"(kv={key.shape[-3]} g)", "kv"), rule("h", "_")]

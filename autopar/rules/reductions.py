@@ -1,0 +1,104 @@
+"""Operators that work across a dimension."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.graph import TensorType
+from autopar.rules.registry import register
+from autopar.rules.rule import Call, Place, Rule, call, dims, line
+from autopar.rules.shapes import along
+from autopar.runtime import statistics
+
+aten = torch.ops.aten
+Dims = int | Sequence[int] | None
+
+
+def _reduced(x: TensorType, dim: Dims) -> set[int]:
+    chosen = [dim] if isinstance(dim, int) else dim or range(x.ndim)
+    return {d % x.ndim for d in chosen} if x.ndim else set()
+
+
+def _reduction(x: TensorType, dim: Dims, keepdim: bool, summed: bool, num_results: int = 1) -> str:
+    gone = _reduced(x, dim)
+    kept = ["_" if d in gone else f"d{d}" for d in range(x.ndim) if keepdim or d not in gone]
+    return line([dims(x.ndim, [] if summed else list(gone))], [kept] * num_results)
+
+
+@register(aten.sum.default, aten.sum.dim_IntList)
+def sum_(x: TensorType, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Rule:
+    # A cast to the requested dtype comes before the sum, and rounds or truncates each part.
+    return Rule(_reduction(x, dim, keepdim, summed=True), linear=((0,),) if dtype in (None, x.dtype) else ())
+
+
+def share_of_mean(x: Tensor, dim: list[int], keepdim: bool, dtype: torch.dtype | None, share: float) -> Tensor:
+    return x.mean(dim, keepdim, dtype=dtype) * share
+
+
+@register(aten.mean.default, aten.mean.dim)
+def mean(x: TensorType, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Rule:
+    gone = sorted(_reduced(x, dim))
+
+    def local(place: Place, operand: Any) -> Call | None:
+        share = math.prod(place.size(f"d{d}") / x.shape[d] for d in gone)
+        return None if share == 1 else call(share_of_mean, operand, gone, keepdim, dtype, share)
+
+    return Rule(
+        _reduction(x, dim, keepdim, summed=True), linear=((0,),) if dtype in (None, x.dtype) else (), local=local
+    )
+
+
+@register(
+    aten.amax.default,
+    aten.amin.default,
+    aten.argmax.default,
+    aten.argmin.default,
+    aten.any.dim,
+    aten.all.dim,
+    aten.logsumexp.default,
+    aten.prod.dim_int,
+)
+def whole_reduction(x: TensorType, dim: Dims = None, keepdim: bool = False, **options: Any) -> str:
+    return _reduction(x, dim, keepdim, summed=False)
+
+
+@register(aten.max.dim, aten.min.dim)
+def extreme(x: TensorType, dim: int, keepdim: bool = False) -> str:
+    return _reduction(x, dim, keepdim, summed=False, num_results=2)
+
+
+@register(aten.var.correction, aten.std.correction)
+def spread(x: TensorType, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> str:
+    return _reduction(x, dim, keepdim, summed=False)
+
+
+@register(aten.linalg_vector_norm.default)
+def vector_norm(x: TensorType, order: Any = 2, dim: Dims = None, keepdim: bool = False, **options: Any) -> str:
+    return _reduction(x, dim, keepdim, summed=False)
+
+
+register(aten.cumsum.default, aten.cumprod.default)(lambda x, dim, **options: along(x, [dim]))
+register(aten.topk.default)(lambda x, k, dim=-1, *options: along(x, [dim], num_results=2))
+register(aten.sort.default)(lambda x, dim=-1, descending=False: along(x, [dim], num_results=2))
+register(aten.sort.stable)(lambda x, *, dim=-1, **options: along(x, [dim], num_results=2))
+register(aten.glu.default)(lambda x, dim=-1: along(x, [dim]))
+
+
+def _softmax(x: TensorType, dim: int, dtype: torch.dtype | None, log: bool) -> Rule:
+    across = f"d{dim % max(x.ndim, 1)}"
+
+    def local(place: Place, operand: Any) -> Call | None:
+        if not place.is_split(across):
+            return None
+        return call(statistics.softmax, operand, dim, log, dtype or x.dtype, place.group(across))
+
+    return Rule(along(x, []), local=local, exchanges={across: (1, 1)})
+
+
+register(aten.softmax.int)(lambda x, dim, dtype=None: _softmax(x, dim, dtype, log=False))
+register(aten.log_softmax.int)(lambda x, dim, dtype=None: _softmax(x, dim, dtype, log=True))

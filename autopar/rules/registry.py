@@ -1,0 +1,64 @@
+"""Finds an operator's rules. An entry is a rule, or a function that gets the call's arguments and returns rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch.fx import Node, map_arg
+
+from autopar._torch import OpOverload, is_composite
+from autopar.graph import operands, result_types, type_of
+from autopar.rules.rule import Factors, Rule, bind
+
+# A function gets TensorTypes for tensors. It returns None for a call that cannot be split.
+Entry = Rule | str | Callable[..., Rule | str | Sequence[Rule] | None]
+F = TypeVar("F", bound=Entry)
+
+RULES: dict[Any, Entry] = {}
+
+
+def register(*ops: Any) -> Callable[[F], F]:
+    def add(entry: F) -> F:
+        RULES.update(dict.fromkeys(ops, entry))
+        return entry
+
+    return add
+
+
+def elementwise(*args: Any, **kwargs: Any) -> str:
+    count = sum(hasattr(x, "shape") for x in (*args, *kwargs.values()))
+    return ", ".join(["..."] * count) + " -> ..."
+
+
+def entry_for(target: Any) -> Entry | None:
+    entry = RULES.get(getattr(target, "function", target))
+    if entry is None and isinstance(target, OpOverload) and torch.Tag.pointwise in target.tags:
+        return None if is_composite(target) else elementwise
+    return entry
+
+
+def keeps_whole(op: OpOverload) -> bool:
+    """Whether capture should record a composite operator as it is. `reshape` may or may not be a view."""
+    return (op in RULES and not op.is_view) or op in (
+        torch.ops.aten.cross_entropy_loss.default,
+        torch.ops.aten.nll_loss_nd.default,
+    )
+
+
+def factors_of(node: Node) -> tuple[Factors, ...]:
+    """The ways to read an operator as factors. Without any, it runs on whole operands."""
+    entry = entry_for(node.target)
+    if callable(entry):
+        args, kwargs = map_arg((node.args, node.kwargs), type_of)  # type: ignore[arg-type, type-var]
+        found = entry(*args, **kwargs)
+    else:
+        found = entry
+    shapes = [type_of(x).shape for x in operands(node)], [t.shape for t in result_types(node)]
+    if entry is elementwise and len(shapes[1]) != 1:
+        return ()
+    if found is None or any(0 in shape for side in shapes for shape in side):
+        return ()
+    rules = [found] if isinstance(found, Rule | str) else found
+    return tuple(bind(Rule(rule) if isinstance(rule, str) else rule, *shapes) for rule in rules)

@@ -1,0 +1,157 @@
+"""The notation for how an operator can be split.
+
+A rule names the factors of each dimension of each tensor operand and result, as einsum does:
+
+    m k, k n -> m n          splitting m or n splits the result; k is missing from it, so splitting k leaves a sum
+    ... k, n k, +n -> ... n  `...` is any leading dimensions, which broadcast; `+` marks an operand that is added once
+    b (h d) -> b h d         a dimension may be a product of factors
+    b (k=3 d) -> b (k d)     a size may be given where the shapes leave it open
+    b !s -> b s              a factor with `!` must stay whole
+    b _ -> b _               `_` is a dimension that stays whole, of any size
+
+A dimension of size 1 broadcasts. Terms for optional operands that a call leaves out are dropped from the end.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, Protocol
+
+from autopar.errors import OptionError
+from autopar.layout import Shape
+
+Term = tuple[tuple[str, ...], ...]  # a tensor's dimensions, each a product of factors
+
+
+class Place(Protocol):
+    """One rank's share of an operator."""
+
+    result_shapes: Sequence[Shape]
+    device: Any
+
+    def is_split(self, factor: str) -> bool: ...
+    def size(self, factor: str) -> int: ...
+    def offset(self, factor: str) -> int: ...
+    def group(self, factor: str) -> Any: ...
+
+
+class Call(NamedTuple):
+    target: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+def call(target: Any, *args: Any, **kwargs: Any) -> Call:
+    return Call(target, args, kwargs)
+
+
+@dataclass(frozen=True)
+class Rule:
+    text: str
+    # Sets of operands in which the operator is jointly linear, so that partial sums may pass through it.
+    linear: tuple[tuple[int, ...], ...] = ()
+    # Gives the call that a rank makes, from its Place and the tensor operands. None keeps the original call.
+    local: Callable[..., Call | None] | None = None
+    # Factors of which a rank must hold one range, since `local` uses its offset.
+    ranged: tuple[str, ...] = ()
+    # Factors across which `local` exchanges statistics itself: how often in forward and in backward.
+    exchanges: Mapping[str, tuple[int, int]] = field(default_factory=dict)
+    # "matmul" multiplies and adds over all its factors, "table" looks rows up, "loss" consumes logits, "norm" rescales
+    # rows, and a "view" moves no data.
+    kind: str = ""
+    flops: float | None = None
+    # Whether the real operator, and not a stand-in, must run on empty operands, as it has an addend to apply.
+    runs_empty: bool = False
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True, eq=False)
+class Factors:
+    """A rule, bound to the shapes of one call."""
+
+    rule: Rule
+    operands: tuple[Term, ...]
+    results: tuple[Term, ...]
+    sizes: dict[str, int]
+    whole: frozenset[str]
+    addends: frozenset[int]
+
+    @property
+    def flops(self) -> float:
+        if self.rule.flops is not None:
+            return self.rule.flops
+        return 2.0 * math.prod(self.sizes.values()) if self.rule.kind == "matmul" else 0.0
+
+    def is_summed(self, factor: str) -> bool:
+        return not any(factor in dim for term in self.results for dim in term)
+
+
+def bind(rule: Rule, operands: Sequence[Shape], results: Sequence[Shape]) -> Factors:
+    def fail(why: str) -> OptionError:
+        return OptionError(f"The rule '{rule.text}' does not fit the shapes {[*operands]} -> {[*results]}: {why}.")
+
+    left, arrow, right = rule.text.partition("->")
+    texts = left.split(",")[: len(operands)]
+    if not arrow or len(texts) != len(operands) or len(right.split(",")) != len(results):
+        raise fail("it needs one term per tensor operand, an arrow, and one term per result")
+    addends = frozenset(number for number, text in enumerate(texts) if "+" in text)
+    whole = set(re.findall(r"!(\w+)", rule.text))
+    shapes = [*operands, *results]
+    terms = []
+    for number, (text, shape) in enumerate(zip([*texts, *right.split(",")], shapes, strict=True)):
+        words = re.findall(r"\.\.\.|\([^)]*\)|\w+", re.sub(r"!|=\d+", "", text))
+        if "..." in words:
+            at = words.index("...")
+            words[at : at + 1] = [f"lead{i}" for i in range(len(shape) - len(words), -1, -1)]
+        if len(words) != len(shape):
+            raise fail(f"'{text.strip()}' has {len(words)} dimensions")
+        dims = [tuple(word.strip("()").split()) for word in words]
+        dims = [tuple(f"_{number}_{d}_{i}" if f == "_" else f for i, f in enumerate(dim)) for d, dim in enumerate(dims)]
+        names = [f for dim in dims for f in dim]
+        whole |= {f for f in names if f.startswith("_") or names.count(f) > 1}
+        terms.append(dims)
+
+    pairs = [
+        (dim, size) for dims, shape in zip(terms, shapes, strict=True) for dim, size in zip(dims, shape, strict=True)
+    ]
+    sizes = {name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", rule.text)}
+    _solve_sizes(sizes, pairs)
+    for dim, size in pairs:
+        if size == 1:
+            sizes |= {f: 1 for f in dim if f not in sizes}
+        elif any(f not in sizes for f in dim) or math.prod(sizes[f] for f in dim) != size:
+            raise fail(f"({' '.join(dim)}) cannot be {size}")
+    bound = [
+        tuple(dim if size != 1 else () for dim, size in zip(dims, shape, strict=True))
+        for dims, shape in zip(terms, shapes, strict=True)
+    ]
+    count = len(operands)
+    if rule.local is None:  # then nothing tells the operator to make only a part of a new dimension
+        whole |= sizes.keys() - {f for term in bound[:count] for dim in term for f in dim}
+    return Factors(rule, tuple(bound[:count]), tuple(bound[count:]), sizes, frozenset(whole), addends)
+
+
+def _solve_sizes(sizes: dict[str, int], pairs: list[tuple[tuple[str, ...], int]]) -> None:
+    """Fill in sizes from dimensions that have one unknown factor. Dimensions of size 1 count last: they may broadcast."""
+    while True:
+        open_pairs = [(dim, size) for dim, size in pairs if sum(f not in sizes for f in dim) == 1]
+        if not open_pairs:
+            return
+        dim, size = min(open_pairs, key=lambda pair: pair[1] == 1)
+        known = math.prod(sizes[f] for f in dim if f in sizes)
+        sizes[next(f for f in dim if f not in sizes)] = 1 if size == 1 else size // max(1, known)
+
+
+def dims(count: int, whole: Sequence[int] = ()) -> list[str]:
+    """Factor names for `count` dimensions, with `_` at those in `whole`."""
+    blocked = {dim % max(count, 1) for dim in whole}
+    return ["_" if dim in blocked else f"d{dim}" for dim in range(count)]
+
+
+def line(operands: Sequence[Sequence[str]], results: Sequence[Sequence[str]]) -> str:
+    return " -> ".join(", ".join(" ".join(term) for term in side) for side in (operands, results))

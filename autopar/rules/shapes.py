@@ -1,0 +1,164 @@
+"""Operators that rearrange, cut and join tensors."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from autopar.graph import TensorType
+from autopar.layout import Shape
+from autopar.rules.registry import register
+from autopar.rules.rule import Call, Place, Rule, call, dims, line
+
+aten = torch.ops.aten
+_LINEAR = ((0,),)
+
+
+def _view(operand: Sequence[str], result: Sequence[str], **more: Any) -> Rule:
+    return Rule(line([operand], [result]), linear=_LINEAR, kind="view", **more)
+
+
+def _reshape_terms(old: Shape, new: Shape) -> list[list[str]]:
+    """Cut the flat index wherever either shape does. Cuts that do not nest, as in 4 x 6 to 6 x 4, leave a whole part."""
+    edges = [[math.prod(shape[:dim]) for dim in range(len(shape) + 1)] for shape in (old, new)]
+    shared = sorted(set(edges[0]) & set(edges[1]))
+    terms: list[list[str]] = [["_"] * len(old), ["_"] * len(new)]
+    for low, high in zip(shared, shared[1:], strict=False):
+        points = sorted({edge for side in edges for edge in side if low <= edge <= high})
+        nested = all(b % a == 0 for a, b in zip(points, points[1:], strict=False))
+        firsts = [min(edge for edge in side if edge > low) // low for side in edges]
+        for side, term in zip(edges, terms, strict=True):
+            for dim, (start, stop) in enumerate(zip(side, side[1:], strict=False)):
+                if nested and low <= start < stop <= high:
+                    spans = zip(points, points[1:], strict=False)
+                    term[dim] = "(" + " ".join(f"f{a}={b // a}" for a, b in spans if start <= a < stop) + ")"
+                elif low == start < stop:
+                    term[dim] = f"(f{low}={math.gcd(*firsts)} _)"
+    return terms
+
+
+@register(aten.reshape.default)
+def reshape(x: TensorType, shape: Sequence[int]) -> Rule | None:
+    if x.numel == 0:
+        return None
+    old, new = _reshape_terms(x.shape, tuple(shape))
+    return _view(old, new, local=lambda place, x: call(aten.reshape.default, x, list(place.result_shapes[0])))
+
+
+@register(aten.permute.default)
+def permute(x: TensorType, order: Sequence[int]) -> Rule:
+    names = dims(x.ndim)
+    return _view(names, [names[dim] for dim in order])
+
+
+@register(aten.transpose.int, aten.t.default)
+def transpose(x: TensorType, a: int = 0, b: int = -1) -> Rule:
+    order = list(range(x.ndim))
+    if order:
+        order[a], order[b] = order[b], order[a]
+    return permute(x, order)
+
+
+@register(aten.expand.default)
+def expand(x: TensorType, size: Sequence[int], *, implicit: bool = False) -> Rule:
+    return _view(["..."], ["..."], local=lambda place, x: call(aten.expand.default, x, list(place.result_shapes[0])))
+
+
+@register(aten.select.int)
+def select(x: TensorType, dim: int, index: int) -> Rule:
+    names = dims(x.ndim, [dim])
+    return _view(names, [name for name in names if name != "_"])
+
+
+@register(aten.unbind.int)
+def unbind(x: TensorType, dim: int = 0) -> Rule:
+    names = dims(x.ndim, [dim])
+    return Rule(line([names], [[name for name in names if name != "_"]] * x.shape[dim]), linear=_LINEAR, kind="view")
+
+
+def _in_blocks(x: TensorType, dim: int, block: int) -> list[str]:
+    """The term for tensors like `x` whose dimension `dim` is a number of equal blocks, which are split alike."""
+    names = dims(x.ndim)
+    names[dim] = f"(_ c={block})" if block > 1 else "_"
+    return names
+
+
+@register(aten.slice.Tensor)
+def slice_(x: TensorType, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Rule:
+    kept = range(x.shape[dim])[start:end:step]
+    block = len(kept) if step == 1 and math.gcd(x.shape[dim], kept.start, len(kept)) == len(kept) else 1
+
+    def local(place: Place, x: Any) -> Call | None:
+        if block <= 1:
+            return None
+        return call(aten.narrow.default, x, dim, kept.start // block * place.size("c"), place.size("c"))
+
+    term = _in_blocks(x, dim, block)
+    return _view(term, term, local=local)
+
+
+@register(aten.split_with_sizes.default)
+def split(x: TensorType, sizes: Sequence[int], dim: int = 0) -> Rule:
+    term = _in_blocks(x, dim, sizes[0] if len(set(sizes)) == 1 else 1)
+    return Rule(
+        line([term], [term] * len(sizes)),
+        linear=_LINEAR,
+        kind="view",
+        local=lambda place, x: call(aten.split_with_sizes.default, x, [s[dim] for s in place.result_shapes], dim),
+    )
+
+
+@register(aten.cat.default)
+def cat(xs: Sequence[TensorType], dim: int = 0) -> Rule | None:
+    if any(x.numel == 0 for x in xs):
+        return None
+    sizes = {x.shape[dim] for x in xs}
+    term = _in_blocks(xs[0], dim, min(sizes) if len(sizes) == 1 else 1)
+    return Rule(line([term] * len(xs), [term]), linear=(tuple(range(len(xs))),))
+
+
+@register(aten.stack.default)
+def stack(xs: Sequence[TensorType], dim: int = 0) -> Rule:
+    result = dims(xs[0].ndim + 1, [dim])
+    return Rule(line([[name for name in result if name != "_"]] * len(xs), [result]), linear=(tuple(range(len(xs))),))
+
+
+@register(aten.slice_scatter.default)
+def slice_scatter(x: TensorType, part: TensorType, dim: int = 0, *bounds: Any) -> Rule:
+    names = dims(x.ndim, [dim])
+    return Rule(line([names, names], [names]), linear=((0, 1),))
+
+
+@register(aten.select_scatter.default)
+def select_scatter(x: TensorType, part: TensorType, dim: int, index: int) -> Rule:
+    names = dims(x.ndim, [dim])
+    return Rule(line([names, [name for name in names if name != "_"]], [names]), linear=((0, 1),))
+
+
+def along(x: TensorType, whole: Sequence[int], num_results: int = 1) -> str:
+    """An operator that works along the dimensions in `whole`, and treats the others alike."""
+    names = dims(x.ndim, whole)
+    return line([names], [names] * num_results)
+
+
+@register(aten.constant_pad_nd.default)
+def pad(x: TensorType, widths: Sequence[int], value: float = 0) -> str:
+    return along(x, [-1 - i // 2 for i, width in enumerate(widths) if width])
+
+
+@register(aten.repeat.default)
+def repeat(x: TensorType, counts: Sequence[int]) -> str:
+    result = [name if count == 1 else f"(_ {name})" for name, count in zip(dims(len(counts)), counts, strict=True)]
+    new = len(counts) - x.ndim
+    return line(
+        [dims(len(counts))[new:]],
+        [["_"] * new + [r if size > 1 else "_" for r, size in zip(result[new:], x.shape, strict=True)]],
+    )
+
+
+register(aten.flip.default)(lambda x, flipped: along(x, flipped))
+register(aten.roll.default)(lambda x, shifts, rolled=(): along(x, rolled) if rolled else None)
+register(aten.tril.default, aten.triu.default)("... _ _ -> ... _ _")

@@ -1,0 +1,1 @@
+"""What runs during a step. Nothing here imports passes, rules or cost."""

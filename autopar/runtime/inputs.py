@@ -1,0 +1,49 @@
+"""Checks and prepares the tensors of a call."""
+
+from __future__ import annotations
+
+import zlib
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Replicate
+
+from autopar.errors import OptionError
+from autopar.layout import from_placements, gradient_layout, to_placements
+from autopar.runtime.world import World
+
+_COLUMNS = 1021
+
+
+def checksum(tensor: Tensor) -> int:
+    """A number that differs, short of a rare collision, if any element differs or two change places."""
+    if isinstance(tensor, DTensor) or tensor.is_meta or tensor.numel() == 0:
+        return 0
+    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
+    if data.device.type == "cpu":
+        return zlib.crc32(data.numpy().data)
+    words = torch.nn.functional.pad(data, (0, -len(data) % (8 * _COLUMNS))).view(torch.int64).view(-1, _COLUMNS)
+    sums = torch.cat([words.sum(0), words.sum(1)])
+    weights = torch.arange(1, 2 * len(sums), 2, device=data.device) * 0x2545F4914F6CDD1D
+    return int(((sums ^ (sums >> 29)) * weights).sum())
+
+
+def accept(world: World, tensor: Tensor, name: str) -> Tensor:
+    """A DTensor argument in a layout that the graph can take."""
+    if not isinstance(tensor, DTensor):
+        return tensor
+    if tensor.device_mesh.mesh.tolist() != world.device_mesh.mesh.tolist():
+        raise OptionError(f"The input {name} lies on {tensor.device_mesh}, but the model on {world.device_mesh}.")
+    if from_placements(tensor.placements, tensor.ndim) is None:
+        known = [p if from_placements((p,), tensor.ndim) else Replicate() for p in tensor.placements]
+        return tensor.redistribute(placements=known)
+    return tensor
+
+
+def local_input(world: World, tensor: Tensor) -> Tensor:
+    """The plain tensor that the graph runs on. A DTensor's gradient will keep its layout."""
+    if isinstance(tensor, DTensor):
+        layout = from_placements(tensor.placements, tensor.ndim)
+        assert layout is not None
+        tensor = tensor.to_local(grad_placements=to_placements(gradient_layout(layout)))
+    return tensor.to(world.device)

@@ -1,0 +1,117 @@
+"""Outputs that stay in parts until somebody reads them."""
+
+from __future__ import annotations
+
+import datetime
+import itertools
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar import _torch
+from autopar.errors import RankError
+from autopar.runtime.change import Move
+from autopar.runtime.ops import refuse_double_backward
+from autopar.runtime.world import World
+
+READ_TIMEOUT = datetime.timedelta(seconds=20)
+
+
+class Reader:
+    """Gathers one model's lazy outputs, once it knows that every rank is reading the same one.
+
+    The ranks meet in the store, not in a collective, so a rank that waits in vain leaves the process groups usable.
+    """
+
+    def __init__(self, world: World, name: str) -> None:
+        self._world, self._name = world, name
+        self.serials = itertools.count()
+
+    def meet(self, serial: int, attempt: int, what: str) -> None:
+        store, size = _torch.default_store(), self._world.everyone.size
+        key = f"autopar/read/{self._name}/{serial}/{attempt}"
+        if store.add(key, 1) == size:
+            store.compare_set(f"{key}/verdict", "", "all")
+        deadline, pause = time.monotonic() + READ_TIMEOUT.total_seconds(), 5e-5
+        while not store.check([f"{key}/verdict"]) and time.monotonic() < deadline:
+            time.sleep(pause := min(2 * pause, 0.02))
+        if store.compare_set(f"{key}/verdict", "", "some") != b"all":
+            raise RankError(
+                f"The output {what} was read on only some ranks within {READ_TIMEOUT.seconds} s. It is gathered when "
+                'it is read, so read it on every rank, or pass outputs="full" to gather it in every call.'
+            )
+        if store.add(key, 1) == 2 * size:
+            store.delete_key(key)
+            store.delete_key(f"{key}/verdict")
+
+    def defer(self, part: Tensor, move: Move, what: str) -> Tensor:
+        serial, attempts, data = next(self.serials), itertools.count(), part.detach()
+
+        def gather() -> Tensor:
+            self.meet(serial, next(attempts), what)
+            return move.forward(self._world, data, what).contiguous()
+
+        return _Defer.apply(part, move, gather, self._world)
+
+
+class _Defer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, move: Move, gather: Callable[[], Tensor], world: World) -> Tensor:
+        ctx.move, ctx.world = move, world
+        lazy = _torch.wrapper_tensor(LazyTensor, move.forward.shape, part)
+        lazy._whole = gather
+        return lazy
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        refuse_double_backward()
+        return ctx.move.backward(ctx.world, grad), None, None, None
+
+
+class LazyTensor(Tensor):
+    """A whole output. Its shape and dtype are free to read; the first use of its values gathers them."""
+
+    _whole: Tensor | Callable[[], Tensor]
+    __torch_function__ = _torch.no_torch_function
+
+    def _read(self) -> Tensor:
+        if not isinstance(self._whole, Tensor):
+            with torch.no_grad():
+                self._whole = self._whole()
+        return self._whole
+
+    def _plain(self) -> Tensor:
+        return self._read().detach().requires_grad_(self.requires_grad)
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        plain_args, plain_kwargs = _torch.tree_map_only(LazyTensor, cls._read, (args, kwargs or {}))
+        result = op(*plain_args, **plain_kwargs)
+        return args[0] if args and result is plain_args[0] else result
+
+    # These go around the dispatcher.
+    def tolist(self) -> Any:
+        return self._read().tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self._plain().numpy(force=force)
+
+    def data_ptr(self) -> int:
+        return self._read().data_ptr()
+
+    def untyped_storage(self) -> Any:
+        return self._read().untyped_storage()
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._plain().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self._plain().__deepcopy__(memo)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        if isinstance(self._whole, Tensor):
+            return repr(self._whole)
+        return f"LazyTensor(shape={tuple(self.shape)}, dtype={self.dtype}, gathered when read)"

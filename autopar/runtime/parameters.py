@@ -1,0 +1,102 @@
+"""Parameters as DTensors: making them, moving them between layouts, and keeping optimizers in step."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from autopar import _torch
+from autopar.layout import Layout, from_placements, replicated, to_placements
+from autopar.runtime.transfer import Transfer
+from autopar.runtime.world import World
+
+_WORLDS = WeakIdKeyDictionary()  # a parameter of ours -> its World
+_SUCCESSORS = WeakIdKeyDictionary()  # a parameter from before wrapping -> ours
+
+
+def layout_of(tensor: DTensor) -> Layout:
+    layout = from_placements(tensor.placements, tensor.ndim)
+    assert layout is not None
+    return layout
+
+
+def from_first_rank(world: World, tensor: Tensor) -> Tensor:
+    """Rank 0's value of `tensor`, on this rank's device."""
+    data = tensor.detach().to(world.device).contiguous()
+    if world.everyone.size > 1 and data.numel():
+        world.everyone.broadcast(data.view(-1).view(torch.uint8), 0).wait()
+    return data
+
+
+def distribute(world: World, parameter: nn.Parameter, layout: Layout) -> nn.Parameter:
+    """The DTensor parameter that takes the place of `parameter`."""
+
+    def spread(tensor: Tensor) -> DTensor:
+        shape = tuple(tensor.shape)
+        part = Transfer.between(replicated(world.mesh), layout, shape, world.mesh)(
+            world, from_first_rank(world, tensor)
+        )
+        return _torch.make_dtensor(part, world.device_mesh, to_placements(layout), shape)
+
+    new = nn.Parameter(spread(parameter), parameter.requires_grad)
+    vars(new).update(vars(parameter))
+    if parameter.grad is not None:
+        new.grad = spread(parameter.grad)
+    _torch.copy_hooks(parameter, new)
+    _WORLDS[new], _SUCCESSORS[parameter] = world, new
+    _watch_optimizers()
+    return new
+
+
+@torch.no_grad()
+def move(world: World, tensor: DTensor, layout: Layout) -> None:
+    """Change a DTensor's layout in place."""
+    if layout != layout_of(tensor):
+        transfer = Transfer.between(layout_of(tensor), layout, tuple(tensor.shape), world.mesh)
+        _torch.replace_local(tensor, transfer(world, _torch.local_tensor(tensor)).detach(), to_placements(layout))
+
+
+def settle(world: World, parameters: Iterable[tuple[str, Any]], layouts: Mapping[str, Layout]) -> None:
+    for name, parameter in parameters:
+        move(world, parameter, layouts[name])
+        if parameter.grad is not None:
+            move(world, parameter.grad, layouts[name])
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: align_optimizer(optimizer))
+
+
+def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    """Point an optimizer that predates wrapping at the new parameters, and lay its state out as they are.
+
+    A fused optimizer does not notice state in another layout, and would update the wrong elements.
+    """
+    for group in optimizer.param_groups:
+        for position, parameter in enumerate(group["params"]):
+            if not isinstance(parameter, DTensor):
+                if (old := parameter) not in _SUCCESSORS:
+                    continue
+                parameter = group["params"][position] = _SUCCESSORS[old]
+                if old in optimizer.state:
+                    optimizer.state[parameter] = optimizer.state.pop(old)
+            state = optimizer.state.get(parameter, {})
+            for name, value in state.items():
+                if isinstance(value, DTensor):
+                    aligned = value.placements == parameter.placements
+                else:
+                    aligned = not isinstance(value, Tensor) or name == "step"
+                if not aligned and value.shape == parameter.shape and (world := _WORLDS.get(parameter)):
+                    if not isinstance(value, DTensor):
+                        whole = to_placements(replicated(world.mesh))
+                        value = _torch.make_dtensor(value.to(world.device), world.device_mesh, whole, value.shape)
+                    move(world, value, layout_of(parameter))
+                    state[name] = value

@@ -1,0 +1,28 @@
+"""The first argument of every rewritten graph: what one call of the model has of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from autopar.runtime.collectives import Group, Network
+from autopar.runtime.rng import seeded
+
+
+@dataclass
+class Step:
+    network: Network
+    seed: int = 0
+
+    def group(self, axes: tuple[int, ...], label: str) -> Group:
+        return self.network.group(axes, label)
+
+
+def drawing(function: Callable[..., Any], salt: tuple[int, ...]) -> Callable[..., Any]:
+    """`function`, with the step as a new first argument, from whose seed it draws."""
+
+    def draw(step: Step, *args: Any, **kwargs: Any) -> Any:
+        return seeded(step.seed, salt, function, *args, **kwargs)
+
+    return draw

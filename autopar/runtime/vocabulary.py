@@ -1,0 +1,133 @@
+"""Lookups and losses on one rank's range of a vocabulary, which starts at `offset`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.runtime.collectives import Group
+from autopar.runtime.ops import refuse_double_backward
+from autopar.runtime.statistics import gather_statistics, wide_dtype
+
+# A CPU works through the logits in blocks that stay in its cache. A GPU's blocks only bound the scratch memory.
+_BLOCK_ELEMENTS = {"cpu": 1 << 17, "cuda": 1 << 26}
+
+
+def _own(indices: Tensor, offset: int, size: int) -> tuple[Tensor, Tensor]:
+    """Positions in the local range, and which indices belong to other ranks."""
+    local = indices - offset
+    foreign = (local < 0) | (local >= size)
+    return local.masked_fill(foreign, 0), foreign
+
+
+def embedding(table: Tensor, indices: Tensor, offset: int, padding_idx: int) -> Tensor:
+    """The rows that this rank holds, and zeros for the others: a partial sum."""
+    local, foreign = _own(indices, offset, len(table))
+    padding = padding_idx - offset if offset <= padding_idx < offset + len(table) else -1
+    return torch.embedding(table, local, padding).masked_fill(foreign.unsqueeze(-1), 0)
+
+
+def pick(x: Tensor, indices: Tensor, ignore_index: int, offset: int = 0) -> Tensor:
+    """`x[row, indices[row]]` where this rank holds it and it is not ignored, and zero elsewhere."""
+    if x.shape[-1] == 0:
+        return x.sum(-1)
+    local, foreign = _own(indices.long(), offset, x.shape[-1])
+    return x.gather(-1, local.unsqueeze(-1)).squeeze(-1).masked_fill(foreign | (indices == ignore_index), 0)
+
+
+def label_weights(target: Tensor, weight: Tensor | None, ignore_index: int, dtype: torch.dtype) -> Tensor:
+    """What each row counts for in a loss."""
+    counted = target != ignore_index
+    return counted.to(dtype) if weight is None else weight.to(dtype)[target.long() * counted] * counted
+
+
+def _rows_per_block(x: Tensor) -> int:
+    if type(x) is not Tensor:  # a dry run need not walk the blocks
+        return max(1, len(x))
+    return max(1, _BLOCK_ELEMENTS.get(x.device.type, 1 << 26) // max(1, x.shape[1]))
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """With label weight `a` and smoothing weights `b`, a row's loss is `(a + sum b) logsumexp(x) - a x[t] - b . x`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        target: Tensor,
+        weight: Tensor | None,
+        ignore_index: int,
+        smoothing: float,
+        num_classes: int,
+        offset: int,
+        group: Group | None,
+    ) -> Tensor:
+        dtype, width = wide_dtype(x), x.shape[1]
+        ignored = target == ignore_index
+        label_weight: Any = 1 - smoothing
+        spread: Any = smoothing / num_classes
+        total: Any = 1
+        if weight is not None:
+            weight = weight.to(dtype)
+            label_weight = label_weight * weight[target.masked_fill(ignored, 0)]
+            total = label_weight + spread * weight.sum()
+            spread = spread * weight[offset : offset + width]
+
+        peak = x.new_full((len(x),), -torch.inf, dtype=dtype)
+        mass, linear = torch.zeros_like(peak), label_weight * pick(x, target, ignore_index, offset).to(dtype)
+        for start in range(0, len(x) if width else 0, size := _rows_per_block(x)):
+            rows = slice(start, start + size)
+            block = x[rows].to(dtype)
+            top = block.amax(1, keepdim=True).clamp_(min=torch.finfo(dtype).min)
+            peak[rows] = top.squeeze(1)
+            torch.sum((block - top).exp_(), 1, out=mass[rows])
+            if smoothing:
+                linear[rows] += (block * spread).sum(1)
+        if group is not None:
+            peaks, masses, linears = gather_statistics(group, peak, mass, linear)
+            peak = peaks.amax(0)
+            mass, linear = (masses * (peaks - peak).exp()).sum(0), linears.sum(0)
+
+        ctx.save_for_backward(x, target, ignored, peak, mass)
+        ctx.constants = label_weight, spread if smoothing else None, total, offset
+        return ((total * peak - linear) + total * mass.log()).masked_fill_(ignored, 0)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        x, target, ignored, peak, mass = ctx.saved_tensors
+        label_weight, spread, total, offset = ctx.constants
+        grad = grad.masked_fill(ignored, 0)
+        local, foreign = _own(target, offset, x.shape[1])
+        at_label = (-grad * label_weight).masked_fill_(foreign, 0)
+        result = torch.empty_like(x, memory_format=torch.contiguous_format)
+        in_place = x.dtype == peak.dtype
+        columns = [column.unsqueeze(1) for column in (peak, grad * total / mass, grad, local, at_label)]
+        for start in range(0, len(x) if x.shape[1] else 0, size := _rows_per_block(x)):
+            rows = slice(start, start + size)
+            top, scale, upstream, label, label_grad = (column[rows] for column in columns)
+            block = torch.sub(x[rows], top, out=result[rows] if in_place else None).exp_().mul_(scale)
+            if spread is not None:
+                block -= upstream * spread
+            block.scatter_add_(1, label, label_grad)
+            if not in_place:
+                result[rows] = block
+        return result, *[None] * 7
+
+
+def cross_entropy(
+    logits: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    num_classes: int,
+    offset: int = 0,
+    group: Group | None = None,
+) -> Tensor:
+    """Each row's loss, in fp32 or wider, with the classes last. Ranks exchange three numbers a row, and only forward."""
+    rows = logits.reshape(target.numel(), logits.shape[-1])
+    arguments = weight, ignore_index, smoothing, num_classes, offset, group
+    return _CrossEntropy.apply(rows, target.reshape(-1).long(), *arguments).view(target.shape)

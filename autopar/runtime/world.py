@@ -1,0 +1,140 @@
+"""The real ranks behind a mesh: process groups, and the small messages by which ranks agree."""
+
+from __future__ import annotations
+
+import atexit
+import contextlib
+import math
+import os
+import pickle
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from autopar.errors import AutoparError, OptionError, RankError
+from autopar.layout import Shape
+from autopar.runtime.collectives import Group, Network
+
+T = TypeVar("T")
+
+
+def start_process_group(device_type: str) -> None:
+    """Join the ranks that `torchrun` started, or in a lone process, form a group of one."""
+    if device_type == "cuda" and "LOCAL_RANK" in os.environ and not dist.is_initialized():
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    if dist.is_initialized():
+        return
+    backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
+    if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
+        dist.init_process_group(backend)
+    else:
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+
+
+def make_mesh(shape: Shape, device_type: str) -> DeviceMesh:
+    if math.prod(shape) != dist.get_world_size():
+        raise OptionError(
+            f"The mesh {shape} has {math.prod(shape)} devices, but {dist.get_world_size()} rank(s) are running. "
+            f"Start {math.prod(shape)} with torchrun or autopar.launch, or pass mesh=None to use those there are."
+        )
+    return init_device_mesh(device_type, shape)
+
+
+def calm_gloo_threads() -> None:
+    """Stop gloo's socket threads from preempting the thread that feeds them.
+
+    They spin on a lock that the preempted thread holds, so with no idle core each message loses a whole time slice.
+    """
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            if name.read_text().startswith("gloo_tcp_loop"):
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
+
+
+class World(Network):
+    def __init__(self, device_mesh: DeviceMesh) -> None:
+        ranks = device_mesh.mesh
+        coordinate = device_mesh.get_coordinate()
+        if coordinate is None or not bool((ranks.flatten().diff() > 0).all()):
+            raise OptionError(f"A mesh must hold this rank, and list its ranks in rising order. Got {ranks.tolist()}.")
+        cpu = device_mesh.device_type == "cpu"
+        super().__init__(tuple(ranks.shape), tuple(coordinate), direct=cpu)
+        self.device_mesh = device_mesh
+        self.device = torch.device("cpu") if cpu else torch.device("cuda", torch.cuda.current_device())
+        self.ranks: list[int] = ranks.flatten().tolist()
+        self._process_groups: dict[tuple[int, ...], Any] = {}
+        self.everyone = self.group(tuple(range(ranks.ndim)), "the check of the inputs")
+        self.is_first = self.everyone.index == 0
+        self._process_group(self.everyone.axes)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> World:
+        return self
+
+    def _process_group(self, axes: tuple[int, ...]) -> Any:
+        if axes not in self._process_groups:
+            mine = tuple(slice(None) if axis in axes else at for axis, at in enumerate(self.coordinate))
+            ranks = torch.tensor(self.ranks).view(self.mesh)[mine].flatten().tolist()
+            if len(ranks) == dist.get_world_size():
+                self._process_groups[axes] = dist.group.WORLD
+            elif len(axes) == 1:
+                self._process_groups[axes] = self.device_mesh.get_group(axes[0])
+            else:
+                self._process_groups[axes] = dist.new_group(ranks, use_local_synchronization=True)
+            calm_gloo_threads()
+        return self._process_groups[axes]
+
+    def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
+        return launch(self._process_group(group.axes))
+
+    def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Every rank's list of integers. All lists have one length."""
+        if self.everyone.size == 1:
+            return [list(numbers)]
+        mine = torch.tensor(numbers, dtype=torch.int64, device=self.device)
+        rows = self.everyone.all_gather(mine, [len(numbers)] * self.everyone.size).wait()
+        return rows.view(self.everyone.size, -1).tolist()
+
+    def gather_objects(self, value: T) -> list[T]:
+        if self.everyone.size == 1:
+            return [value]
+        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8).to(self.device)
+        counts = [count for (count,) in self.gather_numbers([len(data)])]
+        parts = self.everyone.all_gather(data, counts).wait().cpu().split(counts)
+        return [pickle.loads(part.numpy().tobytes()) for part in parts]
+
+    def together(self, work: Callable[[], T]) -> T:
+        """Run local `work` on every rank. If it fails on any, raise on all."""
+        try:
+            result = work()
+        except Exception as error:
+            self.gather_objects(_portable(error))
+            raise
+        self._raise_first(self.gather_objects(None))
+        return result
+
+    def on_first(self, work: Callable[[], T]) -> T:
+        """Run `work` on the mesh's first rank, and give every rank its result or its error."""
+        return self.gather_objects(self.together(lambda: work() if self.is_first else None))[0]  # type: ignore[return-value]
+
+    def _raise_first(self, errors: Sequence[tuple[type[Exception], str] | None]) -> None:
+        for rank, error in zip(self.ranks, errors, strict=True):
+            if error is not None:
+                raise error[0](f"On rank {rank}: {error[1]}")
+
+    def require_same(self, value: Any, explain: Callable[[Any, Any, int], str]) -> None:
+        """Raise on all ranks unless all pass an equal value. `explain` gets the first rank's, another's, and its rank."""
+        values = self.gather_objects(value)
+        for rank, other in zip(self.ranks, values, strict=True):
+            if other != values[0]:
+                raise RankError(explain(values[0], other, rank))
+
+
+def _portable(error: Exception) -> tuple[type[Exception], str]:
+    if isinstance(error, AutoparError):
+        return type(error), str(error)
+    return RankError, f"{type(error).__name__}: {error}"

@@ -1,0 +1,138 @@
+"""Runs checks on local ranks, and compares a parallel model with the unwrapped one."""
+
+import copy
+import math
+
+import torch
+import torch.distributed as dist
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+import autopar
+from autopar.capture.program import find_loss
+
+aten = torch.ops.aten
+TOLERANCE = 2e-4
+
+
+def on_ranks(count, fn, *args, timeout=120):
+    return autopar.launch(fn, count, *args, timeout=timeout)
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def assert_close(actual, expected, name="", floor=0.0, tolerance=TOLERANCE):
+    """The largest error, relative to the tensor's largest entry or to `floor`."""
+    actual, expected = whole(actual).detach(), expected.detach()
+    assert actual.shape == expected.shape and actual.dtype == expected.dtype, name
+    if expected.numel():
+        error, scale = (actual.double() - expected.double()).abs().max(), max(expected.double().abs().max(), floor)
+        assert error <= tolerance * scale, f"{name}: off by {error:.3g} at a scale of {scale:.3g}"
+
+
+def assert_same_gradients(model, reference, tolerance=TOLERANCE):
+    # Some gradients, such as a key bias's, are zero but for rounding.
+    floor = 1e-3 * max((p.grad.abs().max() for p in reference.parameters() if p.grad is not None), default=0)
+    for (name, actual), expected in zip(model.named_parameters(), reference.parameters(), strict=True):
+        assert (actual.grad is None) == (expected.grad is None), name
+        if expected.grad is not None:
+            assert_close(actual.grad, expected.grad, f"the gradient of {name}", floor, tolerance)
+
+
+def assert_same_state(model, reference, tolerance=TOLERANCE):
+    actual, expected = model.state_dict(), reference.state_dict()
+    assert list(actual) == list(expected)
+    for name in expected:
+        assert_close(actual[name], expected[name], name, 1e-3, tolerance)
+
+
+class Meter(TorchDispatchMode):
+    """Counts matmul FLOPs and bytes sent from outside autopar, at torch's dispatcher."""
+
+    def __init__(self):
+        super().__init__()
+        self.flops = self.sent = 0
+        self.calls = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        result = op(*args, **(kwargs or {}))
+        name = op.overloadpacket.__name__
+        if op.overloadpacket in flop_registry:
+            self.flops += flop_registry[op.overloadpacket](*args, **(kwargs or {}), out_val=result)
+        elif "flash_attention_for_cpu" in name:
+            query, key = args[1:3] if "backward" in name else args[:2]
+            self.flops += (10 if "backward" in name else 4) * query.numel() * key.shape[-2]
+        elif op.namespace == "c10d":
+            self.calls.append(name)
+            self.sent += self._sent(name, args)
+        return result
+
+    @staticmethod
+    def _sent(name, args):
+        group = dist.ProcessGroup.unbox(next(a for a in args if isinstance(a, torch.ScriptObject)))
+        size = group.size()
+        if name == "send":
+            return args[0][0].nbytes
+        if name == "allreduce_":
+            return 2 * (size - 1) / size * args[0][0].nbytes
+        assert name == "recv_", name
+        return 0
+
+
+def call(model, batch):
+    return model(**batch) if isinstance(batch, dict) else model(*batch)
+
+
+def loss_of(output):
+    loss = find_loss(output)
+    return loss if loss is not None else (output * torch.linspace(-1, 2, output.numel()).view(output.shape)).mean()
+
+
+def pair(build, mesh=None, **options):
+    """A parallel model and its unwrapped twin. Each rank starts from other weights, so the first rank's must win."""
+    torch.manual_seed(0)
+    reference = build()
+    torch.manual_seed(dist.get_rank())
+    model = build() if dist.get_rank() else copy.deepcopy(reference)
+    return autopar.autoparallelize(model, mesh, **options), reference
+
+
+def adamw(model, **options):
+    # A large eps keeps Adam from blowing up gradients that are zero but for rounding.
+    return torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-3, **options)
+
+
+def train_both(model, reference, make_batch, steps=3, optimizer=adamw):
+    """Checks loss, gradients and state. Returns the last step's share of the FLOPs, and the bytes that it sent."""
+    optimizers = optimizer(model), optimizer(reference)
+    for step in range(steps):
+        meters, losses = (Meter(), Meter()), []
+        for each, stepper, meter in zip((model, reference), optimizers, meters, strict=True):
+            stepper.zero_grad()
+            with meter if step == steps - 1 else torch.enable_grad():
+                losses.append(loss_of(call(each, make_batch(step))))
+                losses[-1].backward()
+        assert_close(*losses, f"the loss of step {step}")
+        assert_same_gradients(model, reference)
+        for stepper in optimizers:
+            stepper.step()
+    assert_same_state(model, reference)
+    return meters[0].flops / max(meters[1].flops, 1), meters[0].sent
+
+
+def parity(build, make_batch, mesh, share=None, **options):
+    """Three steps match one device, and the busiest rank does at most `share` times an even part of the FLOPs."""
+
+    def check():
+        model, reference = pair(build, mesh, **options)
+        return train_both(model, reference, make_batch)
+
+    ranks = math.prod(mesh)
+    results = on_ranks(ranks, check)
+    busiest = ranks * max(flops for flops, _ in results)
+    if share is not None:
+        assert 0 < busiest <= share, f"the busiest rank does {busiest:.2f} times an even share"
+    return max(sent for _, sent in results)

@@ -1,0 +1,46 @@
+"""Tiny models, each with a function that makes a batch for it."""
+
+import torch
+import transformers as T
+
+T.logging.set_verbosity_error()
+# Ranks fork from a process that has imported this file, so name the classes here and they are loaded once.
+GPT2, LLAMA, BERT, VIT = T.GPT2LMHeadModel, T.LlamaForCausalLM, T.BertForMaskedLM, T.ViTForImageClassification
+SMALL = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 64}
+QUIET = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+
+
+def gpt2(dropout=0.0, **config):
+    sizes = {"n_embd": 32, "n_layer": 2, "n_head": 4, "n_positions": 64, "vocab_size": 101} | config
+    return GPT2(T.GPT2Config(**sizes, resid_pdrop=dropout, embd_pdrop=dropout, attn_pdrop=dropout))
+
+
+def llama(**config):
+    return LLAMA(T.LlamaConfig(**SMALL | {"num_key_value_heads": 2, "vocab_size": 101} | config))
+
+
+def bert(**config):
+    return BERT(T.BertConfig(**SMALL | QUIET | {"vocab_size": 101, "max_position_embeddings": 64} | config))
+
+
+def vit(**config):
+    return VIT(T.ViTConfig(**SMALL | QUIET | {"image_size": 16, "patch_size": 4, "num_labels": 5} | config))
+
+
+def text(step, rows=4, length=12, vocabulary=101, padded=True):
+    generator = torch.Generator().manual_seed(step)
+    ids = torch.randint(vocabulary, (rows, length), generator=generator)
+    if not padded:
+        return {"input_ids": ids, "labels": ids}
+    lengths = torch.randint(2, length + 1, (rows, 1), generator=generator)
+    mask = (torch.arange(length) < lengths).long()
+    return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
+
+
+def images(step, rows=4):
+    generator = torch.Generator().manual_seed(step)
+    pixels = torch.randn(rows, 3, 16, 16, generator=generator)
+    return {"pixel_values": pixels, "labels": torch.randint(5, (rows,), generator=generator)}
+
+
+MODELS = {"gpt2": (gpt2, text), "llama": (llama, text), "bert": (bert, text), "vit": (vit, images)}
