@@ -50,6 +50,17 @@ def real_tensors() -> Iterator[None]:
         yield
 
 
+@contextlib.contextmanager
+def above_autograd() -> Iterator[None]:
+    """Record gradients again, from inside `__torch_dispatch__`."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.enable_grad())
+        for key in (_Key.AutogradFunctionality, _Key.ADInplaceOrView):
+            stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+        yield
+
+
 def is_composite(op: OpOverload) -> bool:
     """Whether torch itself defines `op` as a sequence of other operators."""
     name = op.name()

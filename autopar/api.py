@@ -47,6 +47,7 @@ def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: Any = None,
     planner = world.together(check)
     _require_same_setup(world, model, settings)
     engine = Engine(model, model.forward, world, planner)
+    plain = list(model.parameters())
     undo = _distribute(world, model)
     _install(model, engine)
     if example_inputs is not None:
@@ -55,6 +56,7 @@ def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: Any = None,
         except Exception:
             undo()
             raise
+    parameters.hand_over(plain, model.parameters())
     return model
 
 

@@ -25,6 +25,7 @@ from autopar.runtime import parameters, rng
 from autopar.runtime.executor import Executor, Result
 from autopar.runtime.inputs import accept, checksum
 from autopar.runtime.outputs import Reader
+from autopar.runtime.rows import Rows
 from autopar.runtime.step import Step
 from autopar.runtime.world import World
 
@@ -65,7 +66,7 @@ class Engine:
         if variant.draws:
             rng.advance()
         sources = [*state.tensors, *call.tensors, *variant.program.constants]
-        results = variant.executor.run(Step(self.world, seed), sources, self._reader)
+        results = variant.executor.run(Step(self.world, seed), sources, self._reader, call.rows)
         return variant.program.finish(results, sources, state, call)
 
     def prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
@@ -75,6 +76,9 @@ class Engine:
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         call = Call(args, kwargs)
         call.tensors = [accept(self.world, x, name) for x, name in zip(call.tensors, call.names, strict=True)]
+        if self.planner.options.batch == "per_rank" and self.world.everyone.size > 1:
+            call.rows = Rows(self.world, call.tensors, call.names)
+            call.tensors = call.rows.join(call.tensors)
         return call
 
     def _variant(self, call: Call, state: ModelState, compare: bool = True) -> tuple[Variant, int]:
@@ -104,6 +108,10 @@ class Engine:
 
         def explain(first: dict[str, int], other: dict[str, int], rank: int) -> str:
             names = ", ".join(name for name in first if first[name] != other[name])
+            if call.rows:
+                return (
+                    f"Rank {rank} passed other values for {names} than the first rank, and they have no rows to join."
+                )
             return (
                 f'Rank {rank} passed other values for {names} than the first rank. With batch="global" every rank '
                 'passes the same whole batch. If each rank loads its own rows, pass batch="per_rank".'
@@ -133,7 +141,7 @@ class Engine:
         program = captured.program
         outputs: Any = program.graph.output_node().args[0]
         results = [
-            Result(name, type_of(value).shape, layout, exit == "sharded", contiguous)
+            Result(name, type_of(value).shape, layout, exit.final_layout(layout, self.world.mesh), *exit, contiguous)
             for name, value, layout, exit, contiguous in zip(
                 program.names, outputs, rewritten.result_layouts, captured.exits, program.contiguous, strict=False
             )
@@ -150,7 +158,8 @@ class Engine:
 
     def _capture(self, call: Call, seed: int) -> Captured:
         self.num_captures += 1
-        return self.world.together(lambda: self.planner.capture(self.model, self.forward, call, seed))
+        num_rows = call.rows.total if call.rows else None
+        return self.world.together(lambda: self.planner.capture(self.model, self.forward, call, seed, num_rows))
 
     def _solve(self, captured: Captured) -> Solution:
         """The first rank searches, and the others take its answer."""

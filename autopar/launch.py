@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import pkgutil
 import signal
 import socket
 import sys
 import threading
 import time
 import traceback
+import types
 from collections.abc import Callable
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
@@ -27,6 +30,14 @@ T = TypeVar("T")
 _LOOPBACK = "127.0.0.1"
 # After one rank fails, how long the others get to report their own errors.
 _GRACE_SECONDS = 1.0
+
+
+class _Pickler(cloudpickle.Pickler):
+    def reducer_override(self, obj: Any) -> Any:
+        # cloudpickle stumbles over module subclasses such as torch.ops, which a function may mention.
+        if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
+            return pkgutil.resolve_name, (obj.__name__,)
+        return super().reducer_override(obj)
 
 
 def launch(fn: Callable[..., T], ranks: int, *args: Any, timeout: float | None = None) -> list[T]:
@@ -46,12 +57,12 @@ def launch(fn: Callable[..., T], ranks: int, *args: Any, timeout: float | None =
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    job = cloudpickle.dumps((fn, args))
+    _Pickler(job := io.BytesIO()).dump((fn, args))
     processes, pipes = [], []
     try:
         for rank in range(ranks):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_rank, args=(job, rank, ranks, port, dict(os.environ), theirs))
+            process = context.Process(target=_rank, args=(job.getvalue(), rank, ranks, port, dict(os.environ), theirs))
             with _main_left_alone():
                 process.start()
             theirs.close()

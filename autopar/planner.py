@@ -20,15 +20,12 @@ from autopar.options import Options
 from autopar.passes.bucket_parameters import bucket_parameters
 from autopar.passes.insert_collectives import Rank, Writer
 from autopar.passes.normalize import normalize
-from autopar.passes.outputs import Exit
+from autopar.passes.outputs import Exit, choose_exits
 from autopar.passes.problem import Problem, Request
 from autopar.passes.propagate import HEAVY, Analysis
 from autopar.passes.search import Solution, search
 from autopar.plan import Plan, Unsplit
 from autopar.rules import keeps_whole
-
-# Outputs of up to this many elements are gathered in every call, so that one rank alone may log them.
-EAGER_ELEMENTS = 256
 
 
 @dataclass(frozen=True)
@@ -55,19 +52,20 @@ class Planner:
         self.pins = options.pinned(model, mesh)
         self.hardware = find_hardware(options.hardware, device_type)
 
-    def capture(self, model: torch.nn.Module, forward: Callable[..., Any], call: Call, seed: int = 0) -> Captured:
+    def capture(
+        self,
+        model: torch.nn.Module,
+        forward: Callable[..., Any],
+        call: Call,
+        seed: int = 0,
+        num_rows: int | None = None,
+    ) -> Captured:
         program = capture(model, forward, call, self.device, keeps_whole, seed)
         normalize(program.graph, self.device)
-        return Captured(program, Analysis(program.graph), self._exits(program))
-
-    def _exits(self, program: Program) -> list[Exit]:
-        outputs: Any = program.graph.output_node().args[0]
-        types = [type_of(value) for value in outputs[: program.num_results]]
-        if self.options.outputs == "sharded":
-            return ["sharded"] * len(types)
-        trains = program.loss is not None and types[program.loss].requires_grad
-        lazy = trains and self.options.outputs == "auto"
-        return ["lazy" if lazy and result.numel > EAGER_ELEMENTS else "whole" for result in types]
+        analysis = Analysis(program.graph)
+        return Captured(
+            program, analysis, choose_exits(analysis, program.num_results, program.loss, self.options.outputs, num_rows)
+        )
 
     def problem(self, captured: Captured, stored: Mapping[str, Layout]) -> Problem:
         request = Request(self.mesh, self.roles, captured.exits, self.pins, stored)

@@ -44,3 +44,16 @@ def images(step, rows=4):
 
 
 MODELS = {"gpt2": (gpt2, text), "llama": (llama, text), "bert": (bert, text), "vit": (vit, images)}
+
+
+class Lambda(torch.nn.Module):
+    """A function as a model. Keywords become attributes, and the function then gets the model as its first argument."""
+
+    def __init__(self, function, **members):
+        super().__init__()
+        self.function, self.bound = function, bool(members)
+        for name, member in members.items():
+            setattr(self, name, member)
+
+    def forward(self, *args):
+        return self.function(self, *args) if self.bound else self.function(*args)

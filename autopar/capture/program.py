@@ -38,6 +38,7 @@ class Call:
             tuple((name, flattener.flatten(value, name)) for name, value in kwargs.items()),
         )
         self.tensors, self.names, self.objects = flattener.tensors, flattener.paths, flattener.objects
+        self.rows: Any = None  # how the batch is spread, if each rank brought its own rows
 
     @property
     def key(self) -> tuple[Any, ...]:
@@ -137,7 +138,11 @@ def capture(
     tracer.graph.output([*map(tracer.read, results), *updates, *tracer.assertions])
     for node in placeholders:
         real = tracer.values.known[node]
-        if isinstance(real, DTensor) and node.meta["role"] != "parameter":
+        if isinstance(real, DTensor) and node.meta["role"] == "state" and node.users:
+            raise CaptureError(
+                f"The model uses a DTensor that is neither a parameter nor an argument: {node.meta['name']}."
+            )
+        if isinstance(real, DTensor) and node.meta["role"] == "input":
             node.meta["layout"] = from_placements(real.placements, real.ndim)
 
     # Passes change the graph, so the guards get their own.
@@ -193,13 +198,23 @@ def _read_from_copy(tracer: Tracer, placeholder: Node) -> None:
 
 def _refuse_leaks(tracer: Tracer, reachable: list[Tensor]) -> None:
     """A traced tensor that is still alive was stored somewhere that later calls would not update."""
-    expected = {id(x) for x in reachable} | {id(x._base) for x in reachable}
+    expected = set(map(id, reachable))
 
-    def leaked() -> list[Tensor]:
-        return [x for ref in tracer.made if (x := ref()) is not None and id(x) not in expected]
+    def alive() -> tuple[Tensor, ...]:
+        return tuple(x for ref in tracer.made if (x := ref()) is not None and id(x) not in expected)
 
-    if leaked() and (gc.collect(), stray := leaked())[1]:
-        meta = tracer.slot(stray[-1]).node.meta
+    def held() -> list[Tensor]:
+        # A view keeps alive the tensors that it was taken from, but not through a Python object.
+        suspects = alive()
+        holders = [holder for holder in gc.get_referrers(*suspects) if holder is not suspects] if suspects else []
+        ids = set(map(id, gc.get_referents(*holders)))
+        return [x for x in suspects if id(x) in ids]
+
+    if not held():
+        return
+    gc.collect()
+    if leaked := held():
+        meta = tracer.slot(leaked[-1]).node.meta
         raise CaptureError(
             f"The tensor made at {meta['source']} is kept outside the model, for example by a hook or in a global. "
             "A graph cannot repeat that. Return the tensor, or store it on a module."

@@ -27,7 +27,7 @@ from autopar.graph import (
 )
 from autopar.layout import Cut, Layout, Shape, cut_range, cuts, local_shape, replicated
 from autopar.passes.options import Option, gradient_flows
-from autopar.passes.outputs import Exit, exit_layout
+from autopar.passes.outputs import Exit
 from autopar.passes.propagate import Analysis, results
 from autopar.passes.search import Solution
 from autopar.passes.side_values import only_splits, plan_side_values
@@ -107,7 +107,7 @@ class Writer:
                     assertions.append(new)
 
         layouts = [
-            exit_layout(exit, self._homes[value] if value in searched else replicated(mesh), mesh)
+            exit.graph_layout(self._homes[value] if value in searched else replicated(mesh), mesh)
             for value, exit in zip(outputs, exits, strict=False)
         ]
         targets = layouts + [self._homes[placeholders[number]] for number in written]
@@ -180,7 +180,8 @@ class Writer:
             return self._change(value, source, layout, flows, value)
         if value in self.analysis.searched:
             return self._change(value, self._homes[value], layout, flows, value)
-        return self._fetch(value, replicated(self.rank.mesh), False, value)
+        self._fetch(value, replicated(self.rank.mesh), False, value)
+        return self._change(value, replicated(self.rank.mesh), layout, False, value)
 
     def _unwrap(self, parameter: Node, layout: Layout) -> Layout:
         """A parameter is a DTensor until its one change from storage, which later joins a bucket."""

@@ -42,7 +42,7 @@ from autopar.passes.options import (
     unsplit_choices,
     whole_choice,
 )
-from autopar.passes.outputs import Exit, exit_layout
+from autopar.passes.outputs import Exit
 from autopar.passes.propagate import HEAVY, Analysis, results
 from autopar.passes.strategies import ROLES, Role, narrow
 
@@ -252,9 +252,9 @@ class Problem:
         source, kind = self.sources[value], type_of(value)
 
         def seconds() -> list[float]:
-            ends = [exit_layout(exit, layout, self.mesh) for layout in source.layouts]
+            ends = [exit.graph_layout(layout, self.mesh) for layout in source.layouts]
             distinct = list(dict.fromkeys(ends))
-            table = self.clock.changes(source.layouts, distinct, kind, kind.requires_grad and exit != "lazy")
+            table = self.clock.changes(source.layouts, distinct, kind, kind.requires_grad and not exit.lazy)
             return [row[distinct.index(end)] for row, end in zip(table, ends, strict=True)]
 
         self._add_time((source.variable,), (exit, source.layouts, kind), seconds)

@@ -92,8 +92,11 @@ class Analysis:
         found = {split: self._meanings.get(self._families[member]) for split, member in self._splits[node].items()}
         return {split: meaning for split, meaning in sorted(found.items()) if meaning}
 
+    def meaning(self, value: Node, split: Split) -> str | None:
+        return self._meanings.get(self._families[value, split])
+
     def value_splits(self, value: Node) -> list[Split]:
-        return sorted(split for split in self._seen[value] if self._families[value, split] in self._meanings)
+        return sorted(split for split in self._seen[value] if self.meaning(value, split))
 
     def _find_roles(self) -> None:
         from_inputs: set[Node] = set()

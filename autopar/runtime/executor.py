@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
-from autopar.layout import Layout, Shape, replicated, to_placements
-from autopar.runtime.change import Move
-from autopar.runtime.inputs import local_input
+from autopar.layout import Layout, Shape, to_placements
+from autopar.runtime.change import Change, Move
+from autopar.runtime.inputs import as_dtensor, local_input
 from autopar.runtime.outputs import Reader
+from autopar.runtime.rows import Rows
 from autopar.runtime.step import Step
 from autopar.runtime.world import World
 
@@ -23,8 +24,11 @@ from autopar.runtime.world import World
 class Result:
     name: str
     shape: Shape
-    layout: Layout
-    sharded: bool  # whether it leaves as a DTensor
+    layout: Layout  # as it leaves the graph
+    final_layout: Layout  # as the user reads it
+    form: str
+    lazy: bool
+    per_row: int
     contiguous: bool
 
 
@@ -38,15 +42,14 @@ class Executor:
         written: Sequence[int],
     ) -> None:
         """`roles` has each placeholder's role, and `written` the placeholders that get new values."""
-        self._world, self._graph, self._roles, self._results, self._written = world, graph, roles, results, written
-        whole = replicated(world.mesh)
-        self._gathers = [Move.between(result.layout, whole, result.shape, world.mesh) for result in results]
+        self._world, self._graph, self._results, self._written = world, graph, results, written
+        self._inputs = [number for number, role in enumerate(roles) if role == "input"]
+        self._gathers = [Change([Move.between(r.layout, r.final_layout, r.shape, world.mesh)], r.name) for r in results]
 
-    def run(self, step: Step, sources: Sequence[Tensor], reader: Reader) -> list[Tensor]:
+    def run(self, step: Step, sources: Sequence[Tensor], reader: Reader, rows: Rows | None) -> list[Tensor]:
         values = list(sources)
-        for number, role in enumerate(self._roles):
-            if role == "input" or (role == "state" and isinstance(values[number], DTensor)):
-                values[number] = local_input(self._world, values[number])
+        for number in self._inputs:
+            values[number] = local_input(self._world, values[number])
         # The graph holds autocast's casts already.
         with torch.autocast(self._world.device.type, enabled=False):
             outputs = self._graph(step, *values)
@@ -56,15 +59,28 @@ class Executor:
                 _torch.local_tensor(old).data.copy_(new.detach())
             else:
                 old.copy_(new)
-        return [self._hand_out(*parts, reader) for parts in zip(outputs, self._results, self._gathers, strict=False)]
+        return [
+            self._hand_out(step, value, result, gather, reader, rows)
+            for value, result, gather in zip(outputs, self._results, self._gathers, strict=False)
+        ]
 
-    def _hand_out(self, value: Tensor, result: Result, gather: Move, reader: Reader) -> Tensor:
-        if result.sharded:
-            stride = torch.empty(result.shape, device="meta").stride()
-            mesh, placements = self._world.device_mesh, to_placements(result.layout)
-            return DTensor.from_local(
-                value.contiguous(), mesh, placements, shape=torch.Size(result.shape), stride=stride
+    def _hand_out(
+        self, step: Step, value: Tensor, result: Result, gather: Change, reader: Reader, rows: Rows | None
+    ) -> Tensor:
+        if result.form == "sharded":
+            return as_dtensor(self._world, value.contiguous(), to_placements(result.layout), result.shape)
+        moves = bool(gather.moves[0].forward.hops)
+
+        def finish(x: Tensor) -> Tensor:
+            x = gather(step, x) if moves else x
+            if rows:
+                x = rows.own(x, result.per_row) if result.form == "rows" else rows.shared(x)
+            return x.contiguous() if result.contiguous or result.lazy else x
+
+        shape, talks = result.shape, gather.moves[0].forward.communicates
+        if rows and result.form == "rows":
+            shape, talks = (
+                (rows.counts[self._world.everyone.index] * result.per_row, *shape[1:]),
+                talks or not rows.is_even,
             )
-        if gather.forward.hops:
-            return reader.defer(value, gather, result.name)
-        return value.contiguous() if result.contiguous else value
+        return reader.defer(value, finish, shape, result.name) if result.lazy and talks else finish(value)

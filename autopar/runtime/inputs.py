@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import zlib
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate
+from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from autopar.errors import OptionError
-from autopar.layout import from_placements, gradient_layout, to_placements
+from autopar.layout import Shape, from_placements, gradient_layout, to_placements
 from autopar.runtime.world import World
 
 _COLUMNS = 1021
@@ -47,3 +48,9 @@ def local_input(world: World, tensor: Tensor) -> Tensor:
         assert layout is not None
         tensor = tensor.to_local(grad_placements=to_placements(gradient_layout(layout)))
     return tensor.to(world.device)
+
+
+def as_dtensor(world: World, part: Tensor, placements: Sequence[Placement], shape: Shape) -> DTensor:
+    """Wrap each rank's `part`, within autograd."""
+    stride = torch.empty(shape, device="meta").stride()
+    return DTensor.from_local(part, world.device_mesh, placements, shape=torch.Size(shape), stride=stride)

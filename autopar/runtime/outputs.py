@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import functools
 import itertools
 import time
 from collections.abc import Callable
@@ -13,7 +14,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.errors import RankError
-from autopar.runtime.change import Move
+from autopar.layout import Shape
 from autopar.runtime.ops import refuse_double_backward
 from autopar.runtime.world import World
 
@@ -47,28 +48,36 @@ class Reader:
             store.delete_key(key)
             store.delete_key(f"{key}/verdict")
 
-    def defer(self, part: Tensor, move: Move, what: str) -> Tensor:
-        serial, attempts, data = next(self.serials), itertools.count(), part.detach()
-
-        def gather() -> Tensor:
-            self.meet(serial, next(attempts), what)
-            return move.forward(self._world, data, what).contiguous()
-
-        return _Defer.apply(part, move, gather, self._world)
+    def defer(self, part: Tensor, finish: Callable[[Tensor], Tensor], shape: Shape, what: str) -> Tensor:
+        """A tensor that stands for `finish(part)`, which communicates."""
+        serial, attempts = next(self.serials), itertools.count()
+        return _Defer.apply(part, finish, shape, lambda: self.meet(serial, next(attempts), what))
 
 
 class _Defer(torch.autograd.Function):
+    """A read happens below autograd, so it builds a small graph of its own, which backward then goes through."""
+
     @staticmethod
-    def forward(ctx: Any, part: Tensor, move: Move, gather: Callable[[], Tensor], world: World) -> Tensor:
-        ctx.move, ctx.world = move, world
-        lazy = _torch.wrapper_tensor(LazyTensor, move.forward.shape, part)
-        lazy._whole = gather
+    def forward(
+        ctx: Any, part: Tensor, finish: Callable[[Tensor], Tensor], shape: Shape, meet: Callable[[], None]
+    ) -> Tensor:
+        leaf = part.detach().requires_grad_(part.requires_grad)
+
+        @functools.cache
+        def read() -> Tensor:
+            with _torch.above_autograd():
+                meet()
+                return finish(leaf)
+
+        ctx.leaf, ctx.read = leaf, read
+        lazy = _torch.wrapper_tensor(LazyTensor, shape, part)
+        lazy._whole = lambda: read().detach()
         return lazy
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         refuse_double_backward()
-        return ctx.move.backward(ctx.world, grad), None, None, None
+        return torch.autograd.grad(ctx.read(), ctx.leaf, grad, retain_graph=True)[0], None, None, None
 
 
 class LazyTensor(Tensor):
@@ -79,8 +88,7 @@ class LazyTensor(Tensor):
 
     def _read(self) -> Tensor:
         if not isinstance(self._whole, Tensor):
-            with torch.no_grad():
-                self._whole = self._whole()
+            self._whole = self._whole()
         return self._whole
 
     def _plain(self) -> Tensor:

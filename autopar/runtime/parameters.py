@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -50,7 +51,7 @@ def distribute(world: World, parameter: nn.Parameter, layout: Layout) -> nn.Para
     if parameter.grad is not None:
         new.grad = spread(parameter.grad)
     _torch.copy_hooks(parameter, new)
-    _WORLDS[new], _SUCCESSORS[parameter] = world, new
+    _WORLDS[new] = world
     _watch_optimizers()
     return new
 
@@ -75,19 +76,31 @@ def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: align_optimizer(optimizer))
 
 
+def hand_over(old: Iterable[Tensor], new: Iterable[Tensor]) -> None:
+    """An optimizer that predates wrapping must hold the new parameters before its next `zero_grad`."""
+    _SUCCESSORS.update(zip(old, new, strict=True))
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), torch.optim.Optimizer) and hasattr(candidate, "param_groups"):
+            _adopt_successors(candidate)
+
+
+def _adopt_successors(optimizer: torch.optim.Optimizer) -> None:
+    for group in optimizer.param_groups:
+        for position, old in enumerate(group["params"]):
+            if not isinstance(old, DTensor) and old in _SUCCESSORS:
+                new = group["params"][position] = _SUCCESSORS[old]
+                if old in optimizer.state:
+                    optimizer.state[new] = optimizer.state.pop(old)
+
+
 def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
     """Point an optimizer that predates wrapping at the new parameters, and lay its state out as they are.
 
     A fused optimizer does not notice state in another layout, and would update the wrong elements.
     """
+    _adopt_successors(optimizer)
     for group in optimizer.param_groups:
-        for position, parameter in enumerate(group["params"]):
-            if not isinstance(parameter, DTensor):
-                if (old := parameter) not in _SUCCESSORS:
-                    continue
-                parameter = group["params"][position] = _SUCCESSORS[old]
-                if old in optimizer.state:
-                    optimizer.state[parameter] = optimizer.state.pop(old)
+        for parameter in filter(lambda p: isinstance(p, DTensor), group["params"]):
             state = optimizer.state.get(parameter, {})
             for name, value in state.items():
                 if isinstance(value, DTensor):
