@@ -122,17 +122,18 @@ def _require_same_setup(world: World, model: nn.Module, settings: Options) -> No
 
     def explain(first: dict[str, str], other: dict[str, str], rank: int) -> str:
         name = next(name for name in first | other if first.get(name) != other.get(name))
-        return f"The ranks differ in {name}: {first.get(name, 'absent')} on the first, {other.get(name, 'absent')} on rank {rank}."
+        a, b = first.get(name, "absent"), other.get(name, "absent")
+        return f"The ranks differ in {name}: {a} on the first, {b} on rank {rank}."
 
     world.require_same(setup, explain)
 
 
 def _distribute(world: World, model: nn.Module) -> Any:
-    """Make the parameters DTensors, whole on every rank until there is a plan. Returns a function that undoes it all."""
+    """Make the parameters DTensors, whole on every rank until there is a plan. Returns a function to undo it."""
     state = ModelState(model)
     undo = state.checkpoint()
-    new = {id(p): parameters.distribute(world, p, replicated(world.mesh)) for p in model.parameters()}
-    new |= {id(buffer): parameters.from_first_rank(world, buffer) for buffer in model.buffers()}
+    new = {id(buffer): parameters.from_first_rank(world, buffer) for buffer in model.buffers()}
+    new |= {id(p): parameters.distribute(world, p, replicated(world.mesh)) for p in model.parameters()}
     state.replace(lambda tensor: new.get(id(tensor), tensor))
     return undo
 

@@ -1,4 +1,4 @@
-"""Stands in for a wrapped model's `forward`: checks the call with the other ranks, finds or builds its graph, runs it."""
+"""Stands in for a wrapped model's `forward`: checks the call with the other ranks, finds its graph, runs it."""
 
 from __future__ import annotations
 
@@ -169,7 +169,7 @@ class Engine:
             (key, constants),
             lambda first, other, rank: (
                 f"The model computes something else on rank {rank} than on the first rank. Check that all ranks pass "
-                "the same arguments, are in the same train and grad mode, and seed Python's and numpy's generators alike."
+                "the same arguments, are in the same train and grad mode, and seed `random` and numpy alike."
             ),
         )
         if key not in self._solutions:

@@ -102,7 +102,7 @@ def ancestors(values: Iterable[Node]) -> set[Node]:
 def emit(
     graph: Graph, target: Any, args: Sequence[Any], kwargs: dict[str, Any], types: Any, meta: dict[str, Any]
 ) -> Node:
-    """Add an operator with results of these shapes and dtypes. Whether they need gradients follows from its operands."""
+    """Add an operator with results of these shapes and dtypes. Its operands say whether they need gradients."""
     node = graph.call_function(target, tuple(args), kwargs)
     flows = target is not torch.ops.aten.detach.default and any(type_of(x).requires_grad for x in operands(node))
 

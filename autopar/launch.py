@@ -52,7 +52,9 @@ def launch(fn: Callable[..., T], ranks: int, *args: Any, timeout: float | None =
         return _in_this_process(fn, args)
 
     context = multiprocessing.get_context("forkserver")
-    if "autopar" not in (preloaded := getattr(multiprocessing.forkserver, "_forkserver")._preload_modules):  # noqa: B009
+    # There is no public way to add to the modules that the user has asked the forkserver to load.
+    preloaded = getattr(vars(multiprocessing.forkserver).get("_forkserver"), "_preload_modules", [])
+    if "autopar" not in preloaded:
         context.set_forkserver_preload([*(name for name in preloaded if name != "__main__"), "autopar"])
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
@@ -82,7 +84,7 @@ def launch(fn: Callable[..., T], ranks: int, *args: Any, timeout: float | None =
 def _main_left_alone() -> Any:
     """multiprocessing would run the user's script again in each rank. `fn` travels by value, so there is no need."""
     main = sys.modules["__main__"]
-    hidden = {name: vars(main).pop(name) for name in ("__file__", "__spec__") if name in vars(main)}
+    hidden: dict[str, Any] = {name: vars(main).pop(name) for name in ("__file__", "__spec__") if name in vars(main)}
     main.__spec__ = None
     try:
         yield

@@ -11,6 +11,7 @@ A layout has one placement per mesh axis:
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -68,9 +69,7 @@ def gradient_layout(layout: Layout) -> Layout:
 def is_legal(layout: Layout, shape: Shape) -> bool:
     """Whether a rank's part is a product of ranges: the splits of one dimension are equal or do not overlap."""
     splits = sorted({placement for placement in layout if isinstance(placement, Split)})
-    return all(
-        a.dim != b.dim or b.outer % (shape[a.dim] // a.inner) == 0 for a, b in zip(splits, splits[1:], strict=False)
-    )
+    return all(a.dim != b.dim or b.outer % (shape[a.dim] // a.inner) == 0 for a, b in itertools.pairwise(splits))
 
 
 @functools.lru_cache(maxsize=1 << 16)

@@ -20,7 +20,7 @@ def main():
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--steps", type=int, default=15)
     args = parser.parse_args()
-    common.print_header("Regime", *(f"{name}, ms" for name in (*PEERS, *args.strategies)), "Speed against the best peer")
+    common.print_header("Regime", *(f"{name}, ms" for name in (*PEERS, *args.strategies)), "Against the best peer")
     for name in args.regimes:
         seconds = common.launch(run, args.ranks, common.REGIMES[name], args.strategies, args.steps)[0]
         speed = min(seconds[peer] for peer in PEERS) / seconds[args.strategies[0]]

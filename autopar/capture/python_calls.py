@@ -101,7 +101,8 @@ class PythonCalls(TorchFunctionMode):
             return self._reentrant_checkpoint(*args)
         if tracer.inside_function is not None or cls.__module__ == "torch.utils.checkpoint":
             return run(*args, **kwargs)
-        tracer.inside_function = inner = []
+        inner: list[tuple[Any, list[Tensor]]] = []
+        tracer.inside_function = inner
         try:
             result = run(*args, **kwargs)
             result = tree_map_only(Tensor, torch.empty_like, result)

@@ -131,7 +131,8 @@ class Tracer(TorchDispatchMode):
                 return self.emit(aten.detach.default, (node,), {}, type_of(node))
             return node
 
-        node = self.emit(target, *tree_map_only(Tensor, operand, (args, kwargs)), types)
+        args, kwargs = tree_map_only(Tensor, operand, (args, kwargs))
+        node = self.emit(target, args, kwargs, types)
         if isinstance(types, Tensor):
             node.meta["device"] = types.device
         if random:
@@ -149,7 +150,7 @@ class Tracer(TorchDispatchMode):
         self.guards.append(Guard(node, _copy(real), by_count))
         return real
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)

@@ -62,7 +62,7 @@ class _Ledger(_torch.TorchDispatchMode):
         self.totals: dict[str, int] = {}
         self.peak: dict[str, int] = {}
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if isinstance(tensor, torch.Tensor) and (key := _torch.storage_id(tensor)) not in self.live:

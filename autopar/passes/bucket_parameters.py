@@ -50,7 +50,7 @@ def _buckets(graph: Graph, bucket_bytes: int) -> list[list[Node]]:
     filling: dict[Any, list[Node]] = {}
     for node in graph.nodes:
         if isinstance(node.target, Change) and node.target.of_parameters:
-            (move,), kind = node.target.moves, type_of(node.args[1])  # type: ignore[arg-type]
+            (move,), kind = node.target.moves, type_of(node.args[1])
             key = move.forward.steps, move.backward.steps, kind.dtype, kind.requires_grad
             bucket = filling.get(key, [])
             if node.meta["bytes"] >= bucket_bytes:

@@ -162,16 +162,18 @@ class Analysis:
                             self._refused.append((other, value, part))
 
     def _classify(self) -> None:
-        """A family is useful if it splits plainly what arrives or what is costly, or if it links two costly operators."""
+        """A family is useful if it splits plainly what arrives or what is costly, or links two costly operators."""
         family = self._families.__getitem__
-        useful, feature, inner_dims, made, consumed = set(), set(), set(), {}, collections.defaultdict(set)
-        for value, splits in self._seen.items():
-            for split in splits:
-                plain = split == Split(split.dim)
+        useful, feature, inner_dims = set(), set(), set()
+        made: dict[object, set[Node]] = {}
+        consumed = collections.defaultdict(set)
+        for value, parts in self._seen.items():
+            for part in parts:
+                plain = part == Split(part.dim)
                 if plain and value.op == "placeholder":
-                    useful.add(family((value, split)))
-                if plain and split.dim > 0:
-                    inner_dims.add(family((value, split)))
+                    useful.add(family((value, part)))
+                if plain and part.dim > 0:
+                    inner_dims.add(family((value, part)))
         for node, found in self._splits.items():
             if (kind := self.kind(node)) not in HEAVY and kind != "norm":
                 continue

@@ -56,7 +56,7 @@ def _norm(x: TensorType, num_dims: int, has_weight: bool, eps: float, centre: bo
     def local(place: Place, operand: Any, *affine: Any) -> Call | None:
         if not place.is_split("h"):
             return None
-        weight, bias, *_ = *([] if has_weight else [None]), *affine, None, None
+        weight, bias = [*([] if has_weight else [None]), *affine, None, None][:2]
         return call(statistics.norm, operand, weight, bias, eps, centre, x.shape[-1], place.group("h"))
 
     return Rule("... h, h, h -> ... h", kind="norm", local=local, exchanges={"h": (1, 1)})

@@ -51,7 +51,7 @@ def factors_of(node: Node) -> tuple[Factors, ...]:
     """The ways to read an operator as factors. Without any, it runs on whole operands."""
     entry = entry_for(node.target)
     if callable(entry):
-        args, kwargs = map_arg((node.args, node.kwargs), type_of)  # type: ignore[arg-type, type-var]
+        args, kwargs = map_arg((node.args, node.kwargs), type_of)
         found = entry(*args, **kwargs)
     else:
         found = entry

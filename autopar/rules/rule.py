@@ -137,7 +137,7 @@ def bind(rule: Rule, operands: Sequence[Shape], results: Sequence[Shape]) -> Fac
 
 
 def _solve_sizes(sizes: dict[str, int], pairs: list[tuple[tuple[str, ...], int]]) -> None:
-    """Fill in sizes from dimensions that have one unknown factor. Dimensions of size 1 count last: they may broadcast."""
+    """Fill in sizes from dimensions that have one unknown factor. Those of size 1 count last: they may broadcast."""
     while True:
         open_pairs = [(dim, size) for dim, size in pairs if sum(f not in sizes for f in dim) == 1]
         if not open_pairs:

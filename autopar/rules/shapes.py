@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -22,18 +23,18 @@ def _view(operand: Sequence[str], result: Sequence[str], **more: Any) -> Rule:
 
 
 def _reshape_terms(old: Shape, new: Shape) -> list[list[str]]:
-    """Cut the flat index wherever either shape does. Cuts that do not nest, as in 4 x 6 to 6 x 4, leave a whole part."""
+    """Cut the flat index wherever either shape does. Cuts that do not nest, as in 4 x 6 to 6 x 4, stay whole."""
     edges = [[math.prod(shape[:dim]) for dim in range(len(shape) + 1)] for shape in (old, new)]
     shared = sorted(set(edges[0]) & set(edges[1]))
     terms: list[list[str]] = [["_"] * len(old), ["_"] * len(new)]
-    for low, high in zip(shared, shared[1:], strict=False):
+    for low, high in itertools.pairwise(shared):
         points = sorted({edge for side in edges for edge in side if low <= edge <= high})
-        nested = all(b % a == 0 for a, b in zip(points, points[1:], strict=False))
+        nested = all(b % a == 0 for a, b in itertools.pairwise(points))
         firsts = [min(edge for edge in side if edge > low) // low for side in edges]
         for side, term in zip(edges, terms, strict=True):
-            for dim, (start, stop) in enumerate(zip(side, side[1:], strict=False)):
+            for dim, (start, stop) in enumerate(itertools.pairwise(side)):
                 if nested and low <= start < stop <= high:
-                    spans = zip(points, points[1:], strict=False)
+                    spans = itertools.pairwise(points)
                     term[dim] = "(" + " ".join(f"f{a}={b // a}" for a, b in spans if start <= a < stop) + ")"
                 elif low == start < stop:
                     term[dim] = f"(f{low}={math.gcd(*firsts)} _)"

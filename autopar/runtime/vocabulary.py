@@ -127,7 +127,7 @@ def cross_entropy(
     offset: int = 0,
     group: Group | None = None,
 ) -> Tensor:
-    """Each row's loss, in fp32 or wider, with the classes last. Ranks exchange three numbers a row, and only forward."""
+    """Each row's loss, in fp32 or wider, with the classes last. Ranks exchange three numbers a row, forward only."""
     rows = logits.reshape(target.numel(), logits.shape[-1])
     arguments = weight, ignore_index, smoothing, num_classes, offset, group
     return _CrossEntropy.apply(rows, target.reshape(-1).long(), *arguments).view(target.shape)

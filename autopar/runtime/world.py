@@ -127,7 +127,7 @@ class World(Network):
                 raise error[0](f"On rank {rank}: {error[1]}")
 
     def require_same(self, value: Any, explain: Callable[[Any, Any, int], str]) -> None:
-        """Raise on all ranks unless all pass an equal value. `explain` gets the first rank's, another's, and its rank."""
+        """Raise on all ranks unless all pass an equal value. `explain` gets the first's, another's, and its rank."""
         values = self.gather_objects(value)
         for rank, other in zip(self.ranks, values, strict=True):
             if other != values[0]:
