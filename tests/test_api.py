@@ -253,7 +253,9 @@ def test_logits_are_gathered_only_if_read(strategy):
             model, reference = pair(llama, 2, strategy=strategy, outputs=outputs)
             for each in (model, reference):
                 out = each(**text(0))
-                loss, logits = (x.full_tensor().clone() if isinstance(x, DTensor) else x for x in (out.loss, out.logits))
+                loss, logits = (
+                    x.full_tensor().clone() if isinstance(x, DTensor) else x for x in (out.loss, out.logits)
+                )
                 loss /= 2
                 (loss + logits[:, 1:].square().mean()).backward()
                 if each is model:

@@ -143,7 +143,7 @@ def test_python_randomness_is_drawn_on_every_call():
             results.append(torch.stack([each(*rows(0)) for _ in range(3)]))
         assert_close(*results)
         random.seed(torch.distributed.get_rank())
-        with pytest.raises(autopar.AutoparError, match="seed Python"):
+        with pytest.raises(autopar.AutoparError, match="seed `random` and numpy"):
             model(*rows(0))
 
     on_ranks(2, check)
