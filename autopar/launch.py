@@ -70,7 +70,12 @@ def launch(fn: Callable[..., T], ranks: int, *args: Any, timeout: float | None =
             theirs.close()
             processes.append(process)
             pipes.append(ours)
-        return _collect(pipes, processes, timeout)
+        results = _collect(pipes, processes, timeout)
+        for pipe in pipes:
+            pipe.send_bytes(b"")
+        for process in processes:
+            process.join(_GRACE_SECONDS)
+        return results
     finally:
         for process in processes:
             process.kill()
@@ -129,7 +134,7 @@ def _collect(pipes: list[Connection], processes: list[Any], timeout: float | Non
 
 def _rank(job: bytes, rank: int, size: int, port: int, environment: dict[str, str], pipe: Connection) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the launcher's to handle
-    threading.Thread(target=_end_with_launcher, args=(pipe,), daemon=True).start()
+    (watcher := threading.Thread(target=_await_release, args=(pipe,), daemon=True)).start()
     loopback = next((name for _, name in socket.if_nameindex() if name.startswith("lo")), "lo")
     os.environ.clear()
     os.environ.update(environment, GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
@@ -149,9 +154,12 @@ def _rank(job: bytes, rank: int, size: int, port: int, environment: dict[str, st
     sys.stdout.flush()
     sys.stderr.flush()
     pipe.send_bytes(report)
-    threading.Event().wait()  # peers may still be reading what this rank sent
+    watcher.join()  # peers may still be reading what this rank sent
 
 
-def _end_with_launcher(pipe: Connection) -> None:
-    wait([pipe])
-    os._exit(1)
+def _await_release(pipe: Connection) -> None:
+    """Returns once every rank has finished. Ends the process if the launcher is gone."""
+    try:
+        pipe.recv_bytes()
+    except (EOFError, ConnectionError):
+        os._exit(1)
