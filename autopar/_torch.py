@@ -51,6 +51,19 @@ def real_tensors() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def fake_step(device: torch.device) -> Iterator[None]:
+    """Operators run on fake tensors and record gradients, whatever modes the caller is in."""
+    with (
+        _disable_current_modes(),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(device.type, enabled=False),
+        FakeTensorMode(allow_non_fake_inputs=True),
+    ):
+        yield
+
+
+@contextlib.contextmanager
 def above_autograd() -> Iterator[None]:
     """Record gradients again, from inside `__torch_dispatch__`."""
     with contextlib.ExitStack() as stack:
@@ -132,6 +145,16 @@ def copy_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
         new.register_hook(hook)
     for hook in (old._post_accumulate_grad_hooks or {}).values():
         new.register_post_accumulate_grad_hook(hook)
+
+
+def version(tensor: torch.Tensor) -> int:
+    """How often the tensor has been written to in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """From inside a backward pass: run `callback` at its end."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def storage_id(tensor: torch.Tensor) -> int:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -16,7 +17,6 @@ from autopar.capture.model_state import ModelState
 from autopar.capture.program import Call
 from autopar.engine import Engine, engine_of
 from autopar.errors import AutoparError, OptionError
-from autopar.layout import replicated
 from autopar.options import MeshLike, Options
 from autopar.plan import Plan
 from autopar.planner import Planner
@@ -47,15 +47,24 @@ def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: Any = None,
     planner = world.together(check)
     _require_same_setup(world, model, settings)
     engine = Engine(model, model.forward, world, planner)
-    plain = list(model.parameters())
-    undo = _distribute(world, model)
+    state, plain = ModelState(model), list(model.parameters())
+    undo = state.checkpoint()
+    buffers = {id(buffer): parameters.from_first_rank(world, buffer) for buffer in model.buffers()}
+    state.replace(lambda tensor: buffers.get(id(tensor), tensor))
+    try:
+        # Planning comes first, so that a model that cannot fit is refused before it reaches a device.
+        layouts = {} if example_inputs is None else engine.prepare(*_arguments(example_inputs))
+    except Exception:
+        undo()
+        raise
+    new = {
+        id(p): parameters.distribute(
+            world, p, layouts.get(name) or planner.first_layout(name, p.shape), settings.offload
+        )
+        for name, p in model.named_parameters()
+    }
+    state.replace(lambda tensor: new.get(id(tensor), tensor))
     _install(model, engine)
-    if example_inputs is not None:
-        try:
-            engine.prepare(*_arguments(example_inputs))
-        except Exception:
-            undo()
-            raise
     parameters.hand_over(plain, model.parameters())
     return model
 
@@ -79,6 +88,21 @@ def get_plan(model: nn.Module) -> Plan:
     if plan is None:
         raise AutoparError("There is no plan yet. Call the model once, or pass example_inputs to autoparallelize.")
     return plan
+
+
+@contextlib.contextmanager
+def no_sync(model: nn.Module) -> Iterator[None]:
+    """Calls made inside accumulate their gradients without summing them over the ranks, where the plan allows.
+
+    The next backward pass outside, or else the optimizer's step, sums them.
+    """
+    engine = require_engine(model)
+    before, engine.accumulates = engine.accumulates, True
+    try:
+        with parameters.keeping_gathered(engine.world):
+            yield
+    finally:
+        engine.accumulates = before
 
 
 def require_engine(model: nn.Module) -> Engine:
@@ -126,16 +150,6 @@ def _require_same_setup(world: World, model: nn.Module, settings: Options) -> No
         return f"The ranks differ in {name}: {a} on the first, {b} on rank {rank}."
 
     world.require_same(setup, explain)
-
-
-def _distribute(world: World, model: nn.Module) -> Any:
-    """Make the parameters DTensors, whole on every rank until there is a plan. Returns a function to undo it."""
-    state = ModelState(model)
-    undo = state.checkpoint()
-    new = {id(buffer): parameters.from_first_rank(world, buffer) for buffer in model.buffers()}
-    new |= {id(p): parameters.distribute(world, p, replicated(world.mesh)) for p in model.parameters()}
-    state.replace(lambda tensor: new.get(id(tensor), tensor))
-    return undo
 
 
 def _install(model: nn.Module, engine: Engine) -> None:

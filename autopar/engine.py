@@ -50,6 +50,7 @@ class Engine:
         self.model, self.forward, self.world, self.planner = model, forward, world, planner
         self.plan: Plan | None = None
         self.num_captures = 0
+        self.accumulates = False
         self._stored: dict[str, Layout] = {}
         self._variants: collections.OrderedDict[Variant, Any] = collections.OrderedDict()
         self._by_key: dict[Any, list[Variant]] = {}
@@ -66,12 +67,13 @@ class Engine:
         if variant.draws:
             rng.advance()
         sources = [*state.tensors, *call.tensors, *variant.program.constants]
-        results = variant.executor.run(Step(self.world, seed), sources, self._reader, call.rows)
+        results = variant.executor.run(Step(self.world, seed, self.accumulates), sources, self._reader, call.rows)
         return variant.program.finish(results, sources, state, call)
 
-    def prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
-        """Plan for a call without running it. Only the inputs' shapes have to agree between ranks."""
+    def prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Layout]:
+        """Plan for a call without running it, and say how to store the parameters. Only shapes have to agree."""
         self.plan = self._variant(self._call(args, kwargs), ModelState(self.model), compare=False)[0].plan
+        return self._stored
 
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         call = Call(args, kwargs)

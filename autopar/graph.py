@@ -8,6 +8,7 @@ Each node's `meta` holds:
     device    where a single result lives, unless it is a view
     random    on an operator that draws numbers: its serial number, from which its seed derives
     region    on an operator inside `torch.utils.checkpoint`: that call's serial number
+    by_data   on an operator whose result's shape depends on its operands' values
     role      on a placeholder: "parameter", "input", or "state" for buffers and other tensors that the model holds
     name      on a placeholder: what the user calls it
     layout    on a placeholder that arrives as a DTensor: how it lies
@@ -67,6 +68,11 @@ def is_operator(node: Node) -> bool:
     return node.op == "call_function" and node.target is not operator.getitem
 
 
+def is_opaque(node: Node) -> bool:
+    """Whether the operator needs real data to run: the user's own function, or one whose shape depends on data."""
+    return hasattr(node.target, "constants") or "by_data" in node.meta
+
+
 def producer(value: Node) -> tuple[Node, int]:
     """The placeholder or operator that makes `value`, and which of its results that is."""
     if value.target is operator.getitem:
@@ -87,13 +93,13 @@ def with_operands(node: Node, values: Iterable[Any]) -> tuple[Any, Any]:
     return map_arg((node.args, node.kwargs), lambda _: next(remaining))
 
 
-def ancestors(values: Iterable[Node]) -> set[Node]:
-    """`values` and all that they are computed from."""
+def ancestors(values: Iterable[Node], within: Callable[[Node], bool] | None = None) -> set[Node]:
+    """`values` and all that they are computed from, by way of nodes that are `within` some part of the graph."""
     seen: set[Node] = set()
     stack = list(values)
     while stack:
         node = stack.pop()
-        if node not in seen:
+        if node not in seen and (within is None or within(node)):
             seen.add(node)
             stack.extend(node.all_input_nodes)
     return seen

@@ -15,10 +15,17 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from autopar.errors import OptionError
 from autopar.layout import PARTIAL, Layout, Shape, from_placements, is_storable
-from autopar.passes.strategies import ROLES, Role
+from autopar.passes.strategies import COLUMNS, ROWS, STRATEGIES, Role
+from autopar.units import parse_bytes
 
 MeshLike = DeviceMesh | Sequence[int] | int | None
-_CHOICES = {"batch": ("global", "per_rank"), "outputs": ("auto", "full", "sharded"), "device": (None, "cpu", "cuda")}
+_CHOICES = {
+    "batch": ("global", "per_rank"),
+    "outputs": ("auto", "full", "sharded"),
+    "device": (None, "cpu", "cuda"),
+    "recompute": ("auto", True, False),
+    "offload": (False, True),
+}
 
 
 @dataclass(frozen=True)
@@ -26,6 +33,9 @@ class Options:
     strategy: str | tuple[str, ...] = "auto"
     pins: Mapping[str, Sequence[Any]] | None = None
     device: str | None = None
+    memory_limit: int | None = None
+    recompute: bool | str = "auto"
+    offload: bool = False
     batch: str = "global"
     outputs: str = "auto"
     hardware: Any = None
@@ -40,13 +50,17 @@ class Options:
             values["strategy"] = tuple(values["strategy"])
         if isinstance(values.get("device"), torch.device):
             values["device"] = values["device"].type
+        if (limit := values.get("memory_limit")) is not None:
+            values["memory_limit"] = parse_bytes(limit)
+            if values["memory_limit"] is None:
+                raise OptionError(f'memory_limit={limit!r} is not a positive number of bytes, or text such as "70GB".')
         options = Options(**values)
         for name, choices in _CHOICES.items():
-            if getattr(options, name) not in choices:
+            if not any(type(value := getattr(options, name)) is type(choice) and value == choice for choice in choices):
                 raise OptionError(f"{name}={getattr(options, name)!r} is not one of {', '.join(map(repr, choices))}.")
         for name in options.names:
-            if not isinstance(name, str) or name not in ROLES:
-                raise OptionError(f"Unknown strategy {name!r}. The strategies are {', '.join(ROLES)}.")
+            if not isinstance(name, str) or name not in STRATEGIES:
+                raise OptionError(f"Unknown strategy {name!r}. The strategies are {', '.join(STRATEGIES)}.")
         if options.pins is not None and not isinstance(options.pins, Mapping):
             raise OptionError('pins is a dict, such as {"*.weight": [Shard(0)]}.')
         return options
@@ -74,15 +88,42 @@ class Options:
             raise OptionError(
                 f"pins give one placement per axis, so they need the mesh's shape, such as ({sizes[0]},)."
             )
-        return _balanced(sizes[0], len(self.names))
+        shapes = self.shapes_for(sizes[0])
+        if not self._spans_grids(shapes[0]) and sizes[0] > 1:
+            raise OptionError(
+                f"strategy={self.strategy!r} needs a grid, which {sizes[0]} devices cannot form. Use a "
+                f"product of two counts, or name a flat shape: {' or '.join(map(str, shapes))}."
+            )
+        return shapes[0]
+
+    @property
+    def _named_roles(self) -> tuple[Role, ...]:
+        return tuple(role for name in self.names for role in STRATEGIES[name])
+
+    def _spans_grids(self, mesh: Shape) -> bool:
+        return all(size > 1 for size, role in zip(mesh, self._named_roles, strict=True) if role in (ROWS, COLUMNS))
+
+    def shapes_for(self, count: int) -> list[Shape]:
+        """The meshes of `count` devices that the strategy fits: square grids first, then the most even."""
+        grids = [axis for axis, role in enumerate(self._named_roles) if role is ROWS]
+
+        def rank(mesh: Shape) -> tuple[Any, ...]:
+            square = all(mesh[axis] == mesh[axis + 1] for axis in grids)
+            return not self._spans_grids(mesh), not square, mesh.count(1), max(mesh), [-size for size in mesh]
+
+        return sorted(factorizations(count, len(self._named_roles)), key=rank)
 
     def roles(self, mesh: Shape) -> tuple[Role, ...]:
-        names = self.names if isinstance(self.strategy, tuple) else self.names * len(mesh)
-        if len(names) != len(mesh):
+        roles = self._named_roles
+        if isinstance(self.strategy, str) and len(roles) == 1:
+            return roles * len(mesh)
+        if len(roles) != len(mesh):
+            shapes = ", ".join(map(str, self.shapes_for(math.prod(mesh))[:6]))
             raise OptionError(
-                f"strategy={self.strategy!r} takes {len(names)} axes, but the mesh {mesh} has {len(mesh)}."
+                f"strategy={self.strategy!r} takes {len(roles)} axes, but the mesh {mesh} has {len(mesh)}. For "
+                f"{math.prod(mesh)} devices these shapes fit, the best first: {shapes}."
             )
-        return tuple(ROLES[name] for name in names)
+        return roles
 
     def pinned(self, model: torch.nn.Module, mesh: Shape) -> dict[str, Layout]:
         """Each pinned parameter's layout, under the first of its names."""
@@ -110,8 +151,8 @@ class Options:
         return layouts
 
 
-def _balanced(count: int, num_axes: int) -> Shape:
+def factorizations(count: int, num_axes: int) -> list[Shape]:
     if num_axes == 1:
-        return (count,)
-    last = max(size for size in range(1, math.floor(count ** (1 / num_axes) + 1e-9) + 1) if count % size == 0)
-    return (*_balanced(count // last, num_axes - 1), last)
+        return [(count,)]
+    sizes = [size for size in range(1, count + 1) if count % size == 0]
+    return [(size, *rest) for size in sizes for rest in factorizations(count // size, num_axes - 1)]

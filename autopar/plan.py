@@ -36,6 +36,9 @@ class Plan:
     shapes: dict[str, Shape]
     stored: dict[str, Layout]
     computed: dict[str, Layout]
+    regathered: tuple[str, ...]  # parameters that are freed after use, and gathered again for backward
+    recomputed: tuple[tuple[str, bool], ...]  # blocks, and whether all of each or only its cheap operators
+    memory_limit: int
     unsplit: tuple[Unsplit, ...]
     graph: GraphModule
     measure: Callable[[], Usage] = field(compare=False)

@@ -13,17 +13,20 @@ from torch.fx import GraphModule
 from autopar.capture.program import Call, Program, capture
 from autopar.cost.dry_run import Usage, dry_run
 from autopar.cost.hardware import find_hardware
+from autopar.cost.saved import Savings
 from autopar.cost.time import Clock
 from autopar.graph import operator_name, type_of
-from autopar.layout import Layout, Shape
+from autopar.layout import REPLICATED, Layout, Shape, Split
 from autopar.options import Options
 from autopar.passes.bucket_parameters import bucket_parameters
+from autopar.passes.fit import fit
 from autopar.passes.insert_collectives import Rank, Writer
 from autopar.passes.normalize import normalize
 from autopar.passes.outputs import Exit, choose_exits
 from autopar.passes.problem import Problem, Request
 from autopar.passes.propagate import HEAVY, Analysis
-from autopar.passes.search import Solution, search
+from autopar.passes.rematerialize import rematerialize
+from autopar.passes.search import Solution
 from autopar.plan import Plan, Unsplit
 from autopar.rules import keeps_whole
 
@@ -33,6 +36,7 @@ class Captured:
     program: Program
     analysis: Analysis
     exits: list[Exit]
+    savings: Savings
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,13 @@ class Planner:
         self.roles = options.roles(mesh)
         self.pins = options.pinned(model, mesh)
         self.hardware = find_hardware(options.hardware, device_type)
+        self.memory_limit = self.hardware.memory if options.memory_limit is None else options.memory_limit
+
+    def first_layout(self, name: str, shape: Shape) -> Layout:
+        """How a parameter is stored until there is a plan: sharded, unless the strategy keeps it whole."""
+        dims = [dim for dim, size in enumerate(shape) if size > 1]
+        layout = [Split(dims[0]) if dims and role.storage != "whole" else REPLICATED for role in self.roles]
+        return self.pins.get(name) or tuple(layout)
 
     def capture(
         self,
@@ -63,27 +74,33 @@ class Planner:
         program = capture(model, forward, call, self.device, keeps_whole, seed)
         normalize(program.graph, self.device)
         analysis = Analysis(program.graph)
-        return Captured(
-            program, analysis, choose_exits(analysis, program.num_results, program.loss, self.options.outputs, num_rows)
-        )
+        exits = choose_exits(analysis, program.num_results, program.loss, self.options.outputs, num_rows)
+        return Captured(program, analysis, exits, Savings(self.device))
 
     def problem(self, captured: Captured, stored: Mapping[str, Layout]) -> Problem:
-        request = Request(self.mesh, self.roles, captured.exits, self.pins, stored)
+        options = self.options
+        request = Request(self.mesh, self.roles, captured.exits, self.pins, stored, options.recompute, options.offload)
         return Problem(captured.analysis, request, Clock(self.hardware, self.mesh))
 
     def solve(self, captured: Captured, stored: Mapping[str, Layout]) -> Solution:
         """`stored` holds the layouts that parameters already have, and must keep."""
-        return search(self.problem(captured, stored))
+        measure = functools.partial(self.measure, captured)
+        return fit(self.problem(captured, stored), captured.savings, self.memory_limit, measure)
 
-    def rewrite(self, captured: Captured, solution: Solution, coordinate: Shape) -> Rewritten:
-        writer = Writer(captured.analysis, solution, Rank(self.mesh, coordinate, self.device))
+    def rewrite(self, captured: Captured, solution: Solution, coordinate: Shape, dry: bool = False) -> Rewritten:
+        rank = Rank(self.mesh, coordinate, self.device, dry)
+        writer = Writer(captured.analysis, solution, rank, self.roles, self.options.offload)
         layouts = writer.write(captured.exits, captured.program.written)
         bucket_parameters(writer.graph, self.hardware.bucket_bytes())
+        rematerialize(writer.graph, solution.recomputed, captured.savings)
         return Rewritten(GraphModule(torch.nn.Module(), writer.graph, self.name), layouts)
 
     def measure(self, captured: Captured, solution: Solution) -> Usage:
-        module, program = self.rewrite(captured, solution, (0,) * len(self.mesh)).module, captured.program
-        return dry_run(module, self.mesh, self.device, program.num_results, program.loss, self.hardware.device == "cpu")
+        if solution.usage:
+            return solution.usage
+        module, program = self.rewrite(captured, solution, (0,) * len(self.mesh), dry=True).module, captured.program
+        cpu = self.hardware.device == "cpu"
+        return dry_run(module, self.mesh, self.device, program.num_results, program.loss, cpu, self.options.offload)
 
     def describe(self, captured: Captured, solution: Solution, rewritten: Rewritten) -> Plan:
         placeholders = captured.program.graph.find_nodes(op="placeholder")
@@ -99,6 +116,9 @@ class Planner:
             computed={
                 name: solution.hubs[node.name] for name, node in parameters.items() if node.name in solution.hubs
             },
+            regathered=tuple(name for name, node in parameters.items() if node.name in solution.regathered),
+            recomputed=tuple((block.label, block.whole) for block in solution.recomputed),
+            memory_limit=self.memory_limit,
             unsplit=self._unsplit(captured.analysis, solution),
             graph=rewritten.module,
             measure=functools.partial(self.measure, captured, solution),

@@ -19,6 +19,7 @@ _KINDS = {
 }
 _ORDER = {kind: position for position, kind in enumerate(_KINDS.values())}
 LOCAL_KINDS = frozenset({"slice", "pad", "mask"})
+SUM_KINDS = frozenset({"all_reduce", "reduce_scatter"})
 
 
 class Hop(NamedTuple):
@@ -54,3 +55,11 @@ def _move(state: Cuts, target: Cuts, axis: int) -> tuple[int, str, int, Cut | st
         return (len(_ORDER), "all_gather", axis, REPLICATED) if isinstance(old, Cut) else None
     kind = _KINDS["S" if isinstance(old, Cut) else old, "S" if isinstance(new, Cut) else new]
     return _ORDER[kind], kind, axis, new
+
+
+def gathered_axes(source: Cuts, target: Cuts) -> tuple[int, ...]:
+    """The axes along which a change gathers. There are none if it also sums, since its source is then no smaller."""
+    hops = route(source, target)
+    if any(hop.kind in SUM_KINDS for hop in hops):
+        return ()
+    return tuple(hop.axes[0] for hop in hops if hop.kind == "all_gather")

@@ -2,6 +2,21 @@
 
 from __future__ import annotations
 
+import math
+import numbers
+import re
+
+_SIZE = re.compile(r"\s*(\d+\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?))?b?\s*", re.IGNORECASE)
+
+
+def parse_bytes(size: object) -> int | None:
+    """A positive number of bytes from a number or from text such as "70GB" or "1.5 GiB". None for anything else."""
+    if isinstance(size, str) and (found := _SIZE.fullmatch(size)):
+        size = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index((found[2] or " ").lower())
+    if isinstance(size, bool) or not isinstance(size, numbers.Real) or not 1 <= float(size) < math.inf:
+        return None
+    return int(float(size))
+
 
 def format_bytes(count: float) -> str:
     for unit, size in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):

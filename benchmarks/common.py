@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import itertools
 import os
 import statistics
 import time
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -15,6 +17,8 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor import parallel as tp
 
 import autopar
+
+DOCS = Path(__file__).parents[1] / "docs"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +59,7 @@ REGIMES = {
 
 def launch(fn, ranks, *args, keep_pages=True):
     """One thread a rank. With `keep_pages` freed memory stays with the process, so page faults decide no race."""
-    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ.update(OMP_NUM_THREADS="1", TRANSFORMERS_VERBOSITY="error", KINETO_LOG_LEVEL="6")
     if keep_pages:
         os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(1 << 36))
     return autopar.launch(fn, ranks, *args, timeout=3000)
@@ -67,6 +71,11 @@ class Contender:
         # A fused optimizer cannot mix plain tensors and DTensors in one group.
         kinds = [[p for p in model.parameters() if isinstance(p, DTensor) == sharded] for sharded in (True, False)]
         self.optimizer = torch.optim.AdamW([{"params": kind} for kind in kinds if kind], lr=1e-4, fused=True)
+
+    def unfused(self):
+        """With torch's default AdamW, whose scratch memory a plan counts."""
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-4)
+        return self
 
     def step(self, batch):
         if self.own_rows:
@@ -131,6 +140,19 @@ def race(contenders, regime, steps, warmup=3):
     times = torch.tensor([seconds[name][warmup:] for name in contenders])
     dist.all_reduce(times, dist.ReduceOp.MAX)
     return {name: statistics.median(row) for name, row in zip(contenders, times.tolist(), strict=True)}
+
+
+def peak_bytes(contender, batch):
+    """Weights, buffers and optimizer state, plus the most that the allocator hands out during a step."""
+    contender.step(batch)
+    state = [x for each in contender.optimizer.state.values() for x in each.values()]
+    tensors = [*contender.model.parameters(), *contender.model.buffers(), *state]
+    storages = [(x.to_local() if isinstance(x, DTensor) else x).untyped_storage() for x in tensors]
+    with torch.profiler.profile(profile_memory=True) as profile:
+        contender.step(batch)
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    levels = itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) + max(levels)
 
 
 def print_row(*cells):

@@ -2,11 +2,13 @@
 
 import copy
 import math
+import weakref
 
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 import autopar
@@ -78,8 +80,36 @@ class Meter(TorchDispatchMode):
             return args[0][0].nbytes
         if name == "allreduce_":
             return 2 * (size - 1) / size * args[0][0].nbytes
+        if name == "reduce_":
+            return args[0][0].nbytes * (group.rank() != args[3])
         assert name == "recv_", name
         return 0
+
+
+class Memory(TorchDispatchMode):
+    """Follows the tensors that are made inside it, and notes their shapes."""
+
+    def __init__(self):
+        super().__init__()
+        self.live, self.now, self.peak, self.shapes = set(), 0, 0, set()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        result = op(*args, **(kwargs or {}))
+        given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if type(x) is torch.Tensor}
+        for storage, x in [(x.untyped_storage(), x) for x in tree_leaves(result) if type(x) is torch.Tensor]:
+            if id(storage) not in self.live | given:
+                self.live.add(id(storage))
+                self.shapes.add(tuple(x.shape))
+                self.now += storage.nbytes()
+                self.peak = max(self.peak, self.now)
+                weakref.finalize(storage, self._free, id(storage), storage.nbytes())
+        return result
+
+    def _free(self, key, size):
+        self.live.remove(key)
+        self.now -= size
 
 
 def call(model, batch):

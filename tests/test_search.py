@@ -4,7 +4,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
-from models import gpt2, llama, text
+from models import Lambda, gpt2, llama, text
 from scipy.optimize import LinearConstraint, milp
 from scipy.sparse import lil_matrix
 from torch import nn
@@ -137,3 +137,31 @@ def test_the_printed_plan_folds_blocks_and_explains_what_is_whole():
     assert plan.wire_bytes == 64 + 12 * 72 * 4
     assert plan.step_seconds > 0 and plan.peak_bytes >= 4 * 12 * 72 * 4
     assert isinstance(plan.graph, torch.fx.GraphModule) and "all_gather" in plan.graph.code
+
+
+def test_a_mask_that_is_only_causal_is_never_built():
+    code = autopar.make_plan(llama(use_cache=False), 2, text(0, padded=False), strategy="dp").graph.code
+    assert "enable_gqa = True" in code and "None, 0.0, True" in code and "aten.le" not in code
+
+
+@pytest.mark.parametrize(
+    "allowed",
+    [
+        lambda q, k: k <= q,
+        lambda q, k: (q + 1 > k) & (k > q - 99),
+        lambda q, k: (k <= q) & (k > q - 3),
+        lambda q, k: k >= q,
+        lambda q, k: k <= q + 1,
+        lambda q, k: (k <= q) & (k // 4 == q // 4),
+        lambda q, k: -k >= -q,
+        lambda q, k: (k < 4).expand(6, 6),
+        lambda q, k: k < q + 9,
+    ],
+)
+def test_masks_keep_their_meaning(allowed):
+    def attend(x):
+        return nn.functional.scaled_dot_product_attention(x, x, x, allowed(torch.arange(6)[:, None], torch.arange(6)))
+
+    x = torch.randn(2, 2, 6, 4)
+    graph = autopar.make_plan(Lambda(attend), 1, (x,)).graph
+    torch.testing.assert_close(graph(None, x)[0], attend(x))

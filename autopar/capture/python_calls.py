@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -37,7 +38,7 @@ class PythonCalls(TorchFunctionMode):
         super().__init__()
         self._tracer = tracer
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, kwargs = self._tracer, kwargs or {}
         if tracer.inside_function is None and args:
             if func in _REFUSED:
@@ -128,7 +129,7 @@ class PythonCalls(TorchFunctionMode):
 
     def _reentrant_checkpoint(self, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
         tracer = self._tracer
-        outer, tracer.region = tracer.region, tracer.region or object()
+        outer, tracer.region = tracer.region, tracer.region or types.SimpleNamespace()
         # As on one device, no gradient enters the region unless one of its arguments needs one.
         flows = torch.is_grad_enabled() and any(self._requires_grad(x) for x in args if isinstance(x, Tensor))
         try:

@@ -6,6 +6,7 @@ becomes `detach` nodes and writes become new values, which leaves a graph that d
 
 from __future__ import annotations
 
+import itertools
 import os
 import sys
 import weakref
@@ -59,7 +60,7 @@ class Tracer(TorchDispatchMode):
         self._keep = keep
         self._fakes: dict[int, FakeTensor] = {}
         self._paths = {id(module): path for path, module in model.named_modules()}
-        self._regions: dict[object, int] = {}
+        self._regions = itertools.count()
         self._num_random = 0
 
     def add_source(self, real: Tensor, role: str, name: str) -> FakeTensor:
@@ -112,7 +113,10 @@ class Tracer(TorchDispatchMode):
             frame = frame.f_back
         meta: dict[str, Any] = {"module": path or "", "source": source}
         if region := self.region or _torch.checkpoint_region():
-            meta["region"] = self._regions.setdefault(region, len(self._regions))
+            # The number goes on the region, since holding the region would keep its arguments alive.
+            if not hasattr(region, _SLOT):
+                setattr(region, _SLOT, next(self._regions))
+            meta["region"] = getattr(region, _SLOT)
         return meta
 
     def error(self, what: str) -> CaptureError:
@@ -178,6 +182,7 @@ class Tracer(TorchDispatchMode):
             return self._write(op, args, kwargs, written)
         if op.is_view:
             return self._view(op, args, kwargs)
+        by_data = False
         try:
             result = op(*args, **kwargs)
         except _torch.DataDependentOutputException:
@@ -185,7 +190,7 @@ class Tracer(TorchDispatchMode):
             with _torch.real_tensors():
                 return op(*real_args, **real_kwargs)
         except _torch.DynamicOutputShapeException:
-            result = self._shaped_by_data(op, args, kwargs)
+            result, by_data = self._shaped_by_data(op, args, kwargs), True
         except _torch.UnsupportedOperatorException as error:
             raise self.error(
                 f"calls {op}, which cannot give its result's shape. See torch.library.register_fake"
@@ -197,7 +202,9 @@ class Tracer(TorchDispatchMode):
             result = tree_map_only(Tensor, lambda x: x.clone() if hasattr(x, _SLOT) else x, result)
             flat = isinstance(result, Tensor) or all(isinstance(x, Tensor) for x in result)
             if flat:
-                self.bind_results(result, self.record(op, args, kwargs, result, _is_random(op, args, kwargs)))
+                node = self.record(op, args, kwargs, result, _is_random(op, args, kwargs))
+                node.meta |= {"by_data": True} if by_data else {}
+                self.bind_results(result, node)
             else:
                 self.record_closure(op, op.overloadpacket.__name__, args, kwargs, result, _is_random(op, args, kwargs))
         return result

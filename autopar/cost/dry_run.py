@@ -6,7 +6,7 @@ The real runtime does the work, so the counts cannot drift from what a step does
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +14,13 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from autopar import _torch
-from autopar.graph import has_one_result, type_of
+from autopar.graph import type_of
 from autopar.layout import Shape
+from autopar.runtime.change import Change
 from autopar.runtime.collectives import Group, Network
-from autopar.runtime.ops import nothing
 from autopar.runtime.step import Step
+
+_RESTING = ("weights", "gradients", "optimizer state", "optimizer scratch")
 
 
 @dataclass(frozen=True)
@@ -43,20 +45,22 @@ class Usage:
 class _Recorder(Network):
     phase = "forward"
 
-    def __init__(self, mesh: Shape, direct: bool) -> None:
-        super().__init__(mesh, (0,) * len(mesh), direct)
+    def __init__(self, mesh: Shape, device: torch.device, direct: bool) -> None:
+        super().__init__(mesh, (0,) * len(mesh), device, direct)
         self.collectives: list[Collective] = []
 
     def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
-        self.collectives.append(Collective(group.label, self.phase, kind, group.axes, round(num_bytes)))
+        if kind:
+            self.collectives.append(Collective(group.label, self.phase, kind, group.axes, round(num_bytes)))
         return []
 
 
 class _Ledger(_torch.TorchDispatchMode):
     """Follows each storage from the operator that makes it to its end."""
 
-    def __init__(self) -> None:
+    def __init__(self, elsewhere: Sequence[str]) -> None:
         super().__init__()
+        self._elsewhere = elsewhere
         self.purpose = "activations"
         self.live: dict[int, tuple[str, int]] = {}
         self.totals: dict[str, int] = {}
@@ -72,61 +76,51 @@ class _Ledger(_torch.TorchDispatchMode):
         return result
 
     def add(self, purpose: str, num_bytes: int) -> None:
+        if purpose in self._elsewhere:
+            return
         self.totals[purpose] = self.totals.get(purpose, 0) + num_bytes
         if sum(self.totals.values()) > sum(self.peak.values()):
             self.peak = dict(self.totals)
 
     def _free(self, key: int) -> None:
         purpose, num_bytes = self.live.pop(key)
-        self.totals[purpose] -= num_bytes
+        self.add(purpose, -num_bytes)
 
     def relabel(self, tensor: torch.Tensor, purpose: str) -> None:
         key = _torch.storage_id(tensor)
         old, num_bytes = self.live[key]
-        self.totals[old] -= num_bytes
+        self.add(old, -num_bytes)
         self.live[key] = purpose, num_bytes
         self.add(purpose, num_bytes)
 
 
 class _Runner(Interpreter):
-    """The user's own functions and hooks are not run, nor operators whose shapes depend on data."""
-
     def __init__(self, module: GraphModule, ledger: _Ledger) -> None:
         super().__init__(module)
         self.extra_traceback, self._ledger = False, ledger
 
     def run_node(self, node: Node) -> Any:
-        origin = node.meta.get("origin")
         change = getattr(node.target, "change", node.target)
-        self._ledger.purpose = "gathered weights" if getattr(change, "of_parameters", False) else "activations"
-        try:
-            if origin is None or not hasattr(origin.target, "constants"):
-                return super().run_node(node)
-        except (_torch.DataDependentOutputException, _torch.DynamicOutputShapeException):
-            pass
-        assert origin is not None
-        tensors = [x for x in map(self.env.get, node.all_input_nodes) if isinstance(x, torch.Tensor)]
-        return nothing(node.meta["results"], tensors[0].device if tensors else "cpu", has_one_result(origin), *tensors)  # type: ignore[arg-type]
+        gathers = isinstance(change, Change) and change.handling.of_parameters
+        self._ledger.purpose = "gathered weights" if gathers else "activations"
+        return super().run_node(node)
 
 
 def dry_run(
-    module: GraphModule, mesh: Shape, device: torch.device, num_results: int, loss: int | None, cpu: bool
+    module: GraphModule, mesh: Shape, device: torch.device, num_results: int, loss: int | None, cpu: bool, offload: bool
 ) -> Usage:
     """One step of the first rank, with AdamW's state in place. `cpu` is the kind of device that is planned for."""
-    network, ledger = _Recorder(mesh, direct=cpu), _Ledger()
+    # What rests on the host takes none of a GPU's memory.
+    ledger = _Ledger(elsewhere=_RESTING if offload and not cpu else ())
+    network = _Recorder(mesh, device, direct=cpu)
     purposes = {"parameter": "weights", "state": "buffers", "input": "activations"}
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(device.type, enabled=False),
-        _torch.FakeTensorMode(allow_non_fake_inputs=True),
-        ledger,
-    ):
+    with _torch.fake_step(device), ledger:
         sources, trained = [], []
         for node in module.graph.find_nodes(op="placeholder")[1:]:
             ledger.purpose, kind = purposes[node.meta["role"]], type_of(node)
+            home = "cpu" if offload and node.meta["role"] == "parameter" else device
             sources.append(
-                torch.empty(node.meta["local"], dtype=kind.dtype, device=device).requires_grad_(kind.requires_grad)
+                torch.empty(node.meta["local"], dtype=kind.dtype, device=home, requires_grad=kind.requires_grad)
             )
             if kind.requires_grad and node.meta["role"] == "parameter" and node.users:
                 trained.append(sources[-1])
@@ -138,6 +132,10 @@ def dry_run(
         network.phase, ledger.purpose = "backward", "backward buffers"
         if roots:
             torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])
-            # Stock AdamW works on one parameter at a time on a CPU, and on all at once on a GPU.
-            ledger.add("optimizer scratch", 2 * max(sizes, default=0) if cpu else sum(sizes))
+            ledger.add("optimizer scratch", optimizer_scratch(sizes, cpu))
         return Usage(tuple(network.collectives), {purpose: size for purpose, size in ledger.peak.items() if size})
+
+
+def optimizer_scratch(sizes: Sequence[int], cpu: bool) -> int:
+    """Stock AdamW works on one parameter at a time on a CPU, and on all at once on a GPU."""
+    return 2 * max(sizes, default=0) if cpu else sum(sizes)

@@ -14,12 +14,14 @@ from autopar.route import LOCAL_KINDS, route
 
 _OPTIMIZER_PASSES = 9  # AdamW reads four tensors and writes three, and the gradient is written and cleared
 _BUCKET_LATENCY_SHARE = 0.1  # parameters share their collectives
+_HOST_MEMORY_BANDWIDTH, _HOST_LINK_BANDWIDTH = 30e9, 25e9  # one GPU's share of its host, and PCIe 4
 
 
 class Clock:
     def __init__(self, hardware: Hardware, mesh: Shape) -> None:
         self.hardware, self.mesh = hardware, mesh
         self._routes: dict[tuple[int, ...], tuple[float, float]] = {}
+        self._singles: dict[object, float] = {}
 
     def operator(self, kind: str, flops: float, moved_bytes: float, itemsize: int, num_gradients: int) -> float:
         """`moved_bytes` is the size of the local operands and results."""
@@ -31,12 +33,28 @@ class Clock:
         forward = hardware.op_seconds + flops / rate + passes * moved_bytes / hardware.memory_bandwidth
         return forward * (1 + min(num_gradients, 2))
 
-    def optimizer(self, local_bytes: float) -> float:
+    def summa(self, rows: int, columns: int, x: int, w: int, y: int, num_gradients: int, compute: float) -> float:
+        """What SUMMA adds to `compute`, for local blocks of these bytes. Later steps' traffic hides behind it."""
+        steps, passes = self.mesh[rows], 1 + min(num_gradients, 2)
+        step = self.collective((columns,), x * (steps - 1) / steps) + self.collective((rows,), w * (steps - 1) / steps)
+        hidden = min(passes * (steps - 1) * step * self.hardware.overlap, compute)
+        rereading = 2 * y / self.hardware.memory_bandwidth + 8 * self.hardware.op_seconds
+        return passes * steps * (step + rereading) - hidden
+
+    def optimizer(self, local_bytes: float, offload: bool = False) -> float:
+        if offload and self.hardware.device != "cpu":  # there for forward and for backward, and the gradient back
+            return local_bytes * (_OPTIMIZER_PASSES / _HOST_MEMORY_BANDWIDTH + 3 / _HOST_LINK_BANDWIDTH)
         return _OPTIMIZER_PASSES * local_bytes / self.hardware.memory_bandwidth
 
     def collective(self, axes: tuple[int, ...], sent_bytes: float) -> float:
         link = self.hardware.link(self.mesh, axes)
         return link.latency + sent_bytes / link.bandwidth
+
+    def change(self, source: Layout, target: Layout, value: TensorType, bucketed: bool) -> float:
+        """The time of one forward change."""
+        if (key := (source, target, value, bucketed)) not in self._singles:
+            self._singles[key] = float(self.changes([source], [target], value, False, bucketed)[0, 0])
+        return self._singles[key]
 
     def changes(
         self,

@@ -21,10 +21,11 @@ def bucket_parameters(graph: Graph, bucket_bytes: int) -> None:
     for bucket in _buckets(graph, bucket_bytes):
         changes: list[Any] = [node.target for node in bucket]
         more = f" and {len(bucket) - 1} more" if len(bucket) > 1 else ""
-        change = Change([c.moves[0] for c in changes], changes[0].label + more, of_parameters=True)
+        change = Change([c.moves[0] for c in changes], changes[0].label + more, changes[0].handling)
         parameters = [node.args[1] for node in bucket]
         first = bucket[0]
-        if change.moves[0].forward.communicates or change.moves[0].backward.communicates:
+        first.meta["sources"] = parameters
+        if change.moves[0].forward.communicates or change.moves[0].backward.communicates or change.handling.offloaded:
             with graph.inserting_before(anchor):
                 begun = graph.call_function(
                     _half(change.begin, f"begin_{change.__name__}", change), (step, *parameters)
@@ -49,9 +50,9 @@ def _buckets(graph: Graph, bucket_bytes: int) -> list[list[Node]]:
     buckets: list[list[Node]] = []
     filling: dict[Any, list[Node]] = {}
     for node in graph.nodes:
-        if isinstance(node.target, Change) and node.target.of_parameters:
+        if isinstance(node.target, Change) and node.target.handling.of_parameters:
             (move,), kind = node.target.moves, type_of(node.args[1])
-            key = move.forward.steps, move.backward.steps, kind.dtype, kind.requires_grad
+            key = move.forward.steps, move.backward.steps, kind.dtype, kind.requires_grad, node.target.handling
             bucket = filling.get(key, [])
             if node.meta["bytes"] >= bucket_bytes:
                 buckets.append([node])

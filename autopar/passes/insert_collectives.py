@@ -16,6 +16,7 @@ from torch.fx import Graph, Node
 
 from autopar.graph import (
     has_one_result,
+    is_opaque,
     is_operator,
     named,
     operands,
@@ -25,16 +26,20 @@ from autopar.graph import (
     type_of,
     with_operands,
 )
-from autopar.layout import Cut, Layout, Shape, cut_range, cuts, local_shape, replicated
-from autopar.passes.options import Option, gradient_flows
+from autopar.layout import Cut, Layout, Shape, cut_range, cuts, is_storable, local_shape, replicated
+from autopar.passes.grid import as_product, block_widths
+from autopar.passes.options import Grid, Option, gradient_flows
 from autopar.passes.outputs import Exit
 from autopar.passes.propagate import Analysis, results
 from autopar.passes.search import Solution
 from autopar.passes.side_values import only_splits, plan_side_values
+from autopar.passes.strategies import Role
+from autopar.route import SUM_KINDS, gathered_axes
 from autopar.rules.rule import Call, Factors
-from autopar.runtime.change import Change, Move
+from autopar.runtime.change import Change, Handling, Move
 from autopar.runtime.ops import nothing
 from autopar.runtime.step import drawing
+from autopar.runtime.summa import summa
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class Rank:
     mesh: Shape
     coordinate: Shape
     device: torch.device
+    dry: bool = False  # the graph will run on fake tensors
 
 
 class Share:
@@ -73,8 +79,10 @@ class Share:
 
 
 class Writer:
-    def __init__(self, analysis: Analysis, solution: Solution, rank: Rank) -> None:
-        self.analysis, self.solution, self.rank = analysis, solution, rank
+    def __init__(
+        self, analysis: Analysis, solution: Solution, rank: Rank, roles: Sequence[Role] = (), offload: bool = False
+    ) -> None:
+        self.analysis, self.solution, self.rank, self._roles, self._offload = analysis, solution, rank, roles, offload
         self.graph = Graph()
         self.step = self.graph.placeholder("step")
         self._homes: dict[Node, Layout] = {}
@@ -129,7 +137,9 @@ class Writer:
         factors = self.analysis.readings[node][option.reading] if option.factors else None
         share = Share(self, node, factors, option)
         shapes = list(zip(share.result_shapes, (result.dtype for result in result_types(node)), strict=True))
-        if factors and self._is_idle(factors, option, share):
+        if factors and option.grid:
+            new = self._summa(node, factors, option.grid, values)
+        elif (factors and self._is_idle(factors, option, share)) or (self.rank.dry and is_opaque(node)):
             linked = [x for x, flows in zip(values, gradient_flows(node), strict=True) if flows]
             new = self._add(node, nothing, shapes, self.rank.device, has_one_result(node), *linked)
         else:
@@ -143,12 +153,21 @@ class Writer:
                     (self.step, *args),
                 )
             new = self._add(node, target, *args, **kwargs)
-        new.meta |= {"origin": node, "results": shapes}
+        new.meta |= {"origin": node, "operands": values, "view": self.analysis.kind(node) == "view"}
         for number, (value, layout) in enumerate(zip(results(node), option.results, strict=True)):
             if value is not None:
                 self._homes[value] = layout
                 self._made[value, layout] = new if value is node else self._add(node, operator.getitem, new, number)
         return new
+
+    def _summa(self, node: Node, factors: Factors, grid: Grid, values: list[Node]) -> Node:
+        product = as_product(factors)
+        assert product
+        tensors = [None if number is None else values[number] for number in (product.x, product.w, product.bias)]
+        groups = [self.group((axis,), node) for axis in (grid.rows, grid.columns)]
+        return self._add(
+            node, summa, *tensors, product.inputs_dim, block_widths(grid, factors, self.rank.mesh), *groups
+        )
 
     @staticmethod
     def _is_idle(factors: Factors, option: Option, share: Share) -> bool:
@@ -189,10 +208,29 @@ class Writer:
         if (new := self._made.get((parameter, stored))) and new.op == "placeholder":
             del self._made[parameter, stored]
             move = Move.between(stored, layout, type_of(parameter).shape, self.rank.mesh, self._gets_fresh(parameter))
-            change = self._add(parameter, Change([move], parameter.meta["name"], of_parameters=True), self.step, new)
+            regathered = self._is_regathered(parameter, move) or (
+                self._offload and parameter.name in self.solution.regathered
+            )
+            handling = Handling(True, regathered, self._offload, not regathered and self._may_hold(move))
+            change = self._add(parameter, Change([move], parameter.meta["name"], handling), self.step, new)
             change.meta["bytes"] = type_of(parameter).nbytes
             self._made[parameter, layout] = self._add(parameter, operator.getitem, change, 0)
         return layout
+
+    def _is_regathered(self, value: Node, move: Move) -> bool:
+        hops = move.forward.hops
+        return value.name in self.solution.regathered and bool(hops and gathered_axes(hops[0].before, hops[-1].after))
+
+    def _may_hold(self, move: Move) -> bool:
+        """Whether `no_sync` may leave a parameter's gradient unsummed. That takes more memory if it is stored split."""
+        scattered = [axes[0] for kind, axes in move.backward.steps if kind == "reduce_scatter"]
+        return (
+            move.backward.communicates
+            and not self._offload
+            and is_storable(move.arriving, move.backward.shape, self.rank.mesh)
+            and all(self._roles[axis].holds_gradients for axis in scattered)
+            and not (scattered and self.solution.tight)
+        )
 
     def _gets_fresh(self, parameter: Node) -> bool:
         """Whether every reader computes a new tensor for its gradient, and does not pass its own along."""
@@ -213,8 +251,11 @@ class Writer:
         new = self._made[value, source]
         if move.forward.hops or (flows and move.backward.hops):
             # A sum belongs to the module that made its parts, and anything else to the one that asks for it.
-            sums = any(kind in ("all_reduce", "reduce_scatter") for kind, _ in move.forward.steps)
-            new = self._add(reader, Change([move], (value if sums else reader).meta["module"]), self.step, new)
+            sums = any(kind in SUM_KINDS for kind, _ in move.forward.steps)
+            handling = Handling(regathered=self._is_regathered(value, move))
+            new = self._add(
+                reader, Change([move], (value if sums else reader).meta["module"], handling), self.step, new
+            )
         elif not flows and type_of(value).requires_grad:
             return new  # fit only for readers that send no gradient
         self._made[value, target] = new

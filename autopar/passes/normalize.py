@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 from autopar._torch import OpOverload, argument_names
 from autopar.capture.aliases import RESHAPES
 from autopar.graph import TensorType, ancestors, emit, has_one_result, is_operator, result_types, type_of
+from autopar.passes.simplify_attention import simplify_attention
 from autopar.rules.elementwise import ELEMENTWISE_LOSSES
 from autopar.runtime import vocabulary
 from autopar.runtime.ops import check_indices
@@ -181,6 +182,7 @@ def normalize(graph: Graph, device: torch.device) -> None:
                 node.replace_all_uses_with(new)
                 graph.erase_node(node)
                 output.args = ([*output.args[0], *builder.assertions],)  # type: ignore[misc]
+    simplify_attention(graph, device)
     _merge_repeats(graph)
     drop_dead(graph)
 

@@ -22,10 +22,19 @@ class Choice(NamedTuple):
     split: FactorSplit | None = None
 
 
+class Grid(NamedTuple):
+    """The two axes of a SUMMA product, and how both split its inputs."""
+
+    rows: int
+    columns: int
+    inputs: FactorSplit
+
+
 class Option(NamedTuple):
     operands: tuple[Layout, ...]
     results: tuple[Layout, ...]
     splits: tuple[FactorSplit | None, ...]
+    grid: Grid | None = None
 
     @property
     def reading(self) -> int:

@@ -32,6 +32,7 @@ from autopar.layout import (
     replicated,
 )
 from autopar.passes.eliminate import Table
+from autopar.passes.grid import grid_options
 from autopar.passes.options import (
     Choice,
     Option,
@@ -44,7 +45,7 @@ from autopar.passes.options import (
 )
 from autopar.passes.outputs import Exit
 from autopar.passes.propagate import HEAVY, Analysis, results
-from autopar.passes.strategies import ROLES, Role, narrow
+from autopar.passes.strategies import AUTO, COLUMNS, ROWS, Offer, Role
 
 # Costs are whole numbers of these, so that equal blocks tie exactly and get equal layouts.
 TICKS_PER_SECOND = 1e10
@@ -59,6 +60,16 @@ class Request:
     exits: Sequence[Exit]  # per result
     pins: Mapping[str, Layout] = field(default_factory=dict)
     stored: Mapping[str, Layout] = field(default_factory=dict)  # parameters that an earlier plan has placed
+    recompute: bool | str = "auto"
+    offload: bool = False
+
+    @property
+    def may_regather(self) -> bool:
+        return any(role.is_open for role in self.roles)
+
+    @property
+    def asks_for_savings(self) -> bool:
+        return self.recompute is True or self.offload or any(role.regathers for role in self.roles)
 
 
 @dataclass(frozen=True)
@@ -115,13 +126,13 @@ class Problem:
         self.sizes.append(size)
         return len(self.sizes) - 1
 
-    def _memo(self, key: Any, make: Any) -> Any:
+    def memo(self, key: Any, make: Any) -> Any:
         if key not in self._cache:
             self._cache[key] = make()
         return self._cache[key]
 
     def _add_time(self, variables: tuple[int, ...], key: Any, seconds: Any) -> None:
-        self.times.append(Table(variables, self._memo(key, lambda: np.round(np.array(seconds()) * TICKS_PER_SECOND))))
+        self.times.append(Table(variables, self.memo(key, lambda: np.round(np.array(seconds()) * TICKS_PER_SECOND))))
 
     def _add_placeholder(self, node: Node) -> None:
         value = type_of(node)
@@ -130,27 +141,27 @@ class Problem:
             return
         given = self.request.stored.get(node.meta["name"]) or self.request.pins.get(node.meta["name"])
         splits = tuple(self.analysis.value_splits(node))
-        layouts = (given,) if given else self._memo((value, splits), lambda: self._storages(value, splits))
+        layouts = (given,) if given else self.memo((value, splits), lambda: self._storages(value, splits))
         source = self.sources[node] = Source(self._variable(len(layouts)), layouts)
         if value.requires_grad:
             self._add_time(
                 (source.variable,),
                 ("optimizer", value, layouts),
-                lambda: [self.clock.optimizer(local_bytes(value, layout, self.mesh)) for layout in layouts],
+                lambda: [self.clock.optimizer(local_bytes(value, x, self.mesh), self.request.offload) for x in layouts],
             )
 
     def _storages(self, value: TensorType, useful: Sequence[Split]) -> tuple[Layout, ...]:
         plain = [Split(dim) for dim, size in enumerate(value.shape) if size > 1]
         splits = list(dict.fromkeys([*plain[:2], *(Split(split.dim, split.outer) for split in useful)]))
-        per_axis: list[Sequence[Placement]] = [
-            [REPLICATED]
-            if size == 1 or role.storage == "whole" or not splits
-            else splits
-            if role.storage == "sharded"
-            else [REPLICATED, *splits]
-            for size, role in zip(self.mesh, self.request.roles, strict=True)
-        ]
-        return tuple(x for x in itertools.product(*per_axis) if is_storable(x, value.shape, self.mesh))
+
+        def allowed(size: int, role: Role) -> Sequence[Placement]:
+            if size == 1 or not splits or role.storage == "whole" or (role.storage == "across" and len(plain) < 2):
+                return [REPLICATED]
+            return splits if role.storage in ("sharded", "across") else [REPLICATED, *splits]
+
+        found = itertools.product(*map(allowed, self.mesh, self.request.roles))
+        across = [axis for axis, role in enumerate(self.request.roles) if role.storage == "across"]
+        return tuple(x for x in found if is_storable(x, value.shape, self.mesh) and all(_crosses(x, a) for a in across))
 
     def _add_operator(self, node: Node) -> tuple[int, list[Option]]:
         readings = self.analysis.readings[node]
@@ -159,8 +170,9 @@ class Problem:
         rules = tuple(
             (f.rule.text, f.rule.kind, f.rule.linear, f.flops, *f.rule.exchanges, f.rule.runs_empty) for f in readings
         )
-        key = (rules, tuple(map(type_of, operands(node))), result_types(node), tuple(splits.items()), pinned)
-        found = self._memo(("options", key), lambda: self._options(node, pinned))
+        facts = pinned, node in self.analysis.weights, readings and readings[0].rule.summa
+        key = (rules, tuple(map(type_of, operands(node))), result_types(node), tuple(splits.items()), facts)
+        found = self.memo(("options", key), lambda: self._options(node, pinned))
         variable = self._variable(len(found))
         self._add_time((variable,), ("time", key), lambda: [self._seconds(node, option) for option in found])
         for number, value in enumerate(results(node)):
@@ -176,21 +188,35 @@ class Problem:
         splits = {
             split_choice(node, readings[s.reading], s): meaning for s, meaning in self.analysis.splits(node).items()
         }
-        roles = [ROLES["auto"] if pinned else role for role in self.request.roles]
+        roles = [AUTO if pinned else role for role in self.request.roles]
+        offer = Offer(self.analysis.kind(node), unsplit, splits, node in self.analysis.weights)
         per_axis: list[list[Choice]] = [
-            narrow(role, self.analysis, node, unsplit, splits) if size > 1 else [whole_choice(node)]
+            role.narrow(offer) if size > 1 else [whole_choice(node)]
             for size, role in zip(self.mesh, roles, strict=True)
         ]
         found = options(node, readings, per_axis, self.mesh)
         if not found:
             return options(node, readings, [[*choices, whole_choice(node)] for choices in per_axis], self.mesh)
-        if self.analysis.kind(node) in HEAVY and not pinned:
-            busy = [
+        if offer.kind in HEAVY and AUTO not in roles:
+            found = [
                 o for o in found if not any(leaves_a_rank_idle(o, readings[o.reading], f, self.mesh) for f in o.factors)
+            ] or found
+        if offer.kind != "matmul":
+            return found
+
+        def on_grids(first: Role, second: Role) -> list[Option]:
+            pairs = [
+                (a, b)
+                for a, b in itertools.combinations(range(len(roles)), 2)
+                if (roles[a], roles[b]) == (first, second) and self.mesh[a] == self.mesh[b] > 1
             ]
-            if busy and ROLES["auto"] not in roles:
-                return busy
-        return found
+            return [*grid_options(found, readings[0], self.analysis.splits(node), pairs)]
+
+        return on_grids(ROWS, COLUMNS) or found + on_grids(AUTO, AUTO)
+
+    def forward_seconds(self, node: Node, option: Option) -> float:
+        total = self.memo(("seconds", id(option)), lambda: (self._seconds(node, option), option))[0]
+        return total / (1 + min(sum(gradient_flows(node)), 2))
 
     def _seconds(self, node: Node, option: Option) -> float:
         types = [*map(type_of, operands(node)), *result_types(node)]
@@ -213,14 +239,18 @@ class Problem:
                     sizes[-1] * (2 + (PARTIAL in option.results[0])),
                 )
         itemsize = types[-1].dtype.itemsize if types else 4
-        return seconds + self.clock.operator(kind, flops, sum(sizes), itemsize, num_gradients)
+        seconds += self.clock.operator(kind, flops, sum(sizes), itemsize, num_gradients)
+        if option.grid:
+            x, w = (size for number, size in enumerate(sizes[:-1]) if number not in factors.addends)
+            seconds += self.clock.summa(option.grid.rows, option.grid.columns, x, w, sizes[-1], num_gradients, seconds)
+        return seconds
 
     def _link(self, value: Node, readers: list[tuple[Source, bool]]) -> None:
         source = self.sources[value]
         stored = value.meta.get("role") == "parameter"
         if stored or len(readers) > 1:
             sides = [reader.layouts for reader, _ in readers] + ([] if stored else [source.layouts])
-            layouts = self._memo(("hub", *sides), lambda: tuple(dict.fromkeys(itertools.chain(*sides))))
+            layouts = self.memo(("hub", *sides), lambda: tuple(dict.fromkeys(itertools.chain(*sides))))
             hub = self.hubs[value] = Source(self._variable(len(layouts)), layouts)
             self._add_edge(value, source, hub, any(flows for _, flows in readers), stored)
             source = hub
@@ -233,9 +263,9 @@ class Problem:
         self._add_time(variables, key, lambda: self.clock.changes(*key))
         axes = tuple(axis for axis, role in enumerate(self.request.roles) if role.storage == "computed")
         if value in self._pinned:
-            self.penalties.append(Table(variables, self._memo(("pin", key), lambda: self._moves(source, target, kind))))
+            self.penalties.append(Table(variables, self.memo(("pin", key), lambda: self._moves(source, target, kind))))
         elif value in self.analysis.weights and axes:
-            self.penalties.append(Table(variables, self._memo(("role", key), lambda: _regathers(source, target, axes))))
+            self.penalties.append(Table(variables, self.memo(("role", key), lambda: _regathers(source, target, axes))))
 
     def _moves(self, source: Source, target: Source, value: TensorType) -> np.ndarray:
         """A pinned weight is computed with as it is stored. A bias that is added once still counts as replicated."""
@@ -258,6 +288,12 @@ class Problem:
             return [row[distinct.index(end)] for row, end in zip(table, ends, strict=True)]
 
         self._add_time((source.variable,), (exit, source.layouts, kind), seconds)
+
+
+def _crosses(layout: Layout, axis: int) -> bool:
+    """Whether a grid's two axes, `axis` and the next, split different dimensions."""
+    rows, columns = layout[axis : axis + 2]
+    return not (isinstance(rows, Split) and isinstance(columns, Split) and rows.dim == columns.dim)
 
 
 def _regathers(source: Source, target: Source, axes: Sequence[int]) -> np.ndarray:

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+from autopar.cost.dry_run import Usage
 from autopar.errors import PlanError
 from autopar.layout import Layout
 from autopar.passes.eliminate import Table, minimize
@@ -12,22 +15,38 @@ from autopar.passes.options import Option
 from autopar.passes.problem import TICKS_PER_SECOND, Problem
 
 
+class Recomputed(NamedTuple):
+    """Operators that run again in the backward pass: a `whole` block, or its cheap ones."""
+
+    label: str
+    whole: bool
+    operators: frozenset[str]
+    others: frozenset[str]  # the rest of the block
+
+
 @dataclass(frozen=True)
 class Solution:
-    """Options and hubs are keyed by node name, and storage by parameter name."""
+    """Storage is keyed by parameter name, and all else by node name."""
 
     options: dict[str, Option]
     hubs: dict[str, Layout]
     storage: dict[str, Layout]
     seconds: float
+    recomputed: tuple[Recomputed, ...] = ()
+    regathered: frozenset[str] = frozenset()
+    tight: bool = False  # the memory limit has shaped it
+    usage: Usage | None = None
 
 
 def total(tables: Sequence[Table], values: Sequence[int]) -> float:
     return float(sum(costs[tuple(values[variable] for variable in variables)] for variables, costs in tables))
 
 
-def search(problem: Problem) -> Solution:
-    values = minimize(problem.sizes, problem.times + problem.penalties)
+def search(problem: Problem, more: Sequence[Table] = (), scale: float = 1) -> Solution:
+    """`more` holds further costs, which make a step up to `scale` times as dear."""
+    scaled = {id(costs): costs * math.ceil(scale) for _, costs in problem.penalties}
+    penalties = [Table(variables, scaled[id(costs)]) for variables, costs in problem.penalties]
+    values = minimize(problem.sizes, [*problem.times, *penalties, *more])
     if total(problem.penalties, values) == float("inf"):
         raise PlanError(_broken_pins(problem))
     return solution(problem, values)

@@ -58,10 +58,13 @@ def _table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) ->
 
 
 def _parameters(plan: Plan) -> Table:
+    again = set(plan.regathered)
+
     def facts(name: str) -> tuple[str, str, str]:
         shape, stored = plan.shapes[name], plan.stored[name]
         computed = plan.computed.get(name)
-        return " x ".join(map(str, shape)), _layout(stored), "unused" if computed is None else _layout(computed)
+        used = "unused" if computed is None else _layout(computed) + ", gathered again for backward" * (name in again)
+        return " x ".join(map(str, shape)), _layout(stored), used
 
     rows = [(name, *found) for name, found, _ in fold((name, facts(name)) for name in plan.stored)]
     return _table("Parameters", ["name", "shape", "stored", "computed with"], rows)
@@ -74,6 +77,11 @@ def _collectives(plan: Plan) -> Table:
         for name, (phase, kind, axes, sent), count in folded
     ]
     return _table("Collectives", ["for", "pass", "kind", "axis", "count", "bytes sent by each"], rows)
+
+
+def _recomputed(plan: Plan) -> Table:
+    rows = [(name, "all" if whole else "cheap operators", count) for name, whole, count in fold(plan.recomputed)]
+    return _table("Recomputed in backward", ["block", "what", "count"], rows)
 
 
 def _unsplit(plan: Plan) -> Table:
@@ -89,9 +97,10 @@ def render(plan: Plan) -> str:
     console.print(f"Plan for {plan.model} on a mesh of {mesh} ({plan.hardware.name}), strategy {plan.strategy!r}")
     console.print(
         f"Predicted per rank and step: {format_seconds(plan.step_seconds)}, {format_bytes(plan.wire_bytes)} sent, "
-        f"{format_bytes(plan.peak_bytes)} at the peak ({memory})"
+        f"{format_bytes(plan.peak_bytes)} of {format_bytes(plan.memory_limit)} at the peak"
     )
-    for table in (_parameters(plan), _collectives(plan), _unsplit(plan)):
+    console.print(f"At the peak: {memory}")
+    for table in (_parameters(plan), _collectives(plan), _recomputed(plan), _unsplit(plan)):
         if table.row_count:
             console.print()
             console.print(table)

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 def _product(text: str) -> Rule:
-    return Rule(text, kind="matmul", runs_empty=True)
+    return Rule(text, kind="matmul", runs_empty=True, summa=True)
 
 
 register(aten.mm.default)(_product("m k, k n -> m n"))
@@ -45,7 +45,7 @@ def baddbmm(bias: TensorType, a: TensorType, b: TensorType, **scales: Any) -> Ru
 def matmul(a: TensorType, b: TensorType) -> Rule:
     left, rows = ("... m k", " m") if a.ndim > 1 else ("k", "")
     right, columns = ("... k n", " n") if b.ndim > 1 else ("k", "")
-    return Rule(f"{left}, {right} -> ...{rows}{columns}", kind="matmul")
+    return Rule(f"{left}, {right} -> ...{rows}{columns}", kind="matmul", summa=True)
 
 
 @register(aten.convolution.default)

@@ -65,6 +65,8 @@ class Rule:
     flops: float | None = None
     # Whether the real operator, and not a stand-in, must run on empty operands, as it has an addend to apply.
     runs_empty: bool = False
+    # Whether the operator is nothing but a matrix product plus its addend, so that SUMMA may stand in for it.
+    summa: bool = False
 
     def __str__(self) -> str:
         return self.text

@@ -34,6 +34,19 @@ def attention(
     if causal:
         seen = min(first_query + query.shape[-2], key.shape[-2])
         key, value = key.narrow(-2, 0, seen), value.narrow(-2, 0, seen)
-        if first_query:
-            mask = torch.ones(query.shape[-2], seen, dtype=torch.bool, device=query.device).tril_(first_query)
-    return scaled_dot_product_attention(query, key, value, mask, dropout, causal and not first_query, **options)
+        if first_query and query.is_cuda and seen == first_query + query.shape[-2]:
+            from torch.nn.attention.bias import causal_lower_right  # slow to import
+
+            mask, causal = causal_lower_right(query.shape[-2], seen), False
+        elif first_query:
+            mask = _mask_for_reversed_queries(query, seen, first_query)
+            return scaled_dot_product_attention(query.flip(-2), key, value, mask, dropout, **options).flip(-2)
+    return scaled_dot_product_attention(query, key, value, mask, dropout, causal, **options)
+
+
+def _mask_for_reversed_queries(query: Tensor, num_keys: int, first_query: int) -> Tensor:
+    """With the queries in reverse, an entry depends only on the sum of its indices. So one vector holds them all."""
+    num_queries = query.shape[-2]
+    diagonals = query.new_zeros(num_queries + num_keys)
+    diagonals[first_query + num_queries :] = -torch.inf
+    return diagonals.as_strided((num_queries, num_keys), (1, 1))

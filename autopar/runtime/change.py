@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
-from autopar.layout import Layout, Shape, gradient_layout
+from autopar.layout import Layout, Shape, gradient_layout, to_placements
 from autopar.runtime.collectives import Network
 from autopar.runtime.ops import refuse_double_backward
+from autopar.runtime.parameters import is_held, layout_of, relocate, sum_held_gradients
 from autopar.runtime.step import Step
 from autopar.runtime.transfer import Flight, Transfer, fly, land
 
@@ -24,12 +25,23 @@ class Move:
 
     forward: Transfer
     backward: Transfer
+    arriving: Layout  # of the gradient
     fresh_gradient: bool = False
 
     @staticmethod
     def between(source: Layout, target: Layout, shape: Shape, mesh: Shape, fresh_gradient: bool = False) -> Move:
-        backward = Transfer.between(gradient_layout(target), gradient_layout(source), shape, mesh)
-        return Move(Transfer.between(source, target, shape, mesh), backward, fresh_gradient)
+        arriving = gradient_layout(target)
+        backward = Transfer.between(arriving, gradient_layout(source), shape, mesh)
+        return Move(Transfer.between(source, target, shape, mesh), backward, arriving, fresh_gradient)
+
+
+class Handling(NamedTuple):
+    """What a change does besides moving its tensors."""
+
+    of_parameters: bool = False
+    regathered: bool = False  # the results are dropped after use, and made again for backward
+    offloaded: bool = False  # the parameters and their gradients rest on the CPU
+    may_hold: bool = False  # inside `no_sync`, gradients stay as they arrive
 
 
 class Change:
@@ -39,15 +51,15 @@ class Change:
     autograd meets them in reverse, so does the backward one.
     """
 
-    def __init__(self, moves: Sequence[Move], label: str, of_parameters: bool = False) -> None:
-        self.moves, self.label, self.of_parameters = moves, label, of_parameters
+    def __init__(self, moves: Sequence[Move], label: str, handling: Handling = Handling()) -> None:  # noqa: B008
+        self.moves, self.label, self.handling = moves, label, handling
         forward, backward = ("_".join(kind for kind, _ in t.steps) for t in (moves[0].forward, moves[0].backward))
         self.__name__ = forward or (f"backward_{backward}" if backward else "local")
         self.__module__ = "autopar"
 
     def __call__(self, step: Step, *xs: Tensor) -> Any:
         results = _Whole.apply(Passage(self, step), *xs)
-        return results if self.of_parameters else results[0]
+        return results if self.handling.of_parameters else results[0]
 
     def begin(self, step: Step, *xs: Tensor) -> tuple[Passage, Tensor]:
         passage = Passage(self, step)
@@ -57,16 +69,24 @@ class Change:
     def end(begun: tuple[Passage, Tensor]) -> tuple[Tensor, ...]:
         return _End.apply(*begun)
 
+    def again(self, step: Step, xs: list[Tensor]) -> Generator[None, None, Sequence[Tensor]]:
+        """The forward change once more, outside autograd."""
+        passage = Passage(self, step)
+        passage.begin_forward([x.detach() for x in xs])
+        yield
+        return passage.end_forward()
+
 
 class Passage:
     """One call's trip through a change, there and back."""
 
     def __init__(self, change: Change, step: Step) -> None:
-        self.change, self.step = change, step
+        self.change, self.step, self.handling = change, step, change.handling
         self.network: Network = step.network
-        self._parameters: Sequence[Tensor] = ()
+        self._parameters: Sequence[Any] = ()
         self._flight: Flight | list[Tensor] = []
         self._used: list[int] = []
+        self._holds = False
 
     def _take_off(self, transfers: Sequence[Transfer], xs: list[Tensor], owned: bool) -> None:
         self._flight = xs
@@ -82,21 +102,40 @@ class Passage:
         flight, self._flight = self._flight, []
         return flight if isinstance(flight, list) else land(flight)
 
+    def _kept(self) -> dict[Any, list[Tensor]] | None:
+        return self.network.gathered if self.handling.of_parameters and not self.handling.regathered else None
+
     def begin_forward(self, xs: Sequence[Tensor]) -> None:
-        if self.change.of_parameters:
+        if self.handling.of_parameters:
             self._parameters = xs
-        self._take_off([move.forward for move in self.change.moves], [_torch.local_tensor(x) for x in xs], False)
+        if (kept := self._kept()) and self.change in kept:
+            self._flight = kept[self.change]
+            return
+        parts = [_torch.local_tensor(x) for x in xs]
+        if self.handling.offloaded:
+            parts = [part.to(self.network.device, non_blocking=True, copy=True) for part in parts]
+        self._take_off([move.forward for move in self.change.moves], parts, False)
 
     def end_forward(self) -> tuple[Tensor, ...]:
+        results = self._land()
+        if (kept := self._kept()) is not None:
+            kept[self.change] = results
         # Autograd forbids later writes to a view that a function returns.
-        return tuple(x.detach() for x in self._land())
+        return tuple(x.detach() for x in results)
 
     def begin_backward(self, grads: Sequence[Tensor | None]) -> None:
         refuse_double_backward()
         self._used = [number for number, grad in enumerate(grads) if grad is not None]
-        moves = [self.change.moves[number] for number in self._used]
-        owned = all(move.fresh_gradient for move in moves)
-        self._take_off([move.backward for move in moves], [grad for grad in grads if grad is not None], owned)
+        arrived = [grad for grad in grads if grad is not None]
+        # The first pass after `no_sync` adds to what is held, and sums the total at its end.
+        self._holds = self.handling.may_hold and (self.step.accumulates or any(map(is_held, self._parameters)))
+        if self._holds:
+            self._flight = arrived
+            if not self.step.accumulates:
+                _torch.after_backward(lambda: sum_held_gradients(self.network, self._parameters, self.change.label))
+        else:
+            moves = [self.change.moves[number] for number in self._used]
+            self._take_off([move.backward for move in moves], arrived, all(move.fresh_gradient for move in moves))
 
     def end_backward(self) -> list[Tensor | None]:
         grads: list[Tensor | None] = [None] * len(self.change.moves)
@@ -107,11 +146,19 @@ class Passage:
     def _for_parameter(self, number: int, grad: Tensor) -> Tensor:
         """Autograd keeps a new DTensor as `.grad` without looking inside, so its data must be shared with nothing."""
         move, parameter = self.change.moves[number], self._parameters[number]
-        if move.fresh_gradient or move.backward.communicates:
+        if self.handling.offloaded:
+            grad = grad.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        elif move.fresh_gradient or (move.backward.communicates and not self._holds):
             grad = grad.contiguous()
         else:
             grad = grad.clone(memory_format=torch.contiguous_format)
-        return _torch.dtensor_like(parameter, grad) if isinstance(parameter, DTensor) else grad
+        if not isinstance(parameter, DTensor):
+            return grad
+        if parameter.grad is not None:
+            relocate(self.network, parameter.grad, move.arriving if self._holds else layout_of(parameter))
+        if self._holds:
+            return _torch.make_dtensor(grad, parameter.device_mesh, to_placements(move.arriving), parameter.shape)
+        return _torch.dtensor_like(parameter, grad)
 
 
 class _Whole(torch.autograd.Function):

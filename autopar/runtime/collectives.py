@@ -15,6 +15,7 @@ from autopar import _torch
 from autopar.layout import Shape
 
 _TAG = 0xA170  # keeps our sends apart from the user's
+_SUM_TAG = _TAG + 1  # for receives that are posted late, and so out of order with the others
 
 
 class Pending:
@@ -33,9 +34,11 @@ class Pending:
 class Network:
     """One rank's place in a mesh. This base class has no peers behind it, and serves for dry runs."""
 
-    def __init__(self, mesh: Shape, coordinate: Shape, direct: bool) -> None:
+    def __init__(self, mesh: Shape, coordinate: Shape, device: torch.device, direct: bool) -> None:
         """With `direct`, collectives are made of sends and receives, which is faster on gloo than its own."""
-        self.mesh, self.coordinate, self.direct = mesh, coordinate, direct
+        self.mesh, self.coordinate, self.device, self.direct = mesh, coordinate, device, direct
+        # Gathered parameters, by their Change, while they may outlive a call.
+        self.gathered: dict[Any, list[Tensor]] | None = None
         self._groups: dict[tuple[tuple[int, ...], str], Group] = {}
 
     def group(self, axes: tuple[int, ...], label: str = "") -> Group:
@@ -45,7 +48,10 @@ class Network:
         return self._groups[axes, label]
 
     def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
-        """Start a collective in which this rank sends `num_bytes`. `launch` takes the process group."""
+        """Start a collective in which this rank sends `num_bytes`. `launch` takes the process group.
+
+        An empty `kind` goes on with an earlier collective.
+        """
         return []
 
 
@@ -94,18 +100,27 @@ class Group:
         sent = len(x) * (self.size - 1) * (self.index == root)
         return self._native("broadcast", sent, x, dist.broadcast, x, group_src=root)
 
+    def reduce(self, x: Tensor, root: int) -> Pending:
+        """The sum over ranks, which only the root gets. `x` may be overwritten."""
+        return self._native("reduce", len(x) * (self.index != root), x, dist.reduce, x, group_dst=root)
+
 
 class DirectGroup(Group):
     """Each rank sends each peer just the bytes that it needs."""
 
     def _exchange(
-        self, kind: str, sends: dict[int, Tensor], receives: dict[int, Tensor], result: Callable[[], Tensor]
+        self,
+        kind: str,
+        sends: dict[int, Tensor],
+        receives: dict[int, Tensor],
+        result: Callable[[], Tensor],
+        tag: int = _TAG,
     ) -> Pending:
         sends, receives = ({p: x for p, x in side.items() if p != self.index and len(x)} for side in (sends, receives))
 
         def launch(pg: Any) -> list[Any]:
-            works = [dist.irecv(x, group=pg, group_src=peer, tag=_TAG) for peer, x in receives.items()]
-            return works + [dist.isend(x, group=pg, group_dst=peer, tag=_TAG) for peer, x in sends.items()]
+            works = [dist.irecv(x, group=pg, group_src=peer, tag=tag) for peer, x in receives.items()]
+            return works + [dist.isend(x, group=pg, group_dst=peer, tag=tag) for peer, x in sends.items()]
 
         works = self.network.issue(self, kind, sum(x.nbytes for x in sends.values()), launch)
         return Pending(self, works, result, sends, receives)
@@ -144,3 +159,18 @@ class DirectGroup(Group):
         if self.index == root:
             return self._exchange("broadcast", dict.fromkeys(range(self.size), x), {}, lambda: x)
         return self._exchange("broadcast", {}, {root: x}, lambda: x)
+
+    def reduce(self, x: Tensor, root: int) -> Pending:
+        if self.index != root:
+            return self._exchange("reduce", {root: x}, {}, lambda: x, _SUM_TAG)
+        # The peers' parts arrive one after another in one buffer.
+        first, *others = (peer for peer in range(self.size) if peer != root)
+        part = torch.empty_like(x)
+
+        def add_up() -> Tensor:
+            for peer in others:
+                x.add_(part)
+                self._exchange("", {}, {peer: part}, lambda: part, _SUM_TAG).wait()
+            return x.add_(part)
+
+        return self._exchange("reduce", {}, {first: part}, add_up, _SUM_TAG)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
 import gc
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,7 +17,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import _torch
 from autopar.layout import Layout, from_placements, replicated, to_placements
-from autopar.runtime.transfer import Transfer
+from autopar.runtime.collectives import Network
+from autopar.runtime.transfer import Transfer, fly, land
 from autopar.runtime.world import World
 
 _WORLDS = WeakIdKeyDictionary()  # a parameter of ours -> its World
@@ -36,14 +39,19 @@ def from_first_rank(world: World, tensor: Tensor) -> Tensor:
     return data
 
 
-def distribute(world: World, parameter: nn.Parameter, layout: Layout) -> nn.Parameter:
+def _resting(part: Tensor, offload: bool) -> Tensor:
+    if not offload or not part.is_cuda:
+        return part
+    return torch.empty_like(part, device="cpu", pin_memory=True).copy_(part)
+
+
+def distribute(world: World, parameter: nn.Parameter, layout: Layout, offload: bool) -> nn.Parameter:
     """The DTensor parameter that takes the place of `parameter`."""
 
     def spread(tensor: Tensor) -> DTensor:
         shape = tuple(tensor.shape)
-        part = Transfer.between(replicated(world.mesh), layout, shape, world.mesh)(
-            world, from_first_rank(world, tensor)
-        )
+        transfer = Transfer.between(replicated(world.mesh), layout, shape, world.mesh)
+        part = _resting(transfer(world, from_first_rank(world, tensor)), offload)
         return _torch.make_dtensor(part, world.device_mesh, to_placements(layout), shape)
 
     new = nn.Parameter(spread(parameter), parameter.requires_grad)
@@ -57,18 +65,52 @@ def distribute(world: World, parameter: nn.Parameter, layout: Layout) -> nn.Para
 
 
 @torch.no_grad()
-def move(world: World, tensor: DTensor, layout: Layout) -> None:
+def relocate(network: Network, tensor: Any, layout: Layout) -> None:
     """Change a DTensor's layout in place."""
     if layout != layout_of(tensor):
-        transfer = Transfer.between(layout_of(tensor), layout, tuple(tensor.shape), world.mesh)
-        _torch.replace_local(tensor, transfer(world, _torch.local_tensor(tensor)).detach(), to_placements(layout))
+        transfer = Transfer.between(layout_of(tensor), layout, tuple(tensor.shape), network.mesh)
+        old = _torch.local_tensor(tensor)
+        new = _resting(transfer(network, old.to(network.device)), offload=old.is_cpu)
+        _torch.replace_local(tensor, new.detach(), to_placements(layout))
 
 
 def settle(world: World, parameters: Iterable[tuple[str, Any]], layouts: Mapping[str, Layout]) -> None:
     for name, parameter in parameters:
-        move(world, parameter, layouts[name])
-        if parameter.grad is not None:
-            move(world, parameter.grad, layouts[name])
+        for tensor in (parameter, parameter.grad):
+            if isinstance(tensor, DTensor):
+                relocate(world, tensor, layouts[name])
+
+
+def is_held(parameter: Any) -> bool:
+    """Whether `no_sync` has left the gradient as a pending sum."""
+    return isinstance(grad := parameter.grad, DTensor) and grad.placements != parameter.placements
+
+
+@torch.no_grad()
+def sum_held_gradients(network: Network, parameters: Iterable[Any], label: str) -> None:
+    """Gradients that take the same steps share their collectives."""
+    alike = collections.defaultdict(list)
+    for parameter in filter(is_held, parameters):
+        transfer = Transfer.between(
+            layout_of(parameter.grad), layout_of(parameter), tuple(parameter.shape), network.mesh
+        )
+        alike[transfer.steps, parameter.dtype].append((parameter, transfer))
+    for members in alike.values():
+        parts = [_torch.local_tensor(parameter.grad) for parameter, _ in members]
+        sums = land(fly(network, [transfer for _, transfer in members], parts, label, owned=True))
+        for (parameter, _), total in zip(members, sums, strict=True):
+            _torch.replace_local(parameter.grad, total.detach(), parameter.placements)
+
+
+@contextlib.contextmanager
+def keeping_gathered(world: World) -> Iterator[None]:
+    """Parameters are gathered once, and not in every call, until the block ends or an optimizer steps."""
+    outermost = world.gathered is None
+    world.gathered = {} if outermost else world.gathered
+    try:
+        yield
+    finally:
+        world.gathered = None if outermost else world.gathered
 
 
 @functools.cache
@@ -94,22 +136,30 @@ def _adopt_successors(optimizer: torch.optim.Optimizer) -> None:
 
 
 def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    """Point an optimizer that predates wrapping at the new parameters, and lay its state out as they are.
+    """Point an optimizer that predates wrapping at the new parameters, and lay state and gradients out as they are.
 
     A fused optimizer does not notice state in another layout, and would update the wrong elements.
     """
     _adopt_successors(optimizer)
     for group in optimizer.param_groups:
-        for parameter in filter(lambda p: isinstance(p, DTensor), group["params"]):
-            state = optimizer.state.get(parameter, {})
-            for name, value in state.items():
-                if isinstance(value, DTensor):
-                    aligned = value.placements == parameter.placements
-                else:
-                    aligned = not isinstance(value, Tensor) or name == "step"
-                if not aligned and value.shape == parameter.shape and (world := _WORLDS.get(parameter)):
-                    if not isinstance(value, DTensor):
-                        whole = to_placements(replicated(world.mesh))
-                        value = _torch.make_dtensor(value.to(world.device), world.device_mesh, whole, value.shape)
-                    move(world, value, layout_of(parameter))
-                    state[name] = value
+        for parameter in group["params"]:
+            if isinstance(parameter, DTensor) and (world := _WORLDS.get(parameter)):
+                if world.gathered:
+                    world.gathered.clear()
+                if is_held(parameter):
+                    sum_held_gradients(world, [parameter], "the optimizer")
+                _align_state(world, parameter, optimizer.state.get(parameter, {}))
+
+
+def _align_state(world: World, parameter: DTensor, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        if isinstance(value, DTensor):
+            aligned = value.placements == parameter.placements
+        else:
+            aligned = not isinstance(value, Tensor) or name == "step"
+        if not aligned and value.shape == parameter.shape:
+            if not isinstance(value, DTensor):
+                whole = to_placements(replicated(world.mesh))
+                value = _torch.make_dtensor(value.to(parameter.device), world.device_mesh, whole, value.shape)
+            relocate(world, value, layout_of(parameter))
+            state[name] = value

@@ -14,6 +14,7 @@ from autopar.runtime.rng import seeded
 class Step:
     network: Network
     seed: int = 0
+    accumulates: bool = False  # inside `no_sync`
 
     def group(self, axes: tuple[int, ...], label: str) -> Group:
         return self.network.group(axes, label)

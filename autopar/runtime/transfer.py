@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,7 @@ from autopar.layout import Cuts, Indices, Layout, Shape, as_array, cuts, held, i
 from autopar.route import LOCAL_KINDS, Hop, route
 from autopar.runtime.collectives import Group, Network
 
+T = TypeVar("T")
 # Yields once a collective is on its way, and returns the moved tensors.
 Flight = Generator[None, None, list[Tensor]]
 
@@ -210,7 +211,7 @@ def fly(network: Network, transfers: Sequence[Transfer], xs: list[Tensor], label
     return xs
 
 
-def land(flight: Flight) -> list[Tensor]:
+def land(flight: Generator[None, None, T]) -> T:
     """Run a flight to its end."""
     while True:
         try:

@@ -43,10 +43,10 @@ def label_weights(target: Tensor, weight: Tensor | None, ignore_index: int, dtyp
     return counted.to(dtype) if weight is None else weight.to(dtype)[target.long() * counted] * counted
 
 
-def _rows_per_block(x: Tensor) -> int:
-    if type(x) is not Tensor:  # a dry run need not walk the blocks
-        return max(1, len(x))
-    return max(1, _BLOCK_ELEMENTS.get(x.device.type, 1 << 26) // max(1, x.shape[1]))
+def _blocks(x: Tensor) -> list[slice]:
+    size = max(1, _BLOCK_ELEMENTS.get(x.device.type, 1 << 26) // max(1, x.shape[1]))
+    blocks = [slice(start, start + size) for start in range(0, len(x) if x.shape[1] else 0, size)]
+    return blocks if type(x) is Tensor else blocks[:2]  # a dry run need not walk them all
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -77,8 +77,7 @@ class _CrossEntropy(torch.autograd.Function):
 
         peak = x.new_full((len(x),), -torch.inf, dtype=dtype)
         mass, linear = torch.zeros_like(peak), label_weight * pick(x, target, ignore_index, offset).to(dtype)
-        for start in range(0, len(x) if width else 0, size := _rows_per_block(x)):
-            rows = slice(start, start + size)
+        for rows in _blocks(x):
             block = x[rows].to(dtype)
             top = block.amax(1, keepdim=True).clamp_(min=torch.finfo(dtype).min)
             peak[rows] = top.squeeze(1)
@@ -105,8 +104,7 @@ class _CrossEntropy(torch.autograd.Function):
         result = torch.empty_like(x, memory_format=torch.contiguous_format)
         in_place = x.dtype == peak.dtype
         columns = [column.unsqueeze(1) for column in (peak, grad * total / mass, grad, local, at_label)]
-        for start in range(0, len(x) if x.shape[1] else 0, size := _rows_per_block(x)):
-            rows = slice(start, start + size)
+        for rows in _blocks(x):
             top, scale, upstream, label, label_grad = (column[rows] for column in columns)
             block = torch.sub(x[rows], top, out=result[rows] if in_place else None).exp_().mul_(scale)
             if spread is not None:

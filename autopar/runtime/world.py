@@ -63,9 +63,9 @@ class World(Network):
         if coordinate is None or not bool((ranks.flatten().diff() > 0).all()):
             raise OptionError(f"A mesh must hold this rank, and list its ranks in rising order. Got {ranks.tolist()}.")
         cpu = device_mesh.device_type == "cpu"
-        super().__init__(tuple(ranks.shape), tuple(coordinate), direct=cpu)
+        device = torch.device("cpu") if cpu else torch.device("cuda", torch.cuda.current_device())
+        super().__init__(tuple(ranks.shape), tuple(coordinate), device, direct=cpu)
         self.device_mesh = device_mesh
-        self.device = torch.device("cpu") if cpu else torch.device("cuda", torch.cuda.current_device())
         self.ranks: list[int] = ranks.flatten().tolist()
         self._process_groups: dict[tuple[int, ...], Any] = {}
         self.everyone = self.group(tuple(range(ranks.ndim)), "the check of the inputs")

@@ -1,0 +1,55 @@
+"""What autograd keeps of an operator for the backward pass, found by running it once on fake tensors."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch.autograd.graph import saved_tensors_hooks
+from torch.fx import Node, map_arg
+
+from autopar import _torch
+from autopar.graph import is_opaque, operands, result_types, type_of, with_operands
+
+
+class Saved(NamedTuple):
+    operands: frozenset[int] = frozenset()
+    results: frozenset[int] = frozenset()
+    other_bytes: int = 0  # such as a dropout mask, for the whole operator
+
+
+class Savings:
+    """Maps an operator to what it saves. Equal calls are run once."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self._by_node: dict[Node, Saved] = {}
+        self._by_call: dict[Any, Saved] = {}
+
+    def __getitem__(self, node: Node) -> Saved:
+        if node not in self._by_node:
+            key = node.target, repr(map_arg((node.args, node.kwargs), type_of))
+            if key not in self._by_call:
+                self._by_call[key] = self._run(node)
+            self._by_node[node] = self._by_call[key]
+        return self._by_node[node]
+
+    def _run(self, node: Node) -> Saved:
+        if not any(result.requires_grad for result in result_types(node)):
+            return Saved()
+        if is_opaque(node):
+            return Saved(frozenset(range(len(operands(node)))))
+        saved: list[torch.Tensor] = []
+        with _torch.fake_step(self._device), saved_tensors_hooks(saved.append, lambda x: x):
+            inputs = [
+                torch.empty(kind.shape, dtype=kind.dtype, device=self._device, requires_grad=kind.requires_grad)
+                for kind in map(type_of, operands(node))
+            ]
+            args, kwargs = with_operands(node, inputs)
+            outputs = _torch.tree_leaves(node.target(*args, **kwargs))  # type: ignore[operator]
+        sizes = {_torch.storage_id(x): x.untyped_storage().nbytes() for x in saved}
+        found = [
+            frozenset(i for i, x in enumerate(side) if sizes.pop(_torch.storage_id(x), 0)) for side in (inputs, outputs)
+        ]
+        saved.clear()  # the operator's graph refers back to this list
+        return Saved(found[0], found[1], sum(sizes.values()))
