@@ -4,5 +4,21 @@ from autopar.api import autoparallelize, get_plan, make_plan, no_sync
 from autopar.errors import AutoparError
 from autopar.launch import launch
 from autopar.plan import Plan
+from autopar.state.checkpoints import load, save
+from autopar.state.export import export, full_state_dict
+from autopar.state.lazy import lazy_init
 
-__all__ = ["AutoparError", "Plan", "autoparallelize", "get_plan", "launch", "make_plan", "no_sync"]
+__all__ = [
+    "AutoparError",
+    "Plan",
+    "autoparallelize",
+    "export",
+    "full_state_dict",
+    "get_plan",
+    "launch",
+    "lazy_init",
+    "load",
+    "make_plan",
+    "no_sync",
+    "save",
+]

@@ -40,6 +40,8 @@ _Key = torch._C.DispatchKey
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
+# The function behind `set_state_dict(broadcast_from_rank0=True)`, which ignores strided placements.
+COPIES_ONE_BOX = "_distribute_tensors"
 assert_async = torch._assert_async
 
 
@@ -166,6 +168,24 @@ def wrapper_tensor(cls: Any, shape: Sequence[int], like: torch.Tensor) -> Any:
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
 
 
+def wrapper_like(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
+    """As `wrapper_tensor`, with the shape and strides of `like`."""
+    return torch.Tensor._make_wrapper_subclass(
+        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
+    )
+
+
+@contextlib.contextmanager
+def intercept_truncated_normal(wrap: Callable[[Any], Any]) -> Iterator[None]:
+    """Replace the function behind `nn.init.trunc_normal_` and all its aliases with `wrap(function)`."""
+    original = torch.nn.init._no_grad_trunc_normal_
+    torch.nn.init._no_grad_trunc_normal_ = wrap(original)
+    try:
+        yield
+    finally:
+        torch.nn.init._no_grad_trunc_normal_ = original
+
+
 def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
 
@@ -182,8 +202,8 @@ def make_dtensor(
     return DTensor(local, _spec(mesh, placements, shape, local.dtype), requires_grad=False)
 
 
-def dtensor_like(model: DTensor, local: torch.Tensor) -> DTensor:
-    return DTensor(local, model._spec, requires_grad=False)
+def dtensor_like(model: DTensor, local: torch.Tensor, cls: type[DTensor] = DTensor) -> DTensor:
+    return cls(local, model._spec, requires_grad=False)
 
 
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:

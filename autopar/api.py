@@ -22,6 +22,8 @@ from autopar.plan import Plan
 from autopar.planner import Planner
 from autopar.runtime import parameters
 from autopar.runtime.world import World, make_mesh, start_process_group
+from autopar.state.hooks import install_state_hooks
+from autopar.state.sharding import shard_parameters, share_buffers
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -47,25 +49,19 @@ def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: Any = None,
     planner = world.together(check)
     _require_same_setup(world, model, settings)
     engine = Engine(model, model.forward, world, planner)
-    state, plain = ModelState(model), list(model.parameters())
-    undo = state.checkpoint()
-    buffers = {id(buffer): parameters.from_first_rank(world, buffer) for buffer in model.buffers()}
-    state.replace(lambda tensor: buffers.get(id(tensor), tensor))
+    undo = ModelState(model).checkpoint()
     try:
+        share_buffers(world, model)
         # Planning comes first, so that a model that cannot fit is refused before it reaches a device.
-        layouts = {} if example_inputs is None else engine.prepare(*_arguments(example_inputs))
+        layouts = {name: planner.first_layout(name, p.shape) for name, p in model.named_parameters()}
+        if example_inputs is not None:
+            layouts = engine.prepare(*_arguments(example_inputs))
+        engine.unset = shard_parameters(world, model, layouts, settings.offload)
     except Exception:
         undo()
         raise
-    new = {
-        id(p): parameters.distribute(
-            world, p, layouts.get(name) or planner.first_layout(name, p.shape), settings.offload
-        )
-        for name, p in model.named_parameters()
-    }
-    state.replace(lambda tensor: new.get(id(tensor), tensor))
+    install_state_hooks(model)
     _install(model, engine)
-    parameters.hand_over(plain, model.parameters())
     return model
 
 
@@ -135,8 +131,6 @@ def _require_plain(model: nn.Module) -> None:
             raise OptionError(f"{name} is a DTensor already, as after fully_shard. Pass the plain model instead.")
         if nn.parameter.is_lazy(parameter):
             raise OptionError(f"{name} has no shape yet. Call the lazy module once before autoparallelize.")
-        if parameter.is_meta:
-            raise OptionError(f"{name} is on the meta device, so it has no values to train.")
 
 
 def _require_same_setup(world: World, model: nn.Module, settings: Options) -> None:

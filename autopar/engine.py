@@ -15,7 +15,7 @@ import torch
 
 from autopar.capture.model_state import ModelState
 from autopar.capture.program import Call, Program
-from autopar.errors import RankError
+from autopar.errors import OptionError, RankError
 from autopar.graph import fingerprint, type_of
 from autopar.layout import Layout
 from autopar.passes.search import Solution
@@ -27,7 +27,8 @@ from autopar.runtime.inputs import accept, checksum
 from autopar.runtime.outputs import Reader
 from autopar.runtime.rows import Rows
 from autopar.runtime.step import Step
-from autopar.runtime.world import World
+from autopar.runtime.world import Peers, World
+from autopar.state.sharding import require_values
 
 MAX_GRAPHS = 32
 _RESTLESS_CALLS = 8
@@ -51,6 +52,7 @@ class Engine:
         self.plan: Plan | None = None
         self.num_captures = 0
         self.accumulates = False
+        self.unset: list[str] | None = []  # parameters that came without values, until a call has checked them
         self._stored: dict[str, Layout] = {}
         self._variants: collections.OrderedDict[Variant, Any] = collections.OrderedDict()
         self._by_key: dict[Any, list[Variant]] = {}
@@ -60,6 +62,9 @@ class Engine:
         self._reader = Reader(world, world.on_first(lambda: uuid.uuid4().hex))
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if self.unset is not None:
+            require_values(self.world, self.model, self.unset)
+            self.unset = None
         call, state = self._call(args, kwargs), ModelState(self.model)
         variant, seed = self._variant(call, state)
         if variant.trains or self.plan is None:
@@ -78,7 +83,7 @@ class Engine:
     def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         call = Call(args, kwargs)
         call.tensors = [accept(self.world, x, name) for x, name in zip(call.tensors, call.names, strict=True)]
-        if self.planner.options.batch == "per_rank" and self.world.everyone.size > 1:
+        if self.planner.options.batch == "per_rank" and self.world.size > 1:
             call.rows = Rows(self.world, call.tensors, call.names)
             call.tensors = call.rows.join(call.tensors)
         return call
@@ -88,7 +93,7 @@ class Engine:
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         key = call.key, modes, state.key
         known = self._by_key.get(key, [])
-        sums = [checksum(x) for x in call.tensors] if compare and self.world.everyone.size > 1 else []
+        sums = [checksum(x) for x in call.tensors] if compare and self.world.size > 1 else []
         mine = [zlib.crc32(repr(sums).encode()), sum(variant.serial for variant in known), rng.peek_seed()]
         everyone = self.world.gather_numbers(mine)
         seed = everyone[0][2]
@@ -206,3 +211,10 @@ class Engine:
 
 def engine_of(model: Any) -> Engine | None:
     return vars(model).get("_autopar") if isinstance(model, torch.nn.Module) else None
+
+
+def peers_of(model: torch.nn.Module) -> Peers:
+    """The ranks that hold `model`, or a wrapped part of it."""
+    if not isinstance(model, torch.nn.Module):
+        raise OptionError(f"Expected a torch.nn.Module, not a {type(model).__name__}. The path comes first.")
+    return next((engine.world for module in model.modules() if (engine := engine_of(module))), Peers())

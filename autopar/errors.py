@@ -1,5 +1,7 @@
 """The errors that autopar raises for users."""
 
+from collections.abc import Sequence
+
 
 class AutoparError(RuntimeError):
     """Base of every error that autopar raises for a user."""
@@ -19,3 +21,11 @@ class PlanError(AutoparError):
 
 class RankError(AutoparError):
     """The ranks disagree, or another rank failed."""
+
+
+class CheckpointError(AutoparError):
+    """A file cannot be read or written, or does not fit the model."""
+
+
+def listed(names: Sequence[str], limit: int = 20) -> str:
+    return ", ".join(names[:limit]) + (f" and {len(names) - limit} more" if len(names) > limit else "")

@@ -30,6 +30,9 @@ def assert_close(actual, expected, name="", floor=0.0, tolerance=TOLERANCE):
     """The largest error, relative to the tensor's largest entry or to `floor`."""
     actual, expected = whole(actual).detach(), expected.detach()
     assert actual.shape == expected.shape and actual.dtype == expected.dtype, name
+    infinite = expected.isinf()
+    assert torch.equal(actual[infinite], expected[infinite]), name
+    actual, expected = actual[~infinite], expected[~infinite]
     if expected.numel():
         error, scale = (actual.double() - expected.double()).abs().max(), max(expected.double().abs().max(), floor)
         assert error <= tolerance * scale, f"{name}: off by {error:.3g} at a scale of {scale:.3g}"
@@ -98,8 +101,12 @@ class Memory(TorchDispatchMode):
             return NotImplemented
         result = op(*args, **(kwargs or {}))
         given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if type(x) is torch.Tensor}
-        for storage, x in [(x.untyped_storage(), x) for x in tree_leaves(result) if type(x) is torch.Tensor]:
-            if id(storage) not in self.live | given:
+        for x in tree_leaves(result):
+            if (
+                type(x) is torch.Tensor
+                and not x.is_meta
+                and id(storage := x.untyped_storage()) not in self.live | given
+            ):
                 self.live.add(id(storage))
                 self.shapes.add(tuple(x.shape))
                 self.now += storage.nbytes()

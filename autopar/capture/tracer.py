@@ -25,6 +25,7 @@ from autopar.capture.guards import Guard, Values
 from autopar.capture.rewrites import REWRITES, WRITTEN_VALUES
 from autopar.errors import CaptureError
 from autopar.graph import TensorType, emit, emit_result, named, type_of
+from autopar.state.lazy import value_of
 
 aten = torch.ops.aten
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -77,7 +78,7 @@ class Tracer(TorchDispatchMode):
         node.meta = {"type": kind, "role": role, "name": name, "module": name.rpartition(".")[0], "source": ""}
         setattr(fake, _SLOT, Slot(node))
         self.sources[node] = fake
-        self.values.known[node] = real
+        self.values.known[node] = real if role == "parameter" else value_of(real)
         self._fakes.setdefault(id(real), fake)
         return fake
 

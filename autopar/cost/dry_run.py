@@ -36,6 +36,7 @@ class Collective:
 class Usage:
     collectives: tuple[Collective, ...]
     memory: dict[str, int]  # what is alive at the peak
+    with_outputs: int  # the peak for a caller who holds on to every output, and not just the loss
 
     @property
     def peak_bytes(self) -> int:
@@ -65,6 +66,8 @@ class _Ledger(_torch.TorchDispatchMode):
         self.live: dict[int, tuple[str, int]] = {}
         self.totals: dict[str, int] = {}
         self.peak: dict[str, int] = {}
+        self.outputs: set[int] = set()
+        self.with_outputs = self._freed_outputs = 0
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
@@ -79,12 +82,16 @@ class _Ledger(_torch.TorchDispatchMode):
         if purpose in self._elsewhere:
             return
         self.totals[purpose] = self.totals.get(purpose, 0) + num_bytes
+        self.with_outputs = max(self.with_outputs, sum(self.totals.values()) + self._freed_outputs)
         if sum(self.totals.values()) > sum(self.peak.values()):
             self.peak = dict(self.totals)
 
     def _free(self, key: int) -> None:
         purpose, num_bytes = self.live.pop(key)
         self.add(purpose, -num_bytes)
+        if key in self.outputs:
+            self.outputs.remove(key)
+            self._freed_outputs += num_bytes
 
     def relabel(self, tensor: torch.Tensor, purpose: str) -> None:
         key = _torch.storage_id(tensor)
@@ -127,13 +134,17 @@ def dry_run(
                 sources[-1].register_post_accumulate_grad_hook(lambda p: ledger.relabel(p.grad, "gradients"))
         sizes = [parameter.nbytes for parameter in trained]
         ledger.add("optimizer state", 2 * sum(sizes))
-        outputs = _Runner(module, ledger).run(Step(network), *sources)[:num_results]
+        outputs = (runner := _Runner(module, ledger)).run(Step(network), *sources)[:num_results]
+        runner.env.clear()
         roots = [x for x in (outputs if loss is None else [outputs[loss]]) if x.requires_grad]
+        ledger.outputs = set(map(_torch.storage_id, outputs))
+        del outputs
         network.phase, ledger.purpose = "backward", "backward buffers"
         if roots:
             torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])
             ledger.add("optimizer scratch", optimizer_scratch(sizes, cpu))
-        return Usage(tuple(network.collectives), {purpose: size for purpose, size in ledger.peak.items() if size})
+        memory = {purpose: size for purpose, size in ledger.peak.items() if size}
+        return Usage(tuple(network.collectives), memory, ledger.with_outputs)
 
 
 def optimizer_scratch(sizes: Sequence[int], cpu: bool) -> int:

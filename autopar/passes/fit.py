@@ -83,7 +83,7 @@ class _Fitter:
     def needs(self, solution: Solution) -> int:
         if (key := _key(solution)) not in self._usages:
             self._usages[key] = self._measure(solution)
-        return math.ceil(self._usages[key].peak_bytes * HEADROOM)
+        return max(math.ceil(self._usages[key].peak_bytes * HEADROOM), self._usages[key].with_outputs)
 
     def within(self, footprints: list[Footprint], limit: int) -> Iterator[Solution]:
         """Each dry run corrects the estimates of its own footprint, and of those that have had none yet."""

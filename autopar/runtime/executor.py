@@ -80,7 +80,7 @@ class Executor:
         shape, talks = result.shape, gather.moves[0].forward.communicates
         if rows and result.form == "rows":
             shape, talks = (
-                (rows.counts[self._world.everyone.index] * result.per_row, *shape[1:]),
+                (rows.counts[self._world.index] * result.per_row, *shape[1:]),
                 talks or not rows.is_even,
             )
         return reader.defer(value, finish, shape, result.name) if result.lazy and talks else finish(value)

@@ -32,7 +32,7 @@ class Reader:
         self.serials = itertools.count()
 
     def meet(self, serial: int, attempt: int, what: str) -> None:
-        store, size = _torch.default_store(), self._world.everyone.size
+        store, size = _torch.default_store(), self._world.size
         key = f"autopar/read/{self._name}/{serial}/{attempt}"
         if store.add(key, 1) == size:
             store.compare_set(f"{key}/verdict", "", "all")

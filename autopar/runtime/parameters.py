@@ -1,4 +1,4 @@
-"""Parameters as DTensors: making them, moving them between layouts, and keeping optimizers in step."""
+"""Parameters as DTensors: moving them between layouts, and keeping optimizers in step."""
 
 from __future__ import annotations
 
@@ -6,11 +6,11 @@ import collections
 import contextlib
 import functools
 import gc
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
@@ -31,37 +31,10 @@ def layout_of(tensor: DTensor) -> Layout:
     return layout
 
 
-def from_first_rank(world: World, tensor: Tensor) -> Tensor:
-    """Rank 0's value of `tensor`, on this rank's device."""
-    data = tensor.detach().to(world.device).contiguous()
-    if world.everyone.size > 1 and data.numel():
-        world.everyone.broadcast(data.view(-1).view(torch.uint8), 0).wait()
-    return data
-
-
-def _resting(part: Tensor, offload: bool) -> Tensor:
+def resting(part: Tensor, offload: bool) -> Tensor:
     if not offload or not part.is_cuda:
         return part
     return torch.empty_like(part, device="cpu", pin_memory=True).copy_(part)
-
-
-def distribute(world: World, parameter: nn.Parameter, layout: Layout, offload: bool) -> nn.Parameter:
-    """The DTensor parameter that takes the place of `parameter`."""
-
-    def spread(tensor: Tensor) -> DTensor:
-        shape = tuple(tensor.shape)
-        transfer = Transfer.between(replicated(world.mesh), layout, shape, world.mesh)
-        part = _resting(transfer(world, from_first_rank(world, tensor)), offload)
-        return _torch.make_dtensor(part, world.device_mesh, to_placements(layout), shape)
-
-    new = nn.Parameter(spread(parameter), parameter.requires_grad)
-    vars(new).update(vars(parameter))
-    if parameter.grad is not None:
-        new.grad = spread(parameter.grad)
-    _torch.copy_hooks(parameter, new)
-    _WORLDS[new] = world
-    _watch_optimizers()
-    return new
 
 
 @torch.no_grad()
@@ -70,7 +43,7 @@ def relocate(network: Network, tensor: Any, layout: Layout) -> None:
     if layout != layout_of(tensor):
         transfer = Transfer.between(layout_of(tensor), layout, tuple(tensor.shape), network.mesh)
         old = _torch.local_tensor(tensor)
-        new = _resting(transfer(network, old.to(network.device)), offload=old.is_cpu)
+        new = resting(transfer(network, old.to(network.device)), offload=old.is_cpu)
         _torch.replace_local(tensor, new.detach(), to_placements(layout))
 
 
@@ -118,12 +91,20 @@ def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: align_optimizer(optimizer))
 
 
-def hand_over(old: Iterable[Tensor], new: Iterable[Tensor]) -> None:
-    """An optimizer that predates wrapping must hold the new parameters before its next `zero_grad`."""
-    _SUCCESSORS.update(zip(old, new, strict=True))
+def hand_over(world: World, pairs: Sequence[tuple[Tensor, Tensor]], convert: Callable[[Any, Any], Any]) -> None:
+    """An optimizer that predates wrapping must hold the new parameters before its next `zero_grad`.
+
+    `convert` gets each value of its state, and the new parameter.
+    """
+    _SUCCESSORS.update(pairs)
+    _WORLDS.update((new, world) for _, new in pairs)
+    _watch_optimizers()
     for candidate in gc.get_objects():
         if issubclass(type(candidate), torch.optim.Optimizer) and hasattr(candidate, "param_groups"):
             _adopt_successors(candidate)
+            for _, new in pairs:
+                if state := candidate.state.get(new):
+                    state.update({name: convert(value, new) for name, value in state.items()})
 
 
 def _adopt_successors(optimizer: torch.optim.Optimizer) -> None:

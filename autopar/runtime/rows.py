@@ -54,7 +54,7 @@ class Rows:
             if batched:
                 x, shape = x.to(world.device), (self.total, *x.shape[1:])
                 if x.is_floating_point() or x.is_complex():
-                    part = _Regroup.apply(x, world, self.counts, self._dealt, world.everyone.size)
+                    part = _Regroup.apply(x, world, self.counts, self._dealt, world.size)
                     x = as_dtensor(world, part, [Shard(0)] * len(world.mesh), shape)
                 else:
                     counts = [count * math.prod(shape[1:]) for count in self.counts]
@@ -69,7 +69,7 @@ class Rows:
     def own(self, part: Tensor, per_row: int) -> Tensor:
         """This rank's rows of an output that is dealt out evenly. Their gradients are averaged over the ranks."""
         dealt, counts = ([count * per_row for count in side] for side in (self._dealt, self.counts))
-        return _Regroup.apply(part, self._world, dealt, counts, 1 / self._world.everyone.size)
+        return _Regroup.apply(part, self._world, dealt, counts, 1 / self._world.size)
 
     def shared(self, whole: Tensor) -> Tensor:
         """An output without rows, such as the loss. Ranks may use it differently, so its gradient is averaged too."""
@@ -89,7 +89,7 @@ def _explain(first: dict[str, str], other: dict[str, str], rank: int) -> str:
 def _regroup(x: Tensor, world: World, old: Sequence[int], new: Sequence[int]) -> Tensor:
     if old == new:
         return x
-    me, width = world.everyone.index, math.prod(x.shape[1:])
+    me, width = world.index, math.prod(x.shape[1:])
     before, after = ([*itertools.pairwise([0, *itertools.accumulate(side)])] for side in (old, new))
 
     def common(a: tuple[int, int], b: tuple[int, int]) -> int:

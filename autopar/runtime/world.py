@@ -56,56 +56,17 @@ def calm_gloo_threads() -> None:
                 os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
 
 
-class World(Network):
-    def __init__(self, device_mesh: DeviceMesh) -> None:
-        ranks = device_mesh.mesh
-        coordinate = device_mesh.get_coordinate()
-        if coordinate is None or not bool((ranks.flatten().diff() > 0).all()):
-            raise OptionError(f"A mesh must hold this rank, and list its ranks in rising order. Got {ranks.tolist()}.")
-        cpu = device_mesh.device_type == "cpu"
-        device = torch.device("cpu") if cpu else torch.device("cuda", torch.cuda.current_device())
-        super().__init__(tuple(ranks.shape), tuple(coordinate), device, direct=cpu)
-        self.device_mesh = device_mesh
-        self.ranks: list[int] = ranks.flatten().tolist()
-        self._process_groups: dict[tuple[int, ...], Any] = {}
-        self.everyone = self.group(tuple(range(ranks.ndim)), "the check of the inputs")
-        self.is_first = self.everyone.index == 0
-        self._process_group(self.everyone.axes)
+class Peers:
+    """Processes that succeed or fail together. This base class is a process by itself."""
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> World:
-        return self
+    ranks: Sequence[int] = (0,)
+    index, size, is_first = 0, 1, True
 
-    def _process_group(self, axes: tuple[int, ...]) -> Any:
-        if axes not in self._process_groups:
-            mine = tuple(slice(None) if axis in axes else at for axis, at in enumerate(self.coordinate))
-            ranks = torch.tensor(self.ranks).view(self.mesh)[mine].flatten().tolist()
-            if len(ranks) == dist.get_world_size():
-                self._process_groups[axes] = dist.group.WORLD
-            elif len(axes) == 1:
-                self._process_groups[axes] = self.device_mesh.get_group(axes[0])
-            else:
-                self._process_groups[axes] = dist.new_group(ranks, use_local_synchronization=True)
-            calm_gloo_threads()
-        return self._process_groups[axes]
-
-    def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
-        return launch(self._process_group(group.axes))
-
-    def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Every rank's list of integers. All lists have one length."""
-        if self.everyone.size == 1:
-            return [list(numbers)]
-        mine = torch.tensor(numbers, dtype=torch.int64, device=self.device)
-        rows = self.everyone.all_gather(mine, [len(numbers)] * self.everyone.size).wait()
-        return rows.view(self.everyone.size, -1).tolist()
+    def process_group(self) -> Any:
+        return None
 
     def gather_objects(self, value: T) -> list[T]:
-        if self.everyone.size == 1:
-            return [value]
-        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8).to(self.device)
-        counts = [count for (count,) in self.gather_numbers([len(data)])]
-        parts = self.everyone.all_gather(data, counts).wait().cpu().split(counts)
-        return [pickle.loads(part.numpy().tobytes()) for part in parts]
+        return [value]
 
     def together(self, work: Callable[[], T]) -> T:
         """Run local `work` on every rank. If it fails on any, raise on all."""
@@ -132,6 +93,61 @@ class World(Network):
         for rank, other in zip(self.ranks, values, strict=True):
             if other != values[0]:
                 raise RankError(explain(values[0], other, rank))
+
+
+class World(Network, Peers):
+    def __init__(self, device_mesh: DeviceMesh) -> None:
+        ranks = device_mesh.mesh
+        coordinate = device_mesh.get_coordinate()
+        if coordinate is None or not bool((ranks.flatten().diff() > 0).all()):
+            raise OptionError(f"A mesh must hold this rank, and list its ranks in rising order. Got {ranks.tolist()}.")
+        cpu = device_mesh.device_type == "cpu"
+        device = torch.device("cpu") if cpu else torch.device("cuda", torch.cuda.current_device())
+        super().__init__(tuple(ranks.shape), tuple(coordinate), device, direct=cpu)
+        self.device_mesh = device_mesh
+        self.ranks = ranks.flatten().tolist()
+        self._process_groups: dict[tuple[int, ...], Any] = {}
+        self.everyone = self.group(tuple(range(ranks.ndim)), "the check of the inputs")
+        self.index, self.size, self.is_first = self.everyone.index, self.everyone.size, self.everyone.index == 0
+        self._process_group(self.everyone.axes)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> World:
+        return self
+
+    def _process_group(self, axes: tuple[int, ...]) -> Any:
+        if axes not in self._process_groups:
+            mine = tuple(slice(None) if axis in axes else at for axis, at in enumerate(self.coordinate))
+            ranks = torch.tensor(self.ranks).view(self.mesh)[mine].flatten().tolist()
+            if len(ranks) == dist.get_world_size():
+                self._process_groups[axes] = dist.group.WORLD
+            elif len(axes) == 1:
+                self._process_groups[axes] = self.device_mesh.get_group(axes[0])
+            else:
+                self._process_groups[axes] = dist.new_group(ranks, use_local_synchronization=True)
+            calm_gloo_threads()
+        return self._process_groups[axes]
+
+    def process_group(self) -> Any:
+        return self._process_group(self.everyone.axes) if self.size > 1 else None
+
+    def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
+        return launch(self._process_group(group.axes))
+
+    def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
+        """Every rank's list of integers. All lists have one length."""
+        if self.size == 1:
+            return [list(numbers)]
+        mine = torch.tensor(numbers, dtype=torch.int64, device=self.device)
+        rows = self.everyone.all_gather(mine, [len(numbers)] * self.size).wait()
+        return rows.view(self.size, -1).tolist()
+
+    def gather_objects(self, value: T) -> list[T]:
+        if self.size == 1:
+            return [value]
+        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8).to(self.device)
+        counts = [count for (count,) in self.gather_numbers([len(data)])]
+        parts = self.everyone.all_gather(data, counts).wait().cpu().split(counts)
+        return [pickle.loads(part.numpy().tobytes()) for part in parts]
 
 
 def _portable(error: Exception) -> tuple[type[Exception], str]:

@@ -1,0 +1,1 @@
+"""What autopar knows about other libraries."""

@@ -1,0 +1,73 @@
+"""transformers' conventions for the files of a model. Nothing here imports it unless the model is one of its own."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from autopar.state.parts import Box, Stored, copy_boxes
+
+
+def is_pretrained(model: Any) -> bool:
+    module = sys.modules.get("transformers.modeling_utils")
+    return module is not None and isinstance(model, module.PreTrainedModel)
+
+
+def rename(model: Any, found: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
+    """The file's tensors under the names that `from_pretrained` would give them, less those that it would ignore."""
+    from transformers import core_model_loading as loading
+    from transformers.conversion_mapping import get_model_conversion_mapping
+
+    transforms = get_model_conversion_mapping(model)
+    renamings = [each for each in transforms if isinstance(each, loading.WeightRenaming)]
+    converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
+    buffers = [re.escape(name.removeprefix(f"{model.base_model_prefix}.")) + "$" for name, _ in model.named_buffers()]
+    ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq$", *buffers]
+    renamed: dict[str, Any] = {}
+    converted: dict[str, list[tuple[str, str]]] = {}
+    for key in sorted(found, key=loading.dot_natural_key):
+        name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, dict(expected))
+        if key in expected and name not in expected:
+            name, pattern = key, None
+        if pattern is not None and name in expected:
+            converted.setdefault(name, []).append((key, pattern))
+        elif name in expected or not any(re.search(each, name) for each in ignored):
+            renamed[name] = found[key]
+
+    def convert(name: str, meta: bool) -> dict[str, torch.Tensor]:
+        converter = copy.deepcopy(next(each for each in converters if converted[name][0][1] in each.source_patterns))
+        for key, pattern in converted[name]:
+            blank = functools.partial(torch.empty, found[key].shape, dtype=found[key].dtype, device="meta")
+            fetch: Any = blank if meta else found[key].whole
+            converter.add_tensor(name, key, pattern, fetch)
+        results = converter.convert(name, model=model, config=model.config)
+        return {target: x[0] if isinstance(x, list) else x for target, x in results.items()}
+
+    def read(name: str, target: str, boxes: Sequence[Box]) -> None:
+        copy_boxes(convert(name, meta=False)[target], boxes)
+
+    for name in converted:
+        for target, x in convert(name, meta=True).items():
+            renamed[target] = Stored(tuple(x.shape), x.dtype, functools.partial(read, name, target))
+    return renamed
+
+
+def implied_keys(model: Any, tensors: Mapping[str, torch.Tensor]) -> set[str]:
+    """The keys that `from_pretrained` fills in by tying them to others."""
+    ties = getattr(model, "all_tied_weights_keys", {})
+    return {key for key, source in ties.items() if key in tensors and tensors[key] is tensors.get(source)}
+
+
+def save_config(model: Any, folder: Path) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures, config.dtype = [type(model).__name__], model.dtype
+    config.save_pretrained(folder)
+    if model.can_generate() and getattr(model, "generation_config", None):
+        model.generation_config.to_json_file(folder / "generation_config.json")

@@ -1,0 +1,1 @@
+"""Weights in and out: lazy initialisation, sharding, and checkpoints."""

@@ -1,0 +1,181 @@
+"""`save` and `load`."""
+
+from __future__ import annotations
+
+import os
+import random
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from autopar import _torch
+from autopar.engine import peers_of
+from autopar.errors import CheckpointError, listed
+from autopar.integrations import hf_weights
+from autopar.layout import PARTIAL, from_placements
+from autopar.runtime.world import World
+from autopar.state import lazy, optimizers
+from autopar.state.files import open_weights
+from autopar.state.folder import MANIFEST, open_folder, write_folder
+from autopar.state.hooks import watch_optimizer
+from autopar.state.parts import Stored, boxes
+from autopar.state.progress import progress
+
+PathLike = str | os.PathLike[str]
+_WRAPPERS = ("module.", "_orig_mod.")  # what DDP and torch.compile put before every key
+
+
+def save(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, extra: Any = None) -> None:
+    """Write the model, the optimizer, the RNG states and `extra` to the folder `path`. Call it on every rank.
+
+    A checkpoint that is there already stays whole until the new one is.
+    """
+    peers = peers_of(model)
+    entries = model.state_dict(keep_vars=True)
+    first_keys: dict[int, str] = {}
+    sources = {key: first_keys.setdefault(id(x), f"model/{key}") for key, x in entries.items() if torch.is_tensor(x)}
+    tensors = {source: entries[key] for key, source in sources.items()}
+    state = {
+        "keys": sources,
+        "values": {key: value for key, value in entries.items() if key not in sources},
+        "optimizer": None,
+        "rng": peers.gather_objects(_rng_state()),
+        "extra": extra,
+    }
+    if optimizer is not None:
+        more, state["optimizer"] = optimizers.take_apart(model, optimizer)
+        tensors |= more
+    state["empty"] = {key: (tuple(x.shape), x.dtype) for key, x in tensors.items() if not x.numel()}
+    if unset := [key for key, x in tensors.items() if x.is_meta]:
+        raise CheckpointError(f"These tensors are on the meta device, and have no values to save: {listed(unset)}.")
+    peers.require_same(
+        (os.fspath(path), [*tensors]),
+        lambda first, other, rank: f"Rank {rank} saves to another path, or another model or optimizer, than the first.",
+    )
+    write_folder(Path(path).expanduser(), {key: _savable(x) for key, x in tensors.items()}, state, peers)
+
+
+def _savable(tensor: Tensor) -> Tensor:
+    if isinstance(tensor, DTensor) and PARTIAL in (from_placements(tensor.placements, tensor.ndim) or (PARTIAL,)):
+        return tensor.full_tensor()
+    return lazy.value_of(tensor)
+
+
+def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, *, strict: bool = True) -> Any:
+    """Read a checkpoint, a Hugging Face folder, a `.safetensors` file or a `.pt` state dict. Returns the saved `extra`.
+
+    Nothing changes unless the keys and shapes fit. Without `strict`, keys that only one side has are left out.
+    """
+    peers, path = peers_of(model), Path(path).expanduser().absolute()
+    state: dict[str, Any] = {}
+    if peers.on_first((path / MANIFEST).exists):
+        tensors, state = open_folder(path, peers)
+        tensors |= {key: Stored(shape, dtype, lambda _: None) for key, (shape, dtype) in state["empty"].items()}
+        found = {key: tensors[source] for key, source in state["keys"].items()} | state["values"]
+    else:
+        found = peers.together(lambda: open_weights(path))
+    entries = model.state_dict(keep_vars=True)
+    matched = peers.together(lambda: _match(model, entries, found, path, strict))
+    if optimizer is not None:
+        optimizers.require_fit(model, optimizer, state.get("optimizer"), path)
+
+    def read_all() -> None:
+        own, rest = set(map(id, [*model.parameters(), *model.buffers()])), {}
+        now = [x for key in matched if id(x := entries[key]) in own and not x.is_meta and not lazy.is_waiting(x)]
+        with progress("Loading", sum(x.nbytes for x in now), peers.is_first) as advance:
+            for key, stored in matched.items():
+                if id(entries[key]) in own:
+                    _read_into(entries[key], stored, peers.device if isinstance(peers, World) else None)
+                    advance(entries[key].nbytes)
+                else:  # extra state, or a tensor that a hook has made
+                    rest[key] = stored.whole() if isinstance(stored, Stored) else stored
+        if rest:
+            model.load_state_dict(rest, strict=False)
+        if optimizer is not None:
+            watch_optimizer(optimizer)
+            optimizers.restore(model, optimizer, state["optimizer"], tensors, _read_state)
+
+    peers.together(read_all)
+    if isinstance(peers, World) and peers.gathered:
+        peers.gathered.clear()
+    if state:
+        _set_rng_state(state["rng"][(dist.get_rank() if dist.is_initialized() else 0) % len(state["rng"])])
+    return state.get("extra")
+
+
+def _match(
+    model: nn.Module, entries: Mapping[str, Any], found: dict[str, Any], path: Path, strict: bool
+) -> dict[str, Any]:
+    """What to read for each key. Of tied keys, one is enough."""
+    for prefix in _WRAPPERS:
+        if found.keys().isdisjoint(entries) and all(key.startswith(prefix) for key in found):
+            found = {key.removeprefix(prefix): value for key, value in found.items()}
+    if hf_weights.is_pretrained(model) and found.keys() - entries.keys():
+        found = hf_weights.rename(model, found, entries)
+
+    def identity(key: str) -> object:
+        return id(entries[key]) if torch.is_tensor(entries[key]) else key
+
+    chosen = {identity(key): key for key in entries if key in found}
+    problems = {
+        "Missing from the file": [key for key in entries if identity(key) not in chosen and strict],
+        "Not in the model": [key for key in found if key not in entries and (strict or not chosen)],
+        "Of another shape": [
+            f"{key} ({getattr(found[key], 'shape', 'no tensor')} in the file, {tuple(x.shape)} in the model)"
+            for key, x in entries.items()
+            if key in found and torch.is_tensor(x) and getattr(found[key], "shape", None) != x.shape
+        ],
+    }
+    if any(problems.values()):
+        lines = "".join(f"\n{title}: {listed(keys)}" for title, keys in problems.items() if keys)
+        raise CheckpointError(f"{path} does not fit this {type(model).__name__}, and nothing was loaded.{lines}")
+    return {key: found[key] for key in chosen.values()}
+
+
+def _read_into(tensor: Tensor, stored: Stored, device: torch.device | None) -> None:
+    """`device` is that of a wrapped model. Until a lazy or meta model is wrapped, its weights wait in the file."""
+    if tensor.is_meta:
+        lazy.replace_meta(
+            tensor, lazy.empty_like(tensor) if device is None else torch.empty_like(tensor, device=device)
+        )
+    if lazy.is_waiting(tensor):
+        lazy.load_later(tensor, stored)
+    else:
+        stored.read(boxes(lazy.value_of(tensor)))
+
+
+def _read_state(stored: Stored, parameter: Tensor) -> Tensor:
+    if stored.shape != parameter.shape:
+        if not isinstance(parameter, DTensor):
+            return stored.whole()
+        return DTensor.from_local(stored.whole(), parameter.device_mesh)
+    if lazy.is_waiting(parameter):
+        return lazy.load_later(lazy.empty_like(parameter, stored.dtype), stored)
+    part = torch.empty_like(_torch.local_tensor(parameter), dtype=stored.dtype)
+    state = (
+        _torch.make_dtensor(part, parameter.device_mesh, parameter.placements, parameter.shape)
+        if isinstance(parameter, DTensor)
+        else part
+    )
+    stored.read(boxes(state))
+    return state
+
+
+def _rng_state() -> dict[str, Any]:
+    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return {"cpu": torch.get_rng_state(), "cuda": cuda, "python": random.getstate(), "numpy": np.random.get_state()}
+
+
+def _set_rng_state(state: Mapping[str, Any]) -> None:
+    torch.set_rng_state(state["cpu"])
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    if state["cuda"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])

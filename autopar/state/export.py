@@ -1,0 +1,105 @@
+"""Whole weights, for use without autopar."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import json
+import os
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from autopar import _torch
+from autopar.engine import peers_of
+from autopar.errors import CheckpointError, listed
+from autopar.integrations import hf_weights
+from autopar.layout import replicated
+from autopar.runtime.parameters import layout_of
+from autopar.runtime.transfer import Transfer
+from autopar.runtime.world import Peers, World
+from autopar.state.files import SAFETENSORS_DTYPES
+from autopar.state.folder import replacing, writing
+from autopar.state.lazy import value_of
+from autopar.state.progress import progress
+
+
+@torch.no_grad()
+def _whole(peers: Peers, tensor: Tensor) -> Tensor:
+    if not isinstance(tensor, DTensor):
+        return value_of(tensor).detach()
+    if not isinstance(peers, World):
+        return tensor.full_tensor()
+    transfer = Transfer.between(layout_of(tensor), replicated(peers.mesh), tuple(tensor.shape), peers.mesh)
+    return transfer(peers, _torch.local_tensor(tensor).detach().to(peers.device))
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Any]:
+    """Call it on every rank. The first gets a copy of the state dict as plain CPU tensors, and the others nothing."""
+    peers, entries = peers_of(model), model.state_dict(keep_vars=True)
+    copies: dict[int, Any] = {}
+    for value in entries.values():
+        if torch.is_tensor(value) and id(value) not in copies:
+            whole = _whole(peers, value)
+            copies[id(value)] = whole.to("cpu", copy=True) if peers.is_first else None
+    if not peers.is_first:
+        return {}
+    result = collections.OrderedDict((key, copies.get(id(value), value)) for key, value in entries.items())
+    vars(result).update(vars(entries))  # the modules' versions
+    return result
+
+
+def _header(tensors: dict[str, Tensor]) -> bytes:
+    names = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
+    if odd := [key for key, x in tensors.items() if x.dtype not in names or x.is_meta]:
+        raise CheckpointError(f"These tensors have no values, or a dtype that safetensors lacks: {listed(odd)}.")
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for key, x in tensors.items():
+        header[key] = {"dtype": names[x.dtype], "shape": list(x.shape), "data_offsets": [end, end := end + x.nbytes]}
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def export(path: str | os.PathLike[str], model: nn.Module) -> None:
+    """Write `model.safetensors` into the folder `path`, with the config of a transformers model. Call it on every rank.
+
+    The file is written here, since the safetensors library needs all tensors in memory at once.
+    """
+    peers, folder = peers_of(model), Path(path).expanduser()
+    tensors = {key: x for key, x in model.state_dict(keep_vars=True).items() if torch.is_tensor(x)}
+    implied = hf_weights.implied_keys(model, tensors)
+    # Wide dtypes go first, which keeps every tensor aligned.
+    tensors = {
+        key: tensors[key] for key in sorted(tensors, key=lambda key: -tensors[key].itemsize) if key not in implied
+    }
+    header, files = _header(tensors), []
+    with contextlib.ExitStack() as stack:
+
+        def begin() -> None:
+            with writing(folder):
+                folder.mkdir(parents=True, exist_ok=True)
+                files.append(stack.enter_context(replacing(folder / "model.safetensors")))
+                files[0].write(header)
+
+        def append(whole: Tensor) -> None:
+            with writing(folder):
+                files[0].write(whole.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+        def finish() -> None:
+            with writing(folder):
+                stack.close()
+                if hf_weights.is_pretrained(model):
+                    hf_weights.save_config(model, folder)
+
+        peers.on_first(begin)
+        with progress("Exporting", sum(x.nbytes for x in tensors.values()), peers.is_first) as advance:
+            for tensor in tensors.values():
+                peers.on_first(functools.partial(append, _whole(peers, tensor)))
+                advance(tensor.nbytes)
+        peers.on_first(finish)

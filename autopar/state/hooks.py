@@ -1,0 +1,106 @@
+"""Makes `state_dict`, `load_state_dict` and torch's own checkpoint tools work on a wrapped model."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+
+from autopar import _torch
+from autopar.errors import CheckpointError
+from autopar.state import lazy
+from autopar.state.chunks import chunk_of, view_at, write_items
+from autopar.state.parts import boxes, copy_boxes
+
+_WATCHED: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+
+
+class BoxedTensor(DTensor):
+    """A state dict's value whose local part is not one box, as torch.distributed.checkpoint takes for granted."""
+
+    def __create_write_items__(self, fqn: str, object: Any) -> list[Any]:
+        return write_items(fqn, self)
+
+    def __create_chunk_list__(self) -> list[Any]:
+        return [*map(chunk_of, boxes(self))]
+
+    def __get_tensor_shard__(self, index: Any) -> Tensor:
+        return view_at(self, index)
+
+    def to_local(self, **options: Any) -> Tensor:
+        if sys._getframe(1).f_code.co_name == _torch.COPIES_ONE_BOX:
+            raise CheckpointError(
+                "broadcast_from_rank0=True would put the wrong rows into a fused weight's shards. Use autopar.load, or "
+                "pass the whole state dict on every rank."
+            )
+        return super().to_local(**options)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return _torch.dtensor_like(self, _torch.local_tensor(self)).__reduce_ex__(protocol)
+
+
+def _boxed(value: Any) -> Any:
+    if type(value) is not DTensor or value.requires_grad or isinstance(value, nn.Parameter):
+        return value
+    if not any(isinstance(placement, _torch.StridedShard) for placement in value.placements):
+        return value
+    return _torch.dtensor_like(value, _torch.local_tensor(value), BoxedTensor)
+
+
+def _box_values(module: nn.Module, entries: dict[str, Any], prefix: str, metadata: Any) -> None:
+    entries.update({key: _boxed(value) for key, value in entries.items() if key.startswith(prefix)})
+
+
+def _box_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    saved["state"] = {key: {k: _boxed(x) for k, x in state.items()} for key, state in saved["state"].items()}
+
+
+def _unbox_state(optimizer: torch.optim.Optimizer) -> None:
+    for state in optimizer.state.values():
+        boxed = {key: x for key, x in state.items() if isinstance(x, BoxedTensor)}
+        state.update({key: _torch.dtensor_like(x, _torch.local_tensor(x)) for key, x in boxed.items()})
+
+
+def watch_optimizer(optimizer: torch.optim.Optimizer, *step_arguments: Any) -> None:
+    if optimizer not in _WATCHED and any(isinstance(p, DTensor) for g in optimizer.param_groups for p in g["params"]):
+        _WATCHED.add(optimizer)
+        optimizer.register_state_dict_post_hook(_box_state)
+        optimizer.register_load_state_dict_post_hook(_unbox_state)
+
+
+def _shard_entries(module: nn.Module, entries: dict[str, Any], prefix: str, *others: Any) -> None:
+    """Lay the values that `load_state_dict` brings for this module out as its own tensors are."""
+    for name, ours in module.named_parameters(recurse=False, remove_duplicate=False):
+        theirs = entries.get(prefix + name)
+        if isinstance(ours, DTensor) and torch.is_tensor(theirs) and theirs.shape == ours.shape:
+            if isinstance(theirs, DTensor) and (theirs.device_mesh, theirs.placements) == (
+                ours.device_mesh,
+                ours.placements,
+            ):
+                part = _torch.local_tensor(theirs)
+                entries[prefix + name] = _torch.make_dtensor(part, ours.device_mesh, ours.placements, ours.shape)
+            else:
+                shard = entries[prefix + name] = _torch.dtensor_like(ours, torch.empty_like(_torch.local_tensor(ours)))
+                copy_boxes((theirs.full_tensor() if isinstance(theirs, DTensor) else theirs).detach(), boxes(shard))
+    for name, buffer in module.named_buffers(recurse=False):
+        if buffer.is_meta and prefix + name in entries:
+            lazy.replace_meta(buffer, torch.empty_like(buffer, device=entries[prefix + name].device))
+
+
+@functools.cache
+def _watch_optimizers() -> None:
+    register_optimizer_step_pre_hook(watch_optimizer)
+
+
+def install_state_hooks(model: nn.Module) -> None:
+    _watch_optimizers()
+    model.register_state_dict_post_hook(_box_values)
+    for module in model.modules():
+        if [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
+            module.register_load_state_dict_pre_hook(_shard_entries)

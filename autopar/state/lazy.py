@@ -1,0 +1,252 @@
+"""Tensors that have a shape, a device and a recipe, but no data yet."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar import _torch
+from autopar._torch import tree_leaves, tree_map_only
+from autopar.state.parts import Stored
+from autopar.state.tape import Cell, Entry, Ref, compute, settle_generators
+
+aten = torch.ops.aten
+_CELLS: weakref.WeakKeyDictionary[Any, Cell] = weakref.WeakKeyDictionary()  # by meta storage
+_OVERWRITES = (aten.normal_, aten.uniform_, aten.fill_, aten.zero_, aten.copy_, aten.random_)
+_DATA: Any = Tensor.data
+
+
+class Deferred(Tensor):
+    """Operators on these are recorded. Outside `lazy_init`, one that meets real data becomes real, in place."""
+
+    _meta: Tensor
+    __torch_function__ = _torch.no_torch_function
+
+    @staticmethod
+    def over(meta: Tensor, device: torch.device) -> Deferred:
+        if meta.untyped_storage() not in _CELLS:
+            _CELLS[meta.untyped_storage()] = Cell(meta.untyped_storage().nbytes(), device)
+        tensor = _torch.wrapper_like(Deferred, meta, _CELLS[meta.untyped_storage()].device)
+        tensor._meta = meta
+        return tensor
+
+    @property
+    def cell(self) -> Cell:
+        return _CELLS[self._meta.untyped_storage()]
+
+    @property
+    def ref(self) -> Ref:
+        return Ref.to(self.cell, self._meta)
+
+    @property
+    def fills_cell(self) -> bool:
+        return self._meta.is_contiguous() and self._meta.nbytes == self.cell.num_bytes
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        return _dispatch(op, args, kwargs or {}, inside=False)
+
+    # These go around the dispatcher.
+    @property
+    def data(self) -> Tensor:
+        return _DATA.__get__(self)
+
+    @data.setter
+    def data(self, new: Tensor) -> None:
+        new = new if isinstance(new, Deferred) else _constant(new)
+        _DATA.__set__(self, new)
+        self._meta = new._meta
+
+    def tolist(self) -> Any:
+        return value_of(self).tolist()
+
+    def numpy(self, *, force: bool = False) -> Any:
+        with _torch.real_tensors():
+            return _become_real(self).numpy(force=force)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+        new = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(new).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "_meta"}, memo))
+        return new
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        value = value_of(self)
+        is_parameter = isinstance(self, torch.nn.Parameter)
+        return (torch.nn.Parameter(value, self.requires_grad) if is_parameter else value).__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Deferred(shape={tuple(self.shape)}, dtype={self.dtype}, device={self.device})"
+
+
+def value_of(tensor: Tensor) -> Tensor:
+    """The real tensor that `tensor` is or stands for."""
+    if not isinstance(tensor, Deferred):
+        return tensor
+    with _torch.real_tensors():
+        return tensor.ref.on(compute(tensor.cell))
+
+
+def written_at(tensor: Tensor) -> int:
+    """Computing tensors in this order draws each number only once."""
+    return tensor.cell.writer.time if isinstance(tensor, Deferred) and tensor.cell.writer else -1
+
+
+def stored_in(tensor: Tensor) -> Stored | None:
+    """Where a file holds the value of `tensor`, if it has been loaded and not touched since."""
+    if not isinstance(tensor, Deferred) or tensor.cell.real is not None or not tensor.cell.writer:
+        return None
+    return tensor.cell.writer.stored if tensor.cell.writer.operands == [tensor.ref] else None
+
+
+def is_waiting(tensor: Tensor) -> bool:
+    return isinstance(tensor, Deferred) and tensor.cell.real is None
+
+
+def empty_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Deferred:
+    meta = torch.empty(tensor.shape, dtype=dtype or tensor.dtype, device="meta")
+    return Deferred.over(meta, torch.device("cpu") if tensor.is_meta else tensor.device)
+
+
+def replace_meta(tensor: Tensor, new: Tensor) -> None:
+    """Turn a meta tensor into `new`, in place, so that ties and optimizers still hold."""
+    if isinstance(tensor, torch.nn.Parameter):
+        new = torch.nn.Parameter(new, tensor.requires_grad)
+    vars(new).update(vars(tensor))
+    torch.utils.swap_tensors(tensor, new)
+
+
+def load_later(tensor: Any, stored: Stored) -> Tensor:
+    """Make a file the source of a waiting tensor. What would have initialised it never runs."""
+
+    def read(real: Tensor) -> tuple[()]:
+        real.copy_(stored.whole())
+        return ()
+
+    cell = tensor.cell
+    cell.writer = Entry(read, [tensor.ref], [], [] if tensor.fills_cell else [cell.writer], stored)
+    return tensor
+
+
+def _become_real(tensor: Deferred) -> Tensor:
+    tensor.cell.real = compute(tensor.cell)
+    return value_of(tensor)
+
+
+def _constant(real: Tensor) -> Deferred:
+    with _torch.real_tensors():
+        kept = real.detach().clone()
+        result = Deferred.over(torch.empty_like(kept, device="meta"), kept.device)
+    result.cell.writer = Entry(lambda: [kept.clone()], [], [result.ref], [])
+    return result
+
+
+def _generator(given: torch.Generator | None, device: torch.device) -> torch.Generator:
+    if given or device.type == "cpu":
+        return given or torch.default_generator
+    torch.cuda.init()
+    return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
+
+
+def _dispatch(op: Any, args: Any, kwargs: dict[str, Any], inside: bool) -> Any:
+    if op is aten.lift_fresh.default and not isinstance(args[0], Deferred):
+        return args[0] if args[0].is_meta else _constant(args[0])
+    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    written = _torch.written_arguments(op, args, kwargs)
+    waiting = [*map(is_waiting, tensors)]
+    recorded = all(map(is_waiting, written)) if written else all(waiting) or (inside and any(waiting))
+    on_meta = any(x.is_meta for x in tensors) or torch.device(kwargs.get("device") or "cpu").type == "meta"
+    if on_meta:
+        args, kwargs = tree_map_only(Deferred, lambda x: torch.empty_like(x._meta), (args, kwargs))
+        return op(*args, **kwargs)
+    if recorded and not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}:
+        with contextlib.suppress(NotImplementedError):  # no meta kernel
+            return _record(op, args, kwargs, written)
+    if inside and torch.Tag.nondeterministic_seeded in op.tags:
+        settle_generators()
+
+    def real(x: Deferred) -> Tensor:
+        stays = (inside or all(waiting)) and not any(x is target for target in written)
+        return value_of(x) if stays else _become_real(x)
+
+    real_args, real_kwargs = tree_map_only(Deferred, real, (args, kwargs))
+    result = op(*real_args, **real_kwargs)
+    return args[0] if args and result is real_args[0] else result
+
+
+def _record(op: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> Any:
+    args, kwargs = tree_map_only(Tensor, lambda x: x if is_waiting(x) else _constant(value_of(x)), (args, kwargs))
+    operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Deferred)]
+    devices = [kwargs.get("device"), *(x.device for x in operands if x.ndim), *(x.device for x in operands), "cpu"]
+    device = torch.device(next(filter(None, devices)))
+    refs = [x.ref for x in operands]
+    meta_args, meta_kwargs = tree_map_only(Deferred, lambda x: x._meta.detach(), (args, kwargs))
+    meta_kwargs |= {"device": "meta"} if "device" in _torch.argument_names(op) else {}
+    meta_kwargs |= {name: None for name in ("generator", "pin_memory") if name in kwargs}
+    metas = op(*meta_args, **meta_kwargs)
+    made = [x for x in tree_leaves(metas) if isinstance(x, Tensor)]
+    fresh = [x.untyped_storage() not in _CELLS for x in made]
+    twins = {
+        id(x): twin for x, twin in zip(tree_leaves((meta_args, meta_kwargs)), tree_leaves((args, kwargs)), strict=False)
+    }
+    result = tree_map_only(
+        Tensor, lambda x: twins[id(x)] if written and id(x) in twins else Deferred.over(x, device), metas
+    )
+    for meta in tree_leaves((meta_args, meta_kwargs)):
+        if isinstance(meta, Tensor) and (x := twins[id(meta)]).ref != Ref.to(_CELLS[meta.untyped_storage()], meta):
+            x.cell.num_bytes = max(x.cell.num_bytes, x._meta.untyped_storage().nbytes())
+            with _torch.real_tensors():  # its shape has changed in place
+                x.data = Deferred.over(meta, device)
+            refs = [x.ref for x in operands]
+    if torch.Tag.inplace_view in op.tags or not (written or any(fresh)):
+        return result
+
+    hole = object()
+    template = tree_map_only(Deferred, lambda _: hole, (args, kwargs))
+
+    def run(*tensors: Tensor) -> list[Tensor]:
+        remaining = iter(tensors)
+        args, kwargs = tree_map_only(object, lambda x: next(remaining) if x is hole else x, template)
+        return [x for x in tree_leaves(op(*args, **kwargs)) if isinstance(x, Tensor)]
+
+    cells = [_CELLS[x.untyped_storage()] for x in made]
+    overwrites = op.overloadpacket in _OVERWRITES and operands[0].fills_cell
+    entry = Entry(
+        run,
+        refs,
+        [Ref.to(cell, x) if new else None for cell, x, new in zip(cells, made, fresh, strict=True)],
+        [x.cell.writer for x in operands[overwrites:]],
+    )
+    for cell in [*(x.cell for x in written), *(cell for cell, new in zip(cells, fresh, strict=True) if new)]:
+        cell.writer = entry
+    if torch.Tag.nondeterministic_seeded in op.tags:
+        entry.draws_from(_generator(kwargs.get("generator"), device))
+    return result
+
+
+class _Recorder(_torch.TorchDispatchMode):
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _dispatch(op, args, kwargs or {}, inside=True)
+
+
+def _in_one_step(draw: Callable[..., Tensor], tensor: Tensor, *args: Any, generator: Any = None) -> Tensor:
+    """Truncated normals are drawn by rejection, which would read the values at once."""
+    if not isinstance(tensor, Deferred) or not is_waiting(tensor):
+        return draw(tensor, *args, generator=generator)
+    parents = [] if tensor.fills_cell else [tensor.cell.writer]
+    tensor.cell.writer = Entry(lambda real: [draw(real, *args, generator=generator)], [tensor.ref], [], parents)
+    tensor.cell.writer.draws_from(_generator(generator, tensor.device))
+    return tensor
+
+
+@contextlib.contextmanager
+def lazy_init() -> Iterator[None]:
+    """Build a model without allocating it. `autoparallelize` then gives each rank its shards of the same values."""
+    with _Recorder(), _torch.intercept_truncated_normal(lambda draw: functools.partial(_in_one_step, draw)):
+        yield

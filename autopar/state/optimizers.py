@@ -1,0 +1,78 @@
+"""An optimizer's state by parameter name, so that it loads under any plan."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
+
+from autopar.errors import CheckpointError, listed
+from autopar.state.parts import Stored
+
+# These say how a step is computed and not what it is, so they stay as the running optimizer has them.
+_IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
+
+
+def _named_groups(model: nn.Module, optimizer: Optimizer) -> list[dict[str, Tensor]]:
+    names = {id(parameter): name for name, parameter in model.named_parameters()}
+    return [
+        {names.get(id(p), f"(group {number}, position {at})"): p for at, p in enumerate(group["params"])}
+        for number, group in enumerate(optimizer.param_groups)
+    ]
+
+
+def take_apart(model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Any]]:
+    """The tensors to save in parts, and the rest."""
+    saved, names = optimizer.state_dict(), [list(group) for group in _named_groups(model, optimizer)]
+    tensors: dict[str, Tensor] = {}
+    small = {}
+    for group, members in zip(saved["param_groups"], names, strict=True):
+        for number, name in zip(group["params"], members, strict=True):
+            if number in saved["state"]:
+                state = saved["state"][number]
+                large = {k: x for k, x in state.items() if isinstance(x, DTensor) or (torch.is_tensor(x) and x.ndim)}
+                tensors |= {f"optimizer/{name}/{key}": x for key, x in large.items()}
+                small[name] = {key: x for key, x in state.items() if key not in large}, list(large)
+    groups = [group | {"params": members} for group, members in zip(saved["param_groups"], names, strict=True)]
+    return tensors, {"class": type(optimizer).__name__, "groups": groups, "state": small}
+
+
+def require_fit(model: nn.Module, optimizer: Optimizer, saved: Mapping[str, Any] | None, path: object) -> None:
+    if saved is None:
+        raise CheckpointError(f"{path} holds no optimizer state. Load it without the optimizer.")
+    if saved["class"] != type(optimizer).__name__:
+        raise CheckpointError(f"{path} holds the state of {saved['class']}, not of {type(optimizer).__name__}.")
+    ours = {(number, name) for number, group in enumerate(_named_groups(model, optimizer)) for name in group}
+    theirs = {(number, name) for number, group in enumerate(saved["groups"]) for name in group["params"]}
+    if ours != theirs or len(saved["groups"]) != len(optimizer.param_groups):
+        names = listed(sorted({name for _, name in ours ^ theirs}))
+        raise CheckpointError(
+            f"The optimizer in {path} has other parameter groups than this one. They differ in: {names}."
+        )
+
+
+def restore(
+    model: nn.Module,
+    optimizer: Optimizer,
+    saved: Mapping[str, Any],
+    tensors: Mapping[str, Stored],
+    read: Callable[[Stored, Tensor], Tensor],
+) -> None:
+    """`read` makes a tensor of state for a parameter."""
+    optimizer.state.clear()
+    state, groups, count = {}, [], 0
+    for live, group, members in zip(
+        optimizer.param_groups, saved["groups"], _named_groups(model, optimizer), strict=True
+    ):
+        kept = {key: live[key] for key in (*_IMPLEMENTATION, "param_names") if key in live}
+        groups.append(group | kept | {"params": list(range(count, count + len(members)))})
+        for number, (name, parameter) in enumerate(members.items(), count):
+            if name in saved["state"]:
+                small, large = saved["state"][name]
+                state[number] = small | {key: read(tensors[f"optimizer/{name}/{key}"], parameter) for key in large}
+        count += len(members)
+    optimizer.load_state_dict({"state": state, "param_groups": groups})

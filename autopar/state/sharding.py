@@ -1,0 +1,117 @@
+"""Turns a plain, lazy or meta model's tensors into each rank's shards, one tensor at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from autopar import _torch
+from autopar.capture.model_state import ModelState
+from autopar.errors import AutoparError, listed
+from autopar.layout import Layout, local_shape, replicated, to_placements
+from autopar.runtime import parameters
+from autopar.runtime.transfer import Transfer
+from autopar.runtime.world import World
+from autopar.state.lazy import Deferred, stored_in, value_of, written_at
+from autopar.state.parts import boxes
+from autopar.state.progress import progress
+from autopar.state.tape import settle_generators
+
+
+def _from_first_rank(world: World, tensor: Tensor) -> Tensor:
+    data = world.together(lambda: value_of(tensor))
+    data = torch.empty_like(data, device=world.device) if data.is_meta else data.detach().to(world.device)
+    data = data.contiguous()
+    if world.size > 1 and data.numel():
+        world.everyone.broadcast(data.view(-1).view(torch.uint8), 0).wait()
+    return data
+
+
+def share_buffers(world: World, model: nn.Module) -> None:
+    """Give every rank the first rank's buffers, and make lazy tensors that are not parameters real."""
+    state, buffers = ModelState(model), dict(model.named_buffers())
+    unset = world.on_first(lambda: {name for name, buffer in buffers.items() if buffer.is_meta})
+    new = {id(x): _from_first_rank(world, x) for name, x in buffers.items() if name not in unset}
+    kept = set(map(id, model.parameters())) | new.keys()
+    new |= {id(x): value_of(x) for x in state.tensors if id(x) not in kept}
+    state.replace(lambda tensor: new.get(id(tensor), tensor))
+
+
+def empty_shard(world: World, like: Tensor, layout: Layout, offload: bool) -> DTensor:
+    shape = local_shape(layout, tuple(like.shape), world.mesh, world.coordinate)
+    part = parameters.resting(torch.empty(shape, dtype=like.dtype, device=world.device), offload)
+    return _torch.make_dtensor(part, world.device_mesh, to_placements(layout), like.shape)
+
+
+def _shard(world: World, tensor: Tensor, layout: Layout, offload: bool, origin: str) -> DTensor:
+    """`origin` says where the values come from: the first "rank", a "file", or "nowhere"."""
+    if origin == "rank":
+        transfer = Transfer.between(replicated(world.mesh), layout, tuple(tensor.shape), world.mesh)
+        part = parameters.resting(transfer(world, _from_first_rank(world, tensor)), offload)
+        return _torch.make_dtensor(part, world.device_mesh, to_placements(layout), tensor.shape)
+    shard = empty_shard(world, tensor, layout, offload)
+    if origin == "file" and (stored := stored_in(tensor)):
+        world.together(lambda: stored.read(boxes(shard)))
+    else:
+        _torch.local_tensor(shard).fill_(_blank(shard.dtype))
+    return shard
+
+
+def shard_parameters(world: World, model: nn.Module, layouts: Mapping[str, Layout], offload: bool) -> list[str]:
+    """Returns the names of those that have no values, as in a meta model."""
+    old = dict(model.named_parameters())
+    mine = {name: "file" if stored_in(p) else "nowhere" if p.is_meta else "rank" for name, p in old.items()}
+    everyone = world.gather_objects((mine, sorted(old, key=lambda name: written_at(old[name]))))
+    origins, order = everyone[0]
+    origins |= {n: "rank" for n in old if origins[n] == "file" and any(theirs[n] != "file" for theirs, _ in everyone)}
+    new: dict[int, nn.Parameter] = {}
+    lazy_bytes = sum(p.nbytes for p in old.values() if isinstance(p, Deferred))
+    with progress("Loading" if "file" in origins.values() else "Initialising", lazy_bytes, world.is_first) as advance:
+        for name in order:
+            parameter = old[name]
+            shard = nn.Parameter(
+                _shard(world, parameter, layouts[name], offload, origins[name]), parameter.requires_grad
+            )
+            vars(shard).update({key: value for key, value in vars(parameter).items() if key != "_meta"})
+            if parameter.grad is not None:
+                shard.grad = _shard(world, parameter.grad, layouts[name], offload, "rank")
+            _torch.copy_hooks(parameter, shard)
+            new[id(parameter)] = shard
+            advance(parameter.nbytes)
+    settle_generators(draw="file" not in mine.values())
+    ModelState(model).replace(lambda tensor: new.get(id(tensor), tensor))
+
+    def shard_state(value: Any, parameter: DTensor) -> Any:
+        """An optimizer that was loaded along with a lazy model has state that waits in the file too."""
+        if not isinstance(value, Deferred) or value.shape != parameter.shape or not stored_in(value):
+            return value_of(value)
+        return _shard(world, value, parameters.layout_of(parameter), offload, "file")
+
+    parameters.hand_over(world, [(p, new[id(p)]) for p in old.values()], shard_state)
+    return [name for name in old if origins[name] == "nowhere"]
+
+
+def _blank(dtype: torch.dtype) -> Any:
+    """What marks an element that nothing has set."""
+    return torch.nan if dtype.is_floating_point or dtype.is_complex else dtype == torch.bool or torch.iinfo(dtype).max
+
+
+def require_values(world: World, model: nn.Module, suspects: list[str]) -> None:
+    """Refuse to run a model from the meta device until something has set its tensors."""
+
+    def is_blank(parameter: Tensor) -> bool:
+        part = _torch.local_tensor(parameter)
+        return bool(part.isnan().any() or (part.numel() and (part == _blank(part.dtype)).all()))
+
+    mine = [name for name, parameter in model.named_parameters() if name in suspects and is_blank(parameter)]
+    state = ModelState(model)
+    mine += [name for name, tensor in zip(state.names, state.tensors, strict=True) if tensor.is_meta]
+    if names := [*dict.fromkeys(name for theirs in world.gather_objects(mine) for name in theirs)]:
+        raise AutoparError(
+            f"These tensors were built on the meta device, and nothing has set their values: {listed(names)}. Load "
+            "them with autopar.load, or build under autopar.lazy_init(), which also sets what no checkpoint holds."
+        )

@@ -1,0 +1,154 @@
+"""The operators that a constructor ran, kept so that any one tensor can be computed later, by itself.
+
+A recorded draw does not run. It moves its generator on by one number, and that state is its mark. The next draw that
+finds the mark follows on from it; any other state, such as a new seed, stands for itself.
+"""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autopar import _torch
+from autopar.state.parts import Stored
+
+_TIMES = itertools.count()
+_MARKS: weakref.WeakValueDictionary[bytes, Entry] = weakref.WeakValueDictionary()
+# The latest draw on each generator. A draw that no tensor keeps still counts for those that follow.
+_LATEST: dict[torch.Generator, Entry] = {}
+
+
+class Cell:
+    """One storage: the last entry that wrote to it, or its data once it has become real."""
+
+    def __init__(self, num_bytes: int, device: torch.device) -> None:
+        self.key, self.num_bytes, self.device = object(), num_bytes, device
+        self.writer: Entry | None = None
+        self.real: torch.UntypedStorage | None = None
+
+
+class Ref(NamedTuple):
+    """A view of a cell. It names the cell by its key, so that entries and cells form no cycle."""
+
+    key: object
+    num_bytes: int
+    device: torch.device
+    dtype: torch.dtype
+    geometry: tuple[int, torch.Size, tuple[int, ...]]
+
+    @staticmethod
+    def to(cell: Cell, like: Tensor) -> Ref:
+        return Ref(cell.key, cell.num_bytes, cell.device, like.dtype, _geometry(like))
+
+    def on(self, storage: torch.UntypedStorage) -> Tensor:
+        return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self.geometry)
+
+
+class Entry:
+    def __init__(
+        self,
+        run: Callable[..., Any],
+        operands: list[Ref],
+        results: list[Ref | None],
+        parents: Iterable[Entry | None],
+        stored: Stored | None = None,
+    ) -> None:
+        """`run` takes the operands and returns the results. `stored` says that it only reads a file."""
+        self.time, self.run, self.operands, self.results, self.stored = next(_TIMES), run, operands, results, stored
+        self.parents = [parent for parent in parents if parent]
+        self.generator: torch.Generator | None = None
+        self.before: Entry | Tensor | None = None
+        self.after: Tensor | None = None
+
+    def draws_from(self, generator: torch.Generator) -> None:
+        with _torch.real_tensors():
+            state = generator.get_state()
+            self.generator, self.before = generator, _MARKS.get(state.numpy().tobytes(), state)
+            torch.rand((), generator=generator, device=generator.device)
+            _MARKS[generator.get_state().numpy().tobytes()] = _LATEST[generator] = self
+
+
+def _state_before(entry: Entry) -> Tensor:
+    pending, earlier = [], entry.before
+    while isinstance(earlier, Entry) and earlier.after is None:
+        pending.append(earlier)
+        earlier = earlier.before
+    for draw in reversed(pending):
+        _replay(draw, None)
+    state = entry.before.after if isinstance(entry.before, Entry) else entry.before
+    assert state is not None
+    return state
+
+
+def _replay(last: Entry | None, wanted: object) -> torch.UntypedStorage | None:
+    """Run `last` and all that it reads, in order, and free each storage after its last use."""
+    needed, stack = set(), [last] if last else []
+    while stack:
+        if (entry := stack.pop()) not in needed:
+            needed.add(entry)
+            stack += entry.parents
+    entries = sorted(needed, key=lambda entry: entry.time)
+    last_use = {ref.key: entry for entry in entries for ref in (*entry.operands, *entry.results) if ref}
+    storages: dict[object, torch.UntypedStorage] = {}
+    for entry in entries:
+        _execute(entry, storages)
+        for ref in (*entry.operands, *entry.results):
+            if ref and ref.key is not wanted and last_use[ref.key] is entry:
+                storages.pop(ref.key, None)
+    return storages.get(wanted)
+
+
+def _execute(entry: Entry, storages: dict[object, torch.UntypedStorage]) -> None:
+    start = _state_before(entry) if entry.generator else None  # first, as it may take a tensor's room itself
+    for ref in entry.operands:
+        if ref.key not in storages:
+            storages[ref.key] = torch.UntypedStorage(ref.num_bytes, device=ref.device)
+    operands = [ref.on(storages[ref.key]) for ref in entry.operands]
+    if entry.generator and start is not None:
+        outer = entry.generator.get_state()
+        try:
+            entry.generator.set_state(start)
+            results = entry.run(*operands)
+            entry.after = entry.generator.get_state()
+        finally:
+            entry.generator.set_state(outer)
+    else:
+        results = entry.run(*operands)
+    for made, result in zip(entry.results, results, strict=False):
+        if made:
+            fits = made == Ref(made.key, result.untyped_storage().nbytes(), *made[2:4], _geometry(result))
+            storages[made.key] = (
+                result.untyped_storage() if fits else torch.UntypedStorage(made.num_bytes, device=made.device)
+            )
+            if not fits:  # a real kernel may choose other strides than its meta twin
+                made.on(storages[made.key]).copy_(result)
+
+
+def _geometry(tensor: Tensor) -> tuple[int, torch.Size, tuple[int, ...]]:
+    return int(tensor.storage_offset()), tensor.shape, tensor.stride()
+
+
+def compute(cell: Cell) -> torch.UntypedStorage:
+    """The cell's data. It is the caller's own, unless the cell has become real."""
+    if cell.real is not None:
+        return cell.real
+    with _torch.real_tensors(), torch.no_grad(), torch.autocast(cell.device.type, enabled=False):
+        storage = _replay(cell.writer, cell.key)
+        return torch.UntypedStorage(cell.num_bytes, device=cell.device) if storage is None else storage
+
+
+def settle_generators(draw: bool = True) -> None:
+    """Put each generator that stands on a mark where the real draws would have left it, unless told not to `draw`."""
+    with _torch.real_tensors(), torch.no_grad():
+        for generator in list(_LATEST):
+            if draw and (entry := _MARKS.get(generator.get_state().numpy().tobytes())):
+                if entry.after is None:
+                    _replay(entry, None)
+                assert entry.after is not None
+                generator.set_state(entry.after)
+            del _LATEST[generator]
