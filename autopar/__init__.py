@@ -4,6 +4,9 @@ from autopar.api import autoparallelize, get_plan, make_plan, no_sync
 from autopar.errors import AutoparError
 from autopar.launch import launch
 from autopar.plan import Plan
+from autopar.rule_check import check_rule
+from autopar.rules.custom import register_rule
+from autopar.rules.rule import Rule
 from autopar.state.checkpoints import load, save
 from autopar.state.export import export, full_state_dict
 from autopar.state.lazy import lazy_init
@@ -11,7 +14,9 @@ from autopar.state.lazy import lazy_init
 __all__ = [
     "AutoparError",
     "Plan",
+    "Rule",
     "autoparallelize",
+    "check_rule",
     "export",
     "full_state_dict",
     "get_plan",
@@ -20,5 +25,6 @@ __all__ = [
     "load",
     "make_plan",
     "no_sync",
+    "register_rule",
     "save",
 ]

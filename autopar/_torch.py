@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import logging
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -97,6 +99,13 @@ def run_composite(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], a
         return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def overloads_of(op: Any) -> list[OpOverload]:
+    """Those of a `custom_op` or of an entry such as `torch.ops.aten.add`."""
+    if isinstance(op, torch.library.CustomOpDef):
+        return [op._opoverload]
+    return [getattr(op, name) for name in op.overloads()] if isinstance(op, torch._ops.OpOverloadPacket) else []
+
+
 def argument_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
@@ -125,11 +134,14 @@ def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
     def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
         return handler(cls, super(_SingleLevelFunction, cls).apply, *args, **kwargs)
 
+    outer = vars(_SingleLevelFunction).get("apply")
     _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
     try:
         yield
     finally:
         del _SingleLevelFunction.apply  # type: ignore[attr-defined]
+        if outer:
+            _SingleLevelFunction.apply = outer  # type: ignore[attr-defined]
 
 
 def checkpoint_region() -> object | None:
@@ -139,7 +151,63 @@ def checkpoint_region() -> object | None:
 
 
 def has_backward_hooks(module: torch.nn.Module) -> bool:
-    return bool(module._backward_hooks or module._backward_pre_hooks)
+    everywhere = torch.nn.modules.module
+    return any((module._backward_hooks, module._backward_pre_hooks, everywhere._global_backward_hooks))
+
+
+def forward_hooks(module: torch.nn.Module) -> list[Any]:
+    return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+
+
+def without_mode(mode: torch.overrides.TorchFunctionMode) -> contextlib.AbstractContextManager[Any]:
+    """Lift `mode` for a while, if it is the innermost."""
+    innermost = torch.overrides._get_current_function_mode() is mode
+    return torch.overrides._pop_mode_temporarily() if innermost else contextlib.nullcontext()
+
+
+def symbolic_size(env: Any, hint: int, name: str) -> torch.SymInt:
+    """A size of at least 2 that fake tensors treat as unknown."""
+    from torch._dynamo.source import ConstantSource
+    from torch.fx.experimental.symbolic_shapes import DimDynamic
+
+    source = ConstantSource(name)
+    return env.create_symintnode(env.create_symbol(hint, source, DimDynamic.DYNAMIC), hint=hint, source=source)
+
+
+def python_source(expression: Any) -> str:
+    """A sympy expression over sizes as Python code, which may use `math` and `torch`."""
+    from torch.utils._sympy.printers import PythonPrinter
+
+    return PythonPrinter().doprint(expression)
+
+
+@contextlib.contextmanager
+def quiet_fake_tensors() -> Iterator[None]:
+    """They log a traceback for each error, though it is raised too."""
+    loggers = [logging.getLogger(name) for name in (FakeTensor.__module__, "torch.fx.experimental.recording")]
+    before = [logger.disabled for logger in loggers]
+    for logger in loggers:
+        logger.disabled = True
+    try:
+        yield
+    finally:
+        for logger, disabled in zip(loggers, before, strict=True):
+            logger.disabled = disabled
+
+
+def share_found_inf() -> None:
+    """GradScaler must hear of an inf on any rank. DTensor asks only along the axes that split the first gradient."""
+
+    def handle(op: Any, args: Any, kwargs: Any) -> None:
+        grads, found_inf, *rest = args
+        op([*map(local_tensor, grads)], found_inf, *rest, **kwargs)
+        for mesh in dict.fromkeys(grad.device_mesh for grad in grads if isinstance(grad, DTensor)):
+            for group in mesh.get_all_groups():
+                torch.distributed.all_reduce(found_inf, torch.distributed.ReduceOp.MAX, group)
+
+    DTensor._op_dispatcher._custom_op_handlers[torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default] = (
+        handle
+    )
 
 
 def copy_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
@@ -209,6 +277,24 @@ def dtensor_like(model: DTensor, local: torch.Tensor, cls: type[DTensor] = DTens
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The rank's own part of `tensor`, outside autograd."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def step_on_local_tensors(optimizer: torch.optim.Optimizer) -> None:
+    """Make a stock Adam or AdamW hand its kernels plain tensors. Its state stays as it is.
+
+    It works element by element, so DTensor's dispatch adds nothing but time: on a CPU, more than the step itself.
+    """
+    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or "_init_group" in vars(optimizer):
+        return
+    owner = weakref.ref(optimizer)
+
+    def init_group(group: Any, *lists: list[torch.Tensor]) -> Any:
+        result = torch.optim.Adam._init_group(owner(), group, *lists)  # type: ignore[arg-type]
+        for tensors in lists:
+            tensors[:] = map(local_tensor, tensors)
+        return result
+
+    vars(optimizer)["_init_group"] = init_group
 
 
 def replace_local(tensor: DTensor, local: torch.Tensor, placements: Sequence[Placement]) -> None:

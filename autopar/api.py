@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -22,7 +21,6 @@ from autopar.plan import Plan
 from autopar.planner import Planner
 from autopar.runtime import parameters
 from autopar.runtime.world import World, make_mesh, start_process_group
-from autopar.state.hooks import install_state_hooks
 from autopar.state.sharding import shard_parameters, share_buffers
 
 M = TypeVar("M", bound=nn.Module)
@@ -48,20 +46,18 @@ def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: Any = None,
 
     planner = world.together(check)
     _require_same_setup(world, model, settings)
-    engine = Engine(model, model.forward, world, planner)
+    engine = Engine(model, world, planner)
     undo = ModelState(model).checkpoint()
     try:
         share_buffers(world, model)
         # Planning comes first, so that a model that cannot fit is refused before it reaches a device.
         layouts = {name: planner.first_layout(name, p.shape) for name, p in model.named_parameters()}
-        if example_inputs is not None:
-            layouts = engine.prepare(*_arguments(example_inputs))
-        engine.unset = shard_parameters(world, model, layouts, settings.offload)
+        planned = {} if example_inputs is None else engine.prepare(*_arguments(example_inputs), model.forward)
+        engine.unset = shard_parameters(world, model, layouts | planned, settings.offload)
     except Exception:
         undo()
         raise
-    install_state_hooks(model)
-    _install(model, engine)
+    engine.adopt(placed=bool(planned))
     return model
 
 
@@ -73,17 +69,18 @@ def make_plan(model: nn.Module, mesh: MeshLike, example_inputs: Any, **options: 
     shape = settings.mesh_shape(mesh, dist.get_world_size() if dist.is_initialized() else 1)
     planner = Planner(model, shape, settings, device_type, device)
     engine = engine_of(model)
-    captured = planner.capture(model, engine.forward if engine else model.forward, Call(*_arguments(example_inputs)))
+    with engine.variants.passing_through() if engine else contextlib.nullcontext():
+        captured = planner.capture(model, model.forward, Call(*_arguments(example_inputs)), reads_parameters=True)
     solution = planner.solve(captured, {})
     return planner.describe(captured, solution, planner.rewrite(captured, solution, (0,) * len(shape)))
 
 
 def get_plan(model: nn.Module) -> Plan:
     """The plan of the latest training call, or of the first call if none has trained."""
-    plan = require_engine(model).plan
-    if plan is None:
+    describe = require_engine(model).describe
+    if describe is None:
         raise AutoparError("There is no plan yet. Call the model once, or pass example_inputs to autoparallelize.")
-    return plan
+    return describe()
 
 
 @contextlib.contextmanager
@@ -122,7 +119,7 @@ def _require_plain(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise OptionError(f"autoparallelize takes a torch.nn.Module, not a {type(model).__name__}.")
     for name, module in model.named_modules():
-        if engine_of(module):
+        if "_autopar" in vars(module):
             raise OptionError(f"{name or 'The model'} has been through autoparallelize already.")
         if type(module).__module__.startswith(("torch.nn.parallel", "torch.distributed.fsdp")):
             raise OptionError(f"{name or 'The model'} is a {type(module).__name__}. Pass the plain model instead.")
@@ -144,11 +141,3 @@ def _require_same_setup(world: World, model: nn.Module, settings: Options) -> No
         return f"The ranks differ in {name}: {a} on the first, {b} on rank {rank}."
 
     world.require_same(setup, explain)
-
-
-def _install(model: nn.Module, engine: Engine) -> None:
-    @functools.wraps(engine.forward)
-    def forward(*args: Any, **kwargs: Any) -> Any:
-        return engine(*args, **kwargs)
-
-    vars(model).update(forward=forward, _autopar=engine)

@@ -1,119 +1,204 @@
-"""Stands in for a wrapped model's `forward`: checks the call with the other ranks, finds its graph, runs it."""
+"""Stands in for the `forward` of a wrapped model and its parts: checks the call with the other ranks, and runs it."""
 
 from __future__ import annotations
 
-import collections
-import itertools
+import contextlib
+import copy
 import uuid
-import warnings
+import weakref
 import zlib
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
 
+from autopar import _torch
 from autopar.capture.model_state import ModelState
-from autopar.capture.program import Call, Program
-from autopar.errors import OptionError, RankError
-from autopar.graph import fingerprint, type_of
+from autopar.capture.program import Call, hooked_module
+from autopar.entries import install_entries
+from autopar.errors import GraphBreak, OptionError, RankError
 from autopar.layout import Layout
-from autopar.passes.search import Solution
+from autopar.pieces import Walk
 from autopar.plan import Plan
-from autopar.planner import Captured, Planner
+from autopar.planner import Planner
 from autopar.runtime import parameters, rng
-from autopar.runtime.executor import Executor, Result
 from autopar.runtime.inputs import accept, checksum
 from autopar.runtime.outputs import Reader
 from autopar.runtime.rows import Rows
 from autopar.runtime.step import Step
-from autopar.runtime.world import Peers, World
-from autopar.state.sharding import require_values
+from autopar.runtime.world import Peers, World, shared
+from autopar.state.sharding import require_values, shard_parameters
+from autopar.variants import Request, Variant, Variants
 
-MAX_GRAPHS = 32
-_RESTLESS_CALLS = 8
-
-
-@dataclass(frozen=True, eq=False)
-class Variant:
-    """The graph for one kind of call."""
-
-    serial: int
-    program: Program
-    executor: Executor
-    plan: Plan
-    draws: bool
-    trains: bool
+Forward = Callable[..., Any]
 
 
 class Engine:
-    def __init__(self, model: torch.nn.Module, forward: Callable[..., Any], world: World, planner: Planner) -> None:
-        self.model, self.forward, self.world, self.planner = model, forward, world, planner
-        self.plan: Plan | None = None
-        self.num_captures = 0
+    def __init__(self, model: nn.Module, world: World, planner: Planner, reader: Reader | None = None) -> None:
+        self.model, self.world, self.planner = model, world, planner
+        self.variants = Variants(model, world, planner)
+        self.reader = reader or Reader(world, world.on_first(lambda: uuid.uuid4().hex))
+        self.describe: Callable[[], Plan] | None = None
         self.accumulates = False
         self.unset: list[str] | None = []  # parameters that came without values, until a call has checked them
-        self._stored: dict[str, Layout] = {}
-        self._variants: collections.OrderedDict[Variant, Any] = collections.OrderedDict()
-        self._by_key: dict[Any, list[Variant]] = {}
-        self._solutions: dict[Any, Solution] = {}
-        self._serials = itertools.count(1)
-        self._call_keys: collections.deque[Any] = collections.deque(maxlen=_RESTLESS_CALLS)
-        self._reader = Reader(world, world.on_first(lambda: uuid.uuid4().hex))
+        self.walk: Walk | None = None
+        self.products: dict[Any, Any] = {}  # torch functions as modules, for walks
+        self._states: dict[nn.Module, tuple[ModelState, str | None]] = {}
+        self._breaks: dict[tuple[nn.Module, bool], str] = {}
+        self._parameters: list[weakref.ref[nn.Parameter]] = []
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __deepcopy__(self, memo: dict[int, Any]) -> Engine:
+        """The copy of a model captures its own graphs. Its parameters stay as the original's lie."""
+        twin = memo[id(self)] = Engine(copy.deepcopy(self.model, memo), self.world, self.planner, self.reader)
+        twin.variants.placed.update((copy.deepcopy(p, memo), True) for p in self.variants.placed)
+        return twin
+
+    def __reduce__(self) -> Any:
+        raise OptionError(
+            "A parallel model cannot be pickled. Use autopar.save, or save autopar.full_state_dict(model)."
+        )
+
+    def call(self, module: nn.Module, forward: Forward, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.variants.tracing:
+            return forward(*args, **kwargs)
+        if self.walk:
+            return self.walk.enter(module, forward, args, kwargs)
+        call = self._accept(args, kwargs)
+        state, hook = self.state_of(module)
+        outputs = self.planner.options.outputs
+        request = Request(
+            module, forward, call, state, "lazy" if self.reader.in_step and outputs == "auto" else outputs
+        )
+        sums = [checksum(x) for x in call.tensors] if self.world.size > 1 else []
+        try:
+            variant, result = self.run(request, hook, sums)
+        except GraphBreak as reason:
+            why = str(reason)
+        else:
+            if self.describe is None or (variant.trains and len(variant.plan.shapes) == len(self._parameters)):
+                self.describe = lambda: variant.plan
+            return result
+        walk = Walk(self)
+        result = walk.run(request, why)
+        if self.describe is None or torch.is_grad_enabled():
+            self.describe = walk.describer()
+        return result
+
+    def prepare(self, args: Sequence[Any], kwargs: dict[str, Any], forward: Forward) -> dict[str, Layout]:
+        """Plan for a call without running it, and say how to store the parameters. Only shapes have to agree."""
+        call = self._accept(args, kwargs)
+        self._require_same_structure(call)
+        request = Request(self.model, forward, call, ModelState(self.model), self.planner.options.outputs)
+        try:
+            if hook := next(filter(None, self.world.gather_objects(hooked_module(self.model))), None):
+                raise GraphBreak(hook)
+            plan = self.variants.build(request, self.world.on_first(rng.peek_seed))[0].plan
+        except GraphBreak:
+            return {}
+        self.describe = lambda: plan
+        return plan.stored
+
+    def adopt(self, placed: bool) -> None:
+        """Take on the model's parameters as they are now, and with `placed`, as graphs already rely on them."""
+        current = [*self.model.parameters()]
+        self._parameters = [*map(weakref.ref, current)]
+        parameters.register(self.world, current)
+        self.variants.placed.update((p, True) for p in current if placed)
+        install_entries(self.model, self)
+
+    def state_of(self, module: nn.Module) -> tuple[ModelState, str | None]:
+        """What the module holds, and the hook that keeps it from being one graph."""
+        if (known := self._states.get(module)) is None or not known[0].is_current():
+            self._take_on_new_parameters()
+            known = self._states[module] = ModelState(module), hooked_module(module)
         if self.unset is not None:
             require_values(self.world, self.model, self.unset)
             self.unset = None
-        call, state = self._call(args, kwargs), ModelState(self.model)
-        variant, seed = self._variant(call, state)
-        if variant.trains or self.plan is None:
-            self.plan = variant.plan
-        if variant.draws:
+        return known
+
+    def _take_on_new_parameters(self) -> None:
+        """An adapter or a new head may have been attached since wrapping."""
+        named = dict(self.model.named_parameters())
+        if [*map(id, named.values())] == [id(ref()) for ref in self._parameters]:
+            return
+        if new := {name: p for name, p in named.items() if not isinstance(p, DTensor)}:
+            self.meet(repr([(name, p.shape) for name, p in new.items()]), "hold different new parameters")
+            layouts = {name: self.planner.first_layout(name, p.shape) for name, p in new.items()}
+            with torch.inference_mode(False):
+                self.unset = shard_parameters(self.world, self.model, layouts, self.planner.options.offload)
+        self.variants.clear()
+        self.adopt(placed=False)
+
+    def meet(self, place: str, problem: str) -> None:
+        if len({theirs[0] for theirs in self.world.meet(zlib.crc32(place.encode()))}) > 1:
+            self._explain_parting(place, problem)
+
+    def _explain_parting(self, place: Any, problem: str) -> None:
+        self.world.require_same(
+            place, lambda first, other, rank: f"The ranks {problem}: {first} on the first, but {other} on rank {rank}."
+        )
+
+    def run(self, request: Request, hook: str | None, sums: Sequence[int], place: str = "") -> tuple[Variant, Any]:
+        """Run a call as one graph. Raises GraphBreak on every rank if it has to run in Python."""
+        call, module = request.call, request.module
+        reason = hook or self._breaks.get((module, module.training))
+        known = [] if reason else self.variants.find(request)
+        mine = zlib.crc32(repr((sums, request.numbers, place)).encode()), sum(v.serial for v, _ in known)
+        everyone = self.world.meet(*mine, rng.peek_seed(), bool(reason))
+        seed = everyone[0][2]
+        if any(theirs[0] != mine[0] for theirs in everyone):
+            self._explain_inputs(call, sums, place)
+        if any(theirs[3] for theirs in everyone):
+            raise GraphBreak(reason or "Another rank has a hook on it.")
+        sources = [*request.state.tensors, *call.tensors]
+        for variant, sizes in known if all(theirs[1] == mine[1] for theirs in everyone) else ():
+            program = variant.program
+            if not program.guards or program.serves([*sources, *program.constants], seed, sizes):
+                self.variants.note_hit(module)
+                break
+        else:
+            self._require_same_structure(call)
+            variant, sizes = self.variants.build(request, seed)
+        if variant.program.draws:
             rng.advance()
-        sources = [*state.tensors, *call.tensors, *variant.program.constants]
-        results = variant.executor.run(Step(self.world, seed, self.accumulates), sources, self._reader, call.rows)
-        return variant.program.finish(results, sources, state, call)
+        sources += variant.program.constants
+        results = variant.executor.run(Step(self.world, seed, self.accumulates, sizes), sources, self.reader, call.rows)
+        return variant, variant.program.finish(results, sources, request.state, call, sizes)
 
-    def prepare(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Layout]:
-        """Plan for a call without running it, and say how to store the parameters. Only shapes have to agree."""
-        self.plan = self._variant(self._call(args, kwargs), ModelState(self.model), compare=False)[0].plan
-        return self._stored
+    def keep_break(self, module: nn.Module, reason: str) -> None:
+        """Once Python has run the module, a capture is not tried again. A hook counts only while it is there."""
+        if not self._states[module][1] and "hook on it" not in reason:
+            self._breaks[module, module.training] = reason
 
-    def _call(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        """Outputs stay in parts until they are read, weights are gathered once, and the ranks sample alike."""
+        own_rows = self.planner.options.batch == "per_rank"
+        with contextlib.ExitStack() as stack:
+            if not self.reader.in_step:
+                stack.enter_context(contextlib.nullcontext() if own_rows else rng.in_step(self.world))
+                stack.enter_context(parameters.keeping_gathered(self.world))
+                stack.callback(setattr, self.reader, "in_step", False)
+                self.reader.in_step = True
+            yield
+
+    def _accept(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
         call = Call(args, kwargs)
+        if any(isinstance(x, _torch.FakeTensor) for x in call.tensors):
+            raise GraphBreak("It calls another parallel model.")
         call.tensors = [accept(self.world, x, name) for x, name in zip(call.tensors, call.names, strict=True)]
         if self.planner.options.batch == "per_rank" and self.world.size > 1:
             call.rows = Rows(self.world, call.tensors, call.names)
             call.tensors = call.rows.join(call.tensors)
         return call
 
-    def _variant(self, call: Call, state: ModelState, compare: bool = True) -> tuple[Variant, int]:
-        device = self.world.device.type
-        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        key = call.key, modes, state.key
-        known = self._by_key.get(key, [])
-        sums = [checksum(x) for x in call.tensors] if compare and self.world.size > 1 else []
-        mine = [zlib.crc32(repr(sums).encode()), sum(variant.serial for variant in known), rng.peek_seed()]
-        everyone = self.world.gather_numbers(mine)
-        seed = everyone[0][2]
-        if any(theirs[0] != mine[0] for theirs in everyone):
-            self._explain_inputs(call, sums)
-        if all(theirs[1] == mine[1] for theirs in everyone):
-            for variant in known:
-                program = variant.program
-                if not program.guards or program.serves([*state.tensors, *call.tensors, *program.constants], seed):
-                    self._variants.move_to_end(variant)
-                    self._call_keys.clear()
-                    return variant, seed
-        variant = self._build(call, seed)
-        self._remember(key, variant)
-        return variant, seed
-
-    def _explain_inputs(self, call: Call, sums: list[int]) -> None:
+    def _explain_inputs(self, call: Call, sums: Sequence[int], place: str) -> None:
+        self._explain_parting(place or "the model's start", "have taken different paths, and reached different places")
         self._require_same_structure(call)
 
-        def explain(first: dict[str, int], other: dict[str, int], rank: int) -> str:
+        def explain(first: dict[str, Any], other: dict[str, Any], rank: int) -> str:
             names = ", ".join(name for name in first if first[name] != other[name])
             if call.rows:
                 return (
@@ -124,8 +209,10 @@ class Engine:
                 'passes the same whole batch. If each rank loads its own rows, pass batch="per_rank".'
             )
 
-        self.world.require_same(dict(zip(call.names, sums, strict=True)), explain)
-        raise RankError("The ranks passed their arguments in different orders.")
+        self.world.require_same(
+            {**dict(zip(call.names, sums, strict=False)), "integer arguments": call.integers}, explain
+        )
+        raise shared(RankError("The ranks passed their arguments in different orders."))
 
     def _require_same_structure(self, call: Call) -> None:
         self.world.require_same(
@@ -136,85 +223,14 @@ class Engine:
             ),
         )
 
-    def _build(self, call: Call, seed: int) -> Variant:
-        self._require_same_structure(call)
-        if not self._stored and not torch.is_grad_enabled():
-            # Parameters are placed once, so place them for training even if the first call only evaluates.
-            with torch.inference_mode(False), torch.enable_grad():
-                self._solve(self._capture(call, seed))
-        captured = self._capture(call, seed)
-        solution = self._solve(captured)
-        rewritten = self.world.together(lambda: self.planner.rewrite(captured, solution, self.world.coordinate))
-        program = captured.program
-        outputs: Any = program.graph.output_node().args[0]
-        results = [
-            Result(name, type_of(value).shape, layout, exit.final_layout(layout, self.world.mesh), *exit, contiguous)
-            for name, value, layout, exit, contiguous in zip(
-                program.names, outputs, rewritten.result_layouts, captured.exits, program.contiguous, strict=False
-            )
-        ]
-        roles = [node.meta["role"] for node in program.graph.find_nodes(op="placeholder")]
-        return Variant(
-            next(self._serials),
-            program,
-            Executor(self.world, rewritten.module.forward, roles, results, program.written),
-            self.planner.describe(captured, solution, rewritten),
-            draws=program.draws,
-            trains=any(type_of(value).requires_grad for value in outputs[: program.num_results]),
-        )
-
-    def _capture(self, call: Call, seed: int) -> Captured:
-        self.num_captures += 1
-        num_rows = call.rows.total if call.rows else None
-        return self.world.together(lambda: self.planner.capture(self.model, self.forward, call, seed, num_rows))
-
-    def _solve(self, captured: Captured) -> Solution:
-        """The first rank searches, and the others take its answer."""
-        constants = [checksum(x) for x in captured.program.constants]
-        key = fingerprint(captured.program.graph), tuple(captured.exits)
-        self.world.require_same(
-            (key, constants),
-            lambda first, other, rank: (
-                f"The model computes something else on rank {rank} than on the first rank. Check that all ranks pass "
-                "the same arguments, are in the same train and grad mode, and seed `random` and numpy alike."
-            ),
-        )
-        if key not in self._solutions:
-            self._solutions[key] = self.world.on_first(lambda: self.planner.solve(captured, self._stored))
-            if len(self._solutions) > MAX_GRAPHS:
-                del self._solutions[next(iter(self._solutions))]
-        solution = self._solutions[key]
-        if solution.storage != self._stored:
-            with torch.inference_mode(False):
-                parameters.settle(self.world, self.model.named_parameters(), solution.storage)
-            self._stored = solution.storage
-        return solution
-
-    def _remember(self, key: Any, variant: Variant) -> None:
-        self._call_keys.append(key[0])
-        if self._call_keys.count(key[0]) == _RESTLESS_CALLS and self.world.is_first:
-            warnings.warn(
-                "autopar captures this model anew on every call, which is slow: its forward pass reads Python values "
-                "that keep changing, such as a counter, random.random() or a tensor's .item().",
-                stacklevel=2,
-            )
-        if variant.program.python_rng:
-            return
-        self._variants[variant] = key
-        self._by_key.setdefault(key, []).append(variant)
-        if len(self._variants) > MAX_GRAPHS:
-            oldest, key = self._variants.popitem(last=False)
-            self._by_key[key].remove(oldest)
-            if not self._by_key[key]:
-                del self._by_key[key]
-
 
 def engine_of(model: Any) -> Engine | None:
-    return vars(model).get("_autopar") if isinstance(model, torch.nn.Module) else None
+    """The engine of a wrapped model, of a part of one, or of one that `model` holds."""
+    if not isinstance(model, nn.Module):
+        raise OptionError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
+    return next((vars(module)["_autopar"].engine for module in model.modules() if "_autopar" in vars(module)), None)
 
 
-def peers_of(model: torch.nn.Module) -> Peers:
-    """The ranks that hold `model`, or a wrapped part of it."""
-    if not isinstance(model, torch.nn.Module):
-        raise OptionError(f"Expected a torch.nn.Module, not a {type(model).__name__}. The path comes first.")
-    return next((engine.world for module in model.modules() if (engine := engine_of(module))), Peers())
+def peers_of(model: nn.Module) -> Peers:
+    engine = engine_of(model)
+    return engine.world if engine else Peers()

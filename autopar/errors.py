@@ -15,6 +15,14 @@ class CaptureError(AutoparError):
     """The model does something that a graph cannot reproduce."""
 
 
+class GraphBreak(CaptureError):
+    """A graph cannot hold what a module does, but Python can run it around graphs of its children."""
+
+
+class RuleError(AutoparError):
+    """A rule does not hold for its operator."""
+
+
 class PlanError(AutoparError):
     """No plan meets the options."""
 

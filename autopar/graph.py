@@ -11,6 +11,8 @@ Each node's `meta` holds:
     by_data   on an operator whose result's shape depends on its operands' values
     role      on a placeholder: "parameter", "input", or "state" for buffers and other tensors that the model holds
     name      on a placeholder: what the user calls it
+    stored    on a parameter that is only ever read in a narrower dtype, which `type` then has: its own type
+    symbolic  on a node that depends on sizes that vary: its Template
     layout    on a placeholder that arrives as a DTensor: how it lies
 
 The graph is functional: no node writes to its operands.
@@ -54,6 +56,10 @@ def is_differentiable(dtype: torch.dtype) -> bool:
 
 def type_of(value: Node) -> TensorType:
     return value.meta["type"]
+
+
+def stored_type(placeholder: Node) -> TensorType:
+    return placeholder.meta.get("stored") or type_of(placeholder)
 
 
 def has_one_result(node: Node) -> bool:

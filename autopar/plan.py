@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+import torch
 from torch.distributed.tensor import Placement
-from torch.fx import GraphModule
+from torch.fx import Graph, GraphModule
 
 from autopar.cost.dry_run import Collective, Usage
 from autopar.cost.hardware import Hardware
@@ -22,6 +24,7 @@ class Unsplit:
     operator: str
     reason: str
     flops: float
+    input_bytes: int
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -40,6 +43,7 @@ class Plan:
     recomputed: tuple[tuple[str, bool], ...]  # blocks, and whether all of each or only its cheap operators
     memory_limit: int
     unsplit: tuple[Unsplit, ...]
+    breaks: tuple[tuple[str, str], ...]  # modules that run in Python, on whole tensors, and why
     graph: GraphModule
     measure: Callable[[], Usage] = field(compare=False)
 
@@ -76,3 +80,33 @@ class Plan:
 
     def __repr__(self) -> str:
         return f"<Plan for {self.model} on mesh {self.mesh}, strategy {self.strategy!r}>"
+
+
+def join(pieces: Sequence[Plan], rest: Plan) -> Plan:
+    """The plan of a call that runs `pieces` one after another. `rest` has all that they do not say."""
+    root, graph = torch.nn.Module(), Graph()
+    for number, piece in enumerate(pieces):
+        root.add_module(f"piece_{number}", piece.graph)
+        graph.call_module(f"piece_{number}")
+    graph.output(None)
+
+    def measure() -> Usage:
+        """Each piece's activations are still alive at the peak, but only one piece's buffers."""
+        usages = [piece.usage for piece in (*pieces, rest)]
+        memory = dict(rest.memory)
+        for purpose in ("activations", "gathered weights", "backward buffers"):
+            sizes = [usage.memory.get(purpose, 0) for usage in usages]
+            memory[purpose] = max(sizes) if purpose == "backward buffers" else sum(sizes)
+        collectives = tuple(each for usage in usages for each in usage.collectives)
+        return Usage(collectives, {what: size for what, size in memory.items() if size}, sum(memory.values()))
+
+    return dataclasses.replace(
+        rest,
+        step_seconds=sum(piece.step_seconds for piece in pieces),
+        computed=rest.computed | {name: layout for piece in pieces for name, layout in piece.computed.items()},
+        regathered=tuple(name for piece in pieces for name in piece.regathered),
+        recomputed=tuple(block for piece in pieces for block in piece.recomputed),
+        unsplit=tuple(each for piece in pieces for each in piece.unsplit),
+        graph=GraphModule(root, graph, rest.model),
+        measure=measure,
+    )

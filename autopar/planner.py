@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ import torch
 from torch.fx import GraphModule
 
 from autopar.capture.program import Call, Program, capture
+from autopar.capture.tracer import Setting
 from autopar.cost.dry_run import Usage, dry_run
 from autopar.cost.hardware import find_hardware
 from autopar.cost.saved import Savings
@@ -20,15 +21,20 @@ from autopar.layout import REPLICATED, Layout, Shape, Split
 from autopar.options import Options
 from autopar.passes.bucket_parameters import bucket_parameters
 from autopar.passes.fit import fit
-from autopar.passes.insert_collectives import Rank, Writer
+from autopar.passes.insert_collectives import Writer
+from autopar.passes.local_call import Rank
 from autopar.passes.normalize import normalize
 from autopar.passes.outputs import Exit, choose_exits
 from autopar.passes.problem import Problem, Request
 from autopar.passes.propagate import HEAVY, Analysis
 from autopar.passes.rematerialize import rematerialize
+from autopar.passes.resize import Resizer, is_symbolic
 from autopar.passes.search import Solution
 from autopar.plan import Plan, Unsplit
 from autopar.rules import keeps_whole
+from autopar.runtime.change import Change, Move
+from autopar.runtime.executor import Result
+from autopar.runtime.sizes import Late
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class Captured:
 @dataclass(frozen=True)
 class Rewritten:
     module: GraphModule
-    result_layouts: list[Layout]
+    results: list[Result | Late[Result]]
 
 
 class Planner:
@@ -68,13 +74,19 @@ class Planner:
         model: torch.nn.Module,
         forward: Callable[..., Any],
         call: Call,
-        seed: int = 0,
-        num_rows: int | None = None,
+        outputs: str | None = None,
+        **setting: Any,
     ) -> Captured:
-        program = capture(model, forward, call, self.device, keeps_whole, seed)
+        """`model` may be a part of the `root` in `setting`. `outputs` takes the place of that option."""
+        program = capture(
+            model, forward, call, Setting(setting.pop("root", model), self.device, keeps_whole, **setting)
+        )
         normalize(program.graph, self.device)
-        analysis = Analysis(program.graph)
-        exits = choose_exits(analysis, program.num_results, program.loss, self.options.outputs, num_rows)
+        if program.symbols:
+            program.symbols.lower(program.graph)
+            program.symbols.close()
+        analysis, num_rows = Analysis(program.graph), call.rows.total if call.rows else None
+        exits = choose_exits(analysis, program.num_results, program.loss, outputs or self.options.outputs, num_rows)
         return Captured(program, analysis, exits, Savings(self.device))
 
     def problem(self, captured: Captured, stored: Mapping[str, Layout]) -> Problem:
@@ -89,11 +101,32 @@ class Planner:
 
     def rewrite(self, captured: Captured, solution: Solution, coordinate: Shape, dry: bool = False) -> Rewritten:
         rank = Rank(self.mesh, coordinate, self.device, dry)
-        writer = Writer(captured.analysis, solution, rank, self.roles, self.options.offload)
+        symbols = None if dry else captured.program.symbols
+        resizer = Resizer(captured.program.graph, symbols, rank) if symbols else None
+        writer = Writer(captured.analysis, solution, rank, self.roles, self.options.offload, resizer)
         layouts = writer.write(captured.exits, captured.program.written)
-        bucket_parameters(writer.graph, self.hardware.bucket_bytes())
+        bucket_parameters(writer.graph, self.hardware.bucket_bytes(self.mesh))
         rematerialize(writer.graph, solution.recomputed, captured.savings)
-        return Rewritten(GraphModule(torch.nn.Module(), writer.graph, self.name), layouts)
+        return Rewritten(
+            GraphModule(torch.nn.Module(), writer.graph, self.name), [*self._results(captured, layouts, resizer)]
+        )
+
+    def _results(self, captured: Captured, layouts: list[Layout], resizer: Resizer | None) -> Iterator[Any]:
+        program = captured.program
+        values: Any = program.graph.output_node().args[0]
+
+        def result(name: str, exit: Exit, contiguous: bool, shape: Shape, layout: Layout, final: Layout) -> Result:
+            gather = Change([Move.between(layout, final, shape, self.mesh)], name)
+            return Result(name, shape, layout, gather, exit.form, exit.lazy, contiguous)
+
+        for value, layout, *facts in zip(
+            values, layouts, program.names, captured.exits, program.contiguous, strict=False
+        ):
+            make, ends = functools.partial(result, *facts), (layout, facts[1].final_layout(layout, self.mesh))
+            if resizer and is_symbolic(value):
+                yield resizer.with_layouts(value, ends, facts[1:], make)
+            else:
+                yield make(type_of(value).shape, *ends)
 
     def measure(self, captured: Captured, solution: Solution) -> Usage:
         if solution.usage:
@@ -120,6 +153,12 @@ class Planner:
             recomputed=tuple((block.label, block.whole) for block in solution.recomputed),
             memory_limit=self.memory_limit,
             unsplit=self._unsplit(captured.analysis, solution),
+            breaks=tuple(
+                dict.fromkeys(
+                    (at["module"], f"It reads a tensor's value in Python (at {at['source']}).")
+                    for at in captured.program.breaks
+                )
+            ),
             graph=rewritten.module,
             measure=functools.partial(self.measure, captured, solution),
         )
@@ -140,7 +179,6 @@ class Planner:
                 reason = "splitting it is predicted to be slower"
             else:
                 reason = "the strategy splits none of its dimensions"
-            found.append(
-                Unsplit(node.meta["module"], operator_name(node), reason, readings[0].flops if readings else 0)
-            )
+            flops, size = readings[0].flops if readings else 0, sum(type_of(x).nbytes for x in node.all_input_nodes)
+            found.append(Unsplit(node.meta["module"], operator_name(node), reason, flops, size))
         return tuple(found)

@@ -38,9 +38,9 @@ def assert_close(actual, expected, name="", floor=0.0, tolerance=TOLERANCE):
         assert error <= tolerance * scale, f"{name}: off by {error:.3g} at a scale of {scale:.3g}"
 
 
-def assert_same_gradients(model, reference, tolerance=TOLERANCE):
+def assert_same_gradients(model, reference, tolerance=TOLERANCE, floor=None):
     # Some gradients, such as a key bias's, are zero but for rounding.
-    floor = 1e-3 * max((p.grad.abs().max() for p in reference.parameters() if p.grad is not None), default=0)
+    floor = floor or 1e-3 * max((p.grad.abs().max() for p in reference.parameters() if p.grad is not None), default=0)
     for (name, actual), expected in zip(model.named_parameters(), reference.parameters(), strict=True):
         assert (actual.grad is None) == (expected.grad is None), name
         if expected.grad is not None:
@@ -70,6 +70,12 @@ class Meter(TorchDispatchMode):
         elif "flash_attention_for_cpu" in name:
             query, key = args[1:3] if "backward" in name else args[:2]
             self.flops += (10 if "backward" in name else 4) * query.numel() * key.shape[-2]
+        elif name == "_grouped_mm":
+            self.flops += 2 * args[0].numel() * args[1].shape[-1]
+        elif name.startswith("mkldnn_rnn_layer"):
+            self.flops += (
+                (4 if "backward" in name else 2) * math.prod(args[0].shape[:2]) * (args[1].numel() + args[2].numel())
+            )
         elif op.namespace == "c10d":
             self.calls.append(name)
             self.sent += self._sent(name, args)

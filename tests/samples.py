@@ -113,6 +113,18 @@ SAMPLES = {
     "wide layer norm": (lambda x, w: F.layer_norm(x, (4, 6), w), X, (4, 6)),
     "narrow layer norm": (lambda x: F.layer_norm(x, (2,)), (5, 2)),
     "rms norm": (lambda x, w: (F.rms_norm(x, (6,), w, 1e-6), F.rms_norm(x, (6,))), X, (6,)),
+    "spelt-out rms norm": (
+        lambda x, w: (w * (x * (x.pow(2).mean(-1, True) + 1e-6).rsqrt()), (x.pow(2).mean(2, True) + 0.1).rsqrt() * x),
+        X,
+        (6,),
+    ),
+    "rotation": (lambda x, c, s: x * c + torch.cat([-x[..., 3:], x[..., :3]], -1) * s, X, fixed(4, 6), fixed(4, 6)),
+    "experts": (
+        lambda x, w, ends: torch._grouped_mm(x.float(), w.float(), ends).double(),
+        (7, 4),
+        (3, 4, 8),
+        lambda: torch.tensor([2, 2, 7], dtype=torch.int32),
+    ),
     "group norm": (lambda x, w, b: F.group_norm(x, 2, w, b), X, (4,), (4,)),
     "batch norm": (lambda x, m, v, w: F.batch_norm(x, m, v, w), X, fixed(4), fixed(4, low=0.1), (4,)),
     "1d": (lambda x: [F.pad(x, (1, 1), m) for m in ("reflect", "replicate")], X),

@@ -22,6 +22,7 @@ from models import Lambda, gpt2, llama, text
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import autopar
 
@@ -315,3 +316,22 @@ def test_a_lone_process_runs_on_one_device():
         assert train_both(autopar.autoparallelize(model, strategy="1d"), reference, text) == (1, 0)
 
     on_ranks(1, check)
+
+
+def test_adamw_steps_on_plain_tensors():
+    def check():
+        model = pair(llama, strategy="zero2")[0]
+        optimizer, seen = torch.optim.AdamW(model.parameters()), []
+
+        class Watch(TorchDispatchMode):
+            def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+                seen.extend(types)
+                return op(*args, **(kwargs or {}))
+
+        for watch in (torch.enable_grad(), Watch()):
+            model(**text(0)).loss.backward()
+            with watch:
+                optimizer.step()
+        assert DTensor not in seen and all(isinstance(x["exp_avg"], DTensor) for x in optimizer.state.values())
+
+    on_ranks(2, check)

@@ -2,12 +2,14 @@
 
 import dataclasses
 import random
+from functools import partial
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from harness import assert_close, on_ranks, pair, train_both
-from models import Lambda
+from models import Lambda, llama, text
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -181,20 +183,175 @@ def test_objects_go_in_and_come_out():
     on_ranks(2, check)
 
 
-STASH = []
+def test_globals_closures_and_class_attributes_count():
+    scale, seen = [1.0], []
+
+    class Scaled(nn.Linear):
+        shift = 0
+
+        def forward(self, x):
+            seen.append(y := super().forward(x))
+            return y * scale[0] * np_scale[0] + self.shift + offset()
+
+    def check():
+        global OFFSET
+        model, reference = pair(lambda: Scaled(6, 4), 2, strategy="dp")
+        for step in range(12):
+            scale[0], Scaled.shift, np_scale[0], OFFSET = step // 2, step % 2, step // 3, step // 4
+            assert_close(model(*rows(step)), reference(*rows(step)))
+            assert len(seen) == 2 * step + 2
+            assert_close(*seen[-2:])
+
+    np_scale, offset = np.ones(1), lambda: OFFSET
+    on_ranks(2, check)
 
 
-@pytest.mark.parametrize(
-    ("trap", "message"),
-    [
-        (lambda m, h, x: STASH.append(h) or h * 2, "kept outside the model"),
-        (lambda m, h, x: h.retain_grad() or h, "retain_grad"),
-        (lambda m, h, x: torch.autograd.grad(h.sum(), h)[0], "runs autograd"),
-        (lambda m, h, x: h + torch.rand(8, generator=torch.Generator()), "own torch.Generator"),
-        (lambda m, h, x: F.relu(h) if h.sum() > 0 else h, "depends on first"),
-    ],
-)
-def test_what_a_graph_cannot_keep_is_an_error_with_its_line(trap, message):
-    with pytest.raises(autopar.AutoparError, match=message) as error:
-        autopar.make_plan(trapped(trap), (2,), rows(0))
-    assert "test_capture.py:" in str(error.value)
+def loop(m, h, x):
+    while h.norm() > 0.7:
+        h = h * 0.8
+    return h
+
+
+def direct(m, h, x):
+    m.second.weight.data.mul_(0.9 + 0.01 * (h.sum().item() > 0))
+    return h * m.first.bias + F.linear(x, m.first.weight) + Reverse.apply(m.first.weight, 2.0).T[0]
+
+
+def count_in_a_global(m, h, x):
+    global OFFSET
+    OFFSET = m.count = m.count + 1
+    return h * OFFSET
+
+
+OFFSET = 0
+BREAKS = {
+    "branch": lambda m, h, x: F.relu(h) if h[0, 0] > 0 else h.sin(),
+    "loop": loop,
+    "item": lambda m, h, x: h / h.abs().max().item(),
+    "shape": lambda m, h, x: h[h.sum(1) > h.sum(1).min()],
+    "numpy": lambda m, h, x: h * torch.from_numpy(h.detach().numpy().std(0)),
+    "parameters used directly": direct,
+    "retain_grad": lambda m, h, x: h.retain_grad() or h,
+    "inner autograd": lambda m, h, x: h * torch.autograd.grad(h.sin().sum(), h)[0],
+    "global": count_in_a_global,
+}
+
+
+@pytest.mark.parametrize("strategy", ["dp", "1d", "zero3"])
+def test_what_no_graph_can_hold_runs_in_python_around_split_pieces(strategy):
+    def check():
+        for name, trap in BREAKS.items():
+            model, reference = pair(partial(trapped, trap), 2, strategy=strategy)
+            share, _ = train_both(model, reference, rows, steps=4)
+            plan = autopar.get_plan(model)
+            assert share < 0.8 and plan.breaks and plan.peak_bytes > 0, name
+            assert name == "global" or "test_capture.py:" in str(plan), name
+
+    on_ranks(2, check)
+
+
+def test_a_plan_made_ahead_names_the_line_of_a_branch():
+    assert "test_capture.py:" in str(autopar.make_plan(trapped(BREAKS["branch"]), (2,), rows(0)))
+    with pytest.raises(autopar.AutoparError, match=r"depends on first.*test_capture\.py:"):
+        autopar.make_plan(trapped(BREAKS["branch"]).to("meta"), (2,), rows(0))
+
+
+def test_ranks_take_the_same_random_branch_however_they_are_seeded():
+    def trap(m, h, x):
+        return F.dropout(h) * random.random() if h.sum() + torch.randn(()) > 0 else h
+
+    def check():
+        model = pair(partial(trapped, trap), 2, strategy="1d")[0]
+        random.seed(torch.distributed.get_rank())
+        return torch.stack([model(*rows(0)) for _ in range(8)]).detach()
+
+    first, second = on_ranks(2, check)
+    assert torch.equal(first, second) and len(first.unique(dim=0)) > 2
+
+
+def test_an_error_in_python_on_one_rank_reaches_the_others():
+    def trap(m, h, x):
+        if h.sum().item() and torch.distributed.get_rank() == m.count:
+            raise ValueError("only here")
+        return h
+
+    def check():
+        model, reference = pair(partial(trapped, trap), 2, strategy="1d")
+        with pytest.raises((ValueError, autopar.AutoparError), match="only here"):
+            model(*rows(0))
+        model.count = reference.count = 5
+        train_both(model, reference, rows, steps=1)
+
+    on_ranks(2, check)
+
+
+def test_hooks_on_modules_run_in_every_call():
+    def check():
+        models, seen = pair(llama, 2, strategy="1d"), ([], [])
+        handles = []
+        for model, log in zip(models, seen, strict=True):
+            mlp = model.model.layers[1].mlp
+            handles.append(mlp.register_forward_hook(lambda m, args, out, log=log: log.append(out.detach()) or out * 2))
+            handles.append(mlp.up_proj.register_full_backward_hook(lambda m, i, out, log=log: log.append(out[0])))
+        assert train_both(*models, text)[0] < 0.6 and len(seen[0]) == 6
+        for ours, theirs in zip(*seen, strict=True):
+            assert_close(ours, theirs)
+        for handle in handles:
+            handle.remove()
+        train_both(*models, text, steps=1)
+        assert not autopar.get_plan(models[0]).breaks
+
+    on_ranks(2, check)
+
+
+def test_an_own_generator_is_an_error_with_its_line():
+    with pytest.raises(autopar.AutoparError, match=r"own torch\.Generator.*test_capture\.py:"):
+        autopar.make_plan(trapped(lambda m, h, x: h + torch.rand(8, generator=torch.Generator())), (2,), rows(0))
+
+
+class Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w, scale):
+        ctx.save_for_backward(x, w)
+        ctx.scale = scale
+        return x @ w * scale
+
+    @staticmethod
+    def backward(ctx, grad):
+        x, w = ctx.saved_tensors
+        return grad @ w.T * ctx.scale, x.T @ grad * ctx.scale, None
+
+
+@torch.library.custom_op("autopar_tests::centre", mutates_args=())
+def centre(x: torch.Tensor) -> torch.Tensor:
+    return x - x.mean(1, keepdim=True)
+
+
+centre.register_fake(torch.empty_like)
+centre.register_autograd(lambda ctx, grad: grad - grad.mean(1, keepdim=True))
+
+
+def check_own_rules():
+    def build():
+        return Lambda(lambda m, x: centre(Product.apply(x, m.w, 2.0)), w=nn.Parameter(torch.randn(6, 8)))
+
+    plan = autopar.make_plan(build(), 2, rows(0), strategy="dp")
+    assert [each.operator for each in plan.unsplit] == ["Product", "centre"] and "160 B" in str(plan)
+    x, w = torch.randn(5, 6), torch.randn(6, 8)
+    for op, wrong, args, message in [
+        (centre, "b h -> b h", (x,), "splitting h over 2 ranks changes result 0"),
+        (Reverse, autopar.Rule("... -> ...", linear=((0,),)), (x, 2.0), "gradient of operand 0"),
+    ]:
+        autopar.register_rule(op, wrong)
+        with pytest.raises(autopar.AutoparError, match=message):
+            autopar.check_rule(op, *args)
+    autopar.register_rule(Product, "m k, k n -> m n")
+    autopar.register_rule(centre, lambda x: "b _ -> b _")
+    autopar.check_rule(Product, x, w, 2.0)
+    autopar.check_rule(centre, x)
+    for strategy in ("dp", "1d"):
+        assert train_both(*pair(build, 2, strategy=strategy), rows)[0] <= 0.6
+
+
+def test_a_rule_splits_the_users_own_operator_and_can_be_checked():
+    on_ranks(2, check_own_rules)

@@ -15,10 +15,12 @@ from torch.fx import Graph, GraphModule, Interpreter
 
 from autopar._torch import tree_leaves
 from autopar.capture.program import Call, capture
+from autopar.capture.tracer import Setting
 from autopar.errors import OptionError
 from autopar.graph import is_operator, operands, result_types, type_of
 from autopar.layout import PARTIAL, REPLICATED, Split, gradient_layout
-from autopar.passes.insert_collectives import Rank, Writer
+from autopar.passes.insert_collectives import Writer
+from autopar.passes.local_call import Rank
 from autopar.passes.normalize import normalize
 from autopar.passes.options import combine, is_runnable, split_choice, unsplit_choices
 from autopar.passes.propagate import Analysis, FactorSplit
@@ -35,7 +37,7 @@ def traced(name):
     torch.manual_seed(0)
     function, *specs = SAMPLES[name]
     args = arguments(specs)
-    program = capture(torch.nn.Module(), function, Call(args, {}), CPU, keeps_whole)
+    program = capture(torch.nn.Module(), function, Call(args, {}), Setting(torch.nn.Module(), CPU, keeps_whole))
     normalize(program.graph, CPU)
     return function, args, program
 

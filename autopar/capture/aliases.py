@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.fx import Node
 
+from autopar._torch import tree_map_only
 from autopar.graph import TensorType, emit_result, named, type_of
 from autopar.runtime.ops import with_value
 
@@ -87,15 +88,17 @@ def _written_base(base: Slot, view: View, new: Node, emit: Emit) -> Node:
     if view.op is aten.slice.Tensor:
         return emit(aten.slice_scatter.default, (old, new, *view.args), {}, whole)
 
+    args, kwargs = tree_map_only(torch.SymInt, int, (view.args, view.kwargs))
+
     def write(whole: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
         if view.index is None:
             result = whole.clone(memory_format=torch.contiguous_format)
-            view.op(result, *view.args, **view.kwargs).copy_(part)
+            view.op(result, *args, **kwargs).copy_(part)
             return result
         # Autograd refuses writes to one of several views, so go by position.
         positions = torch.arange(whole.numel(), device=whole.device).view(whole.shape)
-        chosen = view.op(positions, *view.args, **view.kwargs)[view.index]
+        chosen = view.op(positions, *args, **kwargs)[view.index]
         return whole.flatten().index_put((chosen,), part).view(whole.shape)
 
     name = f"write_through_{view.op.overloadpacket.__name__}"
-    return emit(named(write, name, constants=(view.args, view.index)), (old, new), {}, whole)
+    return emit(named(write, name, constants=(args, view.index)), (old, new), {}, whole)

@@ -10,12 +10,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 from torch.fx import Node, map_arg
 
 from autopar import _torch
+from autopar.capture.symbols import Symbols
 from autopar.graph import ancestors
 from autopar.runtime.rng import seeded
+from autopar.runtime.sizes import Sizes
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 @dataclass(frozen=True)
@@ -33,23 +36,35 @@ class Guard:
 class Values:
     """Computes nodes on whole, real tensors. `known` starts out with the placeholders."""
 
-    def __init__(self, seed: int) -> None:
+    def __init__(
+        self, seed: int, symbols: Symbols | None = None, sizes: Sizes | None = None, reads_parameters: bool = False
+    ) -> None:
+        """While `symbols` are being traced, their planned sizes apply."""
+        self._symbols, self._sizes, self._reads_parameters = symbols, sizes, reads_parameters
         self.known: dict[Node, Any] = {}
         self._seed = seed
+
+    def _arguments(self, node: Node) -> Any:
+        if self._symbols:
+            return self._symbols.planned.fill(self._symbols.formulate((node.args, node.kwargs)))
+        if self._sizes is not None and "symbolic" in node.meta:
+            return self._sizes.fill(node.meta["symbolic"][:2])
+        return node.args, node.kwargs
 
     def compute(self, node: Node, error: Callable[[str], Exception] = AssertionError) -> Any:
         needed = sorted(ancestors([node]))
         for source in (n for n in needed if n.op == "placeholder"):
             real = self.known[source]
-            if source.meta["role"] == "parameter" or isinstance(real, DTensor) or real.is_meta:
-                raise error(
-                    f"reads a tensor's value in Python, and that value depends on {source.meta['name']}. "
-                    "Only values that come from plain inputs and buffers can steer Python code; use torch.where"
-                )
+            if (
+                (source.meta["role"] == "parameter" and not self._reads_parameters)
+                or type(real) not in _PLAIN
+                or real.is_meta
+            ):
+                raise error(f"reads a tensor's value in Python, and that value depends on {source.meta['name']}")
         with _torch.real_tensors(), torch.no_grad():
             for step in needed:
                 if step not in self.known:
-                    args, kwargs = map_arg((step.args, step.kwargs), self.known.__getitem__)
+                    args, kwargs = map_arg(self._arguments(step), self.known.__getitem__)
                     target: Any = step.target
                     if "random" in step.meta:
                         self.known[step] = seeded(self._seed, (step.meta["random"],), target, *args, **kwargs)

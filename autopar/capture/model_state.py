@@ -3,13 +3,21 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import itertools
+import operator
+import types
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 
 from autopar.capture.structure import ByIdentity, is_record
+from autopar.capture.variables import Variable, is_users, variables_of
+from autopar.errors import GraphBreak
 
 Holder = dict[Any, Any] | list[Any]
 # A holder's number, and either a list's new items, or a dict's new entries and the keys that it lost.
@@ -17,10 +25,28 @@ Edit = tuple[int, Any, tuple[Any, ...]]
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 _MAX_DEPTH = 3
+# Wrapping adds to these and no call reads them, so a graph from before wrapping still serves.
+_OURS = ("_load_state_dict_pre_hooks", "_state_dict_hooks")
+_TYPE = operator.attrgetter("shape", "dtype", "requires_grad")
+
+
+def _digest(array: Any) -> tuple[Any, ...]:
+    return array.shape, array.dtype, zlib.crc32(array.tobytes())
+
+
+class Key(tuple[Any, ...]):
+    """A long tuple that is hashed once."""
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
 
 
 class ModelState:
-    """One walk over a model's modules and the containers and plain objects that hang off them.
+    """One walk over a model's modules and the containers, plain objects and user's functions that hang off them.
 
     `key` differs whenever a captured graph might. Tensors count by type alone, since the graph reads them afresh.
     """
@@ -31,17 +57,44 @@ class ModelState:
         self.holders: list[Holder] = []
         self.seen: dict[int, int] = {}
         self._key: list[Any] = []
+        self._sets: list[set[Any]] = []
+        self._variables: list[Variable] = []
+        self._arrays: list[np.ndarray] = []
+        self._kept: list[Any] = []
         self._visit(model, "", 0)
-        self.key = tuple(self._key)
+        self.key = Key(self._key)
+        self._dicts = [holder for holder in self.holders if isinstance(holder, dict) and holder]
+        self._lists = [holder for holder in self.holders if isinstance(holder, list)]
+        self._outline, self._contents = self._current_outline(), [*self._current_contents()]
+
+    def _current_outline(self) -> tuple[Any, ...]:
+        return (
+            [*map(len, self.holders)],
+            [*map(_TYPE, self.tensors)],
+            [*map(frozenset, self._sets)],
+            [*map(_digest, self._arrays)],
+        )
+
+    def _current_contents(self) -> Iterator[Any]:
+        return itertools.chain(
+            *self._lists, *self._dicts, *map(dict.values, self._dicts), map(Variable.get, self._variables)
+        )
+
+    def is_current(self) -> bool:
+        """Whether a new walk would find the same. This runs on every call, so it has no loop in Python."""
+        return self._outline == self._current_outline() and all(
+            map(operator.is_, self._contents, self._current_contents())
+        )
 
     def _visit(self, value: Any, name: str, depth: int) -> None:
         key = self._key
+        if type(value) in _ATOMS:
+            key.append(value)
+            return
         if isinstance(value, tuple):
             key.append(len(value))
             for position, item in enumerate(value):
-                if type(item) in _ATOMS:
-                    key.append(item)
-                elif isinstance(item, torch.Tensor):
+                if isinstance(item, torch.Tensor):
                     key.append(ByIdentity(item))
                 else:
                     self._visit(item, f"{name}.{position}", depth)
@@ -50,26 +103,47 @@ class ModelState:
             key.append((self.seen[id(value)],))
             return
         self.seen[id(value)] = len(self.seen)
+        self._kept.append(value)  # or its id could be used again
         if isinstance(value, torch.Tensor):
             self.tensors.append(value)
             self.names.append(name[1:])
-            key.append((value.shape, value.dtype, value.requires_grad))
+            key.append(_TYPE(value))
         elif isinstance(value, torch.nn.Module):
-            key.append(type(value))
             self._visit_holder(vars(value), name, 0)
+            self._visit(type(value), name, 0)
         elif isinstance(value, dict | list) and depth < _MAX_DEPTH:
             self._visit_holder(value, name, depth + 1)
         elif is_record(value) and hasattr(value, "__dict__") and depth < _MAX_DEPTH:
             self._visit_holder(vars(value), name, depth + 1)
         elif isinstance(value, set):
             key.append(frozenset(value))
+            self._sets.append(value)
+        elif isinstance(value, np.ndarray | np.generic):
+            key.append(_digest(value))
+            self._arrays.append(value)
         elif not isinstance(value, weakref.ref):
             key.append(ByIdentity(value))
+            if callable(value) and is_users(value):
+                self._visit_code(value, name, depth)
+
+    def _visit_code(self, value: Any, name: str, depth: int) -> None:
+        if isinstance(value, functools.partial):
+            self._visit((value.func, value.args, value.keywords), name, depth)
+        elif isinstance(value, types.MethodType):
+            self._visit((value.__func__, value.__self__), name, depth)
+        elif isinstance(value, type | types.FunctionType):
+            for variable in variables_of(value):
+                self._variables.append(variable)
+                self._visit(variable.get(), f"{name}.{variable.name}", 0)
+        elif hasattr(value, "__dict__"):
+            self._visit((vars(value), type(value)), name, depth)
 
     def _visit_holder(self, holder: Holder, name: str, depth: int) -> None:
         key, holders = self._key, self.holders
         holders.append(holder)
         for field, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            if field in _OURS or type(value).__module__ == "autopar.entries":
+                continue
             key.append(field)
             if type(value) in _ATOMS:
                 key.append(value)
@@ -78,7 +152,7 @@ class ModelState:
             else:
                 inner = name if field in ("_modules", "_parameters", "_buffers") else f"{name}.{field}"
                 self._visit(value, inner, depth)
-        key.append(len(holder))
+        key.append(...)
 
     def replace(self, new: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Put `new(tensor)` wherever the model holds a tensor."""
@@ -90,11 +164,15 @@ class ModelState:
     def checkpoint(self) -> Callable[[], None]:
         """A function that puts back all that the model holds now."""
         original = [holder.copy() for holder in self.holders]
+        values = [*map(Variable.get, self._variables)]
 
         def restore() -> None:
             for holder, before in zip(self.holders, original, strict=True):
                 holder.clear()
                 holder.update(before) if isinstance(holder, dict) else holder.extend(before)
+            for variable, value in zip(self._variables, values, strict=True):
+                if variable.get() is not value:
+                    variable.set(value)
 
         return restore
 
@@ -106,7 +184,12 @@ class ModelState:
         try:
             self.replace(new)
             lent = [holder.copy() for holder in self.holders]
+            values = [*map(Variable.get, self._variables)]
             yield edits
+            for variable, value in zip(self._variables, values, strict=True):
+                if variable.get() is not value:
+                    name = "a variable of an enclosing function" if variable.name == "cell_contents" else variable.name
+                    raise GraphBreak(f"The model assigns to {name}, which is not one of its attributes.")
             for number, (holder, before) in enumerate(zip(self.holders, lent, strict=True)):
                 if isinstance(holder, dict):
                     changed = {k: v for k, v in holder.items() if k not in before or before[k] is not v}

@@ -20,10 +20,13 @@ from autopar.capture.guards import Guard, Values
 from autopar.capture.model_state import ModelState
 from autopar.capture.python_calls import PythonCalls
 from autopar.capture.structure import Flattener, Spec, unflatten
-from autopar.capture.tracer import Tracer
-from autopar.errors import CaptureError
+from autopar.capture.symbols import Symbols
+from autopar.capture.tracer import Setting, Tracer
+from autopar.capture.variables import is_users
+from autopar.errors import CaptureError, GraphBreak
 from autopar.graph import type_of
-from autopar.layout import from_placements
+from autopar.runtime.inputs import input_layout
+from autopar.runtime.sizes import Sizes
 
 aten = torch.ops.aten
 
@@ -32,18 +35,35 @@ class Call:
     """A call's arguments, taken apart."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        flattener = Flattener()
+        flattener = Flattener(takes_integers=True)
         self.spec = (
             flattener.flatten(tuple(args), "args"),
             tuple((name, flattener.flatten(value, name)) for name, value in kwargs.items()),
         )
         self.tensors, self.names, self.objects = flattener.tensors, flattener.paths, flattener.objects
+        self.integers: list[int] = flattener.numbers
         self.rows: Any = None  # how the batch is spread, if each rank brought its own rows
 
     @property
-    def key(self) -> tuple[Any, ...]:
-        types = [(x.shape, x.dtype, x.requires_grad, getattr(x, "placements", None)) for x in self.tensors]
-        return self.spec, tuple(types)
+    def kind(self) -> tuple[Any, ...]:
+        """All that a graph depends on, but for `numbers`."""
+        return self.spec, tuple([(x.ndim, x.dtype, x.requires_grad, input_layout(x)) for x in self.tensors])
+
+    @property
+    def numbers(self) -> tuple[int, ...]:
+        return *self.integers, *[size for x in self.tensors for size in x.shape]
+
+    @property
+    def likely_to_vary(self) -> list[int | None]:
+        """For each number, its dimension if it looks like a batch size or a sequence length."""
+        counts = [1 + (x.ndim == 3 or not x.is_floating_point()) for x in self.tensors]
+        dims = [d if d < count else None for x, count in zip(self.tensors, counts, strict=True) for d in range(x.ndim)]
+        return [*[None] * len(self.integers), *dims]
+
+    def rebuild(self, tensors: Sequence[Any], integers: Sequence[Any], objects: dict[int, Any]) -> tuple[Any, Any]:
+        """The arguments and keywords, with these tensors. `objects` holds those to refill, and gains the new ones."""
+        args = unflatten(self.spec[0], tensors, objects, integers)
+        return args, {name: unflatten(spec, tensors, objects, integers) for name, spec in self.spec[1]}
 
 
 @dataclass(frozen=True)
@@ -66,19 +86,26 @@ class Program:
     guards: list[Guard]
     guard_sources: list[Node]
     python_rng: tuple[Any, Any] | None  # where the call leaves `random` and numpy, if it draws from them
+    numbers: list[Any]  # the formulas of the sizes in `spec`
+    symbols: Symbols | None
+    breaks: list[dict[str, Any]]
 
-    def serves(self, sources: Sequence[Tensor], seed: int) -> bool:
+    def serves(self, sources: Sequence[Tensor], seed: int, sizes: Sizes | None) -> bool:
         """Whether the model's Python code would take the captured path for these tensors."""
-        values = Values(seed)
+        values = Values(seed, sizes=sizes)
         values.known.update(zip(self.guard_sources, sources, strict=True))
         return all(guard.holds(values.compute(guard.node)) for guard in self.guards)
 
-    def finish(self, results: Sequence[Tensor], sources: Sequence[Tensor], state: ModelState, call: Call) -> Any:
+    def finish(
+        self, results: Sequence[Tensor], sources: Sequence[Tensor], state: ModelState, call: Call, sizes: Any
+    ) -> Any:
         """Do to the model and the arguments what the call does, and build its return value."""
         remaining = iter(results)
         count = self.num_results + len(self.passed_on)
         tensors = [sources[self.passed_on[i]] if i in self.passed_on else next(remaining) for i in range(count)]
-        value, edits, _ = unflatten(self.spec, tensors, dict(enumerate(call.objects)))
+        value, edits, _ = unflatten(
+            self.spec, tensors, dict(enumerate(call.objects)), sizes.fill(self.numbers) if self.numbers else ()
+        )
         state.apply(edits)
         if self.python_rng:
             _set_python_rng(self.python_rng)
@@ -92,29 +119,33 @@ def find_loss(output: Any) -> Tensor | None:
     return output if isinstance(output, Tensor) and output.numel() == 1 and output.is_floating_point() else None
 
 
-def capture(
-    model: torch.nn.Module,
-    forward: Callable[..., Any],
-    call: Call,
-    device: torch.device,
-    keep: Callable[[Any], bool],
-    seed: int = 0,
-) -> Program:
-    """Trace `forward` under the current grad mode and autocast. The model and the arguments are left as they were."""
+def hooked_module(model: torch.nn.Module) -> str | None:
+    """Why a graph of `model` would lose a hook, if it would. A user's hook may do anything, so it runs in Python."""
     for name, module in model.named_modules():
+        for hook in filter(is_users, _torch.forward_hooks(module) if name else ()):
+            code = getattr(hook, "__code__", None)
+            return f"{name} has a forward hook{f' (at {code.co_filename}:{code.co_firstlineno})' if code else ''}."
         if name and _torch.has_backward_hooks(module):
-            raise CaptureError(f"{name} has a backward hook, which a graph cannot keep. Use Tensor.register_hook.")
-    state = ModelState(model)
-    tracer = Tracer(model, device, keep, seed)
-    parameters = {id(parameter): name for name, parameter in model.named_parameters()}
+            return f"{name} has a backward hook."
+    return None
+
+
+def capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, setting: Setting) -> Program:
+    """Trace `forward` under the current grad mode and autocast. The model and the arguments are left as they were."""
+    state, tracer, symbols = ModelState(model), Tracer(setting), setting.symbols
+    parameters = {id(parameter): name for name, parameter in setting.root.named_parameters()}
     for tensor, name in zip(state.tensors, state.names, strict=True):
         tracer.add_source(
             tensor, "parameter" if id(tensor) in parameters else "state", parameters.get(id(tensor), name)
         )
-    fakes = [tracer.add_source(x, "input", name) for x, name in zip(call.tensors, call.names, strict=True)]
+    numbers = iter(symbols.numbers if symbols else call.numbers)
+    integers = [next(numbers) for _ in call.integers]
+    fakes = [
+        tracer.add_source(x, "input", name, [next(numbers) for _ in x.shape])
+        for x, name in zip(call.tensors, call.names, strict=True)
+    ]
     copies: dict[int, Any] = {}
-    args = unflatten(call.spec[0], fakes, copies)
-    kwargs = {name: unflatten(spec, fakes, copies) for name, spec in call.spec[1]}
+    args, kwargs = call.rebuild(fakes, integers, copies)
     objects = [copies[number] for number in range(len(copies))]
 
     rng_before = _python_rng()
@@ -139,16 +170,18 @@ def capture(
     for node in placeholders:
         real = tracer.values.known[node]
         if isinstance(real, DTensor) and node.meta["role"] == "state" and node.users:
-            raise CaptureError(
+            raise GraphBreak(
                 f"The model uses a DTensor that is neither a parameter nor an argument: {node.meta['name']}."
             )
-        if isinstance(real, DTensor) and node.meta["role"] == "input":
-            node.meta["layout"] = from_placements(real.placements, real.ndim)
+        if node.meta["role"] == "input" and (layout := input_layout(real)):
+            node.meta["layout"] = layout
 
     # Passes change the graph, so the guards get their own.
     twin: dict[Node, Node] = {}
     if tracer.guards:
-        Graph().graph_copy(tracer.graph, twin)
+        (guard_graph := Graph()).graph_copy(tracer.graph, twin)
+        if symbols:
+            symbols.lower(guard_graph)
     for number in written:
         _read_from_copy(tracer, placeholders[number])
     loss = find_loss(output)
@@ -160,7 +193,7 @@ def capture(
         num_results=len(results),
         written=written,
         loss=next((i for i, x in enumerate(results) if x is loss), None),
-        contiguous=[x.is_contiguous() for x in results],
+        contiguous=[bool(x.is_contiguous()) for x in results],
         names=[
             path.removeprefix("[0]").lstrip(".")
             for path, x in zip(flattener.paths, tensors, strict=True)
@@ -170,6 +203,9 @@ def capture(
         guards=[Guard(twin[guard.node], guard.expected, guard.by_count) for guard in tracer.guards],
         guard_sources=[twin[node] for node in placeholders] if twin else [],
         python_rng=None if rng_after == rng_before else rng_after,
+        numbers=symbols.formulate(flattener.numbers) if symbols else [],
+        symbols=symbols,
+        breaks=tracer.breaks,
     )
 
 
@@ -180,6 +216,7 @@ def _tracing(tracer: Tracer) -> contextlib.ExitStack:
     torch.set_autocast_cache_enabled(False)
     for context in (
         _torch.intercept_functions(calls.call_function),
+        _torch.quiet_fake_tensors(),
         _torch.below_autograd(),
         tracer.fake_mode,
         tracer,

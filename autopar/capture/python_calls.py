@@ -28,8 +28,8 @@ _REFUSED: dict[Any, str] = {
     Tensor.backward: _INNER_AUTOGRAD,
     torch.autograd.backward: _INNER_AUTOGRAD,
     torch.autograd.grad: _INNER_AUTOGRAD,
-    Tensor.retain_grad: "calls retain_grad on a tensor that exists only in parts. Use register_hook",
-    _DATA.__set__: "assigns to a tensor's .data. Use .data.copy_()",
+    Tensor.retain_grad: "calls retain_grad",
+    _DATA.__set__: "assigns to a tensor's .data",
 }
 
 
@@ -65,7 +65,7 @@ class PythonCalls(TorchFunctionMode):
         node = tracer.read(tensor)
         if type_of(node).requires_grad != requires_grad:
             if node.op == "placeholder":
-                raise tracer.error(f"changes requires_grad of {node.meta['name']}. Do that before the call")
+                raise tracer.error(f"changes requires_grad of {node.meta['name']}")
             leaf = tracer.emit(new_leaf, (node, requires_grad), {}, tensor)
             leaf.meta["type"] = type_of(leaf)._replace(requires_grad=requires_grad)
             tracer.bind(tensor, Slot(leaf))
@@ -75,7 +75,7 @@ class PythonCalls(TorchFunctionMode):
         tracer = self._tracer
         node = tracer.read(tensor)
         if node.op == "placeholder":
-            raise tracer.error(f"registers a hook on {node.meta['name']} in every call. Do that once, outside")
+            raise tracer.error(f"registers a hook on {node.meta['name']} in every call")
         if not type_of(node).requires_grad:
             raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
         hooks: collections.OrderedDict[int, Any] = collections.OrderedDict()

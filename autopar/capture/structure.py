@@ -51,18 +51,25 @@ class Flattener:
     """Collects tensors and mutable objects, each once, in order of first sight.
 
     `known` objects are those of an earlier flattening: they keep their numbers, and `unflatten` refills them in place.
-    Objects whose ids are in `opaque` are passed along untouched.
+    Objects whose ids are in `opaque` are passed along untouched. Symbolic sizes are collected in `numbers`, and with
+    `takes_integers` plain integers too.
     """
 
-    def __init__(self, known: Sequence[Any] = (), opaque: Collection[int] = ()) -> None:
+    def __init__(self, known: Sequence[Any] = (), opaque: Collection[int] = (), takes_integers: bool = False) -> None:
         self.tensors: list[torch.Tensor] = []
         self.paths: list[str] = []
         self.objects = list(known)
         self._numbers = {id(value): number for number, value in enumerate(known)}
         self._seen: dict[int, Spec] = {}
-        self._opaque = opaque
+        self._opaque, self._takes_integers = opaque, takes_integers
+        self.numbers: list[Any] = []
 
     def flatten(self, value: Any, path: str = "") -> Spec:
+        if (type(value) is int and self._takes_integers) or isinstance(
+            value, torch.SymInt | torch.SymFloat | torch.SymBool
+        ):
+            self.numbers.append(value)
+            return ("number", len(self.numbers) - 1)
         if isinstance(value, _VALUES):
             return ("value", type(value), value)
         if id(value) in self._seen:
@@ -90,27 +97,29 @@ class Flattener:
         return ("object", number, type(value), entries, attributes)
 
 
-def unflatten(spec: Spec, tensors: Sequence[Any], objects: dict[int, Any]) -> Any:
+def unflatten(spec: Spec, tensors: Sequence[Any], objects: dict[int, Any], numbers: Sequence[Any] = ()) -> Any:
     """Build what `spec` describes. `objects` holds the ones to refill, and gains the new ones."""
     match spec:
         case ("value", _, value):
             return value
         case ("tensor", number):
             return tensors[number]
+        case ("number", number):
+            return numbers[number]
         case ("opaque", holder):
             return holder.value
         case ("again", number):
             return objects[number]
         case ("slice", parts):
-            return slice(*unflatten(parts, tensors, objects))
+            return slice(*unflatten(parts, tensors, objects, numbers))
         case ("tuple", cls, children):
-            items = [unflatten(child, tensors, objects) for child in children]
+            items = [unflatten(child, tensors, objects, numbers) for child in children]
             return cls._make(items) if hasattr(cls, "_make") else cls(items)
     _, number, cls, entries, attributes = spec
     if number not in objects:
         objects[number] = cls.__new__(cls)
     value = objects[number]
-    built = [(key, unflatten(child, tensors, objects)) for key, child in entries]
+    built = [(key, unflatten(child, tensors, objects, numbers)) for key, child in entries]
     if isinstance(value, list):
         value[:] = [item for _, item in built]
     elif isinstance(value, dict):
@@ -121,5 +130,5 @@ def unflatten(spec: Spec, tensors: Sequence[Any], objects: dict[int, Any]) -> An
             base.__setitem__(value, key, item)
     getattr(value, "__dict__", {}).clear()
     for name, child in attributes:
-        object.__setattr__(value, name, unflatten(child, tensors, objects))
+        object.__setattr__(value, name, unflatten(child, tensors, objects, numbers))
     return value

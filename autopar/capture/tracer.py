@@ -12,7 +12,7 @@ import sys
 import weakref
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,13 +23,19 @@ from autopar._torch import FakeTensor, FakeTensorMode, OpOverload, TorchDispatch
 from autopar.capture.aliases import Slot, View
 from autopar.capture.guards import Guard, Values
 from autopar.capture.rewrites import REWRITES, WRITTEN_VALUES
-from autopar.errors import CaptureError
-from autopar.graph import TensorType, emit, emit_result, named, type_of
+from autopar.capture.symbols import SYMBOLIC, Symbols
+from autopar.errors import CaptureError, GraphBreak
+from autopar.graph import TensorType, ancestors, emit, emit_result, named, type_of
+from autopar.runtime.experts import grouped_mm
 from autopar.state.lazy import value_of
 
 aten = torch.ops.aten
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _SLOT = "_autopar_slot"
+
+
+def is_framework(file: str) -> bool:
+    return file.startswith(_LIBRARIES)
 
 
 def tensors_in(nest: Any) -> list[Tensor]:
@@ -43,14 +49,23 @@ def _is_random(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> b
     return given.get("dropout_p", 0) != 0 if "dropout_p" in _torch.argument_names(op) else given.get("dropout") != 0
 
 
+class Setting(NamedTuple):
+    root: torch.nn.Module  # names parameters and modules
+    device: torch.device
+    keep: Callable[[Any], bool]  # which composite operators to record whole; the others are recorded as their parts
+    seed: int = 0
+    symbols: Symbols | None = None
+    reads_parameters: bool = False  # only to plan: follow Python code that depends on plain parameters' values
+
+
 class Tracer(TorchDispatchMode):
-    def __init__(self, model: torch.nn.Module, device: torch.device, keep: Callable[[Any], bool], seed: int) -> None:
-        """`keep` says which composite operators to record whole. The others are recorded as their parts."""
+    def __init__(self, setting: Setting) -> None:
         super().__init__()
-        self.graph = Graph()
-        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True)
-        self.device = device
-        self.values = Values(seed)
+        self.graph, self.symbols = Graph(), setting.symbols
+        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self.symbols and self.symbols.env)
+        self.device = setting.device
+        self.values = Values(setting.seed, self.symbols, reads_parameters=setting.reads_parameters)
+        self.breaks: list[dict[str, Any]] = []  # where values that depend on parameters were read
         self.guards: list[Guard] = []
         self.assertions: list[Node] = []
         self.sources: dict[Node, FakeTensor] = {}
@@ -58,23 +73,23 @@ class Tracer(TorchDispatchMode):
         self.autocast: str | None = None
         self.region: object | None = None
         self.inside_function: list[tuple[OpOverload, list[Tensor]]] | None = None
-        self._keep = keep
+        self._keep = setting.keep
         self._fakes: dict[int, FakeTensor] = {}
-        self._paths = {id(module): path for path, module in model.named_modules()}
+        self._paths = {id(module): path for path, module in setting.root.named_modules()}
         self._regions = itertools.count()
         self._num_random = 0
 
-    def add_source(self, real: Tensor, role: str, name: str) -> FakeTensor:
+    def add_source(self, real: Tensor, role: str, name: str, shape: Sequence[Any] | None = None) -> FakeTensor:
         """Make `real` a placeholder, and return the fake tensor that stands for it."""
         device = real.device if role == "state" and not real.is_meta else self.device
         with _torch.real_tensors(), self.fake_mode:
-            fake: Any = torch.empty(real.shape, dtype=real.dtype, device=device)
+            fake: Any = torch.empty(real.shape if shape is None else shape, dtype=real.dtype, device=device)
         fake._is_param = role == "parameter"
         last = next(reversed(self.sources), None)
         with self.graph.inserting_after(last) if last else self.graph.inserting_before():
             node = self.graph.placeholder("p_" + "".join(c if c.isalnum() else "_" for c in name))
         node.target = node.name
-        kind = TensorType(tuple(real.shape), real.dtype, real.requires_grad)
+        kind = TensorType(tuple(fake.shape), real.dtype, real.requires_grad)
         node.meta = {"type": kind, "role": role, "name": name, "module": name.rpartition(".")[0], "source": ""}
         setattr(fake, _SLOT, Slot(node))
         self.sources[node] = fake
@@ -107,7 +122,7 @@ class Tracer(TorchDispatchMode):
         path = None
         while frame is not None and (path is None or not source):
             code = frame.f_code
-            if not source and not code.co_filename.startswith(_LIBRARIES):
+            if not source and not is_framework(code.co_filename):
                 source = f"{code.co_filename}:{frame.f_lineno}"
             if path is None and code is _torch.MODULE_CALL:
                 path = self._paths.get(id(frame.f_locals["self"]))
@@ -120,9 +135,9 @@ class Tracer(TorchDispatchMode):
             meta["region"] = getattr(region, _SLOT)
         return meta
 
-    def error(self, what: str) -> CaptureError:
+    def error(self, what: str, kind: type[CaptureError] = GraphBreak) -> CaptureError:
         where = self.location()
-        return CaptureError(f"{where['module'] or 'The model'} {what} (at {where['source']}).")
+        return kind(f"{where['module'] or 'The model'} {what} (at {where['source']}).")
 
     def emit(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], types: Any) -> Node:
         return emit(self.graph, target, args, kwargs, types, self.location())
@@ -152,6 +167,8 @@ class Tracer(TorchDispatchMode):
         """
         node = self.read(tensor)
         real = self.values.compute(node, self.error)
+        if any(x.meta.get("role") == "parameter" for x in ancestors([node])):
+            self.breaks.append(self.location())
         self.guards.append(Guard(node, _copy(real), by_count))
         return real
 
@@ -167,7 +184,9 @@ class Tracer(TorchDispatchMode):
             self.inside_function.append((op, [x for x in written if hasattr(x, _SLOT)]))
             return op(*fake_args, **fake_kwargs)
         if kwargs.get("generator") is not None:
-            raise self.error("draws from its own torch.Generator, which the ranks do not share. Use the default one")
+            raise self.error(
+                "draws from its own torch.Generator, which the ranks do not share. Use the default one", CaptureError
+            )
         result = self._dispatch(op, fake_args, fake_kwargs, written)
         return args[0] if written and args and result is fake_args[0] else result
 
@@ -177,6 +196,8 @@ class Tracer(TorchDispatchMode):
                 return result
             if not self._keep(op) and _torch.is_composite(op):
                 return _torch.run_composite(op, args, kwargs, self.autocast)
+        if op is aten._grouped_mm.default and (result := self._grouped_mm(*args, **kwargs)) is not None:
+            return result
         if torch.Tag.inplace_view in op.tags:
             return self._reshape_in_place(op, args, kwargs)
         if written:
@@ -210,6 +231,16 @@ class Tracer(TorchDispatchMode):
                 self.record_closure(op, op.overloadpacket.__name__, args, kwargs, result, _is_random(op, args, kwargs))
         return result
 
+    def _grouped_mm(
+        self, x: Tensor, w: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+    ) -> Tensor | None:
+        """torch's fake kernel takes only bf16, and its real one only aligned rows, which a shard may not have."""
+        if (x.ndim, w.ndim, bias, out_dtype) != (2, 3, None, None):
+            return None
+        result = grouped_mm(x, w, offs)
+        self.bind_results(result, self.record(grouped_mm, (x, w, offs), {}, result, False))
+        return result
+
     def bind_results(self, result: Any, node: Node) -> None:
         if isinstance(result, Tensor):
             self.bind(result, Slot(node))
@@ -222,18 +253,22 @@ class Tracer(TorchDispatchMode):
     ) -> Node:
         """Record a call whose arguments or results FX cannot hold, as a function from tensors to tensors."""
         hole = object()
+        args, kwargs = pinned((args, kwargs))
         template = tree_map_only(Tensor, lambda _: hole, (args, kwargs))
         single = isinstance(result, Tensor)
 
-        def call(*tensors: Tensor) -> Any:
+        def arguments(tensors: Sequence[Any]) -> Any:
             remaining = iter(tensors)
-            args, kwargs = tree_map_only(object, lambda x: next(remaining) if x is hole else x, template)
+            return tree_map_only(object, lambda x: next(remaining) if x is hole else x, template)
+
+        def call(*tensors: Tensor) -> Any:
+            args, kwargs = arguments(tensors)
             out = function(*args, **kwargs)
             return out if single else tensors_in(out)
 
         constants = [x for x in tree_leaves(template) if isinstance(x, int | float | str)]
         results = result if single else tensors_in(result)
-        target = named(call, name, constants=constants)
+        target = named(call, name, constants=constants, arguments=arguments)
         node = self.record(target, tensors_in((args, kwargs)), {}, results, random)
         self.bind_results(results, node)
         return node
@@ -301,18 +336,24 @@ class Tracer(TorchDispatchMode):
         """Fake results for an operator such as `nonzero`, with the shapes that this call's data gives them."""
 
         def stand_in(x: Tensor) -> Tensor:
+            shape = pinned([*x.shape])
             # Indexing by a mask takes its shape from the mask alone.
             if x is args[0] and op in (aten.index.Tensor, aten.masked_select.default):
                 with _torch.real_tensors():
-                    return torch.zeros((), dtype=x.dtype, device=x.device).expand(x.shape)
+                    return torch.zeros((), dtype=x.dtype, device=x.device).expand(shape)
             return self.value(
                 x, by_count=op is aten.nonzero.default or (op is aten.index.Tensor and x.dtype == torch.bool)
             )
 
-        real_args, real_kwargs = tree_map_only(Tensor, stand_in, (args, kwargs))
+        real_args, real_kwargs = tree_map_only(Tensor, stand_in, pinned((args, kwargs)))
         with _torch.real_tensors():
             real = op(*real_args, **real_kwargs)
         return tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device=x.device), real)
+
+
+def pinned(nest: Any) -> Any:
+    """Plain numbers for symbolic ones. The graph then holds only for those."""
+    return tree_map_only(SYMBOLIC, lambda x: {torch.SymInt: int, torch.SymFloat: float}.get(type(x), bool)(x), nest)
 
 
 def _copy(real: Tensor) -> Tensor:

@@ -14,7 +14,7 @@ import torch
 from torch.fx import GraphModule, Interpreter, Node
 
 from autopar import _torch
-from autopar.graph import type_of
+from autopar.graph import stored_type
 from autopar.layout import Shape
 from autopar.runtime.change import Change
 from autopar.runtime.collectives import Group, Network
@@ -124,7 +124,7 @@ def dry_run(
     with _torch.fake_step(device), ledger:
         sources, trained = [], []
         for node in module.graph.find_nodes(op="placeholder")[1:]:
-            ledger.purpose, kind = purposes[node.meta["role"]], type_of(node)
+            ledger.purpose, kind = purposes[node.meta["role"]], stored_type(node)
             home = "cpu" if offload and node.meta["role"] == "parameter" else device
             sources.append(
                 torch.empty(node.meta["local"], dtype=kind.dtype, device=home, requires_grad=kind.requires_grad)

@@ -39,9 +39,10 @@ class Hardware:
         inside = math.prod(mesh) <= self.devices_per_host or self.devices_per_host % spans == 0
         return self.inside if inside else self.between
 
-    def bucket_bytes(self) -> int:
+    def bucket_bytes(self, mesh: Shape) -> int:
         """Large enough that a collective's latency hardly counts, and small enough to overlap."""
-        return (1 << 20) if self.device == "cpu" else (32 << 20)
+        link = self.link(mesh, (0,))
+        return min(round(20 * link.latency * link.bandwidth), 64 << 20)
 
 
 def _gpu(

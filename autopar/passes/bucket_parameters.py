@@ -14,6 +14,9 @@ from torch.fx import Graph, Node
 from autopar.graph import named, type_of
 from autopar.runtime.change import Change
 
+# The fewest buckets for a model, and the smallest: usually, so that sums overlap, and where a plan saves memory.
+_USUAL, _LEAN = (3, 1 << 20), (8, 1 << 14)
+
 
 def bucket_parameters(graph: Graph, bucket_bytes: int) -> None:
     step = next(iter(graph.nodes))
@@ -47,18 +50,21 @@ def _half(method: Any, name: str, change: Change) -> Any:
 
 def _buckets(graph: Graph, bucket_bytes: int) -> list[list[Node]]:
     """In order of first use. A parameter that fills a bucket by itself travels alone, and is not copied."""
+    changes = {n: n.target for n in graph.nodes if isinstance(n.target, Change) and n.target.handling.of_parameters}
+    total = sum(node.meta["bytes"] for node in changes)
+    bucket_bytes, lean_bytes = (min(bucket_bytes, max(total // count, least)) for count, least in (_USUAL, _LEAN))
     buckets: list[list[Node]] = []
     filling: dict[Any, list[Node]] = {}
-    for node in graph.nodes:
-        if isinstance(node.target, Change) and node.target.handling.of_parameters:
-            (move,), kind = node.target.moves, type_of(node.args[1])
-            key = move.forward.steps, move.backward.steps, kind.dtype, kind.requires_grad, node.target.handling
-            bucket = filling.get(key, [])
-            if node.meta["bytes"] >= bucket_bytes:
-                buckets.append([node])
-            elif bucket and sum(member.meta["bytes"] for member in bucket) < bucket_bytes:
-                bucket.append(node)
-            else:
-                filling[key] = [node]
-                buckets.append(filling[key])
+    for node, change in changes.items():
+        (move,), kind = change.moves, type_of(node.args[1])
+        key = move.forward.steps, move.backward.steps, kind.dtype, kind.requires_grad, change.handling
+        bucket = filling.get(key, [])
+        limit = bucket_bytes if change.handling.may_hold or not move.backward.hops else lean_bytes
+        if node.meta["bytes"] >= limit:
+            buckets.append([node])
+        elif bucket and sum(member.meta["bytes"] for member in bucket) + node.meta["bytes"] / 2 < limit:
+            bucket.append(node)
+        else:
+            filling[key] = [node]
+            buckets.append(filling[key])
     return buckets

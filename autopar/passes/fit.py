@@ -18,7 +18,7 @@ from torch.fx import Node
 from autopar.cost.dry_run import Usage
 from autopar.cost.saved import Savings
 from autopar.errors import PlanError
-from autopar.graph import operands, result_types, type_of
+from autopar.graph import operands, result_types, stored_type, type_of
 from autopar.passes.blocks import find_blocks
 from autopar.passes.eliminate import Table
 from autopar.passes.footprint import Footprint
@@ -158,7 +158,7 @@ class _Fitter:
         )
 
     def _resting(self, node: Node, source: Any, hub: Any) -> tuple[Holding, Holding]:
-        problem, kind = self._problem, type_of(node)
+        problem, kind = self._problem, stored_type(node)
         stored, used = (np.array([local_bytes(kind, x, problem.mesh) for x in side.layouts]) for side in (source, hub))
         redo = problem.clock.changes(source.layouts, hub.layouts, kind, False, True) * TICKS_PER_SECOND
         copies = 0 if problem.request.offload else _COPIES if kind.requires_grad else 1

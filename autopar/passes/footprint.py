@@ -16,7 +16,7 @@ from torch.fx import Node
 
 from autopar.cost.dry_run import optimizer_scratch
 from autopar.cost.saved import Savings
-from autopar.graph import is_operator, operands, producer, result_types, type_of
+from autopar.graph import is_operator, operands, producer, result_types, stored_type, type_of
 from autopar.layout import Layout, cuts, replicated
 from autopar.passes.blocks import Block
 from autopar.passes.problem import Problem, local_bytes
@@ -46,7 +46,7 @@ class Footprint:
         self._ways = [self._hull(block) for block in blocks]
         # Each step saves more in one block. The cheapest per byte come first, and among those the earliest block.
         steps = [
-            (round(math.log((b.seconds - a.seconds + 1e-12) / (a.kept - b.kept)), 3), number)
+            (round(math.log(max(b.seconds - a.seconds, 1e-12) / (a.kept - b.kept)), 3), number)
             for number, ways in enumerate(self._ways)
             for a, b in itertools.pairwise(ways)
         ]
@@ -54,7 +54,7 @@ class Footprint:
 
         gpu_only = self._request.offload and problem.clock.hardware.device != "cpu"
         parameters = [node for node in problem.sources if node.meta.get("role") == "parameter" and not gpu_only]
-        sizes = {node: self._bytes(node, self._home(node)) for node in parameters}
+        sizes = {node: local_bytes(stored_type(node), self._home(node), self._mesh) for node in parameters}
         trained = {node: size for node, size in sizes.items() if type_of(node).requires_grad and node.users}
         self._fixed = sum(sizes.values()) + 2 * sum(trained.values())
         scratch = optimizer_scratch(list(trained.values()), problem.clock.hardware.device == "cpu")

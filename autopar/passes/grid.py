@@ -54,11 +54,15 @@ def grid_options(
         for rows, columns in pairs:
             if product.inputs in names or names[columns] != product.outputs or names[rows] in (None, product.outputs):
                 continue
-            for split in inputs:
-                operands = list(option.operands)
-                for number, axis in ((product.x, columns), (product.w, rows)):
-                    operands[number] = _with(operands[number], axis, split_of(factors.operands[number], factors, split))
-                yield option._replace(operands=tuple(operands), grid=Grid(rows, columns, split))
+            yield from (on_grid(option, factors, Grid(rows, columns, split)) for split in inputs)
+
+
+def on_grid(option: Option, factors: Factors, grid: Grid) -> Option:
+    product, operands = as_product(factors), list(option.operands)
+    assert product
+    for number, axis in ((product.x, grid.columns), (product.w, grid.rows)):
+        operands[number] = _with(operands[number], axis, split_of(factors.operands[number], factors, grid.inputs))
+    return option._replace(operands=tuple(operands), grid=grid)
 
 
 def _with(layout: Layout, axis: int, placement: Placement | None) -> Layout:

@@ -8,15 +8,11 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch.fx import Graph, Node
 
 from autopar.graph import (
-    has_one_result,
-    is_opaque,
     is_operator,
     named,
     operands,
@@ -24,66 +20,35 @@ from autopar.graph import (
     producer,
     result_types,
     type_of,
-    with_operands,
 )
-from autopar.layout import Cut, Layout, Shape, cut_range, cuts, is_storable, local_shape, replicated
-from autopar.passes.grid import as_product, block_widths
-from autopar.passes.options import Grid, Option, gradient_flows
+from autopar.layout import Layout, is_storable, local_shape, replicated
+from autopar.passes.local_call import Hole, Rank, local_call
+from autopar.passes.options import Option, gradient_flows
 from autopar.passes.outputs import Exit
 from autopar.passes.propagate import Analysis, results
+from autopar.passes.resize import Resizer, is_symbolic
 from autopar.passes.search import Solution
 from autopar.passes.side_values import only_splits, plan_side_values
 from autopar.passes.strategies import Role
 from autopar.route import SUM_KINDS, gathered_axes
-from autopar.rules.rule import Call, Factors
+from autopar.rules.rule import call
 from autopar.runtime.change import Change, Handling, Move
-from autopar.runtime.ops import nothing
+from autopar.runtime.sizes import map_nest
 from autopar.runtime.step import drawing
-from autopar.runtime.summa import summa
-
-
-@dataclass(frozen=True)
-class Rank:
-    mesh: Shape
-    coordinate: Shape
-    device: torch.device
-    dry: bool = False  # the graph will run on fake tensors
-
-
-class Share:
-    """One rank's share of one operator, as rules see it."""
-
-    def __init__(self, writer: Writer, node: Node, factors: Factors | None, option: Option) -> None:
-        self._writer, self._node, self._factors, self._option = writer, node, factors, option
-        self._mesh, self._coordinate, self.device = writer.rank.mesh, writer.rank.coordinate, writer.rank.device
-        self.result_shapes: Sequence[Shape] = [
-            local_shape(layout, result.shape, self._mesh, self._coordinate)
-            for layout, result in zip(option.results, result_types(node), strict=True)
-        ]
-
-    def is_split(self, factor: str) -> bool:
-        return bool(self._option.axes(factor))
-
-    def size(self, factor: str) -> int:
-        assert self._factors
-        return self._option.factor_size(self._factors, factor, self._mesh, self._coordinate)
-
-    def offset(self, factor: str) -> int:
-        assert self._factors
-        size = self._factors.sizes[factor]
-        found = [cut for cut in cuts(self._option.factor_layout(factor), (size,), self._mesh) if isinstance(cut, Cut)]
-        return cut_range(found[-1], size, self._mesh, self._coordinate).start if found else 0
-
-    def group(self, factor: str) -> Node:
-        return self._writer.group(self._option.axes(factor), self._node)
 
 
 class Writer:
     def __init__(
-        self, analysis: Analysis, solution: Solution, rank: Rank, roles: Sequence[Role] = (), offload: bool = False
+        self,
+        analysis: Analysis,
+        solution: Solution,
+        rank: Rank,
+        roles: Sequence[Role] = (),
+        offload: bool = False,
+        resizer: Resizer | None = None,
     ) -> None:
         self.analysis, self.solution, self.rank, self._roles, self._offload = analysis, solution, rank, roles, offload
-        self.graph = Graph()
+        self.graph, self.resizer = Graph(), resizer
         self.step = self.graph.placeholder("step")
         self._homes: dict[Node, Layout] = {}
         self._made: dict[tuple[Node, Layout], Node] = {}
@@ -128,51 +93,36 @@ class Writer:
         new.meta = {key: origin.meta[key] for key in ("module", "source", "region") if key in origin.meta}
         return new
 
-    def group(self, axes: tuple[int, ...], origin: Node) -> Node:
-        return self.graph.call_method("group", (self.step, axes, origin.meta["module"]))
-
     def _operator(self, node: Node, option: Option) -> Node:
         needs = zip(operands(node), option.operands, gradient_flows(node), strict=True)
         values = [self._fetch(value, layout, flows, node) for value, layout, flows in needs]
-        factors = self.analysis.readings[node][option.reading] if option.factors else None
-        share = Share(self, node, factors, option)
-        shapes = list(zip(share.result_shapes, (result.dtype for result in result_types(node)), strict=True))
-        if factors and option.grid:
-            new = self._summa(node, factors, option.grid, values)
-        elif (factors and self._is_idle(factors, option, share)) or (self.rank.dry and is_opaque(node)):
-            linked = [x for x, flows in zip(values, gradient_flows(node), strict=True) if flows]
-            new = self._add(node, nothing, shapes, self.rank.device, has_one_result(node), *linked)
+        readings, label = self.analysis.readings[node], node.meta["module"]
+
+        def fill(hole: Hole) -> Node:
+            return (
+                values[hole.key]
+                if isinstance(hole.key, int)
+                else self.graph.call_method("group", (self.step, hole.key, label))
+            )
+
+        if self.resizer and self.resizer.is_late(node, readings, option):
+            target, args, kwargs = call(self.resizer.operator(node, option), self.step, label, *values)
         else:
-            special = factors.rule.local(share, *values) if factors and factors.rule.local else None
-            target, args, kwargs = special or Call(node.target, *with_operands(node, values))
-            if "random" in node.meta:
-                # Replicas draw alike, and shards do not.
-                shard = [at for at, split in zip(self.rank.coordinate, option.splits, strict=True) if split]
-                target, args = (
-                    named(drawing(target, (node.meta["random"], *shard)), operator_name(node)),
-                    (self.step, *args),
-                )
-            new = self._add(node, target, *args, **kwargs)
+            target, args, kwargs = map_nest(local_call(node, readings, option, self.rank), Hole, fill)
+        if "random" in node.meta:
+            # Replicas draw alike, and shards do not.
+            shard = [at for at, split in zip(self.rank.coordinate, option.splits, strict=True) if split]
+            target, args = (
+                named(drawing(target, (node.meta["random"], *shard)), operator_name(node)),
+                (self.step, *args),
+            )
+        new = self._add(node, target, *args, **kwargs)
         new.meta |= {"origin": node, "operands": values, "view": self.analysis.kind(node) == "view"}
         for number, (value, layout) in enumerate(zip(results(node), option.results, strict=True)):
             if value is not None:
                 self._homes[value] = layout
                 self._made[value, layout] = new if value is node else self._add(node, operator.getitem, new, number)
         return new
-
-    def _summa(self, node: Node, factors: Factors, grid: Grid, values: list[Node]) -> Node:
-        product = as_product(factors)
-        assert product
-        tensors = [None if number is None else values[number] for number in (product.x, product.w, product.bias)]
-        groups = [self.group((axis,), node) for axis in (grid.rows, grid.columns)]
-        return self._add(
-            node, summa, *tensors, product.inputs_dim, block_widths(grid, factors, self.rank.mesh), *groups
-        )
-
-    @staticmethod
-    def _is_idle(factors: Factors, option: Option, share: Share) -> bool:
-        talks = any(factor in factors.rule.exchanges for factor in option.factors)
-        return not talks and not factors.rule.runs_empty and any(share.size(factor) == 0 for factor in option.factors)
 
     def _fetch(self, value: Node, layout: Layout, flows: bool, reader: Node) -> Node:
         """`value` in `layout`, by way of its hub."""
@@ -211,7 +161,8 @@ class Writer:
             regathered = self._is_regathered(parameter, move) or (
                 self._offload and parameter.name in self.solution.regathered
             )
-            handling = Handling(True, regathered, self._offload, not regathered and self._may_hold(move))
+            cast = (parameter.meta["stored"].dtype, type_of(parameter).dtype) if "stored" in parameter.meta else None
+            handling = Handling(True, regathered, self._offload, not regathered and self._may_hold(move), cast)
             change = self._add(parameter, Change([move], parameter.meta["name"], handling), self.step, new)
             change.meta["bytes"] = type_of(parameter).nbytes
             self._made[parameter, layout] = self._add(parameter, operator.getitem, change, 0)
@@ -249,12 +200,15 @@ class Writer:
             return self._made[value, target]
         move = Move.between(source, target, type_of(value).shape, self.rank.mesh)
         new = self._made[value, source]
-        if move.forward.hops or (flows and move.backward.hops):
+        # Splits that hold the same indices at the planned shapes may differ at others.
+        varies = self.resizer and is_symbolic(value) and only_splits(source) != only_splits(target)
+        if move.forward.hops or (flows and move.backward.hops) or varies:
             # A sum belongs to the module that made its parts, and anything else to the one that asks for it.
             sums = any(kind in SUM_KINDS for kind, _ in move.forward.steps)
+            late = self.resizer.move(value, source, target) if self.resizer and is_symbolic(value) else None
             handling = Handling(regathered=self._is_regathered(value, move))
             new = self._add(
-                reader, Change([move], (value if sums else reader).meta["module"], handling), self.step, new
+                reader, Change([move], (value if sums else reader).meta["module"], handling, late), self.step, new
             )
         elif not flows and type_of(value).requires_grad:
             return new  # fit only for readers that send no gradient

@@ -15,6 +15,7 @@ from torch.fx import Graph, Node
 from autopar._torch import OpOverload, argument_names
 from autopar.capture.aliases import RESHAPES
 from autopar.graph import TensorType, ancestors, emit, has_one_result, is_operator, result_types, type_of
+from autopar.passes.fuse import fuse
 from autopar.passes.simplify_attention import simplify_attention
 from autopar.rules.elementwise import ELEMENTWISE_LOSSES
 from autopar.runtime import vocabulary
@@ -183,8 +184,24 @@ def normalize(graph: Graph, device: torch.device) -> None:
                 graph.erase_node(node)
                 output.args = ([*output.args[0], *builder.assertions],)  # type: ignore[misc]
     simplify_attention(graph, device)
+    fuse(graph)
     _merge_repeats(graph)
     drop_dead(graph)
+    _narrow_parameters(graph)
+
+
+def _narrow_parameters(graph: Graph) -> None:
+    """Autocast's weights are cast as they leave storage: they travel narrow, and their gradients are summed wide."""
+    for node in graph.find_nodes(op="placeholder"):
+        kind, casts = type_of(node), [*node.users]
+        plain = all(cast.target is aten._to_copy.default and cast.kwargs.keys() == {"dtype"} for cast in casts)
+        if node.meta["role"] == "parameter" and plain and len({cast.kwargs["dtype"] for cast in casts}) == 1:
+            narrow = type_of(casts[0]).dtype
+            if narrow.is_floating_point and kind.dtype.is_floating_point and narrow.itemsize < kind.dtype.itemsize:
+                node.meta |= {"stored": kind, "type": kind._replace(dtype=narrow)}
+                for cast in casts:
+                    cast.replace_all_uses_with(node)
+                    graph.erase_node(cast)
 
 
 def _merge_repeats(graph: Graph) -> None:

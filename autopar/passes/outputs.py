@@ -33,13 +33,16 @@ class Exit(NamedTuple):
 def choose_exits(
     analysis: Analysis, num_results: int, loss: int | None, outputs: str, num_rows: int | None
 ) -> list[Exit]:
-    """`num_rows` is the size of the whole batch, if each rank brought its own part."""
+    """`num_rows` is the size of the whole batch, if each rank brought its own part.
+
+    `outputs` is the option, or "lazy" to leave everything but scalars as it lies.
+    """
     values: Any = analysis.graph.output_node().args[0]
     trains = loss is not None and type_of(values[loss]).requires_grad
     exits = []
     for value in values[:num_results]:
         kind = type_of(value)
-        lazy = trains and outputs == "auto" and kind.numel > EAGER_ELEMENTS
+        lazy = (trains and outputs == "auto" and kind.numel > EAGER_ELEMENTS) or (outputs == "lazy" and kind.ndim > 0)
         exit = Exit("sharded") if outputs == "sharded" else Exit("whole", lazy)
         if num_rows and kind.ndim and kind.numel and kind.shape[0] % num_rows == 0 and outputs != "sharded":
             per_row = kind.shape[0] // num_rows

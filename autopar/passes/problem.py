@@ -18,10 +18,20 @@ import numpy as np
 from torch.fx import Node
 
 from autopar.cost.time import Clock
-from autopar.graph import TensorType, ancestors, is_operator, operands, result_types, type_of
+from autopar.graph import (
+    TensorType,
+    ancestors,
+    has_one_result,
+    is_operator,
+    operands,
+    result_types,
+    stored_type,
+    type_of,
+)
 from autopar.layout import (
     PARTIAL,
     REPLICATED,
+    VARYING,
     Layout,
     Placement,
     Shape,
@@ -95,6 +105,8 @@ class Problem:
         self.hubs: dict[Node, Source] = {}
         self._cache: dict[Any, Any] = {}
         self._pinned: set[Node] = set()
+        # Weights after a cast to a narrower dtype. Their gradients are summed over the ranks before it.
+        self._cast: set[Node] = set()
         readers: dict[Node, list[tuple[Source, bool]]] = collections.defaultdict(list)
 
         nodes = [node for node in analysis.graph.nodes if node in analysis.searched]
@@ -103,6 +115,10 @@ class Problem:
                 node.meta.get("name") in request.pins or any(x in self._pinned for x in node.all_input_nodes)
             ):
                 self._pinned.add(node)
+            if node in analysis.weights and has_one_result(node):
+                sources = [x for x in node.all_input_nodes if x in analysis.weights and has_one_result(x)]
+                if any(x in self._cast or type_of(x).dtype.itemsize > type_of(node).dtype.itemsize for x in sources):
+                    self._cast.add(node)
             if node.op == "placeholder":
                 self._add_placeholder(node)
             elif is_operator(node):
@@ -135,7 +151,7 @@ class Problem:
         self.times.append(Table(variables, self.memo(key, lambda: np.round(np.array(seconds()) * TICKS_PER_SECOND))))
 
     def _add_placeholder(self, node: Node) -> None:
-        value = type_of(node)
+        value = stored_type(node)
         if node.meta["role"] != "parameter":
             self.sources[node] = Source(self._variable(1), (node.meta.get("layout") or replicated(self.mesh),))
             return
@@ -262,6 +278,8 @@ class Problem:
         key = (source.layouts, target.layouts, kind, flows, stored)
         self._add_time(variables, key, lambda: self.clock.changes(*key))
         axes = tuple(axis for axis, role in enumerate(self.request.roles) if role.storage == "computed")
+        if flows and not stored and value in self._cast:
+            self.penalties.append(Table(variables, self.memo(("narrow", key), lambda: _sums_gradient(source, target))))
         if value in self._pinned:
             self.penalties.append(Table(variables, self.memo(("pin", key), lambda: self._moves(source, target, kind))))
         elif value in self.analysis.weights and axes:
@@ -294,6 +312,11 @@ def _crosses(layout: Layout, axis: int) -> bool:
     """Whether a grid's two axes, `axis` and the next, split different dimensions."""
     rows, columns = layout[axis : axis + 2]
     return not (isinstance(rows, Split) and isinstance(columns, Split) and rows.dim == columns.dim)
+
+
+def _sums_gradient(source: Source, target: Source) -> np.ndarray:
+    a, b = (np.array([[p == VARYING for p in layout] for layout in side.layouts]) for side in (source, target))
+    return (~a[:, None] & b[None]).sum(-1) * _OFF_STRATEGY
 
 
 def _regathers(source: Source, target: Source, axes: Sequence[int]) -> np.ndarray:

@@ -11,7 +11,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from autopar._torch import tree_leaves
 from autopar.capture.guards import Values
+from autopar.capture.symbols import SYMBOLIC
 from autopar.graph import ancestors, emit, is_opaque, operands, type_of
 
 aten = torch.ops.aten
@@ -19,6 +21,10 @@ _OPEN, _CAUSAL = "open", "causal"
 _AND = (aten.bitwise_and.Tensor, aten.logical_and.default)
 _COPIES = (aten.expand.default, aten.clone.default, aten._to_copy.default, aten.reshape.default)
 _ORDERINGS = (aten.le.Tensor, aten.lt.Tensor, aten.ge.Tensor, aten.gt.Tensor)
+
+
+def _varies(node: Node) -> bool:
+    return any(isinstance(x, SYMBOLIC) for x in tree_leaves((node.args, node.kwargs, node.meta["type"])))
 
 
 class _Masks:
@@ -32,7 +38,7 @@ class _Masks:
         """The value of a constant that varies along the queries or the keys, but not both."""
         shape = (1, 1, *type_of(node).shape)
         if min(shape[-2:]) > 1 or any(
-            x.op == "placeholder" or "random" in x.meta or is_opaque(x) for x in ancestors([node])
+            x.op == "placeholder" or "random" in x.meta or is_opaque(x) or _varies(x) for x in ancestors([node])
         ):
             return None
         return torch.atleast_2d(self._values.compute(node))
@@ -93,7 +99,8 @@ def simplify_attention(graph: Graph, device: torch.device) -> None:
         query, key, value, mask, dropout, causal = arguments
         if mask is None or causal or type_of(mask).dtype != torch.bool:
             continue
-        pattern = masks.pattern(mask, (type_of(query).shape[-2], type_of(key).shape[-2]))
+        size = type_of(query).shape[-2], type_of(key).shape[-2]
+        pattern = None if _varies(mask) or not all(type(x) is int for x in size) else masks.pattern(mask, size)
         if pattern is None:
             # Each call would make its own additive copy and save it. Spelt out, the layers share one.
             kind = type_of(mask)._replace(dtype=type_of(query).dtype)

@@ -34,11 +34,17 @@ def _anything(offer: Offer) -> list[Choice]:
 
 def _by_batch(offer: Offer) -> list[Choice]:
     tokens = offer.meaning("sequence", "other")
-    return offer.meaning("batch") or (tokens if offer.kind == "matmul" else []) or [*offer.unsplit, *tokens]
+    return (
+        offer.meaning("batch")
+        or ((tokens or [*offer.splits]) if offer.kind == "matmul" else [])
+        or [*offer.unsplit, *tokens]
+    )
 
 
 def _by_features(offer: Offer) -> list[Choice]:
     features = [] if offer.kind == "norm" else offer.meaning("feature")
+    if offer.kind == "matmul":
+        return features or [*offer.splits] or offer.unsplit
     return (features if offer.kind in HEAVY else []) or [*offer.unsplit, *features]
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from autopar.layout import Layout
@@ -50,7 +50,13 @@ def _layout(layout: Layout) -> str:
 
 
 def _table(title: str, columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> Table:
-    table = Table(*columns, title=title, title_justify="left", box=None, pad_edge=False)
+    table = Table(
+        *(Column(name, overflow="fold") for name in columns),
+        title=title,
+        title_justify="left",
+        box=None,
+        pad_edge=False,
+    )
     for row in rows:
         # Names come from the model, so they are neither markup nor control codes.
         table.add_row(*(Text("".join(c if c.isprintable() else "?" for c in str(cell))) for cell in row))
@@ -85,14 +91,24 @@ def _recomputed(plan: Plan) -> Table:
 
 
 def _unsplit(plan: Plan) -> Table:
-    folded = fold((u.module or "(model)", (u.operator, u.reason, u.flops)) for u in plan.unsplit)
-    rows = [(name, op, count, f"{flops:.2g}" if flops else "", reason) for name, (op, reason, flops), count in folded]
-    return _table("Runs unsplit", ["module", "operator", "count", "FLOPs each", "because"], rows)
+    folded = fold((u.module or "(model)", (u.operator, u.reason, u.flops, u.input_bytes)) for u in plan.unsplit)
+    rows = [
+        (name, op, count, format_bytes(size), f"{flops:.2g}" if flops else "", reason)
+        for name, (op, reason, flops, size), count in folded
+    ]
+    return _table("Runs unsplit", ["module", "operator", "count", "whole inputs", "FLOPs", "because"], rows)
+
+
+def _breaks(plan: Plan) -> Table:
+    rows = [
+        (name, why) for name, why, _ in fold((name or "(model)", _INDEX.sub("*", why)) for name, why in plan.breaks)
+    ]
+    return _table("Runs in Python on whole tensors, around split children", ["module", "because"], rows)
 
 
 def render(plan: Plan) -> str:
     memory = ", ".join(f"{purpose} {format_bytes(size)}" for purpose, size in plan.memory.items())
-    console = Console(file=(buffer := io.StringIO()), width=160, color_system=None, markup=False, emoji=False)
+    console = Console(file=(buffer := io.StringIO()), width=240, color_system=None, markup=False, emoji=False)
     mesh = " x ".join(map(str, plan.mesh))
     console.print(f"Plan for {plan.model} on a mesh of {mesh} ({plan.hardware.name}), strategy {plan.strategy!r}")
     console.print(
@@ -100,7 +116,7 @@ def render(plan: Plan) -> str:
         f"{format_bytes(plan.peak_bytes)} of {format_bytes(plan.memory_limit)} at the peak"
     )
     console.print(f"At the peak: {memory}")
-    for table in (_parameters(plan), _collectives(plan), _recomputed(plan), _unsplit(plan)):
+    for table in (_parameters(plan), _collectives(plan), _recomputed(plan), _unsplit(plan), _breaks(plan)):
         if table.row_count:
             console.print()
             console.print(table)

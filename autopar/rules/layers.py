@@ -11,7 +11,7 @@ from autopar.graph import TensorType
 from autopar.rules.registry import register
 from autopar.rules.rule import Call, Place, Rule, call, dims, line
 from autopar.rules.shapes import along
-from autopar.runtime import statistics, vocabulary
+from autopar.runtime import fused, statistics, vocabulary
 
 aten = torch.ops.aten
 
@@ -48,16 +48,19 @@ def pick(x: TensorType, indices: TensorType, ignore_index: int) -> Rule:
     )
 
 
-def _norm(x: TensorType, num_dims: int, has_weight: bool, eps: float, centre: bool) -> Rule:
+def _norm(x: TensorType, num_dims: int, weight_type: TensorType | None, eps: float, centre: bool) -> Rule:
     if num_dims > 1:
         row = " _" * num_dims
         return Rule(f"...{row},{row},{row} -> ...{row}", kind="norm")
 
     def local(place: Place, operand: Any, *affine: Any) -> Call | None:
-        if not place.is_split("h"):
-            return None
-        weight, bias = [*([] if has_weight else [None]), *affine, None, None][:2]
-        return call(statistics.norm, operand, weight, bias, eps, centre, x.shape[-1], place.group("h"))
+        weight, bias = [*([] if weight_type else [None]), *affine, None, None][:2]
+        if place.is_split("h"):
+            return call(statistics.norm, operand, weight, bias, eps, centre, x.shape[-1], place.group("h"))
+        plain = x.dtype.itemsize >= 4 and x.dtype.is_floating_point and (weight_type or x).dtype == x.dtype
+        return (
+            call(fused.rms_norm, operand, weight, eps) if plain and not centre and place.device.type == "cpu" else None
+        )
 
     return Rule("... h, h, h -> ... h", kind="norm", local=local, exchanges={"h": (1, 1)})
 
@@ -66,13 +69,16 @@ def _norm(x: TensorType, num_dims: int, has_weight: bool, eps: float, centre: bo
 def layer_norm(
     x: TensorType, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn: bool = True
 ) -> Rule:
-    return _norm(x, len(shape), weight is not None, eps, centre=True)
+    return _norm(x, len(shape), weight, eps, centre=True)
 
 
 @register(aten.rms_norm.default)
 def rms_norm(x: TensorType, shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Rule:
     default = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
-    return _norm(x, len(shape), weight is not None, default if eps is None else eps, centre=False)
+    return _norm(x, len(shape), weight, default if eps is None else eps, centre=False)
+
+
+register(fused.rotate)("... _, ... _, ... _ -> ... _")
 
 
 @register(aten.group_norm.default)

@@ -12,6 +12,7 @@ from autopar.graph import TensorType
 from autopar.rules.registry import register
 from autopar.rules.rule import Call, Place, Rule, call
 from autopar.runtime import attention as kernels
+from autopar.runtime import experts
 
 aten = torch.ops.aten
 
@@ -115,3 +116,14 @@ def attention(
         return [rule("", "")]
     # Split the key heads or their groups; or else split the query heads freely, and hand every rank all the keys.
     return [rule(f"(kv={key.shape[-3]} g)", "kv"), rule("h", "_")]
+
+
+@register(experts.grouped_mm)
+def grouped_mm(x: TensorType, weights: TensorType, ends: TensorType) -> Rule:
+    def local(place: Place, x: Any, weights: Any, ends: Any) -> Call | None:
+        if place.is_split("g"):
+            return call(experts.own_experts, x, weights, ends, place.offset("m"), place.offset("g"))
+        return call(experts.grouped_mm, x, weights, ends, place.offset("m")) if place.is_split("m") else None
+
+    flops = 2.0 * x.numel * weights.shape[2]
+    return Rule("m k, g k n, _ -> m n", kind="matmul", flops=flops, local=local, ranged=("m", "g"))

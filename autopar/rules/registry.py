@@ -52,6 +52,8 @@ def factors_of(node: Node) -> tuple[Factors, ...]:
     entry = entry_for(node.target)
     if callable(entry):
         args, kwargs = map_arg((node.args, node.kwargs), type_of)
+        if hasattr(node.target, "arguments"):  # it holds its other arguments itself
+            args, kwargs = node.target.arguments(args)
         found = entry(*args, **kwargs)
     else:
         found = entry

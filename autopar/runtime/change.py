@@ -15,6 +15,7 @@ from autopar.layout import Layout, Shape, gradient_layout, to_placements
 from autopar.runtime.collectives import Network
 from autopar.runtime.ops import refuse_double_backward
 from autopar.runtime.parameters import is_held, layout_of, relocate, sum_held_gradients
+from autopar.runtime.sizes import Late
 from autopar.runtime.step import Step
 from autopar.runtime.transfer import Flight, Transfer, fly, land
 
@@ -42,6 +43,12 @@ class Handling(NamedTuple):
     regathered: bool = False  # the results are dropped after use, and made again for backward
     offloaded: bool = False  # the parameters and their gradients rest on the CPU
     may_hold: bool = False  # inside `no_sync`, gradients stay as they arrive
+    cast: tuple[torch.dtype, torch.dtype] | None = (
+        None  # gradients are summed in the first; values travel in the second
+    )
+
+
+_PLAIN = Handling()
 
 
 class Change:
@@ -51,8 +58,11 @@ class Change:
     autograd meets them in reverse, so does the backward one.
     """
 
-    def __init__(self, moves: Sequence[Move], label: str, handling: Handling = Handling()) -> None:  # noqa: B008
-        self.moves, self.label, self.handling = moves, label, handling
+    def __init__(
+        self, moves: Sequence[Move], label: str, handling: Handling = _PLAIN, late: Late[Move] | None = None
+    ) -> None:
+        """`late` gives the move for each call's own shapes. `moves` is then the one that was planned."""
+        self.moves, self.label, self.handling, self.late = moves, label, handling, late
         forward, backward = ("_".join(kind for kind, _ in t.steps) for t in (moves[0].forward, moves[0].backward))
         self.__name__ = forward or (f"backward_{backward}" if backward else "local")
         self.__module__ = "autopar"
@@ -82,6 +92,7 @@ class Passage:
 
     def __init__(self, change: Change, step: Step) -> None:
         self.change, self.step, self.handling = change, step, change.handling
+        self.moves: Sequence[Move] = [step.sizes[change.late]] if change.late else change.moves
         self.network: Network = step.network
         self._parameters: Sequence[Any] = ()
         self._flight: Flight | list[Tensor] = []
@@ -114,7 +125,9 @@ class Passage:
         parts = [_torch.local_tensor(x) for x in xs]
         if self.handling.offloaded:
             parts = [part.to(self.network.device, non_blocking=True, copy=True) for part in parts]
-        self._take_off([move.forward for move in self.change.moves], parts, False)
+        if self.handling.cast:
+            parts = [part.to(self.handling.cast[1]) for part in parts]
+        self._take_off([move.forward for move in self.moves], parts, False)
 
     def end_forward(self) -> tuple[Tensor, ...]:
         results = self._land()
@@ -127,6 +140,8 @@ class Passage:
         refuse_double_backward()
         self._used = [number for number, grad in enumerate(grads) if grad is not None]
         arrived = [grad for grad in grads if grad is not None]
+        if self.handling.cast:
+            arrived = [grad.to(self.handling.cast[0]) for grad in arrived]
         # The first pass after `no_sync` adds to what is held, and sums the total at its end.
         self._holds = self.handling.may_hold and (self.step.accumulates or any(map(is_held, self._parameters)))
         if self._holds:
@@ -134,18 +149,18 @@ class Passage:
             if not self.step.accumulates:
                 _torch.after_backward(lambda: sum_held_gradients(self.network, self._parameters, self.change.label))
         else:
-            moves = [self.change.moves[number] for number in self._used]
+            moves = [self.moves[number] for number in self._used]
             self._take_off([move.backward for move in moves], arrived, all(move.fresh_gradient for move in moves))
 
     def end_backward(self) -> list[Tensor | None]:
-        grads: list[Tensor | None] = [None] * len(self.change.moves)
+        grads: list[Tensor | None] = [None] * len(self.moves)
         for number, grad in zip(self._used, self._land(), strict=True):
             grads[number] = self._for_parameter(number, grad) if self._parameters else grad
         return grads
 
     def _for_parameter(self, number: int, grad: Tensor) -> Tensor:
         """Autograd keeps a new DTensor as `.grad` without looking inside, so its data must be shared with nothing."""
-        move, parameter = self.change.moves[number], self._parameters[number]
+        move, parameter = self.moves[number], self._parameters[number]
         if self.handling.offloaded:
             grad = grad.to("cpu", copy=True, memory_format=torch.contiguous_format)
         elif move.fresh_gradient or (move.backward.communicates and not self._holds):

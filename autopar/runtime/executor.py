@@ -12,10 +12,11 @@ from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar.layout import Layout, Shape, to_placements
-from autopar.runtime.change import Change, Move
+from autopar.runtime.change import Change
 from autopar.runtime.inputs import as_dtensor, local_input
 from autopar.runtime.outputs import Reader
 from autopar.runtime.rows import Rows
+from autopar.runtime.sizes import Late
 from autopar.runtime.step import Step
 from autopar.runtime.world import World
 
@@ -25,10 +26,9 @@ class Result:
     name: str
     shape: Shape
     layout: Layout  # as it leaves the graph
-    final_layout: Layout  # as the user reads it
+    gather: Change  # to the layout in which the user reads it
     form: str
     lazy: bool
-    per_row: int
     contiguous: bool
 
 
@@ -38,13 +38,12 @@ class Executor:
         world: World,
         graph: Callable[..., Any],
         roles: Sequence[str],
-        results: Sequence[Result],
+        results: Sequence[Result | Late[Result]],
         written: Sequence[int],
     ) -> None:
         """`roles` has each placeholder's role, and `written` the placeholders that get new values."""
         self._world, self._graph, self._results, self._written = world, graph, results, written
         self._inputs = [number for number, role in enumerate(roles) if role == "input"]
-        self._gathers = [Change([Move.between(r.layout, r.final_layout, r.shape, world.mesh)], r.name) for r in results]
 
     def run(self, step: Step, sources: Sequence[Tensor], reader: Reader, rows: Rows | None) -> list[Tensor]:
         values = list(sources)
@@ -60,27 +59,28 @@ class Executor:
             else:
                 old.copy_(new)
         return [
-            self._hand_out(step, value, result, gather, reader, rows)
-            for value, result, gather in zip(outputs, self._results, self._gathers, strict=False)
+            self._hand_out(step, value, step.sizes[result] if isinstance(result, Late) else result, reader, rows)
+            for value, result in zip(outputs, self._results, strict=False)
         ]
 
-    def _hand_out(
-        self, step: Step, value: Tensor, result: Result, gather: Change, reader: Reader, rows: Rows | None
-    ) -> Tensor:
+    def _hand_out(self, step: Step, value: Tensor, result: Result, reader: Reader, rows: Rows | None) -> Tensor:
         if result.form == "sharded":
             return as_dtensor(self._world, value.contiguous(), to_placements(result.layout), result.shape)
+        gather, per_row = result.gather, result.shape[0] // rows.total if rows and result.form == "rows" else 1
         moves = bool(gather.moves[0].forward.hops)
 
         def finish(x: Tensor) -> Tensor:
             x = gather(step, x) if moves else x
             if rows:
-                x = rows.own(x, result.per_row) if result.form == "rows" else rows.shared(x)
+                x = rows.own(x, per_row) if result.form == "rows" else rows.shared(x)
             return x.contiguous() if result.contiguous or result.lazy else x
 
         shape, talks = result.shape, gather.moves[0].forward.communicates
         if rows and result.form == "rows":
             shape, talks = (
-                (rows.counts[self._world.index] * result.per_row, *shape[1:]),
+                (rows.counts[self._world.index] * per_row, *shape[1:]),
                 talks or not rows.is_even,
             )
-        return reader.defer(value, finish, shape, result.name) if result.lazy and talks else finish(value)
+        if result.lazy and (talks or (reader.in_step and rows)):
+            return reader.defer(value, finish, shape, result.name, (result.layout, result.shape))
+        return finish(value)

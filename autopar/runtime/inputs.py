@@ -10,15 +10,23 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from autopar.errors import OptionError
-from autopar.layout import Shape, from_placements, gradient_layout, to_placements
+from autopar.layout import Layout, Shape, from_placements, gradient_layout, to_placements
+from autopar.runtime.outputs import LazyTensor, Resident
 from autopar.runtime.world import World
 
 _COLUMNS = 1021
 
 
+def input_layout(tensor: Tensor) -> Layout | None:
+    """How an input lies, unless it is whole."""
+    if isinstance(tensor, DTensor):
+        return from_placements(tensor.placements, tensor.ndim)
+    return tensor.lies if isinstance(tensor, Resident) else None
+
+
 def checksum(tensor: Tensor) -> int:
     """A number that differs, short of a rare collision, if any element differs or two change places."""
-    if isinstance(tensor, DTensor) or tensor.is_meta or tensor.numel() == 0:
+    if isinstance(tensor, DTensor | Resident) or tensor.is_meta or tensor.numel() == 0:
         return 0
     data = tensor.detach().contiguous().view(-1).view(torch.uint8)
     if data.device.type == "cpu":
@@ -30,7 +38,9 @@ def checksum(tensor: Tensor) -> int:
 
 
 def accept(world: World, tensor: Tensor, name: str) -> Tensor:
-    """A DTensor argument in a layout that the graph can take."""
+    """An argument in a form that the graph can take."""
+    if isinstance(tensor, LazyTensor):
+        return tensor.as_input(world)
     if not isinstance(tensor, DTensor):
         return tensor
     if tensor.device_mesh.mesh.tolist() != world.device_mesh.mesh.tolist():
@@ -43,6 +53,8 @@ def accept(world: World, tensor: Tensor, name: str) -> Tensor:
 
 def local_input(world: World, tensor: Tensor) -> Tensor:
     """The plain tensor that the graph runs on. A DTensor's gradient will keep its layout."""
+    if isinstance(tensor, Resident):
+        return tensor.part
     if isinstance(tensor, DTensor):
         layout = from_placements(tensor.placements, tensor.ndim)
         assert layout is not None

@@ -14,11 +14,24 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.errors import RankError
-from autopar.layout import Shape
+from autopar.layout import Layout, Shape
 from autopar.runtime.ops import refuse_double_backward
 from autopar.runtime.world import World
 
 READ_TIMEOUT = datetime.timedelta(seconds=20)
+
+
+class Resident(Tensor):
+    """An earlier output that was never gathered, as an input. It has the whole shape, and the rank's `part`."""
+
+    part: Tensor
+    lies: Layout
+    world: World
+    __torch_function__ = _torch.no_torch_function
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise AssertionError(op)
 
 
 class Reader:
@@ -30,8 +43,11 @@ class Reader:
     def __init__(self, world: World, name: str) -> None:
         self._world, self._name = world, name
         self.serials = itertools.count()
+        self.in_step = False  # the ranks are known to read alike, as inside `generate`
 
     def meet(self, serial: int, attempt: int, what: str) -> None:
+        if self.in_step:
+            return
         store, size = _torch.default_store(), self._world.size
         key = f"autopar/read/{self._name}/{serial}/{attempt}"
         if store.add(key, 1) == size:
@@ -48,10 +64,16 @@ class Reader:
             store.delete_key(key)
             store.delete_key(f"{key}/verdict")
 
-    def defer(self, part: Tensor, finish: Callable[[Tensor], Tensor], shape: Shape, what: str) -> Tensor:
-        """A tensor that stands for `finish(part)`, which communicates."""
+    def defer(
+        self, part: Tensor, finish: Callable[[Tensor], Tensor], shape: Shape, what: str, lies: tuple[Layout, Shape]
+    ) -> Tensor:
+        """A tensor that stands for `finish(part)`, which communicates. `lies` is the layout and shape of the whole."""
         serial, attempts = next(self.serials), itertools.count()
-        return _Defer.apply(part, finish, shape, lambda: self.meet(serial, next(attempts), what))
+        lazy = _Defer.apply(part, finish, shape, lambda: self.meet(serial, next(attempts), what))
+        if self.in_step and not part.requires_grad:
+            lazy._resident = resident = _torch.wrapper_tensor(Resident, lies[1], part)
+            resident.part, resident.lies, resident.world = part, lies[0], self._world
+        return lazy
 
 
 class _Defer(torch.autograd.Function):
@@ -84,12 +106,19 @@ class LazyTensor(Tensor):
     """A whole output. Its shape and dtype are free to read; the first use of its values gathers them."""
 
     _whole: Tensor | Callable[[], Tensor]
+    _resident: Resident | None = None
     __torch_function__ = _torch.no_torch_function
 
     def _read(self) -> Tensor:
         if not isinstance(self._whole, Tensor):
-            self._whole = self._whole()
+            self._whole, self._resident = self._whole(), None
         return self._whole
+
+    def as_input(self, world: World) -> Tensor:
+        """Its parts as they lie, if nobody has read it and it goes back to the same ranks."""
+        if self._resident is not None and self._resident.world is world:
+            return self._resident
+        return self.clone() if self.requires_grad else self._read()
 
     def _plain(self) -> Tensor:
         return self._read().detach().requires_grad_(self.requires_grad)

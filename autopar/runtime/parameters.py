@@ -10,13 +10,14 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import _torch
-from autopar.layout import Layout, from_placements, replicated, to_placements
+from autopar.errors import OptionError
+from autopar.layout import Layout, Split, from_placements, replicated, to_placements
 from autopar.runtime.collectives import Network
 from autopar.runtime.transfer import Transfer, fly, land
 from autopar.runtime.world import World
@@ -29,6 +30,10 @@ def layout_of(tensor: DTensor) -> Layout:
     layout = from_placements(tensor.placements, tensor.ndim)
     assert layout is not None
     return layout
+
+
+def is_sharded(tensor: DTensor) -> bool:
+    return any(isinstance(placement, Split) for placement in layout_of(tensor))
 
 
 def resting(part: Tensor, offload: bool) -> Tensor:
@@ -89,16 +94,20 @@ def keeping_gathered(world: World) -> Iterator[None]:
 @functools.cache
 def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: align_optimizer(optimizer))
+    _torch.share_found_inf()
 
 
-def hand_over(world: World, pairs: Sequence[tuple[Tensor, Tensor]], convert: Callable[[Any, Any], Any]) -> None:
+def register(world: World, parameters: Iterable[Tensor]) -> None:
+    _WORLDS.update((parameter, world) for parameter in parameters)
+    _watch_optimizers()
+
+
+def hand_over(pairs: Sequence[tuple[Tensor, Tensor]], convert: Callable[[Any, Any], Any]) -> None:
     """An optimizer that predates wrapping must hold the new parameters before its next `zero_grad`.
 
     `convert` gets each value of its state, and the new parameter.
     """
     _SUCCESSORS.update(pairs)
-    _WORLDS.update((new, world) for _, new in pairs)
-    _watch_optimizers()
     for candidate in gc.get_objects():
         if issubclass(type(candidate), torch.optim.Optimizer) and hasattr(candidate, "param_groups"):
             _adopt_successors(candidate)
@@ -122,14 +131,21 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
     A fused optimizer does not notice state in another layout, and would update the wrong elements.
     """
     _adopt_successors(optimizer)
-    for group in optimizer.param_groups:
-        for parameter in group["params"]:
-            if isinstance(parameter, DTensor) and (world := _WORLDS.get(parameter)):
-                if world.gathered:
-                    world.gathered.clear()
-                if is_held(parameter):
-                    sum_held_gradients(world, [parameter], "the optimizer")
-                _align_state(world, parameter, optimizer.state.get(parameter, {}))
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    worlds = [_WORLDS.get(parameter) if isinstance(parameter, DTensor) else None for parameter in parameters]
+    for parameter, world in zip(parameters, worlds, strict=True):
+        if world:
+            if world.gathered:
+                world.gathered.clear()
+            if is_held(parameter):
+                sum_held_gradients(world, [parameter], "the optimizer")
+            _align_state(world, parameter, optimizer.state.get(parameter, {}))
+    if isinstance(optimizer, torch.optim.Adafactor) and any(
+        world and p.ndim > 1 and is_sharded(p) for p, world in zip(parameters, worlds, strict=True)
+    ):
+        raise OptionError('Adafactor cannot update a matrix that is stored in shards. Use strategy="dp", or AdamW.')
+    if any(worlds) and all(world or type(p) is nn.Parameter for p, world in zip(parameters, worlds, strict=True)):
+        _torch.step_on_local_tensors(optimizer)
 
 
 def _align_state(world: World, parameter: DTensor, state: dict[str, Any]) -> None:

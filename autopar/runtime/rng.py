@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import random
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
+
+from autopar.runtime.world import Peers
 
 
 def peek_seed() -> int:
@@ -34,3 +39,36 @@ def seeded(seed: int, salt: tuple[int, ...], function: Callable[..., Any], *args
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)
+
+
+def get_states() -> dict[str, Any]:
+    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
+    return {"cpu": torch.get_rng_state(), "cuda": cuda, "python": random.getstate(), "numpy": np.random.get_state()}
+
+
+def set_states(state: Mapping[str, Any]) -> None:
+    torch.set_rng_state(state["cpu"])
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    if state["cuda"] is not None and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])
+
+
+@contextlib.contextmanager
+def in_step(peers: Peers) -> Iterator[None]:
+    """Every rank draws what the first does. Afterwards, one that was seeded differently gets its own states back."""
+    own = get_states()
+    first = peers.gather_objects(own if peers.is_first else None)[0]
+    assert first is not None
+    differing = [name for name in own if _comparable(own[name]) != _comparable(first[name])]
+    set_states(first)
+    try:
+        yield
+    finally:
+        set_states(get_states() | {name: own[name] for name in differing})
+
+
+def _comparable(state: Any) -> Any:
+    if isinstance(state, torch.Tensor):
+        return state.numpy().tobytes()
+    return state and [part.tobytes() if isinstance(part, np.ndarray) else part for part in state]

@@ -15,11 +15,12 @@ from torch.distributed.tensor import DTensor, Shard
 from autopar.errors import RankError
 from autopar.layout import Split, local_shape
 from autopar.runtime.inputs import as_dtensor
+from autopar.runtime.outputs import Resident
 from autopar.runtime.world import World
 
 
 def _has_rows(x: Tensor) -> bool:
-    return x.ndim > 0 and not isinstance(x, DTensor)
+    return x.ndim > 0 and not isinstance(x, DTensor | Resident)
 
 
 class Rows:
@@ -33,7 +34,7 @@ class Rows:
             for name, x in zip(names, tensors, strict=True)
         }
         odd = sum(1 << i for i, x in enumerate(tensors) if i < 62 and _has_rows(x) and len(x) != mine)
-        everyone = world.gather_numbers([zlib.crc32(repr(outline).encode()), mine, odd])
+        everyone = world.meet(zlib.crc32(repr(outline).encode()), mine, odd)
         if len({theirs[0] for theirs in everyone}) > 1:
             world.require_same(outline, _explain)
             raise RankError("The ranks passed their arguments in different orders.")

@@ -15,6 +15,7 @@ class Step:
     network: Network
     seed: int = 0
     accumulates: bool = False  # inside `no_sync`
+    sizes: Any = None  # the call's Sizes, if the graph serves many shapes
 
     def group(self, axes: tuple[int, ...], label: str) -> Group:
         return self.network.group(axes, label)

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Generator, Sequence
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from typing import TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from autopar.layout import Cuts, Indices, Layout, Shape, as_array, cuts, held, intersect
-from autopar.route import LOCAL_KINDS, Hop, route
-from autopar.runtime.collectives import Group, Network
+from autopar.route import LOCAL_KINDS, SUM_KINDS, Hop, route
+from autopar.runtime.collectives import Group, Network, Pending
 
 T = TypeVar("T")
+# Among sends and receives, a tensor of this size costs less as a message of its own than as a copy into a shared one.
+_ALONE_ELEMENTS = 1 << 19
 # Yields once a collective is on its way, and returns the moved tensors.
 Flight = Generator[None, None, list[Tensor]]
 
@@ -76,13 +78,13 @@ class Piece:
             x.movedim(tuple(indices), front).index_put_(tuple(grid), value.movedim(tuple(indices), front))
 
 
-@dataclass(frozen=True)
 class Leg:
     """One tensor's part in one hop: what goes to each peer, and where what comes from each peer belongs."""
 
-    shape: Shape
-    sends: tuple[Piece, ...]
-    receives: tuple[Piece, ...]
+    def __init__(self, shape: Shape, sends: Sequence[Piece], receives: Sequence[Piece]) -> None:
+        self.shape, self.sends, self.receives = shape, sends, receives
+        self.send_counts, self.receive_counts = ([piece.numel for piece in side] for side in (sends, receives))
+        self.sends_in_order, self.receives_in_order = _in_order(sends), _in_order(receives)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -114,49 +116,54 @@ def _in_order(pieces: Sequence[Piece]) -> bool:
 def _pack(parts: Sequence[Tensor]) -> Tensor:
     if len(parts) == 1:
         return parts[0].contiguous().view(-1)
+    return torch.cat([part.reshape(-1) for part in parts])
+
+
+def _pack_by_peer(xs: Sequence[Tensor], legs: Sequence[Leg]) -> Tensor:
+    if len(xs) == 1 and legs[0].sends_in_order:
+        return _pack(xs)
+    parts = [leg.sends[peer].take(x) for peer in range(len(legs[0].sends)) for x, leg in zip(xs, legs, strict=True)]
     flat = parts[0].new_empty(sum(part.numel() for part in parts))
     for part, room in zip(parts, flat.split_with_sizes([part.numel() for part in parts]), strict=True):
         room.view(part.shape).copy_(part)
     return flat
 
 
-def _pack_by_peer(xs: Sequence[Tensor], legs: Sequence[Leg]) -> Tensor:
-    if len(xs) == 1 and _in_order(legs[0].sends):
-        return _pack(xs)
-    return _pack(
-        [leg.sends[peer].take(x) for peer in range(len(legs[0].sends)) for x, leg in zip(xs, legs, strict=True)]
-    )
-
-
 def _unpack(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
+    if len(legs) == 1:
+        return [flat.view(legs[0].shape)]
     parts = flat.split_with_sizes([math.prod(leg.shape) for leg in legs])
     return [part.view(leg.shape) for part, leg in zip(parts, legs, strict=True)]
 
 
 def _unpack_by_peer(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
-    if len(legs) == 1 and _in_order(legs[0].receives):
+    if len(legs) == 1 and legs[0].receives_in_order:
         return _unpack(flat, legs)
-    results = [flat.new_empty(leg.shape) for leg in legs]
-    places = [
-        (x, leg.receives[peer]) for peer in range(len(legs[0].receives)) for x, leg in zip(results, legs, strict=True)
-    ]
-    for (x, piece), part in zip(places, flat.split_with_sizes([piece.numel for _, piece in places]), strict=True):
-        piece.put(x, part.view(piece.shape))
+    num_peers = len(legs[0].receives)
+    parts = flat.split_with_sizes([leg.receive_counts[peer] for peer in range(num_peers) for leg in legs])
+    results = []
+    for number, leg in enumerate(legs):
+        if leg.receives_in_order:
+            results.append(torch.cat(parts[number :: len(legs)]).view(leg.shape))
+        else:
+            results.append(flat.new_empty(leg.shape))
+            for piece, part in zip(leg.receives, parts[number :: len(legs)], strict=True):
+                piece.put(results[-1], part.view(piece.shape))
     return results
 
 
-def _start(
-    kind: str, group: Group, xs: Sequence[Tensor], legs: Sequence[Leg], owned: bool
-) -> tuple[Any, Callable[..., Any]]:
+def _start(kind: str, group: Group, xs: Sequence[Tensor], legs: Sequence[Leg], owned: bool) -> Pending:
     if kind == "all_reduce":
-        return group.all_reduce(_pack(xs), owned or len(xs) > 1), _unpack
-    sends = [sum(leg.sends[peer].numel for leg in legs) for peer in range(group.size)]
-    receives = [sum(leg.receives[peer].numel for leg in legs) for peer in range(group.size)]
+        return group.all_reduce(_pack(xs), owned or len(xs) > 1)
+    sends, receives = legs[0].send_counts, legs[0].receive_counts
+    if len(legs) > 1:
+        sends = [*map(sum, zip(*(leg.send_counts for leg in legs), strict=True))]
+        receives = [*map(sum, zip(*(leg.receive_counts for leg in legs), strict=True))]
     if kind == "all_gather":
-        return group.all_gather(_pack(xs), receives), _unpack_by_peer
+        return group.all_gather(_pack(xs), receives)
     if kind == "reduce_scatter":
-        return group.reduce_scatter(_pack_by_peer(xs, legs), sends), _unpack
-    return group.all_to_all(_pack_by_peer(xs, legs), sends, receives), _unpack_by_peer
+        return group.reduce_scatter(_pack_by_peer(xs, legs), sends)
+    return group.all_to_all(_pack_by_peer(xs, legs), sends, receives)
 
 
 def _locally(kind: str, first: bool, x: Tensor, leg: Leg) -> Tensor:
@@ -175,6 +182,14 @@ class Transfer:
 
     hops: tuple[Hop, ...]
     shape: Shape
+    _legs: dict[Shape, list[Leg]] = field(default_factory=dict, compare=False, repr=False)
+
+    def legs(self, network: Network) -> list[Leg]:
+        if network.coordinate not in self._legs:
+            self._legs[network.coordinate] = [
+                _leg(hop, self.shape, network.mesh, network.coordinate) for hop in self.hops
+            ]
+        return self._legs[network.coordinate]
 
     @staticmethod
     def between(source: Layout, target: Layout, shape: Shape, mesh: Shape) -> Transfer:
@@ -184,11 +199,11 @@ class Transfer:
     def of_cuts(source: Cuts, target: Cuts, shape: Shape) -> Transfer:
         return Transfer(route(source, target), shape)
 
-    @property
+    @functools.cached_property
     def steps(self) -> tuple[tuple[str, tuple[int, ...]], ...]:
         return tuple((hop.kind, hop.axes) for hop in self.hops)
 
-    @property
+    @functools.cached_property
     def communicates(self) -> bool:
         return any(hop.kind not in LOCAL_KINDS for hop in self.hops)
 
@@ -198,16 +213,22 @@ class Transfer:
 
 def fly(network: Network, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool = False) -> Flight:
     """Move `xs`, whose transfers have the same steps. `owned` tensors may be overwritten."""
-    for number, (kind, axes) in enumerate(transfers[0].steps):
-        legs = [_leg(t.hops[number], t.shape, network.mesh, network.coordinate) for t in transfers]
+    alone = [network.direct and math.prod(transfer.shape) >= _ALONE_ELEMENTS for transfer in transfers]
+    together = [number for number, large in enumerate(alone) if not large]
+    packs = [[number] for number, large in enumerate(alone) if large] + [together] * bool(together)
+    for hop, (kind, axes) in enumerate(transfers[0].steps):
+        legs = [transfer.legs(network)[hop] for transfer in transfers]
         if kind in LOCAL_KINDS:
             xs = [_locally(kind, network.coordinate[axes[0]] == 0, x, leg) for x, leg in zip(xs, legs, strict=True)]
-        else:
-            pending, unpack = _start(kind, network.group(axes, label), xs, legs, owned)
-            del xs
-            yield
-            xs, owned = unpack(pending.wait(), legs), True
-            del pending
+            continue
+        group, unpack = network.group(axes, label), _unpack if kind in SUM_KINDS else _unpack_by_peer
+        pending = [_start(kind, group, [xs[n] for n in pack], [legs[n] for n in pack], owned) for pack in packs]
+        del xs
+        yield
+        landed: dict[int, Tensor] = {}
+        for pack in packs:
+            landed.update(zip(pack, unpack(pending.pop(0).wait(), [legs[n] for n in pack]), strict=True))
+        xs, owned = [landed.pop(number) for number in range(len(legs))], True
     return xs
 
 

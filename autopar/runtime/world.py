@@ -20,6 +20,7 @@ from autopar.layout import Shape
 from autopar.runtime.collectives import Group, Network
 
 T = TypeVar("T")
+FAILED = -1
 
 
 def start_process_group(device_type: str) -> None:
@@ -74,6 +75,7 @@ class Peers:
             result = work()
         except Exception as error:
             self.gather_objects(_portable(error))
+            shared(error)
             raise
         self._raise_first(self.gather_objects(None))
         return result
@@ -85,14 +87,14 @@ class Peers:
     def _raise_first(self, errors: Sequence[tuple[type[Exception], str] | None]) -> None:
         for rank, error in zip(self.ranks, errors, strict=True):
             if error is not None:
-                raise error[0](f"On rank {rank}: {error[1]}")
+                raise shared(error[0](f"On rank {rank}: {error[1]}"))
 
     def require_same(self, value: Any, explain: Callable[[Any, Any, int], str]) -> None:
         """Raise on all ranks unless all pass an equal value. `explain` gets the first's, another's, and its rank."""
         values = self.gather_objects(value)
         for rank, other in zip(self.ranks, values, strict=True):
             if other != values[0]:
-                raise RankError(explain(values[0], other, rank))
+                raise shared(RankError(explain(values[0], other, rank)))
 
 
 class World(Network, Peers):
@@ -141,6 +143,18 @@ class World(Network, Peers):
         rows = self.everyone.all_gather(mine, [len(numbers)] * self.size).wait()
         return rows.view(self.size, -1).tolist()
 
+    def meet(self, *numbers: int) -> list[list[int]]:
+        """Like `gather_numbers`, for up to four. All meetings have one length, so ranks that part ways notice."""
+        everyone = self.gather_numbers([*numbers, 0, 0, 0][:4])
+        if numbers[0] != FAILED and any(theirs[0] == FAILED for theirs in everyone):
+            self._raise_first(self.gather_objects(None))
+        return everyone
+
+    def report(self, error: Exception) -> None:
+        """Tell the ranks that wait in `meet` why this one will not come."""
+        self.meet(FAILED)
+        self.gather_objects(_portable(error))
+
     def gather_objects(self, value: T) -> list[T]:
         if self.size == 1:
             return [value]
@@ -154,3 +168,13 @@ def _portable(error: Exception) -> tuple[type[Exception], str]:
     if isinstance(error, AutoparError):
         return type(error), str(error)
     return RankError, f"{type(error).__name__}: {error}"
+
+
+def shared(error: Exception) -> Exception:
+    """Mark an error as one that every rank knows of."""
+    vars(error)["_autopar_shared"] = True
+    return error
+
+
+def is_shared(error: Exception) -> bool:
+    return "_autopar_shared" in vars(error)

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import os
-import random
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
@@ -20,6 +18,7 @@ from autopar.engine import peers_of
 from autopar.errors import CheckpointError, listed
 from autopar.integrations import hf_weights
 from autopar.layout import PARTIAL, from_placements
+from autopar.runtime import rng
 from autopar.runtime.world import World
 from autopar.state import lazy, optimizers
 from autopar.state.files import open_weights
@@ -46,7 +45,7 @@ def save(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, e
         "keys": sources,
         "values": {key: value for key, value in entries.items() if key not in sources},
         "optimizer": None,
-        "rng": peers.gather_objects(_rng_state()),
+        "rng": peers.gather_objects(rng.get_states()),
         "extra": extra,
     }
     if optimizer is not None:
@@ -106,7 +105,7 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, *
     if isinstance(peers, World) and peers.gathered:
         peers.gathered.clear()
     if state:
-        _set_rng_state(state["rng"][(dist.get_rank() if dist.is_initialized() else 0) % len(state["rng"])])
+        rng.set_states(state["rng"][(dist.get_rank() if dist.is_initialized() else 0) % len(state["rng"])])
     return state.get("extra")
 
 
@@ -166,16 +165,3 @@ def _read_state(stored: Stored, parameter: Tensor) -> Tensor:
     )
     stored.read(boxes(state))
     return state
-
-
-def _rng_state() -> dict[str, Any]:
-    cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    return {"cpu": torch.get_rng_state(), "cuda": cuda, "python": random.getstate(), "numpy": np.random.get_state()}
-
-
-def _set_rng_state(state: Mapping[str, Any]) -> None:
-    torch.set_rng_state(state["cpu"])
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    if state["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])

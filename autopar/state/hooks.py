@@ -19,6 +19,10 @@ from autopar.state.chunks import chunk_of, view_at, write_items
 from autopar.state.parts import boxes, copy_boxes
 
 _WATCHED: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+_NO_BROADCAST = (
+    "broadcast_from_rank0=True puts the wrong rows into a fused weight's shards. Use autopar.load, or pass the whole "
+    "state dict on every rank."
+)
 
 
 class BoxedTensor(DTensor):
@@ -35,26 +39,26 @@ class BoxedTensor(DTensor):
 
     def to_local(self, **options: Any) -> Tensor:
         if sys._getframe(1).f_code.co_name == _torch.COPIES_ONE_BOX:
-            raise CheckpointError(
-                "broadcast_from_rank0=True would put the wrong rows into a fused weight's shards. Use autopar.load, or "
-                "pass the whole state dict on every rank."
-            )
+            raise CheckpointError(_NO_BROADCAST)
         return super().to_local(**options)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _torch.dtensor_like(self, _torch.local_tensor(self)).__reduce_ex__(protocol)
 
 
+def _is_strided(value: Any) -> bool:
+    return type(value) is DTensor and any(isinstance(placement, _torch.StridedShard) for placement in value.placements)
+
+
 def _boxed(value: Any) -> Any:
-    if type(value) is not DTensor or value.requires_grad or isinstance(value, nn.Parameter):
-        return value
-    if not any(isinstance(placement, _torch.StridedShard) for placement in value.placements):
+    if not _is_strided(value) or isinstance(value, nn.Parameter):
         return value
     return _torch.dtensor_like(value, _torch.local_tensor(value), BoxedTensor)
 
 
 def _box_values(module: nn.Module, entries: dict[str, Any], prefix: str, metadata: Any) -> None:
-    entries.update({key: _boxed(value) for key, value in entries.items() if key.startswith(prefix)})
+    keys = [prefix + name for name, _ in module.named_parameters(recurse=False, remove_duplicate=False)]
+    entries.update({key: _boxed(entries[key]) for key in keys if key in entries})
 
 
 def _box_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
@@ -78,6 +82,8 @@ def _shard_entries(module: nn.Module, entries: dict[str, Any], prefix: str, *oth
     """Lay the values that `load_state_dict` brings for this module out as its own tensors are."""
     for name, ours in module.named_parameters(recurse=False, remove_duplicate=False):
         theirs = entries.get(prefix + name)
+        if theirs is ours and _is_strided(ours):  # torch has written into it already
+            raise CheckpointError(_NO_BROADCAST)
         if isinstance(ours, DTensor) and torch.is_tensor(theirs) and theirs.shape == ours.shape:
             if isinstance(theirs, DTensor) and (theirs.device_mesh, theirs.placements) == (
                 ours.device_mesh,
@@ -88,7 +94,7 @@ def _shard_entries(module: nn.Module, entries: dict[str, Any], prefix: str, *oth
             else:
                 shard = entries[prefix + name] = _torch.dtensor_like(ours, torch.empty_like(_torch.local_tensor(ours)))
                 copy_boxes((theirs.full_tensor() if isinstance(theirs, DTensor) else theirs).detach(), boxes(shard))
-    for name, buffer in module.named_buffers(recurse=False):
+    for name, buffer in module.named_buffers() if not prefix else ():
         if buffer.is_meta and prefix + name in entries:
             lazy.replace_meta(buffer, torch.empty_like(buffer, device=entries[prefix + name].device))
 
@@ -98,9 +104,8 @@ def _watch_optimizers() -> None:
     register_optimizer_step_pre_hook(watch_optimizer)
 
 
-def install_state_hooks(model: nn.Module) -> None:
+def install_state_hooks(module: nn.Module, is_root: bool) -> None:
     _watch_optimizers()
-    model.register_state_dict_post_hook(_box_values)
-    for module in model.modules():
-        if [*module.parameters(recurse=False), *module.buffers(recurse=False)]:
-            module.register_load_state_dict_pre_hook(_shard_entries)
+    if is_root or [*module.parameters(recurse=False)]:
+        module.register_load_state_dict_pre_hook(_shard_entries)
+        module.register_state_dict_post_hook(_box_values)

@@ -63,7 +63,7 @@ def _shard(world: World, tensor: Tensor, layout: Layout, offload: bool, origin: 
 
 def shard_parameters(world: World, model: nn.Module, layouts: Mapping[str, Layout], offload: bool) -> list[str]:
     """Returns the names of those that have no values, as in a meta model."""
-    old = dict(model.named_parameters())
+    old = {name: parameter for name, parameter in model.named_parameters() if name in layouts}
     mine = {name: "file" if stored_in(p) else "nowhere" if p.is_meta else "rank" for name, p in old.items()}
     everyone = world.gather_objects((mine, sorted(old, key=lambda name: written_at(old[name]))))
     origins, order = everyone[0]
@@ -91,7 +91,7 @@ def shard_parameters(world: World, model: nn.Module, layouts: Mapping[str, Layou
             return value_of(value)
         return _shard(world, value, parameters.layout_of(parameter), offload, "file")
 
-    parameters.hand_over(world, [(p, new[id(p)]) for p in old.values()], shard_state)
+    parameters.hand_over([(p, new[id(p)]) for p in old.values()], shard_state)
     return [name for name in old if origins[name] == "nowhere"]
 
 
@@ -108,8 +108,7 @@ def require_values(world: World, model: nn.Module, suspects: list[str]) -> None:
         return bool(part.isnan().any() or (part.numel() and (part == _blank(part.dtype)).all()))
 
     mine = [name for name, parameter in model.named_parameters() if name in suspects and is_blank(parameter)]
-    state = ModelState(model)
-    mine += [name for name, tensor in zip(state.names, state.tensors, strict=True) if tensor.is_meta]
+    mine += [name for name, buffer in model.named_buffers() if buffer.is_meta]
     if names := [*dict.fromkeys(name for theirs in world.gather_objects(mine) for name in theirs)]:
         raise AutoparError(
             f"These tensors were built on the meta device, and nothing has set their values: {listed(names)}. Load "

@@ -1,0 +1,67 @@
+"""What a wrapped model gets in place of its own methods. Its class is left alone."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from autopar.errors import OptionError
+from autopar.state.hooks import install_state_hooks
+
+if TYPE_CHECKING:
+    from autopar.engine import Engine
+
+
+class _Method:
+    def __init__(self, engine: Engine, module: nn.Module, method: Any) -> None:
+        self.engine, self.module, self.__wrapped__ = engine, module, method
+        self.__name__, self.__doc__ = getattr(method, "__name__", "forward"), method.__doc__
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return type(self)(*copy.deepcopy((self.engine, self.module, self.__wrapped__), memo))
+
+
+class Entry(_Method):
+    """A module's `forward`."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.engine.call(self.module, self.__wrapped__, args, kwargs)
+
+
+class _Generate(_Method):
+    """A loop of calls that feeds each one's outputs to the next."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        engine = self.engine
+        if engine.variants.tracing or engine.walk:
+            return self.__wrapped__(*args, **kwargs)
+        if engine.planner.options.batch == "per_rank" and engine.world.size > 1:
+            # A rank whose own texts have ended must go on calling the model.
+            names = inspect.signature(self.__wrapped__).parameters
+            kwargs |= {"synced_gpus": True} if "synced_gpus" in names else {}
+        with engine.generating():
+            return self.__wrapped__(*args, **kwargs)
+
+
+class _NotForDDP:
+    """Takes the place of the list of parameters that DDP should ignore, which is the first thing that DDP reads."""
+
+    def __iter__(self) -> Any:
+        raise OptionError(
+            "This model is parallel already, and cannot go into DistributedDataParallel. In place of transformers' "
+            "Trainer, use autopar.integrations.hf.Trainer."
+        )
+
+
+def install_entries(model: nn.Module, engine: Engine) -> None:
+    """Any part that has parameters can be called by itself."""
+    vars(model).setdefault("_ddp_params_and_buffers_to_ignore", _NotForDDP())
+    for module in model.modules():
+        if "_autopar" not in vars(module) and (module is model or any(True for _ in module.parameters())):
+            vars(module).update(_autopar=(entry := Entry(engine, module, module.forward)), forward=entry)
+            install_state_hooks(module, is_root=module is model)
+            if callable(getattr(type(module), "generate", None)):
+                vars(module)["generate"] = _Generate(engine, module, module.generate)

@@ -1,0 +1,69 @@
+"""The sizes of one call of a graph that serves many shapes, and the parts of that graph that depend on them."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, TypeVar
+
+import torch
+
+T = TypeVar("T")
+# How many shapes a graph remembers its bindings for.
+MAX_SHAPES = 512
+
+
+class Formula:
+    """Python code over the graph's symbols."""
+
+    def __init__(self, source: str, expression: Any = None) -> None:
+        self.source, self.expression = source, expression
+        self.code = compile(source, "<size>", "eval")
+
+    def __repr__(self) -> str:
+        return f"<{self.source}>"
+
+
+def map_nest(nest: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
+    """Apply `function` to each instance of `kind` within tuples, lists and dicts."""
+    if isinstance(nest, kind):
+        return function(nest)
+    if isinstance(nest, tuple | list):
+        items = [map_nest(item, kind, function) for item in nest]
+        return type(nest)(*items) if hasattr(nest, "_fields") else tuple(items) if isinstance(nest, tuple) else items
+    return {key: map_nest(item, kind, function) for key, item in nest.items()} if isinstance(nest, dict) else nest
+
+
+def formulas_in(nest: Any) -> list[Formula]:
+    found: list[Formula] = []
+    map_nest(nest, Formula, found.append)
+    return [*dict.fromkeys(found)]
+
+
+class Sizes(dict[Any, Any]):
+    """Maps a Formula to its value, and a Late to what it makes. Each is worked out at its first use."""
+
+    def __init__(self, symbols: dict[str, int]) -> None:
+        self._names = {"math": math, "torch": torch, **symbols}
+
+    def __missing__(self, key: Formula | Late[Any]) -> Any:
+        self[key] = eval(key.code, self._names) if isinstance(key, Formula) else key.bind(self)
+        return self[key]
+
+    def fill(self, nest: Any) -> Any:
+        return map_nest(nest, Formula, self.__getitem__)
+
+
+class Late(Generic[T]):
+    """Something that is made anew whenever the formulas that it reads take new values."""
+
+    def __init__(self, formulas: Sequence[Formula], make: Callable[[Sizes], T]) -> None:
+        self._formulas, self._make = formulas, make
+        self._slot = functools.lru_cache(MAX_SHAPES)(lambda values: [])
+
+    def bind(self, sizes: Sizes) -> T:
+        slot: list[T] = self._slot(tuple(sizes[formula] for formula in self._formulas))
+        if not slot:
+            slot.append(self._make(sizes))
+        return slot[0]
