@@ -44,6 +44,7 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
 # The function behind `set_state_dict(broadcast_from_rank0=True)`, which ignores strided placements.
 COPIES_ONE_BOX = "_distribute_tensors"
+no_dispatch_modes = _disable_current_modes
 assert_async = torch._assert_async
 
 

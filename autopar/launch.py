@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import io
+import marshal
 import multiprocessing
 import multiprocessing.forkserver
 import os
@@ -37,6 +38,8 @@ class _Pickler(cloudpickle.Pickler):
         # cloudpickle stumbles over module subclasses such as torch.ops, which a function may mention.
         if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
             return pkgutil.resolve_name, (obj.__name__,)
+        if isinstance(obj, types.CodeType):  # it also drops file names, which tracebacks and plans show
+            return marshal.loads, (marshal.dumps(obj),)
         return super().reducer_override(obj)
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,7 @@ from typing import Any
 import torch
 from torch.fx import GraphModule
 
+from autopar import _torch
 from autopar.capture.program import Call, Program, capture
 from autopar.capture.tracer import Setting
 from autopar.cost.dry_run import Usage, dry_run
@@ -78,10 +80,12 @@ class Planner:
         **setting: Any,
     ) -> Captured:
         """`model` may be a part of the `root` in `setting`. `outputs` takes the place of that option."""
-        program = capture(
-            model, forward, call, Setting(setting.pop("root", model), self.device, keeps_whole, **setting)
-        )
-        normalize(program.graph, self.device)
+        with warnings.catch_warnings(), _torch.no_dispatch_modes():
+            warnings.filterwarnings("ignore", "Raw SymInt")  # they are gone again before any code is generated
+            program = capture(
+                model, forward, call, Setting(setting.pop("root", model), self.device, keeps_whole, **setting)
+            )
+            normalize(program.graph, self.device)
         if program.symbols:
             program.symbols.lower(program.graph)
             program.symbols.close()

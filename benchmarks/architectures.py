@@ -78,13 +78,9 @@ def run(task, name):
 def print_table(rows):
     ran = [row for row in rows if "unwrapped" not in row]
     outcomes = collections.Counter(max((row[s]["outcome"] for s in STRATEGIES), key="matches".__ne__) for row in ran)
-    print(
-        f"Of {len(rows)} architectures, {len(ran)} run unwrapped once shrunk. Under both strategies: {dict(outcomes)}."
-    )
+    print(f"Of {len(rows)} architectures, {len(ran)} run unwrapped. Under both strategies: {dict(outcomes)}.")
     for task in TASKS:
-        print(
-            f"\n## {task.capitalize()}\n\n| Model type | `dp` | `1d` | Runs partly in Python |\n| --- | --- | --- | --- |"
-        )
+        print(f"\n## {task.capitalize()}\n\n| Model type | `dp` | `1d` | Partly in Python |\n| --- | --- | --- | --- |")
         for row in sorted((row for row in ran if row["task"] == task), key=lambda row: row["name"]):
             cells = [
                 f"{row[s]['share']:.2f}" if row[s]["outcome"] == "matches" else row[s]["outcome"] for s in STRATEGIES
@@ -104,7 +100,7 @@ def main():
         return print_table([*done.values()])
     os.environ.update(OMP_NUM_THREADS="1", TRANSFORMERS_VERBOSITY="critical", HF_HUB_OFFLINE="1")
     os.environ["PYTHONPATH"] = os.pathsep.join([TESTS, *filter(None, [os.getenv("PYTHONPATH")])])
-    multiprocessing.set_forkserver_preload(["autopar", "harness", "models", "zoo"])
+    multiprocessing.set_forkserver_preload(["autopar", "harness", "models", "zoo", "torch._dynamo", "sympy"])
     for task, name in architectures():
         if name in args.names or not (args.names or (task, name) in done):
             row = {"task": task, "name": name} | run(task, name)

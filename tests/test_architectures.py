@@ -42,7 +42,12 @@ def clip():
         vision_config=SMALL | {"image_size": 16, "patch_size": 4},
         projection_dim=16,
     )
-    return T.CLIPModel(config), {"input_ids": ids(4, 7), "pixel_values": randn(4, 3, 16, 16), "return_loss": True}
+    # In fp32 the key bias's gradient is rounding noise, which Adam magnifies.
+    return T.CLIPModel(config).double(), {
+        "input_ids": ids(4, 7),
+        "pixel_values": randn(4, 3, 16, 16),
+        "return_loss": True,
+    }
 
 
 def images(build, **config):
@@ -101,7 +106,7 @@ IN_CI = {"mixtral", "t5", "bloom", "resnet", "clip", "mamba", "transformer", "ls
 def test_parity_and_share(name):
     def check():
         batch = BUILDERS[name]()[1]
-        for strategy, limit in (("dp", 1.25), ("1d", 1.4), ("auto", 2.1)):
+        for strategy, limit in (("dp", 1.25), ("1d", 1.4), ("auto", 2.0)):
             model, reference = pair(lambda: BUILDERS[name]()[0], strategy=strategy)
             share = 2 * train_both(model, reference, lambda step: batch, steps=2)[0]
             assert 0 < share <= limit and not autopar.get_plan(model).breaks, (strategy, share)

@@ -16,8 +16,10 @@ TASKS = {
 VOCABULARY, MAX_PARAMETERS = 128, 40_000_000
 SIZES = {
     r"(.*_)?vocab_size(_.*)?": VOCABULARY,
-    r"hidden_size|d_model|n_embd|dim|emb_dim|embed_dim|embedding_size|word_embed_proj_dim|lru_width|.*_embedding_size": 64,
-    r"(.*_)?intermediate_size(_.*)?|.*ffn_dim|d_ff|n_inner|d_inner|dff|hidden_dim|.*ffn_hidden_size|feed_forward_size": 128,
+    r"hidden_size|d_model|n_embd|dim|emb_dim|embed_dim|embedding_size": 64,
+    r"word_embed_proj_dim|lru_width|.*_embedding_size": 64,
+    r"(.*_)?intermediate_size(_.*)?|.*ffn_dim|d_ff|n_inner|d_inner|dff": 128,
+    r"hidden_dim|.*ffn_hidden_size|feed_forward_size": 128,
     r"(num|n)_(hidden_|encoder_|decoder_)?layers?|(en|de)coder_layers": 2,
     r"(num|n)_((en|de)coder_)?(attention_)?heads?|(en|de)coder_attention_heads|linear_num_\w+_heads": 4,
     r"num_(key_value|kv)_heads": 2,
@@ -49,7 +51,8 @@ def _settings(config, sizes):
         ):
             changes[key] = 1
         elif type(value) is int and value > 0:
-            changes |= {key: min(size, value) for pattern, size in sizes.items() if re.fullmatch(pattern, key)}
+            for size in (size for pattern, size in sizes.items() if re.fullmatch(pattern, key)):
+                changes[key] = min(size, value)
         elif isinstance(value, list) and sizes and len(value) == layers:
             changes[key] = (
                 [*dict.fromkeys(map(repr, value))][1:] and [value[0], next(x for x in value if x != value[0])]

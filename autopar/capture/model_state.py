@@ -9,13 +9,13 @@ import operator
 import types
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
-from autopar.capture.structure import ByIdentity, is_record
+from autopar.capture.structure import ByIdentity, is_record, refill
 from autopar.capture.variables import Variable, is_users, variables_of
 from autopar.errors import GraphBreak
 
@@ -28,6 +28,14 @@ _MAX_DEPTH = 3
 # Wrapping adds to these and no call reads them, so a graph from before wrapping still serves.
 _OURS = ("_load_state_dict_pre_hooks", "_state_dict_hooks")
 _TYPE = operator.attrgetter("shape", "dtype", "requires_grad")
+
+
+def _copy(holder: Holder) -> Holder:
+    return dict(holder.items()) if isinstance(holder, dict) else [*holder]
+
+
+def _items(holder: Holder) -> Iterable[Any]:
+    return itertools.chain(*holder.items()) if isinstance(holder, dict) else holder
 
 
 def _digest(array: Any) -> tuple[Any, ...]:
@@ -158,18 +166,18 @@ class ModelState:
         """Put `new(tensor)` wherever the model holds a tensor."""
         for holder in self.holders:
             for field, value in list(holder.items() if isinstance(holder, dict) else enumerate(holder)):
-                if isinstance(value, torch.Tensor):
-                    holder[field] = new(value)
+                if isinstance(value, torch.Tensor) and (replacement := new(value)) is not value:
+                    holder[field] = replacement
 
     def checkpoint(self) -> Callable[[], None]:
         """A function that puts back all that the model holds now."""
-        original = [holder.copy() for holder in self.holders]
+        original = [_copy(holder) for holder in self.holders]
         values = [*map(Variable.get, self._variables)]
 
         def restore() -> None:
             for holder, before in zip(self.holders, original, strict=True):
-                holder.clear()
-                holder.update(before) if isinstance(holder, dict) else holder.extend(before)
+                if [*map(id, _items(holder))] != [*map(id, _items(before))]:
+                    refill(holder, before)
             for variable, value in zip(self._variables, values, strict=True):
                 if variable.get() is not value:
                     variable.set(value)
@@ -183,7 +191,7 @@ class ModelState:
         edits: list[Edit] = []
         try:
             self.replace(new)
-            lent = [holder.copy() for holder in self.holders]
+            lent = [_copy(holder) for holder in self.holders]
             values = [*map(Variable.get, self._variables)]
             yield edits
             for variable, value in zip(self._variables, values, strict=True):

@@ -97,6 +97,17 @@ class Flattener:
         return ("object", number, type(value), entries, attributes)
 
 
+def refill(holder: Any, contents: Any) -> None:
+    """Replace what a list or dict holds. Subclasses may forbid or redirect writes, as transformers' outputs do."""
+    if isinstance(holder, list):
+        list.__setitem__(holder, slice(None), contents)
+        return
+    base: Any = collections.OrderedDict if isinstance(holder, collections.OrderedDict) else dict
+    base.clear(holder)
+    for key, item in contents.items():
+        base.__setitem__(holder, key, item)
+
+
 def unflatten(spec: Spec, tensors: Sequence[Any], objects: dict[int, Any], numbers: Sequence[Any] = ()) -> Any:
     """Build what `spec` describes. `objects` holds the ones to refill, and gains the new ones."""
     match spec:
@@ -120,14 +131,8 @@ def unflatten(spec: Spec, tensors: Sequence[Any], objects: dict[int, Any], numbe
         objects[number] = cls.__new__(cls)
     value = objects[number]
     built = [(key, unflatten(child, tensors, objects, numbers)) for key, child in entries]
-    if isinstance(value, list):
-        value[:] = [item for _, item in built]
-    elif isinstance(value, dict):
-        # Subclasses may forbid or redirect writes, as transformers' outputs do.
-        base: Any = collections.OrderedDict if isinstance(value, collections.OrderedDict) else dict
-        base.clear(value)
-        for key, item in built:
-            base.__setitem__(value, key, item)
+    if isinstance(value, list | dict):
+        refill(value, dict(built) if isinstance(value, dict) else [item for _, item in built])
     getattr(value, "__dict__", {}).clear()
     for name, child in attributes:
         object.__setattr__(value, name, unflatten(child, tensors, objects, numbers))

@@ -177,7 +177,8 @@ class Footprint:
     def _source(self, value: Node, layout: Layout) -> Layout:
         """The layout from which the last change that moves data starts."""
         hub, shape = self.solution.hubs.get(value.name, layout), type_of(value).shape
-        return hub if cuts(hub, shape, self._mesh) != cuts(layout, shape, self._mesh) else self._home(value)
+        direct = cuts(layout, shape, self._mesh) in (cuts(x, shape, self._mesh) for x in (hub, self._home(value)))
+        return self._home(value) if direct else hub
 
     def _bytes(self, value: Node, layout: Layout) -> int:
         return local_bytes(type_of(value), layout, self._mesh)
