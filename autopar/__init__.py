@@ -1,6 +1,6 @@
 """An automatic parallelizer for PyTorch."""
 
-from autopar.api import autoparallelize, get_plan, make_plan, no_sync
+from autopar.api import autoparallelize, get_plan, make_plan, no_sync, train_step
 from autopar.errors import AutoparError
 from autopar.launch import launch
 from autopar.plan import Plan
@@ -27,4 +27,5 @@ __all__ = [
     "no_sync",
     "register_rule",
     "save",
+    "train_step",
 ]

@@ -196,19 +196,18 @@ def quiet_fake_tensors() -> Iterator[None]:
             logger.disabled = disabled
 
 
-def share_found_inf() -> None:
+def unscale_everywhere(op: Any, args: Any, kwargs: Any) -> None:
     """GradScaler must hear of an inf on any rank. DTensor asks only along the axes that split the first gradient."""
+    grads, found_inf, *rest = args
+    op([*map(local_tensor, grads)], found_inf, *rest, **kwargs)
+    for mesh in dict.fromkeys(grad.device_mesh for grad in grads if isinstance(grad, DTensor)):
+        for group in mesh.get_all_groups():
+            torch.distributed.all_reduce(found_inf, torch.distributed.ReduceOp.MAX, group)
 
-    def handle(op: Any, args: Any, kwargs: Any) -> None:
-        grads, found_inf, *rest = args
-        op([*map(local_tensor, grads)], found_inf, *rest, **kwargs)
-        for mesh in dict.fromkeys(grad.device_mesh for grad in grads if isinstance(grad, DTensor)):
-            for group in mesh.get_all_groups():
-                torch.distributed.all_reduce(found_inf, torch.distributed.ReduceOp.MAX, group)
 
-    DTensor._op_dispatcher._custom_op_handlers[torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default] = (
-        handle
-    )
+def share_found_inf() -> None:
+    unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
+    DTensor._op_dispatcher._custom_op_handlers[unscale] = unscale_everywhere
 
 
 def copy_hooks(old: torch.Tensor, new: torch.Tensor) -> None:

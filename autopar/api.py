@@ -83,6 +83,18 @@ def get_plan(model: nn.Module) -> Plan:
     return describe()
 
 
+def train_step(
+    model: nn.Module, *args: Any, loss_fn: Any = None, target: Any = None, loss_scale: Any = 1, **kwargs: Any
+) -> torch.Tensor:
+    """Forward and backward under any plan; a pipeline overlaps its microbatches. Returns the unscaled loss.
+
+    Gradients accumulate. `loss_fn(output, target)` serves a model that returns no loss.
+    """
+    if not torch.is_grad_enabled():
+        raise OptionError("train_step computes gradients, which no_grad has turned off. To evaluate, call the model.")
+    return require_engine(model).train_step(model, args, kwargs, loss_fn, target, loss_scale)
+
+
 @contextlib.contextmanager
 def no_sync(model: nn.Module) -> Iterator[None]:
     """Calls made inside accumulate their gradients without summing them over the ranks, where the plan allows.

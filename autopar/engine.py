@@ -11,12 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar.capture.model_state import ModelState
-from autopar.capture.program import Call, hooked_module
+from autopar.capture.program import Call, find_loss, hooked_module
 from autopar.entries import install_entries
 from autopar.errors import GraphBreak, OptionError, RankError
 from autopar.layout import Layout
@@ -26,6 +26,7 @@ from autopar.planner import Planner
 from autopar.runtime import parameters, rng
 from autopar.runtime.inputs import accept, checksum
 from autopar.runtime.outputs import Reader
+from autopar.runtime.pipeline import PipelineExecutor
 from autopar.runtime.rows import Rows
 from autopar.runtime.step import Step
 from autopar.runtime.world import Peers, World, shared
@@ -33,6 +34,28 @@ from autopar.state.sharding import require_values, shard_parameters
 from autopar.variants import Request, Variant, Variants
 
 Forward = Callable[..., Any]
+
+
+class _Stepper(nn.Module):
+    """A model followed by its loss function."""
+
+    loss_fn: Any = None
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, args: Any, kwargs: Any, target: Any) -> Tensor:
+        output = self.model(*args, **kwargs)
+        loss = find_loss(output if self.loss_fn is None else self.loss_fn(output, target))
+        if loss is None:
+            whose = (
+                "The model returns no loss. Pass labels, or a loss_fn and a target"
+                if self.loss_fn is None
+                else "loss_fn must return a scalar"
+            )
+            raise OptionError(f"{whose}.")
+        return loss
 
 
 class Engine:
@@ -44,6 +67,8 @@ class Engine:
         self.accumulates = False
         self.unset: list[str] | None = []  # parameters that came without values, until a call has checked them
         self.walk: Walk | None = None
+        self._expects_steps = False
+        self._stepper = _Stepper(model)
         self.products: dict[Any, Any] = {}  # torch functions as modules, for walks
         self._states: dict[nn.Module, tuple[ModelState, str | None]] = {}
         self._breaks: dict[tuple[nn.Module, bool], str] = {}
@@ -67,6 +92,11 @@ class Engine:
             return self.walk.enter(module, forward, args, kwargs)
         call = self._accept(args, kwargs)
         state, hook = self.state_of(module)
+        if self._expects_steps and torch.is_grad_enabled():
+            # `auto` chose a pipeline ahead for train_step, and the script turns out to call the model itself.
+            self._expects_steps = False
+            self.variants.clear()
+            self.variants.placed.clear()
         outputs = self.planner.options.outputs
         request = Request(
             module, forward, call, state, "lazy" if self.reader.in_step and outputs == "auto" else outputs
@@ -90,7 +120,7 @@ class Engine:
         """Plan for a call without running it, and say how to store the parameters. Only shapes have to agree."""
         call = self._accept(args, kwargs)
         self._require_same_structure(call)
-        request = Request(self.model, forward, call, ModelState(self.model), self.planner.options.outputs)
+        request = Request(self.model, forward, call, ModelState(self.model), self.planner.options.outputs, "step")
         try:
             if hook := next(filter(None, self.world.gather_objects(hooked_module(self.model))), None):
                 raise GraphBreak(hook)
@@ -98,6 +128,7 @@ class Engine:
         except GraphBreak:
             return {}
         self.describe = lambda: plan
+        self._expects_steps = bool(plan.stages) and "pipeline" not in self.planner.options.names
         return plan.stored
 
     def adopt(self, placed: bool) -> None:
@@ -142,6 +173,36 @@ class Engine:
 
     def run(self, request: Request, hook: str | None, sums: Sequence[int], place: str = "") -> tuple[Variant, Any]:
         """Run a call as one graph. Raises GraphBreak on every rank if it has to run in Python."""
+        variant, step, sources = self._begin(request, hook, sums, place)
+        results = variant.executor.run(step, sources, self.reader, request.call.rows)
+        return variant, variant.program.finish(results, sources, request.state, request.call, step.sizes)
+
+    def train_step(self, model: nn.Module, args: Any, kwargs: Any, loss_fn: Any, target: Any, scale: Any) -> Tensor:
+        """The loss function joins the graph, so that it is split, and cut into microbatches, with the rest."""
+        stepper = self._stepper
+        stepper.model, stepper.training, self._expects_steps = model, model.training, False
+        vars(stepper)["loss_fn"] = loss_fn
+        call = self._accept((args, kwargs, target), {})
+        state, hook = self.state_of(stepper)
+        request = Request(stepper, stepper.forward, call, state, "full", "step")
+        try:
+            variant, step, sources = self._begin(request, hook, [checksum(x) for x in call.tensors], "")
+        except GraphBreak as reason:
+            loss = (walk := Walk(self)).run(request, str(reason))
+            self.describe = walk.describer()
+        else:
+            self.describe, program = lambda: variant.plan, variant.program
+            if isinstance(variant.executor, PipelineExecutor) and variant.trains:
+                loss = variant.executor.train(step, sources, program.loss, scale)
+                return program.finish([loss] * program.num_results, sources, state, call, None)
+            results = variant.executor.run(step, sources, self.reader, call.rows)
+            loss = program.finish(results, sources, state, call, step.sizes)
+        (loss * scale).backward()
+        return loss.detach()
+
+    def _begin(
+        self, request: Request, hook: str | None, sums: Sequence[int], place: str
+    ) -> tuple[Variant, Step, list[Tensor]]:
         call, module = request.call, request.module
         reason = hook or self._breaks.get((module, module.training))
         known = [] if reason else self.variants.find(request)
@@ -163,9 +224,7 @@ class Engine:
             variant, sizes = self.variants.build(request, seed)
         if variant.program.draws:
             rng.advance()
-        sources += variant.program.constants
-        results = variant.executor.run(Step(self.world, seed, self.accumulates, sizes), sources, self.reader, call.rows)
-        return variant, variant.program.finish(results, sources, request.state, call, sizes)
+        return variant, Step(self.world, seed, self.accumulates, sizes), sources + variant.program.constants
 
     def keep_break(self, module: nn.Module, reason: str) -> None:
         """Once Python has run the module, a capture is not tried again. A hook counts only while it is there."""

@@ -46,19 +46,24 @@ class _Generate(_Method):
             return self.__wrapped__(*args, **kwargs)
 
 
-class _NotForDDP:
-    """Takes the place of the list of parameters that DDP should ignore, which is the first thing that DDP reads."""
+class _NoSecondWrapper:
+    """Stands where DDP and Accelerate look first, before they would wrap the model in turn."""
 
-    def __iter__(self) -> Any:
+    def __bool__(self) -> Any:
         raise OptionError(
-            "This model is parallel already, and cannot go into DistributedDataParallel. In place of transformers' "
-            "Trainer, use autopar.integrations.hf.Trainer."
+            "This model is parallel already, and cannot go into DistributedDataParallel or Accelerator.prepare. In "
+            "place of transformers' Trainer, use autopar.integrations.hf.Trainer."
         )
+
+    __iter__ = __bool__
+
+
+_NO_WRAPPER = _NoSecondWrapper()
 
 
 def install_entries(model: nn.Module, engine: Engine) -> None:
     """Any part that has parameters can be called by itself."""
-    vars(model).setdefault("_ddp_params_and_buffers_to_ignore", _NotForDDP())
+    vars(model).update(dict.fromkeys(("_ddp_params_and_buffers_to_ignore", "_is_accelerate_prepared"), _NO_WRAPPER))
     for module in model.modules():
         if "_autopar" not in vars(module) and (module is model or any(True for _ in module.parameters())):
             vars(module).update(_autopar=(entry := Entry(engine, module, module.forward)), forward=entry)

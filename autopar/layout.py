@@ -41,6 +41,20 @@ class Split(NamedTuple):
 
 REPLICATED, VARYING, PARTIAL = "R", "V", "P"
 Placement = Split | str
+
+
+class Owner(str):
+    """How a parameter is stored along a pipeline's axis: one stage holds it, and the others hold no rows."""
+
+    @staticmethod
+    def of(stage: int) -> Owner:
+        return Owner(f"stage {stage}")
+
+    @property
+    def stage(self) -> int:
+        return int(self.removeprefix("stage "))
+
+
 Layout = tuple[Placement, ...]
 
 
@@ -59,6 +73,19 @@ Indices = range | np.ndarray
 
 def replicated(mesh: Shape) -> Layout:
     return (REPLICATED,) * len(mesh)
+
+
+def owner_of(layout: Layout) -> tuple[int, int] | None:
+    """The pipeline's axis and the stage, if only one holds the tensor."""
+    return next(((axis, p.stage) for axis, p in enumerate(layout) if isinstance(p, Owner)), None)
+
+
+def without_owner(layout: Layout) -> Layout:
+    return tuple(REPLICATED if isinstance(placement, Owner) else placement for placement in layout)
+
+
+def is_elsewhere(layout: Layout, coordinate: Shape) -> bool:
+    return (owner := owner_of(layout)) is not None and coordinate[owner[0]] != owner[1]
 
 
 def gradient_layout(layout: Layout) -> Layout:
@@ -125,6 +152,8 @@ def intersect(a: Indices, b: Indices) -> Indices:
 def local_shape(layout: Layout, shape: Shape, mesh: Shape, coordinate: Shape | None = None) -> Shape:
     """The shape of a rank's part. The default is the first rank, whose part is the largest."""
     result = list(shape)
+    if coordinate and is_elsewhere(layout, coordinate):
+        result[0] = 0
     innermost = {layout[axis]: cut for axis, cut in enumerate(cuts(layout, shape, mesh)) if isinstance(cut, Cut)}
     for cut in innermost.values():
         size = shape[cut.dim]
@@ -146,6 +175,8 @@ def is_storable(layout: Layout, shape: Shape, mesh: Shape) -> bool:
 
 def to_placements(layout: Layout) -> tuple[dtensor.Placement, ...]:
     def convert(placement: Placement) -> dtensor.Placement:
+        if isinstance(placement, Owner):
+            return dtensor.Shard(0)
         if not isinstance(placement, Split):
             return dtensor.Partial() if placement == PARTIAL else dtensor.Replicate()
         if placement.outer > 1:

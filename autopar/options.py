@@ -36,6 +36,7 @@ class Options:
     memory_limit: int | None = None
     recompute: bool | str = "auto"
     offload: bool = False
+    microbatches: int | None = None
     batch: str = "global"
     outputs: str = "auto"
     hardware: Any = None
@@ -61,6 +62,10 @@ class Options:
         for name in options.names:
             if not isinstance(name, str) or name not in STRATEGIES:
                 raise OptionError(f"Unknown strategy {name!r}. The strategies are {', '.join(STRATEGIES)}.")
+        if options.microbatches is not None and (type(options.microbatches) is not int or options.microbatches < 1):
+            raise OptionError(f"microbatches={options.microbatches!r} is not a positive count.")
+        if options.names.count("pipeline") > 1:
+            raise OptionError("Only one axis can be a pipeline. Give it the product of their sizes.")
         if options.pins is not None and not isinstance(options.pins, Mapping):
             raise OptionError('pins is a dict, such as {"*.weight": [Shard(0)]}.')
         return options
@@ -115,7 +120,11 @@ class Options:
 
     def roles(self, mesh: Shape) -> tuple[Role, ...]:
         roles = self._named_roles
-        if isinstance(self.strategy, str) and len(roles) == 1:
+        if (
+            isinstance(self.strategy, str)
+            and len(roles) == 1
+            and (self.strategy != "pipeline" or math.prod(mesh) == max(mesh))
+        ):
             return roles * len(mesh)
         if len(roles) != len(mesh):
             shapes = ", ".join(map(str, self.shapes_for(math.prod(mesh))[:6]))

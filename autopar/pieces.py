@@ -22,12 +22,12 @@ from autopar import _torch
 from autopar.capture.program import Call
 from autopar.capture.structure import Flattener, unflatten
 from autopar.cost.dry_run import Collective, Usage, optimizer_scratch
-from autopar.errors import GraphBreak
+from autopar.errors import GraphBreak, PlanError
 from autopar.layout import Split, replicated, to_placements
 from autopar.plan import Plan, join
 from autopar.runtime import parameters, rng
 from autopar.runtime.change import Change, Handling, Move
-from autopar.runtime.inputs import accept, as_dtensor, input_layout, local_input
+from autopar.runtime.inputs import accept, as_dtensor, whole_input
 from autopar.runtime.sizes import map_nest
 from autopar.runtime.step import Step
 from autopar.runtime.world import is_shared
@@ -90,7 +90,11 @@ class Walk(TorchFunctionMode):
 
     def run(self, request: Request, reason: str) -> Any:
         call, engine = request.call, self._engine
-        tensors = [*map(self._whole_input, call.tensors)]
+        if engine.variants.is_pipelined:
+            raise PlanError(
+                f"A pipeline is cut from one graph, which cannot hold this model. {reason} Use another strategy."
+            )
+        tensors = [whole_input(self._world, x) for x in call.tensors]
         # The caller's own containers are refilled only if they need no other tensors, and are otherwise copied.
         same = all(map(operator.is_, tensors, call.tensors)) and call.rows is None
         args, kwargs = call.rebuild(
@@ -132,7 +136,7 @@ class Walk(TorchFunctionMode):
                 accept(self._world, self._whole(x), n) for x, n in zip(call.tensors, call.names, strict=True)
             ]
             state, hook = self._engine.state_of(module)
-            variant, result = self._engine.run(Request(module, forward, call, state, "full"), hook, (), place)
+            variant, result = self._engine.run(Request(module, forward, call, state, "full", "piece"), hook, (), place)
             self._plans.append(variant.plan)
             return result
 
@@ -193,14 +197,6 @@ class Walk(TorchFunctionMode):
                 self._copies[id(tensor)] = tensor, whole, _torch.version(whole)
         return self._copies[id(tensor)][1]
 
-    def _whole_input(self, tensor: Tensor) -> Tensor:
-        layout, mesh, local = input_layout(tensor), self._world.mesh, local_input(self._world, tensor)
-        if layout is None:
-            return local
-        return Change([Move.between(layout, replicated(mesh), tuple(tensor.shape), mesh)], "an input")(
-            self._step, local
-        )
-
     def _hand_out(self, result: Any, call: Call, outputs: str) -> Any:
         mesh, rows = self._world.mesh, call.rows
         if rows is None and outputs != "sharded":
@@ -220,7 +216,7 @@ class Walk(TorchFunctionMode):
 
     def describer(self) -> Callable[[], Plan]:
         """Holds none of the call's tensors."""
-        breaks = tuple((self._paths[module], why) for module, why in self._breaks.items())
+        breaks = tuple((self._paths.get(module, ""), why) for module, why in self._breaks.items())
         copied = [self._names[key] for key in self._copies]
         return functools.cache(functools.partial(_describe, self._engine, self._plans, breaks, copied))
 

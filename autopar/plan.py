@@ -14,6 +14,7 @@ from torch.fx import Graph, GraphModule
 from autopar.cost.dry_run import Collective, Usage
 from autopar.cost.hardware import Hardware
 from autopar.layout import Layout, Shape, to_placements
+from autopar.passes.stages import Stages
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,7 @@ class Plan:
     breaks: tuple[tuple[str, str], ...]  # modules that run in Python, on whole tensors, and why
     graph: GraphModule
     measure: Callable[[], Usage] = field(compare=False)
+    stages: Stages | None = None
 
     @functools.cached_property
     def usage(self) -> Usage:

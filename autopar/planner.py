@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -18,12 +21,13 @@ from autopar.cost.dry_run import Usage, dry_run
 from autopar.cost.hardware import find_hardware
 from autopar.cost.saved import Savings
 from autopar.cost.time import Clock
+from autopar.errors import PlanError
 from autopar.graph import operator_name, type_of
-from autopar.layout import REPLICATED, Layout, Shape, Split
+from autopar.layout import REPLICATED, Layout, Shape, Split, owner_of
 from autopar.options import Options
 from autopar.passes.bucket_parameters import bucket_parameters
 from autopar.passes.fit import fit
-from autopar.passes.insert_collectives import Writer
+from autopar.passes.insert_collectives import Writer, leaving
 from autopar.passes.local_call import Rank
 from autopar.passes.normalize import normalize
 from autopar.passes.outputs import Exit, choose_exits
@@ -32,10 +36,13 @@ from autopar.passes.propagate import HEAVY, Analysis
 from autopar.passes.rematerialize import rematerialize
 from autopar.passes.resize import Resizer, is_symbolic
 from autopar.passes.search import Solution
+from autopar.passes.strategies import STAGES
+from autopar.pipelining import Pipeliner
 from autopar.plan import Plan, Unsplit
 from autopar.rules import keeps_whole
 from autopar.runtime.change import Change, Move
 from autopar.runtime.executor import Result
+from autopar.runtime.pipeline import Pipeline
 from autopar.runtime.sizes import Late
 
 
@@ -51,6 +58,7 @@ class Captured:
 class Rewritten:
     module: GraphModule
     results: list[Result | Late[Result]]
+    pipeline: Pipeline | None = None
 
 
 class Planner:
@@ -93,27 +101,75 @@ class Planner:
         exits = choose_exits(analysis, program.num_results, program.loss, outputs or self.options.outputs, num_rows)
         return Captured(program, analysis, exits, Savings(self.device))
 
-    def problem(self, captured: Captured, stored: Mapping[str, Layout]) -> Problem:
+    def _request(self, captured: Captured, stored: Mapping[str, Layout]) -> Request:
         options = self.options
-        request = Request(self.mesh, self.roles, captured.exits, self.pins, stored, options.recompute, options.offload)
-        return Problem(captured.analysis, request, Clock(self.hardware, self.mesh))
+        return Request(self.mesh, self.roles, captured.exits, self.pins, stored, options.recompute, options.offload)
 
-    def solve(self, captured: Captured, stored: Mapping[str, Layout]) -> Solution:
-        """`stored` holds the layouts that parameters already have, and must keep."""
-        measure = functools.partial(self.measure, captured)
-        return fit(self.problem(captured, stored), captured.savings, self.memory_limit, measure)
+    def problem(self, captured: Captured, stored: Mapping[str, Layout]) -> Problem:
+        return Problem(captured.analysis, self._request(captured, stored), Clock(self.hardware, self.mesh))
+
+    def pipeline_axis(self, stored: Mapping[str, Layout]) -> int | None:
+        """The axis that has to be a pipeline's: by the strategy, or as parameters lie already."""
+        named = [axis for axis, role in enumerate(self.roles) if role is STAGES and self.mesh[axis] > 1]
+        return next(iter(named or [owner[0] for layout in stored.values() if (owner := owner_of(layout))]), None)
+
+    def solve(self, captured: Captured, stored: Mapping[str, Layout], use: str = "step") -> Solution:
+        """`stored` holds the layouts that parameters already have, and must keep.
+
+        `use` is "step" for `train_step`, "call" for a plain call, or "piece" for a part of one.
+        """
+        if (axis := self.pipeline_axis(stored)) is not None:
+            return Pipeliner(self, captured, axis, use == "step").solve(stored)
+        found, failure = [], None
+        try:
+            found.append(
+                fit(
+                    self.problem(captured, stored),
+                    captured.savings,
+                    self.memory_limit,
+                    functools.partial(self.measure, captured),
+                )
+            )
+        except PlanError as error:
+            failure = error
+        # The first axis crosses hosts. Without microbatches, only a slow link or a lack of room speaks for stages.
+        axis = next((axis for axis, size in enumerate(self.mesh) if size > 1), None)
+        if (
+            axis is not None
+            and self.roles[axis].is_open
+            and use != "piece"
+            and not (stored or self.pins or captured.program.symbols)
+        ):
+            slow = self.hardware.link(self.mesh, (axis,)) is not self.hardware.inside
+            if use == "step" or slow or failure:
+                with contextlib.suppress(PlanError):
+                    found.append(Pipeliner(self, captured, axis, use == "step").solve(stored))
+        if failure and not found:
+            raise failure
+        return min(found, key=lambda solution: solution.seconds)
+
+    def storage(self, captured: Captured, solution: Solution) -> dict[str, Layout]:
+        return self._pipeliner(captured, solution).storage(solution) if solution.stages else solution.storage
+
+    def _pipeliner(self, captured: Captured, solution: Solution) -> Pipeliner:
+        return Pipeliner(self, captured, solution.stages.axis, solution.stages.stepping)
 
     def rewrite(self, captured: Captured, solution: Solution, coordinate: Shape, dry: bool = False) -> Rewritten:
-        rank = Rank(self.mesh, coordinate, self.device, dry)
+        if solution.stages:
+            pipeline = self._pipeliner(captured, solution).rewrite(solution, coordinate)
+            whole = dataclasses.replace(captured, exits=[exit._replace(form="whole") for exit in captured.exits])
+            results = zip(self._results(whole, pipeline.layouts, None), captured.exits, strict=True)
+            module = next(iter(pipeline.chunks.values())).graphs[0]
+            return Rewritten(module, [dataclasses.replace(x, form=exit.form) for x, exit in results], pipeline)
+        rank, request = Rank(self.mesh, coordinate, self.device, dry), self._request(captured, {})
         symbols = None if dry else captured.program.symbols
         resizer = Resizer(captured.program.graph, symbols, rank) if symbols else None
-        writer = Writer(captured.analysis, solution, rank, self.roles, self.options.offload, resizer)
-        layouts = writer.write(captured.exits, captured.program.written)
+        writer = Writer(captured.analysis, solution, rank, request, resizer)
+        writer.write(outputs := leaving(captured.program, solution, request), captured.analysis.operators)
         bucket_parameters(writer.graph, self.hardware.bucket_bytes(self.mesh))
         rematerialize(writer.graph, solution.recomputed, captured.savings)
-        return Rewritten(
-            GraphModule(torch.nn.Module(), writer.graph, self.name), [*self._results(captured, layouts, resizer)]
-        )
+        results = self._results(captured, [layout for _, layout in outputs if layout], resizer)
+        return Rewritten(GraphModule(torch.nn.Module(), writer.graph, self.name), [*results])
 
     def _results(self, captured: Captured, layouts: list[Layout], resizer: Resizer | None) -> Iterator[Any]:
         program = captured.program
@@ -135,6 +191,8 @@ class Planner:
     def measure(self, captured: Captured, solution: Solution) -> Usage:
         if solution.usage:
             return solution.usage
+        if solution.stages:
+            return self._pipeliner(captured, solution).measure(solution)
         module, program = self.rewrite(captured, solution, (0,) * len(self.mesh), dry=True).module, captured.program
         cpu = self.hardware.device == "cpu"
         return dry_run(module, self.mesh, self.device, program.num_results, program.loss, cpu, self.options.offload)
@@ -149,9 +207,12 @@ class Planner:
             hardware=self.hardware,
             step_seconds=solution.seconds,
             shapes={name: type_of(node).shape for name, node in parameters.items()},
-            stored=solution.storage,
+            stored=self.storage(captured, solution),
+            stages=solution.stages,
             computed={
-                name: solution.hubs[node.name] for name, node in parameters.items() if node.name in solution.hubs
+                name: solution.hubs[node.name][-len(self.mesh) :]
+                for name, node in parameters.items()
+                if node.name in solution.hubs
             },
             regathered=tuple(name for name, node in parameters.items() if node.name in solution.regathered),
             recomputed=tuple((block.label, block.whole) for block in solution.recomputed),
@@ -171,7 +232,12 @@ class Planner:
         found = []
         for node, readings in analysis.readings.items():
             option = solution.options.get(node.name)
-            if option is None or option.factors or not option.results or max(self.mesh) == 1:
+            if (
+                option is None
+                or any(option.splits[-len(self.mesh) :])
+                or not option.results
+                or math.prod(self.mesh) == (solution.stages.count if solution.stages else 1)
+            ):
                 continue
             if not readings:
                 reason = f"it has no rule ({node.meta['source']})"

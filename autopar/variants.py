@@ -23,12 +23,15 @@ from autopar.errors import AutoparError, GraphBreak
 from autopar.graph import TensorType, fingerprint, type_of
 from autopar.passes.resize import symbolic_type
 from autopar.passes.search import Solution
+from autopar.passes.strategies import STAGES
 from autopar.plan import Plan
 from autopar.planner import Captured, Planner
 from autopar.runtime import parameters
 from autopar.runtime.executor import Executor
 from autopar.runtime.inputs import checksum
+from autopar.runtime.pipeline import PipelineExecutor
 from autopar.runtime.sizes import Late, Sizes, formulas_in
+from autopar.runtime.staged import Staged
 from autopar.runtime.world import World, shared
 
 MAX_GRAPHS = 32  # for each module
@@ -61,10 +64,16 @@ class Request:
     """One call of one module."""
 
     def __init__(
-        self, module: nn.Module, forward: Callable[..., Any], call: Call, state: ModelState, outputs: str
+        self,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        call: Call,
+        state: ModelState,
+        outputs: str,
+        use: str = "call",
     ) -> None:
         self.module, self.forward, self.call, self.state, self.outputs = module, forward, call, state, outputs
-        self.numbers = call.numbers
+        self.numbers, self.use = call.numbers, use
 
 
 class Variants:
@@ -88,6 +97,10 @@ class Variants:
         finally:
             self.tracing = False
 
+    @property
+    def is_pipelined(self) -> bool:
+        return STAGES in self._planner.roles or any(isinstance(p, Staged) for p in self._root.parameters())
+
     def clear(self) -> None:
         self._graphs.clear()
         self._solutions.clear()
@@ -95,7 +108,7 @@ class Variants:
     def _kind(self, request: Request) -> Any:
         device = self._world.device.type
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        return request.call.kind, modes, request.outputs, request.module.training
+        return request.call.kind, modes, request.outputs, request.use, request.module.training
 
     def find(self, request: Request) -> list[tuple[Variant, Sizes | None]]:
         """The variants for a call of these types and sizes. Their guards are still to be checked."""
@@ -131,16 +144,16 @@ class Variants:
         if not torch.is_grad_enabled() and not any(p in self.placed for p in module.parameters()):
             # Parameters are placed once, so place them for training even if the first call only evaluates.
             with torch.inference_mode(False), torch.enable_grad():
-                self._solve(self._capture(request, seed, None, self._planner.options.outputs))
+                self._solve(self._capture(request, seed, None, self._planner.options.outputs), request.use)
         captured = None
         groups = varying(family.history, request.call.likely_to_vary) if len(set(family.history)) > 1 else {}
-        if all(self._world.gather_objects(bool(groups) and family.takes_symbols)):
+        if all(self._world.gather_objects(bool(groups) and family.takes_symbols and not self.is_pipelined)):
             try:
                 captured = self._capture(request, seed, Symbols(request.numbers, self._world.gather_objects(groups)[0]))
             except GraphBreak:
                 family.takes_symbols = False
         captured = captured or self._capture(request, seed, None)
-        variant = self._finish(request, captured, self._solve(captured))
+        variant = self._finish(request, captured, self._solve(captured, request.use))
         if not variant.program.python_rng:
             self._remember(module, (kind, request.state.key), variant)
         return variant, captured.program.symbols and captured.program.symbols.planned
@@ -172,12 +185,12 @@ class Variants:
 
         return self._world.together(unless_failed) if any(reasons) else unless_failed()
 
-    def _solve(self, captured: Captured) -> Solution:
+    def _solve(self, captured: Captured, use: str) -> Solution:
         """The first rank searches, and the others take its answer."""
         named = dict(self._root.named_parameters())
         stored = {name: parameters.layout_of(p) for name, p in named.items() if p in self.placed}  # type: ignore[arg-type]
         sources = [node.meta["name"] for node in captured.program.graph.find_nodes(op="placeholder")]
-        key = fingerprint(captured.program.graph), tuple(captured.exits), tuple(sources)
+        key = fingerprint(captured.program.graph), tuple(captured.exits), tuple(sources), use
         self._world.require_same(
             (key, [checksum(x) for x in captured.program.constants]),
             lambda first, other, rank: (
@@ -186,13 +199,14 @@ class Variants:
             ),
         )
         if key not in self._solutions:
-            self._solutions[key] = self._world.on_first(lambda: self._planner.solve(captured, stored))
+            self._solutions[key] = self._world.on_first(lambda: self._planner.solve(captured, stored, use))
             if len(self._solutions) > MAX_GRAPHS:
                 del self._solutions[next(iter(self._solutions))]
         solution = self._solutions[key]
+        storage = self._planner.storage(captured, solution)
         with torch.inference_mode(False):
-            parameters.settle(self._world, [(name, named[name]) for name in solution.storage], solution.storage)
-        self.placed.update((named[name], True) for name in solution.storage)
+            parameters.settle(self._world, [(name, named[name]) for name in storage], storage)
+        self.placed.update((named[name], True) for name in storage)
         return solution
 
     def _finish(self, request: Request, captured: Captured, solution: Solution) -> Variant:
@@ -200,11 +214,14 @@ class Variants:
         program, plan = captured.program, self._planner.describe(captured, solution, rewritten)
         outputs: Any = program.graph.output_node().args[0]
         roles = [node.meta["role"] for node in program.graph.find_nodes(op="placeholder")]
+        kind: Any = PipelineExecutor if rewritten.pipeline else Executor
         return Variant(
             next(self._serials),
             request.numbers,
             program,
-            Executor(self._world, rewritten.module.forward, roles, rewritten.results, program.written),
+            kind(
+                self._world, rewritten.pipeline or rewritten.module.forward, roles, rewritten.results, program.written
+            ),
             plan,
             trains=any(type_of(value).requires_grad for value in outputs[: program.num_results]),
             fits=program.symbols and _fits(program, program.symbols.planned, plan),

@@ -30,10 +30,13 @@ def step(model, batch):
     return loss, meter.flops
 
 
-def attempt(task, name):
+def attempt(task, name, double):
     warnings.simplefilter("ignore")
     try:
         reference, batch = shrunk(task, name)
+        if double:
+            reference.double()
+            batch = {key: x.double() if x.is_floating_point() else x for key, x in batch.items()}
         models = [copy.deepcopy(reference) for _ in STRATEGIES]
         twin = copy.deepcopy(reference)
         expected, flops = step(reference, batch)
@@ -52,7 +55,7 @@ def attempt(task, name):
             found[strategy] = {"outcome": "refused", "why": str(error)[:300]}
             continue
         plan = autopar.get_plan(model)
-        found[strategy] = {"outcome": "matches", "share": 2 * own_flops / max(flops, 1), "breaks": plan.breaks[-1:]}
+        found[strategy] = {"outcome": "matches", "double": double, "share": 2 * own_flops / max(flops, 1), "breaks": plan.breaks[-1:]}
         try:
             assert_close(loss, expected, "the loss")
             assert_same_gradients(model, reference)
@@ -64,7 +67,10 @@ def attempt(task, name):
 
 def run(task, name):
     try:
-        ranks = autopar.launch(attempt, 2, task, name, timeout=300)
+        ranks = autopar.launch(attempt, 2, task, name, False, timeout=300)
+        # BatchNorm over few values can magnify fp32's rounding past the tolerance. A fault would still show in fp64.
+        if any(rank.get(s, {}).get("outcome") == "differs" for rank in ranks for s in STRATEGIES):
+            ranks = autopar.launch(attempt, 2, task, name, True, timeout=300)
     except autopar.AutoparError as error:
         return dict.fromkeys(STRATEGIES, {"outcome": "fails", "why": str(error)[-1500:]})  # noqa: RUF024
     if "unwrapped" in ranks[0]:
@@ -80,12 +86,13 @@ def print_table(rows):
     outcomes = collections.Counter(max((row[s]["outcome"] for s in STRATEGIES), key="matches".__ne__) for row in ran)
     print(f"Of {len(rows)} architectures, {len(ran)} run unwrapped. Under both strategies: {dict(outcomes)}.")
     for task in TASKS:
-        print(f"\n## {task.capitalize()}\n\n| Model type | `dp` | `1d` | Partly in Python |\n| --- | --- | --- | --- |")
+        print(f"\n## {task.capitalize()}\n\n| Model type | `dp` | `1d` | Notes |\n| --- | --- | --- | --- |")
         for row in sorted((row for row in ran if row["task"] == task), key=lambda row: row["name"]):
             cells = [
                 f"{row[s]['share']:.2f}" if row[s]["outcome"] == "matches" else row[s]["outcome"] for s in STRATEGIES
             ]
-            print(f"| {row['name']} | {' | '.join(cells)} | {'yes' * bool(row['dp'].get('breaks'))} |")
+            notes = ["partly in Python"] * bool(row["dp"].get("breaks")) + ["in fp64"] * row["dp"].get("double", False)
+            print(f"| {row['name']} | {' | '.join(cells)} | {', '.join(notes)} |")
 
 
 def main():

@@ -7,5 +7,5 @@ import torch
 os.environ["OMP_NUM_THREADS"] = "1"
 # The forkserver starts from a fresh interpreter, which must find the helpers to load them ahead of the ranks.
 os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])])
-multiprocessing.set_forkserver_preload(["autopar", "harness", "models", "pytest", "torch._dynamo"])
+multiprocessing.set_forkserver_preload(["autopar", "harness", "models", "pytest", "torch._dynamo", "peft", "zoo"])
 torch.set_num_threads(1)

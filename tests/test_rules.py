@@ -23,6 +23,7 @@ from autopar.passes.insert_collectives import Writer
 from autopar.passes.local_call import Rank
 from autopar.passes.normalize import normalize
 from autopar.passes.options import combine, is_runnable, split_choice, unsplit_choices
+from autopar.passes.problem import Request
 from autopar.passes.propagate import Analysis, FactorSplit
 from autopar.passes.search import Solution
 from autopar.rules import RULES, factors_of, keeps_whole
@@ -109,9 +110,14 @@ def local_operator(world, node, option):
     remaining = iter(inputs)
     alone = graph.node_copy(node, lambda _: next(remaining))
     graph.output([])
-    writer = Writer(Analysis(graph), Solution({alone.name: option}, {}, {}, 0), Rank(world.mesh, world.coordinate, CPU))
+    writer = Writer(
+        Analysis(graph),
+        Solution({alone.name: option}, {}, {}, 0),
+        Rank(world.mesh, world.coordinate, CPU),
+        Request(world.mesh, (), ()),
+    )
     writer.analysis.searched.add(alone)
-    writer.write([], [])
+    writer.write([], [alone])
     writer.graph.output_node().args = (next(n for n in writer.graph.nodes if n.meta.get("origin") is alone),)
     return GraphModule({}, writer.graph)
 

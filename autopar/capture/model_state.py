@@ -130,8 +130,10 @@ class ModelState:
             key.append(_digest(value))
             self._arrays.append(value)
         elif not isinstance(value, weakref.ref):
-            key.append(ByIdentity(value))
-            if callable(value) and is_users(value):
+            users = callable(value) and is_users(value)
+            # A lambda that is made anew for each call is still the same function.
+            key.append(ByIdentity(value.__code__ if users and isinstance(value, types.FunctionType) else value))
+            if users:
                 self._visit_code(value, name, depth)
 
     def _visit_code(self, value: Any, name: str, depth: int) -> None:
@@ -140,6 +142,7 @@ class ModelState:
         elif isinstance(value, types.MethodType):
             self._visit((value.__func__, value.__self__), name, depth)
         elif isinstance(value, type | types.FunctionType):
+            self._visit((getattr(value, "__defaults__", None), getattr(value, "__kwdefaults__", None)), name, depth)
             for variable in variables_of(value):
                 self._variables.append(variable)
                 self._visit(variable.get(), f"{name}.{variable.name}", 0)

@@ -114,9 +114,20 @@ class _Runner(Interpreter):
 
 
 def dry_run(
-    module: GraphModule, mesh: Shape, device: torch.device, num_results: int, loss: int | None, cpu: bool, offload: bool
+    module: GraphModule,
+    mesh: Shape,
+    device: torch.device,
+    num_results: int | None,
+    loss: int | None,
+    cpu: bool,
+    offload: bool,
+    in_flight: int = 1,
+    accumulating: bool = False,
 ) -> Usage:
-    """One step of the first rank, with AdamW's state in place. `cpu` is the kind of device that is planned for."""
+    """One step of the first rank, with AdamW's state in place. `cpu` is the kind of device that is planned for.
+
+    In a pipeline, several microbatches are `in_flight`, and the gradients of earlier ones may be `accumulating`.
+    """
     # What rests on the host takes none of a GPU's memory.
     ledger = _Ledger(elsewhere=_RESTING if offload and not cpu else ())
     network = _Recorder(mesh, device, direct=cpu)
@@ -134,14 +145,21 @@ def dry_run(
                 sources[-1].register_post_accumulate_grad_hook(lambda p: ledger.relabel(p.grad, "gradients"))
         sizes = [parameter.nbytes for parameter in trained]
         ledger.add("optimizer state", 2 * sum(sizes))
+        ledger.purpose = "gradients"
+        for parameter in trained if accumulating else ():
+            parameter.grad = torch.empty_like(parameter)
         outputs = (runner := _Runner(module, ledger)).run(Step(network), *sources)[:num_results]
         runner.env.clear()
+        outputs = [x for x in outputs if isinstance(x, torch.Tensor)]
+        waiting = (in_flight - 1) * ledger.totals.get("activations", 0)
+        ledger.add("activations", waiting)
         roots = [x for x in (outputs if loss is None else [outputs[loss]]) if x.requires_grad]
         ledger.outputs = set(map(_torch.storage_id, outputs))
         del outputs
         network.phase, ledger.purpose = "backward", "backward buffers"
         if roots:
             torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])
+            ledger.add("activations", -waiting)
             ledger.add("optimizer scratch", optimizer_scratch(sizes, cpu))
         memory = {purpose: size for purpose, size in ledger.peak.items() if size}
         return Usage(tuple(network.collectives), memory, ledger.with_outputs)

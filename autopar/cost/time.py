@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from autopar.cost.hardware import Hardware
+from autopar.cost.hardware import Hardware, Link
 from autopar.graph import TensorType
 from autopar.layout import PARTIAL, Cut, Cuts, Layout, Shape, cuts, gradient_layout
 from autopar.route import LOCAL_KINDS, route
@@ -18,10 +18,16 @@ _HOST_MEMORY_BANDWIDTH, _HOST_LINK_BANDWIDTH = 30e9, 25e9  # one GPU's share of 
 
 
 class Clock:
-    def __init__(self, hardware: Hardware, mesh: Shape) -> None:
-        self.hardware, self.mesh = hardware, mesh
+    def __init__(self, hardware: Hardware, mesh: Shape, ranks: Shape | None = None) -> None:
+        """`ranks` is the real mesh, where `mesh` is that of one stage with an axis of microbatches in front."""
+        self.hardware, self.mesh, self._ranks = hardware, mesh, ranks
         self._routes: dict[tuple[int, ...], tuple[float, float]] = {}
         self._singles: dict[object, float] = {}
+
+    def _link(self, axes: tuple[int, ...]) -> Link:
+        if self._ranks is None:
+            return self.hardware.link(self.mesh, axes)
+        return self.hardware.link(self._ranks, tuple(max(axis - 1, 0) for axis in axes))
 
     def operator(self, kind: str, flops: float, moved_bytes: float, itemsize: int, num_gradients: int) -> float:
         """`moved_bytes` is the size of the local operands and results."""
@@ -47,7 +53,7 @@ class Clock:
         return _OPTIMIZER_PASSES * local_bytes / self.hardware.memory_bandwidth
 
     def collective(self, axes: tuple[int, ...], sent_bytes: float) -> float:
-        link = self.hardware.link(self.mesh, axes)
+        link = self._link(axes)
         return link.latency + sent_bytes / link.bandwidth
 
     def change(self, source: Layout, target: Layout, value: TensorType, bucketed: bool) -> float:
@@ -107,7 +113,7 @@ class Clock:
             if hop.kind not in LOCAL_KINDS:
                 others = 1 - 1 / math.prod(self.mesh[axis] for axis in hop.axes)
                 sent = max(before, after) * others * (2 if hop.kind == "all_reduce" else 1)
-                link = self.hardware.link(self.mesh, hop.axes)
+                link = self._link(hop.axes)
                 fixed, per_byte = fixed + link.latency, per_byte + sent / link.bandwidth
         return fixed, per_byte
 

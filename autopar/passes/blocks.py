@@ -13,7 +13,7 @@ import numpy as np
 from torch.fx import Node
 
 from autopar.cost.saved import Savings
-from autopar.graph import ancestors, is_opaque, is_operator, operands, producer, result_types, type_of
+from autopar.graph import ancestors, is_opaque, operands, producer, result_types, type_of
 from autopar.passes.propagate import HEAVY, Analysis, results
 
 _NUMBERED = re.compile(r"(.*?\.)??\d+(?=\.|$)")
@@ -73,7 +73,7 @@ def find_blocks(analysis: Analysis, savings: Savings) -> list[Block]:
     With blocks that save `s` bytes of a total `t` and hand on `c`, the peak is about `s + c t / s`. So halving them
     pays where `c t < s s / 2`.
     """
-    nodes = [node for node in analysis.graph.nodes if is_operator(node) and node in analysis.searched]
+    nodes = analysis.operators
     if not nodes:
         return []
     crossing = crossing_bytes(nodes, analysis)

@@ -17,8 +17,9 @@ from torch.fx import Node
 from autopar.cost.dry_run import optimizer_scratch
 from autopar.cost.saved import Savings
 from autopar.graph import is_operator, operands, producer, result_types, stored_type, type_of
-from autopar.layout import Layout, cuts, replicated
+from autopar.layout import Layout, cuts
 from autopar.passes.blocks import Block
+from autopar.passes.insert_collectives import home
 from autopar.passes.problem import Problem, local_bytes
 from autopar.passes.propagate import results
 from autopar.passes.search import Recomputed, Solution
@@ -86,7 +87,7 @@ class Footprint:
         ]
         solution = dataclasses.replace(
             self.solution,
-            seconds=self.solution.seconds + sum(way.seconds for way in ways),
+            seconds=self.solution.seconds + sum(way.seconds for way in ways) * self._request.repeats,
             recomputed=tuple(recomputed),
             regathered=frozenset().union(*(way.regathered for way in ways)),
         )
@@ -94,6 +95,9 @@ class Footprint:
 
     def _peak(self, levels: list[int]) -> float:
         kept, live = np.array([ways[at][:2] for ways, at in zip(self._ways, levels, strict=True)]).reshape(-1, 2).T
+        if stages := self._request.num_stages:  # the first stage has the most microbatches in flight
+            in_flight = min(stages, self._request.repeats) * kept.sum()
+            return (self._fixed + self._at_step + in_flight) / stages + float(np.max(live - kept, initial=0))
         return self._fixed + float(np.max(np.cumsum(kept) - kept + live + self._in_backward, initial=self._at_step))
 
     def _hull(self, block: Block) -> list[Way]:
@@ -168,11 +172,7 @@ class Footprint:
         return kind in optional and bool(roles) and all(role.is_open for role in roles)
 
     def _home(self, value: Node) -> Layout:
-        node, number = producer(value)
-        if is_operator(node):
-            return self.solution.options[node.name].results[number]
-        stored = self.solution.storage[node.meta["name"]] if node.meta["role"] == "parameter" else None
-        return stored or node.meta.get("layout") or replicated(self._mesh)
+        return home(value, self.solution, self._request)
 
     def _source(self, value: Node, layout: Layout) -> Layout:
         """The layout from which the last change that moves data starts."""

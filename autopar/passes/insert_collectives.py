@@ -6,12 +6,14 @@ z = relu(y)             z = relu(all_reduce(y))
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
 
 from torch.fx import Graph, Node
 
+from autopar.capture.program import Program
 from autopar.graph import (
     is_operator,
     named,
@@ -24,12 +26,11 @@ from autopar.graph import (
 from autopar.layout import Layout, is_storable, local_shape, replicated
 from autopar.passes.local_call import Hole, Rank, local_call
 from autopar.passes.options import Option, gradient_flows
-from autopar.passes.outputs import Exit
+from autopar.passes.problem import Request
 from autopar.passes.propagate import Analysis, results
 from autopar.passes.resize import Resizer, is_symbolic
 from autopar.passes.search import Solution
 from autopar.passes.side_values import only_splits, plan_side_values
-from autopar.passes.strategies import Role
 from autopar.route import SUM_KINDS, gathered_axes
 from autopar.rules.rule import call
 from autopar.runtime.change import Change, Handling, Move
@@ -37,56 +38,68 @@ from autopar.runtime.sizes import map_nest
 from autopar.runtime.step import drawing
 
 
+def home(value: Node, solution: Solution, request: Request) -> Layout:
+    """The layout in which a value is made. A side value counts as whole."""
+    node, number = producer(value)
+    if node.op == "placeholder":
+        return request.arrival(node, solution.storage[node.meta["name"]] if node.meta["role"] == "parameter" else None)
+    return solution.options[node.name].results[number] if node.name in solution.options else replicated(request.mesh)
+
+
+def leaving(program: Program, solution: Solution, request: Request) -> list[tuple[Node, Layout | None]]:
+    """The graph's outputs, each with the layout in which it leaves: results, new values of placeholders, assertions."""
+    placeholders = program.graph.find_nodes(op="placeholder")
+    values: Any = program.graph.output_node().args[0]
+    layouts = [
+        x.graph_layout(home(value, solution, request), request.mesh)
+        for value, x in zip(values, request.exits, strict=False)
+    ]
+    layouts += [home(placeholders[number], solution, request) for number in program.written]
+    return [*itertools.zip_longest(values, layouts)]
+
+
 class Writer:
     def __init__(
-        self,
-        analysis: Analysis,
-        solution: Solution,
-        rank: Rank,
-        roles: Sequence[Role] = (),
-        offload: bool = False,
-        resizer: Resizer | None = None,
+        self, analysis: Analysis, solution: Solution, rank: Rank, request: Request, resizer: Resizer | None = None
     ) -> None:
-        self.analysis, self.solution, self.rank, self._roles, self._offload = analysis, solution, rank, roles, offload
+        self.analysis, self.solution, self.rank, self._request = analysis, solution, rank, request
         self.graph, self.resizer = Graph(), resizer
         self.step = self.graph.placeholder("step")
         self._homes: dict[Node, Layout] = {}
         self._made: dict[tuple[Node, Layout], Node] = {}
         self._side_options: dict[Node, dict[Layout, Option]] = {}
 
-    def write(self, exits: Sequence[Exit], written: Sequence[int]) -> list[Layout]:
-        """Returns the layout of each result."""
-        graph, mesh, searched = self.analysis.graph, self.rank.mesh, self.analysis.searched
-        placeholders = graph.find_nodes(op="placeholder")
-        outputs: Any = graph.output_node().args[0]
-        for node in placeholders:
-            stored = self.solution.storage[node.meta["name"]] if node.meta["role"] == "parameter" else None
-            layout = self._homes[node] = stored or node.meta.get("layout") or replicated(mesh)
-            new = self._made[node, layout] = self.graph.placeholder(node.name)
-            new.meta = node.meta | {"local": local_shape(layout, type_of(node).shape, mesh, self.rank.coordinate)}
+    def write(
+        self, outputs: Sequence[tuple[Node, Layout | None]], operators: Sequence[Node], received: Sequence[Node] = ()
+    ) -> None:
+        """Run these searched `operators`, and return each output in its layout. An assertion has none.
 
-        wanted = [(value, replicated(mesh)) for value in outputs]
-        for node in filter(is_operator, graph.nodes):
-            if node in searched:
-                wanted += zip(operands(node), self.solution.options[node.name].operands, strict=True)
+        The graph takes the step, every placeholder, and the values `received` from an earlier stage.
+        """
+        mesh, searched = self.rank.mesh, self.analysis.searched
+        for node in (*self.analysis.graph.find_nodes(op="placeholder"), *received):
+            layout = self._homes[node] = home(node, self.solution, self._request)
+            new = self._made[node, layout] = self.graph.placeholder(node.name)
+            shape = local_shape(layout, type_of(node).shape, mesh, self.rank.coordinate)
+            new.meta = {"role": "input"} | node.meta | {"local": shape, "value": node}
+
+        wanted = [(value, replicated(mesh)) for value, _ in outputs]
+        for node in operators:
+            wanted += zip(operands(node), self.solution.options[node.name].operands, strict=True)
         self._side_options = plan_side_values(self.analysis, wanted, mesh)
 
-        assertions = []
-        for node in filter(is_operator, graph.nodes):
-            ways = [self.solution.options[node.name]] if node in searched else self._side_options[node].values()
+        chosen, assertions = set(operators), []
+        for node in filter(is_operator, self.analysis.graph.nodes):
+            ways = (
+                [self.solution.options[node.name]] * (node in chosen)
+                if node in searched
+                else self._side_options[node].values()
+            )
             for option in dict.fromkeys(ways):
                 new = self._operator(node, option)
                 if not result_types(node):
                     assertions.append(new)
-
-        layouts = [
-            exit.graph_layout(self._homes[value] if value in searched else replicated(mesh), mesh)
-            for value, exit in zip(outputs, exits, strict=False)
-        ]
-        targets = layouts + [self._homes[placeholders[number]] for number in written]
-        values = [self._output(value, layout) for value, layout in zip(outputs, targets, strict=False)]
-        self.graph.output([*values, *assertions])
-        return layouts
+        self.graph.output([*(self._output(value, layout) for value, layout in outputs if layout), *assertions])
 
     def _add(self, origin: Node, target: Any, *args: Any, **kwargs: Any) -> Node:
         new = self.graph.call_function(target, args, kwargs)
@@ -159,10 +172,10 @@ class Writer:
             del self._made[parameter, stored]
             move = Move.between(stored, layout, type_of(parameter).shape, self.rank.mesh, self._gets_fresh(parameter))
             regathered = self._is_regathered(parameter, move) or (
-                self._offload and parameter.name in self.solution.regathered
+                self._request.offload and parameter.name in self.solution.regathered
             )
             cast = (parameter.meta["stored"].dtype, type_of(parameter).dtype) if "stored" in parameter.meta else None
-            handling = Handling(True, regathered, self._offload, not regathered and self._may_hold(move), cast)
+            handling = Handling(True, regathered, self._request.offload, not regathered and self._may_hold(move), cast)
             change = self._add(parameter, Change([move], parameter.meta["name"], handling), self.step, new)
             change.meta["bytes"] = type_of(parameter).nbytes
             self._made[parameter, layout] = self._add(parameter, operator.getitem, change, 0)
@@ -177,9 +190,9 @@ class Writer:
         scattered = [axes[0] for kind, axes in move.backward.steps if kind == "reduce_scatter"]
         return (
             move.backward.communicates
-            and not self._offload
+            and not (self._request.offload or self._request.num_stages)
             and is_storable(move.arriving, move.backward.shape, self.rank.mesh)
-            and all(self._roles[axis].holds_gradients for axis in scattered)
+            and all(self._request.roles[axis].holds_gradients for axis in scattered)
             and not (scattered and self.solution.tight)
         )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, Literal, NamedTuple
 
 from autopar.graph import type_of
-from autopar.layout import REPLICATED, VARYING, Layout, Shape, Split, replicated
+from autopar.layout import PARTIAL, REPLICATED, VARYING, Layout, Shape, Split, replicated
 from autopar.passes.propagate import Analysis
 
 # Outputs of up to this many elements are gathered in every call, so that one rank alone may log them.
@@ -15,11 +15,13 @@ EAGER_ELEMENTS = 256
 class Exit(NamedTuple):
     """The user gets the "whole" tensor, a "sharded" DTensor, or with batch="per_rank" the rank's own "rows"."""
 
-    form: Literal["whole", "sharded", "rows"]
+    form: Literal["whole", "sharded", "rows", "part"]  # a "part" is one microbatch's share of the loss
     lazy: bool = False  # it leaves the graph as it lies, and takes that form when it is read
     per_row: int = 1  # entries of the first dimension for each row of the batch
 
     def final_layout(self, layout: Layout, mesh: Shape) -> Layout:
+        if self.form == "part":
+            return PARTIAL if mesh[0] > 1 else REPLICATED, *replicated(mesh[1:])
         if self.form == "sharded":
             return tuple(Split(placement.dim) if isinstance(placement, Split) else REPLICATED for placement in layout)
         return replicated(mesh) if self.form == "whole" else (Split(0, 1, self.per_row),) * len(mesh)

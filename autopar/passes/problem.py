@@ -37,6 +37,7 @@ from autopar.layout import (
     Shape,
     Split,
     cuts,
+    gradient_layout,
     is_storable,
     local_shape,
     replicated,
@@ -55,7 +56,8 @@ from autopar.passes.options import (
 )
 from autopar.passes.outputs import Exit
 from autopar.passes.propagate import HEAVY, Analysis, results
-from autopar.passes.strategies import AUTO, COLUMNS, ROWS, Offer, Role
+from autopar.passes.strategies import AUTO, COLUMNS, MICROBATCHES, ROWS, Offer, Role
+from autopar.route import LOCAL_KINDS, route
 
 # Costs are whole numbers of these, so that equal blocks tie exactly and get equal layouts.
 TICKS_PER_SECOND = 1e10
@@ -72,6 +74,20 @@ class Request:
     stored: Mapping[str, Layout] = field(default_factory=dict)  # parameters that an earlier plan has placed
     recompute: bool | str = "auto"
     offload: bool = False
+    # In a pipeline, the first axis is the microbatches, which follow one another in time and cannot communicate.
+    num_stages: int = 0
+    by_microbatch: Mapping[Node, Choice] | None = None  # what that axis does, once that is settled
+
+    @property
+    def repeats(self) -> int:
+        return self.mesh[0] if self.num_stages else 1
+
+    def arrival(self, placeholder: Node, stored: Layout | None = None) -> Layout:
+        """How a placeholder lies. Its gradient adds up over the microbatches."""
+        if not self.num_stages:
+            return stored or placeholder.meta.get("layout") or replicated(self.mesh)
+        rest = (stored or replicated(self.mesh))[1:]
+        return VARYING if type_of(placeholder).requires_grad and self.repeats > 1 else REPLICATED, *rest
 
     @property
     def may_regather(self) -> bool:
@@ -100,6 +116,7 @@ class Problem:
         self.sizes: list[int] = []
         self.times: list[Table] = []
         self.penalties: list[Table] = []
+        self.mixings: list[tuple[Node, Table]] = []
         self.operators: dict[Node, tuple[int, list[Option]]] = {}
         self.sources: dict[Node, Source] = {}
         self.hubs: dict[Node, Source] = {}
@@ -153,11 +170,12 @@ class Problem:
     def _add_placeholder(self, node: Node) -> None:
         value = stored_type(node)
         if node.meta["role"] != "parameter":
-            self.sources[node] = Source(self._variable(1), (node.meta.get("layout") or replicated(self.mesh),))
+            self.sources[node] = Source(self._variable(1), (self.request.arrival(node),))
             return
         given = self.request.stored.get(node.meta["name"]) or self.request.pins.get(node.meta["name"])
         splits = tuple(self.analysis.value_splits(node))
         layouts = (given,) if given else self.memo((value, splits), lambda: self._storages(value, splits))
+        layouts = tuple(self.request.arrival(node, layout) for layout in layouts)
         source = self.sources[node] = Source(self._variable(len(layouts)), layouts)
         if value.requires_grad:
             self._add_time(
@@ -186,11 +204,18 @@ class Problem:
         rules = tuple(
             (f.rule.text, f.rule.kind, f.rule.linear, f.flops, *f.rule.exchanges, f.rule.runs_empty) for f in readings
         )
-        facts = pinned, node in self.analysis.weights, readings and readings[0].rule.summa
+        facts = (
+            pinned,
+            node in self.analysis.weights,
+            readings and readings[0].rule.summa,
+            (self.request.by_microbatch or {}).get(node),
+        )
         key = (rules, tuple(map(type_of, operands(node))), result_types(node), tuple(splits.items()), facts)
         found = self.memo(("options", key), lambda: self._options(node, pinned))
         variable = self._variable(len(found))
-        self._add_time((variable,), ("time", key), lambda: [self._seconds(node, option) for option in found])
+        self._add_time(
+            (variable,), ("time", key), lambda: [self._seconds(node, option) * self.request.repeats for option in found]
+        )
         for number, value in enumerate(results(node)):
             if value is not None:
                 self.sources[value] = Source(variable, tuple(option.results[number] for option in found))
@@ -204,12 +229,19 @@ class Problem:
         splits = {
             split_choice(node, readings[s.reading], s): meaning for s, meaning in self.analysis.splits(node).items()
         }
-        roles = [AUTO if pinned else role for role in self.request.roles]
+        roles = [AUTO if pinned and role is not MICROBATCHES else role for role in self.request.roles]
         offer = Offer(self.analysis.kind(node), unsplit, splits, node in self.analysis.weights)
         per_axis: list[list[Choice]] = [
             role.narrow(offer) if size > 1 else [whole_choice(node)]
             for size, role in zip(self.mesh, roles, strict=True)
         ]
+        if self.request.by_microbatch:
+            per_axis[0] = [self.request.by_microbatch[node]]
+        elif self.request.num_stages:
+            silent = [
+                c for c in per_axis[0] if not c.split or c.split.factor not in readings[c.split.reading].rule.exchanges
+            ]
+            per_axis[0] = silent or unsplit
         found = options(node, readings, per_axis, self.mesh)
         if not found:
             return options(node, readings, [[*choices, whole_choice(node)] for choices in per_axis], self.mesh)
@@ -276,7 +308,9 @@ class Problem:
     def _add_edge(self, value: Node, source: Source, target: Source, flows: bool, stored: bool) -> None:
         kind, variables = type_of(value), (source.variable, target.variable)
         key = (source.layouts, target.layouts, kind, flows, stored)
-        self._add_time(variables, key, lambda: self.clock.changes(*key))
+        self._add_time(variables, key, lambda: self.clock.changes(*key) * (1 if stored else self.request.repeats))
+        if self.request.repeats > 1:
+            self._keep_apart(value, variables, source.layouts, target.layouts, flows)
         axes = tuple(axis for axis, role in enumerate(self.request.roles) if role.storage == "computed")
         if flows and not stored and value in self._cast:
             self.penalties.append(Table(variables, self.memo(("narrow", key), lambda: _sums_gradient(source, target))))
@@ -284,6 +318,30 @@ class Problem:
             self.penalties.append(Table(variables, self.memo(("pin", key), lambda: self._moves(source, target, kind))))
         elif value in self.analysis.weights and axes:
             self.penalties.append(Table(variables, self.memo(("role", key), lambda: _regathers(source, target, axes))))
+
+    def _keep_apart(
+        self, value: Node, variables: tuple[int, ...], sources: Sequence[Layout], targets: Sequence[Layout], flows: bool
+    ) -> None:
+        """Forbid changes that would communicate between microbatches. With one variable, the two sides go pairwise."""
+        shape, mesh = type_of(value).shape, self.mesh[:1]
+
+        def mixes(a: Layout, b: Layout) -> bool:
+            ways = [(a[:1], b[:1]), *[(gradient_layout(b[:1]), gradient_layout(a[:1]))] * flows]
+            return any(
+                hop.kind not in LOCAL_KINDS for way in ways for hop in route(*(cuts(x, shape, mesh) for x in way))
+            )
+
+        def table() -> np.ndarray:
+            pairs = (
+                [[mixes(a, b) for b in targets] for a in sources]
+                if len(variables) > 1
+                else [*map(mixes, sources, targets)]
+            )
+            return np.array(pairs) * 1e3 * _OFF_STRATEGY
+
+        key = "apart", len(variables), shape, flows, tuple(sources), tuple(targets)
+        self.penalties.append(Table(variables, self.memo(key, table)))
+        self.mixings.append((value, self.penalties[-1]))
 
     def _moves(self, source: Source, target: Source, value: TensorType) -> np.ndarray:
         """A pinned weight is computed with as it is stored. A bias that is added once still counts as replicated."""
@@ -306,6 +364,9 @@ class Problem:
             return [row[distinct.index(end)] for row, end in zip(table, ends, strict=True)]
 
         self._add_time((source.variable,), (exit, source.layouts, kind), seconds)
+        if self.request.repeats > 1:
+            ends = [exit.graph_layout(layout, self.mesh) for layout in source.layouts]
+            self._keep_apart(value, (source.variable,), source.layouts, ends, kind.requires_grad and not exit.lazy)
 
 
 def _crosses(layout: Layout, axis: int) -> bool:

@@ -84,6 +84,11 @@ class Analysis:
         self._propagate()
         self._classify()
 
+    @property
+    def operators(self) -> list[Node]:
+        """Those that the search lays out, in order."""
+        return [node for node in self.readings if node in self.searched]
+
     def kind(self, node: Node) -> str:
         return self.readings[node][0].rule.kind if self.readings.get(node) else ""
 

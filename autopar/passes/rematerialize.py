@@ -145,7 +145,8 @@ def rematerialize(graph: Graph, recomputed: Sequence[Recomputed], savings: Savin
     work = _Pass(graph, savings)
     made = {node.meta["origin"].name: node for node in graph.nodes if "origin" in node.meta}
     for block in recomputed:
-        work.recompute(block, [made[name] for name in block.operators])
+        if operators := [made[name] for name in block.operators if name in made]:  # a stage has only some
+            work.recompute(block, operators)
     for node, change in reversed(gathers):  # the source of a later gather may be the result of an earlier one
         if node not in work.member_of:
             work.regather(node, change)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from autopar.cost.dry_run import Usage
 from autopar.errors import PlanError
@@ -36,6 +36,7 @@ class Solution:
     regathered: frozenset[str] = frozenset()
     tight: bool = False  # the memory limit has shaped it
     usage: Usage | None = None
+    stages: Any = None  # how a pipeline is cut
 
 
 def total(tables: Sequence[Table], values: Sequence[int]) -> float:

@@ -64,6 +64,10 @@ def _by_sequence(offer: Offer) -> list[Choice]:
     return tokens if tokens and not offer.on_weights else [*_by_batch(offer), *tokens]
 
 
+def _by_microbatch(offer: Offer) -> list[Choice]:
+    return offer.meaning("batch") or offer.unsplit
+
+
 def _grid_rows(offer: Offer) -> list[Choice]:
     if offer.kind == "table":  # a lookup may go to where the table lies, and not the table to the lookup
         return [*offer.splits] or offer.unsplit
@@ -77,7 +81,7 @@ def _grid_columns(offer: Offer) -> list[Choice]:
     return (features if offer.makes_activations else []) or [*offer.unsplit, *features]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Role:
     """What one mesh axis does."""
 
@@ -96,6 +100,8 @@ class Role:
 
 
 AUTO, DP = Role(_anything, "any"), Role(_by_batch, "whole")
+# A pipeline's own axis has no part in the search, which sees one stage. The microbatches are an axis in front.
+STAGES, MICROBATCHES = Role(_anything, "computed"), Role(_by_microbatch, "whole")
 ROWS = Role(_grid_rows, "across", ("weights", "activations"), holds_gradients=False)
 COLUMNS = Role(_grid_columns, "computed", ("weights", "activations"))
 
@@ -110,4 +116,5 @@ STRATEGIES: dict[str, tuple[Role, ...]] = {
     "cp": (Role(_by_sequence, "whole", ("activations",)),),
     "2d": (ROWS, COLUMNS),
     "2.5d": (DP, ROWS, COLUMNS),
+    "pipeline": (STAGES,),
 }

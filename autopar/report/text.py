@@ -116,6 +116,14 @@ def render(plan: Plan) -> str:
         f"{format_bytes(plan.peak_bytes)} of {format_bytes(plan.memory_limit)} at the peak"
     )
     console.print(f"At the peak: {memory}")
+    if stages := plan.stages:
+        why = f", because {stages.whole_batch_because}" if stages.whole_batch_because else ""
+        how = f"{stages.schedule} over {stages.microbatches} microbatch{'es' * (stages.microbatches > 1)}{why}"
+        how = how if stages.stepping else "one stage after another; autopar.train_step would overlap them"
+        console.print(f"Pipeline of {stages.count} stages on axis {stages.axis}: {how}\n")
+        console.print(
+            _table("Stages", ["stage", "runs"], [(at % stages.count, x) for at, x in enumerate(stages.labels)])
+        )
     for table in (_parameters(plan), _collectives(plan), _recomputed(plan), _unsplit(plan), _breaks(plan)):
         if table.row_count:
             console.print()

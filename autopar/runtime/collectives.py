@@ -104,6 +104,17 @@ class Group:
         """The sum over ranks, which only the root gets. `x` may be overwritten."""
         return self._native("reduce", len(x) * (self.index != root), x, dist.reduce, x, group_dst=root)
 
+    def pass_on(self, xs: Sequence[Tensor], sender: int, receiver: int) -> Pending:
+        """Copy contiguous tensors from one rank into another's. Only those two call this."""
+        sending, xs = self.index == sender, [x.detach() for x in xs if x.numel()]
+
+        def launch(pg: Any) -> list[Any]:
+            call, peer = (dist.isend, receiver) if sending else (dist.irecv, sender)
+            return dist.batch_isend_irecv([dist.P2POp(call, x, group=pg, group_peer=peer, tag=_TAG) for x in xs])
+
+        works = self.network.issue(self, "send", sending * sum(x.nbytes for x in xs), launch) if xs else []
+        return Pending(self, works, lambda: torch.empty(0), xs)
+
 
 class DirectGroup(Group):
     """Each rank sends each peer just the bytes that it needs."""

@@ -42,30 +42,34 @@ class Executor:
         written: Sequence[int],
     ) -> None:
         """`roles` has each placeholder's role, and `written` the placeholders that get new values."""
-        self._world, self._graph, self._results, self._written = world, graph, results, written
-        self._inputs = [number for number, role in enumerate(roles) if role == "input"]
+        self.world, self._graph, self._results, self._written = world, graph, results, written
+        self.inputs = [number for number, role in enumerate(roles) if role == "input"]
 
     def run(self, step: Step, sources: Sequence[Tensor], reader: Reader, rows: Rows | None) -> list[Tensor]:
-        values = list(sources)
-        for number in self._inputs:
-            values[number] = local_input(self._world, values[number])
         # The graph holds autocast's casts already.
-        with torch.autocast(self._world.device.type, enabled=False):
-            outputs = self._graph(step, *values)
-        for number, new in zip(self._written, outputs[len(self._results) :], strict=False):
+        with torch.autocast(self.world.device.type, enabled=False):
+            outputs = self._graph(step, *self._prepare(sources))
+        self.write_back(sources, outputs[len(self._results) :])
+        return [self._hand_out(step, outputs[number], number, reader, rows) for number in range(len(self._results))]
+
+    def _prepare(self, sources: Sequence[Tensor]) -> Sequence[Tensor]:
+        values = list(sources)
+        for number in self.inputs:
+            values[number] = local_input(self.world, values[number])
+        return values
+
+    def write_back(self, sources: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        for number, new in zip(self._written, values, strict=False):
             old = sources[number]
             if isinstance(old, DTensor) or (old.requires_grad and old.is_leaf):
                 _torch.local_tensor(old).data.copy_(new.detach())
             else:
                 old.copy_(new)
-        return [
-            self._hand_out(step, value, step.sizes[result] if isinstance(result, Late) else result, reader, rows)
-            for value, result in zip(outputs, self._results, strict=False)
-        ]
 
-    def _hand_out(self, step: Step, value: Tensor, result: Result, reader: Reader, rows: Rows | None) -> Tensor:
+    def _hand_out(self, step: Step, value: Tensor, number: int, reader: Reader, rows: Rows | None) -> Tensor:
+        result = step.sizes[known] if isinstance(known := self._results[number], Late) else known
         if result.form == "sharded":
-            return as_dtensor(self._world, value.contiguous(), to_placements(result.layout), result.shape)
+            return as_dtensor(self.world, value.contiguous(), to_placements(result.layout), result.shape)
         gather, per_row = result.gather, result.shape[0] // rows.total if rows and result.form == "rows" else 1
         moves = bool(gather.moves[0].forward.hops)
 
@@ -78,7 +82,7 @@ class Executor:
         shape, talks = result.shape, gather.moves[0].forward.communicates
         if rows and result.form == "rows":
             shape, talks = (
-                (rows.counts[self._world.index] * per_row, *shape[1:]),
+                (rows.counts[self.world.index] * per_row, *shape[1:]),
                 talks or not rows.is_even,
             )
         if result.lazy and (talks or (reader.in_step and rows)):

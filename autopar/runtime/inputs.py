@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Placement, Replicate
 
 from autopar.errors import OptionError
-from autopar.layout import Layout, Shape, from_placements, gradient_layout, to_placements
+from autopar.layout import Layout, Shape, from_placements, gradient_layout, replicated, to_placements
+from autopar.runtime.change import Change, Move
 from autopar.runtime.outputs import LazyTensor, Resident
+from autopar.runtime.step import Step
 from autopar.runtime.world import World
 
 _COLUMNS = 1021
@@ -66,3 +68,11 @@ def as_dtensor(world: World, part: Tensor, placements: Sequence[Placement], shap
     """Wrap each rank's `part`, within autograd."""
     stride = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(part, world.device_mesh, placements, shape=torch.Size(shape), stride=stride)
+
+
+def whole_input(world: World, tensor: Tensor) -> Tensor:
+    layout, local = input_layout(tensor), local_input(world, tensor)
+    if layout is None:
+        return local
+    move = Move.between(layout, replicated(world.mesh), tuple(tensor.shape), world.mesh)
+    return Change([move], "an input")(Step(world), local)

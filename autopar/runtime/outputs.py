@@ -65,12 +65,17 @@ class Reader:
             store.delete_key(f"{key}/verdict")
 
     def defer(
-        self, part: Tensor, finish: Callable[[Tensor], Tensor], shape: Shape, what: str, lies: tuple[Layout, Shape]
+        self,
+        part: Tensor,
+        finish: Callable[[Tensor], Tensor],
+        shape: Shape,
+        what: str,
+        lies: tuple[Layout, Shape] | None,
     ) -> Tensor:
         """A tensor that stands for `finish(part)`, which communicates. `lies` is the layout and shape of the whole."""
         serial, attempts = next(self.serials), itertools.count()
         lazy = _Defer.apply(part, finish, shape, lambda: self.meet(serial, next(attempts), what))
-        if self.in_step and not part.requires_grad:
+        if lies and self.in_step and not part.requires_grad:
             lazy._resident = resident = _torch.wrapper_tensor(Resident, lies[1], part)
             resident.part, resident.lies, resident.world = part, lies[0], self._world
         return lazy

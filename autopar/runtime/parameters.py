@@ -17,8 +17,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import _torch
 from autopar.errors import OptionError
-from autopar.layout import Layout, Split, from_placements, replicated, to_placements
+from autopar.layout import REPLICATED, Layout, replicated, to_placements, without_owner
 from autopar.runtime.collectives import Network
+from autopar.runtime.staged import Staged, layout_of, own_part, set_layout
 from autopar.runtime.transfer import Transfer, fly, land
 from autopar.runtime.world import World
 
@@ -26,14 +27,8 @@ _WORLDS = WeakIdKeyDictionary()  # a parameter of ours -> its World
 _SUCCESSORS = WeakIdKeyDictionary()  # a parameter from before wrapping -> ours
 
 
-def layout_of(tensor: DTensor) -> Layout:
-    layout = from_placements(tensor.placements, tensor.ndim)
-    assert layout is not None
-    return layout
-
-
 def is_sharded(tensor: DTensor) -> bool:
-    return any(isinstance(placement, Split) for placement in layout_of(tensor))
+    return any(placement != REPLICATED for placement in layout_of(tensor))
 
 
 def resting(part: Tensor, offload: bool) -> Tensor:
@@ -46,10 +41,15 @@ def resting(part: Tensor, offload: bool) -> Tensor:
 def relocate(network: Network, tensor: Any, layout: Layout) -> None:
     """Change a DTensor's layout in place."""
     if layout != layout_of(tensor):
-        transfer = Transfer.between(layout_of(tensor), layout, tuple(tensor.shape), network.mesh)
-        old = _torch.local_tensor(tensor)
-        new = resting(transfer(network, old.to(network.device)), offload=old.is_cpu)
-        _torch.replace_local(tensor, new.detach(), to_placements(layout))
+        new = own_part(part_in(network, tensor, without_owner(layout)), tensor.device_mesh, layout)
+        set_layout(tensor, resting(new, offload=_torch.local_tensor(tensor).is_cpu).detach(), layout)
+
+
+def part_in(network: Network, tensor: DTensor, layout: Layout) -> Tensor:
+    """This rank's part of a DTensor in another layout, on its device."""
+    tensor = tensor.shared() if isinstance(tensor, Staged) else tensor
+    transfer = Transfer.between(layout_of(tensor), layout, tuple(tensor.shape), network.mesh)
+    return transfer(network, _torch.local_tensor(tensor).detach().to(network.device))
 
 
 def settle(world: World, parameters: Iterable[tuple[str, Any]], layouts: Mapping[str, Layout]) -> None:
@@ -151,7 +151,7 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
 def _align_state(world: World, parameter: DTensor, state: dict[str, Any]) -> None:
     for name, value in state.items():
         if isinstance(value, DTensor):
-            aligned = value.placements == parameter.placements
+            aligned = layout_of(value) == layout_of(parameter)
         else:
             aligned = not isinstance(value, Tensor) or name == "step"
         if not aligned and value.shape == parameter.shape:

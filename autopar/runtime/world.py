@@ -111,12 +111,12 @@ class World(Network, Peers):
         self._process_groups: dict[tuple[int, ...], Any] = {}
         self.everyone = self.group(tuple(range(ranks.ndim)), "the check of the inputs")
         self.index, self.size, self.is_first = self.everyone.index, self.everyone.size, self.everyone.index == 0
-        self._process_group(self.everyone.axes)
+        self.process_group_of(self.everyone.axes)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> World:
         return self
 
-    def _process_group(self, axes: tuple[int, ...]) -> Any:
+    def process_group_of(self, axes: tuple[int, ...]) -> Any:
         if axes not in self._process_groups:
             mine = tuple(slice(None) if axis in axes else at for axis, at in enumerate(self.coordinate))
             ranks = torch.tensor(self.ranks).view(self.mesh)[mine].flatten().tolist()
@@ -130,10 +130,10 @@ class World(Network, Peers):
         return self._process_groups[axes]
 
     def process_group(self) -> Any:
-        return self._process_group(self.everyone.axes) if self.size > 1 else None
+        return self.process_group_of(self.everyone.axes) if self.size > 1 else None
 
     def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
-        return launch(self._process_group(group.axes))
+        return launch(self.process_group_of(group.axes))
 
     def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's list of integers. All lists have one length."""

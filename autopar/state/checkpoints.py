@@ -19,6 +19,7 @@ from autopar.errors import CheckpointError, listed
 from autopar.integrations import hf_weights
 from autopar.layout import PARTIAL, from_placements
 from autopar.runtime import rng
+from autopar.runtime.staged import laid_out_like
 from autopar.runtime.world import World
 from autopar.state import lazy, optimizers
 from autopar.state.files import open_weights
@@ -158,10 +159,6 @@ def _read_state(stored: Stored, parameter: Tensor) -> Tensor:
     if lazy.is_waiting(parameter):
         return lazy.load_later(lazy.empty_like(parameter, stored.dtype), stored)
     part = torch.empty_like(_torch.local_tensor(parameter), dtype=stored.dtype)
-    state = (
-        _torch.make_dtensor(part, parameter.device_mesh, parameter.placements, parameter.shape)
-        if isinstance(parameter, DTensor)
-        else part
-    )
+    state = laid_out_like(parameter, part) if isinstance(parameter, DTensor) else part
     stored.read(boxes(state))
     return state

@@ -14,13 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from autopar import _torch
 from autopar.engine import peers_of
 from autopar.errors import CheckpointError, listed
 from autopar.integrations import hf_weights
 from autopar.layout import replicated
-from autopar.runtime.parameters import layout_of
-from autopar.runtime.transfer import Transfer
+from autopar.runtime.parameters import part_in
 from autopar.runtime.world import Peers, World
 from autopar.state.files import SAFETENSORS_DTYPES
 from autopar.state.folder import replacing, writing
@@ -34,8 +32,7 @@ def _whole(peers: Peers, tensor: Tensor) -> Tensor:
         return value_of(tensor).detach()
     if not isinstance(peers, World):
         return tensor.full_tensor()
-    transfer = Transfer.between(layout_of(tensor), replicated(peers.mesh), tuple(tensor.shape), peers.mesh)
-    return transfer(peers, _torch.local_tensor(tensor).detach().to(peers.device))
+    return part_in(peers, tensor, replicated(peers.mesh))
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:

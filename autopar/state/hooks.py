@@ -14,6 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from autopar import _torch
 from autopar.errors import CheckpointError
+from autopar.runtime.staged import Staged, laid_out_like
 from autopar.state import lazy
 from autopar.state.chunks import chunk_of, view_at, write_items
 from autopar.state.parts import boxes, copy_boxes
@@ -25,18 +26,24 @@ _NO_BROADCAST = (
 )
 
 
-class BoxedTensor(DTensor):
-    """A state dict's value whose local part is not one box, as torch.distributed.checkpoint takes for granted."""
+class _Boxes:
+    """torch.distributed.checkpoint takes a DTensor's local part to be one box of an even split, unless told more."""
 
-    def __create_write_items__(self, fqn: str, object: Any) -> list[Any]:
+    def __create_write_items__(self: Any, fqn: str, object: Any) -> list[Any]:
         return write_items(fqn, self)
 
-    def __create_chunk_list__(self) -> list[Any]:
+    def __create_chunk_list__(self: Any) -> list[Any]:
         return [*map(chunk_of, boxes(self))]
 
-    def __get_tensor_shard__(self, index: Any) -> Tensor:
+    def __get_tensor_shard__(self: Any, index: Any) -> Tensor:
         return view_at(self, index)
 
+
+class BoxedStaged(_Boxes, Staged):
+    pass
+
+
+class BoxedTensor(_Boxes, DTensor):
     def to_local(self, **options: Any) -> Tensor:
         if sys._getframe(1).f_code.co_name == _torch.COPIES_ONE_BOX:
             raise CheckpointError(_NO_BROADCAST)
@@ -46,12 +53,19 @@ class BoxedTensor(DTensor):
         return _torch.dtensor_like(self, _torch.local_tensor(self)).__reduce_ex__(protocol)
 
 
+def _lies_alike(a: DTensor, b: DTensor) -> bool:
+    return a.placements == b.placements and getattr(a, "lies", None) == getattr(b, "lies", None)
+
+
 def _is_strided(value: Any) -> bool:
     return type(value) is DTensor and any(isinstance(placement, _torch.StridedShard) for placement in value.placements)
 
 
 def _boxed(value: Any) -> Any:
-    if not _is_strided(value) or isinstance(value, nn.Parameter):
+    if isinstance(value, nn.Parameter) or not (_is_strided(value) or type(value) is Staged):
+        return value
+    if isinstance(value, Staged):
+        (value := value.detach()).__class__ = BoxedStaged
         return value
     return _torch.dtensor_like(value, _torch.local_tensor(value), BoxedTensor)
 
@@ -67,8 +81,8 @@ def _box_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
 
 def _unbox_state(optimizer: torch.optim.Optimizer) -> None:
     for state in optimizer.state.values():
-        boxed = {key: x for key, x in state.items() if isinstance(x, BoxedTensor)}
-        state.update({key: _torch.dtensor_like(x, _torch.local_tensor(x)) for key, x in boxed.items()})
+        boxed = {key: x for key, x in state.items() if isinstance(x, _Boxes)}
+        state.update({key: laid_out_like(x, _torch.local_tensor(x)) for key, x in boxed.items()})
 
 
 def watch_optimizer(optimizer: torch.optim.Optimizer, *step_arguments: Any) -> None:
@@ -82,17 +96,13 @@ def _shard_entries(module: nn.Module, entries: dict[str, Any], prefix: str, *oth
     """Lay the values that `load_state_dict` brings for this module out as its own tensors are."""
     for name, ours in module.named_parameters(recurse=False, remove_duplicate=False):
         theirs = entries.get(prefix + name)
-        if theirs is ours and _is_strided(ours):  # torch has written into it already
+        if theirs is ours and (_is_strided(ours) or isinstance(ours, Staged)):  # torch has written into it already
             raise CheckpointError(_NO_BROADCAST)
         if isinstance(ours, DTensor) and torch.is_tensor(theirs) and theirs.shape == ours.shape:
-            if isinstance(theirs, DTensor) and (theirs.device_mesh, theirs.placements) == (
-                ours.device_mesh,
-                ours.placements,
-            ):
-                part = _torch.local_tensor(theirs)
-                entries[prefix + name] = _torch.make_dtensor(part, ours.device_mesh, ours.placements, ours.shape)
+            if isinstance(theirs, DTensor) and theirs.device_mesh == ours.device_mesh and _lies_alike(theirs, ours):
+                entries[prefix + name] = laid_out_like(ours, _torch.local_tensor(theirs))
             else:
-                shard = entries[prefix + name] = _torch.dtensor_like(ours, torch.empty_like(_torch.local_tensor(ours)))
+                shard = entries[prefix + name] = laid_out_like(ours, torch.empty_like(_torch.local_tensor(ours)))
                 copy_boxes((theirs.full_tensor() if isinstance(theirs, DTensor) else theirs).detach(), boxes(shard))
     for name, buffer in module.named_buffers() if not prefix else ():
         if buffer.is_meta and prefix + name in entries:

@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
-from autopar.layout import Indices, Shape, cuts, held
-from autopar.runtime.parameters import layout_of
+from autopar.layout import Indices, Shape, cuts, held, is_elsewhere
+from autopar.runtime.staged import layout_of
 
 
 class Box(NamedTuple):
@@ -60,6 +60,8 @@ def boxes(tensor: Tensor) -> list[Box]:
         return [Box((0,) * tensor.ndim, local)] if tensor.numel() else []
     shape, mesh, coordinate = tuple(tensor.shape), tuple(tensor.device_mesh.shape), tensor.device_mesh.get_coordinate()
     assert coordinate is not None
+    if is_elsewhere(layout_of(tensor), tuple(coordinate)):
+        return []
     indices = held(cuts(layout_of(tensor), shape, mesh), shape, mesh, tuple(coordinate))
     return [
         Box(tuple(start for start, _, _ in runs), local[tuple(slice(at, at + size) for _, at, size in runs)])

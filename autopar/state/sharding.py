@@ -12,8 +12,9 @@ from torch.distributed.tensor import DTensor
 from autopar import _torch
 from autopar.capture.model_state import ModelState
 from autopar.errors import AutoparError, listed
-from autopar.layout import Layout, local_shape, replicated, to_placements
+from autopar.layout import Layout, local_shape, replicated, without_owner
 from autopar.runtime import parameters
+from autopar.runtime.staged import laid_out, own_part
 from autopar.runtime.transfer import Transfer
 from autopar.runtime.world import World
 from autopar.state.lazy import Deferred, stored_in, value_of, written_at
@@ -44,15 +45,15 @@ def share_buffers(world: World, model: nn.Module) -> None:
 def empty_shard(world: World, like: Tensor, layout: Layout, offload: bool) -> DTensor:
     shape = local_shape(layout, tuple(like.shape), world.mesh, world.coordinate)
     part = parameters.resting(torch.empty(shape, dtype=like.dtype, device=world.device), offload)
-    return _torch.make_dtensor(part, world.device_mesh, to_placements(layout), like.shape)
+    return laid_out(part, world.device_mesh, layout, like.shape)
 
 
 def _shard(world: World, tensor: Tensor, layout: Layout, offload: bool, origin: str) -> DTensor:
     """`origin` says where the values come from: the first "rank", a "file", or "nowhere"."""
     if origin == "rank":
-        transfer = Transfer.between(replicated(world.mesh), layout, tuple(tensor.shape), world.mesh)
-        part = parameters.resting(transfer(world, _from_first_rank(world, tensor)), offload)
-        return _torch.make_dtensor(part, world.device_mesh, to_placements(layout), tensor.shape)
+        transfer = Transfer.between(replicated(world.mesh), without_owner(layout), tuple(tensor.shape), world.mesh)
+        part = own_part(transfer(world, _from_first_rank(world, tensor)), world.device_mesh, layout)
+        return laid_out(parameters.resting(part, offload), world.device_mesh, layout, tensor.shape)
     shard = empty_shard(world, tensor, layout, offload)
     if origin == "file" and (stored := stored_in(tensor)):
         world.together(lambda: stored.read(boxes(shard)))

@@ -1,0 +1,106 @@
+"""Our Trainer on two ranks against the stock one in one process."""
+
+import os
+
+import peft
+import pytest
+import torch
+import transformers
+from harness import assert_same_state, on_ranks
+from models import LLAMA, llama
+
+import autopar
+from autopar.integrations.hf import Trainer
+
+
+def examples(count):
+    generator = torch.Generator().manual_seed(count)
+    rows = [
+        torch.randint(1, 101, (int(torch.randint(4, 14, (), generator=generator)),), generator=generator)
+        for _ in range(count)
+    ]
+    return [{"input_ids": row, "labels": row, "unused": 1} for row in rows]
+
+
+def collate(rows):
+    ids = torch.nn.utils.rnn.pad_sequence([row["input_ids"] for row in rows], batch_first=True)
+    return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+
+
+def accuracy(prediction):
+    counted = prediction.label_ids[:, 1:] != -100
+    return {
+        "right": (prediction.predictions.argmax(-1)[:, :-1] == prediction.label_ids[:, 1:])[counted].mean(),
+        "rows": len(counted),
+    }
+
+
+def train(kind, folder, ranks, lora=False, resume=None, **options):
+    os.environ.update(MASTER_ADDR="127.0.0.1")
+    torch.manual_seed(0)
+    model = llama(use_cache=False)
+    model = (
+        peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["v_proj"], task_type="CAUSAL_LM"))
+        if lora
+        else model
+    )
+    arguments = transformers.TrainingArguments(
+        folder,
+        per_device_train_batch_size=4 // ranks,
+        per_device_eval_batch_size=4 // ranks,
+        gradient_accumulation_steps=2,
+        max_steps=6,
+        learning_rate=1e-2,
+        adam_epsilon=1e-3,
+        weight_decay=0.1,
+        max_grad_norm=0.5,
+        logging_steps=1,
+        eval_strategy="steps",
+        eval_steps=3,
+        save_steps=3,
+        use_cpu=True,
+        report_to=[],
+        disable_tqdm=True,
+    )
+    if kind is Trainer and not options:
+        autopar.autoparallelize(model, strategy="1d", batch="per_rank")
+    trainer = kind(model, arguments, collate, examples(29), examples(7), compute_metrics=accuracy, **options)
+    trainer.train(resume)
+    trainer.save_model(folder / "final")
+    keys = "loss", "grad_norm", "learning_rate", "eval_loss", "eval_right", "eval_rows"
+    return [entry[key] for entry in trainer.state.log_history for key in keys if key in entry]
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_the_loss_curve_and_metrics_are_the_stock_trainers_also_after_a_resume(lora, tmp_path):
+    (expected,) = on_ranks(1, train, transformers.Trainer, tmp_path / "stock", 1, lora)
+    first = on_ranks(2, train, Trainer, tmp_path / "ours", 2, lora, timeout=300)[0]
+    options, checkpoint = {"autopar_options": {"strategy": "zero3"}}, str(tmp_path / "ours/checkpoint-3")
+    resumed = on_ranks(2, lambda: train(Trainer, tmp_path / "resumed", 2, lora, checkpoint, **options), timeout=300)[0]
+    assert (
+        len(expected) == 24
+        and first == pytest.approx(expected, rel=2e-4)
+        and resumed == pytest.approx(expected, rel=2e-4)
+    )
+
+    def opened(name):
+        torch.manual_seed(0)
+        return (
+            peft.PeftModel.from_pretrained(llama(), tmp_path / name) if lora else LLAMA.from_pretrained(tmp_path / name)
+        )
+
+    assert_same_state(opened("resumed/final"), opened("stock/final"))
+
+
+def test_the_stock_trainer_and_ddp_point_to_ours(tmp_path):
+    def check():
+        model = autopar.autoparallelize(llama())
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+        for wrap in (
+            lambda: transformers.Trainer(model, arguments, collate, examples(4)).train(),
+            lambda: torch.nn.parallel.DistributedDataParallel(model),
+        ):
+            with pytest.raises(autopar.AutoparError, match=r"autopar\.integrations\.hf\.Trainer"):
+                wrap()
+
+    on_ranks(2, check)
