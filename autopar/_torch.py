@@ -182,6 +182,13 @@ def python_source(expression: Any) -> str:
     return PythonPrinter().doprint(expression)
 
 
+def symbolic_dispatch() -> contextlib.AbstractContextManager[Any]:
+    """Prefer torch's Python kernels for shapes, since some in C++ fix symbolic sizes at their present values."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    return enable_python_dispatcher()
+
+
 @contextlib.contextmanager
 def quiet_fake_tensors() -> Iterator[None]:
     """They log a traceback for each error, though it is raised too."""
@@ -207,7 +214,8 @@ def unscale_everywhere(op: Any, args: Any, kwargs: Any) -> None:
 
 def share_found_inf() -> None:
     unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
-    DTensor._op_dispatcher._custom_op_handlers[unscale] = unscale_everywhere
+    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
+    handlers[unscale] = unscale_everywhere
 
 
 def copy_hooks(old: torch.Tensor, new: torch.Tensor) -> None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import uuid
-import weakref
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -72,12 +71,12 @@ class Engine:
         self.products: dict[Any, Any] = {}  # torch functions as modules, for walks
         self._states: dict[nn.Module, tuple[ModelState, str | None]] = {}
         self._breaks: dict[tuple[nn.Module, bool], str] = {}
-        self._parameters: list[weakref.ref[nn.Parameter]] = []
+        self._register = parameters.Register(world, ())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Engine:
         """The copy of a model captures its own graphs. Its parameters stay as the original's lie."""
         twin = memo[id(self)] = Engine(copy.deepcopy(self.model, memo), self.world, self.planner, self.reader)
-        twin.variants.placed.update((copy.deepcopy(p, memo), True) for p in self.variants.placed)
+        twin.variants.placed = {id(p): p for p in copy.deepcopy([*self.variants.placed.values()], memo)}
         return twin
 
     def __reduce__(self) -> Any:
@@ -107,7 +106,7 @@ class Engine:
         except GraphBreak as reason:
             why = str(reason)
         else:
-            if self.describe is None or (variant.trains and len(variant.plan.shapes) == len(self._parameters)):
+            if self.describe is None or (variant.trains and len(variant.plan.shapes) == len(self._register.parameters)):
                 self.describe = lambda: variant.plan
             return result
         walk = Walk(self)
@@ -134,9 +133,8 @@ class Engine:
     def adopt(self, placed: bool) -> None:
         """Take on the model's parameters as they are now, and with `placed`, as graphs already rely on them."""
         current = [*self.model.parameters()]
-        self._parameters = [*map(weakref.ref, current)]
-        parameters.register(self.world, current)
-        self.variants.placed.update((p, True) for p in current if placed)
+        self._register = parameters.Register(self.world, current)
+        self.variants.placed = {id(p): p for p in current if placed or id(p) in self.variants.placed}
         install_entries(self.model, self)
 
     def state_of(self, module: nn.Module) -> tuple[ModelState, str | None]:
@@ -152,7 +150,7 @@ class Engine:
     def _take_on_new_parameters(self) -> None:
         """An adapter or a new head may have been attached since wrapping."""
         named = dict(self.model.named_parameters())
-        if [*map(id, named.values())] == [id(ref()) for ref in self._parameters]:
+        if [*map(id, named.values())] == [*self._register.parameters]:
             return
         if new := {name: p for name, p in named.items() if not isinstance(p, DTensor)}:
             self.meet(repr([(name, p.shape) for name, p in new.items()]), "hold different new parameters")
@@ -234,11 +232,11 @@ class Engine:
     @contextlib.contextmanager
     def generating(self) -> Iterator[None]:
         """Outputs stay in parts until they are read, weights are gathered once, and the ranks sample alike."""
-        own_rows = self.planner.options.batch == "per_rank"
         with contextlib.ExitStack() as stack:
-            if not self.reader.in_step:
-                stack.enter_context(contextlib.nullcontext() if own_rows else rng.in_step(self.world))
-                stack.enter_context(parameters.keeping_gathered(self.world))
+            stack.enter_context(parameters.keeping_gathered(self.world))
+            # Ranks with their own rows sample by themselves, and one that has finished reads no more outputs.
+            if not self.reader.in_step and self.planner.options.batch == "global":
+                stack.enter_context(rng.in_step(self.world))
                 stack.callback(setattr, self.reader, "in_step", False)
                 self.reader.in_step = True
             yield

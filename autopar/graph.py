@@ -111,12 +111,18 @@ def ancestors(values: Iterable[Node], within: Callable[[Node], bool] | None = No
     return seen
 
 
+def _stops_gradients(target: Any) -> bool:
+    """`detach`, and operators such as `zeros_like` that take only a shape from their operand."""
+    name = target.overloadpacket.__name__ if isinstance(target, OpOverload) and target.namespace == "aten" else ""
+    return name == "detach" or name.endswith("_like") or name.startswith("new_")
+
+
 def emit(
     graph: Graph, target: Any, args: Sequence[Any], kwargs: dict[str, Any], types: Any, meta: dict[str, Any]
 ) -> Node:
     """Add an operator with results of these shapes and dtypes. Its operands say whether they need gradients."""
     node = graph.call_function(target, tuple(args), kwargs)
-    flows = target is not torch.ops.aten.detach.default and any(type_of(x).requires_grad for x in operands(node))
+    flows = not _stops_gradients(target) and any(type_of(x).requires_grad for x in operands(node))
 
     def typed(like: Any) -> TensorType:
         return TensorType(tuple(like.shape), like.dtype, flows and is_differentiable(like.dtype))

@@ -192,7 +192,7 @@ class Walk(TorchFunctionMode):
         if id(tensor) not in self._copies:
             with self._lift(), torch.set_grad_enabled(self._trains):
                 self._engine.meet(self._names[id(tensor)], _PARTED)
-                self._engine.variants.placed[tensor] = True
+                self._engine.variants.placed[id(tensor)] = tensor
                 (whole,) = self._change(tensor)(self._step, tensor)
                 self._copies[id(tensor)] = tensor, whole, _torch.version(whole)
         return self._copies[id(tensor)][1]

@@ -158,9 +158,9 @@ class Planner:
         if solution.stages:
             pipeline = self._pipeliner(captured, solution).rewrite(solution, coordinate)
             whole = dataclasses.replace(captured, exits=[exit._replace(form="whole") for exit in captured.exits])
-            results = zip(self._results(whole, pipeline.layouts, None), captured.exits, strict=True)
+            pairs = zip(self._results(whole, pipeline.layouts, None), captured.exits, strict=True)
             module = next(iter(pipeline.chunks.values())).graphs[0]
-            return Rewritten(module, [dataclasses.replace(x, form=exit.form) for x, exit in results], pipeline)
+            return Rewritten(module, [dataclasses.replace(x, form=exit.form) for x, exit in pairs], pipeline)
         rank, request = Rank(self.mesh, coordinate, self.device, dry), self._request(captured, {})
         symbols = None if dry else captured.program.symbols
         resizer = Resizer(captured.program.graph, symbols, rank) if symbols else None
@@ -179,14 +179,14 @@ class Planner:
             gather = Change([Move.between(layout, final, shape, self.mesh)], name)
             return Result(name, shape, layout, gather, exit.form, exit.lazy, contiguous)
 
-        for value, layout, *facts in zip(
+        for value, layout, name, exit, dense in zip(
             values, layouts, program.names, captured.exits, program.contiguous, strict=False
         ):
-            make, ends = functools.partial(result, *facts), (layout, facts[1].final_layout(layout, self.mesh))
+            make, final = functools.partial(result, name, exit, dense), exit.final_layout(layout, self.mesh)
             if resizer and is_symbolic(value):
-                yield resizer.with_layouts(value, ends, facts[1:], make)
+                yield resizer.with_layouts(value, (layout, final), (name, exit, dense), make)
             else:
-                yield make(type_of(value).shape, *ends)
+                yield make(type_of(value).shape, layout, final)
 
     def measure(self, captured: Captured, solution: Solution) -> Usage:
         if solution.usage:

@@ -32,7 +32,7 @@ def check_rule(op: Any, *args: Any, **kwargs: Any) -> None:
     Floating-point tensors are differentiated. Give each dimension a size of its own, of 3 or more.
     """
     targets = targets_of(op)
-    function = targets[0].apply if isinstance(targets[0], type) else op
+    function = getattr(targets[0], "apply", op)
     call = Call(args, kwargs)
     call.tensors = [x.detach().requires_grad_(x.is_floating_point()) for x in call.tensors]
     device = call.tensors[0].device if call.tensors else torch.device("cpu")

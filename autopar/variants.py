@@ -13,7 +13,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar.capture.model_state import ModelState
 from autopar.capture.program import Call, Program
@@ -81,7 +80,7 @@ class Variants:
         self._root, self._world, self._planner = root, world, planner
         self.num_captures = 0
         self.tracing = False
-        self.placed = WeakIdKeyDictionary()  # the parameters whose layouts some graph relies on
+        self.placed: dict[int, nn.Parameter] = {}  # by id: the parameters whose layouts some graph relies on
         self._graphs: dict[nn.Module, collections.OrderedDict[Any, list[Variant]]] = {}
         self._families: collections.OrderedDict[Any, Family] = collections.OrderedDict()
         self._misses: collections.Counter[nn.Module] = collections.Counter()
@@ -132,7 +131,7 @@ class Variants:
     def build(self, request: Request, seed: int) -> tuple[Variant, Sizes | None]:
         """Raises GraphBreak on every rank if the module is better run in Python."""
         module, kind = request.module, self._kind(request)
-        family = self._families[module, kind] = self._families.pop((module, kind), None) or Family()
+        family = self._families[module, kind] = self._families.pop((module, kind), Family())
         if len(self._families) > 8 * MAX_GRAPHS + 4 * len(self._graphs):
             self._families.popitem(last=False)
         self._misses[module] += request.numbers in family.history
@@ -141,7 +140,7 @@ class Variants:
             raise shared(GraphBreak("It reads Python values or tensors' values that change from call to call."))
         family.history = [*family.history[:1], *family.history[1:][-_HISTORY:], request.numbers]
 
-        if not torch.is_grad_enabled() and not any(p in self.placed for p in module.parameters()):
+        if not torch.is_grad_enabled() and not any(id(p) in self.placed for p in module.parameters()):
             # Parameters are placed once, so place them for training even if the first call only evaluates.
             with torch.inference_mode(False), torch.enable_grad():
                 self._solve(self._capture(request, seed, None, self._planner.options.outputs), request.use)
@@ -156,7 +155,7 @@ class Variants:
         variant = self._finish(request, captured, self._solve(captured, request.use))
         if not variant.program.python_rng:
             self._remember(module, (kind, request.state.key), variant)
-        return variant, captured.program.symbols and captured.program.symbols.planned
+        return variant, captured.program.symbols.planned if captured.program.symbols else None
 
     def _capture(self, request: Request, seed: int, symbols: Symbols | None, outputs: str | None = None) -> Captured:
         """What fails on fake tensors on every rank may still work on real ones. If not, those give the true error."""
@@ -174,7 +173,7 @@ class Variants:
 
         result = self._world.together(attempt)
         failure = result if isinstance(result, Exception) else None
-        reasons = self._world.gather_objects(failure and (isinstance(failure, GraphBreak), _reason(failure)))
+        reasons = self._world.gather_objects((isinstance(failure, GraphBreak), _reason(failure)) if failure else None)
         if all(reasons) or any(reason and reason[0] for reason in reasons):
             raise shared(GraphBreak(next(filter(None, reasons))[1])) from failure
 
@@ -188,7 +187,7 @@ class Variants:
     def _solve(self, captured: Captured, use: str) -> Solution:
         """The first rank searches, and the others take its answer."""
         named = dict(self._root.named_parameters())
-        stored = {name: parameters.layout_of(p) for name, p in named.items() if p in self.placed}  # type: ignore[arg-type]
+        stored = {name: parameters.layout_of(p) for name, p in named.items() if id(p) in self.placed}  # type: ignore[arg-type]
         sources = [node.meta["name"] for node in captured.program.graph.find_nodes(op="placeholder")]
         key = fingerprint(captured.program.graph), tuple(captured.exits), tuple(sources), use
         self._world.require_same(
@@ -206,7 +205,7 @@ class Variants:
         storage = self._planner.storage(captured, solution)
         with torch.inference_mode(False):
             parameters.settle(self._world, [(name, named[name]) for name in storage], storage)
-        self.placed.update((named[name], True) for name in storage)
+        self.placed |= {id(named[name]): named[name] for name in storage}
         return solution
 
     def _finish(self, request: Request, captured: Captured, solution: Solution) -> Variant:
@@ -224,7 +223,7 @@ class Variants:
             ),
             plan,
             trains=any(type_of(value).requires_grad for value in outputs[: program.num_results]),
-            fits=program.symbols and _fits(program, program.symbols.planned, plan),
+            fits=_fits(program, program.symbols.planned, plan) if program.symbols else None,
         )
 
     def _remember(self, module: nn.Module, key: Any, variant: Variant) -> None:

@@ -55,7 +55,12 @@ def attempt(task, name, double):
             found[strategy] = {"outcome": "refused", "why": str(error)[:300]}
             continue
         plan = autopar.get_plan(model)
-        found[strategy] = {"outcome": "matches", "double": double, "share": 2 * own_flops / max(flops, 1), "breaks": plan.breaks[-1:]}
+        found[strategy] = {
+            "outcome": "matches",
+            "double": double,
+            "share": 2 * own_flops / max(flops, 1),
+            "breaks": plan.breaks[-1:],
+        }
         try:
             assert_close(loss, expected, "the loss")
             assert_same_gradients(model, reference)

@@ -40,7 +40,9 @@ def assert_close(actual, expected, name="", floor=0.0, tolerance=TOLERANCE):
 
 def assert_same_gradients(model, reference, tolerance=TOLERANCE, floor=None):
     # Some gradients, such as a key bias's, are zero but for rounding.
-    floor = floor or 1e-3 * max((p.grad.abs().max() for p in reference.parameters() if p.grad is not None and p.numel()), default=0)
+    floor = floor or 1e-3 * max(
+        (p.grad.abs().max() for p in reference.parameters() if p.grad is not None and p.numel()), default=0
+    )
     for (name, actual), expected in zip(model.named_parameters(), reference.parameters(), strict=True):
         assert (actual.grad is None) == (expected.grad is None), name
         if expected.grad is not None:

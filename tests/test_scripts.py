@@ -53,8 +53,15 @@ def test_shapes_change_on_every_step_with_three_captures(build, mesh, strategy, 
     ]
 
     def check():
-        model, reference = pair(lambda: build().double(), mesh, strategy=strategy, recompute=strategy == "sp")
-        train_both(model, reference, lambda step: text(step, *shapes[step]), steps)
+        model, reference = pair(build, mesh, strategy=strategy, recompute=strategy == "sp")
+        # A small rate keeps 50 steps from magnifying rounding errors.
+        train_both(
+            model,
+            reference,
+            lambda step: text(step, *shapes[step]),
+            steps,
+            lambda m: torch.optim.SGD(m.parameters(), 0.01),
+        )
         share, _ = train_both(model, reference, partial(text, rows=12, length=20), steps=1)
         assert captures(model) <= 3 and share * dist.get_world_size() < 1.4
 
@@ -133,7 +140,7 @@ def test_optimizers_that_see_whole_matrices(strategy):
         return nn.Sequential(nn.Linear(6, 8, bias=False), nn.Tanh(), nn.Linear(8, 5, bias=False))
 
     def check():
-        models, x = pair(build, strategy=strategy), torch.arange(24.0).view(4, 6).sin()
+        models, x = pair(build, strategy=strategy), torch.arange(240.0).view(40, 6).square().sin()
         before = [p.detach().clone() for p in models[1].parameters()]
         for model in models:
             model(x).square().sum().backward()
@@ -159,7 +166,7 @@ def test_freezing_inference_mode_submodules_and_copies(strategy):
                 each.transformer.h[0].requires_grad_(not frozen)
             train_both(*models, text, steps=1)
         for each in models:
-            each.zero_grad()
+            each.to("cpu").zero_grad()
             each.transformer.h[1].mlp(each.get_input_embeddings()(text(0)["input_ids"])).sum().backward()
         assert_same_gradients(*models)
 

@@ -67,7 +67,7 @@ class ModelState:
         self._key: list[Any] = []
         self._sets: list[set[Any]] = []
         self._variables: list[Variable] = []
-        self._arrays: list[np.ndarray] = []
+        self._arrays: list[Any] = []
         self._kept: list[Any] = []
         self._visit(model, "", 0)
         self.key = Key(self._key)

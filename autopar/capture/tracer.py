@@ -6,6 +6,7 @@ becomes `detach` nodes and writes become new values, which leaves a graph that d
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import os
 import sys
@@ -62,7 +63,9 @@ class Tracer(TorchDispatchMode):
     def __init__(self, setting: Setting) -> None:
         super().__init__()
         self.graph, self.symbols = Graph(), setting.symbols
-        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=self.symbols and self.symbols.env)
+        self.fake_mode = FakeTensorMode(
+            allow_non_fake_inputs=True, shape_env=self.symbols.env if self.symbols else None
+        )
         self.device = setting.device
         self.values = Values(setting.seed, self.symbols, reads_parameters=setting.reads_parameters)
         self.breaks: list[dict[str, Any]] = []  # where values that depend on parameters were read
@@ -206,7 +209,8 @@ class Tracer(TorchDispatchMode):
             return self._view(op, args, kwargs)
         by_data = False
         try:
-            result = op(*args, **kwargs)
+            with _torch.symbolic_dispatch() if self.symbols else contextlib.nullcontext():
+                result = op(*args, **kwargs)
         except _torch.DataDependentOutputException:
             real_args, real_kwargs = tree_map_only(Tensor, self.value, (args, kwargs))
             with _torch.real_tensors():

@@ -32,6 +32,8 @@ class Trainer(transformers.Trainer):
     A model that is not parallel yet is wrapped with `mesh` and the options in `autopar_options`.
     """
 
+    model: Any
+
     def __init__(
         self,
         model: Any = None,
@@ -71,10 +73,8 @@ class Trainer(transformers.Trainer):
             prepare_data_loader=self._prepare_data_loader,
             no_sync=autopar.no_sync,
             gather=_unchanged,
-            gather_for_metrics=_unchanged,
             pad_across_processes=_unchanged,
         )
-        self.gather_function = _unchanged
 
     def _prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
         if self.accelerator.native_amp and "_original_forward" not in vars(model):
@@ -108,6 +108,15 @@ class Trainer(transformers.Trainer):
 
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
         return super()._get_dataloader(dataset, description, batch_size * self._num_ranks, *args, **kwargs)
+
+    def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
+        """It weighs each batch's loss by this size."""
+        size = self.args.per_device_eval_batch_size
+        self.args.per_device_eval_batch_size = size * self._num_ranks
+        try:
+            return super().evaluation_loop(*args, **kwargs)
+        finally:
+            self.args.per_device_eval_batch_size = size
 
     def floating_point_ops(self, inputs: Any) -> Any:
         return super().floating_point_ops(inputs) / self._num_ranks  # they are summed over the ranks

@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from autopar.capture.symbols import Symbols, Template
 from autopar.graph import TensorType, named, operands, operator_name, result_types, type_of
@@ -131,15 +131,15 @@ class Resizer:
         kinds = [*map(symbolic_type, operands(node)), *made]
         layouts = [*map(self.layout, kinds, option.operands + option.results)]
         numbers = itertools.count()
-        arguments = map_arg((template.args, template.kwargs), lambda _: Hole(next(numbers)))
+        arguments = map_nest((template.args, template.kwargs), Node, lambda _: Hole(next(numbers)))
         target, rank = node.target, self._rank
         inputs = arguments, template.type, kinds, layouts
-        late = self.late((id(target), option.splits, option.grid), inputs, lambda x: _bind(target, *x, option, rank))
+        late = self.late((id(target), option.splits, option.grid), inputs, lambda x: _bind(target, option, rank, *x))
         return named(lambda step, label, *xs: step.sizes[late](step, label, xs), operator_name(node))
 
 
 def _bind(
-    target: Any, arguments: Any, made: Any, kinds: list[TensorType], layouts: list[Layout], planned: Option, rank: Rank
+    target: Any, planned: Option, rank: Rank, arguments: Any, made: Any, kinds: list[TensorType], layouts: list[Layout]
 ) -> Callable[[Step, str, Sequence[Any]], Any]:
     graph, count = Graph(), len(planned.operands)
     values = [graph.placeholder(f"x{number}") for number in range(count)]
@@ -152,8 +152,8 @@ def _bind(
     option = _carried_over(node, readings, layouts, planned, rank.mesh)
     suits = option is not None
     option = option or combine([whole_choice(node)] * len(rank.mesh))
-    function, *call = local_call(node, readings, option, rank)
-    args, kwargs = call
+    function, args, kwargs = local_call(node, readings, option, rank)
+    call = args, kwargs
     simple = not kwargs and [*args[:count]] == [*map(Hole, range(count))] and not _holes(args[count:])
     rest = args[count:]
 
@@ -167,7 +167,7 @@ def _bind(
         return run
     whole = (REPLICATED,) * len(rank.mesh)
     moves = [
-        Move.between(*((layout, whole) if number < count else (whole, layout)), kind.shape, rank.mesh)
+        Move.between(layout if number < count else whole, whole if number < count else layout, kind.shape, rank.mesh)
         for number, (layout, kind) in enumerate(zip(layouts, kinds, strict=True))
     ]
 

@@ -85,7 +85,7 @@ def follow(operators: Sequence[Node], owners: Mapping[str, int], num_stages: int
     """Edges that take each operator to its parameters, where an earlier plan has placed those."""
     edges, seen, previous = [0], set(), 0
     for at, node in enumerate(operators):
-        for name in (x.meta.get("name") for x in node.all_input_nodes if x.meta.get("role") == "parameter"):
+        for name in (x.meta["name"] for x in node.all_input_nodes if x.meta.get("role") == "parameter"):
             if name in owners and name not in seen:
                 seen.add(name)
                 while (len(edges) - 1) % num_stages != owners[name]:

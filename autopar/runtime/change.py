@@ -169,6 +169,8 @@ class Passage:
             grad = grad.clone(memory_format=torch.contiguous_format)
         if not isinstance(parameter, DTensor):
             return grad
+        if grad.storage_offset():  # a DTensor around such a view cannot be copied or pickled
+            grad = torch.from_dlpack(grad)
         if parameter.grad is not None:
             relocate(self.network, parameter.grad, move.arriving if self._holds else layout_of(parameter))
         if self._holds:

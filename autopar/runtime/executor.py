@@ -85,6 +85,6 @@ class Executor:
                 (rows.counts[self.world.index] * per_row, *shape[1:]),
                 talks or not rows.is_even,
             )
-        if result.lazy and (talks or (reader.in_step and rows)):
+        if result.lazy and talks:
             return reader.defer(value, finish, shape, result.name, (result.layout, result.shape))
         return finish(value)

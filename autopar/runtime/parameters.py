@@ -6,6 +6,7 @@ import collections
 import contextlib
 import functools
 import gc
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -23,7 +24,7 @@ from autopar.runtime.staged import Staged, layout_of, own_part, set_layout
 from autopar.runtime.transfer import Transfer, fly, land
 from autopar.runtime.world import World
 
-_WORLDS = WeakIdKeyDictionary()  # a parameter of ours -> its World
+_REGISTERS: weakref.WeakSet[Register] = weakref.WeakSet()
 _SUCCESSORS = WeakIdKeyDictionary()  # a parameter from before wrapping -> ours
 
 
@@ -97,9 +98,13 @@ def _watch_optimizers() -> None:
     _torch.share_found_inf()
 
 
-def register(world: World, parameters: Iterable[Tensor]) -> None:
-    _WORLDS.update((parameter, world) for parameter in parameters)
-    _watch_optimizers()
+class Register:
+    """Tells optimizers' hooks whose parameters these are. A weak reference to a parameter would break `Module.to`."""
+
+    def __init__(self, world: World, parameters: Iterable[Tensor]) -> None:
+        self.world, self.parameters = world, {id(parameter): parameter for parameter in parameters}
+        _REGISTERS.add(self)
+        _watch_optimizers()
 
 
 def hand_over(pairs: Sequence[tuple[Tensor, Tensor]], convert: Callable[[Any, Any], Any]) -> None:
@@ -132,7 +137,8 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
     """
     _adopt_successors(optimizer)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    worlds = [_WORLDS.get(parameter) if isinstance(parameter, DTensor) else None for parameter in parameters]
+    known = {key: register.world for register in _REGISTERS for key in register.parameters}
+    worlds = [known.get(id(parameter)) for parameter in parameters]
     for parameter, world in zip(parameters, worlds, strict=True):
         if world:
             if world.gathered:

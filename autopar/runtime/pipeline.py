@@ -39,7 +39,7 @@ class Chunk:
 
 
 class Source(NamedTuple):
-    owner: int | None  # the stage that holds it, unless all do
+    owner: Any  # the stage that holds it, or None if all do
     users: tuple[int, ...]
     shape: Shape  # of a user's part
 

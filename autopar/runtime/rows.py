@@ -15,12 +15,11 @@ from torch.distributed.tensor import DTensor, Shard
 from autopar.errors import RankError
 from autopar.layout import Split, local_shape
 from autopar.runtime.inputs import as_dtensor
-from autopar.runtime.outputs import Resident
 from autopar.runtime.world import World
 
 
 def _has_rows(x: Tensor) -> bool:
-    return x.ndim > 0 and not isinstance(x, DTensor | Resident)
+    return x.ndim > 0 and not isinstance(x, DTensor)
 
 
 class Rows:

@@ -45,12 +45,12 @@ class _ChunkModule(torch.nn.Module):
         self.chunk, self.number, self.loss = chunk, number, loss
         self.run: Any = None
         self.microbatch, self.scale = 0, 1.0
-        self.outputs: Sequence[Tensor] = ()
+        self.outputs: Sequence[Any] = ()
         self.losses: list[Tensor] = []
 
     def forward(self, *arrived: Tensor) -> Any:
         chunk, at = self.chunk, self.microbatch
-        anchor, *arrived = _Link.apply(torch.ones(1, device=arrived[0].device, requires_grad=True), *arrived)  # type: ignore[assignment]
+        anchor, *arrived = _Link.apply(torch.ones(1, device=arrived[0].device, requires_grad=True), *arrived)
         received = [
             x if kind.requires_grad else x.detach().to(kind.dtype)
             for x, kind in zip(arrived, chunk.received[at], strict=False)

@@ -60,7 +60,7 @@ class Late(Generic[T]):
 
     def __init__(self, formulas: Sequence[Formula], make: Callable[[Sizes], T]) -> None:
         self._formulas, self._make = formulas, make
-        self._slot = functools.lru_cache(MAX_SHAPES)(lambda values: [])
+        self._slot: Any = functools.lru_cache(MAX_SHAPES)(lambda values: [])
 
     def bind(self, sizes: Sizes) -> T:
         slot: list[T] = self._slot(tuple(sizes[formula] for formula in self._formulas))

@@ -94,7 +94,7 @@ class Staged(DTensor):
         return f"Staged(shape={tuple(self.shape)}, layout={layout}, local={_torch.local_tensor(self)})"
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs, packet = kwargs or {}, op.overloadpacket
         if packet in _NORMS and (packet is aten._foreach_norm or len(args) < 3 or args[2] is None):
             order = args[1] if len(args) > 1 else kwargs.get("ord", 2)

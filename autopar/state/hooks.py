@@ -81,7 +81,7 @@ def _box_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
 
 def _unbox_state(optimizer: torch.optim.Optimizer) -> None:
     for state in optimizer.state.values():
-        boxed = {key: x for key, x in state.items() if isinstance(x, _Boxes)}
+        boxed: dict[str, Any] = {key: x for key, x in state.items() if isinstance(x, _Boxes)}
         state.update({key: laid_out_like(x, _torch.local_tensor(x)) for key, x in boxed.items()})
 
 
