@@ -10,6 +10,7 @@ from autopar.rules.rule import Rule
 from autopar.state.checkpoints import load, save
 from autopar.state.export import export, full_state_dict
 from autopar.state.lazy import lazy_init
+from autopar.verification import verify
 
 __all__ = [
     "AutoparError",
@@ -28,4 +29,5 @@ __all__ = [
     "register_rule",
     "save",
     "train_step",
+    "verify",
 ]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import datetime
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -45,6 +46,7 @@ below_autograd: Any = torch._C._AutoDispatchBelowAutograd
 # The function behind `set_state_dict(broadcast_from_rank0=True)`, which ignores strided placements.
 COPIES_ONE_BOX = "_distribute_tensors"
 no_dispatch_modes = _disable_current_modes
+outside_compile: Any = torch._disable_dynamo
 assert_async = torch._assert_async
 
 
@@ -262,6 +264,10 @@ def intercept_truncated_normal(wrap: Callable[[Any], Any]) -> Iterator[None]:
         torch.nn.init._no_grad_trunc_normal_ = original
 
 
+def set_timeout(group: Any, seconds: float) -> None:
+    torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=seconds), group)
+
+
 def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
 
@@ -305,9 +311,11 @@ def step_on_local_tensors(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["_init_group"] = init_group
 
 
-def replace_local(tensor: DTensor, local: torch.Tensor, placements: Sequence[Placement]) -> None:
+def replace_local(
+    tensor: DTensor, local: torch.Tensor, placements: Sequence[Placement], mesh: DeviceMesh | None = None
+) -> None:
     """Give `tensor` another layout in place, so that whoever holds it sees the change."""
-    tensor._spec = _spec(tensor.device_mesh, placements, tensor.shape, tensor.dtype)
+    tensor._spec = _spec(tensor.device_mesh if mesh is None else mesh, placements, tensor.shape, tensor.dtype)
     tensor._local_tensor = local
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
@@ -12,10 +13,13 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
+from autopar.calibrate import detect
 from autopar.capture.model_state import ModelState
 from autopar.capture.program import Call
+from autopar.cost.hardware import nearest_preset
 from autopar.engine import Engine, engine_of
 from autopar.errors import AutoparError, OptionError
+from autopar.layout import Shape
 from autopar.options import MeshLike, Options
 from autopar.plan import Plan
 from autopar.planner import Planner
@@ -32,27 +36,15 @@ def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: Any = None,
     Without `example_inputs`, a tuple of arguments or a dict of keywords, the plan is made at the first call.
     docs/api.md lists the options.
     """
-    settings = Options.parse(options)
-    device_type = settings.device_type(mesh)
-    if device_type == "cuda" and not torch.cuda.is_available():
-        raise OptionError('device="cuda" was asked for, but there is no GPU. autopar.make_plan needs none.')
-    start_process_group(device_type)
-    shape = settings.mesh_shape(mesh, dist.get_world_size())
-    world = World(mesh if isinstance(mesh, DeviceMesh) else make_mesh(shape, device_type))
-
-    def check() -> Planner:
-        _require_plain(model)
-        return Planner(model, shape, settings, device_type, world.device)
-
-    planner = world.together(check)
-    _require_same_setup(world, model, settings)
+    world, planner = _set_up(model, mesh, options)
+    settings = planner.options
     engine = Engine(model, world, planner)
     undo = ModelState(model).checkpoint()
     try:
         share_buffers(world, model)
         # Planning comes first, so that a model that cannot fit is refused before it reaches a device.
+        planned = {} if example_inputs is None else engine.prepare(*arguments(example_inputs), model.forward)
         layouts = {name: planner.first_layout(name, p.shape) for name, p in model.named_parameters()}
-        planned = {} if example_inputs is None else engine.prepare(*_arguments(example_inputs), model.forward)
         engine.unset = shard_parameters(world, model, layouts | planned, settings.offload)
     except Exception:
         undo()
@@ -66,13 +58,16 @@ def make_plan(model: nn.Module, mesh: MeshLike, example_inputs: Any, **options: 
     settings = Options.parse(options)
     device_type = settings.device_type(mesh)
     device = torch.device(device_type if torch.cuda.is_available() else "cpu")
-    shape = settings.mesh_shape(mesh, dist.get_world_size() if dist.is_initialized() else 1)
-    planner = Planner(model, shape, settings, device_type, device)
-    engine = engine_of(model)
+    hardware = settings.hardware or nearest_preset(device_type)
+    meshes = settings.mesh_shapes(
+        mesh, dist.get_world_size() if dist.is_initialized() else 1, hardware.devices_per_host
+    )
+    engine, planner = engine_of(model), Planner(model, meshes, settings, hardware, device)
     with engine.variants.passing_through() if engine else contextlib.nullcontext():
-        captured = planner.capture(model, model.forward, Call(*_arguments(example_inputs)), reads_parameters=True)
+        captured = planner.capture(model, model.forward, Call(*arguments(example_inputs)), reads_parameters=True)
     solution = planner.solve(captured, {})
-    return planner.describe(captured, solution, planner.rewrite(captured, solution, (0,) * len(shape)))
+    planner.settle_on(solution.mesh)
+    return planner.describe(captured, solution, planner.rewrite(captured, solution, (0,) * len(solution.mesh)))
 
 
 def get_plan(model: nn.Module) -> Plan:
@@ -117,7 +112,7 @@ def require_engine(model: nn.Module) -> Engine:
     return engine
 
 
-def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if isinstance(example_inputs, Mapping):
         return (), dict(example_inputs)
     if isinstance(example_inputs, torch.Tensor):
@@ -125,6 +120,32 @@ def _arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     if not isinstance(example_inputs, tuple | list):
         raise OptionError(f"example_inputs is a tuple of arguments or a dict of keywords, not {example_inputs!r}.")
     return tuple(example_inputs), {}
+
+
+def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, Any]) -> tuple[World, Planner]:
+    """The ranks meet first, so that one rank's bad argument is an error on all."""
+    asked = mesh.device_type if isinstance(mesh, DeviceMesh) else str(options.get("device")).partition(":")[0]
+    device_type = "cuda" if torch.cuda.is_available() and asked != "cpu" else "cpu"
+    start_process_group(device_type)
+    count = dist.get_world_size()
+    world = World(mesh if isinstance(mesh, DeviceMesh) else make_mesh((count,), device_type))
+
+    def check() -> tuple[Options, list[Shape]]:
+        settings = Options.parse(options)
+        if settings.device_type(mesh) == "cuda" and device_type != "cuda":
+            raise OptionError('device="cuda" was asked for, but there is no GPU. autopar.make_plan needs none.')
+        _require_plain(model)
+        per_host = (
+            settings.hardware.devices_per_host if settings.hardware else int(os.environ.get("LOCAL_WORLD_SIZE", count))
+        )
+        return settings, settings.mesh_shapes(mesh, count, per_host)
+
+    settings, meshes = world.together(check)
+    _require_same_setup(world, model, settings, meshes[0])
+    world.timeout = settings.timeout
+    world.reshape(meshes[0])
+    hardware = settings.hardware or detect(world)
+    return world, world.together(lambda: Planner(model, meshes, settings, hardware, world.device))
 
 
 def _require_plain(model: nn.Module) -> None:
@@ -142,10 +163,10 @@ def _require_plain(model: nn.Module) -> None:
             raise OptionError(f"{name} has no shape yet. Call the lazy module once before autoparallelize.")
 
 
-def _require_same_setup(world: World, model: nn.Module, settings: Options) -> None:
+def _require_same_setup(world: World, model: nn.Module, settings: Options, mesh: Shape) -> None:
     tensors = [*model.named_parameters(), *model.named_buffers()]
     setup = {name: f"{x.dtype} {tuple(x.shape)}{' (trained)' * x.requires_grad}" for name, x in tensors}
-    setup |= {f"the option {name}": repr(value) for name, value in vars(settings).items()}
+    setup |= {f"the option {name}": repr(value) for name, value in vars(settings).items()} | {"the mesh": str(mesh)}
 
     def explain(first: dict[str, str], other: dict[str, str], rank: int) -> str:
         name = next(name for name in first | other if first.get(name) != other.get(name))

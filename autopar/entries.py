@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from autopar import _torch
 from autopar.errors import OptionError
 from autopar.state.hooks import install_state_hooks
 
@@ -25,8 +26,9 @@ class _Method:
 
 
 class Entry(_Method):
-    """A module's `forward`."""
+    """A module's `forward`. `torch.compile` leaves it alone."""
 
+    @_torch.outside_compile
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.engine.call(self.module, self.__wrapped__, args, kwargs)
 

@@ -31,6 +31,10 @@ class RankError(AutoparError):
     """The ranks disagree, or another rank failed."""
 
 
+class FileError(AutoparError):
+    """A plan, a hardware profile or a config cannot be read or written."""
+
+
 class CheckpointError(AutoparError):
     """A file cannot be read or written, or does not fit the model."""
 

@@ -13,6 +13,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -200,3 +201,21 @@ def from_placements(placements: Sequence[dtensor.Placement], ndim: int) -> Layou
         else:
             return None
     return tuple(result)
+
+
+def format_layout(layout: Layout) -> str:
+    return " ".join(map(str, layout))
+
+
+_PLACEMENT = re.compile(
+    r"(?:S\((\d{1,2})(?: in ([1-9]\d{0,14}) blocks)?(?: by ([1-9]\d{0,14}))?\)|stage (\d{1,6})|([RVP]))(?: |$)"
+)
+
+
+def parse_layout(text: str) -> Layout | None:
+    found = [*_PLACEMENT.finditer(text)]
+    if "".join(each[0] for each in found) != text:
+        return None
+    return tuple(
+        x[5] or (Owner.of(int(x[4])) if x[4] else Split(int(x[1]), int(x[2] or 1), int(x[3] or 1))) for x in found
+    )

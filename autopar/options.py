@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
+import datetime
 import difflib
 import fnmatch
 import math
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,13 +15,17 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from autopar.cost.hardware import given_hardware
 from autopar.errors import OptionError
 from autopar.layout import PARTIAL, Layout, Shape, from_placements, is_storable
 from autopar.passes.strategies import COLUMNS, ROWS, STRATEGIES, Role
+from autopar.plan import Plan
 from autopar.units import parse_bytes
 
 MeshLike = DeviceMesh | Sequence[int] | int | None
+MAX_AXES, MAX_DEVICES = 5, 1 << 16
 _CHOICES = {
+    "compile": (False, True),
     "batch": ("global", "per_rank"),
     "outputs": ("auto", "full", "sharded"),
     "device": (None, "cpu", "cuda"),
@@ -40,6 +46,9 @@ class Options:
     batch: str = "global"
     outputs: str = "auto"
     hardware: Any = None
+    compile: bool = False
+    plan: Any = None
+    timeout: float | None = None
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> Options:
@@ -55,6 +64,16 @@ class Options:
             values["memory_limit"] = parse_bytes(limit)
             if values["memory_limit"] is None:
                 raise OptionError(f'memory_limit={limit!r} is not a positive number of bytes, or text such as "70GB".')
+        values["hardware"] = given_hardware(values.get("hardware"))
+        if (plan := values.get("plan")) is not None:
+            if not isinstance(plan, Plan | str | os.PathLike):
+                raise OptionError(f"plan={plan!r} is not a Plan or the path of one.")
+            plan = values["plan"] = plan if isinstance(plan, Plan) else Plan.load(plan)
+            values = {"strategy": plan.strategy} | values | {"hardware": values["hardware"] or plan.hardware}
+        if (timeout := values.get("timeout")) is not None:
+            values["timeout"] = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
+            if type(values["timeout"]) not in (int, float) or not 0 < values["timeout"] < 1e8:
+                raise OptionError(f"timeout={timeout!r} is not a positive number of seconds.")
         options = Options(**values)
         for name, choices in _CHOICES.items():
             if not any(type(value := getattr(options, name)) is type(choice) and value == choice for choice in choices):
@@ -81,25 +100,33 @@ class Options:
             return mesh.device_type
         return self.device or ("cuda" if torch.cuda.is_available() else "cpu")
 
-    def mesh_shape(self, mesh: MeshLike, world_size: int) -> Shape:
-        if isinstance(mesh, DeviceMesh):
-            return tuple(mesh.shape)
-        sizes = [world_size] if mesh is None else list(mesh) if isinstance(mesh, Sequence) else [mesh]
+    def mesh_shapes(self, mesh: MeshLike, world_size: int, devices_per_host: int) -> list[Shape]:
+        """Those that the planner may choose from. The first serves until it has."""
+        sizes = [world_size] if mesh is None else [*mesh.shape] if isinstance(mesh, DeviceMesh) else mesh
+        sizes = [*sizes] if isinstance(sizes, Sequence) else [sizes]
         if not sizes or not all(type(size) is int and size > 0 for size in sizes):
             raise OptionError(f"mesh={mesh!r} is not a DeviceMesh, a tuple of positive sizes or a device count.")
-        if isinstance(mesh, Sequence):
-            return tuple(sizes)
+        if len(sizes) > MAX_AXES or math.prod(sizes) > MAX_DEVICES:
+            raise OptionError(f"mesh={mesh!r} is past the limit of {MAX_AXES} axes and {MAX_DEVICES:,} devices.")
+        if isinstance(mesh, Sequence | DeviceMesh):
+            return [tuple(sizes)]
+        count = sizes[0]
+        if self.plan and math.prod(self.plan.mesh) == count:
+            return [self.plan.mesh]
         if self.pins:
+            raise OptionError(f"pins give one placement per axis, so they need the mesh's shape, such as ({count},).")
+        if self.strategy == "auto":
+            hosts = [(count // devices_per_host, devices_per_host)] * (count % devices_per_host == 0)
+            grids = [Options(name).shapes_for(count)[0] for name in ("2d", "2.5d")]
+            pairs = factorizations(count, 2) if count <= 16 else []
+            return [*dict.fromkeys(x for x in (*hosts, (count,), *grids, *pairs) if 1 not in x or len(x) == 1)]
+        shapes = self.shapes_for(count)
+        if not self._spans_grids(shapes[0]) and count > 1:
             raise OptionError(
-                f"pins give one placement per axis, so they need the mesh's shape, such as ({sizes[0]},)."
-            )
-        shapes = self.shapes_for(sizes[0])
-        if not self._spans_grids(shapes[0]) and sizes[0] > 1:
-            raise OptionError(
-                f"strategy={self.strategy!r} needs a grid, which {sizes[0]} devices cannot form. Use a "
+                f"strategy={self.strategy!r} needs a grid, which {count} devices cannot form. Use a "
                 f"product of two counts, or name a flat shape: {' or '.join(map(str, shapes))}."
             )
-        return shapes[0]
+        return shapes[:1] if ROWS in self._named_roles else [x for x in shapes if 1 not in x][:6] or shapes[:1]
 
     @property
     def _named_roles(self) -> tuple[Role, ...]:

@@ -22,7 +22,7 @@ from autopar import _torch
 from autopar.capture.program import Call
 from autopar.capture.structure import Flattener, unflatten
 from autopar.cost.dry_run import Collective, Usage, optimizer_scratch
-from autopar.errors import GraphBreak, PlanError
+from autopar.errors import GraphBreak, PlanError, RankError
 from autopar.layout import Split, replicated, to_placements
 from autopar.plan import Plan, join
 from autopar.runtime import parameters, rng
@@ -106,7 +106,7 @@ class Walk(TorchFunctionMode):
                 with self, _torch.intercept_functions(self._call_function):
                     result = self._in_python(request.module, request.forward, args, kwargs, reason)
             except Exception as error:
-                if not is_shared(error):
+                if not is_shared(error) and not isinstance(error, RankError):
                     self._world.report(error)
                 raise
             finally:
@@ -249,7 +249,7 @@ def _describe(engine: Engine, plans: list[Plan], breaks: tuple[tuple[str, str], 
         memory_limit=planner.memory_limit,
         unsplit=(),
         breaks=breaks,
-        graph=None,  # type: ignore[arg-type]
+        module=None,
         measure=lambda: Usage(tuple(each for each in gathers if each.sent_bytes), memory, 0),
     )
     return join(plans, rest)

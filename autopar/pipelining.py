@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -20,13 +21,12 @@ from torch.fx import Graph, GraphModule, Node
 
 from autopar.cost.dry_run import Collective, Usage, dry_run
 from autopar.cost.time import Clock
-from autopar.errors import PlanError
 from autopar.graph import ancestors, operands, result_types, stored_type, type_of
 from autopar.layout import REPLICATED, Layout, Owner, Shape, Split, local_shape, owner_of, without_owner
 from autopar.passes import stages as cutting
 from autopar.passes.bucket_parameters import bucket_parameters
 from autopar.passes.eliminate import minimize
-from autopar.passes.fit import fit
+from autopar.passes.fit import Candidate, fit
 from autopar.passes.insert_collectives import Writer, home, leaving
 from autopar.passes.local_call import Rank
 from autopar.passes.options import Choice, gradient_flows
@@ -34,7 +34,7 @@ from autopar.passes.outputs import Exit
 from autopar.passes.problem import TICKS_PER_SECOND, Problem, Request, local_bytes
 from autopar.passes.propagate import HEAVY, results
 from autopar.passes.rematerialize import rematerialize
-from autopar.passes.search import Solution, total
+from autopar.passes.search import Solution, search, total
 from autopar.passes.stages import Loads, Stages
 from autopar.passes.strategies import MICROBATCHES, STAGES
 from autopar.runtime.change import Change
@@ -108,31 +108,35 @@ class Pipeliner:
             for node, option in chosen.items()
         }
 
-    def solve(self, stored: Mapping[str, Layout]) -> Solution:
-        found, failure = [], None
+    def candidates(self, stored: Mapping[str, Layout]) -> Iterator[Candidate]:
         for count in self._counts():
             choices = self._by_microbatch(count) if count > 1 else {}
             reason = choices if isinstance(choices, str) else ""
-            request = self._request(1, stored) if reason else self._request(count, stored, by_microbatch=choices)
-            try:
-                found.append(self._solve(self._problem(request), stored, reason))
-            except PlanError as error:
-                failure = error
+            problem = self._problem(
+                self._request(1, stored) if reason else self._request(count, stored, by_microbatch=choices)
+            )
+            fastest = search(problem)
+            bound = min(self._cut(problem, fastest, stored, reason, turns).seconds for turns in (1, 2))
+            yield Candidate(bound, functools.partial(self._solve, problem, fastest, stored, reason))
             if reason:
-                break
-        if not found and failure:
-            raise failure
-        return min(found, key=lambda solution: solution.seconds)
+                return
 
-    def _solve(self, problem: Problem, stored: Mapping[str, Layout], reason: str) -> Solution:
+    def _solve(self, problem: Problem, fastest: Solution, stored: Mapping[str, Layout], reason: str) -> Solution:
         def measure(solution: Solution) -> Usage:
             return self.measure(self._cut(problem, solution, stored, reason, 1))
 
-        solution = fit(problem, self._captured.savings, self._planner.memory_limit, measure)
+        solution = fit(problem, fastest, self._captured.savings, self._planner.memory_limit, measure)
         plain = self._cut(problem, solution, stored, reason, 1)
         # Interleaving keeps more in flight, so it is left to plans with room.
-        if solution.usage is None and problem.request.repeats % self._count == 0 and self._count > 1:
-            return min(plain, self._cut(problem, solution, stored, reason, 2), key=lambda each: each.seconds)
+        roomy = not solution.tight and (
+            solution.usage is None or 2 * solution.usage.peak_bytes < self._planner.memory_limit
+        )
+        if roomy and problem.request.repeats % self._count == 0 and self._count > 1:
+            return min(
+                plain,
+                self._cut(problem, dataclasses.replace(solution, usage=None), stored, reason, 2),
+                key=lambda each: each.seconds,
+            )
         return plain
 
     def _loads(self, problem: Problem, solution: Solution) -> Loads:
@@ -325,7 +329,8 @@ class Pipeliner:
     def measure(self, solution: Solution) -> Usage:
         """The fullest stage's memory, and the traffic of the stage that sends the most."""
         stages, planner = solution.stages, self._planner
-        request, cpu = self._request(stages.microbatches, {}), planner.hardware.device == "cpu"
+        request = self._request(stages.microbatches, {})
+        timeline: tuple[Any, ...] = ()
         memories: list[Any] = [collections.Counter() for _ in range(self._count)]
         traffic: list[list[Collective]] = [[] for _ in range(self._count)]
         for chunk in range(stages.num_chunks):
@@ -337,12 +342,13 @@ class Pipeliner:
                 planner.device,
                 None,
                 None,
-                cpu,
+                planner.hardware,
                 request.offload,
                 stages.in_flight(chunk),
                 stages.microbatches > stages.in_flight(chunk),
             )
             memories[chunk % self._count].update(usage.memory)
+            timeline = timeline or usage.timeline
             for each in usage.collectives:
                 repeats = 1 if each.module.partition(" and ")[0] in once else stages.microbatches
                 traffic[chunk % self._count] += [
@@ -372,7 +378,10 @@ class Pipeliner:
                     )
         memory = max(memories, key=lambda each: each.total())
         return Usage(
-            tuple(max(traffic, key=lambda each: sum(c.sent_bytes for c in each))), dict(memory), memory.total()
+            tuple(max(traffic, key=lambda each: sum(c.sent_bytes for c in each))),
+            dict(memory),
+            memory.total(),
+            timeline,
         )
 
 

@@ -6,6 +6,8 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 from torch.distributed.tensor import Placement
@@ -13,8 +15,11 @@ from torch.fx import Graph, GraphModule
 
 from autopar.cost.dry_run import Collective, Usage
 from autopar.cost.hardware import Hardware
+from autopar.documents import PathLike, write_text
+from autopar.errors import OptionError, PlanError, listed
 from autopar.layout import Layout, Shape, to_placements
 from autopar.passes.stages import Stages
+from autopar.units import printable
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,16 @@ class Unsplit:
     reason: str
     flops: float
     input_bytes: int
+
+
+class Alternative(NamedTuple):
+    """A named strategy on as many devices. Its mesh is empty where it has none."""
+
+    strategy: str
+    mesh: Shape
+    step_seconds: float
+    peak_bytes: int
+    wire_bytes: int
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -45,9 +60,57 @@ class Plan:
     memory_limit: int
     unsplit: tuple[Unsplit, ...]
     breaks: tuple[tuple[str, str], ...]  # modules that run in Python, on whole tensors, and why
-    graph: GraphModule
+    module: GraphModule | None
     measure: Callable[[], Usage] = field(compare=False)
     stages: Stages | None = None
+    # These take time, and so run only when they are asked for.
+    decisions: Callable[[], dict[str, Any]] = dict
+    compare: Callable[[], tuple[Alternative, ...]] = tuple
+    explainer: Callable[[str], str] | None = None
+
+    @property
+    def graph(self) -> GraphModule:
+        """What this rank runs. Under a pipeline, its first chunk."""
+        if self.module is None:
+            raise PlanError("A loaded plan carries no code. Pass it as plan= to make_plan to get its graph.")
+        return self.module
+
+    @functools.cached_property
+    def alternatives(self) -> tuple[Alternative, ...]:
+        return self.compare()
+
+    def explain(self, name: str) -> str:
+        """What the other layouts of a module, or of a parameter's module, would cost."""
+        if self.explainer is None:
+            raise PlanError("This plan is not of one graph at hand. For a loaded one, pass it as plan= to make_plan.")
+        return printable(self.explainer(name), keep="\n")
+
+    def save(self, path: PathLike) -> None:
+        """As `.json`, which `load` reads, or as `.html`."""
+        from autopar.plan_file import write_plan
+        from autopar.report.html import render
+
+        suffix = Path(path).suffix.lower()
+        if suffix not in (".json", ".html"):
+            raise OptionError(f"A plan is saved as .json or as .html, not as {Path(path).name}.")
+        write_plan(self, path) if suffix == ".json" else write_text(path, render(self))
+
+    @staticmethod
+    def load(path: PathLike) -> Plan:
+        from autopar.plan_file import read_plan
+
+        return read_plan(path)
+
+    def require_fit(self, model: str, shapes: dict[str, Shape], mesh: Shape) -> None:
+        differences = [f"the mesh is {self.mesh} in the plan and {mesh} here"] * (mesh != self.mesh)
+        differences += [f"the model is {self.model} in the plan and {model} here"] * (model != self.model)
+        differences += [
+            f"{name} is {self.shapes.get(name, 'absent')} in the plan and {shapes.get(name, 'absent')} here"
+            for name in self.shapes | shapes
+            if self.shapes.get(name) != shapes.get(name)
+        ]
+        if differences:
+            raise PlanError(f"The plan is for another model or mesh: {listed(differences, 5)}.")
 
     @functools.cached_property
     def usage(self) -> Usage:
@@ -109,6 +172,6 @@ def join(pieces: Sequence[Plan], rest: Plan) -> Plan:
         regathered=tuple(name for piece in pieces for name in piece.regathered),
         recomputed=tuple(block for piece in pieces for block in piece.recomputed),
         unsplit=tuple(each for piece in pieces for each in piece.unsplit),
-        graph=GraphModule(root, graph, rest.model),
+        module=GraphModule(root, graph, rest.model),
         measure=measure,
     )

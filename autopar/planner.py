@@ -2,31 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import dataclasses
 import functools
 import math
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from autopar import _torch
+from autopar.alternatives import compare, explain
 from autopar.capture.program import Call, Program, capture
 from autopar.capture.tracer import Setting
 from autopar.cost.dry_run import Usage, dry_run
-from autopar.cost.hardware import find_hardware
+from autopar.cost.hardware import Hardware
 from autopar.cost.saved import Savings
 from autopar.cost.time import Clock
-from autopar.errors import PlanError
 from autopar.graph import operator_name, type_of
 from autopar.layout import REPLICATED, Layout, Shape, Split, owner_of
 from autopar.options import Options
 from autopar.passes.bucket_parameters import bucket_parameters
-from autopar.passes.fit import fit
+from autopar.passes.fit import Candidate, best_of, fit
 from autopar.passes.insert_collectives import Writer, leaving
 from autopar.passes.local_call import Rank
 from autopar.passes.normalize import normalize
@@ -35,7 +35,7 @@ from autopar.passes.problem import Problem, Request
 from autopar.passes.propagate import HEAVY, Analysis
 from autopar.passes.rematerialize import rematerialize
 from autopar.passes.resize import Resizer, is_symbolic
-from autopar.passes.search import Solution
+from autopar.passes.search import Solution, search
 from autopar.passes.strategies import STAGES
 from autopar.pipelining import Pipeliner
 from autopar.plan import Plan, Unsplit
@@ -44,6 +44,10 @@ from autopar.runtime.change import Change, Move
 from autopar.runtime.executor import Result
 from autopar.runtime.pipeline import Pipeline
 from autopar.runtime.sizes import Late
+from autopar.saved_solutions import recall, remember
+
+_SLOW_FLOPS_PER_BYTE = 300
+_MAX_STAGES = 32  # for `auto`
 
 
 @dataclass(frozen=True)
@@ -52,6 +56,12 @@ class Captured:
     analysis: Analysis
     exits: list[Exit]
     savings: Savings
+    needs_this_mesh: bool  # an input lies on it already
+
+    @property
+    def parameters(self) -> dict[str, Node]:
+        placeholders = self.program.graph.find_nodes(op="placeholder")
+        return {node.meta["name"]: node for node in placeholders if node.meta["role"] == "parameter"}
 
 
 @dataclass(frozen=True)
@@ -63,21 +73,38 @@ class Rewritten:
 
 class Planner:
     def __init__(
-        self, model: torch.nn.Module, mesh: Shape, options: Options, device_type: str, device: torch.device
+        self,
+        model: torch.nn.Module,
+        meshes: Sequence[Shape],
+        options: Options,
+        hardware: Hardware,
+        device: torch.device,
     ) -> None:
-        """Plans for `device_type`, and traces on `device`, which differs when planning for GPUs without one."""
-        self.mesh, self.options, self.device = mesh, options, device
-        self.name = type(model).__name__
-        self.roles = options.roles(mesh)
-        self.pins = options.pinned(model, mesh)
-        self.hardware = find_hardware(options.hardware, device_type)
+        """Plans for one of `meshes`, and takes the first until then. `device` is where it traces."""
+        self.meshes, self.mesh, self.options, self.device = meshes, meshes[0], options, device
+        self.name, self.hardware = type(model).__name__, hardware
+        self.roles = options.roles(self.mesh)
+        self.pins = options.pinned(model, self.mesh)
         self.memory_limit = self.hardware.memory if options.memory_limit is None else options.memory_limit
+        self.saved: Plan | None = options.plan
+        if self.saved:
+            self.saved.require_fit(self.name, {name: tuple(p.shape) for name, p in model.named_parameters()}, self.mesh)
+
+    def on(self, mesh: Shape, **changes: Any) -> Planner:
+        """A planner for just this mesh, with some options changed."""
+        other = copy.copy(self)
+        other.settle_on(mesh, dataclasses.replace(self.options, **changes))
+        return other
+
+    def settle_on(self, mesh: Shape, options: Options | None = None) -> None:
+        self.meshes, self.mesh, self.options = [mesh], mesh, options or self.options
+        self.roles = self.options.roles(mesh)
 
     def first_layout(self, name: str, shape: Shape) -> Layout:
         """How a parameter is stored until there is a plan: sharded, unless the strategy keeps it whole."""
         dims = [dim for dim, size in enumerate(shape) if size > 1]
         layout = [Split(dims[0]) if dims and role.storage != "whole" else REPLICATED for role in self.roles]
-        return self.pins.get(name) or tuple(layout)
+        return (self.saved and self.saved.stored[name]) or self.pins.get(name) or tuple(layout)
 
     def capture(
         self,
@@ -99,7 +126,13 @@ class Planner:
             program.symbols.close()
         analysis, num_rows = Analysis(program.graph), call.rows.total if call.rows else None
         exits = choose_exits(analysis, program.num_results, program.loss, outputs or self.options.outputs, num_rows)
-        return Captured(program, analysis, exits, Savings(self.device))
+        return Captured(
+            program,
+            analysis,
+            exits,
+            Savings(self.device),
+            bool(call.rows) or any("layout" in x.meta for x in program.graph.nodes),
+        )
 
     def _request(self, captured: Captured, stored: Mapping[str, Layout]) -> Request:
         options = self.options
@@ -118,35 +151,32 @@ class Planner:
 
         `use` is "step" for `train_step`, "call" for a plain call, or "piece" for a part of one.
         """
-        if (axis := self.pipeline_axis(stored)) is not None:
-            return Pipeliner(self, captured, axis, use == "step").solve(stored)
-        found, failure = [], None
-        try:
-            found.append(
-                fit(
-                    self.problem(captured, stored),
-                    captured.savings,
-                    self.memory_limit,
-                    functools.partial(self.measure, captured),
-                )
+        if self.saved:
+            stored = {name: x for name, x in self.saved.stored.items() if name in captured.parameters} | dict(stored)
+            if solution := recall(self.saved, captured, stored, use):
+                return solution
+        meshes = [self.mesh] if stored or use == "piece" or captured.needs_this_mesh else self.meshes
+        return best_of(each for mesh in meshes for each in self.on(mesh).candidates(captured, stored, use))
+
+    def candidates(self, captured: Captured, stored: Mapping[str, Layout], use: str) -> Iterator[Candidate]:
+        def here(candidate: Candidate) -> Candidate:
+            return Candidate(candidate.bound, lambda: dataclasses.replace(candidate.finish(), mesh=self.mesh))
+
+        if (axis := self.pipeline_axis(stored)) is None:
+            fastest = search(problem := self.problem(captured, stored))
+            measure = functools.partial(self.measure, captured)
+            yield here(
+                Candidate(fastest.seconds, lambda: fit(problem, fastest, captured.savings, self.memory_limit, measure))
             )
-        except PlanError as error:
-            failure = error
-        # The first axis crosses hosts. Without microbatches, only a slow link or a lack of room speaks for stages.
-        axis = next((axis for axis, size in enumerate(self.mesh) if size > 1), None)
-        if (
-            axis is not None
-            and self.roles[axis].is_open
-            and use != "piece"
-            and not (stored or self.pins or captured.program.symbols)
-        ):
-            slow = self.hardware.link(self.mesh, (axis,)) is not self.hardware.inside
-            if use == "step" or slow or failure:
-                with contextlib.suppress(PlanError):
-                    found.append(Pipeliner(self, captured, axis, use == "step").solve(stored))
-        if failure and not found:
-            raise failure
-        return min(found, key=lambda solution: solution.seconds)
+            # The first axis crosses hosts. Without microbatches, only a slow link speaks for stages.
+            axis = next((axis for axis, size in enumerate(self.mesh) if size > 1), None)
+            if axis is None or not self.roles[axis].is_open or stored or self.pins or captured.program.symbols:
+                return
+            slow = self.hardware.link(self.mesh, (axis,)).bandwidth < self.hardware.flops / _SLOW_FLOPS_PER_BYTE
+            products = sum(captured.analysis.kind(node) == "matmul" for node in captured.analysis.operators)
+            if not (use == "step" or (use == "call" and slow)) or self.mesh[axis] > min(products, _MAX_STAGES):
+                return
+        yield from map(here, Pipeliner(self, captured, axis, use == "step").candidates(stored))
 
     def storage(self, captured: Captured, solution: Solution) -> dict[str, Layout]:
         return self._pipeliner(captured, solution).storage(solution) if solution.stages else solution.storage
@@ -194,12 +224,12 @@ class Planner:
         if solution.stages:
             return self._pipeliner(captured, solution).measure(solution)
         module, program = self.rewrite(captured, solution, (0,) * len(self.mesh), dry=True).module, captured.program
-        cpu = self.hardware.device == "cpu"
-        return dry_run(module, self.mesh, self.device, program.num_results, program.loss, cpu, self.options.offload)
+        return dry_run(
+            module, self.mesh, self.device, program.num_results, program.loss, self.hardware, self.options.offload
+        )
 
     def describe(self, captured: Captured, solution: Solution, rewritten: Rewritten) -> Plan:
-        placeholders = captured.program.graph.find_nodes(op="placeholder")
-        parameters = {node.meta["name"]: node for node in placeholders if node.meta["role"] == "parameter"}
+        parameters = captured.parameters
         return Plan(
             model=self.name,
             mesh=self.mesh,
@@ -224,7 +254,10 @@ class Planner:
                     for at in captured.program.breaks
                 )
             ),
-            graph=rewritten.module,
+            module=rewritten.module,
+            decisions=functools.partial(remember, captured, solution),
+            compare=functools.partial(compare, self, captured),
+            explainer=functools.partial(explain, self, captured, solution),
             measure=functools.partial(self.measure, captured, solution),
         )
 

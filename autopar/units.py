@@ -27,3 +27,8 @@ def format_bytes(count: float) -> str:
 
 def format_seconds(seconds: float) -> str:
     return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Names come from models and files, so they may not act as control codes."""
+    return "".join(c if c.isprintable() or c in keep else "?" for c in text)

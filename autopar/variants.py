@@ -202,6 +202,10 @@ class Variants:
             if len(self._solutions) > MAX_GRAPHS:
                 del self._solutions[next(iter(self._solutions))]
         solution = self._solutions[key]
+        if solution.mesh != self._world.mesh:
+            with torch.inference_mode(False):
+                parameters.move_to_mesh(self._world, solution.mesh, named.values())
+        self._planner.settle_on(solution.mesh)
         storage = self._planner.storage(captured, solution)
         with torch.inference_mode(False):
             parameters.settle(self._world, [(name, named[name]) for name in storage], storage)

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import torch
 
-os.environ["OMP_NUM_THREADS"] = "1"
+# A fixed preset, so that no plan depends on how busy the machine is.
+os.environ.update(OMP_NUM_THREADS="1", AUTOPAR_HARDWARE="cpu")
 # The forkserver starts from a fresh interpreter, which must find the helpers to load them ahead of the ranks.
 os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])])
 multiprocessing.set_forkserver_preload(["autopar", "harness", "models", "pytest", "torch._dynamo", "peft", "zoo"])

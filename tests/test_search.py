@@ -66,7 +66,7 @@ class Branches(nn.Module):
 )
 def test_the_search_equals_an_exact_milp(build, batch, mesh):
     model = build()
-    planner = Planner(model, mesh, Options(hardware=SLOW), "cpu", torch.device("cpu"))
+    planner = Planner(model, [mesh], Options(), SLOW, torch.device("cpu"))
     problem = planner.problem(planner.capture(model, model.forward, Call((), batch)), {})
     values = minimize(problem.sizes, problem.times)
     assert any(option[values[variable]].factors for variable, option in problem.operators.values())

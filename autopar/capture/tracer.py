@@ -33,6 +33,7 @@ from autopar.state.lazy import value_of
 aten = torch.ops.aten
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _SLOT = "_autopar_slot"
+MAX_OPERATORS = 200_000
 
 
 def is_framework(file: str) -> bool:
@@ -143,6 +144,10 @@ class Tracer(TorchDispatchMode):
         return kind(f"{where['module'] or 'The model'} {what} (at {where['source']}).")
 
     def emit(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], types: Any) -> Node:
+        if len(self.graph.nodes) > MAX_OPERATORS:
+            raise self.error(
+                f"runs more than {MAX_OPERATORS:,} operators in one call, which is the limit", CaptureError
+            )
         return emit(self.graph, target, args, kwargs, types, self.location())
 
     def record(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], types: Any, random: bool) -> Node:

@@ -8,12 +8,14 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx import GraphModule, Interpreter, Node
+from torch.utils.flop_counter import flop_registry
 
 from autopar import _torch
+from autopar.cost.hardware import Hardware
 from autopar.graph import stored_type
 from autopar.layout import Shape
 from autopar.runtime.change import Change
@@ -32,11 +34,21 @@ class Collective:
     sent_bytes: int
 
 
+class Span(NamedTuple):
+    """A stretch of a step, as if nothing overlapped."""
+
+    kind: str  # "forward", "backward" or a collective
+    label: str
+    seconds: float
+    live_bytes: int
+
+
 @dataclass(frozen=True)
 class Usage:
     collectives: tuple[Collective, ...]
     memory: dict[str, int]  # what is alive at the peak
     with_outputs: int  # the peak for a caller who holds on to every output, and not just the loss
+    timeline: tuple[Span, ...] = ()
 
     @property
     def peak_bytes(self) -> int:
@@ -44,23 +56,26 @@ class Usage:
 
 
 class _Recorder(Network):
-    phase = "forward"
-
-    def __init__(self, mesh: Shape, device: torch.device, direct: bool) -> None:
-        super().__init__(mesh, (0,) * len(mesh), device, direct)
+    def __init__(self, mesh: Shape, device: torch.device, ledger: _Ledger) -> None:
+        super().__init__(mesh, (0,) * len(mesh), device, ledger.hardware.device == "cpu")
+        self._ledger = ledger
         self.collectives: list[Collective] = []
 
     def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
         if kind:
-            self.collectives.append(Collective(group.label, self.phase, kind, group.axes, round(num_bytes)))
+            self.collectives.append(Collective(group.label, self._ledger.phase, kind, group.axes, round(num_bytes)))
+            link = self._ledger.hardware.link(self.mesh, group.axes, kind)
+            self._ledger.spend(kind, group.label, link.latency + num_bytes / link.bandwidth)
         return []
 
 
 class _Ledger(_torch.TorchDispatchMode):
     """Follows each storage from the operator that makes it to its end."""
 
-    def __init__(self, elsewhere: Sequence[str]) -> None:
+    def __init__(self, hardware: Hardware, elsewhere: Sequence[str]) -> None:
         super().__init__()
+        self.hardware, self.phase, self.label = hardware, "forward", ""
+        self.timeline: list[Span] = []
         self._elsewhere = elsewhere
         self.purpose = "activations"
         self.live: dict[int, tuple[str, int]] = {}
@@ -76,7 +91,21 @@ class _Ledger(_torch.TorchDispatchMode):
                 self.live[key] = self.purpose, tensor.untyped_storage().nbytes()
                 weakref.finalize(tensor.untyped_storage(), self._free, key)
                 self.add(*self.live[key])
+                flops = (
+                    flop_registry[op.overloadpacket](*args, **(kwargs or {}), out_val=result)
+                    if op.overloadpacket in flop_registry
+                    else 0
+                )
+                rate = self.hardware.half_flops if tensor.itemsize < 4 else self.hardware.flops
+                self.spend(self.phase, self.label, flops / rate + 2 * tensor.nbytes / self.hardware.memory_bandwidth)
         return result
+
+    def spend(self, kind: str, label: str, seconds: float) -> None:
+        live, last = sum(self.totals.values()), self.timeline[-1] if self.timeline else None
+        if last and last[:2] == (kind, label):
+            self.timeline[-1] = Span(kind, label, last.seconds + seconds, max(last.live_bytes, live))
+        else:
+            self.timeline.append(Span(kind, label, seconds, live))
 
     def add(self, purpose: str, num_bytes: int) -> None:
         if purpose in self._elsewhere:
@@ -110,7 +139,11 @@ class _Runner(Interpreter):
         change = getattr(node.target, "change", node.target)
         gathers = isinstance(change, Change) and change.handling.of_parameters
         self._ledger.purpose = "gathered weights" if gathers else "activations"
-        return super().run_node(node)
+        label = self._ledger.label = node.meta.get("module", self._ledger.label)
+        result = super().run_node(node)
+        if "origin" in node.meta and isinstance(result, torch.Tensor) and result.grad_fn:
+            result.grad_fn.register_prehook(lambda _: setattr(self._ledger, "label", label))
+        return result
 
 
 def dry_run(
@@ -119,18 +152,19 @@ def dry_run(
     device: torch.device,
     num_results: int | None,
     loss: int | None,
-    cpu: bool,
+    hardware: Hardware,
     offload: bool,
     in_flight: int = 1,
     accumulating: bool = False,
 ) -> Usage:
-    """One step of the first rank, with AdamW's state in place. `cpu` is the kind of device that is planned for.
+    """One step of the first rank, with AdamW's state in place.
 
     In a pipeline, several microbatches are `in_flight`, and the gradients of earlier ones may be `accumulating`.
     """
+    cpu = hardware.device == "cpu"
     # What rests on the host takes none of a GPU's memory.
-    ledger = _Ledger(elsewhere=_RESTING if offload and not cpu else ())
-    network = _Recorder(mesh, device, direct=cpu)
+    ledger = _Ledger(hardware, elsewhere=_RESTING if offload and not cpu else ())
+    network = _Recorder(mesh, device, ledger)
     purposes = {"parameter": "weights", "state": "buffers", "input": "activations"}
     with _torch.fake_step(device), ledger:
         sources, trained = [], []
@@ -148,6 +182,7 @@ def dry_run(
         ledger.purpose = "gradients"
         for parameter in trained if accumulating else ():
             parameter.grad = torch.empty_like(parameter)
+        ledger.timeline.clear()
         outputs = (runner := _Runner(module, ledger)).run(Step(network), *sources)[:num_results]
         runner.env.clear()
         outputs = [x for x in outputs if isinstance(x, torch.Tensor)]
@@ -156,13 +191,13 @@ def dry_run(
         roots = [x for x in (outputs if loss is None else [outputs[loss]]) if x.requires_grad]
         ledger.outputs = set(map(_torch.storage_id, outputs))
         del outputs
-        network.phase, ledger.purpose = "backward", "backward buffers"
+        ledger.phase, ledger.purpose = "backward", "backward buffers"
         if roots:
             torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])
             ledger.add("activations", -waiting)
             ledger.add("optimizer scratch", optimizer_scratch(sizes, cpu))
         memory = {purpose: size for purpose, size in ledger.peak.items() if size}
-        return Usage(tuple(network.collectives), memory, ledger.with_outputs)
+        return Usage(tuple(network.collectives), memory, ledger.with_outputs, tuple(ledger.timeline))
 
 
 def optimizer_scratch(sizes: Sequence[int], cpu: bool) -> int:

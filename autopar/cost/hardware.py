@@ -5,12 +5,19 @@ from __future__ import annotations
 import dataclasses
 import math
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
 import torch
 
+from autopar.documents import Field, PathLike, read_document, write_document
 from autopar.errors import OptionError
 from autopar.layout import Shape
+from autopar.units import parse_bytes
+
+VERSION, MAX_FILE_BYTES = 1, 1 << 20
 
 
 @dataclass(frozen=True)
@@ -32,12 +39,53 @@ class Hardware:
     devices_per_host: int
     inside: Link
     between: Link
+    # What `autopar calibrate` measured on a mesh of this shape: for each axis, each collective's link.
+    mesh: Shape = ()
+    measured: tuple[Mapping[str, Link], ...] = ()
 
-    def link(self, mesh: Shape, axes: tuple[int, ...]) -> Link:
+    def link(self, mesh: Shape, axes: tuple[int, ...], kind: str = "") -> Link:
         """Ranks fill hosts in order, so the last axes are the ones inside a host."""
+        if mesh == self.mesh and len(axes) == 1 and kind in self.measured[axes[0]]:
+            return self.measured[axes[0]][kind]
         spans = math.prod(mesh[min(axes) :])
         inside = math.prod(mesh) <= self.devices_per_host or self.devices_per_host % spans == 0
         return self.inside if inside else self.between
+
+    def fields(self) -> dict[str, Any]:
+        return dataclasses.asdict(self) | {"mesh": [*self.mesh], "measured": [*dataclasses.asdict(self)["measured"]]}
+
+    def save(self, path: PathLike) -> None:
+        write_document(path, "hardware", VERSION, self.fields())
+
+    @staticmethod
+    def load(path: PathLike) -> Hardware:
+        return Hardware.read(read_document(path, "hardware", VERSION, MAX_FILE_BYTES))
+
+    @staticmethod
+    def read(root: Field) -> Hardware:
+        def link(field: Field) -> Link:
+            return Link(field.only(["latency", "bandwidth"])["latency"].number(0, 1e3), field["bandwidth"].number(1))
+
+        root.only(["format", "version", *(field.name for field in dataclasses.fields(Hardware))])
+        if (memory := parse_bytes(root["memory"].value)) is None:
+            raise root["memory"].error('must be a number of bytes, or text such as "80GB"')
+        mesh = root.optional("mesh", lambda field: tuple(size.count(1) for size in field.items())) or ()
+        axes = root["measured"].items(len(mesh)) if mesh else []
+        return Hardware(
+            name=root["name"].text(),
+            device=root["device"].text("cpu", "cuda"),
+            memory=memory,
+            flops=root["flops"].number(1),
+            half_flops=root["half_flops"].number(1),
+            memory_bandwidth=root["memory_bandwidth"].number(1),
+            op_seconds=root["op_seconds"].number(0, 1),
+            overlap=root["overlap"].number(0, 1),
+            devices_per_host=root["devices_per_host"].count(1),
+            inside=link(root["inside"]),
+            between=link(root["between"]),
+            mesh=mesh,
+            measured=tuple({kind: link(field) for kind, field in axis.entries()} for axis in axes),
+        )
 
     def bucket_bytes(self, mesh: Shape) -> int:
         """Large enough that a collective's latency hardly counts, and small enough to overlap."""
@@ -73,13 +121,19 @@ PRESETS = {
 }
 
 
-def find_hardware(hardware: str | Hardware | None, device: str) -> Hardware:
-    if isinstance(hardware, Hardware):
+def given_hardware(hardware: PathLike | Hardware | None) -> Hardware | None:
+    """The option, or else the variable AUTOPAR_HARDWARE: a preset or a profile's path."""
+    hardware = hardware or os.environ.get("AUTOPAR_HARDWARE") or None
+    if hardware is None or isinstance(hardware, Hardware):
         return hardware
-    if hardware is not None:
-        if hardware not in PRESETS:
-            raise OptionError(f"Unknown hardware {hardware!r}. The presets are {', '.join(PRESETS)}.")
-        return PRESETS[hardware]
+    if isinstance(hardware, str) and hardware.lower() in PRESETS:
+        return PRESETS[hardware.lower()]
+    if not isinstance(hardware, str | os.PathLike) or not Path(hardware).expanduser().exists():
+        raise OptionError(f"Unknown hardware {hardware!r}: it is no file, and the presets are {', '.join(PRESETS)}.")
+    return Hardware.load(hardware)
+
+
+def nearest_preset(device: str) -> Hardware:
     if device == "cpu":
         return dataclasses.replace(PRESETS["cpu"], memory=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
     if not torch.cuda.is_available():

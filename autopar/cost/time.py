@@ -24,10 +24,10 @@ class Clock:
         self._routes: dict[tuple[int, ...], tuple[float, float]] = {}
         self._singles: dict[object, float] = {}
 
-    def _link(self, axes: tuple[int, ...]) -> Link:
+    def _link(self, axes: tuple[int, ...], kind: str = "all_gather") -> Link:
         if self._ranks is None:
-            return self.hardware.link(self.mesh, axes)
-        return self.hardware.link(self._ranks, tuple(max(axis - 1, 0) for axis in axes))
+            return self.hardware.link(self.mesh, axes, kind)
+        return self.hardware.link(self._ranks, tuple(max(axis - 1, 0) for axis in axes), kind)
 
     def operator(self, kind: str, flops: float, moved_bytes: float, itemsize: int, num_gradients: int) -> float:
         """`moved_bytes` is the size of the local operands and results."""
@@ -113,7 +113,7 @@ class Clock:
             if hop.kind not in LOCAL_KINDS:
                 others = 1 - 1 / math.prod(self.mesh[axis] for axis in hop.axes)
                 sent = max(before, after) * others * (2 if hop.kind == "all_reduce" else 1)
-                link = self._link(hop.axes)
+                link = self._link(hop.axes, hop.kind)
                 fixed, per_byte = fixed + link.latency, per_byte + sent / link.bandwidth
         return fixed, per_byte
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -42,8 +42,36 @@ class Holding(NamedTuple):
     redo: Any
 
 
-def fit(problem: Problem, savings: Savings, limit: int, measure: Callable[[Solution], Usage]) -> Solution:
-    fastest = search(problem)
+class Candidate(NamedTuple):
+    """A way to plan, with the time that it would take if memory were free."""
+
+    bound: float
+    finish: Callable[[], Solution]
+
+
+def best_of(candidates: Iterable[Candidate]) -> Solution:
+    """Fitting is slow, so it is tried only where the bound leaves hope. Among equals the earlier candidate wins."""
+    best, failures = None, []
+    for candidate in sorted(candidates, key=lambda each: each.bound):
+        if best is None or candidate.bound < best.seconds:
+            try:
+                solution = candidate.finish()
+                best = solution if best is None or solution.seconds < best.seconds else best
+            except DoesNotFit as error:
+                failures.append(error)
+    if best is None:
+        raise min(failures, key=lambda error: error.least_bytes)
+    return best
+
+
+class DoesNotFit(PlanError):
+    least_bytes = 0
+
+
+def fit(
+    problem: Problem, fastest: Solution, savings: Savings, limit: int, measure: Callable[[Solution], Usage]
+) -> Solution:
+    """`fastest` is the search's answer without a limit."""
     nodes = problem.analysis.graph.nodes
     roomy = (
         2 * _COPIES * sum(kind.nbytes for node in nodes if node.op != "output" for kind in result_types(node)) < limit
@@ -64,7 +92,9 @@ def fit(problem: Problem, savings: Savings, limit: int, measure: Callable[[Solut
     found = [*fitter.within(footprints, limit)] or [fitter.smallest(footprints)]
     best = fitter.measured(min(found, key=lambda solution: solution.seconds))
     if fitter.needs(best) > limit:
-        raise PlanError(_explain(problem, limit, fitter.needs(best), best))
+        error = DoesNotFit(_explain(problem, limit, fitter.needs(best), best))
+        error.least_bytes = fitter.needs(best)
+        raise error
     return dataclasses.replace(best, tight=True)
 
 

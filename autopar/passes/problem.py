@@ -116,6 +116,7 @@ class Problem:
         self.sizes: list[int] = []
         self.times: list[Table] = []
         self.penalties: list[Table] = []
+        self.overlapped: list[Table] = []  # the times of which the hardware hides a share
         self.mixings: list[tuple[Node, Table]] = []
         self.operators: dict[Node, tuple[int, list[Option]]] = {}
         self.sources: dict[Node, Source] = {}
@@ -309,6 +310,8 @@ class Problem:
         kind, variables = type_of(value), (source.variable, target.variable)
         key = (source.layouts, target.layouts, kind, flows, stored)
         self._add_time(variables, key, lambda: self.clock.changes(*key) * (1 if stored else self.request.repeats))
+        if stored:
+            self.overlapped.append(self.times[-1])
         if self.request.repeats > 1:
             self._keep_apart(value, variables, source.layouts, target.layouts, flows)
         axes = tuple(axis for axis, role in enumerate(self.request.roles) if role.storage == "computed")

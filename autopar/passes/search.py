@@ -36,6 +36,7 @@ class Solution:
     regathered: frozenset[str] = frozenset()
     tight: bool = False  # the memory limit has shaped it
     usage: Usage | None = None
+    mesh: tuple[int, ...] = ()  # where the planner chose it
     stages: Any = None  # how a pipeline is cut
 
 
@@ -53,6 +54,16 @@ def search(problem: Problem, more: Sequence[Table] = (), scale: float = 1) -> So
     return solution(problem, values)
 
 
+def _ticks(problem: Problem, values: Sequence[int]) -> float:
+    """No more traffic can hide than there is other work to hide behind."""
+    ticks, exposed, share = (
+        total(problem.times, values),
+        total(problem.overlapped, values),
+        problem.clock.hardware.overlap,
+    )
+    return max(ticks, exposed / (1 - share)) if share < 1 else ticks
+
+
 def solution(problem: Problem, values: Sequence[int]) -> Solution:
     return Solution(
         options={node.name: found[values[variable]] for node, (variable, found) in problem.operators.items()},
@@ -62,7 +73,7 @@ def solution(problem: Problem, values: Sequence[int]) -> Solution:
             for node, source in problem.sources.items()
             if node.meta.get("role") == "parameter"
         },
-        seconds=total(problem.times, values) / TICKS_PER_SECOND,
+        seconds=_ticks(problem, values) / TICKS_PER_SECOND,
     )
 
 

@@ -13,6 +13,8 @@ from autopar.errors import OptionError
 from autopar.rules.registry import RULES, Entry
 from autopar.rules.rule import Rule
 
+USER_RULES: dict[Any, Entry] = {}  # for `verify` to hand to its ranks
+
 
 def register_rule(op: Any, rule: Entry) -> None:
     """Say how `op` can be split, as in `register_rule(MyMatmul, "m k, k n -> m n")`. Do so on every rank.
@@ -26,7 +28,8 @@ def register_rule(op: Any, rule: Entry) -> None:
         rule = Rule(rule, kind="matmul" if _multiplies(rule) else "")
     if not isinstance(rule, Rule) and not callable(rule):
         raise OptionError(f"A rule is a line such as 'm k, k n -> m n', not {rule!r}.")
-    RULES.update(dict.fromkeys(targets_of(op), rule))
+    USER_RULES.update(dict.fromkeys(targets_of(op), rule))
+    RULES.update(USER_RULES)
 
 
 def _multiplies(text: str) -> bool:

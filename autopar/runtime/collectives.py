@@ -12,10 +12,16 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autopar import _torch
+from autopar.errors import RankError
 from autopar.layout import Shape
 
 _TAG = 0xA170  # keeps our sends apart from the user's
 _SUM_TAG = _TAG + 1  # for receives that are posted late, and so out of order with the others
+
+
+def lost(where: str, error: BaseException) -> RankError:
+    cause = str(error).partition("\n")[0].rpartition("] ")[2][:200]
+    return RankError(f"Another rank has died or stalled while rank {dist.get_rank()} waited in {where}. {cause}")
 
 
 class Pending:
@@ -23,10 +29,14 @@ class Pending:
 
     def __init__(self, group: Group, works: list[Any], result: Callable[[], Tensor], *held: Any) -> None:
         self._group, self._works, self._result, self._held = group, works, result, held
+        self._kind = group.kind
 
     def wait(self) -> Tensor:
-        for work in self._works:
-            work.wait()
+        try:
+            for work in self._works:
+                work.wait()
+        except RuntimeError as error:
+            raise lost(self._group.describe(self._kind), error) from error
         self._works, self._held = [], ()
         return self._result()
 
@@ -60,8 +70,12 @@ class Group:
 
     def __init__(self, network: Network, axes: tuple[int, ...], label: str) -> None:
         self.network, self.axes, self.label = network, axes, label
+        self.kind = "a collective"  # the latest
         self.size = math.prod(network.mesh[axis] for axis in axes)
         self.index = functools.reduce(lambda i, axis: i * network.mesh[axis] + network.coordinate[axis], axes, 0)
+
+    def describe(self, kind: str) -> str:
+        return f"{kind} on axis {', '.join(map(str, self.axes))}, for {self.label or 'the model'}"
 
     def _native(
         self, kind: str, sent: float, out: Tensor, call: Callable[..., Any], *args: Any, **kwargs: Any

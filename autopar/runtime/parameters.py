@@ -18,7 +18,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import _torch
 from autopar.errors import OptionError
-from autopar.layout import REPLICATED, Layout, replicated, to_placements, without_owner
+from autopar.layout import REPLICATED, Layout, Split, replicated, to_placements, without_owner
 from autopar.runtime.collectives import Network
 from autopar.runtime.staged import Staged, layout_of, own_part, set_layout
 from autopar.runtime.transfer import Transfer, fly, land
@@ -58,6 +58,20 @@ def settle(world: World, parameters: Iterable[tuple[str, Any]], layouts: Mapping
         for tensor in (parameter, parameter.grad):
             if isinstance(tensor, DTensor):
                 relocate(world, tensor, layouts[name])
+
+
+@torch.no_grad()
+def move_to_mesh(world: World, shape: tuple[int, ...], parameters: Iterable[Tensor]) -> None:
+    """Give the world another shape, before any graph relies on it. Parameters stay sharded on the way."""
+    world.reshape(shape)
+    for tensor in (x for parameter in parameters for x in (parameter, parameter.grad) if isinstance(x, DTensor)):
+        _rehome(world, tensor)
+        relocate(world, tensor, (Split(0),) * len(shape) if tensor.ndim else replicated(shape))
+
+
+def _rehome(world: World, tensor: DTensor) -> None:
+    whole = resting(tensor.detach().full_tensor(), offload=_torch.local_tensor(tensor).is_cpu)
+    _torch.replace_local(tensor, whole, to_placements(replicated(world.mesh)), world.device_mesh)
 
 
 def is_held(parameter: Any) -> bool:
@@ -157,6 +171,8 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
 def _align_state(world: World, parameter: DTensor, state: dict[str, Any]) -> None:
     for name, value in state.items():
         if isinstance(value, DTensor):
+            if value.device_mesh is not parameter.device_mesh and value.device_mesh.shape != world.mesh:
+                _rehome(world, value)
             aligned = layout_of(value) == layout_of(parameter)
         else:
             aligned = not isinstance(value, Tensor) or name == "step"

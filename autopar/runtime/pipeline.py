@@ -71,6 +71,7 @@ class Microbatch(Network):
 
     def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
         assert 0 not in group.axes, "microbatches cannot communicate"
+        group.kind = kind or group.kind
         return self._world.issue(
             self._world.group(tuple(a - 1 for a in group.axes), group.label), kind, num_bytes, launch
         )

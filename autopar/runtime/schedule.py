@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.distributed import pipelining
 
 from autopar.graph import TensorType
+from autopar.runtime.collectives import lost
 from autopar.runtime.pipeline import Chunk, PipelineExecutor, Run
 from autopar.runtime.step import Step
 
@@ -144,6 +145,11 @@ class Schedule:
         slots = torch.zeros(pipeline.microbatches, device=executor.world.device)
         try:
             self._schedule.step(*[slots] * (0 in pipeline.chunks), target=slots, return_outputs=False)
+        except RuntimeError as error:
+            # A stage wraps its module's errors, so any other comes from the schedule's own messages.
+            if error.__cause__:
+                raise error.__cause__ from None
+            raise lost(executor.group.describe(f"send or receive of stage {executor.group.index}"), error) from error
         finally:
             for module in self._modules:
                 module.run = None

@@ -6,12 +6,13 @@ import functools
 import math
 from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from autopar import _torch
 from autopar.layout import Cuts, Indices, Layout, Shape, as_array, cuts, held, intersect
 from autopar.route import LOCAL_KINDS, SUM_KINDS, Hop, route
 from autopar.runtime.collectives import Group, Network, Pending
@@ -43,6 +44,7 @@ class Piece:
                 self.ranges.append((dim, int(at[0]), len(at)))
             else:
                 self._scattered[dim] = at
+        self.is_view = not self._scattered
         # Where the piece starts in the flat tensor, if it is one run of it.
         self.offset: int | None = None
         if not self._scattered and all(math.prod(self.shape[:dim]) == 1 for dim, _, _ in self.ranges):
@@ -85,6 +87,7 @@ class Leg:
         self.shape, self.sends, self.receives = shape, sends, receives
         self.send_counts, self.receive_counts = ([piece.numel for piece in side] for side in (sends, receives))
         self.sends_in_order, self.receives_in_order = _in_order(sends), _in_order(receives)
+        self.send_dim, self.receive_dim = _even_dim(sends), _even_dim(receives)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -113,6 +116,19 @@ def _in_order(pieces: Sequence[Piece]) -> bool:
     return True
 
 
+def _even_dim(pieces: Sequence[Piece]) -> int | None:
+    """The dimension along which the pieces are equal runs, one after another, if there is one."""
+    if not pieces[0].ranges or not pieces[0].numel:
+        return None
+    dim, _, length = pieces[0].ranges[0]
+    even = all(piece.is_view and piece.ranges == [(dim, at * length, length)] for at, piece in enumerate(pieces))
+    return dim if even else None
+
+
+def _by_peer(x: Tensor, dim: Any, num_peers: int) -> Tensor:
+    return x.unflatten(dim, (num_peers, -1)).movedim(dim, 0)
+
+
 def _pack(parts: Sequence[Tensor]) -> Tensor:
     if len(parts) == 1:
         return parts[0].contiguous().view(-1)
@@ -122,6 +138,14 @@ def _pack(parts: Sequence[Tensor]) -> Tensor:
 def _pack_by_peer(xs: Sequence[Tensor], legs: Sequence[Leg]) -> Tensor:
     if len(xs) == 1 and legs[0].sends_in_order:
         return _pack(xs)
+    num_peers = len(legs[0].sends)
+    if all(leg.send_dim is not None for leg in legs):
+        flat = xs[0].new_empty(num_peers, sum(leg.send_counts[0] for leg in legs))
+        for x, leg, room in zip(xs, legs, flat.split([leg.send_counts[0] for leg in legs], 1), strict=True):
+            room.view(num_peers, *leg.sends[0].shape).copy_(_by_peer(x, leg.send_dim, num_peers))
+        return flat.view(-1)
+    if isinstance(xs[0], _torch.FakeTensor):  # a dry run has nothing to copy
+        return xs[0].new_empty(sum(sum(leg.send_counts) for leg in legs))
     parts = [leg.sends[peer].take(x) for peer in range(len(legs[0].sends)) for x, leg in zip(xs, legs, strict=True)]
     flat = parts[0].new_empty(sum(part.numel() for part in parts))
     for part, room in zip(parts, flat.split_with_sizes([part.numel() for part in parts]), strict=True):
@@ -140,6 +164,14 @@ def _unpack_by_peer(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
     if len(legs) == 1 and legs[0].receives_in_order:
         return _unpack(flat, legs)
     num_peers = len(legs[0].receives)
+    if all(leg.receive_dim is not None for leg in legs):
+        wholes = [flat.new_empty(leg.shape) for leg in legs]
+        rooms = flat.view(num_peers, -1).split([leg.receive_counts[0] for leg in legs], 1)
+        for x, leg, room in zip(wholes, legs, rooms, strict=True):
+            _by_peer(x, leg.receive_dim, num_peers).copy_(room.view(num_peers, *leg.receives[0].shape))
+        return wholes
+    if isinstance(flat, _torch.FakeTensor):
+        return [flat.new_empty(leg.shape) for leg in legs]
     parts = flat.split_with_sizes([leg.receive_counts[peer] for peer in range(num_peers) for leg in legs])
     results = []
     for number, leg in enumerate(legs):

@@ -15,9 +15,10 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
+from autopar import _torch
 from autopar.errors import AutoparError, OptionError, RankError
 from autopar.layout import Shape
-from autopar.runtime.collectives import Group, Network
+from autopar.runtime.collectives import Group, Network, lost
 
 T = TypeVar("T")
 FAILED = -1
@@ -99,19 +100,28 @@ class Peers:
 
 class World(Network, Peers):
     def __init__(self, device_mesh: DeviceMesh) -> None:
+        self.timeout: float | None = None
+        self._take(device_mesh)
+
+    def _take(self, device_mesh: DeviceMesh) -> None:
         ranks = device_mesh.mesh
         coordinate = device_mesh.get_coordinate()
         if coordinate is None or not bool((ranks.flatten().diff() > 0).all()):
             raise OptionError(f"A mesh must hold this rank, and list its ranks in rising order. Got {ranks.tolist()}.")
         cpu = device_mesh.device_type == "cpu"
         device = torch.device("cpu") if cpu else torch.device("cuda", torch.cuda.current_device())
-        super().__init__(tuple(ranks.shape), tuple(coordinate), device, direct=cpu)
+        Network.__init__(self, tuple(ranks.shape), tuple(coordinate), device, direct=cpu)
         self.device_mesh = device_mesh
         self.ranks = ranks.flatten().tolist()
         self._process_groups: dict[tuple[int, ...], Any] = {}
         self.everyone = self.group(tuple(range(ranks.ndim)), "the check of the inputs")
         self.index, self.size, self.is_first = self.everyone.index, self.everyone.size, self.everyone.index == 0
-        self.process_group_of(self.everyone.axes)
+        for axes in (self.everyone.axes, *((axis,) for axis in self.everyone.axes)):
+            self.process_group_of(axes)
+
+    def reshape(self, shape: Shape) -> None:
+        """Arrange the same ranks in another shape, and apply the timeout."""
+        self._take(self.device_mesh if shape == self.mesh else make_mesh(shape, self.device.type))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> World:
         return self
@@ -127,13 +137,19 @@ class World(Network, Peers):
             else:
                 self._process_groups[axes] = dist.new_group(ranks, use_local_synchronization=True)
             calm_gloo_threads()
+            if self.timeout:
+                _torch.set_timeout(self._process_groups[axes], self.timeout)
         return self._process_groups[axes]
 
     def process_group(self) -> Any:
         return self.process_group_of(self.everyone.axes) if self.size > 1 else None
 
     def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
-        return launch(self.process_group_of(group.axes))
+        group.kind = kind or group.kind
+        try:
+            return launch(self.process_group_of(group.axes))
+        except RuntimeError as error:
+            raise lost(group.describe(group.kind), error) from error
 
     def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's list of integers. All lists have one length."""

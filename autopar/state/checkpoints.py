@@ -14,6 +14,7 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from autopar import _torch
+from autopar.documents import PathLike
 from autopar.engine import peers_of
 from autopar.errors import CheckpointError, listed
 from autopar.integrations import hf_weights
@@ -28,7 +29,6 @@ from autopar.state.hooks import watch_optimizer
 from autopar.state.parts import Stored, boxes
 from autopar.state.progress import progress
 
-PathLike = str | os.PathLike[str]
 _WRAPPERS = ("module.", "_orig_mod.")  # what DDP and torch.compile put before every key
 
 

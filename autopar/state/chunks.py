@@ -67,9 +67,14 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         return view
 
 
+class _Writer(dcp.FileSystemWriter):
+    def storage_meta(self) -> None:
+        """It would record the folder's path, which a checkpoint that gets shared should not carry."""
+
+
 def write_chunks(folder: Path, tensors: Mapping[str, Tensor], group: Any, advance: Callable[[int], None]) -> None:
     """`group` is the process group of the ranks that call this, or None for a process by itself."""
-    planner, writer = _SavePlanner(tensors, advance), dcp.FileSystemWriter(folder)
+    planner, writer = _SavePlanner(tensors, advance), _Writer(folder)
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from autopar.documents import replacing
 from autopar.engine import peers_of
 from autopar.errors import CheckpointError, listed
 from autopar.integrations import hf_weights
@@ -21,13 +22,13 @@ from autopar.layout import replicated
 from autopar.runtime.parameters import part_in
 from autopar.runtime.world import Peers, World
 from autopar.state.files import SAFETENSORS_DTYPES
-from autopar.state.folder import replacing, writing
+from autopar.state.folder import writing
 from autopar.state.lazy import value_of
 from autopar.state.progress import progress
 
 
 @torch.no_grad()
-def _whole(peers: Peers, tensor: Tensor) -> Tensor:
+def whole_tensor(peers: Peers, tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return value_of(tensor).detach()
     if not isinstance(peers, World):
@@ -41,7 +42,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     copies: dict[int, Any] = {}
     for value in entries.values():
         if torch.is_tensor(value) and id(value) not in copies:
-            whole = _whole(peers, value)
+            whole = whole_tensor(peers, value)
             copies[id(value)] = whole.to("cpu", copy=True) if peers.is_first else None
     if not peers.is_first:
         return {}
@@ -97,6 +98,6 @@ def export(path: str | os.PathLike[str], model: nn.Module) -> None:
         peers.on_first(begin)
         with progress("Exporting", sum(x.nbytes for x in tensors.values()), peers.is_first) as advance:
             for tensor in tensors.values():
-                peers.on_first(functools.partial(append, _whole(peers, tensor)))
+                peers.on_first(functools.partial(append, whole_tensor(peers, tensor)))
                 advance(tensor.nbytes)
         peers.on_first(finish)

@@ -45,7 +45,7 @@ def copy_boxes(source: Tensor, targets: Sequence[Box]) -> None:
         box.view.copy_(source[box.slices])
 
 
-def _runs(indices: Indices) -> list[tuple[int, int, int]]:
+def runs(indices: Indices) -> list[tuple[int, int, int]]:
     """Each run of consecutive indices: its first index, its position among them all, and its length."""
     if isinstance(indices, range):
         return [(indices.start, 0, len(indices))] if indices else []
@@ -65,5 +65,5 @@ def boxes(tensor: Tensor) -> list[Box]:
     indices = held(cuts(layout_of(tensor), shape, mesh), shape, mesh, tuple(coordinate))
     return [
         Box(tuple(start for start, _, _ in runs), local[tuple(slice(at, at + size) for _, at, size in runs)])
-        for runs in itertools.product(*map(_runs, indices))
+        for runs in itertools.product(*map(runs, indices))
     ]

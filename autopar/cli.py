@@ -1,0 +1,205 @@
+"""The command line: plan, show, diff, calibrate and verify."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import functools
+import math
+import os
+import pkgutil
+import re
+import sys
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from rich.console import Console
+
+import autopar
+from autopar.calibrate import calibrate
+from autopar.errors import AutoparError, OptionError
+from autopar.integrations import hf_models
+from autopar.report.text import difference
+from autopar.runtime.world import World, make_mesh, start_process_group
+from autopar.units import printable
+
+_MAX_TOKENS = 1 << 28
+
+
+def _mesh(text: str) -> int | tuple[int, ...]:
+    if not re.fullmatch(r"[1-9]\d{0,8}(\s*[xX,]\s*[1-9]\d{0,8})*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a shape such as 8x8, or a device count")
+    sizes = tuple(map(int, re.findall(r"\d+", text)))
+    return sizes if len(sizes) > 1 else sizes[0]
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive count")
+    return int(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="autopar", description="An automatic parallelizer for PyTorch.")
+    commands = parser.add_subparsers(required=True)
+
+    def command(run: Any) -> argparse.ArgumentParser:
+        sub = commands.add_parser(run.__name__.lstrip("_"), help=run.__doc__, description=run.__doc__)
+        sub.set_defaults(run=run)
+        return sub
+
+    plan, show, diff, measure, verify = map(command, (_plan, _show, _diff, _calibrate, _verify))
+    for sub, rows, length in ((plan, 8, 1024), (verify, 4, 32)):
+        sub.add_argument("model", help="a Hugging Face name, a folder, a config.json, or module:function")
+        sub.add_argument("--mesh", type=_mesh, required=True, help="a shape such as 8x8, or a device count")
+        sub.add_argument("--batch", type=_count, default=rows, help="rows in the whole batch (default: %(default)s)")
+        sub.add_argument("--seq", type=_count, default=length, help="tokens in a row (default: %(default)s)")
+        sub.add_argument("--dtype", choices=("float32", "bfloat16", "float16"), help="default: the config's")
+        sub.add_argument("--strategy", help="a name, or one for each axis, as in zero3,1d")
+        sub.add_argument("--hardware", help="a preset such as h100, or a profile's path")
+        sub.add_argument("--memory-limit", help="per rank, such as 70GB")
+        sub.add_argument("--microbatches", type=_count)
+        sub.add_argument("--recompute", action=argparse.BooleanOptionalAction, help="default: only to fit")
+        sub.add_argument("--offload", action="store_true", default=None)
+    plan.add_argument("--json", metavar="FILE", help="write the plan, for plan= and for show and diff")
+    plan.add_argument("--explain", metavar="MODULE", help="also print what this module's other layouts would cost")
+    show.add_argument("file")
+    for sub in (plan, show):
+        sub.add_argument("--html", metavar="FILE", help="write a report")
+    diff.add_argument("first")
+    diff.add_argument("second")
+    measure.add_argument("output", nargs="?", default="hardware.json", help="default: %(default)s")
+    measure.add_argument("--mesh", type=_mesh, help="default: torchrun's ranks, or else two local ones")
+    return parser
+
+
+@contextlib.contextmanager
+def _doing(what: str) -> Iterator[None]:
+    console = Console(stderr=True)
+    if not console.is_terminal:
+        console.print(f"{what}...")
+    with console.status(what):
+        yield
+
+
+def _options(args: argparse.Namespace) -> dict[str, Any]:
+    names = "strategy", "hardware", "memory_limit", "microbatches", "recompute", "offload"
+    options = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    return options | (
+        {"strategy": tuple(args.strategy.replace(" ", "").split(","))} if "," in (args.strategy or "") else {}
+    )
+
+
+def _build(args: argparse.Namespace) -> tuple[torch.nn.Module, Any]:
+    """A function of the user's returns a model and its example inputs, or just a transformers model."""
+    dtype, inputs = args.dtype and getattr(torch, args.dtype), None
+    if re.fullmatch(r"[\w.]+:[\w.]+", args.model) and not os.path.exists(args.model):
+        sys.path.insert(0, os.getcwd())
+        try:
+            function = pkgutil.resolve_name(args.model)
+        except (ImportError, AttributeError, ValueError) as error:
+            raise OptionError(f"Cannot import {args.model}: {error}") from error
+        model, inputs = made if isinstance(made := function(), tuple) else (made, None)
+        if not isinstance(model, torch.nn.Module) or (inputs is None and not hasattr(model, "main_input_name")):
+            raise OptionError(f"{args.model} must return a model and its example inputs.")
+        model = model.to(dtype) if dtype else model
+    else:
+        model = hf_models.build_model(hf_models.read_config(args.model), dtype)
+    return model, inputs
+
+
+def _inputs(args: argparse.Namespace, model: torch.nn.Module, given: Any) -> Any:
+    if args.batch * args.seq > _MAX_TOKENS:
+        raise OptionError(f"--batch times --seq is past the limit of {_MAX_TOKENS:,} tokens.")
+    return hf_models.example_batch(model, args.batch, args.seq) if given is None else given
+
+
+def _write(plan: autopar.Plan, path: str | None, suffix: str) -> None:
+    if path:
+        plan.save(path if path.lower().endswith(suffix) else path + suffix)
+
+
+def _plan(args: argparse.Namespace) -> int:
+    """Plan a model, with no weights and no devices."""
+    with _doing("Building the model"), torch.device("meta"):
+        model, inputs = _build(args)
+    with _doing("Capturing and searching"):
+        plan = autopar.make_plan(model, args.mesh, _inputs(args, model, inputs), **_options(args))
+    with _doing("Comparing with the named strategies"):
+        text = str(plan)
+    print(text)
+    _write(plan, args.json, ".json")
+    _write(plan, args.html, ".html")
+    if args.explain is not None:
+        print(f"\n{plan.explain(args.explain)}")
+    return 0
+
+
+def _show(args: argparse.Namespace) -> int:
+    """Print a saved plan."""
+    print(plan := autopar.Plan.load(args.file))
+    _write(plan, args.html, ".html")
+    return 0
+
+
+def _diff(args: argparse.Namespace) -> int:
+    """Print what differs between two saved plans."""
+    print(difference(autopar.Plan.load(args.first), autopar.Plan.load(args.second)))
+    return 0
+
+
+def _measure(mesh: int | tuple[int, ...] | None, output: str) -> None:
+    start_process_group(device := "cuda" if torch.cuda.is_available() else "cpu")
+    count = dist.get_world_size()
+    local = int(os.environ.get("LOCAL_WORLD_SIZE", count))
+    shape = (
+        mesh
+        if isinstance(mesh, tuple)
+        else (mesh,)
+        if mesh
+        else (count // local, local)
+        if 1 < local < count
+        else (count,)
+    )
+    hardware = calibrate(world := World(make_mesh(shape, device)))
+    world.on_first(lambda: hardware.save(output))
+    if world.is_first:
+        print(f"{hardware.flops / 1e9:.0f} GFLOP/s, {hardware.inside.bandwidth / 1e9:.2f} GB/s a link: {output}")
+
+
+def _calibrate(args: argparse.Namespace) -> int:
+    """Measure this hardware, alone or under torchrun, and write a profile."""
+    if "RANK" in os.environ:
+        _measure(args.mesh, args.output)
+    else:
+        count = math.prod(args.mesh) if isinstance(args.mesh, tuple) else args.mesh or torch.cuda.device_count() or 2
+        with _doing(f"Measuring on {count} local ranks"):
+            autopar.launch(_measure, count, args.mesh, os.path.abspath(args.output))
+    return 0
+
+
+def _model_only(args: argparse.Namespace, folder: str) -> torch.nn.Module:
+    os.chdir(folder)
+    return _build(args)[0]
+
+
+def _verify(args: argparse.Namespace) -> int:
+    """Run the plan on local ranks beside the unwrapped model, with random weights."""
+    with _doing("Running both"):
+        inputs = _inputs(args, *_build(args))
+        verdict = autopar.verify(functools.partial(_model_only, args, os.getcwd()), args.mesh, inputs, **_options(args))
+    print(verdict)
+    return 0 if verdict else 1
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    args = _parser().parse_args(arguments)
+    try:
+        return args.run(args)
+    except AutoparError as error:
+        print("autopar:", printable(str(error), keep="\n"), file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
