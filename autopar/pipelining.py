@@ -16,15 +16,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import Graph, Node
 
 from autopar.cost.dry_run import Collective, Usage, dry_run
 from autopar.cost.time import Clock
 from autopar.graph import ancestors, operands, result_types, stored_type, type_of
 from autopar.layout import REPLICATED, Layout, Owner, Shape, Split, local_shape, owner_of, without_owner
 from autopar.passes import stages as cutting
-from autopar.passes.bucket_parameters import bucket_parameters
 from autopar.passes.eliminate import minimize
 from autopar.passes.fit import Candidate, fit
 from autopar.passes.insert_collectives import Writer, home, leaving
@@ -33,7 +31,6 @@ from autopar.passes.options import Choice, gradient_flows
 from autopar.passes.outputs import Exit
 from autopar.passes.problem import TICKS_PER_SECOND, Problem, Request, local_bytes
 from autopar.passes.propagate import HEAVY, results
-from autopar.passes.rematerialize import rematerialize
 from autopar.passes.search import Solution, search, total
 from autopar.passes.stages import Loads, Stages
 from autopar.passes.strategies import MICROBATCHES, STAGES
@@ -251,11 +248,6 @@ class Pipeliner:
                 writer.graph.erase_node(node)
         return writer.graph
 
-    def _finish(self, graph: Graph, solution: Solution) -> GraphModule:
-        bucket_parameters(graph, self._planner.hardware.bucket_bytes(self._planner.mesh))
-        rematerialize(graph, solution.recomputed, self._captured.savings)
-        return GraphModule(torch.nn.Module(), graph, self._planner.name)
-
     def _chunk(self, solution: Solution, chunk: int | None, coordinate: Shape) -> Chunk:
         request, edges = self._request(solution.stages.microbatches, {}), solution.stages.edges
         number = {node: at for at, node in enumerate(self._placeholders)}
@@ -266,7 +258,10 @@ class Pipeliner:
             hoisted = _hoist(graph)
             sources = [node.meta["value"] for node in graph.find_nodes(op="placeholder")[1:]]
             modules.append(
-                (self._finish(graph, solution), [(number[x], hoisted.get(x)) for x in sources if x in number])
+                (
+                    self._planner.optimize(graph, self._captured, solution, dry=False),
+                    [(number[x], hoisted.get(x)) for x in sources if x in number],
+                )
             )
             sides = (
                 []
@@ -337,7 +332,7 @@ class Pipeliner:
             graph = self._write(solution, chunk, (0,) * len(request.mesh), dry=True)
             once = {node.meta["name"] for node in _hoist(graph, only_list=True)}
             usage = dry_run(
-                self._finish(graph, solution),
+                planner.optimize(graph, self._captured, solution, dry=True),
                 request.mesh,
                 planner.device,
                 None,

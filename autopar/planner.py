@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import Graph, GraphModule, Node
 
 from autopar import _torch
 from autopar.alternatives import compare, explain
@@ -26,6 +26,7 @@ from autopar.graph import operator_name, type_of
 from autopar.layout import REPLICATED, Layout, Shape, Split, owner_of
 from autopar.options import Options
 from autopar.passes.bucket_parameters import bucket_parameters
+from autopar.passes.compile_regions import compile_regions
 from autopar.passes.fit import Candidate, best_of, fit
 from autopar.passes.insert_collectives import Writer, leaving
 from autopar.passes.local_call import Rank
@@ -196,10 +197,15 @@ class Planner:
         resizer = Resizer(captured.program.graph, symbols, rank) if symbols else None
         writer = Writer(captured.analysis, solution, rank, request, resizer)
         writer.write(outputs := leaving(captured.program, solution, request), captured.analysis.operators)
-        bucket_parameters(writer.graph, self.hardware.bucket_bytes(self.mesh))
-        rematerialize(writer.graph, solution.recomputed, captured.savings)
         results = self._results(captured, [layout for _, layout in outputs if layout], resizer)
-        return Rewritten(GraphModule(torch.nn.Module(), writer.graph, self.name), [*results])
+        return Rewritten(self.optimize(writer.graph, captured, solution, dry), [*results])
+
+    def optimize(self, graph: Graph, captured: Captured, solution: Solution, dry: bool) -> GraphModule:
+        bucket_parameters(graph, self.hardware.bucket_bytes(self.mesh))
+        rematerialize(graph, solution.recomputed, captured.savings)
+        if self.options.compile and not dry and not captured.program.symbols:
+            compile_regions(graph)
+        return GraphModule(torch.nn.Module(), graph, self.name)
 
     def _results(self, captured: Captured, layouts: list[Layout], resizer: Resizer | None) -> Iterator[Any]:
         program = captured.program

@@ -13,6 +13,7 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor import parallel as tp
 
@@ -54,14 +55,19 @@ REGIMES = {
     "weights": Regime(1024, 8192, 2, 64),
     "activations": Regime(256, 2048, 16, 256),
     "vocabulary": Regime(256, 32000, 4, 128),
+    "between": Regime(512, 8192, 4, 64),
 }
 
 
-def launch(fn, ranks, *args, keep_pages=True):
+def prepare_environment(keep_pages=True):
     """One thread a rank. With `keep_pages` freed memory stays with the process, so page faults decide no race."""
     os.environ.update(OMP_NUM_THREADS="1", TRANSFORMERS_VERBOSITY="error", KINETO_LOG_LEVEL="6")
     if keep_pages:
         os.environ.update(MALLOC_MMAP_MAX_="0", MALLOC_TRIM_THRESHOLD_=str(1 << 36))
+
+
+def launch(fn, ranks, *args, keep_pages=True):
+    prepare_environment(keep_pages)
     return autopar.launch(fn, ranks, *args, timeout=3000)
 
 
@@ -94,6 +100,12 @@ def ours(model, mesh=None, **options):
 
 def ddp(model):
     return Contender(torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), own_rows=True)
+
+
+def ddp_zero(model):
+    contender = ddp(model)
+    contender.optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=1e-4, fused=True)
+    return contender
 
 
 def fsdp2(model):

@@ -4,6 +4,7 @@ import copy
 import math
 import weakref
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.distributed.tensor import DTensor
@@ -16,6 +17,11 @@ from autopar.capture.program import find_loss
 
 aten = torch.ops.aten
 TOLERANCE = 2e-4
+
+
+def slow(*values, **options):
+    """A case for `make test-all`."""
+    return pytest.param(*values, marks=pytest.mark.sweep, **options)
 
 
 def on_ranks(count, fn, *args, timeout=120):

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 import transformers as T
-from harness import on_ranks, pair, train_both
+from harness import on_ranks, pair, slow, train_both
 from models import Lambda
 from torch import nn
 from torch.distributed.tensor import Shard
@@ -102,7 +102,7 @@ BUILDERS |= {build.__name__: build for build in (whisper, clip, unet, transforme
 IN_CI = {"mixtral", "t5", "bloom", "resnet", "clip", "mamba", "transformer", "lstm"}
 
 
-@pytest.mark.parametrize("name", [n if n in IN_CI else pytest.param(n, marks=pytest.mark.sweep) for n in BUILDERS])
+@pytest.mark.parametrize("name", [n if n in IN_CI else slow(n) for n in BUILDERS])
 def test_parity_and_share(name):
     def check():
         batch = BUILDERS[name]()[1]

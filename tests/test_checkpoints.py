@@ -20,7 +20,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
-from harness import adamw, assert_close, assert_same_state, on_ranks, pair, whole
+from harness import adamw, assert_close, assert_same_state, on_ranks, pair, slow, whole
 from models import GPT2, SMALL, gpt2, llama, text, vit
 from torch import nn
 from torch.distributed.checkpoint import state_dict as tools
@@ -225,7 +225,7 @@ def test_a_failed_save_keeps_the_earlier_checkpoint(tmp_path):
     on_ranks(2, check)
 
 
-@pytest.mark.parametrize("moments", [4, pytest.param(20, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("moments", [4, slow(20)])
 def test_a_killed_save_leaves_a_whole_checkpoint(moments, tmp_path):
     def build():
         return nn.Sequential(*(nn.Linear(300, 300) for _ in range(6)))

@@ -6,7 +6,7 @@ from functools import partial
 
 import pytest
 import torch
-from harness import Memory, Meter, assert_close, on_ranks, pair, parity
+from harness import Memory, Meter, assert_close, on_ranks, pair, parity, slow
 from models import MODELS, Lambda, bert, gpt2, llama, text
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
@@ -43,7 +43,7 @@ def block(tensor, mesh, placements):
 
 
 @pytest.mark.parametrize(
-    ("shape", "strategy"), [((2, 2), "2d"), ((3, 3), "2d"), ((2, 2, 2), "2.5d"), ((2, 3), "2d")], ids=str
+    ("shape", "strategy"), [((2, 2), "2d"), slow((3, 3), "2d"), ((2, 2, 2), "2.5d"), slow((2, 3), "2d")], ids=str
 )
 def test_each_rank_holds_the_right_block_of_stock_layers(shape, strategy):
     def check():
@@ -74,7 +74,7 @@ def test_each_rank_holds_the_right_block_of_stock_layers(shape, strategy):
 
 
 @pytest.mark.parametrize("name", MODELS)
-@pytest.mark.parametrize(("mesh", "strategy"), [((2, 2), "2d"), ((2, 2, 2), "2.5d")], ids=str)
+@pytest.mark.parametrize(("mesh", "strategy"), [((2, 2), "2d"), slow((2, 2, 2), "2.5d")], ids=str)
 def test_transformers_match_one_device_on_a_grid(name, mesh, strategy):
     parity(*MODELS[name], mesh, 1.15, strategy=strategy)
 
@@ -83,15 +83,15 @@ def test_transformers_match_one_device_on_a_grid(name, mesh, strategy):
     ("build", "batch", "mesh", "strategy", "share"),
     [
         (llama, text, (2,), "sp", 1.15),
-        (gpt2, partial(text, length=11), (2, 2), ("dp", "sp"), 1.15),
+        slow(gpt2, partial(text, length=11), (2, 2), ("dp", "sp"), 1.15),
         (llama, text, (4,), "cp", 1.15),
         (llama, partial(text, rows=1, padded=False), (4,), "cp", 1.15),
         (gpt2, partial(text, length=5, padded=False), (4,), "cp", 2),
-        (bert, text, (2, 2), ("cp", "1d"), 1.15),
+        slow(bert, text, (2, 2), ("cp", "1d"), 1.15),
         (partial(llama, attn_implementation="eager"), text, (3,), "cp", 1.15),
         (llama, partial(text, rows=1), (2, 2), "2d", 1.15),
-        (llama, text, (3, 2), "2d", 1.51),
-        (partial(gpt2, n_embd=24, n_head=3), partial(text, rows=3), (2, 2, 2), ("zero3", "2d"), 2),
+        slow(llama, text, (3, 2), "2d", 1.51),
+        slow(partial(gpt2, n_embd=24, n_head=3), partial(text, rows=3), (2, 2, 2), ("zero3", "2d"), 2),
     ],
 )
 def test_sequence_splits_and_awkward_grids(build, batch, mesh, strategy, share):

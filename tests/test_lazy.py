@@ -7,7 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from harness import Memory, on_ranks, train_both, whole
+from harness import Memory, on_ranks, slow, train_both, whole
 from models import gpt2, llama, text, vit
 from torch import nn
 
@@ -74,8 +74,8 @@ def build_both(build, seed=33):
         ((2,), {"strategy": "dp"}),
         ((3,), {"strategy": "zero3", "recompute": True}),
         ((2,), {"strategy": "1d"}),
-        ((2, 2), {"strategy": "2d"}),
-        ((2, 2, 2), {"strategy": "2.5d"}),
+        slow((2, 2), {"strategy": "2d"}),
+        slow((2, 2, 2), {"strategy": "2.5d"}),
     ],
     ids=str,
 )

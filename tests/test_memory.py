@@ -19,6 +19,7 @@ from harness import (
     on_ranks,
     pair,
     parity,
+    slow,
     train_both,
 )
 from models import Lambda, bert, gpt2, images, llama, text, vit
@@ -42,11 +43,11 @@ long = partial(text, length=64, padded=False)
         (bert, text, (4,), {"strategy": "zero3"}, 1.05),
         (gpt2, partial(text, rows=2), (3,), {"strategy": "zero3"}, 1.6),
         (llama, text, (2, 2), {"strategy": ("zero3", "1d")}, 1.05),
-        (gpt2, text, (2, 2), {"strategy": ("dp", "zero3")}, 1.05),
+        slow(gpt2, text, (2, 2), {"strategy": ("dp", "zero3")}, 1.05),
         (gpt2, text, (2,), {"strategy": "dp", "recompute": True}, 1.4),
         (vit, partial(images, rows=2), (3,), {"strategy": "zero3", "recompute": True}, 2.1),
         (llama, text, (2, 2), {"strategy": ("zero3", "sp"), "recompute": True, "offload": True}, 1.4),
-        (bert, text, (2, 2), {"strategy": "2d", "recompute": True}, 1.4),
+        slow(bert, text, (2, 2), {"strategy": "2d", "recompute": True}, 1.4),
         (llama, text, (3,), {"strategy": "1d", "offload": True}, 1.5),
         (gpt2, text, (2,), {"strategy": "zero1", "offload": True}, 1.05),
     ],
@@ -174,7 +175,7 @@ def test_an_input_that_recomputation_needs_may_not_change():
 
 @pytest.mark.parametrize(
     ("mesh", "strategy", "quiet"),
-    [((2,), "dp", True), ((3,), "zero1", True), ((2,), "zero3", False), ((2, 2), ("zero1", "1d"), False)],
+    [((2,), "dp", True), ((3,), "zero1", True), ((2,), "zero3", False), slow((2, 2), ("zero1", "1d"), False)],
     ids=str,
 )
 def test_no_sync_accumulates(mesh, strategy, quiet):
@@ -229,7 +230,7 @@ def test_only_as_much_is_recomputed_as_the_limit_needs():
     assert least_memory(model, 2, batch, recompute=False, **options) > loose.peak_bytes
 
 
-@pytest.mark.parametrize("share", [0, 0.5, 0.8])
+@pytest.mark.parametrize("share", [0, 0.5, slow(0.8)])
 def test_the_measured_peak_keeps_the_limit(share):
     model, batch = deep(hidden_size=128, intermediate_size=352), long(0)
     least = least_memory(model, 2, batch)

@@ -17,6 +17,7 @@ from harness import (
     assert_same_state,
     on_ranks,
     pair,
+    slow,
     train_both,
 )
 from models import Lambda, gpt2, images, llama, text, vit
@@ -52,7 +53,7 @@ def step_both(model, reference, make_batch, steps=3, clip=2):
     return ours.flops / theirs.flops
 
 
-@pytest.mark.parametrize("stages", [2, 4])
+@pytest.mark.parametrize("stages", [2, slow(4)])
 @pytest.mark.parametrize(
     ("build", "batch"),
     [(deep, text), (partial(gpt2, n_layer=4), text), (t5, text), (partial(vit, num_hidden_layers=4), images)],
@@ -81,7 +82,7 @@ def test_parity(build, batch, stages):
     ("mesh", "options"),
     [
         ((2, 2, 2), {"strategy": ("pipeline", "zero3", "1d"), "recompute": True}),
-        ((2, 2, 2), {"strategy": ("pipeline", "2d")}),
+        slow((2, 2, 2), {"strategy": ("pipeline", "2d")}),
         ((2, 2), {"strategy": ("dp", "pipeline"), "offload": True}),
     ],
     ids=str,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_close, assert_same_gradients, on_ranks
+from harness import assert_close, assert_same_gradients, on_ranks, slow
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -144,7 +144,7 @@ def check_programs(shape, seeds):
 MESHES = [(2,), (3,), (2, 2), (2,), (3, 2)]
 
 
-@pytest.mark.parametrize("number", [n if n < 3 else pytest.param(n, marks=pytest.mark.sweep) for n in range(23)])
+@pytest.mark.parametrize("number", [n if n < 3 else slow(n) for n in range(23)])
 def test_random_programs_match_one_device(number):
     mesh = MESHES[number % len(MESHES)]
     on_ranks(

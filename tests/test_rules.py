@@ -8,7 +8,7 @@ import random
 import pytest
 import torch
 import torch.distributed as dist
-from harness import assert_close, on_ranks
+from harness import assert_close, on_ranks, slow
 from samples import SAMPLES, arguments
 from torch.distributed.device_mesh import init_device_mesh
 from torch.fx import Graph, GraphModule, Interpreter
@@ -158,9 +158,7 @@ def check_samples(mesh, limit):
                 check_operator(world, node, values, limit)
 
 
-@pytest.mark.parametrize(
-    ("mesh", "limit"), [((3,), 100), ((2, 2), 8), pytest.param((2, 2), 1000, marks=pytest.mark.sweep)], ids=str
-)
+@pytest.mark.parametrize(("mesh", "limit"), [((3,), 100), ((2, 2), 8), slow((2, 2), 1000)], ids=str)
 def test_every_way_to_split_matches_the_real_operator(mesh, limit):
     on_ranks(math.prod(mesh), check_samples, mesh, limit, timeout=550)
 

@@ -17,6 +17,7 @@ from harness import (
     assert_same_state,
     on_ranks,
     pair,
+    slow,
     train_both,
     whole,
 )
@@ -37,10 +38,10 @@ def captures(model):
     ("build", "mesh", "strategy", "steps"),
     [
         (llama, (2,), "dp", 50),
-        (gpt2, (2,), "1d", 50),
-        (bert, (3,), "zero3", 8),
-        (llama, (2, 2), "2d", 8),
-        (partial(llama, use_cache=False), (2,), "cp", 8),
+        slow(gpt2, (2,), "1d", 50),
+        slow(bert, (3,), "zero3", 8),
+        slow(llama, (2, 2), "2d", 8),
+        slow(partial(llama, use_cache=False), (2,), "cp", 8),
         (gpt2, (2,), "sp", 8),
     ],
 )
@@ -80,7 +81,7 @@ def test_a_branch_on_a_shape_is_respected():
 
 
 @pytest.mark.parametrize("strategy", ["dp", "zero3", "1d"])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16)])
 def test_autocast_sends_narrow_weights_and_sums_wide_gradients(strategy, dtype):
     class Wire(Meter):
         def _sent(self, name, args):
@@ -215,9 +216,9 @@ def mistral():
     [
         (gpt2, "1d"),
         (llama, "dp"),
-        (mistral, "1d"),
-        (lambda: shrunk("sequence-to-sequence models", "t5")[0], "1d"),
-        (llama, "zero3"),
+        slow(mistral, "1d"),
+        slow(lambda: shrunk("sequence-to-sequence models", "t5")[0], "1d"),
+        slow(llama, "zero3"),
     ],
 )
 def test_greedy_generation_keeps_the_cache_in_parts(build, strategy):
@@ -265,3 +266,28 @@ def test_ranks_may_generate_from_their_own_prompts():
         assert torch.equal(model.eval().generate(**prompt), reference.eval().generate(**prompt))
 
     on_ranks(2, check)
+
+
+@pytest.mark.parametrize("strategy", ["1d", *(slow(name) for name in ("dp", "zero3", "cp", "pipeline"))])
+def test_compiled_regions_match_and_repeated_blocks_share_theirs(strategy):
+    def build():
+        return nn.Sequential(
+            *(
+                nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Tanh(), nn.Linear(16, 8))
+                for _ in range(4)
+            )
+        )
+
+    def check():
+        model, reference = pair(build, strategy=strategy, compile=True)
+        for each in (torch.compile(model), reference):
+            each(torch.arange(192.0).view(4, 6, 8).sin()).square().mean().backward()
+        assert_same_gradients(model, reference)
+        regions = [
+            node.target
+            for node in autopar.get_plan(model).graph.graph.nodes
+            if getattr(node.target, "__name__", "") == "region"
+        ]
+        assert strategy in ("zero3", "pipeline") or len(regions) >= 4 > len(set(regions))
+
+    on_ranks(2, check, timeout=500)

@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from harness import adamw, on_ranks, pair, train_both
+from harness import adamw, on_ranks, pair, slow, train_both
 from models import gpt2, llama, text
 from torch import nn
 from torch.distributed.fsdp import fully_shard
@@ -117,8 +117,8 @@ def train_until(folder, strategy, steps, kill=None):
     return autopar.full_state_dict(model)
 
 
-@pytest.mark.parametrize("strategy", ["1d", "zero3", "pipeline"])
-@pytest.mark.parametrize("moments", [1, pytest.param(20, marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("strategy", [slow("1d"), slow("zero3"), "pipeline"])
+@pytest.mark.parametrize("moments", [1, slow(20)])
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(strategy, moments, tmp_path):
     steps = 4 * moments + 6
     for moment in range(moments):
@@ -130,7 +130,8 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(strategy, moment
 
 def test_ctrl_c_leaves_no_rank_behind(tmp_path):
     work = f"(open('{tmp_path}/%d' % os.getpid(), 'w'), time.sleep(99))"
-    code = f"import autopar, os, time; autopar.launch(lambda: {work}, 2)"launcher, deadline = (
+    code = f"import autopar, os, time; autopar.launch(lambda: {work}, 2)"
+    launcher, deadline = (
         subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.DEVNULL),
         time.monotonic() + 60,
     )

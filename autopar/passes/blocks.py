@@ -101,9 +101,13 @@ def find_blocks(analysis: Analysis, savings: Savings) -> list[Block]:
     return [Block(nodes[a:b], analysis, savings) for a, b in itertools.pairwise([*cuts, len(nodes)])]
 
 
+def numbered_module(path: str) -> str | None:
+    """The outermost member of a list of modules on `path`, such as "layers.3"."""
+    return found[0] if (found := _NUMBERED.match(path)) else None
+
+
 def _unit(node: Node) -> object:
-    found = _NUMBERED.match(node.meta["module"])
-    return node.meta.get("region", found and found[0])
+    return node.meta.get("region", numbered_module(node.meta["module"]))
 
 
 def _saved_bytes(node: Node, analysis: Analysis, savings: Savings) -> float:

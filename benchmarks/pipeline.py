@@ -1,0 +1,69 @@
+"""A pipeline of two stages beside one that is cut by hand, and its memory as the microbatches grow in number."""
+
+import argparse
+import dataclasses
+
+import common
+import torch
+import torch.distributed as dist
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+import autopar
+
+CASE, MICROBATCHES = common.Regime(256, 1024, 8, 128), 4
+
+
+class Ours(common.Contender):
+    def __init__(self, model, microbatches):
+        super().__init__(autopar.autoparallelize(model, strategy="pipeline", microbatches=microbatches))
+
+    def step(self, batch):
+        loss = autopar.train_step(self.model, **batch)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss
+
+
+class Half(torch.nn.Module):
+    def __init__(self, model, first):
+        super().__init__()
+        body, middle = model.model, len(model.model.layers) // 2
+        self.rotary, self.layers = body.rotary_emb, body.layers[:middle] if first else body.layers[middle:]
+        self.start = body.embed_tokens if first else torch.nn.Identity()
+        self.end = torch.nn.Identity() if first else torch.nn.Sequential(body.norm, model.lm_head)
+
+    def forward(self, x):
+        x = self.start(x)
+        tables = self.rotary(x, torch.arange(x.shape[1])[None])
+        for layer in self.layers:
+            x = layer(x, position_embeddings=tables)
+        return self.end(x)
+
+
+class ByHand(common.Contender):
+    def __init__(self, model):
+        super().__init__(Half(model, first=dist.get_rank() == 0))
+        stage = PipelineStage(self.model, dist.get_rank(), 2, torch.device("cpu"))
+        self.schedule = Schedule1F1B(stage, MICROBATCHES, lambda x, y: model.loss_function(x, y, x.shape[-1]))
+
+    def step(self, batch):
+        losses, inputs = [], [] if dist.get_rank() else [batch["input_ids"]]
+        self.schedule.step(*inputs, target=batch["labels"], losses=losses, return_outputs=False)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return 2 * torch.stack(losses).mean().detach() if losses else torch.zeros(())  # the race averages the ranks
+
+
+def run():
+    seconds = common.race({"by hand": ByHand(CASE.model()), "ours": Ours(CASE.model(), MICROBATCHES)}, CASE, steps=12)
+    cases = {count: dataclasses.replace(CASE, rows=2 * count) for count in (4, 16)}
+    return seconds, {n: common.peak_bytes(Ours(case.model(), n), case.batch()) for n, case in cases.items()}
+
+
+if __name__ == "__main__":
+    argparse.ArgumentParser(description=__doc__).parse_args()
+    seconds, peaks = common.launch(run, 2)[0]
+    common.print_header(
+        "Cut by hand, ms", "`pipeline`, ms", *(f"Peak with {count} microbatches, MB" for count in peaks)
+    )
+    common.print_row(*(f"{1e3 * value:.0f}" for value in seconds.values()), *(f"{x / 1e6:.1f}" for x in peaks.values()))
