@@ -74,9 +74,11 @@ class Engine:
         self._register = parameters.Register(world, ())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Engine:
-        """The copy of a model captures its own graphs. Its parameters stay as the original's lie."""
-        twin = memo[id(self)] = Engine(copy.deepcopy(self.model, memo), self.world, self.planner, self.reader)
-        twin.variants.placed = {id(p): p for p in copy.deepcopy([*self.variants.placed.values()], memo)}
+        """The copy of a model, or of a part, captures its own graphs. Its parameters stay as the original's lie."""
+        original = next((module for module in self.model.modules() if id(module) in memo), self.model)
+        twin = memo[id(self)] = Engine(copy.deepcopy(original, memo), self.world, self.planner, self.reader)
+        placed = [parameter for parameter in original.parameters() if id(parameter) in self.variants.placed]
+        twin.variants.placed = {id(p): p for p in copy.deepcopy(placed, memo)}
         return twin
 
     def __reduce__(self) -> Any:

@@ -67,7 +67,9 @@ def install_entries(model: nn.Module, engine: Engine) -> None:
     """Any part that has parameters can be called by itself."""
     vars(model).update(dict.fromkeys(("_ddp_params_and_buffers_to_ignore", "_is_accelerate_prepared"), _NO_WRAPPER))
     for module in model.modules():
-        if "_autopar" not in vars(module) and (module is model or any(True for _ in module.parameters())):
+        if "_autopar" in vars(module):  # it may be the copy of a part
+            vars(module)["_autopar"].engine = engine
+        elif module is model or any(True for _ in module.parameters()):
             vars(module).update(_autopar=(entry := Entry(engine, module, module.forward)), forward=entry)
             install_state_hooks(module, is_root=module is model)
             if callable(getattr(type(module), "generate", None)):

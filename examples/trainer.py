@@ -21,5 +21,7 @@ settings = transformers.TrainingArguments(
 )
 trainer = Trainer(transformers.GPT2LMHeadModel(config), settings, train_dataset=rows[16:], eval_dataset=rows[:16])
 trainer.train()
-trainer.evaluate()
+metrics = trainer.evaluate()
 trainer.save_model()
+if trainer.is_world_process_zero():
+    print(metrics)

@@ -189,7 +189,10 @@ def test_lora(strategy, attached):
     def adapt(model):
         torch.manual_seed(1)
         return peft.get_peft_model(
-            model, peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], init_lora_weights=False)
+            model,
+            peft.LoraConfig(
+                r=2, target_modules=["q_proj", "v_proj"], modules_to_save=["lm_head"], init_lora_weights=False
+            ),
         )
 
     def check():
@@ -199,7 +202,7 @@ def test_lora(strategy, attached):
             model, reference = map(adapt, pair(llama, example_inputs=text(0), strategy=strategy))
         share, sent = train_both(model, reference, text)
         trained = sum(p.nbytes for p in model.parameters() if p.requires_grad)
-        assert share < 0.6 and (strategy != "dp" or sent < trained + 200) and autopar.get_plan(model).collectives
+        assert share < 0.6 and (strategy != "dp" or sent < trained + 200) and not autopar.get_plan(model).breaks
 
     on_ranks(2, check)
 
@@ -268,7 +271,7 @@ def test_ranks_may_generate_from_their_own_prompts():
     on_ranks(2, check)
 
 
-@pytest.mark.parametrize("strategy", ["1d", *(slow(name) for name in ("dp", "zero3", "cp", "pipeline"))])
+@pytest.mark.parametrize("strategy", ["1d", *map(slow, ("dp", "zero3", "cp", "pipeline"))])
 def test_compiled_regions_match_and_repeated_blocks_share_theirs(strategy):
     def build():
         return nn.Sequential(

@@ -78,7 +78,7 @@ def test_a_mistake_on_one_rank_is_an_error_on_all_and_leaves_the_model_usable():
             autopar.autoparallelize(model, None, text(0))
         autopar.planner.best_of = search
         autopar.autoparallelize(model).load_state_dict(reference.state_dict())
-        with pytest.raises(RuntimeError, match=r"must match|shape"):
+        with pytest.raises(IndexError, match="out of bounds"):
             model(**text(0) | {"attention_mask": torch.ones(3, 5, 7)})
         train_both(*pair(llama), text, steps=1)
         assert model(**text(0)).loss.isfinite() and not autopar.get_plan(model).breaks

@@ -54,7 +54,7 @@ def sizes(shape: Sequence[int]) -> str:
 
 def summary(plan: Plan) -> list[str]:
     memory = ", ".join(
-        f"{what} {format_bytes(size)}" for what, size in sorted(plan.memory.items(), key=lambda x: -x[1])
+        f"{what} {format_bytes(size)}" for what, size in sorted(plan.memory.items(), key=lambda x: (-x[1], x[0]))
     )
     lines = [
         f"Plan for {plan.model} on a mesh of {sizes(plan.mesh)} ({plan.hardware.name}), strategy {plan.strategy!r}",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import datetime
 import math
 import os
 import pickle
@@ -32,7 +33,10 @@ def start_process_group(device_type: str) -> None:
         return
     backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
     if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
-        dist.init_process_group(backend)
+        # torchrun keeps its store across restarts, and with it the addresses of the ranks that have died.
+        store, rank, size = next(dist.rendezvous("env://"))
+        attempt = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+        dist.init_process_group(backend, store=attempt, rank=rank, world_size=size)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
@@ -122,6 +126,8 @@ class World(Network, Peers):
     def reshape(self, shape: Shape) -> None:
         """Arrange the same ranks in another shape, and apply the timeout."""
         self._take(self.device_mesh if shape == self.mesh else make_mesh(shape, self.device.type))
+        for group in self.device_mesh.get_all_groups() if self.timeout else ():
+            _torch.set_timeout(group, self.timeout or 0)  # for DTensor's own collectives
 
     def __deepcopy__(self, memo: dict[int, Any]) -> World:
         return self
@@ -130,15 +136,16 @@ class World(Network, Peers):
         if axes not in self._process_groups:
             mine = tuple(slice(None) if axis in axes else at for axis, at in enumerate(self.coordinate))
             ranks = torch.tensor(self.ranks).view(self.mesh)[mine].flatten().tolist()
-            if len(ranks) == dist.get_world_size():
+            if self.timeout:  # gloo's sends and receives keep the timeout that their group was made with
+                limit = datetime.timedelta(seconds=self.timeout)
+                self._process_groups[axes] = dist.new_group(ranks, limit, use_local_synchronization=True)
+            elif len(ranks) == dist.get_world_size():
                 self._process_groups[axes] = dist.group.WORLD
             elif len(axes) == 1:
                 self._process_groups[axes] = self.device_mesh.get_group(axes[0])
             else:
                 self._process_groups[axes] = dist.new_group(ranks, use_local_synchronization=True)
             calm_gloo_threads()
-            if self.timeout:
-                _torch.set_timeout(self._process_groups[axes], self.timeout)
         return self._process_groups[axes]
 
     def process_group(self) -> Any:
