@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 
-.PHONY: demo test test-all lint
+.PHONY: demo test test-all test-gpu lint
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -22,3 +22,8 @@ test: lint
 
 test-all: lint
 	$(BIN)/pytest -m ""
+
+# Runs in the environment at hand if that has the dependencies, since a GPU needs its own build of torch.
+test-gpu:
+	if $(PYTHON) -c "import cloudpickle, networkx, pytest, rich, torch, transformers" 2>/dev/null; then python=$(PYTHON); \
+	else $(MAKE) $(READY) && python=$(BIN)/python; fi && PYTHONPATH=$(CURDIR) $$python -m pytest -m "" tests/test_gpu.py

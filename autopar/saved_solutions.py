@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from torch.fx import Node
@@ -13,7 +13,7 @@ from autopar.errors import PlanError
 from autopar.graph import fingerprint, operands, type_of
 from autopar.layout import REPLICATED, VARYING, Layout, format_layout, without_owner
 from autopar.passes.grid import as_product, on_grid
-from autopar.passes.options import Choice, Grid, Option, combine, is_runnable, split_choice, unsplit_choices
+from autopar.passes.options import Grid, Option, combine, is_runnable, split_choice, unsplit_choices
 from autopar.passes.propagate import results
 from autopar.passes.search import Recomputed, Solution
 
@@ -27,14 +27,12 @@ def _digest(captured: Captured) -> str:
     return hashlib.sha256(repr((fingerprint(captured.program.graph), exits)).encode()).hexdigest()[:32]
 
 
-def _words(choice: Choice) -> str:
+def _words(choice: Sequence[Any]) -> str:
     return " -> ".join(", ".join(map(str, side)) for side in choice[:2])
 
 
 def _axes(option: Option) -> list[str]:
-    return [
-        _words(Choice(*(tuple(x[axis] for x in side) for side in option[:2]))) for axis in range(len(option.splits))
-    ]
+    return [_words([[x[axis] for x in side] for side in option[:2]]) for axis in range(len(option.splits))]
 
 
 def remember(captured: Captured, solution: Solution) -> dict[str, Any]:

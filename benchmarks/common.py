@@ -1,62 +1,22 @@
-"""The models, peers and timing that the benchmarks share."""
+"""Runs, times and measures the contenders of a benchmark."""
 
 import contextlib
-import dataclasses
 import itertools
 import os
 import statistics
+import sys
 import time
 from pathlib import Path
 
 import torch
 import torch.distributed as dist
-import transformers
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.distributed.tensor import parallel as tp
+from torch.distributed.tensor import DTensor
+
+sys.path.append(str(Path(__file__).parents[1]))  # so that a checkout needs no installing
 
 import autopar
 
 DOCS = Path(__file__).parents[1] / "docs"
-
-
-@dataclasses.dataclass(frozen=True)
-class Regime:
-    """A Llama with heads of 64 and an MLP 2.75 times as wide as the hidden size."""
-
-    hidden: int
-    vocabulary: int
-    rows: int
-    length: int
-    layers: int = 4
-
-    def model(self):
-        torch.manual_seed(0)
-        config = transformers.LlamaConfig(
-            hidden_size=self.hidden,
-            intermediate_size=self.hidden * 11 // 4,
-            num_attention_heads=self.hidden // 64,
-            num_hidden_layers=self.layers,
-            vocab_size=self.vocabulary,
-            max_position_embeddings=self.length,
-            use_cache=False,
-        )
-        return transformers.LlamaForCausalLM(config)
-
-    def batch(self, step=0):
-        ids = torch.randint(self.vocabulary, (self.rows, self.length), generator=torch.Generator().manual_seed(step))
-        return {"input_ids": ids, "labels": ids}
-
-
-REGIMES = {
-    "small": Regime(256, 2048, 4, 64),
-    "weights": Regime(1024, 8192, 2, 64),
-    "activations": Regime(256, 2048, 16, 256),
-    "vocabulary": Regime(256, 32000, 4, 128),
-    "between": Regime(512, 8192, 4, 64),
-}
 
 
 def prepare_environment(keep_pages=True):
@@ -98,51 +58,27 @@ def ours(model, mesh=None, **options):
     return Contender(autopar.autoparallelize(model, mesh, **options))
 
 
-def ddp(model):
-    return Contender(torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True), own_rows=True)
+class Stepper(Contender):
+    """Goes through `train_step`."""
+
+    def step(self, batch):
+        loss = autopar.train_step(self.model, **batch)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss
 
 
-def ddp_zero(model):
-    contender = ddp(model)
-    contender.optimizer = ZeroRedundancyOptimizer(model.parameters(), torch.optim.AdamW, lr=1e-4, fused=True)
-    return contender
-
-
-def fsdp2(model):
-    mesh = init_device_mesh("cpu", (dist.get_world_size(),))
-    for module in (*model.model.layers, model):
-        fully_shard(module, mesh=mesh)
-    return Contender(model, own_rows=True)
-
-
-def dtensor(model):
-    """Megatron's plan: one input copy for Q, K and V and one for the MLP, and a loss that never gathers the logits."""
-    whole = Replicate()
-    plan = {
-        "model.embed_tokens": tp.RowwiseParallel(input_layouts=whole),
-        "lm_head": tp.ColwiseParallel(output_layouts=Shard(-1), use_local_output=False),
-        "model.layers.*.self_attn": tp.PrepareModuleInput(
-            input_kwarg_layouts={"hidden_states": whole}, desired_input_kwarg_layouts={"hidden_states": whole}
-        ),
-        "model.layers.*.mlp": tp.PrepareModuleInput(input_layouts=whole, desired_input_layouts=whole),
-    }
-    for name in ("self_attn.q", "self_attn.k", "self_attn.v", "mlp.gate", "mlp.up"):
-        plan[f"model.layers.*.{name}_proj"] = tp.ColwiseParallel()
-    for name in ("self_attn.o", "mlp.down"):
-        plan[f"model.layers.*.{name}_proj"] = tp.RowwiseParallel()
-    tp.parallelize_module(model, init_device_mesh("cpu", (dist.get_world_size(),)), plan)
-    return Contender(model, context=tp.loss_parallel)
-
-
-def race(contenders, regime, steps, warmup=3):
+def race(contenders, regime, steps, warmup=3, device="cpu"):
     """Each contender's median seconds a step, taking turns step by step. Stops if their losses disagree."""
     seconds = {name: [] for name in contenders}
     for step in range(warmup + steps):
-        batch, losses = regime.batch(step), {}
+        batch, losses = {name: x.to(device) for name, x in regime.batch(step).items()}, {}
         for name, contender in contenders.items():
             dist.barrier()
             start = time.perf_counter()
             loss = contender.step(batch)
+            if device == "cuda":
+                torch.cuda.synchronize()
             seconds[name].append(time.perf_counter() - start)
             loss = loss.full_tensor() if isinstance(loss, DTensor) else loss
             dist.all_reduce(loss)
@@ -157,7 +93,8 @@ def race(contenders, regime, steps, warmup=3):
 def peak_bytes(contender, batch):
     """Weights, buffers and optimizer state, plus the most that the allocator hands out during a step."""
     contender.step(batch)
-    state = [x for each in contender.optimizer.state.values() for x in each.values()]
+    optimizer = getattr(contender.optimizer, "optim", contender.optimizer)
+    state = [x for each in optimizer.state.values() for x in each.values()]
     tensors = [*contender.model.parameters(), *contender.model.buffers(), *state]
     storages = [(x.to_local() if isinstance(x, DTensor) else x).untyped_storage() for x in tensors]
     with torch.profiler.profile(profile_memory=True) as profile:

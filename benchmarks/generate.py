@@ -5,37 +5,18 @@ import statistics
 import time
 
 import common
+import peers
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import Replicate
-from torch.distributed.tensor import parallel as tp
 
 import autopar
 
 NAME, TOKENS = "distilbert/distilgpt2", 40
 
 
-def as_linear(conv):
-    linear = torch.nn.Linear(*conv.weight.shape)
-    linear.weight.data, linear.bias.data = conv.weight.data.T.contiguous(), conv.bias.data
-    return linear
-
-
 def by_hand(model):
-    """Megatron's plan. The fused QKV is reordered, so that a rank's rows are its own heads of each."""
-    ranks, plan = dist.get_world_size(), {"lm_head": tp.ColwiseParallel(output_layouts=Replicate())}
-    for block in model.transformer.h:
-        fused = block.attn.c_attn
-        for tensor in (fused.weight, fused.bias):
-            tensor.data = tensor.data.unflatten(-1, (3, ranks, -1)).transpose(-3, -2).flatten(-3)
-        block.attn.split_size //= ranks
-        for owner, name in ((block.attn, "c_attn"), (block.attn, "c_proj"), (block.mlp, "c_fc"), (block.mlp, "c_proj")):
-            setattr(owner, name, as_linear(getattr(owner, name)))
-    plan |= {f"transformer.h.*.{name}": tp.ColwiseParallel() for name in ("attn.c_attn", "mlp.c_fc")}
-    plan |= {f"transformer.h.*.{name}.c_proj": tp.RowwiseParallel() for name in ("attn", "mlp")}
-    return tp.parallelize_module(model, init_device_mesh("cpu", (ranks,)), plan)
+    return peers.dtensor(model, gathers_logits=True).model
 
 
 def run():

@@ -10,9 +10,9 @@ import argparse
 import re
 
 import common
+import peers
 import torch
-import transformers
-from common import Regime
+from cases import REGIMES, Regime
 
 import autopar
 
@@ -42,34 +42,9 @@ def grid():
         )
 
 
-class Other(Regime):
-    """Another architecture at a regime's sizes."""
-
-    def __init__(self, name, *sizes):
-        super().__init__(*sizes)
-        vars(self)["name"] = name
-
-    def model(self):
-        sizes = {"hidden_size": self.hidden, "num_hidden_layers": self.layers, "num_attention_heads": self.hidden // 64}
-        if self.name == "GPT-2":
-            return transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes, vocab_size=self.vocabulary))
-        sizes["intermediate_size"] = 4 * self.hidden
-        if self.name == "BERT":
-            return transformers.BertForMaskedLM(transformers.BertConfig(**sizes, vocab_size=self.vocabulary))
-        return transformers.ViTForImageClassification(transformers.ViTConfig(**sizes, image_size=self.length))
-
-    def batch(self, step=0):
-        if self.name != "ViT":
-            return super().batch(step)
-        return {
-            "pixel_values": torch.ones(self.rows, 3, self.length, self.length),
-            "labels": torch.zeros(self.rows, dtype=int),
-        }
-
-
 def predict():
     common.print_header("Model", "Strategy", "Mesh", "Measured, MB", "Predicted, MB", "Error")
-    cases = {name: Other(name, 256, 4096, 8, 128) for name in ("GPT-2", "BERT", "ViT")}
+    cases = {name: Regime(256, 4096, 8, 128, family=name) for name in ("GPT-2", "BERT", "ViT")}
     cases |= {"Llama": Regime(256, 4096, 8, 128), "wide Llama": Regime(512, 4096, 2, 64)}
     for name, mesh, strategy, recompute in [
         ("Llama", (2,), "dp", False),
@@ -121,7 +96,7 @@ def sweep():
 
 
 def beside_fsdp2(case):
-    contenders = {"FSDP2": common.fsdp2(case.model()), "zero3": common.ours(case.model(), strategy="zero3")}
+    contenders = {"FSDP2": peers.fsdp2(case.model()), "zero3": common.ours(case.model(), strategy="zero3")}
     seconds = common.race(contenders, case, steps=8)
     return [common.peak_bytes(contender, case.batch()) for contender in contenders.values()], [*seconds.values()]
 
@@ -129,7 +104,7 @@ def beside_fsdp2(case):
 def zero3():
     common.print_header("Regime", "FSDP2, MB", "`zero3`, MB", "FSDP2, ms", "`zero3`, ms", "Speed")
     for name in ("small", "weights"):
-        peaks, seconds = max(common.launch(beside_fsdp2, 2, common.REGIMES[name]))
+        peaks, seconds = max(common.launch(beside_fsdp2, 2, REGIMES[name]))
         common.print_row(
             name, *map(megabytes, peaks), *(f"{1e3 * s:.0f}" for s in seconds), f"{seconds[0] / seconds[1]:.2f}"
         )

@@ -6,22 +6,16 @@ import dataclasses
 import common
 import torch
 import torch.distributed as dist
+from cases import Regime
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 import autopar
 
-CASE, MICROBATCHES = common.Regime(256, 1024, 8, 128), 4
+CASE, MICROBATCHES = Regime(256, 1024, 8, 128), 4
 
 
-class Ours(common.Contender):
-    def __init__(self, model, microbatches):
-        super().__init__(autopar.autoparallelize(model, strategy="pipeline", microbatches=microbatches))
-
-    def step(self, batch):
-        loss = autopar.train_step(self.model, **batch)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return loss
+def ours(model, microbatches):
+    return common.Stepper(autopar.autoparallelize(model, strategy="pipeline", microbatches=microbatches))
 
 
 class Half(torch.nn.Module):
@@ -55,9 +49,9 @@ class ByHand(common.Contender):
 
 
 def run():
-    seconds = common.race({"by hand": ByHand(CASE.model()), "ours": Ours(CASE.model(), MICROBATCHES)}, CASE, steps=12)
+    seconds = common.race({"by hand": ByHand(CASE.model()), "ours": ours(CASE.model(), MICROBATCHES)}, CASE, steps=12)
     cases = {count: dataclasses.replace(CASE, rows=2 * count) for count in (4, 16)}
-    return seconds, {n: common.peak_bytes(Ours(case.model(), n), case.batch()) for n, case in cases.items()}
+    return seconds, {n: common.peak_bytes(ours(case.model(), n), case.batch()) for n, case in cases.items()}
 
 
 if __name__ == "__main__":

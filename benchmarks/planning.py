@@ -6,23 +6,15 @@ import time
 
 import common
 import torch
-import transformers
+from cases import llama_3
 
 import autopar
 
-SIZES = {"8B": (4096, 14336, 32, 32), "70B": (8192, 28672, 64, 80), "8B, 320 layers": (4096, 14336, 32, 320)}
 CASES = [("8B", (8, 8), 64), ("8B", (4, 4, 4), 64), ("70B", 512, 512), ("8B, 320 layers", (8, 8), 64)]
 
 
 def build(name, rows):
-    hidden, inner, heads, layers = SIZES[name]
-    config = transformers.LlamaConfig(
-        hidden_size=hidden, intermediate_size=inner, num_attention_heads=heads, num_hidden_layers=layers,
-        num_key_value_heads=8, vocab_size=128256, use_cache=False,
-    )  # fmt: skip
-    with torch.device("meta"):
-        ids = torch.zeros(rows, 4096, dtype=torch.long)
-        return transformers.LlamaForCausalLM(config).bfloat16(), {"input_ids": ids, "labels": ids}
+    return llama_3(name.partition(",")[0], rows, layers=320 if "320" in name else None)
 
 
 def export_seconds():

@@ -4,20 +4,15 @@ With --slow-link the ranks talk over a 1 Gbit link between two network namespace
 """
 
 import argparse
-import contextlib
-import json
-import os
 import statistics
-import subprocess
 import sys
-import uuid
 from pathlib import Path
 
 import common
+import slow_link
 import torch
 import torch.distributed as dist
-from common import Regime
-from memory import Other
+from cases import Regime
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -31,18 +26,10 @@ CASES = {
     "Llama, small": Regime(256, 2048, 4, 64, layers=2),
     "Llama, wide": Regime(512, 2048, 2, 32, layers=2),
     "Llama, large vocabulary": Regime(128, 16000, 4, 64, layers=2),
-    "GPT-2": Other("GPT-2", 256, 2048, 4, 96, 2),
-    "ViT": Other("ViT", 256, 0, 8, 96, 2),
+    "GPT-2": Regime(256, 2048, 4, 96, layers=2, family="GPT-2"),
+    "ViT": Regime(256, 0, 8, 96, layers=2, family="ViT"),
 }
 STRATEGIES = ("auto", "dp", "zero3", "1d", "pipeline")
-
-
-class Stepper(common.Contender):
-    def step(self, batch):
-        loss = autopar.train_step(self.model, **batch)
-        self.optimizer.step()
-        self.optimizer.zero_grad()
-        return loss
 
 
 def run(steps):
@@ -50,9 +37,8 @@ def run(steps):
     for name, case in CASES.items():
         contenders = {}
         for strategy in STRATEGIES:
-            torch.manual_seed(0)
-            contenders[strategy] = Stepper(
-                autopar.autoparallelize(case.model().eval(), strategy=strategy, hardware=hardware)
+            contenders[strategy] = common.Stepper(
+                autopar.autoparallelize(case.model(), strategy=strategy, hardware=hardware)
             )
         seconds, plans, errors = common.race(contenders, case, steps, warmup=2), {}, []
         for strategy, contender in contenders.items():
@@ -67,61 +53,11 @@ def run(steps):
     return rows
 
 
-@contextlib.contextmanager
-def slow_link():
-    names = [f"ap{uuid.uuid4().hex[:8]}" for _ in range(2)]
-    commands = [*(f"ip netns add {name}" for name in names)]
-    commands.append(f"ip link add wire netns {names[0]} type veth peer name wire netns {names[1]}")
-    for number, name in enumerate(names, 1):
-        commands += [
-            f"ip -n {name} addr add 10.77.0.{number}/24 dev wire",
-            *(f"ip -n {name} link set {x} up" for x in ("wire", "lo")),
-        ]
-        commands.append(f"tc -n {name} qdisc add dev wire root tbf rate 1gbit burst 128kb latency 50ms")
-    try:
-        for command in commands:
-            try:
-                subprocess.run(command.split(), check=True, capture_output=True)
-            except (OSError, subprocess.CalledProcessError) as error:
-                sys.exit(f"Cannot make network namespaces here: {error}")
-        yield names
-    finally:
-        for name in names:
-            subprocess.run(f"ip netns delete {name}", shell=True, capture_output=True)
-
-
-def across_slow_link():
-    common.prepare_environment()
-    shared = os.environ | {
-        "MASTER_ADDR": "10.77.0.1",
-        "MASTER_PORT": "29500",
-        "WORLD_SIZE": "2",
-        "GLOO_SOCKET_IFNAME": "wire",
-    }
-    with slow_link() as names:
-        ranks = [
-            subprocess.Popen(
-                ["ip", "netns", "exec", name, sys.executable, __file__],
-                env=shared | {"RANK": str(rank)},
-                stdout=subprocess.PIPE,
-            )
-            for rank, name in enumerate(names)
-        ]
-        try:
-            return json.loads(ranks[0].communicate(timeout=900)[0].splitlines()[-1])
-        finally:
-            for rank in ranks:
-                rank.kill()
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--slow-link", action="store_true")
     args = parser.parse_args()
-    if "RANK" in os.environ:
-        dist.init_process_group("gloo")
-        return print(json.dumps(run(3)))
-    rows, errors = across_slow_link() if args.slow_link else common.launch(run, 2, 9)[0], []
+    rows, errors = (slow_link.launch(run, 2, 3) if args.slow_link else common.launch(run, 2, 9))[0], []
     common.print_header(
         "Model",
         *(f"`{s}`" for s in STRATEGIES),

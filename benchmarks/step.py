@@ -3,31 +3,39 @@
 import argparse
 
 import common
+import peers
+import slow_link
+from cases import REGIMES
+from peers import PEERS
 
-PEERS = {"DDP": common.ddp, "DDP + ZeRO": common.ddp_zero, "FSDP2": common.fsdp2, "DTensor": common.dtensor}
 
-
-def run(regime, strategies, steps):
-    contenders = {name: wrap(regime.model()) for name, wrap in PEERS.items()}
-    contenders |= {name: common.ours(regime.model(), strategy=name) for name in strategies}
-    seconds = common.race(contenders, regime, steps)
+def run(regime, args):
+    contenders = {name: wrap(regime.model(), args.compile) for name, wrap in PEERS.items()}
+    contenders |= {name: common.ours(regime.model(), strategy=name, compile=args.compile) for name in args.strategies}
+    seconds = common.race(contenders, regime, args.steps)
     best = min(PEERS, key=seconds.get)
-    return seconds, [common.peak_bytes(contenders[name], regime.batch()) for name in (best, strategies[0])]
+    peaks = [common.peak_bytes(contenders[name], regime.batch()) for name in (best, args.strategies[0])]
+    contenders.clear()
+    alone = common.race({"alone": peers.alone(regime.model(), args.compile)}, regime, steps=3, warmup=2)
+    return seconds, alone["alone"] / args.ranks, peaks
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--regimes", nargs="+", choices=common.REGIMES, default=list(common.REGIMES))
+    parser.add_argument("--regimes", nargs="+", choices=REGIMES, default=list(REGIMES))
     parser.add_argument("--strategies", nargs="+", default=["auto"], help="the first is compared with the best peer")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--compile", action="store_true", help="compile every contender")
+    parser.add_argument("--slow-link", action="store_true", help="over 1 Gbit between network namespaces")
     args = parser.parse_args()
-    times = (f"{name}, ms" for name in (*PEERS, *args.strategies))
-    common.print_header("Regime", *times, "Speed against the best peer", "Its peak, MB", "Ours, MB")
+    common.print_header("Regime", *PEERS, *args.strategies, "Limit", "Speed", "Best peer, MB", "Ours, MB")
     for name in args.regimes:
-        seconds, peaks = common.launch(run, args.ranks, common.REGIMES[name], args.strategies, args.steps)[0]
+        seconds, limit, peaks = (slow_link if args.slow_link else common).launch(run, args.ranks, REGIMES[name], args)[
+            0
+        ]
         speed = min(seconds[peer] for peer in PEERS) / seconds[args.strategies[0]]
-        cells = (f"{1e3 * value:.0f}" for value in seconds.values())
+        cells = (f"{1e3 * value:.0f}" for value in (*seconds.values(), limit))
         common.print_row(name, *cells, f"{speed:.2f}", *(f"{peak / 1e6:.0f}" for peak in peaks))
 
 

@@ -5,7 +5,7 @@ import argparse
 import common
 import torch
 import torch.distributed as dist
-from common import Regime
+from cases import Regime
 
 import autopar
 

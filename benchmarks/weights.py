@@ -7,10 +7,11 @@ from pathlib import Path
 
 import common
 import torch
+from cases import Regime
 
 import autopar
 
-CASE = common.Regime(1024, 16384, 4, 32, layers=13)
+CASE = Regime(1024, 16384, 4, 32, layers=13)
 
 
 def resident(field):
@@ -33,7 +34,7 @@ def run(case, strategy, source, target):
 
 
 def grow(strategy, source, target):
-    run(common.Regime(256, 64, 4, 32, layers=1), strategy, None, None)  # loads the code
+    run(Regime(256, 64, 4, 32, layers=1), strategy, None, None)  # loads the code
     Path("/proc/self/clear_refs").write_text("5")
     before = resident("VmRSS")
     peak, loss, size = run(CASE, strategy, source, target)

@@ -99,6 +99,14 @@ class Meter(TorchDispatchMode):
             return 2 * (size - 1) / size * args[0][0].nbytes
         if name == "reduce_":
             return args[0][0].nbytes * (group.rank() != args[3])
+        if name == "_allgather_base_":
+            return args[1].nbytes * (size - 1)
+        if name == "_reduce_scatter_base_":
+            return args[0].nbytes * (size - 1)
+        if name == "alltoall_base_":
+            return args[1].nbytes - args[4][group.rank()] * args[1].itemsize
+        if name == "broadcast_":
+            return args[0][0].nbytes * (size - 1) * (group.rank() == args[2])
         assert name == "recv_", name
         return 0
 

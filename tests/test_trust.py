@@ -130,7 +130,9 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(strategy, moment
 
 def test_ctrl_c_leaves_no_rank_behind(tmp_path):
     work = f"(open('{tmp_path}/%d' % os.getpid(), 'w'), time.sleep(99))"
-    code = f"import autopar, os, time; autopar.launch(lambda: {work}, 2)"
+    # A job in the background inherits a SIGINT that is ignored.
+    code = "import autopar, os, signal, time; signal.signal(signal.SIGINT, signal.default_int_handler)"
+    code += f"; autopar.launch(lambda: {work}, 2)"
     launcher, deadline = (
         subprocess.Popen([sys.executable, "-c", code], stderr=subprocess.DEVNULL),
         time.monotonic() + 60,

@@ -122,7 +122,9 @@ class _Ledger(_torch.TorchDispatchMode):
             self.outputs.remove(key)
             self._freed_outputs += num_bytes
 
-    def relabel(self, tensor: torch.Tensor, purpose: str) -> None:
+    def relabel(self, tensor: torch.Tensor | None, purpose: str) -> None:
+        if tensor is None:
+            return
         key = _torch.storage_id(tensor)
         old, num_bytes = self.live[key]
         self.add(old, -num_bytes)

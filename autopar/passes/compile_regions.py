@@ -6,7 +6,6 @@ y = linear(rms_norm(x, g), w)  ->   y = region(x, g, w)
 
 from __future__ import annotations
 
-import itertools
 import operator
 import types
 from collections.abc import Callable
@@ -81,11 +80,10 @@ def compile_regions(graph: Graph) -> None:
         inputs = [*dict.fromkeys(x for node in run for x in node.all_input_nodes if x not in inside)]
         outputs = [node for node in run if not inside.issuperset(node.users)]
         twins = {x: part.placeholder(f"x{number}") for number, x in enumerate(inputs)}
-        for node, number in zip(run, itertools.count()):
+        for number, node in enumerate(run):
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), twins.__getitem__)
-            twins[node] = part.create_node(
-                "call_function", _SPELT_OUT.get(node.target, node.target), args, kwargs, f"v{number}"
-            )  # type: ignore[arg-type]
+            target = _SPELT_OUT.get(node.target, node.target)
+            twins[node] = part.create_node("call_function", target, args, kwargs, f"v{number}")
         part.output([twins[node] for node in outputs])
         module = GraphModule(torch.nn.Module(), part)
         key = module.code, tuple(node.meta["origin"].meta["type"] for node in run if "origin" in node.meta)

@@ -70,7 +70,7 @@ def move_to_mesh(world: World, shape: tuple[int, ...], parameters: Iterable[Tens
 
 
 def _rehome(world: World, tensor: DTensor) -> None:
-    whole = resting(tensor.detach().full_tensor(), offload=_torch.local_tensor(tensor).is_cpu)
+    whole = resting(tensor.full_tensor().detach(), offload=_torch.local_tensor(tensor).is_cpu)
     _torch.replace_local(tensor, whole, to_placements(replicated(world.mesh)), world.device_mesh)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
+from autopar.errors import OptionError
 from autopar.graph import TensorType
 from autopar.layout import Layout, Shape, Split, replicated, to_placements
 from autopar.runtime.change import Change, Move
@@ -130,6 +131,8 @@ class PipelineExecutor(Executor):
     def __init__(
         self, world: World, pipeline: Pipeline, roles: Sequence[str], results: Sequence[Result], written: Sequence[int]
     ) -> None:
+        if world.device.type == "cuda" and torch.distributed.get_backend() == "gloo":
+            raise OptionError("A pipeline needs NCCL and a GPU for each rank, since gloo cannot send CUDA tensors.")
         super().__init__(world, self._forward, roles, results, written)
         self.pipeline, self.group = pipeline, world.group((pipeline.axis,), "the pipeline")
         self.networks = [

@@ -48,6 +48,8 @@ def make_mesh(shape: Shape, device_type: str) -> DeviceMesh:
             f"The mesh {shape} has {math.prod(shape)} devices, but {dist.get_world_size()} rank(s) are running. "
             f"Start {math.prod(shape)} with torchrun or autopar.launch, or pass mesh=None to use those there are."
         )
+    if device_type == "cuda" and dist.get_backend() == "gloo":  # older versions would switch to NCCL unasked
+        return init_device_mesh(device_type, shape, backend_override=dict.fromkeys(range(len(shape)), "gloo"))
     return init_device_mesh(device_type, shape)
 
 

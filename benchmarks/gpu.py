@@ -1,0 +1,114 @@
+"""Measures on whatever GPUs there are. Without one it rehearses on the CPU, at tiny sizes.
+
+several  the race of step.py, on NCCL
+one      a step alone, on NCCL, offloaded and on two gloo ranks; one rank of a 64-GPU Llama-3 8B plan
+"""
+
+import argparse
+import math
+import time
+
+import common
+import peers
+import torch
+import torch.distributed as dist
+from cases import Regime, llama_3
+
+import autopar
+from autopar.graph import stored_type
+from autopar.runtime.step import Step
+from autopar.runtime.world import World, make_mesh
+
+GPUS = torch.cuda.device_count()
+DEVICE = "cuda" if GPUS else "cpu"
+REGIMES = {
+    "weights": Regime(4096, 32000, 8, 128, layers=2),
+    "activations": Regime(1024, 8192, 16, 2048),
+    "vocabulary": Regime(1024, 128000, 8, 512),
+}
+if not GPUS:
+    REGIMES = {"weights": Regime(256, 512, 2, 16, layers=1)}
+
+
+def race(regime):
+    contenders = {name: wrap(regime.model().to(DEVICE)) for name, wrap in peers.PEERS.items()}
+    return common.race(contenders | {"auto": common.ours(regime.model())}, regime, steps=5, device=DEVICE)
+
+
+def several(ranks):
+    common.print_header("Regime", *(f"{name}, ms" for name in (*peers.PEERS, "auto")), "Speed")
+    for name, regime in REGIMES.items():
+        *others, ours = common.launch(race, ranks, regime)[0].values()
+        common.print_row(name, *(f"{1e3 * s:.1f}" for s in (*others, ours)), f"{min(others) / ours:.2f}")
+
+
+def beside_plain(regime, options):
+    contenders = {"plain": peers.alone(regime.model().to(DEVICE)), "ours": common.ours(regime.model(), **options)}
+    return [*common.race(contenders, regime, steps=3, warmup=2, device=DEVICE).values()]
+
+
+def one():
+    common.print_header("Case", "Unwrapped, ms", "Ours, ms")
+    for title, ranks, options in [
+        ("one rank", 1, {}),
+        ("one rank, offloaded", 1, {"offload": True}),
+        ("two gloo ranks, `1d`", 2, {"strategy": "1d"}),
+    ]:
+        common.print_row(
+            title, *(f"{1e3 * s:.1f}" for s in common.launch(beside_plain, ranks, REGIMES["weights"], options)[0])
+        )
+
+
+def now():
+    if GPUS:
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def one_rank_of_many(mesh=(8, 8)):
+    """The first rank's graph runs on a process group that sends nothing, so its values mean nothing."""
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    model, batch = llama_3("8B", 64) if GPUS else llama_3("8B", 8, layers=1, length=8)
+    model = model if GPUS else model.float()
+    plan = autopar.make_plan(model, mesh, batch, strategy=("zero3", "sp"), device=DEVICE)
+    dist.destroy_process_group()
+    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=math.prod(mesh))
+    world, sources = World(make_mesh(mesh, DEVICE)), []
+    world.direct = False
+    for node in plan.graph.graph.find_nodes(op="placeholder")[1:]:
+        kind = stored_type(node)
+        sources.append(
+            torch.zeros(node.meta["local"], dtype=kind.dtype, device=DEVICE, requires_grad=kind.requires_grad)
+        )
+    optimizer = torch.optim.AdamW([x for x in sources if x.requires_grad])
+    for _ in range(3):
+        optimizer.zero_grad()
+        if GPUS:
+            torch.cuda.reset_peak_memory_stats()
+        start = now()
+        plan.graph(Step(world), *sources)[0].backward()
+        seconds = now() - start
+        optimizer.step()
+    compute = sum(span.seconds for span in plan.usage.timeline if span.kind in ("forward", "backward"))
+    return seconds, compute, torch.cuda.max_memory_allocated() if GPUS else math.nan, plan.peak_bytes
+
+
+def main():
+    argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
+    print(
+        f"{GPUS} x {torch.cuda.get_device_name()}\n" if GPUS else "There is no GPU. This is a rehearsal on the CPU.\n"
+    )
+    if GPUS != 1:
+        several(2 ** int(math.log2(min(GPUS, 8))) if GPUS else 2)
+        print()
+    if GPUS <= 1:
+        one()
+        print()
+        common.print_header("Forward and backward, ms", "Predicted", "Peak, GB", "Predicted")
+        seconds, compute, *peaks = common.launch(one_rank_of_many, 1)[0]
+        common.print_row(f"{1e3 * seconds:.0f}", f"{1e3 * compute:.0f}", *(f"{peak / 1e9:.1f}" for peak in peaks))
+
+
+if __name__ == "__main__":
+    main()
