@@ -241,6 +241,13 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
+def is_last_use(saved: torch.Tensor) -> bool:
+    """From inside a backward pass: whether no other tensor and no later pass can see this one's memory."""
+    storage = saved.untyped_storage()  # counts as one more use
+    alone = torch._C._storage_Use_Count(storage._cdata) == 2
+    return alone and not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
 def wrapper_tensor(cls: Any, shape: Sequence[int], like: torch.Tensor) -> Any:
     """An instance of the tensor subclass `cls` that has a shape and no data."""
     return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)

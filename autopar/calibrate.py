@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import functools
 import hashlib
+import itertools
 import os
 import socket
 import statistics
@@ -14,86 +15,132 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 
 from autopar import _torch
 from autopar.cost.hardware import Hardware, Link, nearest_preset
 from autopar.errors import FileError
+from autopar.layout import PARTIAL, REPLICATED, Placement, Split, local_shape
+from autopar.runtime.change import Change, Move
 from autopar.runtime.collectives import Group
+from autopar.runtime.step import Step
 from autopar.runtime.world import World
 
-_KINDS = ("all_reduce", "all_gather", "reduce_scatter", "all_to_all")
+_KINDS: dict[str, tuple[Placement, Placement]] = {
+    "all_reduce": (PARTIAL, REPLICATED),
+    "all_gather": (Split(0), REPLICATED),
+    "reduce_scatter": (PARTIAL, Split(0)),
+    "all_to_all": (Split(0), Split(1)),
+}
 
 
 class _Bench:
-    def __init__(self, world: World, repeats: int) -> None:
-        self.world, self.repeats, self.cpu = world, repeats, world.device.type == "cpu"
+    """Times work as a step meets it: once, between matrix products, and with the caches cold."""
 
-    def zeros(self, *shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-        return torch.zeros(shape, dtype=dtype, device=self.world.device)
+    def __init__(self, world: World) -> None:
+        self.world, self.cpu = world, world.device.type == "cpu"
+        self._size = 384 if self.cpu else 4096
+        self._stream = self._ones(2, 1 << (21 if self.cpu else 26))
+        self._weights = self._ones(4, self._size, self._size)
+        self._halves = self._ones(2, *[128 if self.cpu else self._size] * 2).bfloat16()
+        self._rows = self._ones(2, 8, 16).requires_grad_()
 
-    def seconds(self, work: Callable[[], Any], before: Callable[[], Any] = lambda: None) -> float:
-        """The median time, averaged over the ranks. The first run warms up."""
-        times = []
-        for _ in range(self.repeats + 1):
-            self.world.gather_numbers([0])
-            before()
-            start = time.perf_counter()
-            work()
-            if not self.cpu:
-                torch.cuda.synchronize()
-            times.append(time.perf_counter() - start)
-        return statistics.mean(self.world.gather_objects(statistics.median(times[1:])))
+    def _ones(self, *shape: int) -> torch.Tensor:
+        return torch.ones(shape, device=self.world.device)
 
-    def flops(self, dtype: torch.dtype) -> float:
-        size = 4096 if not self.cpu else 512 if dtype == torch.float32 else 192
-        x, out = self.zeros(size, size, dtype=dtype) + 1, self.zeros(size, size, dtype=dtype)
-        return 2 * size**3 / self.seconds(lambda: torch.mm(x, x, out=out))
+    def _seconds(self, work: Callable[[], Any]) -> float:
+        synchronize = (lambda: None) if self.cpu else torch.cuda.synchronize
+        synchronize()
+        start = time.perf_counter()
+        work()
+        synchronize()
+        return time.perf_counter() - start
 
-    def memory_bandwidth(self) -> float:
-        x, y = (self.zeros(1 << (21 if self.cpu else 26)) for _ in range(2))
-        return 3 * x.nbytes / self.seconds(lambda: x.add_(y))
+    def products(self) -> float:
+        """Seconds for each FLOP, in the three arrangements of a linear's forward and backward."""
+        a, b, c, d = self._weights
+        return self._seconds(lambda: (a @ b.T, c @ d, b.T @ c)) / (6 * self._size**3)
 
-    def op_seconds(self) -> float:
-        """Of a few different operators, forward and backward, with the caches as cold as a product leaves them."""
-        x, large = self.zeros(2, 4).requires_grad_(), self.zeros(1 << 20)
+    def half_products(self) -> float:
+        a, b = self._halves
+        return self._seconds(lambda: a @ b.T) / (2 * len(a) ** 3)
+
+    def stream(self) -> float:
+        """Seconds for each byte of memory traffic."""
+        x, y = self._stream
+        return self._seconds(lambda: x.add_(y)) / (3 * x.nbytes)
+
+    def operator(self) -> float:
+        """Seconds for one operator on a tiny tensor, out of ten different ones forward and backward."""
 
         def work() -> None:
-            y = x
-            for _ in range(4):
-                y = (y * x).t().reshape(2, 4).tanh() + x
-            y.sum().backward()
+            x = self._rows
+            y = torch.nn.functional.layer_norm(x * x, [16]).transpose(0, 1).reshape(16, 16)
+            torch.autograd.grad((torch.nn.functional.silu(y.mm(y)) + y).softmax(-1).tanh().sum(), x)
 
-        return self.seconds(work, large.zero_) / 42
+        return self._seconds(work) / 24
 
-    def link(self, group: Group, kind: str) -> Link:
-        def run(x: torch.Tensor) -> None:
-            counts = [len(x) // group.size] * group.size
-            if kind == "all_reduce":
-                group.all_reduce(x, owned=True).wait()
-            elif kind == "all_gather":
-                group.all_gather(x[: counts[0]], counts).wait()
-            else:
-                (
-                    group.reduce_scatter(x, counts) if kind == "reduce_scatter" else group.all_to_all(x, counts, counts)
-                ).wait()
+    def collective(self, group: Group, kind: str, large: bool) -> float:
+        """Seconds that the runtime's own change of layout adds to a run of products, waits for slower ranks too."""
+        count, repeats = (self.large_elements(group), 1) if large else (group.size**2 * 64, 4)
+        shape, mesh = (group.size, count // group.size), self.world.mesh
+        source, target = (tuple(x if at in group.axes else REPLICATED for at in range(len(mesh))) for x in _KINDS[kind])
+        change, total = Change([Move.between(source, target, shape, mesh)], group.label), 0.0
+        for _ in range(repeats):
+            x = self._ones(*local_shape(source, shape, mesh, self.world.coordinate))
+            self.products()
+            total += self._seconds(functools.partial(change, Step(self.world), x))
+        return total / repeats
 
-        small, large = (
-            self.zeros(group.size * -(-count // group.size)) for count in (256, 1 << (19 if self.cpu else 24))
-        )
-        latency, total = (self.seconds(functools.partial(run, x)) for x in (small, large))
-        sent = large.nbytes * (1 - 1 / group.size) * (2 if kind == "all_reduce" else 1)
-        return Link(_rounded(latency), _rounded(sent / max(total - latency, total / 4)))
+    def large_elements(self, group: Group) -> int:
+        return group.size**2 * -(-(1 << (20 if self.cpu else 24)) // group.size**2)
+
+    def means(self, probes: dict[Any, Callable[[], float]], rounds: int) -> dict[Any, float]:
+        """The probes take turns, so that a busy moment hits all alike. Each one's slowest quarter is left out."""
+        times = []
+        for _ in range(rounds):
+            for probe in probes.values():
+                self.world.gather_numbers([0])
+                times.append(probe())
+        slowest = np.max(self.world.gather_objects(times), 0).reshape(rounds, -1)
+        return dict(zip(probes, np.sort(slowest, 0)[: rounds * 3 // 4].mean(0).tolist(), strict=True))
 
 
 def _rounded(value: float) -> float:
     return float(f"{value:.3g}")
 
 
+def _measure(world: World, rounds: int) -> tuple[dict[str, Any], tuple[dict[str, Link], ...]]:
+    bench, groups = _Bench(world), [world.group((axis,), "calibration") for axis in range(len(world.mesh))]
+    probes: dict[Any, Callable[[], float]] = {
+        "memory_bandwidth": bench.stream,
+        "op_seconds": bench.operator,
+        "flops": bench.products,
+        "half_flops": bench.half_products,
+    }
+    names = [*probes]
+    for key in itertools.product((group for group in groups if group.size > 1), _KINDS, (False, True)):
+        probes[key] = functools.partial(bench.collective, *key)
+    seconds = bench.means(probes, rounds)
+
+    def link(group: Group, kind: str) -> Link:
+        latency, total = seconds[group, kind, False], seconds[group, kind, True]
+        sent = (
+            4
+            * bench.large_elements(group)
+            * (1 - 1 / group.size)
+            * {"all_reduce": 2, "all_to_all": 1 / group.size}.get(kind, 1)
+        )
+        return Link(_rounded(latency), _rounded(sent / max(total - latency, total / 4)))
+
+    figures = {name: _rounded(seconds[name] if name == "op_seconds" else 1 / seconds[name]) for name in names}
+    return figures, tuple({kind: link(group, kind) for kind in _KINDS if group.size > 1} for group in groups)
+
+
 def calibrate(world: World, brief: bool = False) -> Hardware:
     """Call it on every rank. Links that this mesh does not have keep the nearest preset's figures."""
-    bench, preset = _Bench(world, 3 if brief else 15), nearest_preset(world.device.type)
-    hosts = world.gather_objects(socket.gethostname())
+    preset, hosts = nearest_preset(world.device.type), world.gather_objects(socket.gethostname())
     per_host = hosts.count(hosts[0])
     with (
         torch.inference_mode(False),
@@ -101,16 +148,7 @@ def calibrate(world: World, brief: bool = False) -> Hardware:
         torch.autocast(world.device.type, enabled=False),
         _torch.real_tensors(),
     ):
-        measured = tuple(
-            {kind: bench.link(world.group((axis,), "calibration"), kind) for kind in _KINDS} if size > 1 else {}
-            for axis, size in enumerate(world.mesh)
-        )
-        figures: dict[str, Any] = {
-            "flops": _rounded(bench.flops(torch.float32)),
-            "half_flops": _rounded(bench.flops(torch.bfloat16)),
-            "memory_bandwidth": _rounded(bench.memory_bandwidth()),
-            "op_seconds": _rounded(bench.op_seconds()),
-        }
+        figures, measured = _measure(world, 8 if brief else 32)
     links = [
         Link(
             *(statistics.median_low(getattr(link, name) for link in axis.values()) for name in ("latency", "bandwidth"))

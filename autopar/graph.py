@@ -111,6 +111,14 @@ def ancestors(values: Iterable[Node], within: Callable[[Node], bool] | None = No
     return seen
 
 
+def replace(old: Node, new: Node, users: Iterable[Node]) -> None:
+    """In a rewritten graph, whose operators list their operands in `meta`."""
+    for user in users:
+        user.replace_input_with(old, new)
+        if "operands" in user.meta:
+            user.meta["operands"] = [new if x is old else x for x in user.meta["operands"]]
+
+
 def _stops_gradients(target: Any) -> bool:
     """`detach`, and operators such as `zeros_like` that take only a shape from their operand."""
     name = target.overloadpacket.__name__ if isinstance(target, OpOverload) and target.namespace == "aten" else ""

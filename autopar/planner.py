@@ -32,12 +32,14 @@ from autopar.passes.insert_collectives import Writer, leaving
 from autopar.passes.local_call import Rank
 from autopar.passes.normalize import normalize
 from autopar.passes.outputs import Exit, choose_exits
+from autopar.passes.overlap_products import overlap_products
 from autopar.passes.problem import Problem, Request
 from autopar.passes.propagate import HEAVY, Analysis
 from autopar.passes.rematerialize import rematerialize
 from autopar.passes.resize import Resizer, is_symbolic
 from autopar.passes.search import Solution, search
 from autopar.passes.strategies import STAGES
+from autopar.passes.tie_gradients import tie_gradients
 from autopar.pipelining import Pipeliner
 from autopar.plan import Plan, Unsplit
 from autopar.rules import keeps_whole
@@ -201,6 +203,9 @@ class Planner:
         return Rewritten(self.optimize(writer.graph, captured, solution, dry), [*results])
 
     def optimize(self, graph: Graph, captured: Captured, solution: Solution, dry: bool) -> GraphModule:
+        if not solution.recomputed and not self.options.compile:
+            overlap_products(graph)
+            tie_gradients(graph)
         bucket_parameters(graph, self.hardware.bucket_bytes(self.mesh))
         rematerialize(graph, solution.recomputed, captured.savings)
         if self.options.compile and not dry and not captured.program.symbols:

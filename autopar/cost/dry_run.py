@@ -86,6 +86,8 @@ class _Ledger(_torch.TorchDispatchMode):
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = op(*args, **(kwargs or {}))
+        for tensor in _torch.written_arguments(op, args, kwargs or {}) if self.outputs else ():
+            self._lose_output(_torch.storage_id(tensor), tensor.untyped_storage().nbytes())
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if isinstance(tensor, torch.Tensor) and (key := _torch.storage_id(tensor)) not in self.live:
                 self.live[key] = self.purpose, tensor.untyped_storage().nbytes()
@@ -118,6 +120,10 @@ class _Ledger(_torch.TorchDispatchMode):
     def _free(self, key: int) -> None:
         purpose, num_bytes = self.live.pop(key)
         self.add(purpose, -num_bytes)
+        self._lose_output(key, num_bytes)
+
+    def _lose_output(self, key: int, num_bytes: int) -> None:
+        """It is freed or overwritten. For a caller who had kept it, it would still be there."""
         if key in self.outputs:
             self.outputs.remove(key)
             self._freed_outputs += num_bytes

@@ -13,6 +13,7 @@ from autopar.layout import PARTIAL, Cut, Cuts, Layout, Shape, cuts, gradient_lay
 from autopar.route import LOCAL_KINDS, route
 
 _OPTIMIZER_PASSES = 9  # AdamW reads four tensors and writes three, and the gradient is written and cleared
+_PARAMETER_OPERATORS = 3  # to unwrap a parameter, wrap its gradient and hand both to the optimizer
 _BUCKET_LATENCY_SHARE = 0.1  # parameters share their collectives
 _HOST_MEMORY_BANDWIDTH, _HOST_LINK_BANDWIDTH = 30e9, 25e9  # one GPU's share of its host, and PCIe 4
 
@@ -50,7 +51,8 @@ class Clock:
     def optimizer(self, local_bytes: float, offload: bool = False) -> float:
         if offload and self.hardware.device != "cpu":  # there for forward and for backward, and the gradient back
             return local_bytes * (_OPTIMIZER_PASSES / _HOST_MEMORY_BANDWIDTH + 3 / _HOST_LINK_BANDWIDTH)
-        return _OPTIMIZER_PASSES * local_bytes / self.hardware.memory_bandwidth
+        overhead = _PARAMETER_OPERATORS * self.hardware.op_seconds
+        return overhead + _OPTIMIZER_PASSES * local_bytes / self.hardware.memory_bandwidth
 
     def collective(self, axes: tuple[int, ...], sent_bytes: float) -> float:
         link = self._link(axes)

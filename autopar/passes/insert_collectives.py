@@ -223,6 +223,7 @@ class Writer:
             new = self._add(
                 reader, Change([move], (value if sums else reader).meta["module"], handling, late), self.step, new
             )
+            new.meta["flows"] = flows and type_of(value).requires_grad
         elif not flows and type_of(value).requires_grad:
             return new  # fit only for readers that send no gradient
         self._made[value, target] = new

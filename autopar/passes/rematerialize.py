@@ -53,6 +53,8 @@ class _Pass:
             return self.drops[node].inputs
         if "origin" not in node.meta or node in self.member_of:
             return ()
+        if "saves_operands" in node.meta:
+            return node.meta["operands"]
         return [node.meta["operands"][number] for number in self.savings[node.meta["origin"]].operands]
 
     def readers(self, value: Node) -> list[Node]:

@@ -170,7 +170,7 @@ class Passage:
         if not isinstance(parameter, DTensor):
             return grad
         if grad.storage_offset():  # a DTensor around such a view cannot be copied or pickled
-            grad = torch.from_dlpack(grad)
+            grad = torch.from_dlpack(torch.to_dlpack(grad))
         if parameter.grad is not None:
             relocate(self.network, parameter.grad, move.arriving if self._holds else layout_of(parameter))
         if self._holds:

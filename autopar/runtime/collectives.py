@@ -17,6 +17,7 @@ from autopar.layout import Shape
 
 _TAG = 0xA170  # keeps our sends apart from the user's
 _SUM_TAG = _TAG + 1  # for receives that are posted late, and so out of order with the others
+_IN_PLACE_BYTES = 1 << 20  # above this, gloo's own sum wins: it needs no second buffer, and adds half as much
 
 
 def lost(where: str, error: BaseException) -> RankError:
@@ -141,7 +142,9 @@ class DirectGroup(Group):
         result: Callable[[], Tensor],
         tag: int = _TAG,
     ) -> Pending:
-        sends, receives = ({p: x for p, x in side.items() if p != self.index and len(x)} for side in (sends, receives))
+        sends, receives = (
+            {p: x for p, x in side.items() if p != self.index and x.numel()} for side in (sends, receives)
+        )
 
         def launch(pg: Any) -> list[Any]:
             works = [dist.irecv(x, group=pg, group_src=peer, tag=tag) for peer, x in receives.items()]
@@ -151,7 +154,7 @@ class DirectGroup(Group):
         return Pending(self, works, result, sends, receives)
 
     def all_reduce(self, x: Tensor, owned: bool = False) -> Pending:
-        if self.size != 2:
+        if self.size != 2 or (owned and x.nbytes > _IN_PLACE_BYTES):
             return super().all_reduce(x, owned)
         peer, out = 1 - self.index, torch.empty_like(x)
         return self._exchange("all_reduce", {peer: x}, {peer: out}, lambda: out.add_(x))

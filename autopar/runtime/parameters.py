@@ -168,12 +168,17 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
         _torch.step_on_local_tensors(optimizer)
 
 
+def _lie_alike(a: DTensor, b: DTensor) -> bool:
+    staged = isinstance(a, Staged) or isinstance(b, Staged)
+    return (not staged and a.placements == b.placements) or layout_of(a) == layout_of(b)
+
+
 def _align_state(world: World, parameter: DTensor, state: dict[str, Any]) -> None:
     for name, value in state.items():
         if isinstance(value, DTensor):
             if value.device_mesh is not parameter.device_mesh and value.device_mesh.shape != world.mesh:
                 _rehome(world, value)
-            aligned = layout_of(value) == layout_of(parameter)
+            aligned = _lie_alike(value, parameter)
         else:
             aligned = not isinstance(value, Tensor) or name == "step"
         if not aligned and value.shape == parameter.shape:

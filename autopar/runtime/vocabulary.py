@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from autopar import _torch
 from autopar.runtime.collectives import Group
 from autopar.runtime.ops import refuse_double_backward
 from autopar.runtime.statistics import gather_statistics, wide_dtype
@@ -29,6 +31,32 @@ def embedding(table: Tensor, indices: Tensor, offset: int, padding_idx: int) -> 
     return torch.embedding(table, local, padding).masked_fill(foreign.unsqueeze(-1), 0)
 
 
+class _TiedEmbedding(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, table: Tensor, indices: Tensor, offset: int, padding_idx: int) -> tuple[Tensor, Tensor]:
+        ctx.set_materialize_grads(False)
+        local, foreign = _own(indices, offset, len(table))
+        ctx.save_for_backward(local.long(), foreign | (indices == padding_idx))
+        ctx.shape = table.shape
+        return torch.embedding(table, local).masked_fill_(foreign.unsqueeze(-1), 0), table.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, total: Tensor | None) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        if grad is not None:
+            local, skipped = (x.reshape(-1) for x in ctx.saved_tensors)
+            rows = grad.reshape(len(local), ctx.shape[1]).masked_fill(skipped.unsqueeze(1), 0)
+            total = grad.new_zeros(ctx.shape) if total is None else total
+            # Each is the form that adds in a fixed order on its device, which keeps replicas equal.
+            total.index_add_(0, local, rows) if grad.is_cpu else total.index_put_((local,), rows, accumulate=True)
+        return total, None, None, None
+
+
+def tied_embedding(table: Tensor, indices: Tensor, offset: int, padding_idx: int) -> tuple[Tensor, Tensor]:
+    """`embedding`, and the table for its other readers. Backward adds its few rows into their gradient, in place."""
+    return _TiedEmbedding.apply(table, indices, offset, padding_idx)
+
+
 def pick(x: Tensor, indices: Tensor, ignore_index: int, offset: int = 0) -> Tensor:
     """`x[row, indices[row]]` where this rank holds it and it is not ignored, and zero elsewhere."""
     if x.shape[-1] == 0:
@@ -43,10 +71,11 @@ def label_weights(target: Tensor, weight: Tensor | None, ignore_index: int, dtyp
     return counted.to(dtype) if weight is None else weight.to(dtype)[target.long() * counted] * counted
 
 
-def _blocks(x: Tensor) -> list[slice]:
+def _blocks(x: Tensor, *columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
+    """Some rows at a time of `x` and of tensors that are as long."""
     size = max(1, _BLOCK_ELEMENTS.get(x.device.type, 1 << 26) // max(1, x.shape[1]))
-    blocks = [slice(start, start + size) for start in range(0, len(x) if x.shape[1] else 0, size)]
-    return blocks if type(x) is Tensor else blocks[:2]  # a dry run need not walk them all
+    length = len(x) if type(x) is Tensor else 2 * size  # a dry run need not walk them all
+    return zip(*(each[:length].split(size) for each in (x, *columns)), strict=True) if x.numel() else iter(())
 
 
 class _CrossEntropy(torch.autograd.Function):
@@ -77,19 +106,18 @@ class _CrossEntropy(torch.autograd.Function):
 
         peak = x.new_full((len(x),), -torch.inf, dtype=dtype)
         mass, linear = torch.zeros_like(peak), label_weight * pick(x, target, ignore_index, offset).to(dtype)
-        for rows in _blocks(x):
-            block = x[rows].to(dtype)
-            top = block.amax(1, keepdim=True).clamp_(min=torch.finfo(dtype).min)
-            peak[rows] = top.squeeze(1)
-            torch.sum((block - top).exp_(), 1, out=mass[rows])
+        for block, top, summed, weighed in _blocks(x, peak.unsqueeze(1), mass, linear):
+            block = block.to(dtype)
+            torch.amax(block, 1, keepdim=True, out=top).clamp_(min=torch.finfo(dtype).min)
+            torch.sum((block - top).exp_(), 1, out=summed)
             if smoothing:
-                linear[rows] += (block * spread).sum(1)
+                weighed += (block * spread).sum(1)
         if group is not None:
             peaks, masses, linears = gather_statistics(group, peak, mass, linear)
             peak = peaks.amax(0)
             mass, linear = (masses * (peaks - peak).exp()).sum(0), linears.sum(0)
 
-        ctx.save_for_backward(x, target, ignored, peak, mass)
+        ctx.save_for_backward(x.detach(), target, ignored, peak, mass)
         ctx.constants = label_weight, spread if smoothing else None, total, offset
         return ((total * peak - linear) + total * mass.log()).masked_fill_(ignored, 0)
 
@@ -101,17 +129,18 @@ class _CrossEntropy(torch.autograd.Function):
         grad = grad.masked_fill(ignored, 0)
         local, foreign = _own(target, offset, x.shape[1])
         at_label = (-grad * label_weight).masked_fill_(foreign, 0)
-        result = torch.empty_like(x, memory_format=torch.contiguous_format)
+        # The gradient takes the logits' place, unless the caller has kept them.
+        reusable = x.is_contiguous() and _torch.is_last_use(x)
+        result = x if reusable else torch.empty_like(x, memory_format=torch.contiguous_format)
         in_place = x.dtype == peak.dtype
         columns = [column.unsqueeze(1) for column in (peak, grad * total / mass, grad, local, at_label)]
-        for rows in _blocks(x):
-            top, scale, upstream, label, label_grad = (column[rows] for column in columns)
-            block = torch.sub(x[rows], top, out=result[rows] if in_place else None).exp_().mul_(scale)
+        for logits, room, top, scale, upstream, label, label_grad in _blocks(x, result, *columns):
+            block = torch.sub(logits, top, out=room if in_place else None).exp_().mul_(scale)
             if spread is not None:
                 block -= upstream * spread
             block.scatter_add_(1, label, label_grad)
             if not in_place:
-                result[rows] = block
+                room.copy_(block)
         return result, *[None] * 7
 
 

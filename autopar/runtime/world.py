@@ -54,14 +54,18 @@ def make_mesh(shape: Shape, device_type: str) -> DeviceMesh:
 
 
 def calm_gloo_threads() -> None:
-    """Stop gloo's socket threads from preempting the thread that feeds them.
+    """Keep gloo's socket threads out of the ranks' way on a machine that has no idle core.
 
-    They spin on a lock that the preempted thread holds, so with no idle core each message loses a whole time slice.
+    They spin on a lock that the thread they preempt holds, so each message would lose a whole time slice. And one that
+    wakes on another rank's core waits behind that rank's work.
     """
     for name in Path("/proc/self/task").glob("*/comm"):
         with contextlib.suppress(OSError):
             if name.read_text().startswith("gloo_tcp_loop"):
-                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
+                os.sched_setscheduler(thread := int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
+                cores = sorted(os.sched_getaffinity(0))
+                if os.environ.get("LOCAL_WORLD_SIZE", str(dist.get_world_size())) == str(len(cores)):
+                    os.sched_setaffinity(thread, [cores[dist.get_rank() % len(cores)]])
 
 
 class Peers:

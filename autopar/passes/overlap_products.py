@@ -1,0 +1,95 @@
+"""Puts off the weights' gradients of the linears behind a change, so that they cover its backward collective.
+
+x = backward_all_reduce(h)          x, ticket = backward_all_reduce(h, wq, wk)   # backward: send, dwq, dwk, wait
+q = linear(x, wq)              ->   q, k = products(ticket, x, wq, wk)           # backward: dx alone
+k = linear(x, wk)
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any, NamedTuple
+
+import torch
+from torch.fx import Graph, Node
+
+from autopar.graph import ancestors, named, operands, replace, result_types, type_of
+from autopar.runtime.change import Change
+from autopar.runtime.products import covered, products
+
+aten = torch.ops.aten
+
+
+class _Linear(NamedTuple):
+    node: Node
+    x: Node
+    weight: Node
+    bias: Node | None
+    flipped: bool
+
+
+def _linear(node: Node) -> _Linear | None:
+    """A plain product of a value that needs a gradient with parameters."""
+    args: Any = node.args
+    if node.target is aten.linear.default and not node.kwargs:
+        found, at = _Linear(node, args[0], args[1], args[2] if len(args) > 2 else None, False), 0
+    elif node.target is aten.addmm.default and not node.kwargs:
+        found, at = _Linear(node, args[1], args[2], args[0], True), 1
+    else:
+        return None
+    types = [*map(type_of, operands(node.meta["origin"]))]
+    x = types.pop(at)
+    plain = x.ndim > 1 and x.dtype.is_floating_point and sorted(kind.ndim for kind in types) in ([2], [1, 2])
+    stored = all(_is_parameter(value) for value in (found.weight, found.bias) if value)
+    return found if plain and stored and x.requires_grad else None
+
+
+def _is_parameter(value: Node) -> bool:
+    change = value.all_input_nodes[0].target if value.target is operator.getitem else None
+    return value.meta.get("role") == "parameter" or (isinstance(change, Change) and change.handling.of_parameters)
+
+
+def _feeds(change: Node, x: Node) -> bool:
+    """Whether a gradient of `x` reaches the change. If not, the ticket would wake a part of the graph that has none."""
+
+    def carries(node: Node) -> bool:
+        origin = node.meta.get("origin")
+        return node >= change and (origin is None or any(kind.requires_grad for kind in result_types(origin)))
+
+    return change in ancestors([x], carries)
+
+
+def overlap_products(graph: Graph) -> None:
+    waiting = None
+    for node in [*graph.nodes]:
+        if isinstance(change := node.target, Change) and node.meta.get("flows"):
+            if change.moves[0].backward.communicates and not change.handling.regathered:
+                waiting = node
+        elif waiting and node.users and (first := _linear(node)) and _feeds(waiting, first.x):
+            group = [each for user in sorted(first.x.users) if (each := _linear(user)) and user >= node]
+            if sum(type_of(x).requires_grad for each in group for x in operands(each.node.meta["origin"])) > len(group):
+                _merge(graph, waiting, group)
+                waiting = None
+
+
+def _merge(graph: Graph, waiting: Node, group: list[_Linear]) -> None:
+    weights = [value for each in group for value in (each.weight, each.bias)]
+    for value in filter(None, weights):
+        for node in (*value.all_input_nodes, value):
+            if node > waiting:
+                waiting.prepend(node)
+    change: Any = waiting.target
+    with graph.inserting_before(waiting):
+        both = graph.call_function(
+            named(lambda *args: covered(change, *args), change.__name__, change=change), (*waiting.args, *weights)
+        )
+        both.meta = waiting.meta
+        value, ticket = (graph.call_function(operator.getitem, (both, number)) for number in range(2))
+    first = group[0]
+    with graph.inserting_before(first.node):
+        merged = graph.call_function(products, (ticket, [each.flipped for each in group], first.x, *weights))
+        merged.meta = first.node.meta | {"operands": [first.x, *weights[::2]], "saves_operands": True}
+        results = [graph.call_function(operator.getitem, (merged, number)) for number in range(len(group))]
+    for old, new in zip([waiting, *(each.node for each in group)], [value, *results], strict=True):
+        replace(old, new, [*old.users])
+        graph.erase_node(old)
