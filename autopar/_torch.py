@@ -275,6 +275,13 @@ def set_timeout(group: Any, seconds: float) -> None:
     torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=seconds), group)
 
 
+def start_stage_messages(ops: list[Any]) -> list[Any]:
+    """As torch's schedules do. On NCCL, a message that is batched on one side only never arrives."""
+    from torch.distributed.pipelining.schedules import _batch_p2p
+
+    return _batch_p2p(ops)
+
+
 def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
 

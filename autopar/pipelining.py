@@ -199,11 +199,14 @@ class Pipeliner:
         stages = Stages(self._axis, count, tuple(edges), owners, microbatches, self._stepping, reason, labels)
 
         # The search's time is that of all stages one after another, and each stage takes its share of it.
-        work, sends = np.zeros(count), np.zeros(count)
+        work, sends, clock = np.zeros(count), np.zeros(count), problem.clock
         for chunk, (start, stop) in enumerate(itertools.pairwise(edges)):
             work[chunk % count] += loads.seconds[start:stop].sum()
-            sends[chunk % count] += loads.crossing_seconds[start] + loads.crossing_seconds[stop]
-        busy = solution.seconds * work / max(work.sum(), 1 / TICKS_PER_SECOND) + microbatches * sends
+            sends[chunk % count] += clock.turn(loads.crossing_seconds[start] + loads.crossing_seconds[stop])
+        trained = [x for x in self._parameters if type_of(x).requires_grad]
+        sizes = (local_bytes(type_of(x), home(x, solution, problem.request), problem.mesh) for x in trained)
+        seconds = solution.seconds - clock.step() + (microbatches - 1) * sum(map(clock.accumulation, sizes))
+        busy = seconds * work / max(work.sum(), 1 / TICKS_PER_SECOND) + microbatches * sends
         bubble = (busy.sum() - busy.max()) / microbatches / (stages.num_chunks // count if microbatches >= count else 1)
         link = self._planner.hardware.link(self._planner.mesh, (self._axis,))
         lent = sum(
@@ -212,7 +215,8 @@ class Pipeliner:
             * local_bytes(stored_type(x), home(x, solution, problem.request), problem.mesh)
             for x in self._parameters
         )
-        return dataclasses.replace(solution, stages=stages, seconds=float(busy.max() + bubble + lent / link.bandwidth))
+        once = 2 * clock.step() + lent / link.bandwidth  # the loss has to reach every stage, too
+        return dataclasses.replace(solution, stages=stages, seconds=float(busy.max() + bubble + once))
 
     def _chunks(self, edges: Sequence[int]) -> Iterator[list[Node]]:
         return (self._operators[start:stop] for start, stop in itertools.pairwise(edges))

@@ -49,8 +49,8 @@ class ByHand(common.Contender):
 
 
 def run():
-    seconds = common.race({"by hand": ByHand(CASE.model()), "ours": ours(CASE.model(), MICROBATCHES)}, CASE, steps=12)
-    cases = {count: dataclasses.replace(CASE, rows=2 * count) for count in (4, 16)}
+    seconds = common.race({"by hand": ByHand(CASE.model()), "ours": ours(CASE.model(), MICROBATCHES)}, CASE, steps=20)
+    cases = {count: dataclasses.replace(CASE, rows=2 * count) for count in (8, 16, 32)}
     return seconds, {n: common.peak_bytes(ours(case.model(), n), case.batch()) for n, case in cases.items()}
 
 

@@ -33,9 +33,9 @@ STRATEGIES = ("auto", "dp", "zero3", "1d", "pipeline")
 
 
 def run(steps):
-    hardware, rows = calibrate(World(make_mesh((2,), "cpu"))), []
+    world, rows = World(make_mesh((2,), "cpu")), []
     for name, case in CASES.items():
-        contenders = {}
+        hardware, contenders = calibrate(world), {}  # anew for each, since a shared machine's speed drifts
         for strategy in STRATEGIES:
             contenders[strategy] = common.Stepper(
                 autopar.autoparallelize(case.model(), strategy=strategy, hardware=hardware)

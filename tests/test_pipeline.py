@@ -214,15 +214,19 @@ def test_lazy_weights_and_checkpoints_move_through_a_pipeline(tmp_path):
     on_ranks(2, check)
 
 
-def test_activation_memory_does_not_grow_with_the_microbatches():
+@pytest.mark.parametrize(("schedule", "counts"), [("1F1B", (4, 16)), ("interleaved 1F1B", (8, 16))])
+def test_activation_memory_does_not_grow_with_the_microbatches(schedule, counts):
     def check():
-        peaks = []
-        for count in (4, 16):
-            model = pair(partial(llama, use_cache=False), strategy="pipeline", microbatches=count)[0]
+        peaks, free = [], dataclasses.replace(PRESETS["cpu"], op_seconds=0, flops=1e6, inside=Link(0, 1e15))
+        hardware = free if "interleaved" in schedule else dataclasses.replace(free, op_seconds=1)
+        for count in counts:
+            build = partial(llama, use_cache=False, num_hidden_layers=4 if "interleaved" in schedule else 2)
+            model = pair(build, strategy="pipeline", microbatches=count, hardware=hardware)[0]
             autopar.train_step(model, **(batch := text(0, rows=2 * count, length=64, padded=False)))
             with Memory() as memory:
                 autopar.train_step(model, **batch)
             peaks.append(memory.peak)
+            assert autopar.get_plan(model).stages.schedule == schedule
         assert peaks[1] < 1.05 * peaks[0]
 
     on_ranks(2, check)

@@ -13,8 +13,12 @@ from autopar.layout import PARTIAL, Cut, Cuts, Layout, Shape, cuts, gradient_lay
 from autopar.route import LOCAL_KINDS, route
 
 _OPTIMIZER_PASSES = 9  # AdamW reads four tensors and writes three, and the gradient is written and cleared
+# The runtime's own work, counted in operators.
 _PARAMETER_OPERATORS = 3  # to unwrap a parameter, wrap its gradient and hand both to the optimizer
-_BUCKET_LATENCY_SHARE = 0.1  # parameters share their collectives
+_REPLAY_OPERATORS = 10  # to drop a saved value and put it back
+_TURN_OPERATORS = 60  # of a schedule, for one microbatch on one chunk
+_STEP_OPERATORS = 80  # to check a call, and to start the backward pass and the optimizer
+_LEAST_SHARE = 0.1  # of a collective's fixed cost, for a parameter in a bucket: it has to be packed
 _HOST_MEMORY_BANDWIDTH, _HOST_LINK_BANDWIDTH = 30e9, 25e9  # one GPU's share of its host, and PCIe 4
 
 
@@ -24,6 +28,7 @@ class Clock:
         self.hardware, self.mesh, self._ranks = hardware, mesh, ranks
         self._routes: dict[tuple[int, ...], tuple[float, float]] = {}
         self._singles: dict[object, float] = {}
+        self.bucket_bytes = hardware.bucket_bytes(ranks or mesh)  # of parameters that share a collective
 
     def _link(self, axes: tuple[int, ...], kind: str = "all_gather") -> Link:
         if self._ranks is None:
@@ -54,6 +59,21 @@ class Clock:
         overhead = _PARAMETER_OPERATORS * self.hardware.op_seconds
         return overhead + _OPTIMIZER_PASSES * local_bytes / self.hardware.memory_bandwidth
 
+    def step(self) -> float:
+        """What a step takes whatever its graph."""
+        talks = math.prod(self._ranks or self.mesh) > 1
+        return _STEP_OPERATORS * self.hardware.op_seconds + talks * self._link((0,)).latency
+
+    def replay(self) -> float:
+        return _REPLAY_OPERATORS * self.hardware.op_seconds
+
+    def turn(self, messages: float) -> float:
+        """A chunk's overhead for one microbatch, whose values take `messages` seconds to come and go."""
+        return _TURN_OPERATORS * self.hardware.op_seconds + (2 - self.hardware.overlap) * messages
+
+    def accumulation(self, local_bytes: float) -> float:
+        return self.hardware.op_seconds + 3 * local_bytes / self.hardware.memory_bandwidth
+
     def collective(self, axes: tuple[int, ...], sent_bytes: float) -> float:
         link = self._link(axes)
         return link.latency + sent_bytes / link.bandwidth
@@ -78,7 +98,8 @@ class Clock:
             back = self._transfers([*map(gradient_layout, targets)], [*map(gradient_layout, sources)], value.shape)
             fixed, per_byte = fixed + back[0].T, per_byte + back[1].T
         if bucketed:
-            return (fixed * _BUCKET_LATENCY_SHARE + per_byte * value.nbytes) * (1 - self.hardware.overlap)
+            share = min(max(value.nbytes / max(self.bucket_bytes, 1), _LEAST_SHARE), 1)
+            return (fixed * share + per_byte * value.nbytes) * (1 - self.hardware.overlap)
         return fixed + per_byte * value.nbytes
 
     def _transfers(self, sources: Sequence[Layout], targets: Sequence[Layout], shape: Shape) -> np.ndarray:

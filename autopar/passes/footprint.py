@@ -159,7 +159,7 @@ class Footprint:
         return Way(
             sum(kept.values()),
             sum(kept.values()) + sum(remade.values()) + sum(sizes if rerun else sizes[-2:]),
-            seconds + sum(time for _, time in gathers.values()),
+            seconds + sum(time + self._problem.clock.replay() for _, time in gathers.values()),
             rerun,
             frozenset(value.name for value, _ in gathers),
         )

@@ -73,7 +73,7 @@ def solution(problem: Problem, values: Sequence[int]) -> Solution:
             for node, source in problem.sources.items()
             if node.meta.get("role") == "parameter"
         },
-        seconds=_ticks(problem, values) / TICKS_PER_SECOND,
+        seconds=_ticks(problem, values) / TICKS_PER_SECOND + problem.clock.step(),
     )
 
 

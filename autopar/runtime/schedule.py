@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed import pipelining
 
+from autopar import _torch
 from autopar.graph import TensorType
 from autopar.runtime.collectives import lost
 from autopar.runtime.pipeline import Chunk, PipelineExecutor, Run
@@ -74,6 +76,32 @@ class _Stage(pipelining.PipelineStage):
     """
 
     submod: _ChunkModule
+    # The interleaved schedule holds all that it sends until the step ends. Here only this many stay in each direction,
+    # which is more than can be in flight, so the wait for an older one is never long.
+    window = 0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._sent: tuple[collections.deque[list[Any]], ...] = (collections.deque(), collections.deque())
+
+    def _send(self, ops: list[Any], backward: bool) -> list[Any]:
+        if not self.window or not ops:
+            return ops
+        self._sent[backward].append(_torch.start_stage_messages(ops))
+        self.settle(self.window)
+        return []
+
+    def settle(self, keep: int) -> None:
+        for sent in self._sent:
+            while len(sent) > keep:
+                for work in sent.popleft():
+                    work.wait()
+
+    def get_fwd_send_ops(self, fwd_chunk_id: int) -> Any:
+        return self._send(super().get_fwd_send_ops(fwd_chunk_id), False)
+
+    def get_bwd_send_ops(self, bwd_chunk_id: int) -> Any:
+        return self._send(super().get_bwd_send_ops(bwd_chunk_id), True)
 
     def _allocate(self, infos: Sequence[Any], kinds: Sequence[TensorType], requires_grad: bool) -> None:
         for info, kind in zip(infos, _on_the_wire(kinds), strict=True):
@@ -127,6 +155,8 @@ class Schedule:
             )
             group = executor.world.process_group_of((pipeline.axis,))
             stages.append(_Stage(module, number, pipeline.num_chunks, device, inputs, outputs, group=group))
+            stages[-1].window = 3 * executor.group.size * (pipeline.schedule == "interleaved 1F1B")
+        self._stages = stages
         self._schedule = _SCHEDULES[pipeline.schedule](
             stages if len(stages) > 1 else stages[0], pipeline.microbatches, lambda loss, _: loss, scale_grads=False
         )
@@ -145,6 +175,8 @@ class Schedule:
         slots = torch.zeros(pipeline.microbatches, device=executor.world.device)
         try:
             self._schedule.step(*[slots] * (0 in pipeline.chunks), target=slots, return_outputs=False)
+            for stage in self._stages:
+                stage.settle(0)
         except RuntimeError as error:
             # A stage wraps its module's errors, so any other comes from the schedule's own messages.
             if error.__cause__:

@@ -48,7 +48,12 @@ def laid_out(part: Tensor, mesh: DeviceMesh, layout: Layout, shape: Shape) -> DT
 
 
 def laid_out_like(model: DTensor, part: Tensor) -> DTensor:
-    return laid_out(part, model.device_mesh, layout_of(model), model.shape)
+    if part.dtype != model.dtype or not model.is_contiguous():
+        return laid_out(part, model.device_mesh, layout_of(model), model.shape)
+    tensor: Any = _torch.dtensor_like(model, part)  # far cheaper
+    if isinstance(model, Staged):
+        tensor.__class__, tensor.lies = Staged, model.lies
+    return tensor
 
 
 def set_layout(tensor: Any, part: Tensor, layout: Layout) -> None:
