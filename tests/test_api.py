@@ -25,6 +25,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autopar
+from autopar.runtime import outputs as lazy_outputs
 
 
 def test_the_model_keeps_its_face():
@@ -271,11 +272,13 @@ def test_reading_logits_on_one_rank_is_an_error_and_no_hang():
     def check():
         model, reference = pair(llama, 2, strategy="1d")
         out = model(**text(0))
+        assert lazy_outputs.READ_TIMEOUT.seconds < 25
+        lazy_outputs.READ_TIMEOUT /= 10
         if dist.get_rank() == 0:
             start = time.monotonic()
             with pytest.raises(autopar.AutoparError, match="logits was read on only some ranks"):
                 out.logits.argmax()
-            assert time.monotonic() - start < 30
+            assert time.monotonic() - start < 5
         out.loss.backward()
         reference(**text(0)).loss.backward()
         assert_same_gradients(model, reference)

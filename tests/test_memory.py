@@ -29,6 +29,7 @@ from torch.utils.checkpoint import checkpoint
 
 import autopar
 from autopar.cost.hardware import PRESETS
+from autopar.runtime.replay import Segment, Tapes
 from autopar.units import parse_bytes
 
 deep = partial(llama, num_hidden_layers=4, use_cache=False)
@@ -277,3 +278,19 @@ def test_sizes_are_read_as_people_write_them():
     for bad in ("lots", "-1GB", "", 0, True, float("nan"), float("inf"), "1 GBs"):
         with pytest.raises(autopar.AutoparError, match="memory_limit"):
             autopar.make_plan(nn.Linear(2, 2), 2, (torch.ones(2),), memory_limit=bad)
+
+
+def test_a_gather_may_be_the_prefetch_of_one_that_it_needs():
+    def doubling(step, inputs):
+        yield
+        return [2 * inputs[0]]
+
+    first = Segment("first", doubling)
+    first.prefetch = second = Segment("second", doubling, needs=[first])
+    tapes, shard, x = Tapes(None), torch.ones(3), torch.ones(3, requires_grad=True)
+    half, full = 2 * shard, 4 * shard
+    y = tapes.saving(None, [second], lambda: x * full)
+    tapes.drop(second, [half], [full])
+    tapes.drop(first, [shard], [half])
+    y.sum().backward()
+    assert x.grad.tolist() == [4, 4, 4]

@@ -65,7 +65,8 @@ class _Products(torch.autograd.Function):
                     total = grad.mm(w) if total is None else torch.addmm(total, grad, w, out=total)
 
         def work() -> Gradients:
-            rows, found = x.flatten(0, -2), [None] * len(wanted)
+            found: Gradients = [None] * len(wanted)
+            rows = x.flatten(0, -2)
             for number, (grad, flip) in enumerate(zip(flat, flipped, strict=True)):
                 if grad is not None and wanted[2 * number]:
                     found[2 * number] = rows.T.mm(grad) if flip else grad.T.mm(rows)

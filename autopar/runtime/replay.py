@@ -121,6 +121,8 @@ class Tapes:
         if tape.inputs is None:
             return False
         self._prepare(segment.needs)
+        if tape.inputs is None:  # it was the prefetch of one that it needs
+            return False
         inputs, tape.inputs = [box.open().detach().requires_grad_(flag) for box, flag in tape.inputs], None
         tape.flight = segment.replay(self._step, inputs)
         next(tape.flight)
