@@ -89,6 +89,7 @@ def is_elsewhere(layout: Layout, coordinate: Shape) -> bool:
     return (owner := owner_of(layout)) is not None and coordinate[owner[0]] != owner[1]
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def gradient_layout(layout: Layout) -> Layout:
     swap: dict[Placement, Placement] = {PARTIAL: REPLICATED, VARYING: PARTIAL}
     return tuple(swap.get(placement, placement) for placement in layout)

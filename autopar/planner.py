@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
+import gc
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -51,6 +53,17 @@ from autopar.saved_solutions import recall, remember
 
 _SLOW_FLOPS_PER_BYTE = 300
 _MAX_STAGES = 32  # for `auto`
+
+
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Planning makes many small objects and few cycles. The usual collections take a tenth of its time."""
+    before = gc.get_threshold()
+    gc.set_threshold(before[0] and max(before[0], 100_000), *before[1:])
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 @dataclass(frozen=True)
@@ -118,7 +131,7 @@ class Planner:
         **setting: Any,
     ) -> Captured:
         """`model` may be a part of the `root` in `setting`. `outputs` takes the place of that option."""
-        with warnings.catch_warnings(), _torch.no_dispatch_modes():
+        with _collecting_rarely(), warnings.catch_warnings(), _torch.no_dispatch_modes():
             warnings.filterwarnings("ignore", "Raw SymInt")  # they are gone again before any code is generated
             program = capture(
                 model, forward, call, Setting(setting.pop("root", model), self.device, keeps_whole, **setting)
@@ -149,6 +162,7 @@ class Planner:
         named = [axis for axis, role in enumerate(self.roles) if role is STAGES and self.mesh[axis] > 1]
         return next(iter(named or [owner[0] for layout in stored.values() if (owner := owner_of(layout))]), None)
 
+    @_collecting_rarely()
     def solve(self, captured: Captured, stored: Mapping[str, Layout], use: str = "step") -> Solution:
         """`stored` holds the layouts that parameters already have, and must keep.
 

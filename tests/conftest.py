@@ -8,5 +8,7 @@ import torch
 os.environ.update(OMP_NUM_THREADS="1", AUTOPAR_HARDWARE="cpu")
 # The forkserver starts from a fresh interpreter, which must find the helpers to load them ahead of the ranks.
 os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])])
-multiprocessing.set_forkserver_preload(["autopar", "harness", "models", "pytest", "torch._dynamo", "peft", "zoo"])
+multiprocessing.set_forkserver_preload(
+    ["autopar", "harness", "models", "pytest", "torch._dynamo", "peft", "zoo", "frozen"]
+)
 torch.set_num_threads(1)

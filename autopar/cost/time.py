@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
@@ -28,6 +29,9 @@ class Clock:
         self.hardware, self.mesh, self._ranks = hardware, mesh, ranks
         self._routes: dict[tuple[int, ...], tuple[float, float]] = {}
         self._singles: dict[object, float] = {}
+        self._sides: dict[object, tuple[list[Cuts], np.ndarray, np.ndarray]] = {}
+        self._cuts: dict[object, int] = {}
+        self._outlines: dict[object, int] = {}
         self.bucket_bytes = hardware.bucket_bytes(ranks or mesh)  # of parameters that share a collective
 
     def _link(self, axes: tuple[int, ...], kind: str = "all_gather") -> Link:
@@ -104,15 +108,9 @@ class Clock:
 
     def _transfers(self, sources: Sequence[Layout], targets: Sequence[Layout], shape: Shape) -> np.ndarray:
         """A route depends only on what each axis holds and on which axes change, so few need to be walked."""
-        states = [[cuts(layout, shape, self.mesh) for layout in side] for side in (sources, targets)]
-        numbers: dict[object, int] = {}
-        names = [
-            np.array([[numbers.setdefault(cut, len(numbers)) for cut in state] for state in side]) for side in states
-        ]
-        outlines: dict[object, int] = {}
-        kinds = [np.array([outlines.setdefault(_outline(state), len(outlines)) for state in side]) for side in states]
+        states, names, kinds = zip(*(self._numbered(tuple(side), shape) for side in (sources, targets)), strict=True)
         changed = (names[0][:, None] != names[1][None]) @ (1 << np.arange(len(self.mesh)))
-        pattern = ((kinds[0][:, None] * len(outlines) + kinds[1][None]) << len(self.mesh)) + changed
+        pattern = ((kinds[0][:, None] * len(self._outlines) + kinds[1][None]) << len(self.mesh)) + changed
         _, first, inverse = np.unique(pattern, return_index=True, return_inverse=True)
         prices = []
         for row, column in zip(*np.unravel_index(first, pattern.shape), strict=True):
@@ -122,6 +120,15 @@ class Clock:
                 self._routes[key] = self._route(source, target)
             prices.append(self._routes[key])
         return np.moveaxis(np.array(prices)[inverse.reshape(pattern.shape)], -1, 0)
+
+    def _numbered(self, layouts: tuple[Layout, ...], shape: Shape) -> tuple[list[Cuts], np.ndarray, np.ndarray]:
+        """Each layout's cuts, a number for each cut, and one for their outline."""
+        if (key := (layouts, shape)) not in self._sides:
+            states = [cuts(layout, shape, self.mesh) for layout in layouts]
+            names = [[self._cuts.setdefault(cut, len(self._cuts)) for cut in state] for state in states]
+            kinds = [self._outlines.setdefault(_outline(state), len(self._outlines)) for state in states]
+            self._sides[key] = states, np.array(names), np.array(kinds)
+        return self._sides[key]
 
     def _route(self, source: Cuts, target: Cuts) -> tuple[float, float]:
         """Seconds, and seconds per byte of the whole tensor, taking splits as even."""
@@ -141,5 +148,6 @@ class Clock:
         return fixed, per_byte
 
 
+@functools.lru_cache(maxsize=1 << 14)
 def _outline(state: Cuts) -> tuple[int, ...]:
     return tuple(sum(2 << axis for axis in cut.axes) if isinstance(cut, Cut) else cut == PARTIAL for cut in state)

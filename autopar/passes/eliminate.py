@@ -14,7 +14,7 @@ import numpy as np
 
 # An elimination over more than three variables and this many entries is done in parts, which is not exact.
 MAX_ENTRIES = 1 << 24
-_BLOCK_ENTRIES = 1 << 20
+_BLOCK_ENTRIES = 1 << 15  # that stay in the cache
 
 
 class Table(NamedTuple):
@@ -85,6 +85,20 @@ def _parts(bucket: list[Table], sizes: Sequence[int]) -> list[list[Table]]:
     return parts
 
 
+def _undominated(terms: list[np.ndarray]) -> list[np.ndarray]:
+    """Drops the values, along the first axis, that another beats or equals whatever the other variables are."""
+    if len(terms) < 2 or math.prod(np.broadcast_shapes(*(term.shape for term in terms))) < 32 * terms[-1].size:
+        return terms
+    rows = [term.reshape(len(term), -1) for term in terms]
+    waiting, kept, misses = np.argsort(sum(row.min(1) for row in rows), kind="stable"), [], 0
+    while len(waiting) and misses < 8:
+        kept.append(best := waiting[0])
+        with np.errstate(invalid="ignore"):  # two infinite costs say nothing
+            dominated = sum(np.fmin.reduce(row[waiting[1:]] - row[best], 1) for row in rows) >= 0
+        waiting, misses = waiting[1:][~dominated], 0 if dominated.any() else misses + 1
+    return [term[[*kept, *waiting]] for term in terms]
+
+
 def _eliminate(variable: int, tables: list[Table], sizes: Sequence[int], memo: dict[object, np.ndarray]) -> Table:
     order = [variable, *sorted({other for table in tables for other in table.variables} - {variable})]
     patterns = [tuple(map(order.index, table.variables)) for table in tables]
@@ -96,11 +110,12 @@ def _eliminate(variable: int, tables: list[Table], sizes: Sequence[int], memo: d
             spread = tuple(size if at in pattern else 1 for at, size in enumerate(shape))
             term = table.costs.transpose(np.argsort(pattern)).reshape(spread)
             merged[spread] = merged[spread] + term if spread in merged else term
-        terms = sorted(merged.values(), key=np.size)
+        terms = _undominated(sorted(merged.values(), key=np.size))
         best = np.full(shape[1:], np.inf)
         step = max(1, _BLOCK_ENTRIES // best.size)
-        for start in range(0, shape[0], step):
+        for start in range(0, len(terms[0]), step):
             first, *rest = (term[start : start + step] for term in terms)
-            np.minimum(best, sum(rest, first).min(0), out=best)
+            block = sum(rest, first)
+            np.minimum(best, block.min(0) if step > 1 else block[0], out=best)
         memo[key] = best
     return Table(tuple(order[1:]), memo[key])

@@ -8,6 +8,7 @@ K and V come to share one collective while every table still links only two vari
 from __future__ import annotations
 
 import collections
+import functools
 import itertools
 import math
 from collections.abc import Mapping, Sequence
@@ -331,18 +332,20 @@ class Problem:
         """Forbid changes that would communicate between microbatches. With one variable, the two sides go pairwise."""
         shape, mesh = type_of(value).shape, self.mesh[:1]
 
+        @functools.cache
         def mixes(a: Layout, b: Layout) -> bool:
-            ways = [(a[:1], b[:1]), *[(gradient_layout(b[:1]), gradient_layout(a[:1]))] * flows]
+            ways = [(a, b), *[(gradient_layout(b), gradient_layout(a))] * flows]
             return any(
                 hop.kind not in LOCAL_KINDS for way in ways for hop in route(*(cuts(x, shape, mesh) for x in way))
             )
 
         def table() -> np.ndarray:
-            pairs = (
-                [[mixes(a, b) for b in targets] for a in sources]
-                if len(variables) > 1
-                else [*map(mixes, sources, targets)]
-            )
+            starts, ends = ([layout[:1] for layout in side] for side in (sources, targets))
+            if len(variables) > 1:
+                rows = {a: np.array([mixes(a, b) for b in ends]) for a in set(starts)}
+                pairs: list[Any] = [rows[a] for a in starts]
+            else:
+                pairs = [*map(mixes, starts, ends)]
             return np.array(pairs) * 1e3 * _OFF_STRATEGY
 
         key = "apart", len(variables), shape, flows, tuple(sources), tuple(targets)
