@@ -244,7 +244,8 @@ def storage_id(tensor: torch.Tensor) -> int:
 def is_last_use(saved: torch.Tensor) -> bool:
     """From inside a backward pass: whether no other tensor and no later pass can see this one's memory."""
     storage = saved.untyped_storage()  # counts as one more use
-    alone = torch._C._storage_Use_Count(storage._cdata) == 2
+    # Memory that is shared with numpy or with another process cannot be resized.
+    alone = torch._C._storage_Use_Count(storage._cdata) == 2 and storage.resizable()
     return alone and not torch._C._autograd._get_current_graph_task_keep_graph()
 
 

@@ -232,7 +232,7 @@ def test_gradient_sums_are_bucketed_and_overlap_the_backward_pass():
         loss = model(torch.ones(4, 256)).sum()
         with Order() as order:
             loss.backward()
-        sends = [at for at, name in enumerate(order.calls) if name == "send"]
+        sends = [at for at, name in enumerate(order.calls) if name in ("send", "allreduce_")]
         assert 2 <= len(sends) <= 5 and order.calls[sends[0] :].count("mm") > 16
 
     on_ranks(2, check)

@@ -118,7 +118,8 @@ def measure(model, batch):
 @pytest.mark.parametrize("strategy", ["dp", "1d"])
 def test_recomputation_trades_flops_for_memory_with_the_same_masks(strategy):
     def check():
-        build = partial(gpt2, dropout=0.3, n_layer=4, use_cache=False)
+        # Untied, since a tied table's rows are added in another order where nothing is recomputed.
+        build = partial(gpt2, dropout=0.3, n_layer=4, use_cache=False, tie_word_embeddings=False)
         models = [pair(build, strategy=strategy, recompute=recompute)[0] for recompute in (True, False)]
         results = []
         for model in models:

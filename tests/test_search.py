@@ -165,3 +165,17 @@ def test_masks_keep_their_meaning(allowed):
     x = torch.randn(2, 2, 6, 4)
     graph = autopar.make_plan(Lambda(attend), 1, (x,)).graph
     torch.testing.assert_close(graph(None, x)[0], attend(x))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_elimination_over_large_tables_equals_brute_force(seed):
+    """At these sizes it drops dominated values first."""
+    random, sizes = np.random.default_rng(seed), [40, 41, 42, 43]
+    tables = [Table((v,), random.integers(0, 200, sizes[v]) * 1.0) for v in range(4)]
+    for pair in [(0, 1), (1, 2), (2, 3), (3, 0)]:
+        costs = random.integers(0, 60, [sizes[v] for v in pair]) * 1.0
+        costs[random.random(costs.shape) < 0.02 * seed] = np.inf
+        tables.append(Table(pair, costs))
+    grid = np.indices(sizes, sparse=True)
+    least = sum(costs[tuple(grid[v] for v in variables)] for variables, costs in tables).min()
+    assert total(tables, minimize(sizes, tables)) == least

@@ -72,8 +72,8 @@ class Clock:
         return _REPLAY_OPERATORS * self.hardware.op_seconds
 
     def turn(self, messages: float) -> float:
-        """A chunk's overhead for one microbatch, whose values take `messages` seconds to come and go."""
-        return _TURN_OPERATORS * self.hardware.op_seconds + (2 - self.hardware.overlap) * messages
+        """A chunk's overhead for one microbatch, whose values, and again their gradients, travel for `messages`."""
+        return _TURN_OPERATORS * self.hardware.op_seconds + 2 * (1 - self.hardware.overlap) * messages
 
     def accumulation(self, local_bytes: float) -> float:
         return self.hardware.op_seconds + 3 * local_bytes / self.hardware.memory_bandwidth
