@@ -96,22 +96,22 @@ class _Bench:
     def large_elements(self, group: Group) -> int:
         return group.size**2 * -(-(1 << (20 if self.cpu else 24)) // group.size**2)
 
-    def means(self, probes: dict[Any, Callable[[], float]], rounds: int) -> dict[Any, float]:
-        """The probes take turns, so that a busy moment hits all alike. Each one's slowest quarter is left out."""
+    def means(self, probes: dict[Any, Callable[[], float]], rounds: int, kept: int) -> dict[Any, float]:
+        """The probes take turns, so that a busy moment hits all alike. Each one's fastest rounds are `kept`."""
         times = []
         for _ in range(rounds):
             for probe in probes.values():
                 self.world.gather_numbers([0])
                 times.append(probe())
         slowest = np.max(self.world.gather_objects(times), 0).reshape(rounds, -1)
-        return dict(zip(probes, np.sort(slowest, 0)[: rounds * 3 // 4].mean(0).tolist(), strict=True))
+        return dict(zip(probes, np.sort(slowest, 0)[:kept].mean(0).tolist(), strict=True))
 
 
 def _rounded(value: float) -> float:
     return float(f"{value:.3g}")
 
 
-def _measure(world: World, rounds: int) -> tuple[dict[str, Any], tuple[dict[str, Link], ...]]:
+def _measure(world: World, brief: bool) -> tuple[dict[str, Any], tuple[dict[str, Link], ...]]:
     bench, groups = _Bench(world), [world.group((axis,), "calibration") for axis in range(len(world.mesh))]
     probes: dict[Any, Callable[[], float]] = {
         "memory_bandwidth": bench.stream,
@@ -122,7 +122,8 @@ def _measure(world: World, rounds: int) -> tuple[dict[str, Any], tuple[dict[str,
     names = [*probes]
     for key in itertools.product((group for group in groups if group.size > 1), _KINDS, (False, True)):
         probes[key] = functools.partial(bench.collective, *key)
-    seconds = bench.means(probes, rounds)
+    # A brief measurement is cached for good, so it must not be one of a busy moment.
+    seconds = bench.means(probes, *((14, 6) if brief else (32, 24)))
 
     def link(group: Group, kind: str) -> Link:
         latency, total = seconds[group, kind, False], seconds[group, kind, True]
@@ -148,7 +149,7 @@ def calibrate(world: World, brief: bool = False) -> Hardware:
         torch.autocast(world.device.type, enabled=False),
         _torch.real_tensors(),
     ):
-        figures, measured = _measure(world, 8 if brief else 32)
+        figures, measured = _measure(world, brief)
     links = [
         Link(
             *(statistics.median_low(getattr(link, name) for link in axis.values()) for name in ("latency", "bandwidth"))

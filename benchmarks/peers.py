@@ -18,12 +18,6 @@ def _blocks(model):
     return model.transformer.h if hasattr(model, "transformer") else model.model.layers
 
 
-def _compile_blocks(model):
-    """As torchtitan does, since hooks between the blocks would break one graph."""
-    for block in _blocks(model):
-        block.compile(dynamic=False)
-
-
 def alone(model, compile=False):
     return Contender(torch.compile(model, dynamic=False) if compile else model)
 
@@ -41,7 +35,8 @@ def ddp_zero(model, compile=False):
 
 def fsdp2(model, compile=False):
     if compile:
-        _compile_blocks(model)
+        for block in _blocks(model):  # as torchtitan does, since hooks between the blocks would break one graph
+            block.compile(dynamic=False)
         model.loss_function = torch.compile(model.loss_function, dynamic=False)
     mesh = _mesh(model)
     for module in (*_blocks(model), model):
@@ -88,8 +83,8 @@ def dtensor(model, compile=False, gathers_logits=False):
     tp.parallelize_module(model, _mesh(model), plan | {"lm_head": tp.ColwiseParallel(**head)})
     if tied:
         model.lm_head.weight = model.get_input_embeddings().weight
-    if compile:
-        _compile_blocks(model)
+    if compile:  # block by block, its backward pass fails in torch 2.13
+        model.base_model.compile(dynamic=False)
     return Contender(model, context=tp.loss_parallel)
 
 
