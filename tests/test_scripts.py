@@ -294,3 +294,10 @@ def test_compiled_regions_match_and_repeated_blocks_share_theirs(strategy):
         assert strategy in ("zero3", "pipeline") or len(regions) >= 4 > len(set(regions))
 
     on_ranks(2, check, timeout=500)
+
+
+@pytest.mark.sweep
+def test_compiled_regions_come_back_from_the_cache_on_disk(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    for _ in range(2):
+        on_ranks(2, lambda: train_both(*pair(llama, strategy="dp", compile=True), text, steps=2), timeout=280)

@@ -14,8 +14,13 @@ from torch.fx import Graph, Node
 from autopar.graph import named, type_of
 from autopar.runtime.change import Change
 
-# The fewest buckets for a model, and the smallest: usually, so that sums overlap, and where a plan saves memory.
-_USUAL, _LEAN = (3, 1 << 20), (8, 1 << 14)
+# The fewest buckets for a model, so that sums overlap, and the smallest.
+_USUAL = 3, 1 << 20
+
+
+def lean_buckets(num_parameters: int) -> tuple[int, int]:
+    """The same where a plan saves memory. A bucket then holds less than a transformer block."""
+    return max(6, num_parameters // 8), 1 << 14
 
 
 def bucket_parameters(graph: Graph, bucket_bytes: int) -> None:
@@ -52,7 +57,8 @@ def _buckets(graph: Graph, bucket_bytes: int) -> list[list[Node]]:
     """In order of first use. A parameter that fills a bucket by itself travels alone, and is not copied."""
     changes = {n: n.target for n in graph.nodes if isinstance(n.target, Change) and n.target.handling.of_parameters}
     total = sum(node.meta["bytes"] for node in changes)
-    bucket_bytes, lean_bytes = (min(bucket_bytes, max(total // count, least)) for count, least in (_USUAL, _LEAN))
+    limits = _USUAL, lean_buckets(len(changes))
+    bucket_bytes, lean_bytes = (min(bucket_bytes, max(total // count, least)) for count, least in limits)
     buckets: list[list[Node]] = []
     filling: dict[Any, list[Node]] = {}
     for node, change in changes.items():

@@ -73,12 +73,23 @@ def _compiled(module: GraphModule) -> Callable[..., Any]:
     return named(lambda *inputs: compiled(None, *inputs), "region")
 
 
+def _is_view(node: Node) -> bool:
+    return bool((node.all_input_nodes[0] if node.target is operator.getitem else node).meta.get("view"))
+
+
 def compile_regions(graph: Graph) -> None:
     known: dict[Any, Callable[..., Any]] = {}
     for run in _runs(graph):
         inside, part = set(run), Graph()
         inputs = [*dict.fromkeys(x for node in run for x in node.all_input_nodes if x not in inside)]
-        outputs = [node for node in run if not inside.issuperset(node.users)]
+        # Views that leave are taken outside: torch's cache on disk garbles a region whose results share memory.
+        views: list[Node] = []
+        for node in reversed(run):
+            if _is_view(node) and any(user not in inside or user in views for user in node.users):
+                views.append(node)
+        outputs = [x for x in run if x not in views and any(user not in inside or user in views for user in x.users)]
+        if not outputs:
+            continue
         twins = {x: part.placeholder(f"x{number}") for number, x in enumerate(inputs)}
         for number, node in enumerate(run):
             args, kwargs = torch.fx.map_arg((node.args, node.kwargs), twins.__getitem__)
@@ -89,8 +100,11 @@ def compile_regions(graph: Graph) -> None:
         key = module.code, tuple(node.meta["origin"].meta["type"] for node in run if "origin" in node.meta)
         with graph.inserting_after(run[-1]):
             call = graph.call_function(known.get(key) or known.setdefault(key, _compiled(module)), tuple(inputs))
+        for node in views:
+            call.append(node)
         for number, node in enumerate(outputs):
             with graph.inserting_after(call):
                 node.replace_all_uses_with(graph.call_function(operator.getitem, (call, number)))
         for node in reversed(run):
-            graph.erase_node(node)
+            if node not in views:
+                graph.erase_node(node)

@@ -43,6 +43,7 @@ from autopar.layout import (
     local_shape,
     replicated,
 )
+from autopar.passes.bucket_parameters import lean_buckets
 from autopar.passes.eliminate import Table
 from autopar.passes.grid import grid_options
 from autopar.passes.options import (
@@ -64,7 +65,6 @@ from autopar.route import LOCAL_KINDS, route
 TICKS_PER_SECOND = 1e10
 # What it costs to go against a strategy's name: more than any step, yet finite, as a model may leave no other way.
 _OFF_STRATEGY = 1e12
-_BUCKETS = 8  # about as many as even a small model's parameters travel in
 
 
 @dataclass(frozen=True)
@@ -130,8 +130,8 @@ class Problem:
         readers: dict[Node, list[tuple[Source, bool]]] = collections.defaultdict(list)
 
         nodes = [node for node in analysis.graph.nodes if node in analysis.searched]
-        held = sum(type_of(node).nbytes for node in nodes if node.meta.get("role") == "parameter")
-        clock.bucket_bytes = min(clock.bucket_bytes, held // _BUCKETS)
+        held = [type_of(node).nbytes for node in nodes if node.meta.get("role") == "parameter"]
+        clock.bucket_bytes = min(clock.bucket_bytes, sum(held) // lean_buckets(len(held))[0])
         for node in nodes:
             if node in analysis.weights and (
                 node.meta.get("name") in request.pins or any(x in self._pinned for x in node.all_input_nodes)

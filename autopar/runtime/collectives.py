@@ -97,6 +97,10 @@ class Group:
         out = x.new_empty(sum(counts))
         return self._native("all_gather", len(x) * (self.size - 1), out, _torch.all_gather, out, x)
 
+    def all_gather_joined(self, xs: Sequence[Tensor], counts: Sequence[int]) -> Pending:
+        """This rank's part is `xs`, one after another."""
+        return self.all_gather(torch.cat(list(xs)), counts)
+
     def reduce_scatter(self, x: Tensor, counts: Sequence[int]) -> Pending:
         mine = counts[self.index]
         if len(set(counts)) > 1:
@@ -161,6 +165,12 @@ class DirectGroup(Group):
 
     def all_gather(self, x: Tensor, counts: Sequence[int]) -> Pending:
         return self._deal("all_gather", [x] * self.size, counts)
+
+    def all_gather_joined(self, xs: Sequence[Tensor], counts: Sequence[int]) -> Pending:
+        out = xs[0].new_empty(sum(counts))
+        parts = dict(enumerate(out.split_with_sizes(counts)))
+        mine = torch.cat(list(xs), out=parts[self.index])
+        return self._exchange("all_gather", dict.fromkeys(parts, mine), parts, lambda: out)
 
     def all_to_all(self, x: Tensor, sends: Sequence[int], receives: Sequence[int], kind: str = "all_to_all") -> Pending:
         return self._deal(kind, x.split_with_sizes(sends), receives)

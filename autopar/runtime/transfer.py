@@ -191,6 +191,8 @@ def _start(kind: str, group: Group, xs: Sequence[Tensor], legs: Sequence[Leg], o
     if len(legs) > 1:
         sends = [*map(sum, zip(*(leg.send_counts for leg in legs), strict=True))]
         receives = [*map(sum, zip(*(leg.receive_counts for leg in legs), strict=True))]
+    if kind == "all_gather" and len(xs) > 1:
+        return group.all_gather_joined([x.detach().reshape(-1) for x in xs], receives)
     if kind == "all_gather":
         return group.all_gather(_pack(xs), receives)
     if kind == "reduce_scatter":
