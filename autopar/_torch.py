@@ -343,3 +343,46 @@ def all_gather(*args: Any, **kwargs: Any) -> Any:
 def reduce_scatter(*args: Any, **kwargs: Any) -> Any:
     dist = torch.distributed
     return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(*args, **kwargs)
+
+
+def restore_subclass_dispatch(cls: Any, adopt: Callable[[Any, Any], None]) -> None:
+    """Older versions skip the `__torch_dispatch__` of a subclass of DTensor, so calls are led there by a mode.
+
+    Autograd's own calls get past it, and leave a plain DTensor as a gradient. `adopt(grad, tensor)` mends that.
+    """
+    if torch.__version__ >= "2.13":
+        return
+
+    class Detour(TorchDispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            return cls.__torch_dispatch__(op, types, args, kwargs) if cls in types else op(*args, **(kwargs or {}))
+
+    def torch_function(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            if getattr(function, "__self__", None) is torch.Tensor.grad and function.__name__ == "__get__":
+                if type(grad := function(*args)) is DTensor:
+                    adopt(grad, args[0])
+                return grad
+            with Detour():
+                return function(*args, **(kwargs or {}))
+
+    cls.__torch_function__ = classmethod(torch_function)
+
+
+def _gather_any_stride() -> None:
+    """Older versions refuse to gather a strided shard unless it stands for an order of axes. Later ones fall back."""
+    from torch.distributed.tensor._redistribute import DTensorRedistributePlanner as Planner
+
+    by_graph = Planner.generate_graph_based_transform_infos
+
+    def generate(self: Any, source: Any, target: Any, shape: Any) -> Any:
+        try:
+            return by_graph(self, source, target, shape)
+        except ValueError:
+            return self.generate_greedy_transform_infos(source, target)
+
+    Planner.generate_graph_based_transform_infos = generate  # type: ignore[method-assign, assignment]
+
+
+if torch.__version__ < "2.13":
+    _gather_any_stride()

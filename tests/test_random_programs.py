@@ -154,3 +154,7 @@ def test_random_programs_match_one_device(number):
         range(100 * number, 100 * number + (20 if number < 3 else 100)),
         timeout=550,
     )
+
+
+def test_an_idle_rank_recomputes_the_collectives_behind_a_mask():
+    on_ranks(6, check_programs, (3, 2), [417])

@@ -79,6 +79,7 @@ def local_call(node: Node, readings: Sequence[Factors], option: Option, rank: Ra
     if share.is_idle or (rank.dry and is_opaque(node)):
         shapes = list(zip(share.result_shapes, (result.dtype for result in result_types(node)), strict=True))
         linked = [hole for hole, flows in zip(holes, gradient_flows(node), strict=True) if flows]
-        return call(nothing, shapes, rank.device, has_one_result(node), *linked)
+        unread = [hole for hole in holes if hole not in linked]
+        return call(nothing, shapes, rank.device, has_one_result(node), unread, *linked)
     special = factors.rule.local(share, *holes) if factors and factors.rule.local else None
     return special or Call(node.target, *with_operands(node, holes))

@@ -65,11 +65,16 @@ class _Nothing(torch.autograd.Function):
 
 
 def nothing(
-    results: Sequence[tuple[Sequence[int], torch.dtype]], device: torch.device, single: bool, *operands: Tensor
+    results: Sequence[tuple[Sequence[int], torch.dtype]],
+    device: torch.device,
+    single: bool,
+    unread: Any,
+    *operands: Tensor,
 ) -> Any:
     """Stands in for an operator on a rank whose share of it is empty, which many kernels reject.
 
-    It links to its operands as the operator would, so that every rank's backward meets the same collectives.
+    It links to its operands as the operator would, so that every rank's backward meets the same collectives. Those
+    that get no gradient are `unread`, and are passed so that every rank recomputes the same ones.
     """
     zeros = _Nothing.apply(results, device, *operands)
     return zeros[0] if single else zeros

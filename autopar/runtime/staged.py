@@ -50,10 +50,14 @@ def laid_out(part: Tensor, mesh: DeviceMesh, layout: Layout, shape: Shape) -> DT
 def laid_out_like(model: DTensor, part: Tensor) -> DTensor:
     if part.dtype != model.dtype or not model.is_contiguous():
         return laid_out(part, model.device_mesh, layout_of(model), model.shape)
-    tensor: Any = _torch.dtensor_like(model, part)  # far cheaper
+    tensor = _torch.dtensor_like(model, part)  # far cheaper
+    _stage_like(tensor, model)
+    return tensor
+
+
+def _stage_like(tensor: Any, model: DTensor) -> None:
     if isinstance(model, Staged):
         tensor.__class__, tensor.lies = Staged, model.lies
-    return tensor
 
 
 def set_layout(tensor: Any, part: Tensor, layout: Layout) -> None:
@@ -124,6 +128,9 @@ class Staged(DTensor):
         part = _torch.local_tensor(self)
         part = part.new_zeros([1] * part.ndim) if order == math.inf and not part.numel() else part
         return _torch.dtensor_like(self, part)
+
+
+_torch.restore_subclass_dispatch(Staged, _stage_like)
 
 
 def _part(tensor: DTensor) -> Tensor:
