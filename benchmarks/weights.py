@@ -51,7 +51,7 @@ def main():
             ("initialised", "1d", None, None),
             ("from safetensors", "zero3", folder / "exported", None),
             ("from safetensors", "1d", folder / "exported", None),
-            ("from a checkpoint", "auto", folder / "saved", None),
+            ("from a checkpoint", "1d", folder / "saved", None),
         ]:
             growth, loss, size = max(common.launch(grow, 4, strategy, source, target, keep_pages=False))
             common.print_row(

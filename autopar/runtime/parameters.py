@@ -19,6 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from autopar import _torch
 from autopar.errors import OptionError
 from autopar.layout import REPLICATED, Layout, Split, replicated, to_placements, without_owner
+from autopar.runtime import heap
 from autopar.runtime.collectives import Network
 from autopar.runtime.staged import Staged, layout_of, own_part, set_layout
 from autopar.runtime.transfer import Transfer, fly, land
@@ -56,8 +57,9 @@ def part_in(network: Network, tensor: DTensor, layout: Layout) -> Tensor:
 def settle(world: World, parameters: Iterable[tuple[str, Any]], layouts: Mapping[str, Layout]) -> None:
     for name, parameter in parameters:
         for tensor in (parameter, parameter.grad):
-            if isinstance(tensor, DTensor):
+            if isinstance(tensor, DTensor) and layout_of(tensor) != layouts[name]:
                 relocate(world, tensor, layouts[name])
+                heap.release(tensor.nbytes)
 
 
 @torch.no_grad()
@@ -67,6 +69,7 @@ def move_to_mesh(world: World, shape: tuple[int, ...], parameters: Iterable[Tens
     for tensor in (x for parameter in parameters for x in (parameter, parameter.grad) if isinstance(x, DTensor)):
         _rehome(world, tensor)
         relocate(world, tensor, (Split(0),) * len(shape) if tensor.ndim else replicated(shape))
+        heap.release(tensor.nbytes)
 
 
 def _rehome(world: World, tensor: DTensor) -> None:

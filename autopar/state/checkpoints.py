@@ -19,7 +19,7 @@ from autopar.engine import peers_of
 from autopar.errors import CheckpointError, listed
 from autopar.integrations import hf_weights
 from autopar.layout import PARTIAL, from_placements
-from autopar.runtime import rng
+from autopar.runtime import heap, rng
 from autopar.runtime.staged import laid_out_like
 from autopar.runtime.world import World
 from autopar.state import lazy, optimizers
@@ -94,6 +94,7 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, *
                 if id(entries[key]) in own:
                     _read_into(entries[key], stored, peers.device if isinstance(peers, World) else None)
                     advance(entries[key].nbytes)
+                    heap.release(entries[key].nbytes)
                 else:  # extra state, or a tensor that a hook has made
                     rest[key] = stored.whole() if isinstance(stored, Stored) else stored
         if rest:

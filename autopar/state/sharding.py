@@ -13,7 +13,7 @@ from autopar import _torch
 from autopar.capture.model_state import ModelState
 from autopar.errors import AutoparError, listed
 from autopar.layout import Layout, local_shape, replicated, without_owner
-from autopar.runtime import parameters
+from autopar.runtime import heap, parameters
 from autopar.runtime.staged import laid_out, own_part
 from autopar.runtime.transfer import Transfer
 from autopar.runtime.world import World
@@ -83,6 +83,7 @@ def shard_parameters(world: World, model: nn.Module, layouts: Mapping[str, Layou
             _torch.copy_hooks(parameter, shard)
             new[id(parameter)] = shard
             advance(parameter.nbytes)
+            heap.release(parameter.nbytes)
     settle_generators(draw="file" not in mine.values())
     ModelState(model).replace(lambda tensor: new.get(id(tensor), tensor))
 

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
+from autopar.runtime import heap
 from autopar.state.parts import Stored
 
 _TIMES = itertools.count()
@@ -80,6 +81,7 @@ def _state_before(entry: Entry) -> Tensor:
         earlier = earlier.before
     for draw in reversed(pending):
         _replay(draw, None)
+        heap.release(sum(ref.num_bytes for ref in (*draw.operands, *draw.results) if ref))
     state = entry.before.after if isinstance(entry.before, Entry) else entry.before
     assert state is not None
     return state
