@@ -68,7 +68,7 @@ def predict():
 
 
 def under_limits(case, limits):
-    contenders = {limit: common.ours(case.model(), memory_limit=limit).unfused() for limit in limits}
+    contenders = {limit: common.ours(case.model(), memory_limit=limit, hardware="cpu").unfused() for limit in limits}
     seconds = common.race(contenders, case, steps=5, warmup=1)
     peaks = [common.peak_bytes(contender, case.batch()) for contender in contenders.values()]
     return [*zip(peaks, seconds.values(), strict=True)]

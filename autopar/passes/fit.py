@@ -60,12 +60,16 @@ def best_of(candidates: Iterable[Candidate]) -> Solution:
             except DoesNotFit as error:
                 failures.append(error)
     if best is None:
-        raise min(failures, key=lambda error: error.least_bytes)
+        # The figure has to serve a script that calls the model itself, where a pipeline has no microbatches.
+        error = min(failures, key=lambda error: (error.pipelined, error.least_bytes))
+        if (least := min(each.least_bytes for each in failures)) < error.least_bytes:
+            error.args = (f"{error} As a pipeline under train_step, it needs only {format_bytes(least)}.",)
+        raise error
     return best
 
 
 class DoesNotFit(PlanError):
-    least_bytes = 0
+    least_bytes, pipelined = 0, False
 
 
 def fit(
@@ -93,7 +97,7 @@ def fit(
     best = fitter.measured(min(found, key=lambda solution: solution.seconds))
     if fitter.needs(best) > limit:
         error = DoesNotFit(_explain(problem, limit, fitter.needs(best), best))
-        error.least_bytes = fitter.needs(best)
+        error.least_bytes, error.pipelined = fitter.needs(best), bool(problem.request.num_stages)
         raise error
     return dataclasses.replace(best, tight=True)
 
