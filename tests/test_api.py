@@ -16,6 +16,7 @@ from harness import (
     assert_same_state,
     on_ranks,
     pair,
+    slow,
     train_both,
 )
 from models import Lambda, gpt2, llama, text
@@ -155,7 +156,7 @@ def test_replicas_stay_identical_under_dropout():
     assert all(torch.equal(first, other) for other in others) and not bool((first == 1).all())
 
 
-@pytest.mark.parametrize(("mesh", "strategy"), [((2,), "1d"), ((2, 2), ("dp", "1d"))], ids=str)
+@pytest.mark.parametrize(("mesh", "strategy"), [((2,), "1d"), slow((2, 2), ("dp", "1d"))], ids=str)
 def test_evaluation_clipping_and_stock_optimizers(mesh, strategy):
     def check():
         makers = [

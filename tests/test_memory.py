@@ -232,7 +232,7 @@ def test_only_as_much_is_recomputed_as_the_limit_needs():
     assert least_memory(model, 2, batch, recompute=False, **options) > loose.peak_bytes
 
 
-@pytest.mark.parametrize("share", [0, 0.5, slow(0.8)])
+@pytest.mark.parametrize("share", [0, slow(0.5), slow(0.8)])
 def test_the_measured_peak_keeps_the_limit(share):
     model, batch = deep(hidden_size=128, intermediate_size=352), long(0)
     least = least_memory(model, 2, batch)

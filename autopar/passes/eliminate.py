@@ -95,7 +95,7 @@ def _undominated(terms: list[np.ndarray]) -> list[np.ndarray]:
         kept.append(best := waiting[0])
         with np.errstate(invalid="ignore"):  # two infinite costs say nothing
             dominated = sum(np.fmin.reduce(row[waiting[1:]] - row[best], 1) for row in rows) >= 0
-        waiting, misses = waiting[1:][~dominated], 0 if dominated.any() else misses + 1
+        waiting, misses = waiting[1:][~dominated], 0 if np.any(dominated) else misses + 1
     return [term[[*kept, *waiting]] for term in terms]
 
 

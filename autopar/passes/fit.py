@@ -61,10 +61,10 @@ def best_of(candidates: Iterable[Candidate]) -> Solution:
                 failures.append(error)
     if best is None:
         # The figure has to serve a script that calls the model itself, where a pipeline has no microbatches.
-        error = min(failures, key=lambda error: (error.pipelined, error.least_bytes))
-        if (least := min(each.least_bytes for each in failures)) < error.least_bytes:
-            error.args = (f"{error} As a pipeline under train_step, it needs only {format_bytes(least)}.",)
-        raise error
+        shown = min(failures, key=lambda each: (each.pipelined, each.least_bytes))
+        if (least := min(each.least_bytes for each in failures)) < shown.least_bytes:
+            shown.args = (f"{shown} As a pipeline under train_step, it needs only {format_bytes(least)}.",)
+        raise shown
     return best
 
 
