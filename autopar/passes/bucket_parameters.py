@@ -20,7 +20,7 @@ _USUAL = 3, 1 << 20
 
 def lean_buckets(num_parameters: int) -> tuple[int, int]:
     """The same where a plan saves memory. A bucket then holds less than a transformer block."""
-    return max(6, num_parameters // 8), 1 << 14
+    return max(8, num_parameters // 8), 1 << 14
 
 
 def bucket_parameters(graph: Graph, bucket_bytes: int) -> None:
