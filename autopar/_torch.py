@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._library.effects import EffectType
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
@@ -18,6 +19,7 @@ from torch._subclasses.fake_tensor import (
     FakeTensorMode,
     UnsupportedOperatorException,
 )
+from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd.function import _SingleLevelFunction
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
@@ -31,6 +33,7 @@ __all__ = [
     "DynamicOutputShapeException",
     "FakeTensor",
     "FakeTensorMode",
+    "FunctionalTensor",
     "OpOverload",
     "StridedShard",
     "TorchDispatchMode",
@@ -107,6 +110,16 @@ def overloads_of(op: Any) -> list[OpOverload]:
     if isinstance(op, torch.library.CustomOpDef):
         return [op._opoverload]
     return [getattr(op, name) for name in op.overloads()] if isinstance(op, torch._ops.OpOverloadPacket) else []
+
+
+def ordered_operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> OpOverload:
+    """A new operator that torch.compile neither drops nor moves past another one like it."""
+    name, bracket, rest = schema.partition("(")
+    torch.library.define(qualified := f"autopar::{name}", bracket + rest)
+    torch.library.impl(qualified, "default", run)
+    torch.library.register_fake(qualified, fake)
+    torch.library._register_effectful_op(qualified, EffectType.ORDERED)
+    return getattr(torch.ops.autopar, name).default
 
 
 def argument_names(op: OpOverload) -> list[str]:

@@ -119,6 +119,11 @@ def replace(old: Node, new: Node, users: Iterable[Node]) -> None:
             user.meta["operands"] = [new if x is old else x for x in user.meta["operands"]]
 
 
+def take_apart(node: Node, count: int) -> list[Node]:
+    """In a rewritten graph: a node for each of the results."""
+    return [node.graph.call_function(operator.getitem, (node, number)) for number in range(count)]
+
+
 def _stops_gradients(target: Any) -> bool:
     """`detach`, and operators such as `zeros_like` that take only a shape from their operand."""
     name = target.overloadpacket.__name__ if isinstance(target, OpOverload) and target.namespace == "aten" else ""

@@ -235,12 +235,12 @@ class Pipeliner:
             layouts[name] = tuple(layout)
         return layouts
 
-    def _write(self, solution: Solution, chunk: int | None, coordinate: Shape, dry: bool) -> Graph:
+    def _write(self, solution: Solution, chunk: int | None, rank: Rank) -> Graph:
         """A chunk's graph, which returns what it sends and then its results. None gives the prelude."""
         request, edges = self._request(solution.stages.microbatches, {}), solution.stages.edges
         outputs = leaving(self._program, solution, request)
         outputs = [(x, layout) for x, layout in outputs if cutting.chunk_of(x, self._operators, edges) == chunk]
-        writer = Writer(self._analysis, solution, Rank(request.mesh, coordinate, self._planner.device, dry), request)
+        writer = Writer(self._analysis, solution, rank, request)
         if chunk is None:
             writer.write(outputs, [])
         else:
@@ -256,14 +256,15 @@ class Pipeliner:
         request, edges = self._request(solution.stages.microbatches, {}), solution.stages.edges
         number = {node: at for at, node in enumerate(self._placeholders)}
         modules, shapes = [], []
+        regions: dict[Any, Any] = {}
         for microbatch in range(1 if chunk is None else solution.stages.microbatches):
             at = microbatch, *(0 if axis == self._axis else index for axis, index in enumerate(coordinate))
-            graph = self._write(solution, chunk, at, dry=False)
+            graph = self._write(solution, chunk, rank := Rank(request.mesh, at, self._planner.device))
             hoisted = _hoist(graph)
             sources = [node.meta["value"] for node in graph.find_nodes(op="placeholder")[1:]]
             modules.append(
                 (
-                    self._planner.optimize(graph, self._captured, solution, dry=False),
+                    self._planner.optimize(graph, self._captured, solution, rank, regions),
                     [(number[x], hoisted.get(x)) for x in sources if x in number],
                 )
             )
@@ -332,11 +333,12 @@ class Pipeliner:
         timeline: tuple[Any, ...] = ()
         memories: list[Any] = [collections.Counter() for _ in range(self._count)]
         traffic: list[list[Collective]] = [[] for _ in range(self._count)]
+        rank = Rank(request.mesh, (0,) * len(request.mesh), planner.device, dry=True)
         for chunk in range(stages.num_chunks):
-            graph = self._write(solution, chunk, (0,) * len(request.mesh), dry=True)
+            graph = self._write(solution, chunk, rank)
             once = {node.meta["name"] for node in _hoist(graph, only_list=True)}
             usage = dry_run(
-                planner.optimize(graph, self._captured, solution, dry=True),
+                planner.optimize(graph, self._captured, solution, rank),
                 request.mesh,
                 planner.device,
                 None,

@@ -214,16 +214,21 @@ class Planner:
         writer = Writer(captured.analysis, solution, rank, request, resizer)
         writer.write(outputs := leaving(captured.program, solution, request), captured.analysis.operators)
         results = self._results(captured, [layout for _, layout in outputs if layout], resizer)
-        return Rewritten(self.optimize(writer.graph, captured, solution, dry), [*results])
+        return Rewritten(self.optimize(writer.graph, captured, solution, rank), [*results])
 
-    def optimize(self, graph: Graph, captured: Captured, solution: Solution, dry: bool) -> GraphModule:
-        if not solution.recomputed and not self.options.compile:
-            overlap_products(graph)
+    def optimize(
+        self, graph: Graph, captured: Captured, solution: Solution, rank: Rank, regions: dict[Any, Any] | None = None
+    ) -> GraphModule:
+        """Graphs that pass the same `regions` share compiled code."""
+        compiles = self.options.compile and not rank.dry and not captured.program.symbols
+        if not solution.recomputed:
+            if not compiles:  # or else each region does so by itself
+                overlap_products(graph)
             tie_gradients(graph)
         bucket_parameters(graph, self.hardware.bucket_bytes(self.mesh))
+        if compiles:
+            compile_regions(graph, rank, solution.recomputed, {} if regions is None else regions)
         rematerialize(graph, solution.recomputed, captured.savings)
-        if self.options.compile and not dry and not captured.program.symbols:
-            compile_regions(graph)
         return GraphModule(torch.nn.Module(), graph, self.name)
 
     def _results(self, captured: Captured, layouts: list[Layout], resizer: Resizer | None) -> Iterator[Any]:

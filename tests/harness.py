@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import weakref
 
 import pytest
@@ -28,13 +29,24 @@ def on_ranks(count, fn, *args, timeout=120):
     return autopar.launch(fn, count, *args, timeout=timeout)
 
 
+def on_nccl(fn, *args):
+    """Call it on ranks that share a card. NCCL accepts them as separate hosts, and links them over loopback."""
+    if torch.cuda.is_available() and dist.get_backend() == "gloo":
+        rank, size, store = dist.get_rank(), dist.get_world_size(), dist.distributed_c10d._get_default_store()
+        dist.barrier()
+        dist.destroy_process_group()
+        os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_IB_DISABLE="1")
+        dist.init_process_group("cpu:gloo,cuda:nccl", store=dist.PrefixStore("nccl", store), rank=rank, world_size=size)
+    return fn(*args)
+
+
 def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
 def assert_close(actual, expected, name="", floor=0.0, tolerance=TOLERANCE):
     """The largest error, relative to the tensor's largest entry or to `floor`."""
-    actual, expected = whole(actual).detach(), expected.detach()
+    actual, expected = whole(actual).detach().cpu(), expected.detach().cpu()
     assert actual.shape == expected.shape and actual.dtype == expected.dtype, name
     infinite = expected.isinf()
     assert torch.equal(actual[infinite], expected[infinite]), name
@@ -147,7 +159,9 @@ def call(model, batch):
 
 def loss_of(output):
     loss = find_loss(output)
-    return loss if loss is not None else (output * torch.linspace(-1, 2, output.numel()).view(output.shape)).mean()
+    if loss is not None:
+        return loss
+    return (output * torch.linspace(-1, 2, output.numel(), device=output.device).view(output.shape)).mean()
 
 
 def pair(build, mesh=None, **options):

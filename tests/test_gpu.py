@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from harness import Meter, adamw, assert_close, on_ranks
+from harness import Meter, adamw, assert_close, on_nccl, on_ranks
 from models import MODELS
 
 import autopar
@@ -20,9 +20,8 @@ CASES = [
     ("vit", 2, {"strategy": "zero3", "offload": True}),
     ("llama", 2, {"strategy": "sp", "recompute": True}),
     ("llama", 2, {"strategy": "cp"}),
-    *[("gpt2", 2, {"strategy": "pipeline"})] * (GPUS != 1),
-    *[("llama", 4, {"strategy": "2d"})] * (GPUS >= 4),
 ]
+NCCL_CASES = [*CASES[2:], ("gpt2", 2, {"strategy": "pipeline"}), ("llama", 4, {"strategy": "2d"})]
 
 
 def train(name, options, folder):
@@ -54,6 +53,12 @@ def train(name, options, folder):
 @pytest.mark.parametrize(("name", "ranks", "options"), CASES, ids=str)
 def test_training_matches_one_device(name, ranks, options, tmp_path):
     shares = on_ranks(ranks, train, name, options, tmp_path)
+    assert 0 < max(shares) * ranks <= (1.7 if options.get("recompute") else 1.3)
+
+
+@pytest.mark.parametrize(("name", "ranks", "options"), NCCL_CASES, ids=str)
+def test_training_on_nccl_matches_one_device(name, ranks, options, tmp_path):
+    shares = on_ranks(ranks, on_nccl, train, name, options, tmp_path)
     assert 0 < max(shares) * ranks <= (1.7 if options.get("recompute") else 1.3)
 
 

@@ -1,88 +1,133 @@
-"""Hands each run of local operators to torch.compile. Equal runs, as in repeated blocks, are compiled once.
+"""Hands each block to torch.compile, with its collectives. Equal blocks are compiled once.
 
-x = all_reduce(x)                   x = all_reduce(x)
-y = linear(rms_norm(x, g), w)  ->   y = region(x, g, w)
+y = linear(rms_norm(x, g), w)
+z = add(x, all_reduce(y))      ->   z = region(x, g, w)
 """
 
 from __future__ import annotations
 
 import operator
-import types
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.fx import Graph, GraphModule, Node
 
 from autopar._torch import OpOverload
-from autopar.graph import named
+from autopar.graph import is_opaque, producer, replace, result_types
 from autopar.passes.blocks import numbered_module
+from autopar.passes.local_call import Rank
+from autopar.passes.overlap_products import is_parameter, overlap_products
+from autopar.passes.search import Recomputed
+from autopar.rules.custom import USER_RULES
 from autopar.runtime import fused, vocabulary
+from autopar.runtime.change import Change
+from autopar.runtime.collectives import Network
+from autopar.runtime.region import Compiled, Region, compiled
 
-
-def _rms_norm(x: torch.Tensor, weight: torch.Tensor | None, eps: float) -> torch.Tensor:
-    return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
-
-
-def _rotate(x: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.Tensor:
-    low, high = x.chunk(2, -1)
-    return x * cos + torch.cat([-high, low], -1) * sin
-
-
+_OURS = (fused.rotate, vocabulary.cross_entropy, vocabulary.label_weights, vocabulary.pick)
 # Inductor fuses these better when they are spelt out.
-_SPELT_OUT: dict[Any, Any] = {
-    fused.rms_norm: _rms_norm,
-    fused.rotate: _rotate,
-    vocabulary.embedding: vocabulary.embedding,
-}
+_SPELT_OUT: dict[Any, Any] = {fused.rms_norm: fused.plain_rms_norm, fused.rotate: fused.plain_rotate}
 
 
-def _is_local(node: Node) -> bool:
-    origin = node.meta.get("origin")
-    plain = isinstance(node.target, OpOverload) or node.target in _SPELT_OUT
-    return origin is not None and plain and "by_data" not in origin.meta and bool(origin.meta["type"])
+def _is_compilable(origin: Node) -> bool:
+    """It goes by the captured operator, and not by one rank's share of it, so that all ranks cut alike.
+
+    A lookup gains nothing, and may add its gradient into another in place.
+    """
+    target = origin.target
+    known = (isinstance(target, OpOverload) and target not in USER_RULES) or target in _OURS
+    plain = bool(origin.meta["type"]) and not is_opaque(origin) and "random" not in origin.meta
+    return known and plain and target is not torch.ops.aten.embedding.default
 
 
-def _runs(graph: Graph) -> list[list[Node]]:
-    """Reading a result or changing a parameter ends no run, unless it uses the run's values."""
-    runs: list[list[Node]] = [[]]
-    members: set[Node] = set()
-    for node in graph.nodes:
-        reads_run = any(x in members for x in node.all_input_nodes)
-        if _is_local(node) or (reads_run and node.target is operator.getitem):
-            if members and _block(node) not in (None, _block(runs[-1][0])):
+class _Cutter:
+    """A region lies in one block. It is recomputed as a whole or not at all."""
+
+    def __init__(self, recomputed: Sequence[Recomputed]) -> None:
+        self._fates = {
+            name: (number, again)
+            for number, block in enumerate(recomputed)
+            for again, names in ((True, block.operators), (False, block.others))
+            for name in names
+        }
+
+    def _fate(self, node: Node) -> tuple[int, bool]:
+        node = producer(node)[0]
+        if isinstance(node.target, Change):
+            return self._fate(node.all_input_nodes[1])
+        return self._fates.get(node.meta["origin"].name, (-1, False)) if "origin" in node.meta else (-1, False)
+
+    def place(self, node: Node) -> Any:
+        """What the nodes of one region have in common, or None for a node that stays outside."""
+        if "origin" in node.meta:
+            inside = _is_compilable(node.meta["origin"])
+            return (numbered_module(node.meta["module"]), self._fate(node)) if inside else None
+        if not isinstance(change := node.target, Change) or change.handling.of_parameters or change.handling.regathered:
+            return None
+        if not node.users or (reader := min(node.users)).op == "output":
+            return self.place(producer(node.all_input_nodes[1])[0])
+        place = self.place(reader)
+        return None if place and self._fate(node)[1] > place[1][1] else place
+
+    def runs(self, graph: Graph) -> list[list[Node]]:
+        """A parameter's change ends no run. It moves ahead of the run, as does all else that does not read it."""
+        runs: list[list[Node]] = [[]]
+        members: set[Node] = set()
+        current = None
+        for node in graph.nodes:
+            reads_run = any(x in members for x in node.all_input_nodes)
+            place = current if reads_run and node.target is operator.getitem else self.place(node)
+            if place != current and (place or reads_run or "origin" in node.meta):
                 runs.append([])
-                members = set()
-            runs[-1].append(node)
-            members.add(node)
-        elif reads_run or (members and "origin" in node.meta):
-            runs.append([])
-            members = set()
-    return [run for run in runs if len(run) > 2]
-
-
-def _block(node: Node) -> str | None:
-    return None if node.target is operator.getitem else numbered_module(node.meta["module"]) or ""
-
-
-def _compiled(module: GraphModule) -> Callable[..., Any]:
-    """Each gets code of its own, since Dynamo limits how often one piece of code is compiled."""
-    forward: Any = module.forward
-    function = types.FunctionType(forward.__code__.replace(), forward.__globals__)
-    compiled = torch.compile(function, fullgraph=True, dynamic=False)
-    return named(lambda *inputs: compiled(None, *inputs), "region")
+                members, current = set(), place
+            if place:
+                runs[-1].append(node)
+                members.add(node)
+        return [run for run in runs if sum("origin" in node.meta for node in run) > 2]
 
 
 def _is_view(node: Node) -> bool:
-    return bool((node.all_input_nodes[0] if node.target is operator.getitem else node).meta.get("view"))
+    return bool(producer(node)[0].meta.get("view"))
 
 
-def compile_regions(graph: Graph) -> None:
-    known: dict[Any, Callable[..., Any]] = {}
-    for run in _runs(graph):
-        inside, part = set(run), Graph()
-        inputs = [*dict.fromkeys(x for node in run for x in node.all_input_nodes if x not in inside)]
-        # Views that leave are taken outside: torch's cache on disk garbles a region whose results share memory.
+def _extract(step: Node, run: list[Node], inputs: list[Node], outputs: list[Node]) -> Graph:
+    """The run as a graph, in which nothing names its place in the model."""
+    part = Graph()
+    twins = {x: part.placeholder(f"x{number}") for number, x in enumerate([step, *inputs])}
+    for x in filter(is_parameter, inputs):
+        twins[x].meta["role"] = "parameter"
+
+    def twin(x: Node) -> Node:
+        return twins.get(x) or part.call_method("group", (twins[step], x.args[1], ""))
+
+    for number, node in enumerate(run):
+        args, kwargs = torch.fx.map_arg((node.args, node.kwargs), twin)
+        twins[node] = part.create_node(node.op, _SPELT_OUT.get(node.target, node.target), args, kwargs, f"v{number}")
+        twins[node].meta = dict(node.meta)
+    part.output([twins[node] for node in outputs])
+    return part
+
+
+def _identity(part: Graph, network: Network) -> Any:
+    """Equal for parts that do the same on this rank."""
+
+    def doing(node: Node) -> Any:
+        if isinstance(node.target, Change):
+            return tuple(way.outline(network) for way in (node.target.moves[0].forward, node.target.moves[0].backward))
+        return node.target, "origin" in node.meta and node.meta["origin"].meta["type"]
+
+    return tuple((doing(node), repr((node.args, node.kwargs))) for node in part.nodes)
+
+
+def compile_regions(graph: Graph, rank: Rank, recomputed: Sequence[Recomputed], known: dict[Any, Compiled]) -> None:
+    """`known` holds the code of earlier regions, which may be another graph's."""
+    step, network = next(iter(graph.nodes)), Network(rank.mesh, rank.coordinate, rank.device, direct=False)
+    for run in _Cutter(recomputed).runs(graph):
+        inside = set(run)
+        sources = dict.fromkeys(x for node in run for x in node.all_input_nodes if x not in inside and x is not step)
+        inputs = [x for x in sources if x.op != "call_method"]
+        # Views that leave are taken outside, since torch mishandles results that share memory.
         views: list[Node] = []
         for node in reversed(run):
             if _is_view(node) and any(user not in inside or user in views for user in node.users):
@@ -90,21 +135,22 @@ def compile_regions(graph: Graph) -> None:
         outputs = [x for x in run if x not in views and any(user not in inside or user in views for user in x.users)]
         if not outputs:
             continue
-        twins = {x: part.placeholder(f"x{number}") for number, x in enumerate(inputs)}
-        for number, node in enumerate(run):
-            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), twins.__getitem__)
-            target = _SPELT_OUT.get(node.target, node.target)
-            twins[node] = part.create_node("call_function", target, args, kwargs, f"v{number}")
-        part.output([twins[node] for node in outputs])
-        module = GraphModule(torch.nn.Module(), part)
-        key = module.code, tuple(node.meta["origin"].meta["type"] for node in run if "origin" in node.meta)
+        part = _extract(step, run, inputs, outputs)
+        if (key := _identity(part, network)) not in known:
+            if not recomputed:
+                overlap_products(part)
+            known[key] = compiled(GraphModule(torch.nn.Module(), part).forward, rank.mesh, rank.coordinate, rank.device)
+        operators = [node for node in run if "origin" in node.meta]
+        last = max(operators, key=lambda x: (any(kind.requires_grad for kind in result_types(x.meta["origin"])), x))
+        label = numbered_module(last.meta["module"]) or last.meta["module"]
         with graph.inserting_after(run[-1]):
-            call = graph.call_function(known.get(key) or known.setdefault(key, _compiled(module)), tuple(inputs))
+            call = graph.call_function(Region(known[key], label), (step, *inputs))
+        call.meta = last.meta | {"operands": inputs, "saves_operands": True, "view": False}
         for node in views:
             call.append(node)
         for number, node in enumerate(outputs):
             with graph.inserting_after(call):
-                node.replace_all_uses_with(graph.call_function(operator.getitem, (call, number)))
-        for node in reversed(run):
-            if node not in views:
+                replace(node, graph.call_function(operator.getitem, (call, number)), [*node.users])
+        for node in (*reversed(run), *sources):
+            if not node.users and (node in inside or node.op == "call_method"):
                 graph.erase_node(node)

@@ -7,13 +7,12 @@ k = linear(x, wk)
 
 from __future__ import annotations
 
-import operator
 from typing import Any, NamedTuple
 
 import torch
 from torch.fx import Graph, Node
 
-from autopar.graph import ancestors, named, operands, replace, result_types, type_of
+from autopar.graph import ancestors, named, operands, producer, replace, result_types, take_apart, type_of
 from autopar.runtime.change import Change
 from autopar.runtime.products import covered, products
 
@@ -40,13 +39,19 @@ def _linear(node: Node) -> _Linear | None:
     types = [*map(type_of, operands(node.meta["origin"]))]
     x = types.pop(at)
     plain = x.ndim > 1 and x.dtype.is_floating_point and sorted(kind.ndim for kind in types) in ([2], [1, 2])
-    stored = all(_is_parameter(value) for value in (found.weight, found.bias) if value)
+    stored = all(is_parameter(value) for value in (found.weight, found.bias) if value)
     return found if plain and stored and x.requires_grad else None
 
 
-def _is_parameter(value: Node) -> bool:
-    change = value.all_input_nodes[0].target if value.target is operator.getitem else None
-    return value.meta.get("role") == "parameter" or (isinstance(change, Change) and change.handling.of_parameters)
+def unwrapping(value: Node) -> Change | None:
+    """The change that has made `value` out of a parameter, if one has."""
+    target = producer(value)[0].target
+    change = getattr(target, "change", target)
+    return change if isinstance(change, Change) and change.handling.of_parameters else None
+
+
+def is_parameter(value: Node) -> bool:
+    return value.meta.get("role") == "parameter" or unwrapping(value) is not None
 
 
 def _feeds(change: Node, x: Node) -> bool:
@@ -84,12 +89,12 @@ def _merge(graph: Graph, waiting: Node, group: list[_Linear]) -> None:
             named(lambda *args: covered(change, *args), change.__name__, change=change), (*waiting.args, *weights)
         )
         both.meta = waiting.meta
-        value, ticket = (graph.call_function(operator.getitem, (both, number)) for number in range(2))
+        value, ticket = take_apart(both, 2)
     first = group[0]
     with graph.inserting_before(first.node):
         merged = graph.call_function(products, (ticket, [each.flipped for each in group], first.x, *weights))
         merged.meta = first.node.meta | {"operands": [first.x, *weights[::2]], "saves_operands": True}
-        results = [graph.call_function(operator.getitem, (merged, number)) for number in range(len(group))]
+        results = take_apart(merged, len(group))
     for old, new in zip([waiting, *(each.node for each in group)], [value, *results], strict=True):
         replace(old, new, [*old.users])
         graph.erase_node(old)

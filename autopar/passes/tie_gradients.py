@@ -6,15 +6,14 @@ y = linear(h, w)         ->    y = linear(h, w2)
 
 from __future__ import annotations
 
-import operator
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from autopar.graph import replace, type_of
+from autopar.graph import replace, take_apart, type_of
+from autopar.passes.overlap_products import unwrapping
 from autopar.runtime import vocabulary
-from autopar.runtime.change import Change
 
 
 def _lookup(node: Node) -> tuple[Any, ...] | None:
@@ -25,8 +24,8 @@ def _lookup(node: Node) -> tuple[Any, ...] | None:
 
 
 def _gets_fresh_gradients(table: Node) -> bool:
-    change = table.all_input_nodes[0].target if table.target is operator.getitem else None
-    return isinstance(change, Change) and change.moves[0].fresh_gradient and not change.handling.regathered
+    change = unwrapping(table)
+    return change is not None and change.moves[0].fresh_gradient and not change.handling.regathered
 
 
 def tie_gradients(graph: Graph) -> None:
@@ -38,7 +37,7 @@ def tie_gradients(graph: Graph) -> None:
             with graph.inserting_before(node):
                 both = graph.call_function(vocabulary.tied_embedding, args)
                 both.meta = node.meta
-                rows, passed_on = (graph.call_function(operator.getitem, (both, number)) for number in range(2))
+                rows, passed_on = take_apart(both, 2)
             replace(table, passed_on, later)
             replace(node, rows, [*node.users])
             graph.erase_node(node)

@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
+from autopar import _torch
+
 
 def attention(
     query: Tensor,
@@ -37,7 +39,8 @@ def attention(
         if first_query and query.is_cuda and seen == first_query + query.shape[-2]:
             from torch.nn.attention.bias import causal_lower_right  # slow to import
 
-            mask, causal = causal_lower_right(query.shape[-2], seen), False
+            with _torch.no_dispatch_modes():  # a fake tensor cannot be of its class
+                mask, causal = causal_lower_right(query.shape[-2], seen), False
         elif first_query:
             mask = _mask_for_reversed_queries(query, seen, first_query)
             return scaled_dot_product_attention(query.flip(-2), key, value, mask, dropout, **options).flip(-2)

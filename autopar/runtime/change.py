@@ -133,8 +133,9 @@ class Passage:
         results = self._land()
         if (kept := self._kept()) is not None:
             kept[self.change] = results
-        # Autograd forbids later writes to a view that a function returns.
-        return tuple(x.detach() for x in results)
+        # Autograd forbids later writes to a view that a function returns. The compiler would take a result that shares
+        # an input's memory for a plain view, and leave out our backward. It drops the copy where it can.
+        return tuple(map(Tensor.clone if self.network.traced else Tensor.detach, results))
 
     def begin_backward(self, grads: Sequence[Tensor | None]) -> None:
         refuse_double_backward()
@@ -199,7 +200,8 @@ class _Begin(torch.autograd.Function):
     def forward(ctx: Any, passage: Passage, *xs: Tensor) -> Tensor:
         ctx.passage = passage
         passage.begin_forward(xs)
-        return torch.empty(0, device=xs[0].device)
+        # Autograd runs a node on the thread of its gradient's device. Collectives keep their order only on one thread.
+        return torch.empty(0, device=passage.network.device)
 
     @staticmethod
     def backward(ctx: Any, link: Tensor) -> tuple[Tensor | None, ...]:

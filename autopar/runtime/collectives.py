@@ -45,11 +45,14 @@ class Pending:
 class Network:
     """One rank's place in a mesh. This base class has no peers behind it, and serves for dry runs."""
 
+    traced = False  # torch.compile is recording the calls
+
     def __init__(self, mesh: Shape, coordinate: Shape, device: torch.device, direct: bool) -> None:
         """With `direct`, collectives are made of sends and receives, which is faster on gloo than its own."""
         self.mesh, self.coordinate, self.device, self.direct = mesh, coordinate, device, direct
         # Gathered parameters, by their Change, while they may outlive a call.
         self.gathered: dict[Any, list[Tensor]] | None = None
+        self.sites: dict[str, Any] = {}  # of compiled regions, by label
         self._groups: dict[tuple[tuple[int, ...], str], Group] = {}
 
     def group(self, axes: tuple[int, ...], label: str = "") -> Group:
@@ -115,7 +118,7 @@ class Group:
         return self._native(kind, sent, out, dist.all_to_all_single, out, x, list(receives), list(sends))
 
     def broadcast(self, x: Tensor, root: int) -> Pending:
-        """Overwrite `x` with the root's."""
+        """The root's `x`. The others' may be overwritten."""
         sent = len(x) * (self.size - 1) * (self.index == root)
         return self._native("broadcast", sent, x, dist.broadcast, x, group_src=root)
 

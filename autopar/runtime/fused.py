@@ -63,3 +63,12 @@ class _Rotate(torch.autograd.Function):
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`x * cos + cat([-high, low]) * sin`, where `low` and `high` are the halves of the last dimension."""
     return _Rotate.apply(x, cos, sin)
+
+
+def plain_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = x.chunk(2, -1)
+    return x * cos + torch.cat([-high, low], -1) * sin

@@ -19,16 +19,16 @@ from autopar.runtime.ops import refuse_double_backward
 def _blocks(group: Group, own: Tensor, dim: int, widths: Sequence[int]) -> Iterator[Tensor]:
     """Each rank's block in turn. Block t is `widths[t]` long in `dim`."""
 
-    def start(root: int) -> tuple[Tensor, Pending]:
+    def start(root: int) -> tuple[list[int], Pending]:
         shape = [widths[root] if d == dim else size for d, size in enumerate(own.shape)]
+        block = own.contiguous() if root == group.index else own.new_empty(shape)
         # A broadcast counts as a write even at its root, which `.data` hides from autograd.
-        block = own.contiguous().data if root == group.index else own.new_empty(shape)
-        return block, group.broadcast(block.view(-1), root)
+        return shape, group.broadcast((block if group.network.traced else block.data).view(-1), root)
 
     coming = start(0)
     for root in range(1, group.size + 1):
-        block, pending = coming
-        pending.wait()
+        shape, pending = coming
+        block = pending.wait().view(shape)
         if root < group.size:
             coming = start(root)
         yield block

@@ -51,8 +51,11 @@ class Piece:
             sizes = list(map(len, within))
             self.offset = sum(start * math.prod(sizes[dim + 1 :]) for dim, start, _ in self.ranges)
 
+    def outline(self) -> tuple[Any, ...]:
+        return self.shape, *self.ranges, *((dim, at.tobytes()) for dim, at in self._scattered.items())
+
     def _indices(self, x: Tensor) -> dict[int, Tensor]:
-        if x.device in self._on_device:
+        if type(x) is Tensor and x.device in self._on_device:
             return self._on_device[x.device]
         indices = {dim: torch.from_numpy(at).to(x.device) for dim, at in self._scattered.items()}
         if type(x) is Tensor:
@@ -224,6 +227,13 @@ class Transfer:
                 _leg(hop, self.shape, network.mesh, network.coordinate) for hop in self.hops
             ]
         return self._legs[network.coordinate]
+
+    def outline(self, network: Network) -> tuple[Any, ...]:
+        """Equal for transfers in which this rank does the same."""
+        return tuple(
+            (kind, axes, network.coordinate[axes[0]], leg.shape, *map(Piece.outline, (*leg.sends, *leg.receives)))
+            for (kind, axes), leg in zip(self.steps, self.legs(network), strict=True)
+        )
 
     @staticmethod
     def between(source: Layout, target: Layout, shape: Shape, mesh: Shape) -> Transfer:

@@ -73,8 +73,10 @@ def label_weights(target: Tensor, weight: Tensor | None, ignore_index: int, dtyp
 
 def _blocks(x: Tensor, *columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
     """Some rows at a time of `x` and of tensors that are as long."""
+    if x.numel() and isinstance(x, _torch.FunctionalTensor):  # torch.compile makes its own loops
+        return iter([(x, *columns)])
     size = max(1, _BLOCK_ELEMENTS.get(x.device.type, 1 << 26) // max(1, x.shape[1]))
-    length = len(x) if type(x) is Tensor else 2 * size  # a dry run need not walk them all
+    length = len(x) if not isinstance(x, _torch.FakeTensor) else 2 * size  # a dry run need not walk them all
     return zip(*(each[:length].split(size) for each in (x, *columns)), strict=True) if x.numel() else iter(())
 
 
@@ -130,7 +132,7 @@ class _CrossEntropy(torch.autograd.Function):
         local, foreign = _own(target, offset, x.shape[1])
         at_label = (-grad * label_weight).masked_fill_(foreign, 0)
         # The gradient takes the logits' place, unless the caller has kept them.
-        reusable = x.is_contiguous() and _torch.is_last_use(x)
+        reusable = type(x) is not _torch.FunctionalTensor and x.is_contiguous() and _torch.is_last_use(x)
         result = x if reusable else torch.empty_like(x, memory_format=torch.contiguous_format)
         in_place = x.dtype == peak.dtype
         columns = [column.unsqueeze(1) for column in (peak, grad * total / mass, grad, local, at_label)]
