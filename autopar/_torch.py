@@ -53,6 +53,13 @@ outside_compile: Any = torch._disable_dynamo
 assert_async = torch._assert_async
 
 
+class Function(torch.autograd.Function):
+    """Its `apply` skips the checks in Python, which cost more than a small operator."""
+
+    def __init_subclass__(cls) -> None:
+        cls.apply = super(_SingleLevelFunction, cls).apply  # type: ignore[method-assign, misc]
+
+
 @contextlib.contextmanager
 def real_tensors() -> Iterator[None]:
     """Step out of a capture: operators run on real data again."""
@@ -103,6 +110,14 @@ def run_composite(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], a
             if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
                 stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def run_on_fakes(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Older versions give an LSTM's last states one dimension too many, unless it takes oneDNN's path."""
+    result = op(*args, **kwargs)
+    if op is torch.ops.aten.lstm.input:
+        return result[0], *(x.reshape(like.shape) for x, like in zip(result[1:], args[1], strict=True))
+    return result
 
 
 def overloads_of(op: Any) -> list[OpOverload]:

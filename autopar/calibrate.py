@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import hashlib
 import itertools
+import math
 import os
 import socket
 import statistics
@@ -27,6 +28,8 @@ from autopar.runtime.collectives import Group
 from autopar.runtime.step import Step
 from autopar.runtime.world import World
 
+# Less overlap than this cannot be told from noise, and the last bucket never hides.
+_LEAST_OVERLAP, _MOST_OVERLAP = 0.5, 0.8
 _KINDS: dict[str, tuple[Placement, Placement]] = {
     "all_reduce": (PARTIAL, REPLICATED),
     "all_gather": (Split(0), REPLICATED),
@@ -41,6 +44,7 @@ class _Bench:
     def __init__(self, world: World) -> None:
         self.world, self.cpu = world, world.device.type == "cpu"
         self._size = 384 if self.cpu else 4096
+        self.flops = 6 * self._size**3  # of one run of products
         self._stream = self._ones(2, 1 << (21 if self.cpu else 26))
         self._weights = self._ones(4, self._size, self._size)
         self._halves = self._ones(2, *[128 if self.cpu else self._size] * 2).bfloat16()
@@ -57,10 +61,14 @@ class _Bench:
         synchronize()
         return time.perf_counter() - start
 
-    def products(self) -> float:
-        """Seconds for each FLOP, in the three arrangements of a linear's forward and backward."""
+    def _multiply(self) -> Any:
+        """The three arrangements of a linear's forward and backward."""
         a, b, c, d = self._weights
-        return self._seconds(lambda: (a @ b.T, c @ d, b.T @ c)) / (6 * self._size**3)
+        return a @ b.T, c @ d, b.T @ c
+
+    def products(self) -> float:
+        """Seconds for each FLOP."""
+        return self._seconds(self._multiply) / self.flops
 
     def half_products(self) -> float:
         a, b = self._halves
@@ -92,6 +100,23 @@ class _Bench:
             self.products()
             total += self._seconds(functools.partial(change, Step(self.world), x))
         return total / repeats
+
+    def overlap(self, group: Group, alone: float, run: float) -> float:
+        """The share of a large sum that hides behind products. It takes `alone` seconds, and one run of them `run`."""
+        x = self._ones(self.large_elements(group))
+
+        def compute() -> None:
+            for _ in range(math.ceil(1.5 * alone / run)):
+                self._multiply()
+
+        def both() -> None:
+            pending = group.all_reduce(x, owned=True)
+            compute()
+            pending.wait()
+
+        seconds = self.means({work: functools.partial(self._seconds, work) for work in (compute, both)}, 6, 3)
+        share = round(1 - (seconds[both] - seconds[compute]) / alone, 1)
+        return min(share, _MOST_OVERLAP) if share >= _LEAST_OVERLAP else 0.0
 
     def large_elements(self, group: Group) -> int:
         return group.size**2 * -(-(1 << (20 if self.cpu else 24)) // group.size**2)
@@ -136,6 +161,8 @@ def _measure(world: World, brief: bool) -> tuple[dict[str, Any], tuple[dict[str,
         return Link(_rounded(latency), _rounded(sent / max(total - latency, total / 4)))
 
     figures = {name: _rounded(seconds[name] if name == "op_seconds" else 1 / seconds[name]) for name in names}
+    if group := next((group for group in groups if group.size > 1), None):
+        figures["overlap"] = bench.overlap(group, seconds[group, "all_reduce", True], bench.flops * seconds["flops"])
     return figures, tuple({kind: link(group, kind) for kind in _KINDS if group.size > 1} for group in groups)
 
 

@@ -23,7 +23,7 @@ from autopar.pieces import Walk
 from autopar.plan import Plan
 from autopar.planner import Planner
 from autopar.runtime import parameters, rng
-from autopar.runtime.inputs import accept, checksum
+from autopar.runtime.inputs import accept, checksums
 from autopar.runtime.outputs import Reader
 from autopar.runtime.pipeline import PipelineExecutor
 from autopar.runtime.rows import Rows
@@ -102,9 +102,8 @@ class Engine:
         request = Request(
             module, forward, call, state, "lazy" if self.reader.in_step and outputs == "auto" else outputs
         )
-        sums = [checksum(x) for x in call.tensors] if self.world.size > 1 else []
         try:
-            variant, result = self.run(request, hook, sums)
+            variant, result = self.run(request, hook, self._checksums(call))
         except GraphBreak as reason:
             why = str(reason)
         else:
@@ -186,7 +185,7 @@ class Engine:
         state, hook = self.state_of(stepper)
         request = Request(stepper, stepper.forward, call, state, "full", "step")
         try:
-            variant, step, sources = self._begin(request, hook, [checksum(x) for x in call.tensors], "")
+            variant, step, sources = self._begin(request, hook, self._checksums(call), "")
         except GraphBreak as reason:
             loss = (walk := Walk(self)).run(request, str(reason))
             self.describe = walk.describer()
@@ -252,6 +251,9 @@ class Engine:
             call.rows = Rows(self.world, call.tensors, call.names)
             call.tensors = call.rows.join(call.tensors)
         return call
+
+    def _checksums(self, call: Call) -> list[int]:
+        return checksums(call.tensors) if self.world.size > 1 else []
 
     def _explain_inputs(self, call: Call, sums: Sequence[int], place: str) -> None:
         self._explain_parting(place or "the model's start", "have taken different paths, and reached different places")

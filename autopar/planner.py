@@ -29,7 +29,9 @@ from autopar.layout import REPLICATED, Layout, Shape, Split, owner_of
 from autopar.options import Options
 from autopar.passes.bucket_parameters import bucket_parameters
 from autopar.passes.compile_regions import compile_regions
+from autopar.passes.cover_last_sums import cover_last_sums
 from autopar.passes.fit import Candidate, best_of, fit
+from autopar.passes.fuse_head import fuse_head
 from autopar.passes.insert_collectives import Writer, leaving
 from autopar.passes.local_call import Rank
 from autopar.passes.normalize import normalize
@@ -221,11 +223,16 @@ class Planner:
     ) -> GraphModule:
         """Graphs that pass the same `regions` share compiled code."""
         compiles = self.options.compile and not rank.dry and not captured.program.symbols
+        if not self.options.compile:
+            lazy = [] if solution.stages else [at for at, exit in enumerate(captured.exits) if exit.lazy]
+            fuse_head(graph, solution, self.hardware, rank.mesh, lazy)
         if not solution.recomputed:
             if not compiles:  # or else each region does so by itself
+                if not solution.regathered and not solution.stages:
+                    cover_last_sums(graph, self.hardware, self.mesh)
                 overlap_products(graph)
             tie_gradients(graph)
-        bucket_parameters(graph, self.hardware.bucket_bytes(self.mesh))
+        bucket_parameters(graph, self.hardware.bucket_bytes(self.mesh), solution.tight)
         if compiles:
             compile_regions(graph, rank, solution.recomputed, {} if regions is None else regions)
         rematerialize(graph, solution.recomputed, captured.savings)

@@ -27,7 +27,7 @@ from autopar.plan import Plan
 from autopar.planner import Captured, Planner
 from autopar.runtime import parameters
 from autopar.runtime.executor import Executor
-from autopar.runtime.inputs import checksum
+from autopar.runtime.inputs import checksums
 from autopar.runtime.pipeline import PipelineExecutor
 from autopar.runtime.sizes import Late, Sizes, formulas_in
 from autopar.runtime.staged import Staged
@@ -191,7 +191,7 @@ class Variants:
         sources = [node.meta["name"] for node in captured.program.graph.find_nodes(op="placeholder")]
         key = fingerprint(captured.program.graph), tuple(captured.exits), tuple(sources), use
         self._world.require_same(
-            (key, [checksum(x) for x in captured.program.constants]),
+            (key, checksums(captured.program.constants)),
             lambda first, other, rank: (
                 f"The model computes something else on rank {rank} than on the first rank. Check that all ranks pass "
                 "the same arguments, are in the same train and grad mode, and seed `random` and numpy alike."

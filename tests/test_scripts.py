@@ -269,35 +269,3 @@ def test_ranks_may_generate_from_their_own_prompts():
         assert torch.equal(model.eval().generate(**prompt), reference.eval().generate(**prompt))
 
     on_ranks(2, check)
-
-
-@pytest.mark.parametrize("strategy", ["1d", *map(slow, ("dp", "zero3", "cp", "pipeline"))])
-def test_compiled_regions_match_and_repeated_blocks_share_theirs(strategy):
-    def build():
-        return nn.Sequential(
-            *(
-                nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Tanh(), nn.Linear(16, 8))
-                for _ in range(4)
-            )
-        )
-
-    def check():
-        model, reference = pair(build, strategy=strategy, compile=True)
-        for each in (torch.compile(model), reference):
-            each(torch.arange(192.0).view(4, 6, 8).sin()).square().mean().backward()
-        assert_same_gradients(model, reference)
-        regions = [
-            node.target
-            for node in autopar.get_plan(model).graph.graph.nodes
-            if getattr(node.target, "__name__", "") == "region"
-        ]
-        assert strategy in ("zero3", "pipeline") or len(regions) >= 4 > len(set(regions))
-
-    on_ranks(2, check, timeout=500)
-
-
-@pytest.mark.sweep
-def test_compiled_regions_come_back_from_the_cache_on_disk(tmp_path, monkeypatch):
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
-    for _ in range(2):
-        on_ranks(2, lambda: train_both(*pair(llama, strategy="dp", compile=True), text, steps=2), timeout=280)

@@ -215,7 +215,7 @@ class Tracer(TorchDispatchMode):
         by_data = False
         try:
             with _torch.symbolic_dispatch() if self.symbols else contextlib.nullcontext():
-                result = op(*args, **kwargs)
+                result = _torch.run_on_fakes(op, args, kwargs)
         except _torch.DataDependentOutputException:
             real_args, real_kwargs = tree_map_only(Tensor, self.value, (args, kwargs))
             with _torch.real_tensors():

@@ -69,6 +69,18 @@ class _Recorder(Network):
         return []
 
 
+def _product_seconds(hardware: Hardware, op: Any, args: Any, kwargs: Any, result: Any) -> float:
+    name = op.overloadpacket.__name__
+    if "attention" in name and "scaled_dot" in name:  # torch's own count refuses grouped keys in some versions
+        query, key = args[1:3] if "backward" in name else args[:2]
+        flops = (10 if "backward" in name else 4) * query.numel() * key.shape[-2]
+    elif op.overloadpacket in flop_registry:
+        flops = flop_registry[op.overloadpacket](*args, **kwargs, out_val=result)
+    else:
+        return 0
+    return flops / hardware.rate(args[0].itemsize)
+
+
 class _Ledger(_torch.TorchDispatchMode):
     """Follows each storage from the operator that makes it to its end."""
 
@@ -88,18 +100,14 @@ class _Ledger(_torch.TorchDispatchMode):
         result = op(*args, **(kwargs or {}))
         for tensor in _torch.written_arguments(op, args, kwargs or {}) if self.outputs else ():
             self._lose_output(_torch.storage_id(tensor), tensor.untyped_storage().nbytes())
+        if seconds := _product_seconds(self.hardware, op, args, kwargs or {}, result):
+            self.spend(self.phase, self.label, seconds)
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if isinstance(tensor, torch.Tensor) and (key := _torch.storage_id(tensor)) not in self.live:
                 self.live[key] = self.purpose, tensor.untyped_storage().nbytes()
                 weakref.finalize(tensor.untyped_storage(), self._free, key)
                 self.add(*self.live[key])
-                flops = (
-                    flop_registry[op.overloadpacket](*args, **(kwargs or {}), out_val=result)
-                    if op.overloadpacket in flop_registry
-                    else 0
-                )
-                rate = self.hardware.half_flops if tensor.itemsize < 4 else self.hardware.flops
-                self.spend(self.phase, self.label, flops / rate + 2 * tensor.nbytes / self.hardware.memory_bandwidth)
+                self.spend(self.phase, self.label, 2 * tensor.nbytes / self.hardware.memory_bandwidth)
         return result
 
     def spend(self, kind: str, label: str, seconds: float) -> None:
@@ -193,12 +201,12 @@ def dry_run(
         ledger.timeline.clear()
         outputs = (runner := _Runner(module, ledger)).run(Step(network), *sources)[:num_results]
         runner.env.clear()
-        outputs = [x for x in outputs if isinstance(x, torch.Tensor)]
+        ends = outputs if loss is None else [outputs[loss]]
+        roots = [x for x in ends if isinstance(x, torch.Tensor) and x.requires_grad]
         waiting = (in_flight - 1) * ledger.totals.get("activations", 0)
         ledger.add("activations", waiting)
-        roots = [x for x in (outputs if loss is None else [outputs[loss]]) if x.requires_grad]
-        ledger.outputs = set(map(_torch.storage_id, outputs))
-        del outputs
+        ledger.outputs = {_torch.storage_id(x) for x in _torch.tree_leaves(outputs) if isinstance(x, torch.Tensor)}
+        del outputs, ends
         ledger.phase, ledger.purpose = "backward", "backward buffers"
         if roots:
             torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])

@@ -51,6 +51,10 @@ class Hardware:
         inside = math.prod(mesh) <= self.devices_per_host or self.devices_per_host % spans == 0
         return self.inside if inside else self.between
 
+    def rate(self, itemsize: int) -> float:
+        """FLOPs per second in products of numbers this wide."""
+        return self.half_flops if itemsize < 4 else self.flops
+
     def fields(self) -> dict[str, Any]:
         return dataclasses.asdict(self) | {"mesh": [*self.mesh], "measured": [*dataclasses.asdict(self)["measured"]]}
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from autopar.cost.hardware import Hardware, Link
 from autopar.graph import TensorType
-from autopar.layout import PARTIAL, Cut, Cuts, Layout, Shape, cuts, gradient_layout
+from autopar.layout import PARTIAL, Cut, Cuts, Layout, Shape, Split, cuts, gradient_layout
 from autopar.route import LOCAL_KINDS, route
 
 _OPTIMIZER_PASSES = 9  # AdamW reads four tensors and writes three, and the gradient is written and cleared
@@ -45,8 +45,9 @@ class Clock:
         if kind == "view":
             return hardware.op_seconds * (0.5 + bool(num_gradients))
         passes = 3 if kind == "loss" else 1
-        rate = hardware.half_flops if itemsize < 4 else hardware.flops
-        forward = hardware.op_seconds + flops / rate + passes * moved_bytes / hardware.memory_bandwidth
+        forward = (
+            hardware.op_seconds + flops / hardware.rate(itemsize) + passes * moved_bytes / hardware.memory_bandwidth
+        )
         return forward * (1 + min(num_gradients, 2))
 
     def summa(self, rows: int, columns: int, x: int, w: int, y: int, num_gradients: int, compute: float) -> float:
@@ -85,7 +86,8 @@ class Clock:
     def change(self, source: Layout, target: Layout, value: TensorType, bucketed: bool) -> float:
         """The time of one forward change."""
         if (key := (source, target, value, bucketed)) not in self._singles:
-            self._singles[key] = float(self.changes([source], [target], value, False, bucketed)[0, 0])
+            cover = math.inf if bucketed else None
+            self._singles[key] = float(self.changes([source], [target], value, False, cover)[0, 0])
         return self._singles[key]
 
     def changes(
@@ -94,17 +96,23 @@ class Clock:
         targets: Sequence[Layout],
         value: TensorType,
         flows: bool,
-        bucketed: bool = False,
+        cover: float | None = None,
     ) -> np.ndarray:
-        """The time from each source layout to each target, and of the gradient's way back if one `flows`."""
-        fixed, per_byte = self._transfers(sources, targets, value.shape)
+        """The time from each source layout to each target, and of the gradient's way back if one `flows`.
+
+        A parameter travels in a bucket, and has a `cover`: the forward time of the products that read it.
+        """
+        ways = [self._transfers(sources, targets, value.shape)]
         if flows:
             back = self._transfers([*map(gradient_layout, targets)], [*map(gradient_layout, sources)], value.shape)
-            fixed, per_byte = fixed + back[0].T, per_byte + back[1].T
-        if bucketed:
-            share = min(max(value.nbytes / max(self.bucket_bytes, 1), _LEAST_SHARE), 1)
-            return (fixed * share + per_byte * value.nbytes) * (1 - self.hardware.overlap)
-        return fixed + per_byte * value.nbytes
+            ways.append(back.transpose(0, 2, 1))
+        if cover is None:
+            return sum(fixed + per_byte * value.nbytes for fixed, per_byte in ways)
+        share = min(max(value.nbytes / max(self.bucket_bytes, 1), _LEAST_SHARE), 1)
+        # A gather or a scatter hides only behind its neighbours' work. A plain sum has the whole backward pass.
+        covers = cover, np.where(gathers(sources, targets), 2 * cover, np.inf)
+        seconds = (fixed * share + per_byte * value.nbytes for fixed, per_byte in ways)
+        return sum(x - np.minimum(x * self.hardware.overlap, most) for x, most in zip(seconds, covers, strict=False))
 
     def _transfers(self, sources: Sequence[Layout], targets: Sequence[Layout], shape: Shape) -> np.ndarray:
         """A route depends only on what each axis holds and on which axes change, so few need to be walked."""
@@ -146,6 +154,12 @@ class Clock:
                 link = self._link(hop.axes, hop.kind)
                 fixed, per_byte = fixed + link.latency, per_byte + sent / link.bandwidth
         return fixed, per_byte
+
+
+def gathers(sources: Sequence[Layout], targets: Sequence[Layout]) -> np.ndarray:
+    """For each source and target, whether the source has a split that the target lacks."""
+    a, b = (np.array([[isinstance(p, Split) for p in layout] for layout in side]) for side in (sources, targets))
+    return (a[:, None] & ~b[None]).any(-1)
 
 
 @functools.lru_cache(maxsize=1 << 14)

@@ -23,8 +23,9 @@ def lean_buckets(num_parameters: int) -> tuple[int, int]:
     return max(8, num_parameters // 8), 1 << 14
 
 
-def bucket_parameters(graph: Graph, bucket_bytes: int) -> None:
-    step = next(iter(graph.nodes))
+def bucket_parameters(graph: Graph, bucket_bytes: int, tight: bool) -> None:
+    """A sum that frees no memory is waited for at the end of the backward pass, unless memory is `tight`."""
+    step, front = next(iter(graph.nodes)), graph.find_nodes(op="placeholder")[-1]
     anchor = next((node for node in graph.nodes if node.op != "placeholder"), None)
     for bucket in _buckets(graph, bucket_bytes):
         changes: list[Any] = [node.target for node in bucket]
@@ -33,13 +34,15 @@ def bucket_parameters(graph: Graph, bucket_bytes: int) -> None:
         parameters = [node.args[1] for node in bucket]
         first = bucket[0]
         first.meta["sources"] = parameters
-        if change.moves[0].forward.communicates or change.moves[0].backward.communicates or change.handling.offloaded:
-            with graph.inserting_before(anchor):
+        move, fetches = change.moves[0], change.moves[0].forward.communicates or change.handling.offloaded
+        if fetches or move.backward.communicates:
+            patient = not (tight or fetches) and [kind for kind, _ in move.backward.steps] == ["all_reduce"]
+            with graph.inserting_after(front) if patient else graph.inserting_before(anchor):
                 begun = graph.call_function(
                     _half(change.begin, f"begin_{change.__name__}", change), (step, *parameters)
                 )
             first.target, first.args = _half(change.end, f"end_{change.__name__}", change), (begun,)
-            anchor = first.next
+            anchor, front = first.next, begun if patient else front
         else:
             first.target, first.args = change, (step, *parameters)
         for position, node in enumerate(bucket[1:], 1):

@@ -25,20 +25,20 @@ from autopar.runtime.change import Change
 from autopar.runtime.collectives import Network
 from autopar.runtime.region import Compiled, Region, compiled
 
+aten = torch.ops.aten
+# A lookup gains nothing, and may add its gradient into another in place. A recurrent layer would be unrolled.
+_KEPT_OUT = (aten.embedding.default, aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
 _OURS = (fused.rotate, vocabulary.cross_entropy, vocabulary.label_weights, vocabulary.pick)
 # Inductor fuses these better when they are spelt out.
 _SPELT_OUT: dict[Any, Any] = {fused.rms_norm: fused.plain_rms_norm, fused.rotate: fused.plain_rotate}
 
 
 def _is_compilable(origin: Node) -> bool:
-    """It goes by the captured operator, and not by one rank's share of it, so that all ranks cut alike.
-
-    A lookup gains nothing, and may add its gradient into another in place.
-    """
+    """It goes by the captured operator, and not by one rank's share of it, so that all ranks cut alike."""
     target = origin.target
     known = (isinstance(target, OpOverload) and target not in USER_RULES) or target in _OURS
     plain = bool(origin.meta["type"]) and not is_opaque(origin) and "random" not in origin.meta
-    return known and plain and target is not torch.ops.aten.embedding.default
+    return known and plain and target not in _KEPT_OUT
 
 
 class _Cutter:

@@ -194,7 +194,7 @@ class _Fitter:
     def _resting(self, node: Node, source: Any, hub: Any) -> tuple[Holding, Holding]:
         problem, kind = self._problem, stored_type(node)
         stored, used = (np.array([local_bytes(kind, x, problem.mesh) for x in side.layouts]) for side in (source, hub))
-        redo = problem.clock.changes(source.layouts, hub.layouts, kind, False, True) * TICKS_PER_SECOND
+        redo = problem.clock.changes(source.layouts, hub.layouts, kind, False, math.inf) * TICKS_PER_SECOND
         copies = 0 if problem.request.offload else _COPIES if kind.requires_grad else 1
         return Holding(stored * copies, np.inf), Holding(used[None] * (used[None] != stored[:, None]), redo)
 

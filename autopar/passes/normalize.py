@@ -23,6 +23,7 @@ from autopar.runtime.ops import check_indices
 
 aten = torch.ops.aten
 _NONE, _MEAN, _SUM = range(3)
+_REARRANGING = (aten.reshape.default, aten.slice.Tensor, aten.clone.default, aten.transpose.int, aten.permute.default)
 
 
 class Builder:
@@ -111,6 +112,16 @@ def _row_type(x: Node, target: Node) -> TensorType:
     return TensorType(type_of(target).shape, torch.promote_types(type_of(x).dtype, torch.float32))
 
 
+def _before_widening(b: Builder, x: Node) -> Node | None:
+    """`x` without an earlier cast to fp32, if it has one. The loss widens a few rows at a time."""
+    source: Any = x.args[0] if x.args else None
+    if x.target is aten._to_copy.default and x.kwargs == {"dtype": torch.float32}:
+        return source if type_of(source).dtype in (torch.bfloat16, torch.float16) else None
+    if x.target in _REARRANGING and (narrow := _before_widening(b, source)):
+        return b.add(x.target, type_of(x)._replace(dtype=type_of(narrow).dtype), narrow, *x.args[1:], **x.kwargs)
+    return None
+
+
 def _cross_entropy(
     b: Builder,
     x: Node,
@@ -122,7 +133,7 @@ def _cross_entropy(
 ) -> Node | None:
     if type_of(target).ndim != type_of(x).ndim - 1 or (weight and type_of(weight).requires_grad):
         return None
-    x = _classes_last(b, x, target, ignore_index)
+    x = _classes_last(b, _before_widening(b, x) or x, target, ignore_index)
     settings = ignore_index, smoothing, type_of(x).shape[-1]
     rows = b.add(vocabulary.cross_entropy, _row_type(x, target), x, target, weight, *settings)
     return _reduce_rows(b, rows, target, weight, reduction, ignore_index)

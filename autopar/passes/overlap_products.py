@@ -19,7 +19,7 @@ from autopar.runtime.products import covered, products
 aten = torch.ops.aten
 
 
-class _Linear(NamedTuple):
+class Linear(NamedTuple):
     node: Node
     x: Node
     weight: Node
@@ -27,13 +27,13 @@ class _Linear(NamedTuple):
     flipped: bool
 
 
-def _linear(node: Node) -> _Linear | None:
+def as_linear(node: Node) -> Linear | None:
     """A plain product of a value that needs a gradient with parameters."""
     args: Any = node.args
     if node.target is aten.linear.default and not node.kwargs:
-        found, at = _Linear(node, args[0], args[1], args[2] if len(args) > 2 else None, False), 0
+        found, at = Linear(node, args[0], args[1], args[2] if len(args) > 2 else None, False), 0
     elif node.target is aten.addmm.default and not node.kwargs:
-        found, at = _Linear(node, args[1], args[2], args[0], True), 1
+        found, at = Linear(node, args[1], args[2], args[0], True), 1
     else:
         return None
     types = [*map(type_of, operands(node.meta["origin"]))]
@@ -64,25 +64,37 @@ def _feeds(change: Node, x: Node) -> bool:
     return change in ancestors([x], carries)
 
 
+def sharing(first: Linear) -> list[Linear]:
+    """This linear and the later ones with its input, if any of their weights needs a gradient."""
+    group = [each for user in sorted(first.x.users) if (each := as_linear(user)) and user >= first.node]
+    trains = sum(type_of(x).requires_grad for each in group for x in operands(each.node.meta["origin"])) > len(group)
+    return group if trains else []
+
+
 def overlap_products(graph: Graph) -> None:
     waiting = None
     for node in [*graph.nodes]:
         if isinstance(change := node.target, Change) and node.meta.get("flows"):
             if change.moves[0].backward.communicates and not change.handling.regathered:
                 waiting = node
-        elif waiting and node.users and (first := _linear(node)) and _feeds(waiting, first.x):
-            group = [each for user in sorted(first.x.users) if (each := _linear(user)) and user >= node]
-            if sum(type_of(x).requires_grad for each in group for x in operands(each.node.meta["origin"])) > len(group):
-                _merge(graph, waiting, group)
-                waiting = None
+        elif waiting and node.users and (first := as_linear(node)) and _feeds(waiting, first.x):
+            if group := sharing(first):
+                _cover(waiting, group)
+            waiting = None if group else waiting
 
 
-def _merge(graph: Graph, waiting: Node, group: list[_Linear]) -> None:
+def weights_before(place: Node, group: list[Linear]) -> list[Node | None]:
+    """Each linear's weight and bias in turn, which are moved ahead of `place`."""
     weights = [value for each in group for value in (each.weight, each.bias)]
     for value in filter(None, weights):
         for node in (*value.all_input_nodes, value):
-            if node > waiting:
-                waiting.prepend(node)
+            if node > place:
+                place.prepend(node)
+    return weights
+
+
+def _cover(waiting: Node, group: list[Linear]) -> None:
+    graph, weights = waiting.graph, weights_before(waiting, group)
     change: Any = waiting.target
     with graph.inserting_before(waiting):
         both = graph.call_function(
@@ -90,11 +102,18 @@ def _merge(graph: Graph, waiting: Node, group: list[_Linear]) -> None:
         )
         both.meta = waiting.meta
         value, ticket = take_apart(both, 2)
-    first = group[0]
+    merge(ticket, group)
+    replace(waiting, value, [*waiting.users])
+    graph.erase_node(waiting)
+
+
+def merge(ticket: Node, group: list[Linear]) -> None:
+    graph, first = ticket.graph, group[0]
+    weights = [value for each in group for value in (each.weight, each.bias)]
     with graph.inserting_before(first.node):
         merged = graph.call_function(products, (ticket, [each.flipped for each in group], first.x, *weights))
         merged.meta = first.node.meta | {"operands": [first.x, *weights[::2]], "saves_operands": True}
         results = take_apart(merged, len(group))
-    for old, new in zip([waiting, *(each.node for each in group)], [value, *results], strict=True):
-        replace(old, new, [*old.users])
-        graph.erase_node(old)
+    for each, new in zip(group, results, strict=True):
+        replace(each.node, new, [*each.node.users])
+        graph.erase_node(each.node)

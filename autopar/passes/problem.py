@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from torch.fx import Node
 
-from autopar.cost.time import Clock
+from autopar.cost.time import Clock, gathers
 from autopar.graph import (
     TensorType,
     ancestors,
@@ -118,7 +118,7 @@ class Problem:
         self.sizes: list[int] = []
         self.times: list[Table] = []
         self.penalties: list[Table] = []
-        self.overlapped: list[Table] = []  # the times of which the hardware hides a share
+        self.overlapped: list[Table] = []  # what shows of the sums that hide behind the backward pass
         self.mixings: list[tuple[Node, Table]] = []
         self.operators: dict[Node, tuple[int, list[Option]]] = {}
         self.sources: dict[Node, Source] = {}
@@ -312,10 +312,11 @@ class Problem:
 
     def _add_edge(self, value: Node, source: Source, target: Source, flows: bool, stored: bool) -> None:
         kind, variables = type_of(value), (source.variable, target.variable)
-        key = (source.layouts, target.layouts, kind, flows, stored)
+        key = (source.layouts, target.layouts, kind, flows, self._reading_seconds(value) if stored else None)
         self._add_time(variables, key, lambda: self.clock.changes(*key) * (1 if stored else self.request.repeats))
         if stored:
-            self.overlapped.append(self.times[-1])
+            sums = self.memo(("sums", key), lambda: self.times[-1].costs * ~gathers(source.layouts, target.layouts))
+            self.overlapped.append(Table(variables, sums))
         if self.request.repeats > 1:
             self._keep_apart(value, variables, source.layouts, target.layouts, flows)
         axes = tuple(axis for axis, role in enumerate(self.request.roles) if role.storage == "computed")
@@ -325,6 +326,17 @@ class Problem:
             self.penalties.append(Table(variables, self.memo(("pin", key), lambda: self._moves(source, target, kind))))
         elif value in self.analysis.weights and axes:
             self.penalties.append(Table(variables, self.memo(("role", key), lambda: _regathers(source, target, axes))))
+
+    def _reading_seconds(self, weight: Node) -> float:
+        """The forward time of the products that read a weight, if they are split evenly."""
+        hardware, analysis = self.clock.hardware, self.analysis
+        if not hardware.overlap:
+            return 0
+        flops = sum(analysis.readings[x][0].flops for x in weight.users if analysis.readings.get(x))
+        own = (
+            flops * self.request.repeats / math.prod(self.mesh) / hardware.rate(result_types(weight)[0].dtype.itemsize)
+        )
+        return own + sum(self._reading_seconds(x) for x in weight.users if x in analysis.weights)
 
     def _keep_apart(
         self, value: Node, variables: tuple[int, ...], sources: Sequence[Layout], targets: Sequence[Layout], flows: bool

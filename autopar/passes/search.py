@@ -14,6 +14,8 @@ from autopar.passes.eliminate import Table, minimize
 from autopar.passes.options import Option
 from autopar.passes.problem import TICKS_PER_SECOND, Problem
 
+_COVER = 0.6  # the share of a step's work that comes after its first gradient and before its optimizer
+
 
 class Recomputed(NamedTuple):
     """Operators that run again in the backward pass: a `whole` block, or its cheap ones."""
@@ -47,21 +49,26 @@ def total(tables: Sequence[Table], values: Sequence[int]) -> float:
 def search(problem: Problem, more: Sequence[Table] = (), scale: float = 1) -> Solution:
     """`more` holds further costs, which make a step up to `scale` times as dear."""
     scaled = {id(costs): costs * math.ceil(scale) for _, costs in problem.penalties}
-    penalties = [Table(variables, scaled[id(costs)]) for variables, costs in problem.penalties]
-    values = minimize(problem.sizes, [*problem.times, *penalties, *more])
+    tables = [*problem.times, *(Table(variables, scaled[id(costs)]) for variables, costs in problem.penalties), *more]
+    values = minimize(problem.sizes, tables)
     if total(problem.penalties, values) == float("inf"):
         raise PlanError(_broken_pins(problem))
+    if _uncovered(problem, values):
+        # The tables have let more traffic hide than can. Try them with half of it hidden, and with none.
+        found, share = [values], problem.clock.hardware.overlap
+        for part in (0.5, 1):
+            extra = {id(costs): (costs * part * share / (1 - share)).round() for _, costs in problem.overlapped}
+            found.append(minimize(problem.sizes, tables + [Table(v, extra[id(x)]) for v, x in problem.overlapped]))
+        values = min(found, key=lambda each: total(tables, each) + _uncovered(problem, each))
     return solution(problem, values)
 
 
-def _ticks(problem: Problem, values: Sequence[int]) -> float:
-    """No more traffic can hide than there is other work to hide behind."""
-    ticks, exposed, share = (
-        total(problem.times, values),
-        total(problem.overlapped, values),
-        problem.clock.hardware.overlap,
-    )
-    return max(ticks, exposed / (1 - share)) if share < 1 else ticks
+def _uncovered(problem: Problem, values: Sequence[int]) -> float:
+    """The ticks of traffic that would hide, if there were enough work to hide behind."""
+    if not 0 < (share := problem.clock.hardware.overlap) < 1:
+        return 0
+    exposed = total(problem.overlapped, values)
+    return max(0, exposed * share / (1 - share) - _COVER * (total(problem.times, values) - exposed))
 
 
 def solution(problem: Problem, values: Sequence[int]) -> Solution:
@@ -73,7 +80,7 @@ def solution(problem: Problem, values: Sequence[int]) -> Solution:
             for node, source in problem.sources.items()
             if node.meta.get("role") == "parameter"
         },
-        seconds=_ticks(problem, values) / TICKS_PER_SECOND + problem.clock.step(),
+        seconds=(total(problem.times, values) + _uncovered(problem, values)) / TICKS_PER_SECOND + problem.clock.step(),
     )
 
 

@@ -179,7 +179,7 @@ class Passage:
         return _torch.dtensor_like(parameter, grad)
 
 
-class _Whole(torch.autograd.Function):
+class _Whole(_torch.Function):
     @staticmethod
     def forward(ctx: Any, passage: Passage, *xs: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -193,7 +193,7 @@ class _Whole(torch.autograd.Function):
         return None, *ctx.passage.end_backward()
 
 
-class _Begin(torch.autograd.Function):
+class _Begin(_torch.Function):
     """Returns an empty tensor, whose only use is to order `_End` before this in backward."""
 
     @staticmethod
@@ -208,7 +208,7 @@ class _Begin(torch.autograd.Function):
         return None, *ctx.passage.end_backward()
 
 
-class _End(torch.autograd.Function):
+class _End(_torch.Function):
     @staticmethod
     def forward(ctx: Any, passage: Passage, link: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)

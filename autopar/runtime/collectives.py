@@ -149,16 +149,15 @@ class DirectGroup(Group):
         result: Callable[[], Tensor],
         tag: int = _TAG,
     ) -> Pending:
-        sends, receives = (
-            {p: x for p, x in side.items() if p != self.index and x.numel()} for side in (sends, receives)
-        )
+        going = [(peer, x) for peer, x in sends.items() if peer != self.index and x.numel()]
+        coming = [(peer, x) for peer, x in receives.items() if peer != self.index and x.numel()]
 
         def launch(pg: Any) -> list[Any]:
-            works = [dist.irecv(x, group=pg, group_src=peer, tag=tag) for peer, x in receives.items()]
-            return works + [dist.isend(x, group=pg, group_dst=peer, tag=tag) for peer, x in sends.items()]
+            works = [dist.irecv(x, group=pg, group_src=peer, tag=tag) for peer, x in coming]
+            return works + [dist.isend(x, group=pg, group_dst=peer, tag=tag) for peer, x in going]
 
-        works = self.network.issue(self, kind, sum(x.nbytes for x in sends.values()), launch)
-        return Pending(self, works, result, sends, receives)
+        works = self.network.issue(self, kind, sum(x.nbytes for _, x in going), launch)
+        return Pending(self, works, result, going, coming)
 
     def all_reduce(self, x: Tensor, owned: bool = False) -> Pending:
         if self.size != 2 or (owned and x.nbytes > _IN_PLACE_BYTES):

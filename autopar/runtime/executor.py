@@ -6,14 +6,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar.layout import Layout, Shape, to_placements
 from autopar.runtime.change import Change
+from autopar.runtime.head import Unmade
 from autopar.runtime.inputs import as_dtensor, local_input
+from autopar.runtime.ops import without_autocast
 from autopar.runtime.outputs import Reader
 from autopar.runtime.rows import Rows
 from autopar.runtime.sizes import Late
@@ -46,8 +47,7 @@ class Executor:
         self.inputs = [number for number, role in enumerate(roles) if role == "input"]
 
     def run(self, step: Step, sources: Sequence[Tensor], reader: Reader, rows: Rows | None) -> list[Tensor]:
-        # The graph holds autocast's casts already.
-        with torch.autocast(self.world.device.type, enabled=False):
+        with without_autocast(self.world.device.type):
             outputs = self._graph(step, *self._prepare(sources))
         self.write_back(sources, outputs[len(self._results) :])
         return [self._hand_out(step, outputs[number], number, reader, rows) for number in range(len(self._results))]
@@ -66,7 +66,7 @@ class Executor:
             else:
                 old.copy_(new)
 
-    def _hand_out(self, step: Step, value: Tensor, number: int, reader: Reader, rows: Rows | None) -> Tensor:
+    def _hand_out(self, step: Step, value: Any, number: int, reader: Reader, rows: Rows | None) -> Tensor:
         result = step.sizes[known] if isinstance(known := self._results[number], Late) else known
         if result.form == "sharded":
             return as_dtensor(self.world, value.contiguous(), to_placements(result.layout), result.shape)
@@ -85,6 +85,9 @@ class Executor:
                 (rows.counts[self.world.index] * per_row, *shape[1:]),
                 talks or not rows.is_even,
             )
+        if isinstance(value, Unmade):
+            what = result.name if talks else None
+            return reader.defer(value.operands, lambda *xs: finish(value.make(*xs)), shape, what, None)
         if result.lazy and talks:
-            return reader.defer(value, finish, shape, result.name, (result.layout, result.shape))
+            return reader.defer([value], finish, shape, result.name, (result.layout, result.shape))
         return finish(value)

@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from autopar import _torch
 from autopar.runtime.ops import refuse_double_backward
 
 
-class _RmsNorm(torch.autograd.Function):
+class _RmsNorm(_torch.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = torch.full_like(norm, eps).addcmul_(norm, norm, value=1 / x.shape[-1]).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
         return x * scale if weight is None else (x * scale).mul_(weight)
 
@@ -27,8 +30,8 @@ class _RmsNorm(torch.autograd.Function):
             grad, x, x.shape[-1:], torch.zeros_like(scale), scale, weight, None, wanted
         )
         if wanted[0]:
-            total = grad.sum(-1) if weight is None else torch.mv(grad.view(-1, len(weight)), weight)
-            x_grad += total.view(scale.shape).mul_(scale).div_(x.shape[-1])
+            total = grad.sum(-1) if weight is None else grad @ weight
+            x_grad.add_(total.view_as(scale).mul_(scale), alpha=1 / x.shape[-1])
         return x_grad if wanted[0] else None, weight_grad if wanted[1] else None, None
 
 
@@ -37,26 +40,29 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return _RmsNorm.apply(x, weight, eps)
 
 
+def _halves(x: Tensor) -> Sequence[Tensor]:
+    return x.split_with_sizes([x.shape[-1] // 2] * 2, -1)
+
+
 def _turn(x: Tensor, cos: Tensor, first: Tensor, second: Tensor, sign: int) -> Tensor:
     result = x * cos
-    (low, high), (new_low, new_high) = x.chunk(2, -1), result.chunk(2, -1)
+    (low, high), (new_low, new_high) = _halves(x), _halves(result)
     new_low.addcmul_(high, first, value=-sign)
     new_high.addcmul_(low, second, value=sign)
     return result
 
 
-class _Rotate(torch.autograd.Function):
+class _Rotate(_torch.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        first, second = sin.chunk(2, -1)
+        first, second = _halves(sin)
+        ctx.save_for_backward(cos, first, second)
         return _turn(x, cos, first, second, 1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         refuse_double_backward()
-        cos, sin = ctx.saved_tensors
-        first, second = sin.chunk(2, -1)
+        cos, first, second = ctx.saved_tensors
         return _turn(grad, cos, second, first, -1), None, None
 
 

@@ -26,8 +26,18 @@ def input_layout(tensor: Tensor) -> Layout | None:
     return tensor.lies if isinstance(tensor, Resident) else None
 
 
-def checksum(tensor: Tensor) -> int:
-    """A number that differs, short of a rare collision, if any element differs or two change places."""
+def checksums(tensors: Sequence[Tensor]) -> list[int]:
+    """Numbers that differ, short of a rare collision, if any element differs or two change places.
+
+    The host waits for a GPU once, and not for each.
+    """
+    sums = [*map(_checksum, tensors)]
+    pending = [x for x in sums if isinstance(x, Tensor)]
+    read = iter(torch.stack([x.to(pending[0].device) for x in pending]).tolist() if pending else ())
+    return [next(read) if isinstance(x, Tensor) else x for x in sums]
+
+
+def _checksum(tensor: Tensor) -> int | Tensor:
     if isinstance(tensor, DTensor | Resident) or tensor.is_meta or tensor.numel() == 0:
         return 0
     data = tensor.detach().contiguous().view(-1).view(torch.uint8)
@@ -36,7 +46,7 @@ def checksum(tensor: Tensor) -> int:
     words = torch.nn.functional.pad(data, (0, -len(data) % (8 * _COLUMNS))).view(torch.int64).view(-1, _COLUMNS)
     sums = torch.cat([words.sum(0), words.sum(1)])
     weights = torch.arange(1, 2 * len(sums), 2, device=data.device) * 0x2545F4914F6CDD1D
-    return int(((sums ^ (sums >> 29)) * weights).sum())
+    return ((sums ^ (sums >> 29)) * weights).sum()
 
 
 def accept(world: World, tensor: Tensor, name: str) -> Tensor:

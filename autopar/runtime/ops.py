@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,12 @@ def refuse_double_backward() -> None:
     """Call first in a backward that is not itself differentiable."""
     if torch.is_grad_enabled():
         raise AutoparError("A parallel model has no second derivatives: call backward without create_graph=True.")
+
+
+def without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
+    """A graph holds autocast's casts already. Entering even a disabled autocast costs as much as an operator."""
+    enabled = torch.is_autocast_enabled(device_type)
+    return torch.autocast(device_type, enabled=False) if enabled else contextlib.nullcontext()
 
 
 class _WithValue(torch.autograd.Function):

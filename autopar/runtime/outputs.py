@@ -6,7 +6,7 @@ import datetime
 import functools
 import itertools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -66,16 +66,19 @@ class Reader:
 
     def defer(
         self,
-        part: Tensor,
-        finish: Callable[[Tensor], Tensor],
+        parts: Sequence[Tensor],
+        finish: Callable[..., Tensor],
         shape: Shape,
-        what: str,
+        what: str | None,
         lies: tuple[Layout, Shape] | None,
     ) -> Tensor:
-        """A tensor that stands for `finish(part)`, which communicates. `lies` is the layout and shape of the whole."""
+        """A tensor that stands for `finish(*parts)`. `what` names it if that communicates.
+
+        `lies` is the layout and shape of the whole, if a lone part is this rank's share of it.
+        """
         serial, attempts = next(self.serials), itertools.count()
-        lazy = _Defer.apply(part, finish, shape, lambda: self.meet(serial, next(attempts), what))
-        if lies and self.in_step and not part.requires_grad:
+        lazy = _Defer.apply(finish, shape, lambda: what is None or self.meet(serial, next(attempts), what), *parts)
+        if lies and self.in_step and not (part := parts[0]).requires_grad:
             lazy._resident = resident = _torch.wrapper_tensor(Resident, lies[1], part)
             resident.part, resident.lies, resident.world = part, lies[0], self._world
         return lazy
@@ -85,26 +88,25 @@ class _Defer(torch.autograd.Function):
     """A read happens below autograd, so it builds a small graph of its own, which backward then goes through."""
 
     @staticmethod
-    def forward(
-        ctx: Any, part: Tensor, finish: Callable[[Tensor], Tensor], shape: Shape, meet: Callable[[], None]
-    ) -> Tensor:
-        leaf = part.detach().requires_grad_(part.requires_grad)
+    def forward(ctx: Any, finish: Callable[..., Tensor], shape: Shape, meet: Callable[[], Any], *parts: Tensor) -> Any:
+        leaves = [part.detach().requires_grad_(part.requires_grad) for part in parts]
 
         @functools.cache
         def read() -> Tensor:
             with _torch.above_autograd():
                 meet()
-                return finish(leaf)
+                return finish(*leaves)
 
-        ctx.leaf, ctx.read = leaf, read
-        lazy = _torch.wrapper_tensor(LazyTensor, shape, part)
+        ctx.leaves, ctx.read = leaves, read
+        lazy = _torch.wrapper_tensor(LazyTensor, shape, parts[0])
         lazy._whole = lambda: read().detach()
         return lazy
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        return torch.autograd.grad(ctx.read(), ctx.leaf, grad, retain_graph=True)[0], None, None, None
+        found = iter(torch.autograd.grad(ctx.read(), [x for x in ctx.leaves if x.requires_grad], grad, True))
+        return None, None, None, *(next(found) if x.requires_grad else None for x in ctx.leaves)
 
 
 class LazyTensor(Tensor):

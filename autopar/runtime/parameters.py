@@ -133,9 +133,17 @@ def hand_over(pairs: Sequence[tuple[Tensor, Tensor]], convert: Callable[[Any, An
     for candidate in gc.get_objects():
         if issubclass(type(candidate), torch.optim.Optimizer) and hasattr(candidate, "param_groups"):
             _adopt_successors(candidate)
+            on_device = {
+                id(parameter)
+                for group in candidate.param_groups
+                if group.get("fused") or group.get("capturable")
+                for parameter in group["params"]
+            }
             for _, new in pairs:
                 if state := candidate.state.get(new):
                     state.update({name: convert(value, new) for name, value in state.items()})
+                    if id(new) in on_device and isinstance(state.get("step"), Tensor):
+                        state["step"] = state["step"].to(new.device)
 
 
 def _adopt_successors(optimizer: torch.optim.Optimizer) -> None:

@@ -201,7 +201,7 @@ class PipelineExecutor(Executor):
             else result.shape
         )
         return (
-            reader.defer(value, finish, shape, result.name, None)
+            reader.defer([value], finish, shape, result.name, None)
             if result.lazy and not reader.in_step
             else finish(value)
         )

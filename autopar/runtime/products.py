@@ -8,20 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar import _torch
 from autopar.runtime.change import Change, Passage
-from autopar.runtime.ops import refuse_double_backward
+from autopar.runtime.ops import refuse_double_backward, without_autocast
 from autopar.runtime.step import Step
 
 Gradients = list[Tensor | None]
 
 
 class Debt:
-    """The work that the products' backward leaves for the change's. A gradient for the link says that it is due."""
+    """The work that the products' backward leaves for later. A gradient for the link says that it is due."""
 
     work: Callable[[], Gradients] | None = None
 
+    def pay(self, link: Tensor | None, count: int) -> Gradients:
+        work, self.work = self.work, None
+        if link is None or work is None:
+            return [None] * count
+        with without_autocast(link.device.type):
+            return work()
 
-class _Covered(torch.autograd.Function):
+
+class _Covered(_torch.Function):
     @staticmethod
     def forward(ctx: Any, passage: Passage, debt: Debt, x: Tensor, *weights: Tensor | None) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -32,8 +40,7 @@ class _Covered(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, link: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.passage.begin_backward([grad])
-        work, ctx.debt.work = ctx.debt.work, None
-        paid = [None] * ctx.count if link is None else work()
+        paid = ctx.debt.pay(link, ctx.count)
         return None, None, *ctx.passage.end_backward(), *paid
 
 
@@ -43,7 +50,24 @@ def covered(change: Change, step: Step, x: Tensor, *weights: Tensor | None) -> t
     return result, (debt, link)
 
 
-class _Products(torch.autograd.Function):
+class _Owed(_torch.Function):
+    @staticmethod
+    def forward(ctx: Any, debt: Debt, *weights: Any) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.debt, ctx.count = debt, len(weights)
+        return torch.empty(0, device=weights[0].device)
+
+    @staticmethod
+    def backward(ctx: Any, link: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None, *ctx.debt.pay(link, ctx.count)
+
+
+def owed(*weights: Tensor | None) -> tuple[Debt, Tensor]:
+    """A ticket for the `products` with these weights, whose gradients are computed where backward meets this call."""
+    return (debt := Debt()), _Owed.apply(debt, *weights)
+
+
+class _Products(_torch.Function):
     @staticmethod
     def forward(ctx: Any, debt: Debt, link: Tensor, flipped: Sequence[bool], x: Tensor, *weights: Any) -> Any:
         ctx.set_materialize_grads(False)
@@ -58,7 +82,7 @@ class _Products(torch.autograd.Function):
         x, *weights = ctx.saved_tensors
         flat = [grad if grad is None else grad.flatten(0, -2) for grad in grads]
         flipped, wanted, total = ctx.flipped, ctx.needs_input_grad[4:], None
-        with torch.autocast(x.device.type, enabled=False):
+        with without_autocast(x.device.type):
             for grad, w, flip in zip(flat, weights, flipped, strict=True):
                 if grad is not None:
                     w = w.T if flip else w

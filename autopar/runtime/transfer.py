@@ -134,7 +134,7 @@ def _by_peer(x: Tensor, dim: Any, num_peers: int) -> Tensor:
 
 def _pack(parts: Sequence[Tensor]) -> Tensor:
     if len(parts) == 1:
-        return parts[0].contiguous().view(-1)
+        return parts[0].ravel()
     return torch.cat([part.reshape(-1) for part in parts])
 
 
@@ -257,6 +257,26 @@ class Transfer:
 
 def fly(network: Network, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool = False) -> Flight:
     """Move `xs`, whose transfers have the same steps. `owned` tensors may be overwritten."""
+    if len(xs) == 1:
+        return _fly_one(network, transfers[0], xs, label, owned)
+    return _fly_many(network, transfers, xs, label, owned)
+
+
+def _fly_one(network: Network, transfer: Transfer, xs: list[Tensor], label: str, owned: bool) -> Flight:
+    """An activation's way. The step waits for it, so it has none of the bookkeeping for packs."""
+    for (kind, axes), leg in zip(transfer.steps, transfer.legs(network), strict=True):
+        if kind in LOCAL_KINDS:
+            xs = [_locally(kind, network.coordinate[axes[0]] == 0, xs[0], leg)]
+            continue
+        pending = _start(kind, network.group(axes, label), xs, [leg], owned)
+        del xs
+        yield
+        xs, owned = (_unpack if kind in SUM_KINDS else _unpack_by_peer)(pending.wait(), [leg]), True
+        del pending
+    return xs
+
+
+def _fly_many(network: Network, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool) -> Flight:
     alone = [network.direct and math.prod(transfer.shape) >= _ALONE_ELEMENTS for transfer in transfers]
     together = [number for number, large in enumerate(alone) if not large]
     packs = [[number] for number, large in enumerate(alone) if large] + [together] * bool(together)

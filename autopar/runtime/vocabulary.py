@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -80,70 +80,82 @@ def _blocks(x: Tensor, *columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(each[:length].split(size) for each in (x, *columns)), strict=True) if x.numel() else iter(())
 
 
-class _CrossEntropy(torch.autograd.Function):
-    """With label weight `a` and smoothing weights `b`, a row's loss is `(a + sum b) logsumexp(x) - a x[t] - b . x`."""
+def row_losses(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    num_classes: int,
+    offset: int = 0,
+    group: Group | None = None,
+) -> tuple[Tensor, Sequence[Tensor], Any]:
+    """With label weight `a` and smoothing weights `b`, a row's loss is `(a + sum b) logsumexp(x) - a x[t] - b . x`.
 
+    The other two results are for `logits_gradient`.
+    """
+    dtype, width = wide_dtype(x), x.shape[1]
+    ignored = target == ignore_index
+    label_weight: Any = 1 - smoothing
+    spread: Any = smoothing / num_classes
+    total: Any = 1
+    if weight is not None:
+        weight = weight.to(dtype)
+        label_weight = label_weight * weight[target.masked_fill(ignored, 0)]
+        total = label_weight + spread * weight.sum()
+        spread = spread * weight[offset : offset + width]
+
+    peak = x.new_full((len(x),), -torch.inf, dtype=dtype)
+    mass, linear = torch.zeros_like(peak), label_weight * pick(x, target, ignore_index, offset).to(dtype)
+    for block, top, summed, weighed in _blocks(x, peak.unsqueeze(1), mass, linear):
+        block = block.to(dtype) if block.is_cpu or smoothing else block  # a GPU widens as it subtracts
+        top.copy_(block.amax(1, keepdim=True)).clamp_(min=torch.finfo(dtype).min)
+        torch.sum((block - top).exp_(), 1, out=summed)
+        if smoothing:
+            weighed += (block * spread).sum(1)
+    if group is not None:
+        peaks, masses, linears = gather_statistics(group, peak, mass, linear)
+        peak = peaks.amax(0)
+        mass, linear = (masses * (peaks - peak).exp()).sum(0), linears.sum(0)
+
+    losses = ((total * peak - linear) + total * mass.log()).masked_fill_(ignored, 0)
+    return losses, (target, ignored, peak, mass), (label_weight, spread if smoothing else None, total, offset)
+
+
+def logits_gradient(grad: Tensor, x: Tensor, result: Tensor, saved: Sequence[Tensor], constants: Any) -> Tensor:
+    """Writes into `result`, which may be `x`."""
+    target, ignored, peak, mass = saved
+    label_weight, spread, total, offset = constants
+    grad = grad.masked_fill(ignored, 0)
+    local, foreign = _own(target, offset, x.shape[1])
+    at_label = (-grad * label_weight).masked_fill_(foreign, 0)
+    in_place = x.dtype == peak.dtype
+    columns = [column.unsqueeze(1) for column in (peak, grad * total / mass, grad, local, at_label)]
+    for logits, room, top, scale, upstream, label, label_grad in _blocks(x, result, *columns):
+        block = torch.sub(logits, top, out=room if in_place else None).exp_().mul_(scale)
+        if spread is not None:
+            block -= upstream * spread
+        block.scatter_add_(1, label, label_grad)
+        if not in_place:
+            room.copy_(block)
+    return result
+
+
+class _CrossEntropy(_torch.Function):
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        target: Tensor,
-        weight: Tensor | None,
-        ignore_index: int,
-        smoothing: float,
-        num_classes: int,
-        offset: int,
-        group: Group | None,
-    ) -> Tensor:
-        dtype, width = wide_dtype(x), x.shape[1]
-        ignored = target == ignore_index
-        label_weight: Any = 1 - smoothing
-        spread: Any = smoothing / num_classes
-        total: Any = 1
-        if weight is not None:
-            weight = weight.to(dtype)
-            label_weight = label_weight * weight[target.masked_fill(ignored, 0)]
-            total = label_weight + spread * weight.sum()
-            spread = spread * weight[offset : offset + width]
-
-        peak = x.new_full((len(x),), -torch.inf, dtype=dtype)
-        mass, linear = torch.zeros_like(peak), label_weight * pick(x, target, ignore_index, offset).to(dtype)
-        for block, top, summed, weighed in _blocks(x, peak.unsqueeze(1), mass, linear):
-            block = block.to(dtype)
-            torch.amax(block, 1, keepdim=True, out=top).clamp_(min=torch.finfo(dtype).min)
-            torch.sum((block - top).exp_(), 1, out=summed)
-            if smoothing:
-                weighed += (block * spread).sum(1)
-        if group is not None:
-            peaks, masses, linears = gather_statistics(group, peak, mass, linear)
-            peak = peaks.amax(0)
-            mass, linear = (masses * (peaks - peak).exp()).sum(0), linears.sum(0)
-
-        ctx.save_for_backward(x.detach(), target, ignored, peak, mass)
-        ctx.constants = label_weight, spread if smoothing else None, total, offset
-        return ((total * peak - linear) + total * mass.log()).masked_fill_(ignored, 0)
+    def forward(ctx: Any, x: Tensor, *rest: Any) -> Tensor:
+        losses, saved, ctx.constants = row_losses(x, *rest)
+        ctx.save_for_backward(x.detach(), *saved)
+        return losses
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        x, target, ignored, peak, mass = ctx.saved_tensors
-        label_weight, spread, total, offset = ctx.constants
-        grad = grad.masked_fill(ignored, 0)
-        local, foreign = _own(target, offset, x.shape[1])
-        at_label = (-grad * label_weight).masked_fill_(foreign, 0)
+        x, *saved = ctx.saved_tensors
         # The gradient takes the logits' place, unless the caller has kept them.
         reusable = type(x) is not _torch.FunctionalTensor and x.is_contiguous() and _torch.is_last_use(x)
         result = x if reusable else torch.empty_like(x, memory_format=torch.contiguous_format)
-        in_place = x.dtype == peak.dtype
-        columns = [column.unsqueeze(1) for column in (peak, grad * total / mass, grad, local, at_label)]
-        for logits, room, top, scale, upstream, label, label_grad in _blocks(x, result, *columns):
-            block = torch.sub(logits, top, out=room if in_place else None).exp_().mul_(scale)
-            if spread is not None:
-                block -= upstream * spread
-            block.scatter_add_(1, label, label_grad)
-            if not in_place:
-                room.copy_(block)
-        return result, *[None] * 7
+        return logits_gradient(grad, x, result, saved, ctx.constants), *[None] * 7
 
 
 def cross_entropy(

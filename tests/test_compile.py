@@ -1,0 +1,79 @@
+"""`compile=True`: each block is one compiled graph, with its collectives."""
+
+from functools import partial
+
+import pytest
+import torch
+from harness import assert_close, assert_same_gradients, on_ranks, pair, slow, train_both
+from models import gpt2, llama, text
+from torch import nn
+from torch._dynamo.utils import counters
+
+import autopar
+from autopar.runtime.region import Region
+
+
+def targets(model):
+    return [node.target for node in autopar.get_plan(model).graph.graph.nodes]
+
+
+def test_a_block_is_compiled_once_with_its_collectives():
+    def build():
+        block = lambda: nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8), nn.Tanh())  # noqa: E731
+        return nn.Sequential(*(block() for _ in range(4)))
+
+    def check():
+        shard = torch.distributed.tensor.Shard
+        model, reference = pair(build, (2,), pins={"*.1.weight": [shard(0)], "*.3.weight": [shard(1)]}, compile=True)
+        for each in (torch.compile(model), reference):
+            each(torch.arange(192.0).view(4, 6, 8).sin()).square().mean().backward()
+        assert_same_gradients(model, reference)
+        regions = [x for x in targets(model) if isinstance(x, Region)]
+        sums = [x for x in autopar.get_plan(model).usage.collectives if x.module.endswith(".3")]
+        assert len(regions) == 4 <= len(sums)
+        assert counters["stats"]["unique_graphs"] == len({region.code for region in regions}) <= 3
+
+    on_ranks(2, check, timeout=500)
+
+
+@pytest.mark.parametrize(
+    ("build", "rows", "mesh", "options"),
+    [
+        slow(llama, 4, (2,), {"strategy": "dp"}),
+        slow(llama, 4, (2,), {"strategy": "zero3"}),
+        slow(llama, 4, (2,), {"strategy": "sp", "recompute": True}),
+        slow(llama, 4, (2,), {"strategy": "cp"}),
+        slow(llama, 5, (2,), {"strategy": "pipeline", "microbatches": 4}),
+        slow(llama, 4, (2, 2), {"strategy": "2d"}),
+        slow(partial(gpt2, n_embd=24, n_head=3), 4, (4,), {"strategy": "1d"}),
+        slow(gpt2, 1, (2, 2), {"strategy": ("zero2", "1d")}),
+    ],
+    ids=lambda value: getattr(value, "__name__", str(value))[:40],
+)
+def test_compiled_training_matches_one_device(build, rows, mesh, options):
+    def check():
+        model, reference = pair(build, mesh, compile=True, **options)
+        for step in range(2):
+            batch = text(step, rows=rows)
+            loss = autopar.train_step(model, **batch)
+            (expected := reference(**batch).loss).backward()
+            assert_close(loss, expected)
+            assert_same_gradients(model, reference)
+        assert counters["stats"]["unique_graphs"] and not counters["graph_break"]
+        model.zero_grad()
+        reference.zero_grad()
+        return train_both(model, reference, partial(text, rows=rows), steps=1)[0]
+
+    shares = on_ranks(torch.Size(mesh).numel(), check, timeout=580)
+    assert 0 < max(shares) < 0.8
+
+
+@pytest.mark.sweep
+def test_compiled_regions_come_back_from_the_cache_on_disk(tmp_path, monkeypatch):
+    def check():
+        train_both(*pair(llama, strategy="1d", compile=True), text, steps=2)
+        return counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_cache_miss"]
+
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    on_ranks(2, check, timeout=280)
+    assert all(hits and not misses for hits, misses in on_ranks(2, check, timeout=280))
