@@ -51,6 +51,7 @@ COPIES_ONE_BOX = "_distribute_tensors"
 no_dispatch_modes = _disable_current_modes
 outside_compile: Any = torch._disable_dynamo
 assert_async = torch._assert_async
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
 class Function(torch.autograd.Function):
@@ -127,8 +128,8 @@ def overloads_of(op: Any) -> list[OpOverload]:
     return [getattr(op, name) for name in op.overloads()] if isinstance(op, torch._ops.OpOverloadPacket) else []
 
 
-def ordered_operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> OpOverload:
-    """A new operator that torch.compile neither drops nor moves past another one like it."""
+def effectful_operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> OpOverload:
+    """A new operator that torch.compile takes to have side effects."""
     name, bracket, rest = schema.partition("(")
     torch.library.define(qualified := f"autopar::{name}", bracket + rest)
     torch.library.impl(qualified, "default", run)
@@ -397,8 +398,10 @@ def restore_subclass_dispatch(cls: Any, adopt: Callable[[Any, Any], None]) -> No
     cls.__torch_function__ = classmethod(torch_function)
 
 
-def _gather_any_stride() -> None:
+def gather_any_stride() -> None:
     """Older versions refuse to gather a strided shard unless it stands for an order of axes. Later ones fall back."""
+    if torch.__version__ >= "2.13":
+        return
     from torch.distributed.tensor._redistribute import DTensorRedistributePlanner as Planner
 
     by_graph = Planner.generate_graph_based_transform_infos
@@ -410,7 +413,3 @@ def _gather_any_stride() -> None:
             return self.generate_greedy_transform_infos(source, target)
 
     Planner.generate_graph_based_transform_infos = generate  # type: ignore[method-assign, assignment]
-
-
-if torch.__version__ < "2.13":
-    _gather_any_stride()

@@ -6,6 +6,8 @@ one      a step alone, on NCCL, offloaded and on two gloo ranks; one rank of a 6
 
 import argparse
 import math
+import multiprocessing
+import os
 import time
 
 import common
@@ -30,9 +32,16 @@ if not GPUS:
     REGIMES = {"weights": Regime(256, 512, 2, 16, layers=1)}
 
 
+def build(regime):
+    """With TF32, since products in full fp32 would hide all other costs."""
+    torch.backends.cuda.matmul.allow_tf32 = True
+    with torch.device(DEVICE):
+        return regime.model()
+
+
 def race(regime):
-    contenders = {name: wrap(regime.model().to(DEVICE)) for name, wrap in peers.PEERS.items()}
-    return common.race(contenders | {"auto": common.ours(regime.model())}, regime, steps=5, device=DEVICE)
+    contenders = {name: wrap(build(regime)) for name, wrap in peers.PEERS.items()}
+    return common.race(contenders | {"auto": common.ours(build(regime))}, regime, steps=5, device=DEVICE)
 
 
 def several(ranks):
@@ -43,19 +52,32 @@ def several(ranks):
 
 
 def beside_plain(regime, options):
-    contenders = {"plain": peers.alone(regime.model().to(DEVICE)), "ours": common.ours(regime.model(), **options)}
-    return [*common.race(contenders, regime, steps=3, warmup=2, device=DEVICE).values()]
+    torch.set_num_threads(os.cpu_count() if options.get("offload") else 1)
+    contenders = {"plain": peers.alone(build(regime)), "ours": common.ours(build(regime), **options)}
+    seconds = common.race(contenders, regime, steps=5, warmup=2, device=DEVICE)
+    return [1e3 * s for s in seconds.values()] + [step_bytes(each, regime) / 1e9 for each in contenders.values()]
+
+
+def step_bytes(contender, regime):
+    """What a step takes of the card, beyond the weights and the optimizer's state."""
+    if not GPUS:
+        return math.nan
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    contender.step({name: x.to(DEVICE) for name, x in regime.batch().items()})
+    return torch.cuda.max_memory_allocated() - before
 
 
 def one():
-    common.print_header("Case", "Unwrapped, ms", "Ours, ms")
-    for title, ranks, options in [
-        ("one rank", 1, {}),
-        ("one rank, offloaded", 1, {"offload": True}),
-        ("two gloo ranks, `1d`", 2, {"strategy": "1d"}),
-    ]:
+    common.print_header("Regime", "Ranks", "Unwrapped, ms", "Ours, ms", "Unwrapped, GB", "Ours, GB")
+    cases = [(name, "one, NCCL", 1, {}) for name in REGIMES]
+    cases += [
+        ("weights", "one, offloaded", 1, {"offload": True}),
+        ("weights", "two, gloo, `1d`", 2, {"strategy": "1d"}),
+    ]
+    for name, title, ranks, options in cases:
         common.print_row(
-            title, *(f"{1e3 * s:.1f}" for s in common.launch(beside_plain, ranks, REGIMES["weights"], options)[0])
+            name, title, *(f"{x:.1f}" for x in common.launch(beside_plain, ranks, REGIMES[name], options)[0])
         )
 
 
@@ -95,6 +117,9 @@ def one_rank_of_many(mesh=(8, 8)):
 
 
 def main():
+    # Ranks fork from a process that has loaded the model's code, which must not start CUDA on the way.
+    os.environ.update(PYTORCH_NVML_BASED_CUDA_CHECK="1")
+    multiprocessing.set_forkserver_preload(["autopar", "transformers.models.llama.modeling_llama"])
     argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter).parse_args()
     print(
         f"{GPUS} x {torch.cuda.get_device_name()}\n" if GPUS else "There is no GPU. This is a rehearsal on the CPU.\n"

@@ -7,10 +7,13 @@ import torch
 from harness import assert_close, assert_same_gradients, on_ranks, pair, slow, train_both
 from models import gpt2, llama, text
 from torch import nn
-from torch._dynamo.utils import counters
 
 import autopar
 from autopar.runtime.region import Region
+
+
+def counted():
+    return torch._dynamo.utils.counters
 
 
 def targets(model):
@@ -31,7 +34,7 @@ def test_a_block_is_compiled_once_with_its_collectives():
         regions = [x for x in targets(model) if isinstance(x, Region)]
         sums = [x for x in autopar.get_plan(model).usage.collectives if x.module.endswith(".3")]
         assert len(regions) == 4 <= len(sums)
-        assert counters["stats"]["unique_graphs"] == len({region.code for region in regions}) <= 3
+        assert counted()["stats"]["unique_graphs"] == len({region.code for region in regions}) <= 3
 
     on_ranks(2, check, timeout=500)
 
@@ -48,7 +51,7 @@ def test_a_block_is_compiled_once_with_its_collectives():
         slow(partial(gpt2, n_embd=24, n_head=3), 4, (4,), {"strategy": "1d"}),
         slow(gpt2, 1, (2, 2), {"strategy": ("zero2", "1d")}),
     ],
-    ids=lambda value: getattr(value, "__name__", str(value))[:40],
+    ids=["dp", "zero3", "sp recomputed", "cp", "pipeline", "2d", "3 heads on 4", "1 row on 2 x 2"],
 )
 def test_compiled_training_matches_one_device(build, rows, mesh, options):
     def check():
@@ -59,7 +62,7 @@ def test_compiled_training_matches_one_device(build, rows, mesh, options):
             (expected := reference(**batch).loss).backward()
             assert_close(loss, expected)
             assert_same_gradients(model, reference)
-        assert counters["stats"]["unique_graphs"] and not counters["graph_break"]
+        assert counted()["stats"]["unique_graphs"] and not counted()["graph_break"]
         model.zero_grad()
         reference.zero_grad()
         return train_both(model, reference, partial(text, rows=rows), steps=1)[0]
@@ -72,7 +75,7 @@ def test_compiled_training_matches_one_device(build, rows, mesh, options):
 def test_compiled_regions_come_back_from_the_cache_on_disk(tmp_path, monkeypatch):
     def check():
         train_both(*pair(llama, strategy="1d", compile=True), text, steps=2)
-        return counters["inductor"]["fxgraph_cache_hit"], counters["inductor"]["fxgraph_cache_miss"]
+        return counted()["inductor"]["fxgraph_cache_hit"], counted()["inductor"]["fxgraph_cache_miss"]
 
     monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     on_ranks(2, check, timeout=280)

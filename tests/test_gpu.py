@@ -1,18 +1,21 @@
-"""For `make test-gpu`. Ranks use NCCL if each has a card, gloo if they share one, and else the CPU."""
+"""For `make test-gpu`. Ranks that share a card run on gloo, and again on NCCL. Without a card they use the CPU."""
 
 import copy
+from functools import partial
 
 import pytest
 import torch
-from harness import Meter, adamw, assert_close, on_nccl, on_ranks
-from models import MODELS
+from harness import Meter, adamw, assert_close, assert_same_gradients, on_nccl, on_ranks, pair, train_both
+from models import MODELS, Lambda, llama, text
+from torch import nn
 
 import autopar
 
 pytestmark = pytest.mark.sweep
 GPUS = torch.cuda.device_count()
 DEVICE = "cuda" if GPUS else "cpu"
-CASES = [
+HARDWARE = "h100" if GPUS else "cpu"
+ON_GLOO = [
     ("llama", 1, {}),
     ("llama", 1, {"offload": True}),
     ("llama", 2, {"strategy": "dp"}),
@@ -21,7 +24,17 @@ CASES = [
     ("llama", 2, {"strategy": "sp", "recompute": True}),
     ("llama", 2, {"strategy": "cp"}),
 ]
-NCCL_CASES = [*CASES[2:], ("gpt2", 2, {"strategy": "pipeline"}), ("llama", 4, {"strategy": "2d"})]
+ON_NCCL = [
+    *ON_GLOO[2:],
+    ("bert", 3, {"strategy": "zero2"}),
+    ("gpt2", 2, {"strategy": "pipeline"}),
+    ("llama", 4, {"strategy": "2d"}),
+    ("llama", 2, {"strategy": "1d", "compile": True}),
+]
+
+
+def moved(batch):
+    return {key: x.to(DEVICE) for key, x in batch.items()}
 
 
 def train(name, options, folder):
@@ -29,14 +42,14 @@ def train(name, options, folder):
     build, make_batch = MODELS[name]
     torch.manual_seed(0)
     reference = build()
-    model = autopar.autoparallelize(copy.deepcopy(reference), hardware="h100" if GPUS else "cpu", **options)
+    model = autopar.autoparallelize(copy.deepcopy(reference), hardware=HARDWARE, **options)
     optimizers, meters = [adamw(model), adamw(reference.to(DEVICE))], (Meter(), Meter())
     for step in range(3):
         batch = make_batch(step)
-        with meters[0] if step else torch.enable_grad():
+        with meters[0] if step == 2 else torch.enable_grad():
             loss = autopar.train_step(model, **batch)
-        with meters[1] if step else torch.enable_grad():
-            (expected := reference(**{key: x.to(DEVICE) for key, x in batch.items()}).loss).backward()
+        with meters[1] if step == 2 else torch.enable_grad():
+            (expected := reference(**moved(batch)).loss).backward()
         assert_close(loss, expected, f"the loss of step {step}")
         for optimizer in optimizers:
             optimizer.step()
@@ -46,32 +59,50 @@ def train(name, options, folder):
     autopar.save(folder / "saved", model, optimizers[0])
     autopar.load(folder / "saved", model, optimizers[0])
     for key, value in autopar.full_state_dict(model).items():
-        assert_close(value.cpu(), reference.state_dict()[key].cpu(), key, 1e-3)
+        assert_close(value, reference.state_dict()[key], key, 1e-3)
     return meters[0].flops / meters[1].flops
 
 
-@pytest.mark.parametrize(("name", "ranks", "options"), CASES, ids=str)
-def test_training_matches_one_device(name, ranks, options, tmp_path):
-    shares = on_ranks(ranks, train, name, options, tmp_path)
-    assert 0 < max(shares) * ranks <= (1.7 if options.get("recompute") else 1.3)
+@pytest.mark.parametrize(
+    ("nccl", "name", "ranks", "options"),
+    [(False, *case) for case in ON_GLOO] + [(True, *case) for case in ON_NCCL],
+    ids=str,
+)
+def test_training_matches_one_device(nccl, name, ranks, options, tmp_path):
+    shares = on_ranks(ranks, *[on_nccl] * nccl, train, name, options, tmp_path, timeout=240)
+    assert 0 < max(shares) * ranks <= (1.7 if options.get("recompute") or ranks == 3 else 1.3)
 
 
-@pytest.mark.parametrize(("name", "ranks", "options"), NCCL_CASES, ids=str)
-def test_training_on_nccl_matches_one_device(name, ranks, options, tmp_path):
-    shares = on_ranks(ranks, on_nccl, train, name, options, tmp_path)
-    assert 0 < max(shares) * ranks <= (1.7 if options.get("recompute") else 1.3)
-
-
-def test_mixed_precision_matches_one_device():
+def test_narrow_attention_kernels_match_one_device():
     def check():
-        torch.manual_seed(0)
-        reference = MODELS["llama"][0]()
-        model = autopar.autoparallelize(copy.deepcopy(reference), strategy="zero3")
-        batch = {key: x.to(DEVICE) for key, x in MODELS["llama"][1](0).items()}
-        with torch.autocast(DEVICE, torch.bfloat16):
-            losses = [each(**batch).loss for each in (model, reference.to(DEVICE))]
-        losses[0].backward()
-        assert_close(*losses, tolerance=2e-2)
-        assert all(p.grad.dtype == torch.float32 and p.grad.to_local().isfinite().all() for p in model.parameters())
+        build = partial(llama, hidden_size=128, num_key_value_heads=1)
+        for strategy in ("zero3", "1d", "cp"):
+            model, reference = pair(build, strategy=strategy, hardware=HARDWARE)
+            for padded in (False, True):
+                batch = moved(text(0, length=48, padded=padded))
+                with torch.autocast(DEVICE, torch.bfloat16):
+                    losses = [each(**batch).loss for each in (model, reference.to(DEVICE))]
+                sum(losses).backward()
+                assert_close(*losses, tolerance=2e-3)
+                assert_same_gradients(model, reference, tolerance=5e-2)
+            assert autopar.get_plan(model).usage.peak_bytes < autopar.make_plan(reference, 1, batch).peak_bytes
 
-    on_ranks(2, check)
+    on_ranks(2, on_nccl, check)
+
+
+def test_a_recurrent_layer_and_a_fused_optimizer_from_before_wrapping_move_to_the_card():
+    def forward(self, x):
+        steps, (last, _) = self.rnn(x)
+        return self.head(steps + last[-1].unsqueeze(1))
+
+    def check():
+        torch.backends.cudnn.allow_tf32 = False
+        torch.manual_seed(0)
+        reference = Lambda(forward, rnn=nn.LSTM(6, 8, 2, batch_first=True), head=nn.Linear(8, 4)).double()
+        model, batch = copy.deepcopy(reference), (torch.randn(4, 5, 6).double(),)
+        optimizers = {each: adamw(each, fused=True) for each in (model, reference)}
+        train_both(model, reference, lambda step: batch, steps=1, optimizer=optimizers.get)
+        autopar.autoparallelize(model, strategy="dp", hardware=HARDWARE)
+        return train_both(model, reference, lambda step: batch, optimizer=optimizers.get)[0]
+
+    assert 0 < max(on_ranks(2, on_nccl, check)) < 0.6

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -107,12 +108,13 @@ class Clock:
             back = self._transfers([*map(gradient_layout, targets)], [*map(gradient_layout, sources)], value.shape)
             ways.append(back.transpose(0, 2, 1))
         if cover is None:
-            return sum(fixed + per_byte * value.nbytes for fixed, per_byte in ways)
+            return np.sum([fixed + per_byte * value.nbytes for fixed, per_byte in ways], 0)
         share = min(max(value.nbytes / max(self.bucket_bytes, 1), _LEAST_SHARE), 1)
         # A gather or a scatter hides only behind its neighbours' work. A plain sum has the whole backward pass.
-        covers = cover, np.where(gathers(sources, targets), 2 * cover, np.inf)
+        covers: Any = cover, np.where(gathers(sources, targets), 2 * cover, np.inf)
         seconds = (fixed * share + per_byte * value.nbytes for fixed, per_byte in ways)
-        return sum(x - np.minimum(x * self.hardware.overlap, most) for x, most in zip(seconds, covers, strict=False))
+        hiding = zip(seconds, covers, strict=False)
+        return np.sum([x - np.minimum(x * self.hardware.overlap, most) for x, most in hiding], 0)
 
     def _transfers(self, sources: Sequence[Layout], targets: Sequence[Layout], shape: Shape) -> np.ndarray:
         """A route depends only on what each axis holds and on which axes change, so few need to be walked."""

@@ -23,7 +23,7 @@ from autopar.rules.custom import USER_RULES
 from autopar.runtime import fused, vocabulary
 from autopar.runtime.change import Change
 from autopar.runtime.collectives import Network
-from autopar.runtime.region import Compiled, Region, compiled
+from autopar.runtime.region import Code, Region, make_code
 
 aten = torch.ops.aten
 # A lookup gains nothing, and may add its gradient into another in place. A recurrent layer would be unrolled.
@@ -120,7 +120,7 @@ def _identity(part: Graph, network: Network) -> Any:
     return tuple((doing(node), repr((node.args, node.kwargs))) for node in part.nodes)
 
 
-def compile_regions(graph: Graph, rank: Rank, recomputed: Sequence[Recomputed], known: dict[Any, Compiled]) -> None:
+def compile_regions(graph: Graph, rank: Rank, recomputed: Sequence[Recomputed], known: dict[Any, Code]) -> None:
     """`known` holds the code of earlier regions, which may be another graph's."""
     step, network = next(iter(graph.nodes)), Network(rank.mesh, rank.coordinate, rank.device, direct=False)
     for run in _Cutter(recomputed).runs(graph):
@@ -139,7 +139,9 @@ def compile_regions(graph: Graph, rank: Rank, recomputed: Sequence[Recomputed], 
         if (key := _identity(part, network)) not in known:
             if not recomputed:
                 overlap_products(part)
-            known[key] = compiled(GraphModule(torch.nn.Module(), part).forward, rank.mesh, rank.coordinate, rank.device)
+            known[key] = make_code(
+                GraphModule(torch.nn.Module(), part).forward, rank.mesh, rank.coordinate, rank.device
+            )
         operators = [node for node in run if "origin" in node.meta]
         last = max(operators, key=lambda x: (any(kind.requires_grad for kind in result_types(x.meta["origin"])), x))
         label = numbered_module(last.meta["module"]) or last.meta["module"]

@@ -18,6 +18,7 @@ from autopar.cost.hardware import Hardware
 from autopar.graph import operands, type_of
 from autopar.layout import Shape
 from autopar.passes.overlap_products import Linear, as_linear, merge, sharing, unwrapping, weights_before
+from autopar.runtime.change import Change
 from autopar.runtime.products import owed
 
 
@@ -30,8 +31,8 @@ def _gradient_seconds(linear: Linear, hardware: Hardware, mesh: Shape) -> float:
 
 def _sum_seconds(node: Node, hardware: Hardware, mesh: Shape) -> float:
     """The time that a parameter's change spends on sums that are not waited for until the end."""
-    change, args = unwrapping(node), node.all_input_nodes
-    if change is None or change is not node.target or not type_of(args[1]).requires_grad:
+    change, args = node.target, node.all_input_nodes
+    if not isinstance(change, Change) or not change.handling.of_parameters or not type_of(args[1]).requires_grad:
         return 0
     size = math.prod(args[1].meta["local"]) * type_of(args[1]).dtype.itemsize
     return sum(

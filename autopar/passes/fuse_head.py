@@ -53,8 +53,8 @@ def fuse_head(graph: Graph, solution: Solution, hardware: Hardware, mesh: Shape,
             chain.append(chain[-1].args[0])
         if [user.target for user in loss.users] != [aten.sum.default] or not (linear := as_linear(chain[-1])):
             continue
-        (total,), results = loss.users, output.args[0]
-        leaving = {at: x for at, x in enumerate(results) if x in chain[1:]}  # type: ignore[arg-type]
+        (total,) = loss.users
+        leaving = {at: x for at, x in enumerate(operands(output)) if x in chain[1:]}
         if any(user not in (*chain, output) for x in chain[1:] for user in x.users) or leaving.keys() - set(lazy):
             continue
         if total.kwargs or not (count := _count_chunks(linear, loss, solution, hardware, mesh)):

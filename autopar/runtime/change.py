@@ -163,7 +163,8 @@ class Passage:
         """Autograd keeps a new DTensor as `.grad` without looking inside, so its data must be shared with nothing."""
         move, parameter = self.moves[number], self._parameters[number]
         if self.handling.offloaded:
-            grad = grad.to("cpu", copy=True, memory_format=torch.contiguous_format)
+            pinned = grad.is_cuda and type(grad) is Tensor
+            grad = torch.empty(grad.shape, dtype=grad.dtype, device="cpu", pin_memory=pinned).copy_(grad)
         elif move.fresh_gradient or (move.backward.communicates and not self._holds):
             grad = grad.contiguous()
         else:

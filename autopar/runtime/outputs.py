@@ -45,8 +45,8 @@ class Reader:
         self.serials = itertools.count()
         self.in_step = False  # the ranks are known to read alike, as inside `generate`
 
-    def meet(self, serial: int, attempt: int, what: str) -> None:
-        if self.in_step:
+    def meet(self, serial: int, attempt: int, what: str | None) -> None:
+        if self.in_step or what is None:
             return
         store, size = _torch.default_store(), self._world.size
         key = f"autopar/read/{self._name}/{serial}/{attempt}"
@@ -77,7 +77,7 @@ class Reader:
         `lies` is the layout and shape of the whole, if a lone part is this rank's share of it.
         """
         serial, attempts = next(self.serials), itertools.count()
-        lazy = _Defer.apply(finish, shape, lambda: what is None or self.meet(serial, next(attempts), what), *parts)
+        lazy = _Defer.apply(finish, shape, lambda: self.meet(serial, next(attempts), what), *parts)
         if lies and self.in_step and not (part := parts[0]).requires_grad:
             lazy._resident = resident = _torch.wrapper_tensor(Resident, lies[1], part)
             resident.part, resident.lies, resident.world = part, lies[0], self._world
@@ -88,7 +88,7 @@ class _Defer(torch.autograd.Function):
     """A read happens below autograd, so it builds a small graph of its own, which backward then goes through."""
 
     @staticmethod
-    def forward(ctx: Any, finish: Callable[..., Tensor], shape: Shape, meet: Callable[[], Any], *parts: Tensor) -> Any:
+    def forward(ctx: Any, finish: Callable[..., Tensor], shape: Shape, meet: Callable[[], None], *parts: Tensor) -> Any:
         leaves = [part.detach().requires_grad_(part.requires_grad) for part in parts]
 
         @functools.cache

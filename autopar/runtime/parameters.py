@@ -110,9 +110,10 @@ def keeping_gathered(world: World) -> Iterator[None]:
 
 
 @functools.cache
-def _watch_optimizers() -> None:
+def _set_up_process() -> None:
     register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: align_optimizer(optimizer))
     _torch.share_found_inf()
+    _torch.gather_any_stride()
 
 
 class Register:
@@ -121,7 +122,7 @@ class Register:
     def __init__(self, world: World, parameters: Iterable[Tensor]) -> None:
         self.world, self.parameters = world, {id(parameter): parameter for parameter in parameters}
         _REGISTERS.add(self)
-        _watch_optimizers()
+        _set_up_process()
 
 
 def hand_over(pairs: Sequence[tuple[Tensor, Tensor]], convert: Callable[[Any, Any], Any]) -> None:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
+from autopar import _torch
 from autopar.runtime.collectives import Group, Network
 from autopar.runtime.rng import seeded
 
@@ -16,6 +17,7 @@ class Step:
     seed: int = 0
     accumulates: bool = False  # inside `no_sync`
     sizes: Any = None  # the call's Sizes, if the graph serves many shapes
+    watched: int = field(default_factory=_torch.count_dispatch_modes)  # as by a FLOP counter
 
     def group(self, axes: tuple[int, ...], label: str) -> Group:
         return self.network.group(axes, label)

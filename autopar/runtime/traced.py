@@ -1,7 +1,8 @@
 """Collectives inside a compiled region. torch.compile traces the runtime's own code, down to two opaque operators.
 
-`start` hands a flat tensor to the real group, and `finish` waits for the result. Both count as side effects, so every
-rank keeps them in the order in which the runtime called them, forward and backward.
+`start` hands a flat tensor to the real group, and `finish` waits for the result. Both count as side effects, so none is
+dropped or moved to the other pass. That alone does not keep Inductor from reordering them, so each also takes a handle
+that the one before has returned.
 """
 
 from __future__ import annotations
@@ -37,31 +38,32 @@ class Site:
         return _SITES[int(handle)]
 
 
-def _start(handle: Tensor, x: Tensor, ticket: int, kind: str, axes: list[int], first: Any, second: Any) -> None:
+def _start(handle: Tensor, x: Tensor, ticket: int, kind: str, axes: list[int], first: Any, second: Any) -> Tensor:
     site = Site.of(handle)
     method = getattr(site.network.group(tuple(axes), site.label), kind)
     if kind in ("broadcast", "reduce"):  # these write to their tensor
         site.flying[ticket] = method(x.clone(), *first), x
     else:
         site.flying[ticket] = method(x, *filter(None, (first, second))), x
+    return handle.clone()
 
 
-def _finish(handle: Tensor, x: Tensor, ticket: int, length: int) -> Tensor:
+def _finish(handle: Tensor, x: Tensor, ticket: int, length: int) -> tuple[Tensor, Tensor]:
     """Reading `x` here keeps the compiler from reusing its memory while it is being sent."""
     pending, sent = Site.of(handle).flying.pop(ticket)
     assert x.data_ptr() == sent.data_ptr(), "the compiler has moved a tensor that is in flight"
-    return pending.wait()
+    return handle.clone(), pending.wait()
 
 
-_START = _torch.ordered_operator(
-    "start(Tensor handle, Tensor x, int ticket, str kind, int[] axes, int[] first, int[] second) -> ()",
+_START = _torch.effectful_operator(
+    "start(Tensor handle, Tensor x, int ticket, str kind, int[] axes, int[] first, int[] second) -> Tensor",
     _start,
-    lambda *args: None,
+    lambda handle, *args: handle.clone(),
 )
-_FINISH = _torch.ordered_operator(
-    "finish(Tensor handle, Tensor x, int ticket, int length) -> Tensor",
+_FINISH = _torch.effectful_operator(
+    "finish(Tensor handle, Tensor x, int ticket, int length) -> (Tensor, Tensor)",
     _finish,
-    lambda handle, x, ticket, length: x.new_empty(length),
+    lambda handle, x, ticket, length: (handle.clone(), x.new_empty(length)),
 )
 
 
@@ -82,9 +84,14 @@ class _TracedGroup(Group):
     def _emit(
         self, kind: str, x: Tensor, length: int, first: Sequence[int] = (), second: Sequence[int] = ()
     ) -> Pending:
-        handle, ticket = self.network.handle, next(self.network.tickets)
-        _START(handle, x, ticket, kind, self.axes, first, second)
-        return Pending(self, [], lambda: _FINISH(handle, x, ticket, length))
+        network, ticket = self.network, next(self.network.tickets)
+        network.handle = _START(network.handle, x, ticket, kind, self.axes, first, second)
+
+        def finish() -> Tensor:
+            network.handle, result = _FINISH(network.handle, x, ticket, length)
+            return result
+
+        return Pending(self, [], finish)
 
     def all_reduce(self, x: Tensor, owned: bool = False) -> Pending:
         return self._emit("all_reduce", x, len(x))
