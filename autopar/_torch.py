@@ -332,6 +332,13 @@ def dtensor_like(model: DTensor, local: torch.Tensor, cls: type[DTensor] = DTens
     return cls(local, model._spec, requires_grad=False)
 
 
+def have_one_layout(a: DTensor, b: DTensor) -> bool:
+    """Equal descriptions become one, so that the next check is quick."""
+    if a._spec is not b._spec and a._spec == b._spec:
+        a._spec = b._spec
+    return a._spec is b._spec
+
+
 def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
     """The rank's own part of `tensor`, outside autograd."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor

@@ -21,8 +21,10 @@ def targets(model):
 
 
 def test_a_block_is_compiled_once_with_its_collectives():
+    def block():
+        return nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8), nn.Tanh())
+
     def build():
-        block = lambda: nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8), nn.Tanh())  # noqa: E731
         return nn.Sequential(*(block() for _ in range(4)))
 
     def check():

@@ -280,3 +280,23 @@ def test_a_fused_head_under_autocast_and_with_a_frozen_weight():
             assert_same_gradients(model, reference, tolerance=2e-2)
 
     on_ranks(2, check)
+
+
+def test_a_loss_on_shifted_narrow_logits_serves_many_lengths():
+    def forward(self, ids):
+        logits = self.head(self.table(ids)).float()[:, :-1].contiguous()
+        return F.cross_entropy(logits.transpose(1, 2), ids[:, 1:])
+
+    def build():
+        return Lambda(forward, table=nn.Embedding(101, 8), head=nn.Linear(8, 101)).bfloat16()
+
+    def check():
+        model, reference = pair(build, 2, strategy="1d")
+        for length in (5, 8, 11):
+            for each in (model, reference):
+                each.zero_grad()
+                each(text(0, length=length)["input_ids"]).backward()
+            assert_same_gradients(model, reference, tolerance=2e-2)
+            assert "_to_copy" not in autopar.get_plan(model).graph.code
+
+    on_ranks(2, check)

@@ -153,8 +153,7 @@ class DirectGroup(Group):
         coming = [(peer, x) for peer, x in receives.items() if peer != self.index and x.numel()]
 
         def launch(pg: Any) -> list[Any]:
-            works = [dist.irecv(x, group=pg, group_src=peer, tag=tag) for peer, x in coming]
-            return works + [dist.isend(x, group=pg, group_dst=peer, tag=tag) for peer, x in going]
+            return [pg.recv([x], peer, tag) for peer, x in coming] + [pg.send([x], peer, tag) for peer, x in going]
 
         works = self.network.issue(self, kind, sum(x.nbytes for _, x in going), launch)
         return Pending(self, works, result, going, coming)

@@ -182,7 +182,7 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
 
 def _lie_alike(a: DTensor, b: DTensor) -> bool:
     staged = isinstance(a, Staged) or isinstance(b, Staged)
-    return (not staged and a.placements == b.placements) or layout_of(a) == layout_of(b)
+    return (not staged and _torch.have_one_layout(a, b)) or layout_of(a) == layout_of(b)
 
 
 def _align_state(world: World, parameter: DTensor, state: dict[str, Any]) -> None:

@@ -107,12 +107,16 @@ def row_losses(
 
     peak = x.new_full((len(x),), -torch.inf, dtype=dtype)
     mass, linear = torch.zeros_like(peak), label_weight * pick(x, target, ignore_index, offset).to(dtype)
-    for block, top, summed, weighed in _blocks(x, peak.unsqueeze(1), mass, linear):
-        block = block.to(dtype) if block.is_cpu or smoothing else block  # a GPU widens as it subtracts
-        top.copy_(block.amax(1, keepdim=True)).clamp_(min=torch.finfo(dtype).min)
+    for block, top, summed in _blocks(x, peak.unsqueeze(1), mass):
+        if x.dtype == dtype:
+            torch.amax(block, 1, keepdim=True, out=top)
+        else:
+            top.copy_(block.amax(1, keepdim=True))
         torch.sum((block - top).exp_(), 1, out=summed)
-        if smoothing:
-            weighed += (block * spread).sum(1)
+    for block, weighed in _blocks(x, linear) if smoothing else ():
+        weighed += (block.to(dtype) * spread).sum(1)
+    mass.masked_fill_(peak.isneginf(), 0)  # all of this rank's classes are masked
+    peak.clamp_(min=torch.finfo(dtype).min)
     if group is not None:
         peaks, masses, linears = gather_statistics(group, peak, mass, linear)
         peak = peaks.amax(0)
@@ -129,8 +133,8 @@ def logits_gradient(grad: Tensor, x: Tensor, result: Tensor, saved: Sequence[Ten
     grad = grad.masked_fill(ignored, 0)
     local, foreign = _own(target, offset, x.shape[1])
     at_label = (-grad * label_weight).masked_fill_(foreign, 0)
-    in_place = x.dtype == peak.dtype
     columns = [column.unsqueeze(1) for column in (peak, grad * total / mass, grad, local, at_label)]
+    in_place = x.dtype == peak.dtype
     for logits, room, top, scale, upstream, label, label_grad in _blocks(x, result, *columns):
         block = torch.sub(logits, top, out=room if in_place else None).exp_().mul_(scale)
         if spread is not None:
