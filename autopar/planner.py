@@ -222,18 +222,20 @@ class Planner:
         self, graph: Graph, captured: Captured, solution: Solution, rank: Rank, regions: dict[Any, Any] | None = None
     ) -> GraphModule:
         """Graphs that pass the same `regions` share compiled code."""
-        compiles = self.options.compile and not rank.dry and not captured.program.symbols
-        if not self.options.compile:
+        # A dry run has fixed sizes even where the real graph has none, and must not count on what needs them.
+        fixed = not captured.program.symbols
+        compiles = fixed and self.options.compile
+        if fixed and not compiles:
             lazy = [] if solution.stages else [at for at, exit in enumerate(captured.exits) if exit.lazy]
             fuse_head(graph, solution, self.hardware, rank.mesh, lazy)
-        if not solution.recomputed:
-            if not compiles:  # or else each region does so by itself
-                if not solution.regathered and not solution.stages:
-                    cover_last_sums(graph, self.hardware, self.mesh)
+        if fixed and not solution.recomputed:
+            if not (compiles or solution.regathered or solution.stages):
+                cover_last_sums(graph, self.hardware, self.mesh)
+            if not compiles or rank.dry:  # or else each region does so by itself
                 overlap_products(graph)
             tie_gradients(graph)
         bucket_parameters(graph, self.hardware.bucket_bytes(self.mesh), solution.tight)
-        if compiles:
+        if compiles and not rank.dry:
             compile_regions(graph, rank, solution.recomputed, {} if regions is None else regions)
         rematerialize(graph, solution.recomputed, captured.savings)
         return GraphModule(torch.nn.Module(), graph, self.name)

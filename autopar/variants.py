@@ -36,6 +36,8 @@ from autopar.runtime.world import World, shared
 MAX_GRAPHS = 32  # for each module
 _RESTLESS_CAPTURES = 6
 _HISTORY = 4
+# Only a graph with fixed sizes is compiled. A shape gets one once it has come this often among the recent calls.
+_FREQUENT, _RECENT, _MAX_FIXED = 4, 16, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +59,15 @@ class Family:
 
     history: list[tuple[int, ...]] = field(default_factory=list)
     takes_symbols: bool = True
+    recent: collections.deque[tuple[int, ...]] = field(default_factory=lambda: collections.deque(maxlen=_RECENT))
+    fixed: set[tuple[int, ...]] = field(default_factory=set)
+
+    def is_frequent(self, numbers: tuple[int, ...]) -> bool:
+        """Counts a call, and says whether its sizes have earned a graph of their own."""
+        self.recent.append(numbers)
+        if self.recent.count(numbers) >= _FREQUENT and len(self.fixed) < _MAX_FIXED:
+            self.fixed.add(numbers)
+        return numbers in self.fixed
 
 
 class Request:
@@ -123,6 +134,9 @@ class Variants:
                 not variant.fits or sizes[variant.fits]
             ):
                 found.append((variant, sizes))
+        family = self._families.get((request.module, key[0])) if self._planner.options.compile else None
+        if family and family.is_frequent(request.numbers):
+            return [(variant, sizes) for variant, sizes in found if sizes is None]
         return found
 
     def note_hit(self, module: nn.Module) -> None:
@@ -145,7 +159,8 @@ class Variants:
             with torch.inference_mode(False), torch.enable_grad():
                 self._solve(self._capture(request, seed, None, self._planner.options.outputs), request.use)
         captured = None
-        groups = varying(family.history, request.call.likely_to_vary) if len(set(family.history)) > 1 else {}
+        varies = len(set(family.history)) > 1 and request.numbers not in family.fixed
+        groups = varying(family.history, request.call.likely_to_vary) if varies else {}
         if all(self._world.gather_objects(bool(groups) and family.takes_symbols and not self.is_pipelined)):
             try:
                 captured = self._capture(request, seed, Symbols(request.numbers, self._world.gather_objects(groups)[0]))

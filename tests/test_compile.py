@@ -41,6 +41,21 @@ def test_a_block_is_compiled_once_with_its_collectives():
     on_ranks(2, check, timeout=500)
 
 
+def test_a_later_shape_is_compiled_once_it_is_frequent():
+    def check():
+        model, reference = pair(
+            lambda: nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.ELU())), compile=True
+        )
+        compiled = []
+        for rows in (2, 3, 5, 6, 5, 5, 5, 7, 5):
+            x = torch.arange(4.0 * rows).view(rows, 4).cos()
+            assert_close(model(x), reference(x))
+            compiled.append(any(isinstance(x, Region) for x in targets(model)))
+        assert compiled == [True, False, False, False, False, False, True, False, True]
+
+    on_ranks(1, check, timeout=300)
+
+
 @pytest.mark.parametrize(
     ("build", "rows", "mesh", "options"),
     [
