@@ -17,11 +17,12 @@ lint: $(READY)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+# These compare with references on the CPU, so they hide any GPU.
 test: lint
-	$(BIN)/pytest
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest
 
 test-all: lint
-	$(BIN)/pytest -m ""
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m ""
 
 # Runs in the environment at hand if that has the dependencies, since a GPU needs its own build of torch.
 test-gpu:

@@ -106,3 +106,23 @@ def test_a_recurrent_layer_and_a_fused_optimizer_from_before_wrapping_move_to_th
         return train_both(model, reference, lambda step: batch, optimizer=optimizers.get)[0]
 
     assert 0 < max(on_ranks(2, on_nccl, check)) < 0.6
+
+
+def test_a_model_on_the_host_is_planned_for_the_card():
+    def check():
+        build, make_batch = MODELS["bert"]
+        assert autopar.make_plan(build(), 2, make_batch(0), strategy="dp", device=DEVICE).wire_bytes > 0
+
+    on_ranks(1, check)
+
+
+def test_python_may_branch_on_an_input_that_is_still_on_the_host():
+    def forward(self, x):
+        return self.head(x if torch.equal(x, x.tril() * torch.ones(4, device=x.device)) else -x)
+
+    def check():
+        model, reference = pair(lambda: Lambda(forward, head=nn.Linear(4, 4)), strategy="dp", hardware=HARDWARE)
+        share, _ = train_both(model, reference, lambda step: (torch.ones(4, 4).tril(step % 2),))
+        assert share == 0.5 and not autopar.get_plan(model).breaks
+
+    on_ranks(2, on_nccl, check)

@@ -54,7 +54,9 @@ def assert_same_bits(model, reference):
     actual, expected = tensors_of(model), tensors_of(reference)
     assert list(actual) == list(expected)
     for name in expected:
-        assert torch.equal(whole(actual[name]), expected[name]) and actual[name].dtype == expected[name].dtype, name
+        assert torch.equal(whole(actual[name]).cpu(), expected[name]) and actual[name].dtype == expected[name].dtype, (
+            name
+        )
 
 
 def build_both(build, seed=33):

@@ -63,7 +63,9 @@ class Values:
                 raise error(f"reads a tensor's value in Python, and that value depends on {source.meta['name']}")
         with _torch.real_tensors(), torch.no_grad():
             for step in needed:
-                if step not in self.known:
+                if step.op == "placeholder":  # an input may not have been moved yet
+                    self.known[step] = self.known[step].to(step.meta["device"])
+                elif step not in self.known:
                     args, kwargs = map_arg(self._arguments(step), self.known.__getitem__)
                     target: Any = step.target
                     if "random" in step.meta:

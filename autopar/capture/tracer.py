@@ -80,12 +80,14 @@ class Tracer(TorchDispatchMode):
         self._keep = setting.keep
         self._fakes: dict[int, FakeTensor] = {}
         self._paths = {id(module): path for path, module in setting.root.named_modules()}
+        self._buffers = set(map(id, setting.root.buffers()))
         self._regions = itertools.count()
         self._num_random = 0
 
     def add_source(self, real: Tensor, role: str, name: str, shape: Sequence[Any] | None = None) -> FakeTensor:
         """Make `real` a placeholder, and return the fake tensor that stands for it."""
-        device = real.device if role == "state" and not real.is_meta else self.device
+        stays = role == "state" and not real.is_meta and id(real) not in self._buffers
+        device = real.device if stays else self.device
         with _torch.real_tensors(), self.fake_mode:
             fake: Any = torch.empty(real.shape if shape is None else shape, dtype=real.dtype, device=device)
         fake._is_param = role == "parameter"
@@ -95,6 +97,7 @@ class Tracer(TorchDispatchMode):
         node.target = node.name
         kind = TensorType(tuple(fake.shape), real.dtype, real.requires_grad)
         node.meta = {"type": kind, "role": role, "name": name, "module": name.rpartition(".")[0], "source": ""}
+        node.meta["device"] = device
         setattr(fake, _SLOT, Slot(node))
         self.sources[node] = fake
         self.values.known[node] = real if role == "parameter" else value_of(real)
