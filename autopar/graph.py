@@ -70,6 +70,10 @@ def result_types(node: Node) -> tuple[TensorType, ...]:
     return (node.meta["type"],) if has_one_result(node) else node.meta["type"]
 
 
+def needs_gradient(node: Node) -> bool:
+    return any(kind.requires_grad for kind in result_types(node))
+
+
 def is_operator(node: Node) -> bool:
     return node.op == "call_function" and node.target is not operator.getitem
 

@@ -236,7 +236,7 @@ class Planner:
             tie_gradients(graph)
         bucket_parameters(graph, self.hardware.bucket_bytes(self.mesh), solution.tight)
         if compiles and not rank.dry:
-            compile_regions(graph, rank, solution.recomputed, {} if regions is None else regions)
+            compile_regions(graph, captured.program, rank, solution.recomputed, {} if regions is None else regions)
         rematerialize(graph, solution.recomputed, captured.savings)
         return GraphModule(torch.nn.Module(), graph, self.name)
 

@@ -5,7 +5,7 @@ from functools import partial
 import pytest
 import torch
 from harness import assert_close, assert_same_gradients, on_ranks, pair, slow, train_both
-from models import gpt2, llama, text
+from models import Lambda, gpt2, llama, text
 from torch import nn
 
 import autopar
@@ -39,6 +39,23 @@ def test_a_block_is_compiled_once_with_its_collectives():
         assert counted()["stats"]["unique_graphs"] == len({region.code for region in regions}) <= 3
 
     on_ranks(2, check, timeout=500)
+
+
+def test_twin_weights_get_their_own_gradients_and_an_unused_head_none():
+    def forward(self, x):
+        h = (self.a(x) + self.b(x)).tanh()
+        return {"loss": h.square().mean(), "other": self.idle(h).sin().exp()}
+
+    def check():
+        model, reference = pair(
+            lambda: Lambda(forward, **{name: nn.Linear(4, 4, bias=False) for name in ("a", "b", "idle")}), compile=True
+        )
+        for each in (model, reference, model, reference):
+            each(torch.arange(12.0).view(3, 4).cos())["loss"].backward()
+        assert_same_gradients(model, reference)
+        assert model.idle.weight.grad is None and sum(isinstance(x, Region) for x in targets(model)) == 2
+
+    on_ranks(1, check, timeout=300)
 
 
 def test_a_later_shape_is_compiled_once_it_is_frequent():

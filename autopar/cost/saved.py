@@ -9,7 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import Node, map_arg
 
 from autopar import _torch
-from autopar.graph import is_opaque, operands, result_types, type_of, with_operands
+from autopar.graph import is_opaque, needs_gradient, operands, type_of, with_operands
 
 
 class Saved(NamedTuple):
@@ -35,7 +35,7 @@ class Savings:
         return self._by_node[node]
 
     def _run(self, node: Node) -> Saved:
-        if not any(result.requires_grad for result in result_types(node)):
+        if not needs_gradient(node):
             return Saved()
         if is_opaque(node):
             return Saved(frozenset(range(len(operands(node)))))

@@ -6,6 +6,7 @@ z = add(x, all_reduce(y))      ->   z = region(x, g, w)
 
 from __future__ import annotations
 
+import collections
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +15,8 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from autopar._torch import OpOverload
-from autopar.graph import is_opaque, producer, replace, result_types
+from autopar.capture.program import Program
+from autopar.graph import ancestors, is_opaque, needs_gradient, operands, producer, replace
 from autopar.passes.blocks import numbered_module
 from autopar.passes.local_call import Rank
 from autopar.passes.overlap_products import is_parameter, overlap_products
@@ -41,10 +43,28 @@ def _is_compilable(origin: Node) -> bool:
     return known and plain and target not in _KEPT_OUT
 
 
-class _Cutter:
-    """A region lies in one block. It is recomputed as a whole or not at all."""
+def _side_branches(program: Program) -> dict[Node, list[int]]:
+    """The results that an operator leads to, if no gradient comes to it from the loss, or else the first result.
 
-    def __init__(self, recomputed: Sequence[Recomputed]) -> None:
+    A compiled backward gives all its inputs a gradient. An unused head must have none, or weight decay would move it.
+    """
+
+    results = operands(program.graph.output_node())[: program.num_results]
+    main = ancestors(
+        [results[program.loss]] if program.loss is not None else [*filter(needs_gradient, results)][:1], needs_gradient
+    )
+    branches = collections.defaultdict(list)
+    for number, result in enumerate(results):
+        for node in ancestors([result], lambda x: needs_gradient(x) and x not in main):
+            branches[node].append(number)
+    return branches
+
+
+class _Cutter:
+    """A region lies in one block and on one branch. It is recomputed as a whole or not at all."""
+
+    def __init__(self, program: Program, recomputed: Sequence[Recomputed]) -> None:
+        self._branches = _side_branches(program)
         self._fates = {
             name: (number, again)
             for number, block in enumerate(recomputed)
@@ -61,8 +81,9 @@ class _Cutter:
     def place(self, node: Node) -> Any:
         """What the nodes of one region have in common, or None for a node that stays outside."""
         if "origin" in node.meta:
-            inside = _is_compilable(node.meta["origin"])
-            return (numbered_module(node.meta["module"]), self._fate(node)) if inside else None
+            origin = node.meta["origin"]
+            place = numbered_module(node.meta["module"]), self._fate(node), self._branches.get(origin)
+            return place if _is_compilable(origin) else None
         if not isinstance(change := node.target, Change) or change.handling.of_parameters or change.handling.regathered:
             return None
         if not node.users or (reader := min(node.users)).op == "output":
@@ -120,10 +141,12 @@ def _identity(part: Graph, network: Network) -> Any:
     return tuple((doing(node), repr((node.args, node.kwargs))) for node in part.nodes)
 
 
-def compile_regions(graph: Graph, rank: Rank, recomputed: Sequence[Recomputed], known: dict[Any, Code]) -> None:
+def compile_regions(
+    graph: Graph, program: Program, rank: Rank, recomputed: Sequence[Recomputed], known: dict[Any, Code]
+) -> None:
     """`known` holds the code of earlier regions, which may be another graph's."""
     step, network = next(iter(graph.nodes)), Network(rank.mesh, rank.coordinate, rank.device, direct=False)
-    for run in _Cutter(recomputed).runs(graph):
+    for run in _Cutter(program, recomputed).runs(graph):
         inside = set(run)
         sources = dict.fromkeys(x for node in run for x in node.all_input_nodes if x not in inside and x is not step)
         inputs = [x for x in sources if x.op != "call_method"]
@@ -143,7 +166,7 @@ def compile_regions(graph: Graph, rank: Rank, recomputed: Sequence[Recomputed], 
                 GraphModule(torch.nn.Module(), part).forward, rank.mesh, rank.coordinate, rank.device
             )
         operators = [node for node in run if "origin" in node.meta]
-        last = max(operators, key=lambda x: (any(kind.requires_grad for kind in result_types(x.meta["origin"])), x))
+        last = max(operators, key=lambda x: (needs_gradient(x.meta["origin"]), x))
         label = numbered_module(last.meta["module"]) or last.meta["module"]
         with graph.inserting_after(run[-1]):
             call = graph.call_function(Region(known[key], label), (step, *inputs))

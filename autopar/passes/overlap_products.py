@@ -12,7 +12,16 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from autopar.graph import ancestors, named, operands, producer, replace, result_types, take_apart, type_of
+from autopar.graph import (
+    ancestors,
+    named,
+    needs_gradient,
+    operands,
+    producer,
+    replace,
+    take_apart,
+    type_of,
+)
 from autopar.runtime.change import Change
 from autopar.runtime.products import covered, products
 
@@ -59,7 +68,7 @@ def _feeds(change: Node, x: Node) -> bool:
 
     def carries(node: Node) -> bool:
         origin = node.meta.get("origin")
-        return node >= change and (origin is None or any(kind.requires_grad for kind in result_types(origin)))
+        return node >= change and (origin is None or needs_gradient(origin))
 
     return change in ancestors([x], carries)
 

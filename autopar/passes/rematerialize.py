@@ -18,7 +18,7 @@ import torch
 from torch.fx import Graph, GraphModule, Node
 
 from autopar.cost.saved import Savings
-from autopar.graph import ancestors, named, result_types
+from autopar.graph import ancestors, named, needs_gradient
 from autopar.passes.search import Recomputed
 from autopar.runtime.change import Change
 from autopar.runtime.replay import Segment, Tapes, rerun
@@ -123,7 +123,7 @@ class _Pass:
 
     def wrap(self, node: Node) -> None:
         origin, draft = node.meta.get("origin"), self.member_of.get(node)
-        if origin is None or node.meta.get("view") or not any(kind.requires_grad for kind in result_types(origin)):
+        if origin is None or node.meta.get("view") or not needs_gradient(origin):
             return
         target: Any = node.target
         member_of, reads = draft.segment if draft else None, self.reads.get(node, [])
