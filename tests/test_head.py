@@ -110,6 +110,24 @@ def test_a_fused_head_never_holds_all_its_logits(settings, options):
     on_ranks(2, check)
 
 
+def test_a_fused_head_whose_classes_on_one_rank_are_all_masked():
+    def build():
+        model = Tagger()
+        model.head.bias.data[400:] = -torch.inf
+        return model
+
+    def check():
+        model, reference = pair(build, 2, strategy="1d", hardware=SLOW_CORE)
+        losses = [each(*tokens(0))["loss"] for each in (model, reference)]
+        sum(losses).backward()
+        assert_close(*losses)
+        assert_same_gradients(model, reference)
+        assert "head_loss" in autopar.get_plan(model).graph.code
+        assert len(model.head.weight.to_local()) < 600
+
+    on_ranks(2, check)
+
+
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_a_fused_heads_logits_are_made_when_read(ranks):
     def check():

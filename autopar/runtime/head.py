@@ -38,7 +38,7 @@ class _HeadLoss(_torch.Function):
         chunks = (each.tensor_split(count) for each in (rows, target.reshape(-1).long(), x_grad.flatten(0, -2)))
         for some, labels, room in zip(*chunks, strict=True):
             grad = _linear(some, weight, bias, flipped)
-            loss, saved, constants = row_losses(grad, labels, *rest)
+            loss, saved, constants = row_losses(grad, labels, *rest, owned=True)
             logits_gradient(torch.ones_like(loss), grad, grad, saved, constants)
             torch.mm(grad, weight.T if flipped else weight, out=room)
             if ctx.needs_input_grad[1]:

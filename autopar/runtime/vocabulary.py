@@ -89,10 +89,12 @@ def row_losses(
     num_classes: int,
     offset: int = 0,
     group: Group | None = None,
+    owned: bool = False,
 ) -> tuple[Tensor, Sequence[Tensor], Any]:
     """With label weight `a` and smoothing weights `b`, a row's loss is `(a + sum b) logsumexp(x) - a x[t] - b . x`.
 
-    The other two results are for `logits_gradient`.
+    The other two results are for `logits_gradient`. Wide logits that are `owned` are overwritten by their
+    exponentials, which it then need not take again.
     """
     dtype, width = wide_dtype(x), x.shape[1]
     ignored = target == ignore_index
@@ -105,38 +107,40 @@ def row_losses(
         total = label_weight + spread * weight.sum()
         spread = spread * weight[offset : offset + width]
 
-    peak = x.new_full((len(x),), -torch.inf, dtype=dtype)
+    least = torch.finfo(dtype).min  # the peak of a row whose classes on this rank are all masked
+    peak = x.new_full((len(x),), least, dtype=dtype)
     mass, linear = torch.zeros_like(peak), label_weight * pick(x, target, ignore_index, offset).to(dtype)
-    for block, top, summed in _blocks(x, peak.unsqueeze(1), mass):
-        if x.dtype == dtype:
-            torch.amax(block, 1, keepdim=True, out=top)
-        else:
-            top.copy_(block.amax(1, keepdim=True))
-        torch.sum((block - top).exp_(), 1, out=summed)
     for block, weighed in _blocks(x, linear) if smoothing else ():
         weighed += (block.to(dtype) * spread).sum(1)
-    mass.masked_fill_(peak.isneginf(), 0)  # all of this rank's classes are masked
-    peak.clamp_(min=torch.finfo(dtype).min)
+    spent = owned and x.dtype == dtype
+    for block, top, summed in _blocks(x, peak.unsqueeze(1), mass):
+        torch.clamp(block.amax(1, keepdim=True).to(dtype), min=least, out=top)
+        torch.sum(torch.sub(block, top, out=block if spent else None).exp_(), 1, out=summed)
+    own_peak = peak
     if group is not None:
         peaks, masses, linears = gather_statistics(group, peak, mass, linear)
         peak = peaks.amax(0)
         mass, linear = (masses * (peaks - peak).exp()).sum(0), linears.sum(0)
 
     losses = ((total * peak - linear) + total * mass.log()).masked_fill_(ignored, 0)
-    return losses, (target, ignored, peak, mass), (label_weight, spread if smoothing else None, total, offset)
+    constants = label_weight, spread if smoothing else None, total, offset, spent
+    return losses, (target, ignored, own_peak, (own_peak - peak).exp_().div_(mass)), constants
 
 
 def logits_gradient(grad: Tensor, x: Tensor, result: Tensor, saved: Sequence[Tensor], constants: Any) -> Tensor:
     """Writes into `result`, which may be `x`."""
-    target, ignored, peak, mass = saved
-    label_weight, spread, total, offset = constants
+    target, ignored, peak, share = saved
+    label_weight, spread, total, offset, spent = constants
     grad = grad.masked_fill(ignored, 0)
     local, foreign = _own(target, offset, x.shape[1])
     at_label = (-grad * label_weight).masked_fill_(foreign, 0)
-    columns = [column.unsqueeze(1) for column in (peak, grad * total / mass, grad, local, at_label)]
+    columns = [column.unsqueeze(1) for column in (peak, grad * total * share, grad, local, at_label)]
     in_place = x.dtype == peak.dtype
     for logits, room, top, scale, upstream, label, label_grad in _blocks(x, result, *columns):
-        block = torch.sub(logits, top, out=room if in_place else None).exp_().mul_(scale)
+        if spent:
+            block = torch.mul(logits, scale, out=room)
+        else:
+            block = torch.sub(logits, top, out=room if in_place else None).exp_().mul_(scale)
         if spread is not None:
             block -= upstream * spread
         block.scatter_add_(1, label, label_grad)
