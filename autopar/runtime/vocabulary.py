@@ -89,6 +89,7 @@ def row_losses(
     num_classes: int,
     offset: int = 0,
     group: Group | None = None,
+    *,
     owned: bool = False,
 ) -> tuple[Tensor, Sequence[Tensor], Any]:
     """With label weight `a` and smoothing weights `b`, a row's loss is `(a + sum b) logsumexp(x) - a x[t] - b . x`.
