@@ -138,6 +138,12 @@ def effectful_operator(schema: str, run: Callable[..., Any], fake: Callable[...,
     return getattr(torch.ops.autopar, name).default
 
 
+def compiled_backward(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Any:
+    """The autograd node that a compiled call has made, if any. An input that it passes through keeps its own."""
+    made = {x.grad_fn for x in outputs} - {x.grad_fn for x in inputs}
+    return next((node for node in made if type(node).__name__ == "CompiledFunctionBackward"), None)
+
+
 def argument_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 

@@ -58,6 +58,27 @@ def test_twin_weights_get_their_own_gradients_and_an_unused_head_none():
     on_ranks(1, check, timeout=300)
 
 
+@pytest.mark.parametrize("strategy", ["1d", slow("dp")])
+def test_a_backward_pass_from_an_inner_result_leaves_the_later_layers_without_gradients(strategy):
+    def forward(self, x):
+        features = self.body(x).tanh().exp()
+        return self.head(features).sin().exp(), features
+
+    def build():
+        return Lambda(forward, body=nn.Linear(4, 4), head=nn.Linear(4, 4))
+
+    def check():
+        model, reference = pair(build, 2, strategy=strategy, compile=True)
+        for result in (1, 0):
+            for each in (model, reference):
+                each(torch.arange(16.0).view(4, 4).cos())[result].square().sum().backward()
+            assert_same_gradients(model, reference)
+            assert (model.head.weight.grad is None) == (result == 1)
+        assert sum(isinstance(x, Region) for x in targets(model)) == 1
+
+    on_ranks(2, check, timeout=300)
+
+
 def test_a_later_shape_is_compiled_once_it_is_frequent():
     def check():
         model, reference = pair(

@@ -46,7 +46,7 @@ def _is_compilable(origin: Node) -> bool:
 def _side_branches(program: Program) -> dict[Node, list[int]]:
     """The results that an operator leads to, if no gradient comes to it from the loss, or else the first result.
 
-    A compiled backward gives all its inputs a gradient. An unused head must have none, or weight decay would move it.
+    A compiled backward runs whole, so an unused head would cost its share of it.
     """
 
     results = operands(program.graph.output_node())[: program.num_results]
@@ -130,6 +130,11 @@ def _extract(step: Node, run: list[Node], inputs: list[Node], outputs: list[Node
     return part
 
 
+def _sources(output: Node, inside: set[Node], inputs: list[Node]) -> list[int]:
+    read = {x for node in ancestors([output], inside.__contains__) for x in node.all_input_nodes}
+    return [number for number, x in enumerate(inputs) if x in read]
+
+
 def _identity(part: Graph, network: Network) -> Any:
     """Equal for parts that do the same on this rank."""
 
@@ -169,7 +174,8 @@ def compile_regions(
         last = max(operators, key=lambda x: (needs_gradient(x.meta["origin"]), x))
         label = numbered_module(last.meta["module"]) or last.meta["module"]
         with graph.inserting_after(run[-1]):
-            call = graph.call_function(Region(known[key], label), (step, *inputs))
+            region = Region(known[key], label, [_sources(x, inside, inputs) for x in outputs])
+            call = graph.call_function(region, (step, *inputs))
         call.meta = last.meta | {"operands": inputs, "saves_operands": True, "view": False}
         for node in views:
             call.append(node)

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
 
 from autopar import _torch
 from autopar.layout import Shape
@@ -37,11 +38,30 @@ def make_code(graph: Callable[..., Sequence[Tensor]], mesh: Shape, coordinate: S
     return Code(graph, torch.compile(own, fullgraph=True, dynamic=False, options=_OPTIONS))
 
 
-class Region:
-    """A node of the rewritten graph. `label` names the module that its collectives work for."""
+def _drop_unreached(inputs: Sequence[Tensor], outputs: Sequence[Tensor], sources: Sequence[Collection[int]]) -> None:
+    """A compiled backward gives zeros to an input whose outputs get no gradient, and weight decay would act on them."""
+    if (node := _torch.compiled_backward(outputs, inputs)) is None:
+        return
+    slots = [x.output_nr if x.grad_fn is node else None for x in outputs]
+    edges = [get_gradient_edge(x)[:2] if x.requires_grad else None for x in inputs]
+    following = node.next_functions
 
-    def __init__(self, code: Code, label: str) -> None:
-        self.code, self.label = code, label
+    def hook(grads: Sequence[Tensor | None], arrived: Sequence[Tensor | None]) -> tuple[Tensor | None, ...]:
+        live = (each for each, at in zip(sources, slots, strict=True) if at is None or arrived[at] is not None)
+        unreached = set(edges) - {edges[number] for each in live for number in each}
+        return tuple(None if edge in unreached else grad for edge, grad in zip(following, grads, strict=True))
+
+    node.register_hook(hook)
+
+
+class Region:
+    """A node of the rewritten graph. `label` names the module that its collectives work for.
+
+    `sources` holds, for each output, the positions of the inputs that it is computed from.
+    """
+
+    def __init__(self, code: Code, label: str, sources: Sequence[Collection[int]]) -> None:
+        self.code, self.label, self.sources = code, label, sources
         self.__name__, self.__module__ = "region", "autopar"
 
     def __call__(self, step: Step, *inputs: Tensor) -> Sequence[Tensor]:
@@ -51,4 +71,6 @@ class Region:
         sites = step.network.sites
         site = sites.get(self.label) or sites.setdefault(self.label, Site(step.network, self.label))
         with _torch.no_dispatch_modes() if _torch.count_dispatch_modes() else contextlib.nullcontext():
-            return self.code.compiled(site.handle, *inputs)
+            outputs = self.code.compiled(site.handle, *inputs)
+            _drop_unreached(inputs, outputs, self.sources)
+        return outputs
