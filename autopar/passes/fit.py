@@ -122,7 +122,7 @@ class _Fitter:
     def within(self, footprints: list[Footprint], limit: int) -> Iterator[Solution]:
         """Each dry run corrects the estimates of its own footprint, and of those that have had none yet."""
         errors: dict[Footprint, float] = {}
-        error, tried = 0.0, set()
+        error, tried = limit * (1 - 1 / HEADROOM), set()  # an exact estimate still lacks the headroom
         for _ in range(_MAX_DRY_RUNS):
             offers = [(f, *f.fastest(limit - errors.get(f, error))) for f in footprints]
             offers = [offer for offer in offers if offer[2] + errors.get(offer[0], error) <= limit] or [

@@ -141,14 +141,14 @@ def _pack(parts: Sequence[Tensor]) -> Tensor:
 def _pack_by_peer(xs: Sequence[Tensor], legs: Sequence[Leg]) -> Tensor:
     if len(xs) == 1 and legs[0].sends_in_order:
         return _pack(xs)
+    if isinstance(xs[0], _torch.FakeTensor):  # a dry run has nothing to copy
+        return xs[0].new_empty(sum(sum(leg.send_counts) for leg in legs))
     num_peers = len(legs[0].sends)
     if all(leg.send_dim is not None for leg in legs):
         flat = xs[0].new_empty(num_peers, sum(leg.send_counts[0] for leg in legs))
         for x, leg, room in zip(xs, legs, flat.split([leg.send_counts[0] for leg in legs], 1), strict=True):
             room.view(num_peers, *leg.sends[0].shape).copy_(_by_peer(x, leg.send_dim, num_peers))
         return flat.view(-1)
-    if isinstance(xs[0], _torch.FakeTensor):  # a dry run has nothing to copy
-        return xs[0].new_empty(sum(sum(leg.send_counts) for leg in legs))
     parts = [leg.sends[peer].take(x) for peer in range(len(legs[0].sends)) for x, leg in zip(xs, legs, strict=True)]
     flat = parts[0].new_empty(sum(part.numel() for part in parts))
     for part, room in zip(parts, flat.split_with_sizes([part.numel() for part in parts]), strict=True):
@@ -166,6 +166,8 @@ def _unpack(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
 def _unpack_by_peer(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
     if len(legs) == 1 and legs[0].receives_in_order:
         return _unpack(flat, legs)
+    if isinstance(flat, _torch.FakeTensor):
+        return [flat.new_empty(leg.shape) for leg in legs]
     num_peers = len(legs[0].receives)
     if all(leg.receive_dim is not None for leg in legs):
         wholes = [flat.new_empty(leg.shape) for leg in legs]
@@ -173,8 +175,6 @@ def _unpack_by_peer(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
         for x, leg, room in zip(wholes, legs, rooms, strict=True):
             _by_peer(x, leg.receive_dim, num_peers).copy_(room.view(num_peers, *leg.receives[0].shape))
         return wholes
-    if isinstance(flat, _torch.FakeTensor):
-        return [flat.new_empty(leg.shape) for leg in legs]
     parts = flat.split_with_sizes([leg.receive_counts[peer] for peer in range(num_peers) for leg in legs])
     results = []
     for number, leg in enumerate(legs):
