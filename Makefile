@@ -19,7 +19,7 @@ lint: $(READY)
 
 # These compare with references on the CPU, so they hide any GPU.
 test: lint
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal
 
 test-all: lint
 	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m ""

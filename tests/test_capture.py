@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import assert_close, on_ranks, pair, train_both
+from harness import assert_close, on_ranks, pair, slow, train_both
 from models import Lambda, llama, text
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -237,7 +237,7 @@ BREAKS = {
 }
 
 
-@pytest.mark.parametrize("strategy", ["dp", "1d", "zero3"])
+@pytest.mark.parametrize("strategy", [slow("dp"), "1d", "zero3"])
 def test_what_no_graph_can_hold_runs_in_python_around_split_pieces(strategy):
     def check():
         for name, trap in BREAKS.items():

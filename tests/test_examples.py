@@ -49,6 +49,7 @@ def test_the_plain_loop_resumes_after_a_crash(tmp_path):
     assert re.findall(r"step (\d+)", printed) == ["10", "20", "30"]
 
 
+@pytest.mark.sweep
 def test_the_trainer_script_saves_a_model(tmp_path):
     assert "eval_loss" in run(EXAMPLES / "trainer.py", f"--output={tmp_path}", "--steps=3", torchrun=True)
     assert (tmp_path / "model.safetensors").exists()

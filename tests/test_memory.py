@@ -146,7 +146,7 @@ def test_recomputation_updates_buffers_once():
     on_ranks(2, check)
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("reentrant", [False, slow(True)])
 def test_regions_that_the_model_marks_are_honoured(reentrant):
     def build():
         model = deep()
@@ -263,6 +263,7 @@ def test_a_limit_that_cannot_hold_leaves_the_model_as_it_was():
     on_ranks(2, check)
 
 
+@pytest.mark.sweep
 def test_offload_takes_weights_and_state_off_a_gpu():
     with torch.device("meta"):
         model = deep(hidden_size=1024, intermediate_size=4096, num_hidden_layers=24)

@@ -56,7 +56,7 @@ def step_both(model, reference, make_batch, steps=3, clip=2):
 @pytest.mark.parametrize("stages", [2, slow(4)])
 @pytest.mark.parametrize(
     ("build", "batch"),
-    [(deep, text), (partial(gpt2, n_layer=4), text), (t5, text), (partial(vit, num_hidden_layers=4), images)],
+    [(deep, text), slow(partial(gpt2, n_layer=4), text), (t5, text), slow(partial(vit, num_hidden_layers=4), images)],
     ids=["llama", "gpt2", "t5", "vit"],
 )
 def test_parity(build, batch, stages):
@@ -83,7 +83,7 @@ def test_parity(build, batch, stages):
     [
         ((2, 2, 2), {"strategy": ("pipeline", "zero3", "1d"), "recompute": True}),
         slow((2, 2, 2), {"strategy": ("pipeline", "2d")}),
-        ((2, 2), {"strategy": ("dp", "pipeline"), "offload": True}),
+        slow((2, 2), {"strategy": ("dp", "pipeline"), "offload": True}),
     ],
     ids=str,
 )
@@ -116,6 +116,7 @@ def test_uneven_microbatches_changing_shapes_and_accumulation():
     on_ranks(2, check)
 
 
+@pytest.mark.sweep
 def test_interleaving_is_chosen_where_it_is_faster():
     def check():
         model, reference = pair(partial(llama, num_hidden_layers=8), strategy="pipeline", microbatches=2, hardware=SLOW)
@@ -232,6 +233,7 @@ def test_activation_memory_does_not_grow_with_the_microbatches(schedule, counts)
     on_ranks(2, check)
 
 
+@pytest.mark.sweep
 def test_auto_puts_a_pipeline_across_a_slow_link():
     with torch.device("meta"):
         model = llama(hidden_size=2048, intermediate_size=8192, num_attention_heads=16, num_hidden_layers=12).bfloat16()

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import on_ranks, pair, train_both
+from harness import on_ranks, pair, slow, train_both
 from models import gpt2, llama, text
 from torch import nn
 
@@ -36,7 +36,11 @@ def rows(step):
 
 @pytest.mark.parametrize(
     ("mesh", "options"),
-    [((2, 2), {"strategy": "2d"}), ((2,), {"strategy": "zero3", "recompute": True}), ((2,), {"strategy": "pipeline"})],
+    [
+        slow((2, 2), {"strategy": "2d"}),
+        ((2,), {"strategy": "zero3", "recompute": True}),
+        ((2,), {"strategy": "pipeline"}),
+    ],
     ids=str,
 )
 def test_a_saved_plan_skips_the_search(mesh, options, tmp_path):

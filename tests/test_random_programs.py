@@ -144,7 +144,7 @@ def check_programs(shape, seeds):
 MESHES = [(2,), (3,), (2, 2), (2,), (3, 2)]
 
 
-@pytest.mark.parametrize("number", [n if n < 3 else slow(n) for n in range(23)])
+@pytest.mark.parametrize("number", [n if n < 1 else slow(n) for n in range(23)])
 def test_random_programs_match_one_device(number):
     mesh = MESHES[number % len(MESHES)]
     on_ranks(

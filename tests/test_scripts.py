@@ -42,7 +42,7 @@ def captures(model):
         slow(bert, (3,), "zero3", 8),
         slow(llama, (2, 2), "2d", 8),
         slow(partial(llama, use_cache=False), (2,), "cp", 8),
-        (gpt2, (2,), "sp", 8),
+        slow(gpt2, (2,), "sp", 8),
     ],
 )
 def test_shapes_change_on_every_step_with_three_captures(build, mesh, strategy, steps):
@@ -154,7 +154,7 @@ def test_optimizers_that_see_whole_matrices(strategy):
     on_ranks(2, check)
 
 
-@pytest.mark.parametrize("strategy", ["1d", "zero3", "pipeline"])
+@pytest.mark.parametrize("strategy", ["1d", "zero3", slow("pipeline")])
 def test_freezing_inference_mode_submodules_and_copies(strategy):
     def check():
         models = model, reference = pair(gpt2, strategy=strategy)
@@ -218,7 +218,7 @@ def mistral():
     ("build", "strategy"),
     [
         (gpt2, "1d"),
-        (llama, "dp"),
+        slow(llama, "dp"),
         slow(mistral, "1d"),
         slow(lambda: shrunk("sequence-to-sequence models", "t5")[0], "1d"),
         slow(llama, "zero3"),
