@@ -99,7 +99,7 @@ BUILDERS |= {
     ),
 }
 BUILDERS |= {build.__name__: build for build in (whisper, clip, unet, transformer, lstm)}
-IN_CI = {"mixtral", "t5", "bloom", "resnet", "clip", "mamba", "transformer", "lstm"}
+IN_CI = {"mixtral", "t5", "bloom", "resnet", "lstm"}
 
 
 @pytest.mark.parametrize("name", [n if n in IN_CI else slow(n) for n in BUILDERS])

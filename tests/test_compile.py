@@ -79,6 +79,7 @@ def test_a_backward_pass_from_an_inner_result_leaves_the_later_layers_without_gr
     on_ranks(2, check, timeout=300)
 
 
+@pytest.mark.sweep
 def test_a_later_shape_is_compiled_once_it_is_frequent():
     def check():
         model, reference = pair(

@@ -44,6 +44,7 @@ def test_a_pretrained_model_is_fine_tuned_on_a_text_file(tmp_path):
     assert_both_runs_agree(run(EXAMPLES / "finetune.py", notes, "--steps=5", torchrun=True))
 
 
+@pytest.mark.sweep
 def test_the_plain_loop_resumes_after_a_crash(tmp_path):
     printed = run(EXAMPLES / "plain_loop.py", f"--checkpoint={tmp_path}", "--steps=30", "--crash-at=15", torchrun=True)
     assert re.findall(r"step (\d+)", printed) == ["10", "20", "30"]

@@ -56,7 +56,12 @@ def step_both(model, reference, make_batch, steps=3, clip=2):
 @pytest.mark.parametrize("stages", [2, slow(4)])
 @pytest.mark.parametrize(
     ("build", "batch"),
-    [(deep, text), slow(partial(gpt2, n_layer=4), text), (t5, text), slow(partial(vit, num_hidden_layers=4), images)],
+    [
+        (deep, text),
+        slow(partial(gpt2, n_layer=4), text),
+        slow(t5, text),
+        slow(partial(vit, num_hidden_layers=4), images),
+    ],
     ids=["llama", "gpt2", "t5", "vit"],
 )
 def test_parity(build, batch, stages):

@@ -158,7 +158,7 @@ def check_samples(mesh, limit):
                 check_operator(world, node, values, limit)
 
 
-@pytest.mark.parametrize(("mesh", "limit"), [((3,), 100), ((2, 2), 8), slow((2, 2), 1000)], ids=str)
+@pytest.mark.parametrize(("mesh", "limit"), [((3,), 100), slow((2, 2), 8), slow((2, 2), 1000)], ids=str)
 def test_every_way_to_split_matches_the_real_operator(mesh, limit):
     on_ranks(math.prod(mesh), check_samples, mesh, limit, timeout=550)
 

@@ -87,7 +87,7 @@ def test_a_mistake_on_one_rank_is_an_error_on_all_and_leaves_the_model_usable():
 
 
 @pytest.mark.parametrize(
-    ("strategy", "where"), [("1d", r"all_reduce.*for \w+"), ("zero3", r"for .*weight"), ("pipeline", "stage 0")]
+    ("strategy", "where"), [("1d", r"all_reduce.*for \w+"), slow("zero3", r"for .*weight"), slow("pipeline", "stage 0")]
 )
 def test_a_stalled_rank_ends_the_others_with_the_place(strategy, where):
     def check():
@@ -128,6 +128,7 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(strategy, moment
     assert all(torch.equal(resumed[key], unbroken[key]) for key in unbroken)
 
 
+@pytest.mark.sweep
 def test_ctrl_c_leaves_no_rank_behind(tmp_path):
     work = f"(open('{tmp_path}/%d' % os.getpid(), 'w'), time.sleep(99))"
     # A job in the background inherits a SIGINT that is ignored.
