@@ -1,11 +1,16 @@
 """Bytes sent and memory under 1D, 2D and 2.5D: counted on 4 and 8 ranks beside the plan's, and predicted for more."""
 
 import argparse
+import sys
+from pathlib import Path
 
 import common
 import torch
-import torch.distributed as dist
 from cases import Regime
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from harness import Meter
 
 import autopar
 
@@ -14,26 +19,12 @@ PREDICTED = Regime(32768, 65536, 64, 2048, layers=2)
 
 
 def count(strategy, mesh):
-    contender, sent, isend, reduce = (
-        common.ours(COUNTED.model(), mesh, strategy=strategy).unfused(),
-        [],
-        dist.isend,
-        dist.all_reduce,
-    )
+    contender = common.ours(COUNTED.model(), mesh, strategy=strategy).unfused()
     peak = common.peak_bytes(contender, COUNTED.batch())
-
-    def counting_isend(x, **options):
-        sent.append(x.nbytes)
-        return isend(x, **options)
-
-    def counting_all_reduce(x, group, **options):
-        sent.append(2 * x.nbytes * (group.size() - 1) / group.size())
-        return reduce(x, group=group, **options)
-
-    dist.isend, dist.all_reduce = counting_isend, counting_all_reduce
-    contender.step(COUNTED.batch())
+    with Meter() as meter:
+        contender.step(COUNTED.batch())
     plan = autopar.get_plan(contender.model)
-    return sum(sent), plan.wire_bytes, peak, plan.peak_bytes
+    return meter.sent, plan.wire_bytes, peak, plan.peak_bytes
 
 
 def cells(strategy, mesh):
