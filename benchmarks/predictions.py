@@ -5,17 +5,12 @@ With --slow-link the ranks talk over a 1 Gbit link between two network namespace
 
 import argparse
 import statistics
-import sys
-from pathlib import Path
 
 import common
 import slow_link
 import torch
 import torch.distributed as dist
 from cases import Regime
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
 from harness import Meter
 
 import autopar

@@ -1,15 +1,10 @@
 """Bytes sent and memory under 1D, 2D and 2.5D: counted on 4 and 8 ranks beside the plan's, and predicted for more."""
 
 import argparse
-import sys
-from pathlib import Path
 
 import common
 import torch
 from cases import Regime
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-
 from harness import Meter
 
 import autopar
