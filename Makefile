@@ -16,6 +16,7 @@ lint: $(READY)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # These compare with references on the CPU, so they hide any GPU.
 test: lint
@@ -27,4 +28,4 @@ test-all: lint
 # Runs in the environment at hand if that has the dependencies, since a GPU needs its own build of torch.
 test-gpu:
 	if $(PYTHON) -c "import cloudpickle, networkx, pytest, rich, torch, transformers" 2>/dev/null; then python=$(PYTHON); \
-	else $(MAKE) $(READY) && python=$(BIN)/python; fi && PYTHONPATH=$(CURDIR) $$python -m pytest -m "" tests/test_gpu.py
+	else $(MAKE) $(READY) && python=$(BIN)/python; fi && PYTHONPATH=$(CURDIR) $$python -m pytest -m "" tests/integration/test_gpu.py

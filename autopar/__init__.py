@@ -2,15 +2,15 @@
 
 from autopar.api import autoparallelize, get_plan, make_plan, no_sync, train_step
 from autopar.errors import AutoparError
-from autopar.launch import launch
-from autopar.plan import Plan
-from autopar.rule_check import check_rule
+from autopar.plans.plan import Plan
 from autopar.rules.custom import register_rule
 from autopar.rules.rule import Rule
 from autopar.state.checkpoints import load, save
 from autopar.state.export import export, full_state_dict
 from autopar.state.lazy import lazy_init
-from autopar.verification import verify
+from autopar.tools.check_rule import check_rule
+from autopar.tools.launch import launch
+from autopar.tools.verify import verify
 
 __all__ = [
     "AutoparError",

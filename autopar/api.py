@@ -13,18 +13,18 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from autopar.calibrate import detect
 from autopar.capture.model_state import ModelState
 from autopar.capture.program import Call
+from autopar.cost.calibration import detect
 from autopar.cost.hardware import nearest_preset
-from autopar.engine import Engine, engine_of
+from autopar.engine.engine import Engine, engine_of
 from autopar.errors import AutoparError, OptionError
-from autopar.layout import Shape
-from autopar.options import MeshLike, Options
-from autopar.plan import Plan
-from autopar.planner import Planner
-from autopar.runtime import parameters
-from autopar.runtime.world import World, make_mesh, start_process_group
+from autopar.ir.layout import Shape
+from autopar.planner.options import MeshLike, Options
+from autopar.planner.planner import Planner
+from autopar.plans.plan import Plan
+from autopar.runtime.comm.world import World, make_mesh, start_process_group
+from autopar.runtime.params import parameters
 from autopar.state.sharding import shard_parameters, share_buffers
 
 M = TypeVar("M", bound=nn.Module)

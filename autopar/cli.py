@@ -18,12 +18,12 @@ import torch.distributed as dist
 from rich.console import Console
 
 import autopar
-from autopar.calibrate import calibrate
+from autopar.cost.calibration import calibrate
 from autopar.errors import AutoparError, OptionError
 from autopar.integrations import hf_models
-from autopar.report.text import difference
-from autopar.runtime.world import World, make_mesh, start_process_group
-from autopar.units import printable
+from autopar.plans.report.text import difference
+from autopar.runtime.comm.world import World, make_mesh, start_process_group
+from autopar.util.units import printable
 
 _MAX_TOKENS = 1 << 28
 

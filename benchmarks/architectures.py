@@ -13,7 +13,7 @@ import sys
 import warnings
 from pathlib import Path
 
-sys.path.insert(0, TESTS := str(Path(__file__).parents[1] / "tests"))
+sys.path.insert(0, TESTS := str(Path(__file__).parents[1] / "tests" / "support"))
 
 from harness import Meter, assert_close, assert_same_gradients, assert_same_state
 from zoo import TASKS, architectures, shrunk

@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 sys.path.append(str(Path(__file__).parents[1]))  # so that a checkout needs no installing
-sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for their harness
+sys.path.append(str(Path(__file__).parents[1] / "tests" / "support"))  # for their harness
 
 import autopar
 

@@ -17,9 +17,9 @@ import torch.distributed as dist
 from cases import Regime, llama_3
 
 import autopar
-from autopar.graph import stored_type
+from autopar.ir.graph import stored_type
+from autopar.runtime.comm.world import World, make_mesh
 from autopar.runtime.step import Step
-from autopar.runtime.world import World, make_mesh
 
 GPUS = torch.cuda.device_count()
 DEVICE = "cuda" if GPUS else "cpu"

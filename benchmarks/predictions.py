@@ -14,8 +14,8 @@ from cases import Regime
 from harness import Meter
 
 import autopar
-from autopar.calibrate import calibrate
-from autopar.runtime.world import World, make_mesh
+from autopar.cost.calibration import calibrate
+from autopar.runtime.comm.world import World, make_mesh
 
 CASES = {
     "Llama, small": Regime(256, 2048, 4, 64, layers=2),

@@ -8,7 +8,8 @@ import torch
 os.environ.update(OMP_NUM_THREADS="1", AUTOPAR_HARDWARE="cpu")
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a library that asks on import must not start CUDA before the fork
 # The forkserver starts from a fresh interpreter, which must find the helpers to load them ahead of the ranks.
-os.environ["PYTHONPATH"] = os.pathsep.join([str(Path(__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])])
+SUPPORT = Path(__file__).parent / "support"
+os.environ["PYTHONPATH"] = os.pathsep.join([str(SUPPORT), *filter(None, [os.getenv("PYTHONPATH")])])
 multiprocessing.set_forkserver_preload(
     ["autopar", "harness", "models", "pytest", "torch._dynamo", "peft", "zoo", "frozen"]
 )

@@ -10,8 +10,8 @@ import torch
 from torch.fx import Node
 
 from autopar._torch import tree_map_only
-from autopar.graph import TensorType, emit_result, named, type_of
-from autopar.runtime.ops import with_value
+from autopar.ir.graph import TensorType, emit_result, named, type_of
+from autopar.runtime.kernels.ops import with_value
 
 aten = torch.ops.aten
 Emit = Callable[..., Node]

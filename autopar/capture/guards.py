@@ -14,9 +14,9 @@ from torch.fx import Node, map_arg
 
 from autopar import _torch
 from autopar.capture.symbols import Symbols
-from autopar.graph import ancestors
+from autopar.ir.graph import ancestors
+from autopar.ir.sizes import Sizes
 from autopar.runtime.rng import seeded
-from autopar.runtime.sizes import Sizes
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 

@@ -153,7 +153,7 @@ class ModelState:
         key, holders = self._key, self.holders
         holders.append(holder)
         for field, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
-            if field in _OURS or type(value).__module__ == "autopar.entries":
+            if field in _OURS or type(value).__module__ == "autopar.engine.entries":
                 continue
             key.append(field)
             if type(value) in _ATOMS:

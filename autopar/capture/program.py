@@ -24,9 +24,9 @@ from autopar.capture.symbols import Symbols
 from autopar.capture.tracer import Setting, Tracer
 from autopar.capture.variables import is_users
 from autopar.errors import CaptureError, GraphBreak
-from autopar.graph import type_of
-from autopar.runtime.inputs import input_layout
-from autopar.runtime.sizes import Sizes
+from autopar.ir.graph import type_of
+from autopar.ir.sizes import Sizes
+from autopar.runtime.call.inputs import input_layout
 
 aten = torch.ops.aten
 

@@ -17,8 +17,8 @@ from autopar import _torch
 from autopar._torch import FakeTensor, tree_map_only
 from autopar.capture.aliases import Slot
 from autopar.capture.tracer import Tracer, tensors_in
-from autopar.graph import named, type_of
-from autopar.runtime.ops import new_leaf
+from autopar.ir.graph import named, type_of
+from autopar.runtime.kernels.ops import new_leaf
 
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 _DATA: Any = Tensor.data

@@ -14,7 +14,7 @@ import torch
 from torch.fx import Graph
 
 from autopar import _torch
-from autopar.runtime.sizes import MAX_SHAPES, Formula, Sizes, formulas_in, map_nest
+from autopar.ir.sizes import MAX_SHAPES, Formula, Sizes, formulas_in, map_nest
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 

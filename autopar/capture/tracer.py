@@ -26,9 +26,8 @@ from autopar.capture.guards import Guard, Values
 from autopar.capture.rewrites import REWRITES, WRITTEN_VALUES
 from autopar.capture.symbols import SYMBOLIC, Symbols
 from autopar.errors import CaptureError, GraphBreak
-from autopar.graph import TensorType, ancestors, emit, emit_result, named, type_of
-from autopar.runtime.experts import grouped_mm
-from autopar.state.lazy import value_of
+from autopar.ir.graph import TensorType, ancestors, emit, emit_result, named, type_of
+from autopar.runtime.kernels.experts import grouped_mm
 
 aten = torch.ops.aten
 _LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
@@ -58,6 +57,7 @@ class Setting(NamedTuple):
     seed: int = 0
     symbols: Symbols | None = None
     reads_parameters: bool = False  # only to plan: follow Python code that depends on plain parameters' values
+    value_of: Callable[[Tensor], Tensor] = lambda tensor: tensor  # computes a tensor that was built lazily
 
 
 class Tracer(TorchDispatchMode):
@@ -77,7 +77,7 @@ class Tracer(TorchDispatchMode):
         self.autocast: str | None = None
         self.region: object | None = None
         self.inside_function: list[tuple[OpOverload, list[Tensor]]] | None = None
-        self._keep = setting.keep
+        self._keep, self._value_of = setting.keep, setting.value_of
         self._fakes: dict[int, FakeTensor] = {}
         self._paths = {id(module): path for path, module in setting.root.named_modules()}
         self._buffers = set(map(id, setting.root.buffers()))
@@ -100,7 +100,7 @@ class Tracer(TorchDispatchMode):
         node.meta["device"] = device
         setattr(fake, _SLOT, Slot(node))
         self.sources[node] = fake
-        self.values.known[node] = real if role == "parameter" else value_of(real)
+        self.values.known[node] = real if role == "parameter" else self._value_of(real)
         self._fakes.setdefault(id(real), fake)
         return fake
 

@@ -16,10 +16,10 @@ from torch.utils.flop_counter import flop_registry
 
 from autopar import _torch
 from autopar.cost.hardware import Hardware
-from autopar.graph import stored_type
-from autopar.layout import Shape
-from autopar.runtime.change import Change
-from autopar.runtime.collectives import Group, Network
+from autopar.ir.graph import stored_type
+from autopar.ir.layout import Shape
+from autopar.runtime.comm.collectives import Group, Network
+from autopar.runtime.nodes.reshard import Change
 from autopar.runtime.step import Step
 
 _RESTING = ("weights", "gradients", "optimizer state", "optimizer scratch")

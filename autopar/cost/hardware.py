@@ -12,10 +12,10 @@ from typing import Any
 
 import torch
 
-from autopar.documents import Field, PathLike, read_document, write_document
 from autopar.errors import OptionError
-from autopar.layout import Shape
-from autopar.units import parse_bytes
+from autopar.ir.layout import Shape
+from autopar.util.documents import Field, PathLike, read_document, write_document
+from autopar.util.units import parse_bytes
 
 VERSION, MAX_FILE_BYTES = 1, 1 << 20
 

@@ -9,7 +9,7 @@ from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import Node, map_arg
 
 from autopar import _torch
-from autopar.graph import is_opaque, needs_gradient, operands, type_of, with_operands
+from autopar.ir.graph import is_opaque, needs_gradient, operands, type_of, with_operands
 
 
 class Saved(NamedTuple):

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from autopar.cost.hardware import Hardware, Link
-from autopar.graph import TensorType
-from autopar.layout import PARTIAL, Cut, Cuts, Layout, Shape, Split, cuts, gradient_layout
-from autopar.route import LOCAL_KINDS, route
+from autopar.ir.graph import TensorType
+from autopar.ir.layout import PARTIAL, Cut, Cuts, Layout, Shape, Split, cuts, gradient_layout
+from autopar.ir.route import LOCAL_KINDS, route
 
 _OPTIMIZER_PASSES = 9  # AdamW reads four tensors and writes three, and the gradient is written and cleared
 # The runtime's own work, counted in operators.
@@ -167,3 +167,8 @@ def gathers(sources: Sequence[Layout], targets: Sequence[Layout]) -> np.ndarray:
 @functools.lru_cache(maxsize=1 << 14)
 def _outline(state: Cuts) -> tuple[int, ...]:
     return tuple(sum(2 << axis for axis in cut.axes) if isinstance(cut, Cut) else cut == PARTIAL for cut in state)
+
+
+def lean_buckets(num_parameters: int) -> tuple[int, int]:
+    """The fewest buckets and the smallest, where a plan saves memory. Each holds less than a transformer block."""
+    return max(8, num_parameters // 8), 1 << 14

@@ -15,12 +15,13 @@ from accelerate.data_loader import prepare_data_loader
 from accelerate.utils import recursively_apply
 from transformers.trainer import TRAINING_ARGS_NAME
 
-import autopar
-from autopar.api import require_engine
-from autopar.engine import engine_of
+from autopar.api import autoparallelize, no_sync, require_engine
+from autopar.engine.engine import engine_of
 from autopar.errors import OptionError
-from autopar.integrations.hf_weights import is_pretrained
-from autopar.runtime.outputs import LazyTensor
+from autopar.runtime.call.outputs import LazyTensor
+from autopar.state.checkpoints import load, save
+from autopar.state.export import export, full_state_dict
+from autopar.state.hf_weights import is_pretrained
 
 SHARDS = "autopar"  # the folder within a Trainer's checkpoint that holds ours
 
@@ -57,7 +58,7 @@ class Trainer(transformers.Trainer):
 
     def _wrapped(self, model: Any) -> Any:
         planner = require_engine(
-            model if engine_of(model) else autopar.autoparallelize(model, self._mesh, **self._options)
+            model if engine_of(model) else autoparallelize(model, self._mesh, **self._options)
         ).planner
         planner.options = dataclasses.replace(planner.options, batch="global")
         return model
@@ -71,7 +72,7 @@ class Trainer(transformers.Trainer):
         vars(self.accelerator).update(
             prepare_model=self._prepare_model,
             prepare_data_loader=self._prepare_data_loader,
-            no_sync=autopar.no_sync,
+            no_sync=no_sync,
             gather=_unchanged,
             pad_across_processes=_unchanged,
         )
@@ -128,13 +129,13 @@ class Trainer(transformers.Trainer):
         """Call it on every rank."""
         folder = Path(output_dir or self.args.output_dir or ".")
         if is_pretrained(self.model) or not hasattr(self.model, "save_pretrained"):
-            autopar.export(folder, self.model)
+            export(folder, self.model)
             if self.args.should_save:
                 if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
                     processor.save_pretrained(folder)
                 torch.save(self.args, folder / TRAINING_ARGS_NAME)
         else:  # such as peft, which picks its own part of the weights
-            whole = autopar.full_state_dict(self.model)
+            whole = full_state_dict(self.model)
             if whole and self.args.should_save:
                 self._save(os.fspath(folder), whole)
         self.accelerator.wait_for_everyone()
@@ -143,18 +144,18 @@ class Trainer(transformers.Trainer):
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self.lr_scheduler
-        autopar.save(Path(output_dir, SHARDS), self.model, self._own_optimizer, self.lr_scheduler.state_dict())
+        save(Path(output_dir, SHARDS), self.model, self._own_optimizer, self.lr_scheduler.state_dict())
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint and self.lr_scheduler and Path(checkpoint, SHARDS).exists():
-            self.lr_scheduler.load_state_dict(autopar.load(Path(checkpoint, SHARDS), self.model, self._own_optimizer))
+            self.lr_scheduler.load_state_dict(load(Path(checkpoint, SHARDS), self.model, self._own_optimizer))
         else:
             super()._load_optimizer_and_scheduler(checkpoint)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         shards = Path(resume_from_checkpoint, SHARDS)
         if shards.exists() or not hasattr(self.model, "load_adapter") or is_pretrained(self.model):
-            autopar.load(shards if shards.exists() else resume_from_checkpoint, self.model)
+            load(shards if shards.exists() else resume_from_checkpoint, self.model)
         else:
             super()._load_from_checkpoint(resume_from_checkpoint, model)
 

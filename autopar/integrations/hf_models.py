@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from autopar.documents import Field, read_json
 from autopar.errors import FileError, OptionError
+from autopar.util.documents import Field, read_json
 
 MAX_CONFIG_BYTES, MAX_LAYERS = 16 << 20, 4096
 

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from autopar.graph import TensorType
+from autopar.ir.graph import TensorType
 from autopar.rules.registry import elementwise, register
 from autopar.rules.rule import Rule, call
-from autopar.runtime import ops
+from autopar.runtime.kernels import ops
 
 aten = torch.ops.aten
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from autopar.graph import TensorType
+from autopar.ir.graph import TensorType
 from autopar.rules.registry import register
 from autopar.rules.rule import dims, line
 

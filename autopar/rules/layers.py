@@ -7,11 +7,11 @@ from typing import Any
 
 import torch
 
-from autopar.graph import TensorType
+from autopar.ir.graph import TensorType
 from autopar.rules.registry import register
 from autopar.rules.rule import Call, Place, Rule, call, dims, line
 from autopar.rules.shapes import along
-from autopar.runtime import fused, statistics, vocabulary
+from autopar.runtime.kernels import fused, statistics, vocabulary
 
 aten = torch.ops.aten
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from autopar.graph import TensorType
+from autopar.ir.graph import TensorType
 from autopar.rules.registry import register
 from autopar.rules.rule import Call, Place, Rule, call
-from autopar.runtime import attention as kernels
-from autopar.runtime import experts
+from autopar.runtime.kernels import attention as kernels
+from autopar.runtime.kernels import experts
 
 aten = torch.ops.aten
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar.graph import TensorType
+from autopar.ir.graph import TensorType
 from autopar.rules.registry import register
 from autopar.rules.rule import Call, Place, Rule, call, dims, line
 from autopar.rules.shapes import along
-from autopar.runtime import statistics
+from autopar.runtime.kernels import statistics
 
 aten = torch.ops.aten
 Dims = int | Sequence[int] | None

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node, map_arg
 
 from autopar._torch import OpOverload, is_composite
-from autopar.graph import operands, result_types, type_of
+from autopar.ir.graph import operands, result_types, type_of
 from autopar.rules.rule import Factors, Rule, bind
 
 # A function gets TensorTypes for tensors. It returns None for a call that cannot be split.

@@ -21,7 +21,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from autopar.errors import OptionError
-from autopar.layout import Shape
+from autopar.ir.layout import Shape
 
 Term = tuple[tuple[str, ...], ...]  # a tensor's dimensions, each a product of factors
 

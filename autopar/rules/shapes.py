@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from autopar.graph import TensorType
-from autopar.layout import Shape
+from autopar.ir.graph import TensorType
+from autopar.ir.layout import Shape
 from autopar.rules.registry import register
 from autopar.rules.rule import Call, Place, Rule, call, dims, line
 

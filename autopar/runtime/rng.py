@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from autopar.runtime.world import Peers
+from autopar.runtime.comm.world import Peers
 
 
 def peek_seed() -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autopar import _torch
-from autopar.runtime.collectives import Group, Network
+from autopar.runtime.comm.collectives import Group, Network
 from autopar.runtime.rng import seeded
 
 

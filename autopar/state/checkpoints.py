@@ -14,20 +14,19 @@ from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from autopar import _torch
-from autopar.documents import PathLike
-from autopar.engine import peers_of
 from autopar.errors import CheckpointError, listed
-from autopar.integrations import hf_weights
-from autopar.layout import PARTIAL, from_placements
-from autopar.runtime import heap, rng
-from autopar.runtime.staged import laid_out_like
-from autopar.runtime.world import World
-from autopar.state import lazy, optimizers
+from autopar.ir.layout import PARTIAL, from_placements
+from autopar.runtime import rng
+from autopar.runtime.comm.world import World
+from autopar.runtime.params.staged import laid_out_like
+from autopar.state import hf_weights, lazy, optimizers
 from autopar.state.files import open_weights
 from autopar.state.folder import MANIFEST, open_folder, write_folder
-from autopar.state.hooks import watch_optimizer
+from autopar.state.hooks import peers_of, watch_optimizer
 from autopar.state.parts import Stored, boxes
 from autopar.state.progress import progress
+from autopar.util import heap
+from autopar.util.documents import PathLike
 
 _WRAPPERS = ("module.", "_orig_mod.")  # what DDP and torch.compile put before every key
 

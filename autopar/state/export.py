@@ -14,17 +14,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from autopar.documents import replacing
-from autopar.engine import peers_of
 from autopar.errors import CheckpointError, listed
-from autopar.integrations import hf_weights
-from autopar.layout import replicated
-from autopar.runtime.parameters import part_in
-from autopar.runtime.world import Peers, World
+from autopar.ir.layout import replicated
+from autopar.runtime.comm.world import Peers, World
+from autopar.runtime.params.parameters import part_in
+from autopar.state import hf_weights
 from autopar.state.files import SAFETENSORS_DTYPES
 from autopar.state.folder import writing
+from autopar.state.hooks import peers_of
 from autopar.state.lazy import value_of
 from autopar.state.progress import progress
+from autopar.util.documents import replacing
 
 
 @torch.no_grad()

@@ -28,13 +28,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autopar.documents import replacing
 from autopar.errors import CheckpointError
-from autopar.runtime.world import Peers
+from autopar.runtime.comm.world import Peers
 from autopar.state.chunks import open_chunks, write_chunks
 from autopar.state.files import reading
 from autopar.state.parts import Stored, boxes
 from autopar.state.progress import progress
+from autopar.util.documents import replacing
 
 MANIFEST, VERSION = "autopar.json", 1
 _DATA = re.compile(r"data-[0-9a-f]{32}")

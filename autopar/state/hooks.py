@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from autopar import _torch
-from autopar.errors import CheckpointError
-from autopar.runtime.staged import Staged, laid_out_like
+from autopar.errors import CheckpointError, OptionError
+from autopar.runtime.comm.world import Peers
+from autopar.runtime.params.staged import Staged, laid_out_like
 from autopar.state import lazy
 from autopar.state.chunks import chunk_of, view_at, write_items
 from autopar.state.parts import boxes, copy_boxes
@@ -119,3 +120,14 @@ def install_state_hooks(module: nn.Module, is_root: bool) -> None:
     if is_root or [*module.parameters(recurse=False)]:
         module.register_load_state_dict_pre_hook(_shard_entries)
         module.register_state_dict_post_hook(_box_values)
+
+
+def entry_of(model: Any) -> Any:
+    """What stands in for the `forward` of a wrapped model, of a part of one, or of one that `model` holds."""
+    if not isinstance(model, torch.nn.Module):
+        raise OptionError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
+    return next((vars(module)["_autopar"] for module in model.modules() if "_autopar" in vars(module)), None)
+
+
+def peers_of(model: torch.nn.Module) -> Peers:
+    return entry.engine.world if (entry := entry_of(model)) else Peers()

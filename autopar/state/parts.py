@@ -12,8 +12,8 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
-from autopar.layout import Indices, Shape, cuts, held, is_elsewhere
-from autopar.runtime.staged import layout_of
+from autopar.ir.layout import Indices, Shape, cuts, held, is_elsewhere
+from autopar.runtime.params.staged import layout_of
 
 
 class Box(NamedTuple):

@@ -12,15 +12,16 @@ from torch.distributed.tensor import DTensor
 from autopar import _torch
 from autopar.capture.model_state import ModelState
 from autopar.errors import AutoparError, listed
-from autopar.layout import Layout, local_shape, replicated, without_owner
-from autopar.runtime import heap, parameters
-from autopar.runtime.staged import laid_out, own_part
-from autopar.runtime.transfer import Transfer
-from autopar.runtime.world import World
+from autopar.ir.layout import Layout, local_shape, replicated, without_owner
+from autopar.runtime.comm.transfer import Transfer
+from autopar.runtime.comm.world import World
+from autopar.runtime.params import parameters
+from autopar.runtime.params.staged import laid_out, own_part
 from autopar.state.lazy import Deferred, stored_in, value_of, written_at
 from autopar.state.parts import boxes
 from autopar.state.progress import progress
 from autopar.state.tape import settle_generators
+from autopar.util import heap
 
 
 def _from_first_rank(world: World, tensor: Tensor) -> Tensor:

@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.runtime import heap
 from autopar.state.parts import Stored
+from autopar.util import heap
 
 _TIMES = itertools.count()
 _MARKS: weakref.WeakValueDictionary[bytes, Entry] = weakref.WeakValueDictionary()

@@ -1,0 +1,221 @@
+"""Measures the hardware. All ranks work at once, as they do in a step."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import hashlib
+import itertools
+import math
+import os
+import socket
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from autopar import _torch
+from autopar.cost.hardware import Hardware, Link, nearest_preset
+from autopar.errors import FileError
+from autopar.ir.layout import PARTIAL, REPLICATED, Placement, Split, local_shape
+from autopar.runtime.comm.collectives import Group
+from autopar.runtime.comm.world import World
+from autopar.runtime.nodes.reshard import Change, Move
+from autopar.runtime.step import Step
+
+# Less overlap than this cannot be told from noise, and the last bucket never hides.
+_LEAST_OVERLAP, _MOST_OVERLAP = 0.5, 0.8
+_KINDS: dict[str, tuple[Placement, Placement]] = {
+    "all_reduce": (PARTIAL, REPLICATED),
+    "all_gather": (Split(0), REPLICATED),
+    "reduce_scatter": (PARTIAL, Split(0)),
+    "all_to_all": (Split(0), Split(1)),
+}
+
+
+class _Bench:
+    """Times work as a step meets it: once, between matrix products, and with the caches cold."""
+
+    def __init__(self, world: World) -> None:
+        self.world, self.cpu = world, world.device.type == "cpu"
+        self._size = 384 if self.cpu else 4096
+        self.flops = 6 * self._size**3  # of one run of products
+        self._stream = self._ones(2, 1 << (21 if self.cpu else 26))
+        self._weights = self._ones(4, self._size, self._size)
+        self._halves = self._ones(2, *[128 if self.cpu else self._size] * 2).bfloat16()
+        self._rows = self._ones(2, 8, 16).requires_grad_()
+
+    def _ones(self, *shape: int) -> torch.Tensor:
+        return torch.ones(shape, device=self.world.device)
+
+    def _seconds(self, work: Callable[[], Any]) -> float:
+        synchronize = (lambda: None) if self.cpu else torch.cuda.synchronize
+        synchronize()
+        start = time.perf_counter()
+        work()
+        synchronize()
+        return time.perf_counter() - start
+
+    def _multiply(self) -> Any:
+        """The three arrangements of a linear's forward and backward."""
+        a, b, c, d = self._weights
+        return a @ b.T, c @ d, b.T @ c
+
+    def products(self) -> float:
+        """Seconds for each FLOP."""
+        return self._seconds(self._multiply) / self.flops
+
+    def half_products(self) -> float:
+        a, b = self._halves
+        return self._seconds(lambda: a @ b.T) / (2 * len(a) ** 3)
+
+    def stream(self) -> float:
+        """Seconds for each byte of memory traffic."""
+        x, y = self._stream
+        return self._seconds(lambda: x.add_(y)) / (3 * x.nbytes)
+
+    def operator(self) -> float:
+        """Seconds for one operator on a tiny tensor, out of ten different ones forward and backward."""
+
+        def work() -> None:
+            x = self._rows
+            y = torch.nn.functional.layer_norm(x * x, [16]).transpose(0, 1).reshape(16, 16)
+            torch.autograd.grad((torch.nn.functional.silu(y.mm(y)) + y).softmax(-1).tanh().sum(), x)
+
+        return self._seconds(work) / 24
+
+    def collective(self, group: Group, kind: str, large: bool) -> float:
+        """Seconds that the runtime's own change of layout adds to a run of products, waits for slower ranks too."""
+        count, repeats = (self.large_elements(group), 1) if large else (group.size**2 * 64, 4)
+        shape, mesh = (group.size, count // group.size), self.world.mesh
+        source, target = (tuple(x if at in group.axes else REPLICATED for at in range(len(mesh))) for x in _KINDS[kind])
+        change, total = Change([Move.between(source, target, shape, mesh)], group.label), 0.0
+        for _ in range(repeats):
+            x = self._ones(*local_shape(source, shape, mesh, self.world.coordinate))
+            self.products()
+            total += self._seconds(functools.partial(change, Step(self.world), x))
+        return total / repeats
+
+    def overlap(self, group: Group, alone: float, run: float) -> float:
+        """The share of a large sum that hides behind products. It takes `alone` seconds, and one run of them `run`."""
+        x = self._ones(self.large_elements(group))
+
+        def compute() -> None:
+            for _ in range(math.ceil(1.5 * alone / run)):
+                self._multiply()
+
+        def both() -> None:
+            pending = group.all_reduce(x, owned=True)
+            compute()
+            pending.wait()
+
+        seconds = self.means({work: functools.partial(self._seconds, work) for work in (compute, both)}, 6, 3)
+        share = round(1 - (seconds[both] - seconds[compute]) / alone, 1)
+        return min(share, _MOST_OVERLAP) if share >= _LEAST_OVERLAP else 0.0
+
+    def large_elements(self, group: Group) -> int:
+        return group.size**2 * -(-(1 << (20 if self.cpu else 24)) // group.size**2)
+
+    def means(self, probes: dict[Any, Callable[[], float]], rounds: int, kept: int) -> dict[Any, float]:
+        """The probes take turns, so that a busy moment hits all alike. Each one's fastest rounds are `kept`."""
+        times = []
+        for _ in range(rounds):
+            for probe in probes.values():
+                self.world.gather_numbers([0])
+                times.append(probe())
+        slowest = np.max(self.world.gather_objects(times), 0).reshape(rounds, -1)
+        return dict(zip(probes, np.sort(slowest, 0)[:kept].mean(0).tolist(), strict=True))
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")
+
+
+def _measure(world: World, brief: bool) -> tuple[dict[str, Any], tuple[dict[str, Link], ...]]:
+    bench, groups = _Bench(world), [world.group((axis,), "calibration") for axis in range(len(world.mesh))]
+    probes: dict[Any, Callable[[], float]] = {
+        "memory_bandwidth": bench.stream,
+        "op_seconds": bench.operator,
+        "flops": bench.products,
+        "half_flops": bench.half_products,
+    }
+    names = [*probes]
+    for key in itertools.product((group for group in groups if group.size > 1), _KINDS, (False, True)):
+        probes[key] = functools.partial(bench.collective, *key)
+    # A brief measurement is cached for good, so it must not be one of a busy moment.
+    seconds = bench.means(probes, *((14, 6) if brief else (32, 24)))
+
+    def link(group: Group, kind: str) -> Link:
+        latency, total = seconds[group, kind, False], seconds[group, kind, True]
+        sent = (
+            4
+            * bench.large_elements(group)
+            * (1 - 1 / group.size)
+            * {"all_reduce": 2, "all_to_all": 1 / group.size}.get(kind, 1)
+        )
+        return Link(_rounded(latency), _rounded(sent / max(total - latency, total / 4)))
+
+    figures = {name: _rounded(seconds[name] if name == "op_seconds" else 1 / seconds[name]) for name in names}
+    if group := next((group for group in groups if group.size > 1), None):
+        figures["overlap"] = bench.overlap(group, seconds[group, "all_reduce", True], bench.flops * seconds["flops"])
+    return figures, tuple({kind: link(group, kind) for kind in _KINDS if group.size > 1} for group in groups)
+
+
+def calibrate(world: World, brief: bool = False) -> Hardware:
+    """Call it on every rank. Links that this mesh does not have keep the nearest preset's figures."""
+    preset, hosts = nearest_preset(world.device.type), world.gather_objects(socket.gethostname())
+    per_host = hosts.count(hosts[0])
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast(world.device.type, enabled=False),
+        _torch.real_tensors(),
+    ):
+        figures, measured = _measure(world, brief)
+    links = [
+        Link(
+            *(statistics.median_low(getattr(link, name) for link in axis.values()) for name in ("latency", "bandwidth"))
+        )
+        for axis in measured
+        if axis
+    ]
+    return dataclasses.replace(
+        preset,
+        name=f"{preset.name}, measured",
+        memory=world.on_first(lambda: preset.memory),
+        devices_per_host=per_host if world.size > 1 else preset.devices_per_host,
+        inside=links[-1] if links else preset.inside,
+        between=links[0] if per_host < world.size else preset.between,
+        mesh=world.mesh,
+        measured=measured,
+        **figures,
+    )
+
+
+def _cache_file(world: World) -> Path:
+    network = [os.environ.get(name) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "MASTER_ADDR")]
+    device = nearest_preset(world.device.type).name
+    key = socket.gethostname(), network, device, world.mesh, torch.get_num_threads(), torch.__version__
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "autopar"
+    return folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json"
+
+
+def detect(world: World) -> Hardware:
+    """A brief measurement, which the first rank keeps for later runs."""
+
+    def cached() -> Hardware | None:
+        with contextlib.suppress(FileError):
+            return Hardware.load(_cache_file(world))
+        return None
+
+    if (hardware := world.on_first(cached)) is None:
+        hardware = calibrate(world, brief=True)
+        if world.is_first:
+            with contextlib.suppress(FileError):  # the folder may be read-only
+                hardware.save(_cache_file(world))
+    return hardware

@@ -1,0 +1,1 @@
+"""Stands in for a wrapped model's `forward`."""

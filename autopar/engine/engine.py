@@ -1,0 +1,292 @@
+"""Stands in for the `forward` of a wrapped model and its parts: checks the call with the other ranks, and runs it."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import uuid
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from autopar import _torch
+from autopar.capture.model_state import ModelState
+from autopar.capture.program import Call, find_loss, hooked_module
+from autopar.engine.entries import install_entries
+from autopar.engine.graph_cache import Request, Variant, Variants
+from autopar.engine.python_fallback import Walk
+from autopar.errors import GraphBreak, OptionError, RankError
+from autopar.ir.layout import Layout
+from autopar.planner.planner import Planner
+from autopar.plans.plan import Plan
+from autopar.runtime import rng
+from autopar.runtime.call.inputs import accept, checksums
+from autopar.runtime.call.outputs import Reader
+from autopar.runtime.call.rows import Rows
+from autopar.runtime.comm.world import World, shared
+from autopar.runtime.params import parameters
+from autopar.runtime.pipeline.executor import PipelineExecutor
+from autopar.runtime.step import Step
+from autopar.state.hooks import entry_of
+from autopar.state.sharding import require_values, shard_parameters
+
+Forward = Callable[..., Any]
+
+
+class _Stepper(nn.Module):
+    """A model followed by its loss function."""
+
+    loss_fn: Any = None
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, args: Any, kwargs: Any, target: Any) -> Tensor:
+        output = self.model(*args, **kwargs)
+        loss = find_loss(output if self.loss_fn is None else self.loss_fn(output, target))
+        if loss is None:
+            whose = (
+                "The model returns no loss. Pass labels, or a loss_fn and a target"
+                if self.loss_fn is None
+                else "loss_fn must return a scalar"
+            )
+            raise OptionError(f"{whose}.")
+        return loss
+
+
+class Engine:
+    def __init__(self, model: nn.Module, world: World, planner: Planner, reader: Reader | None = None) -> None:
+        self.model, self.world, self.planner = model, world, planner
+        self.variants = Variants(model, world, planner)
+        self.reader = reader or Reader(world, world.on_first(lambda: uuid.uuid4().hex))
+        self.describe: Callable[[], Plan] | None = None
+        self.accumulates = False
+        self.unset: list[str] | None = []  # parameters that came without values, until a call has checked them
+        self.walk: Walk | None = None
+        self._expects_steps = False
+        self._stepper = _Stepper(model)
+        self.products: dict[Any, Any] = {}  # torch functions as modules, for walks
+        self._states: dict[nn.Module, tuple[ModelState, str | None]] = {}
+        self._breaks: dict[tuple[nn.Module, bool], str] = {}
+        self._register = parameters.Register(world, ())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Engine:
+        """The copy of a model, or of a part, captures its own graphs. Its parameters stay as the original's lie."""
+        original = next((module for module in self.model.modules() if id(module) in memo), self.model)
+        twin = memo[id(self)] = Engine(copy.deepcopy(original, memo), self.world, self.planner, self.reader)
+        placed = [parameter for parameter in original.parameters() if id(parameter) in self.variants.placed]
+        twin.variants.placed = {id(p): p for p in copy.deepcopy(placed, memo)}
+        return twin
+
+    def __reduce__(self) -> Any:
+        raise OptionError(
+            "A parallel model cannot be pickled. Use autopar.save, or save autopar.full_state_dict(model)."
+        )
+
+    def call(self, module: nn.Module, forward: Forward, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if self.variants.tracing:
+            return forward(*args, **kwargs)
+        if self.walk:
+            return self.walk.enter(module, forward, args, kwargs)
+        call = self._accept(args, kwargs)
+        state, hook = self.state_of(module)
+        if self._expects_steps and torch.is_grad_enabled():
+            # `auto` chose a pipeline ahead for train_step, and the script turns out to call the model itself.
+            self._expects_steps = False
+            self.variants.clear()
+            self.variants.placed.clear()
+        outputs = self.planner.options.outputs
+        request = Request(
+            module, forward, call, state, "lazy" if self.reader.in_step and outputs == "auto" else outputs
+        )
+        try:
+            variant, result = self.run(request, hook, self._checksums(call))
+        except GraphBreak as reason:
+            why = str(reason)
+        else:
+            if self.describe is None or (variant.trains and len(variant.plan.shapes) == len(self._register.parameters)):
+                self.describe = lambda: variant.plan
+            return result
+        walk = Walk(self)
+        result = walk.run(request, why)
+        if self.describe is None or torch.is_grad_enabled():
+            self.describe = walk.describer()
+        return result
+
+    def prepare(self, args: Sequence[Any], kwargs: dict[str, Any], forward: Forward) -> dict[str, Layout]:
+        """Plan for a call without running it, and say how to store the parameters. Only shapes have to agree."""
+        call = self._accept(args, kwargs)
+        self._require_same_structure(call)
+        request = Request(self.model, forward, call, ModelState(self.model), self.planner.options.outputs, "step")
+        try:
+            if hook := next(filter(None, self.world.gather_objects(hooked_module(self.model))), None):
+                raise GraphBreak(hook)
+            plan = self.variants.build(request, self.world.on_first(rng.peek_seed))[0].plan
+        except GraphBreak:
+            return {}
+        self.describe = lambda: plan
+        self._expects_steps = bool(plan.stages) and "pipeline" not in self.planner.options.names
+        return plan.stored
+
+    def adopt(self, placed: bool) -> None:
+        """Take on the model's parameters as they are now, and with `placed`, as graphs already rely on them."""
+        current = [*self.model.parameters()]
+        self._register = parameters.Register(self.world, current)
+        self.variants.placed = {id(p): p for p in current if placed or id(p) in self.variants.placed}
+        install_entries(self.model, self)
+
+    def state_of(self, module: nn.Module) -> tuple[ModelState, str | None]:
+        """What the module holds, and the hook that keeps it from being one graph."""
+        if (known := self._states.get(module)) is None or not known[0].is_current():
+            self._take_on_new_parameters()
+            known = self._states[module] = ModelState(module), hooked_module(module)
+        if self.unset is not None:
+            require_values(self.world, self.model, self.unset)
+            self.unset = None
+        return known
+
+    def _take_on_new_parameters(self) -> None:
+        """An adapter or a new head may have been attached since wrapping."""
+        named = dict(self.model.named_parameters())
+        if [*map(id, named.values())] == [*self._register.parameters]:
+            return
+        if new := {name: p for name, p in named.items() if not isinstance(p, DTensor)}:
+            self.meet(repr([(name, p.shape) for name, p in new.items()]), "hold different new parameters")
+            layouts = {name: self.planner.first_layout(name, p.shape) for name, p in new.items()}
+            with torch.inference_mode(False):
+                self.unset = shard_parameters(self.world, self.model, layouts, self.planner.options.offload)
+        self.variants.clear()
+        self.adopt(placed=False)
+
+    def meet(self, place: str, problem: str) -> None:
+        if len({theirs[0] for theirs in self.world.meet(zlib.crc32(place.encode()))}) > 1:
+            self._explain_parting(place, problem)
+
+    def _explain_parting(self, place: Any, problem: str) -> None:
+        self.world.require_same(
+            place, lambda first, other, rank: f"The ranks {problem}: {first} on the first, but {other} on rank {rank}."
+        )
+
+    def run(self, request: Request, hook: str | None, sums: Sequence[int], place: str = "") -> tuple[Variant, Any]:
+        """Run a call as one graph. Raises GraphBreak on every rank if it has to run in Python."""
+        variant, step, sources = self._begin(request, hook, sums, place)
+        results = variant.executor.run(step, sources, self.reader, request.call.rows)
+        return variant, variant.program.finish(results, sources, request.state, request.call, step.sizes)
+
+    def train_step(self, model: nn.Module, args: Any, kwargs: Any, loss_fn: Any, target: Any, scale: Any) -> Tensor:
+        """The loss function joins the graph, so that it is split, and cut into microbatches, with the rest."""
+        stepper = self._stepper
+        stepper.model, stepper.training, self._expects_steps = model, model.training, False
+        vars(stepper)["loss_fn"] = loss_fn
+        call = self._accept((args, kwargs, target), {})
+        state, hook = self.state_of(stepper)
+        request = Request(stepper, stepper.forward, call, state, "full", "step")
+        try:
+            variant, step, sources = self._begin(request, hook, self._checksums(call), "")
+        except GraphBreak as reason:
+            loss = (walk := Walk(self)).run(request, str(reason))
+            self.describe = walk.describer()
+        else:
+            self.describe, program = lambda: variant.plan, variant.program
+            if isinstance(variant.executor, PipelineExecutor) and variant.trains:
+                loss = variant.executor.train(step, sources, program.loss, scale)
+                return program.finish([loss] * program.num_results, sources, state, call, None)
+            results = variant.executor.run(step, sources, self.reader, call.rows)
+            loss = program.finish(results, sources, state, call, step.sizes)
+        (loss * scale).backward()
+        return loss.detach()
+
+    def _begin(
+        self, request: Request, hook: str | None, sums: Sequence[int], place: str
+    ) -> tuple[Variant, Step, list[Tensor]]:
+        call, module = request.call, request.module
+        reason = hook or self._breaks.get((module, module.training))
+        known = [] if reason else self.variants.find(request)
+        mine = zlib.crc32(repr((sums, request.numbers, place)).encode()), sum(v.serial for v, _ in known)
+        everyone = self.world.meet(*mine, rng.peek_seed(), bool(reason))
+        seed = everyone[0][2]
+        if any(theirs[0] != mine[0] for theirs in everyone):
+            self._explain_inputs(call, sums, place)
+        if any(theirs[3] for theirs in everyone):
+            raise GraphBreak(reason or "Another rank has a hook on it.")
+        sources = [*request.state.tensors, *call.tensors]
+        for variant, sizes in known if all(theirs[1] == mine[1] for theirs in everyone) else ():
+            program = variant.program
+            if not program.guards or program.serves([*sources, *program.constants], seed, sizes):
+                self.variants.note_hit(module)
+                break
+        else:
+            self._require_same_structure(call)
+            variant, sizes = self.variants.build(request, seed)
+        if variant.program.draws:
+            rng.advance()
+        return variant, Step(self.world, seed, self.accumulates, sizes), sources + variant.program.constants
+
+    def keep_break(self, module: nn.Module, reason: str) -> None:
+        """Once Python has run the module, a capture is not tried again. A hook counts only while it is there."""
+        if not self._states[module][1] and "hook on it" not in reason:
+            self._breaks[module, module.training] = reason
+
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        """Outputs stay in parts until they are read, weights are gathered once, and the ranks sample alike."""
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(parameters.keeping_gathered(self.world))
+            # Ranks with their own rows sample by themselves, and one that has finished reads no more outputs.
+            if not self.reader.in_step and self.planner.options.batch == "global":
+                stack.enter_context(rng.in_step(self.world))
+                stack.callback(setattr, self.reader, "in_step", False)
+                self.reader.in_step = True
+            yield
+
+    def _accept(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
+        call = Call(args, kwargs)
+        if any(isinstance(x, _torch.FakeTensor) for x in call.tensors):
+            raise GraphBreak("It calls another parallel model.")
+        call.tensors = [accept(self.world, x, name) for x, name in zip(call.tensors, call.names, strict=True)]
+        if self.planner.options.batch == "per_rank" and self.world.size > 1:
+            call.rows = Rows(self.world, call.tensors, call.names)
+            call.tensors = call.rows.join(call.tensors)
+        return call
+
+    def _checksums(self, call: Call) -> list[int]:
+        return checksums(call.tensors) if self.world.size > 1 else []
+
+    def _explain_inputs(self, call: Call, sums: Sequence[int], place: str) -> None:
+        self._explain_parting(place or "the model's start", "have taken different paths, and reached different places")
+        self._require_same_structure(call)
+
+        def explain(first: dict[str, Any], other: dict[str, Any], rank: int) -> str:
+            names = ", ".join(name for name in first if first[name] != other[name])
+            if call.rows:
+                return (
+                    f"Rank {rank} passed other values for {names} than the first rank, and they have no rows to join."
+                )
+            return (
+                f'Rank {rank} passed other values for {names} than the first rank. With batch="global" every rank '
+                'passes the same whole batch. If each rank loads its own rows, pass batch="per_rank".'
+            )
+
+        self.world.require_same(
+            {**dict(zip(call.names, sums, strict=False)), "integer arguments": call.integers}, explain
+        )
+        raise shared(RankError("The ranks passed their arguments in different orders."))
+
+    def _require_same_structure(self, call: Call) -> None:
+        self.world.require_same(
+            {name: f"{x.dtype} {tuple(x.shape)}" for name, x in zip(call.names, call.tensors, strict=True)},
+            lambda first, other, rank: (
+                f"The ranks passed different inputs: {first} on the first, but {other} on rank {rank}. With "
+                'batch="global" every rank passes the same whole batch; for rows of its own, pass batch="per_rank".'
+            ),
+        )
+
+
+def engine_of(model: Any) -> Engine | None:
+    """The engine of a wrapped model, of a part of one, or of one that `model` holds."""
+    return (entry := entry_of(model)) and entry.engine

@@ -1,0 +1,76 @@
+"""What a wrapped model gets in place of its own methods. Its class is left alone."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+
+from autopar import _torch
+from autopar.errors import OptionError
+from autopar.state.hooks import install_state_hooks
+
+if TYPE_CHECKING:
+    from autopar.engine.engine import Engine
+
+
+class _Method:
+    def __init__(self, engine: Engine, module: nn.Module, method: Any) -> None:
+        self.engine, self.module, self.__wrapped__ = engine, module, method
+        self.__name__, self.__doc__ = getattr(method, "__name__", "forward"), method.__doc__
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        return type(self)(*copy.deepcopy((self.engine, self.module, self.__wrapped__), memo))
+
+
+class Entry(_Method):
+    """A module's `forward`. `torch.compile` leaves it alone."""
+
+    @_torch.outside_compile
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self.engine.call(self.module, self.__wrapped__, args, kwargs)
+
+
+class _Generate(_Method):
+    """A loop of calls that feeds each one's outputs to the next."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        engine = self.engine
+        if engine.variants.tracing or engine.walk:
+            return self.__wrapped__(*args, **kwargs)
+        if engine.planner.options.batch == "per_rank" and engine.world.size > 1:
+            # A rank whose own texts have ended must go on calling the model.
+            names = inspect.signature(self.__wrapped__).parameters
+            kwargs |= {"synced_gpus": True} if "synced_gpus" in names else {}
+        with engine.generating():
+            return self.__wrapped__(*args, **kwargs)
+
+
+class _NoSecondWrapper:
+    """Stands where DDP and Accelerate look first, before they would wrap the model in turn."""
+
+    def __bool__(self) -> Any:
+        raise OptionError(
+            "This model is parallel already, and cannot go into DistributedDataParallel or Accelerator.prepare. In "
+            "place of transformers' Trainer, use autopar.integrations.hf.Trainer."
+        )
+
+    __iter__ = __bool__
+
+
+_NO_WRAPPER = _NoSecondWrapper()
+
+
+def install_entries(model: nn.Module, engine: Engine) -> None:
+    """Any part that has parameters can be called by itself."""
+    vars(model).update(dict.fromkeys(("_ddp_params_and_buffers_to_ignore", "_is_accelerate_prepared"), _NO_WRAPPER))
+    for module in model.modules():
+        if "_autopar" in vars(module):  # it may be the copy of a part
+            vars(module)["_autopar"].engine = engine
+        elif module is model or any(True for _ in module.parameters()):
+            vars(module).update(_autopar=(entry := Entry(engine, module, module.forward)), forward=entry)
+            install_state_hooks(module, is_root=module is model)
+            if callable(getattr(type(module), "generate", None)):
+                vars(module)["generate"] = _Generate(engine, module, module.generate)

@@ -1,0 +1,283 @@
+"""A model's graphs: finds the one that serves a call, or captures, plans and rewrites a new one."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import itertools
+import math
+import traceback
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from autopar.capture.model_state import ModelState
+from autopar.capture.program import Call, Program
+from autopar.capture.symbols import Symbols, varying
+from autopar.capture.tracer import is_framework
+from autopar.errors import AutoparError, GraphBreak
+from autopar.ir.graph import TensorType, fingerprint, type_of
+from autopar.ir.sizes import Late, Sizes, formulas_in
+from autopar.passes.lower.resize import symbolic_type
+from autopar.planner.planner import Planner
+from autopar.plans.plan import Plan
+from autopar.runtime.call.executor import Executor
+from autopar.runtime.call.inputs import checksums
+from autopar.runtime.comm.world import World, shared
+from autopar.runtime.params import parameters
+from autopar.runtime.params.staged import Staged
+from autopar.runtime.pipeline.executor import PipelineExecutor
+from autopar.search.captured import Captured
+from autopar.search.solve import Solution
+from autopar.search.strategies import STAGES
+
+MAX_GRAPHS = 32  # for each module
+_RESTLESS_CAPTURES = 6
+_HISTORY = 4
+# Only a graph with fixed sizes is compiled. A shape gets one once it has come this often among the recent calls.
+_FREQUENT, _RECENT, _MAX_FIXED = 4, 16, 8
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """The graph for one kind of call."""
+
+    serial: int
+    numbers: tuple[int, ...]
+    program: Program
+    executor: Executor
+    plan: Plan
+    trains: bool
+    fits: Late[bool] | None  # whether other shapes stay within the memory limit
+
+
+@dataclass
+class Family:
+    """Calls of a module that differ only in their sizes and integers."""
+
+    history: list[tuple[int, ...]] = field(default_factory=list)
+    takes_symbols: bool = True
+    recent: collections.deque[tuple[int, ...]] = field(default_factory=lambda: collections.deque(maxlen=_RECENT))
+    fixed: set[tuple[int, ...]] = field(default_factory=set)
+
+    def is_frequent(self, numbers: tuple[int, ...]) -> bool:
+        """Counts a call, and says whether its sizes have earned a graph of their own."""
+        self.recent.append(numbers)
+        if self.recent.count(numbers) >= _FREQUENT and len(self.fixed) < _MAX_FIXED:
+            self.fixed.add(numbers)
+        return numbers in self.fixed
+
+
+class Request:
+    """One call of one module."""
+
+    def __init__(
+        self,
+        module: nn.Module,
+        forward: Callable[..., Any],
+        call: Call,
+        state: ModelState,
+        outputs: str,
+        use: str = "call",
+    ) -> None:
+        self.module, self.forward, self.call, self.state, self.outputs = module, forward, call, state, outputs
+        self.numbers, self.use = call.numbers, use
+
+
+class Variants:
+    def __init__(self, root: nn.Module, world: World, planner: Planner) -> None:
+        self._root, self._world, self._planner = root, world, planner
+        self.num_captures = 0
+        self.tracing = False
+        self.placed: dict[int, nn.Parameter] = {}  # by id: the parameters whose layouts some graph relies on
+        self._graphs: dict[nn.Module, collections.OrderedDict[Any, list[Variant]]] = {}
+        self._families: collections.OrderedDict[Any, Family] = collections.OrderedDict()
+        self._misses: collections.Counter[nn.Module] = collections.Counter()
+        self._solutions: dict[Any, Solution] = {}
+        self._serials = itertools.count(1)
+
+    @contextlib.contextmanager
+    def passing_through(self) -> Iterator[None]:
+        """The model's parts run their own `forward`."""
+        self.tracing = True
+        try:
+            yield
+        finally:
+            self.tracing = False
+
+    @property
+    def is_pipelined(self) -> bool:
+        return STAGES in self._planner.roles or any(isinstance(p, Staged) for p in self._root.parameters())
+
+    def clear(self) -> None:
+        self._graphs.clear()
+        self._solutions.clear()
+
+    def _kind(self, request: Request) -> Any:
+        device = self._world.device.type
+        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        return request.call.kind, modes, request.outputs, request.use, request.module.training
+
+    def find(self, request: Request) -> list[tuple[Variant, Sizes | None]]:
+        """The variants for a call of these types and sizes. Their guards are still to be checked."""
+        graphs, key = self._graphs.get(request.module), (self._kind(request), request.state.key)
+        if graphs is None or (known := graphs.get(key)) is None:
+            return []
+        graphs.move_to_end(key)
+        found: list[tuple[Variant, Sizes | None]] = []
+        for variant in known:
+            if (symbols := variant.program.symbols) is None:
+                found += [(variant, None)] * (variant.numbers == request.numbers)
+            elif (sizes := symbols.sizes_for(request.numbers)) is not None and (
+                not variant.fits or sizes[variant.fits]
+            ):
+                found.append((variant, sizes))
+        family = self._families.get((request.module, key[0])) if self._planner.options.compile else None
+        if family and family.is_frequent(request.numbers):
+            return [(variant, sizes) for variant, sizes in found if sizes is None]
+        return found
+
+    def note_hit(self, module: nn.Module) -> None:
+        self._misses.pop(module, None)
+
+    def build(self, request: Request, seed: int) -> tuple[Variant, Sizes | None]:
+        """Raises GraphBreak on every rank if the module is better run in Python."""
+        module, kind = request.module, self._kind(request)
+        family = self._families[module, kind] = self._families.pop((module, kind), Family())
+        if len(self._families) > 8 * MAX_GRAPHS + 4 * len(self._graphs):
+            self._families.popitem(last=False)
+        self._misses[module] += request.numbers in family.history
+        if self._world.gather_numbers([self._misses[module]])[0][0] >= _RESTLESS_CAPTURES:
+            self.note_hit(module)
+            raise shared(GraphBreak("It reads Python values or tensors' values that change from call to call."))
+        family.history = [*family.history[:1], *family.history[1:][-_HISTORY:], request.numbers]
+
+        if not torch.is_grad_enabled() and not any(id(p) in self.placed for p in module.parameters()):
+            # Parameters are placed once, so place them for training even if the first call only evaluates.
+            with torch.inference_mode(False), torch.enable_grad():
+                self._solve(self._capture(request, seed, None, self._planner.options.outputs), request.use)
+        captured = None
+        varies = len(set(family.history)) > 1 and request.numbers not in family.fixed
+        groups = varying(family.history, request.call.likely_to_vary) if varies else {}
+        if all(self._world.gather_objects(bool(groups) and family.takes_symbols and not self.is_pipelined)):
+            try:
+                captured = self._capture(request, seed, Symbols(request.numbers, self._world.gather_objects(groups)[0]))
+            except GraphBreak:
+                family.takes_symbols = False
+        captured = captured or self._capture(request, seed, None)
+        variant = self._finish(request, captured, self._solve(captured, request.use))
+        if not variant.program.python_rng:
+            self._remember(module, (kind, request.state.key), variant)
+        return variant, captured.program.symbols.planned if captured.program.symbols else None
+
+    def _capture(self, request: Request, seed: int, symbols: Symbols | None, outputs: str | None = None) -> Captured:
+        """What fails on fake tensors on every rank may still work on real ones. If not, those give the true error."""
+        self.num_captures += 1
+
+        def attempt() -> Captured | Exception:
+            arguments = request.module, request.forward, request.call, outputs or request.outputs
+            try:
+                with self.passing_through():
+                    return self._planner.capture(*arguments, root=self._root, seed=seed, symbols=symbols)
+            except Exception as error:
+                if isinstance(error, AutoparError) and not isinstance(error, GraphBreak):
+                    raise
+                return error
+
+        result = self._world.together(attempt)
+        failure = result if isinstance(result, Exception) else None
+        reasons = self._world.gather_objects((isinstance(failure, GraphBreak), _reason(failure)) if failure else None)
+        if all(reasons) or any(reason and reason[0] for reason in reasons):
+            raise shared(GraphBreak(next(filter(None, reasons))[1])) from failure
+
+        def unless_failed() -> Captured:
+            if isinstance(result, Exception):
+                raise result
+            return result
+
+        return self._world.together(unless_failed) if any(reasons) else unless_failed()
+
+    def _solve(self, captured: Captured, use: str) -> Solution:
+        """The first rank searches, and the others take its answer."""
+        named = dict(self._root.named_parameters())
+        stored = {name: parameters.layout_of(p) for name, p in named.items() if id(p) in self.placed}  # type: ignore[arg-type]
+        sources = [node.meta["name"] for node in captured.program.graph.find_nodes(op="placeholder")]
+        key = fingerprint(captured.program.graph), tuple(captured.exits), tuple(sources), use
+        self._world.require_same(
+            (key, checksums(captured.program.constants)),
+            lambda first, other, rank: (
+                f"The model computes something else on rank {rank} than on the first rank. Check that all ranks pass "
+                "the same arguments, are in the same train and grad mode, and seed `random` and numpy alike."
+            ),
+        )
+        if key not in self._solutions:
+            self._solutions[key] = self._world.on_first(lambda: self._planner.solve(captured, stored, use))
+            if len(self._solutions) > MAX_GRAPHS:
+                del self._solutions[next(iter(self._solutions))]
+        solution = self._solutions[key]
+        if solution.mesh != self._world.mesh:
+            with torch.inference_mode(False):
+                parameters.move_to_mesh(self._world, solution.mesh, named.values())
+        self._planner.settle_on(solution.mesh)
+        storage = self._planner.storage(captured, solution)
+        with torch.inference_mode(False):
+            parameters.settle(self._world, [(name, named[name]) for name in storage], storage)
+        self.placed |= {id(named[name]): named[name] for name in storage}
+        return solution
+
+    def _finish(self, request: Request, captured: Captured, solution: Solution) -> Variant:
+        rewritten = self._world.together(lambda: self._planner.rewrite(captured, solution, self._world.coordinate))
+        program, plan = captured.program, self._planner.describe(captured, solution, rewritten)
+        outputs: Any = program.graph.output_node().args[0]
+        roles = [node.meta["role"] for node in program.graph.find_nodes(op="placeholder")]
+        kind: Any = PipelineExecutor if rewritten.pipeline else Executor
+        return Variant(
+            next(self._serials),
+            request.numbers,
+            program,
+            kind(
+                self._world, rewritten.pipeline or rewritten.module.forward, roles, rewritten.results, program.written
+            ),
+            plan,
+            trains=any(type_of(value).requires_grad for value in outputs[: program.num_results]),
+            fits=_fits(program, program.symbols.planned, plan) if program.symbols else None,
+        )
+
+    def _remember(self, module: nn.Module, key: Any, variant: Variant) -> None:
+        graphs = self._graphs.setdefault(module, collections.OrderedDict())
+        graphs.setdefault(key, []).append(variant)
+        graphs.move_to_end(key)
+        if sum(map(len, graphs.values())) > MAX_GRAPHS:
+            oldest = next(iter(graphs))
+            del graphs[oldest][0]
+            if not graphs[oldest]:
+                del graphs[oldest]
+
+
+def _reason(error: Exception) -> str:
+    if isinstance(error, GraphBreak):
+        return str(error)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_framework(frame.filename)]
+    where = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+    return f"It cannot run without data: {type(error).__name__}: {str(error).partition(chr(10))[0][:100]}{where}."
+
+
+def _fits(program: Program, planned: Sizes, plan: Plan) -> Late[bool]:
+    """Takes what a step keeps to grow as the graph's values do. A call that fails this is planned for itself."""
+    kinds = [symbolic_type(node) for node in program.graph.nodes if "symbolic" in node.meta]
+    counts = collections.Counter((k.shape, k.dtype.itemsize) for k in kinds if isinstance(k, TensorType))
+
+    def total(sizes: Sizes) -> int:
+        return sum(count * width * math.prod(sizes.fill(shape)) for (shape, width), count in counts.items())
+
+    def fits(sizes: Sizes) -> bool:
+        resting = 32 * sum(map(math.prod, plan.shapes.values()))
+        if total(sizes) <= total(planned) or resting + 2 * total(sizes) < plan.memory_limit:
+            return True
+        grows = plan.usage.with_outputs - sum(plan.memory.get(what, 0) for what in ("weights", "optimizer state"))
+        return plan.usage.with_outputs + grows * (total(sizes) / total(planned) - 1) <= plan.memory_limit
+
+    return Late(formulas_in([*counts]), fits)

@@ -1,0 +1,256 @@
+"""Runs a module that no single graph can hold.
+
+Its own Python code runs as it is, on whole tensors and alike on every rank. Each child that it calls, and each large
+product, is a piece: a graph of its own, which is split as usual.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from autopar import _torch
+from autopar.capture.program import Call
+from autopar.capture.structure import Flattener, unflatten
+from autopar.cost.dry_run import Collective, Usage, optimizer_scratch
+from autopar.engine.graph_cache import Request
+from autopar.errors import GraphBreak, PlanError, RankError
+from autopar.ir.layout import Split, replicated, to_placements
+from autopar.ir.sizes import map_nest
+from autopar.plans.plan import Plan, join
+from autopar.runtime import rng
+from autopar.runtime.call.inputs import accept, as_dtensor, whole_input
+from autopar.runtime.comm.world import is_shared
+from autopar.runtime.nodes.reshard import Change, Handling, Move
+from autopar.runtime.params import parameters
+from autopar.runtime.step import Step
+
+if TYPE_CHECKING:
+    from autopar.engine.engine import Engine
+
+_PRODUCTS = {F.linear, F.conv1d, F.conv2d, F.conv3d, F.scaled_dot_product_attention, F.embedding}
+_PRODUCTS |= {
+    torch.matmul,
+    torch.mm,
+    torch.bmm,
+    torch.addmm,
+    torch.baddbmm,
+    torch.einsum,
+    Tensor.matmul,
+    Tensor.__matmul__,
+}
+_DATA: Any = Tensor.data
+_ABOUT_THE_PARAMETER = {
+    "__get__",
+    "size",
+    "dim",
+    "numel",
+    "is_floating_point",
+    "register_hook",
+    "requires_grad_",
+    "__hash__",
+}
+_VIEWS = {"T", "mT", "H", "mH", "data"}
+_PARTED = "have taken different paths, and reached different places"
+
+
+class _Product(nn.Module):
+    """A torch function as a module, which holds the parameters among its arguments."""
+
+    def __init__(self, function: Callable[..., Any], held: dict[int, nn.Parameter]) -> None:
+        super().__init__()
+        self.function, self.positions, self.held = function, tuple(held), nn.ParameterList(held.values())
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        held = dict(zip(self.positions, self.held, strict=True))
+        return self.function(*(held.get(at, x) for at, x in enumerate(args)), **kwargs)
+
+
+class Walk(TorchFunctionMode):
+    """One call. As a mode, it hands torch functions whole copies of the parameters."""
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__()
+        self._engine, self._world = engine, engine.world
+        self._names = {id(parameter): name for name, parameter in engine.model.named_parameters()}
+        self._paths = {module: path for path, module in engine.model.named_modules()}
+        self._step = Step(engine.world)
+        self._copies: dict[int, tuple[DTensor, Tensor, int]] = {}
+        self._plans: list[Plan] = []
+        self._breaks: dict[nn.Module, str] = {}
+        self._lifted, self._trains = False, torch.is_grad_enabled()
+
+    def run(self, request: Request, reason: str) -> Any:
+        call, engine = request.call, self._engine
+        if engine.variants.is_pipelined:
+            raise PlanError(
+                f"A pipeline is cut from one graph, which cannot hold this model. {reason} Use another strategy."
+            )
+        tensors = [whole_input(self._world, x) for x in call.tensors]
+        # The caller's own containers are refilled only if they need no other tensors, and are otherwise copied.
+        same = all(map(operator.is_, tensors, call.tensors)) and call.rows is None
+        args, kwargs = call.rebuild(
+            tensors, call.integers, dict(enumerate(call.objects)) if same or engine.reader.in_step else {}
+        )
+        with rng.in_step(self._world):
+            engine.walk = self
+            try:
+                with self, _torch.intercept_functions(self._call_function):
+                    result = self._in_python(request.module, request.forward, args, kwargs, reason)
+            except Exception as error:
+                if not is_shared(error) and not isinstance(error, RankError):
+                    self._world.report(error)
+                raise
+            finally:
+                engine.walk = None
+        engine.meet("the model's end", _PARTED)
+        for module, why in self._breaks.items():
+            engine.keep_break(module, why)
+        return self._hand_out(result, call, request.outputs)
+
+    def _in_python(self, module: nn.Module, forward: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str) -> Any:
+        self._breaks[module] = why
+        return forward(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _lift(self) -> Iterator[None]:
+        before, self._lifted = self._lifted, True
+        try:
+            with _torch.without_mode(self):
+                yield
+        finally:
+            self._lifted = before
+
+    def _piece(self, module: nn.Module, forward: Any, args: Sequence[Any], kwargs: dict[str, Any], place: str) -> Any:
+        with self._lift():
+            call = Call(args, kwargs)
+            call.tensors = [
+                accept(self._world, self._whole(x), n) for x, n in zip(call.tensors, call.names, strict=True)
+            ]
+            state, hook = self._engine.state_of(module)
+            variant, result = self._engine.run(Request(module, forward, call, state, "full", "piece"), hook, (), place)
+            self._plans.append(variant.plan)
+            return result
+
+    def enter(self, module: nn.Module, forward: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        try:
+            return self._piece(module, forward, args, kwargs, self._paths.get(module) or "the model")
+        except GraphBreak as reason:
+            why = str(reason)
+        return self._in_python(module, forward, args, kwargs, why)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        is_view = name == "__get__" and getattr(func.__self__, "__name__", "") in _VIEWS
+        if self._lifted or (name in _ABOUT_THE_PARAMETER and not is_view):
+            return func(*args, **kwargs)
+        if func in _PRODUCTS and self._world.size > 1 and "out" not in kwargs:
+            held = {at: x for at, x in enumerate(args) if id(x) in self._names}
+            key = func, *((at, id(x)) for at, x in held.items())
+            with self._lift():
+                product = self._engine.products.get(key) or self._engine.products.setdefault(key, _Product(func, held))
+            with contextlib.suppress(GraphBreak):
+                rest = [None if at in held else x for at, x in enumerate(args)]
+                return self._piece(product, product.forward, rest, kwargs, name)
+        if func == _DATA.__set__ and id(args[0]) in self._names:
+            func, args = Tensor.copy_, (self._whole(args[0]).detach(), args[1].detach())
+        # Unlike `.data`, `detach` shares the count of writes.
+        func = Tensor.detach if func == _DATA.__get__ and id(args[0]) in self._names else func
+        return self._on_whole(func, args, kwargs)
+
+    def _call_function(self, cls: Any, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        return run(*args, **kwargs) if self._lifted else self._on_whole(run, args, kwargs)
+
+    def _on_whole(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if any(id(x) in self._names for x in _torch.tree_leaves((args, kwargs))):
+            args, kwargs = map_nest((args, kwargs), Tensor, self._whole)
+        result = function(*args, **kwargs)
+        with self._lift():
+            for key, (parameter, whole, version) in self._copies.items():
+                if _torch.version(whole) != version:
+                    part = self._change(parameter).moves[0].backward(self._world, whole.detach())
+                    _torch.local_tensor(parameter).data.copy_(part)
+                    self._copies[key] = parameter, whole, _torch.version(whole)
+        return result
+
+    def _change(self, parameter: DTensor) -> Change:
+        mesh, handling = self._world.mesh, Handling(True, offloaded=self._engine.planner.options.offload)
+        move = Move.between(parameters.layout_of(parameter), replicated(mesh), tuple(parameter.shape), mesh)
+        return Change([move], self._names[id(parameter)], handling)
+
+    def _whole(self, tensor: Any) -> Tensor:
+        if id(tensor) not in self._names:
+            return tensor
+        if id(tensor) not in self._copies:
+            with self._lift(), torch.set_grad_enabled(self._trains):
+                self._engine.meet(self._names[id(tensor)], _PARTED)
+                self._engine.variants.placed[id(tensor)] = tensor
+                (whole,) = self._change(tensor)(self._step, tensor)
+                self._copies[id(tensor)] = tensor, whole, _torch.version(whole)
+        return self._copies[id(tensor)][1]
+
+    def _hand_out(self, result: Any, call: Call, outputs: str) -> Any:
+        mesh, rows = self._world.mesh, call.rows
+        if rows is None and outputs != "sharded":
+            return result
+
+        def convert(x: Tensor) -> Tensor:
+            if outputs == "sharded":
+                return as_dtensor(self._world, x.contiguous(), to_placements(replicated(mesh)), tuple(x.shape))
+            if not x.ndim or len(x) != rows.total:
+                return rows.shared(x)
+            move = Move.between(replicated(mesh), (Split(0),) * len(mesh), tuple(x.shape), mesh)
+            return rows.own(Change([move], "an output")(self._step, x), 1)
+
+        flattener = Flattener()
+        spec = flattener.flatten(result)
+        return unflatten(spec, [*map(convert, flattener.tensors)], dict(enumerate(flattener.objects)))
+
+    def describer(self) -> Callable[[], Plan]:
+        """Holds none of the call's tensors."""
+        breaks = tuple((self._paths.get(module, ""), why) for module, why in self._breaks.items())
+        copied = [self._names[key] for key in self._copies]
+        return functools.cache(functools.partial(_describe, self._engine, self._plans, breaks, copied))
+
+
+def _describe(engine: Engine, plans: list[Plan], breaks: tuple[tuple[str, str], ...], copied: list[str]) -> Plan:
+    planner, world = engine.planner, engine.world
+    named: dict[str, Any] = dict(engine.model.named_parameters())
+    sizes = {name: _torch.local_tensor(p).nbytes for name, p in named.items()}
+    trained = [sizes[name] for name, p in named.items() if p.requires_grad]
+    memory = {
+        "weights": sum(sizes.values()),
+        "gradients": sum(trained),
+        "optimizer state": 2 * sum(trained),
+        "optimizer scratch": optimizer_scratch(trained, world.device.type == "cpu"),
+        "gathered weights": sum(named[name].nbytes for name in copied if named[name].nbytes > sizes[name]),
+    }
+    axes = tuple(range(len(world.mesh)))
+    gathers = [Collective(name, "forward", "all_gather", axes, named[name].nbytes - sizes[name]) for name in copied]
+    rest = Plan(
+        model=planner.name,
+        mesh=world.mesh,
+        strategy=planner.options.strategy,
+        hardware=planner.hardware,
+        step_seconds=0,
+        shapes={name: tuple(p.shape) for name, p in named.items()},
+        stored={name: parameters.layout_of(p) for name, p in named.items()},
+        computed=dict.fromkeys(copied, replicated(world.mesh)),
+        regathered=(),
+        recomputed=(),
+        memory_limit=planner.memory_limit,
+        unsplit=(),
+        breaks=breaks,
+        module=None,
+        measure=lambda: Usage(tuple(each for each in gathers if each.sent_bytes), memory, 0),
+    )
+    return join(plans, rest)

@@ -1,0 +1,1 @@
+"""The types that the compiler and the runtime share: graphs, layouts and sizes."""

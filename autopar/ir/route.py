@@ -1,0 +1,65 @@
+"""The steps that take a value from one layout to another, one mesh axis at a time."""
+
+from __future__ import annotations
+
+import functools
+from typing import NamedTuple
+
+from autopar.ir.layout import PARTIAL, REPLICATED, Cut, Cuts
+
+# In order of preference: what shrinks the data goes first, and what grows it goes last.
+_KINDS = {
+    (REPLICATED, "S"): "slice",
+    (PARTIAL, "S"): "reduce_scatter",
+    ("S", "S"): "all_to_all",
+    (PARTIAL, REPLICATED): "all_reduce",
+    ("S", REPLICATED): "all_gather",
+    ("S", PARTIAL): "pad",
+    (REPLICATED, PARTIAL): "mask",
+}
+_ORDER = {kind: position for position, kind in enumerate(_KINDS.values())}
+LOCAL_KINDS = frozenset({"slice", "pad", "mask"})
+SUM_KINDS = frozenset({"all_reduce", "reduce_scatter"})
+
+
+class Hop(NamedTuple):
+    """One step. Only an all-reduce spans several axes."""
+
+    kind: str
+    axes: tuple[int, ...]
+    before: Cuts
+    after: Cuts
+
+
+@functools.lru_cache(maxsize=1 << 16)
+def route(source: Cuts, target: Cuts) -> tuple[Hop, ...]:
+    hops: list[Hop] = []
+    state = source
+    while state != target:
+        _, kind, axis, new = min(move for axis in range(len(state)) if (move := _move(state, target, axis)))
+        after = (*state[:axis], new, *state[axis + 1 :])
+        if kind == "all_reduce" and hops and hops[-1].kind == kind:
+            hops[-1] = Hop(kind, (*hops[-1].axes, axis), hops[-1].before, after)
+        else:
+            hops.append(Hop(kind, (axis,), state, after))
+        state = after
+    return tuple(hops)
+
+
+def _move(state: Cuts, target: Cuts, axis: int) -> tuple[int, str, int, Cut | str] | None:
+    """What `axis` can do now. Nested cuts come off from the inside, and go on from the outside."""
+    old, new = state[axis], target[axis]
+    if old == new or any(isinstance(cut, Cut) and axis in cut.axes[:-1] for cut in state):
+        return None
+    if isinstance(new, Cut) and any(state[outer] != target[outer] for outer in new.axes[:-1]):
+        return (len(_ORDER), "all_gather", axis, REPLICATED) if isinstance(old, Cut) else None
+    kind = _KINDS["S" if isinstance(old, Cut) else old, "S" if isinstance(new, Cut) else new]
+    return _ORDER[kind], kind, axis, new
+
+
+def gathered_axes(source: Cuts, target: Cuts) -> tuple[int, ...]:
+    """The axes along which a change gathers. There are none if it also sums, since its source is then no smaller."""
+    hops = route(source, target)
+    if any(hop.kind in SUM_KINDS for hop in hops):
+        return ()
+    return tuple(hop.axes[0] for hop in hops if hop.kind == "all_gather")

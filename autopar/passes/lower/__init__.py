@@ -1,0 +1,1 @@
+"""Turns the sharded graph into the code that one rank runs."""

@@ -1,0 +1,1 @@
+"""Rewrites the sharded graph, alike on every rank."""

@@ -1,0 +1,1 @@
+"""Turns the search's answer into the sharded graph."""

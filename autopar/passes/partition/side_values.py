@@ -1,0 +1,56 @@
+"""Lays out what the search leaves out: masks, positions and all else that follows from plain inputs.
+
+Each is made in the parts that its readers want, with no communication.
+
+    mask = le(keys, queries)   ->   mask = le(keys, slice(queries))     for a reader that wants its own queries
+"""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Iterable
+
+from torch.fx import Node
+
+from autopar.ir.graph import has_one_result, is_operator, operands, producer
+from autopar.ir.layout import REPLICATED, Layout, Shape, Split, replicated
+from autopar.search.propagate import Analysis, factor_split
+from autopar.search.shardings import Option, combine, is_runnable, split_choice, whole_choice
+
+
+def only_splits(layout: Layout) -> Layout:
+    return tuple(placement if isinstance(placement, Split) else REPLICATED for placement in layout)
+
+
+def plan_side_values(
+    analysis: Analysis, wanted: Iterable[tuple[Node, Layout]], mesh: Shape
+) -> dict[Node, dict[Layout, Option]]:
+    """For each operator outside the search, the option that serves each layout in which its result is wanted."""
+    demands: dict[Node, dict[Layout, None]] = collections.defaultdict(dict)
+
+    def demand(pairs: Iterable[tuple[Node, Layout]]) -> None:
+        for value, layout in pairs:
+            demands[producer(value)[0]][only_splits(layout)] = None
+
+    demand(wanted)
+    planned = {}
+    for node in reversed(analysis.graph.nodes):
+        if is_operator(node) and node not in analysis.searched:
+            whole = combine([whole_choice(node)] * len(mesh))
+            in_parts = has_one_result(node) and "random" not in node.meta and replicated(mesh) not in demands[node]
+            planned[node] = {x: _serving(analysis, node, x, mesh) if in_parts else whole for x in demands[node]}
+            for option in dict.fromkeys(planned[node].values()):
+                demand(zip(operands(node), option.operands, strict=True))
+    return planned
+
+
+def _serving(analysis: Analysis, node: Node, layout: Layout, mesh: Shape) -> Option:
+    readings, choices = analysis.readings[node], [whole_choice(node)] * len(mesh)
+    whole = combine(choices)
+    for axis, placement in enumerate(layout):
+        if readings and isinstance(placement, Split):
+            split = factor_split(readings[0].results[0], readings[0], 0, placement)
+            if split and split.factor not in readings[0].rule.exchanges:
+                choices[axis] = split_choice(node, readings[0], split)
+    option = combine(choices)
+    return option if is_runnable(option, readings, mesh) else whole

@@ -1,0 +1,1 @@
+"""Rewrites the captured graph, before the search."""

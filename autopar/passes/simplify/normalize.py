@@ -1,0 +1,235 @@
+"""Spells equal things one way, so that few rules cover them, and drops what is dead or repeated.
+
+loss = cross_entropy_loss(x, t)   ->   rows = cross_entropy(x, t)
+                                       loss = sum(rows) / sum(label_weights(t))
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node
+
+from autopar._torch import OpOverload, argument_names
+from autopar.capture.aliases import RESHAPES
+from autopar.ir.graph import TensorType, ancestors, emit, has_one_result, is_operator, result_types, type_of
+from autopar.passes.simplify.attention import simplify_attention
+from autopar.passes.simplify.fuse import fuse
+from autopar.rules.elementwise import ELEMENTWISE_LOSSES
+from autopar.runtime.kernels import vocabulary
+from autopar.runtime.kernels.ops import check_indices
+
+aten = torch.ops.aten
+_NONE, _MEAN, _SUM = range(3)
+_REARRANGING = (aten.reshape.default, aten.slice.Tensor, aten.clone.default, aten.transpose.int, aten.permute.default)
+
+
+class Builder:
+    """Adds operators in front of `node`, in its name."""
+
+    def __init__(self, node: Node, device: torch.device) -> None:
+        self.node, self.device = node, device
+        self.assertions: list[Node] = []
+
+    @property
+    def type(self) -> TensorType:
+        return type_of(self.node)
+
+    def add(self, target: Any, types: Any, *args: Any, **kwargs: Any) -> Node:
+        meta = dict(self.node.meta)
+        with self.node.graph.inserting_before(self.node):
+            return emit(self.node.graph, target, args, kwargs, types, meta)
+
+    def check(self, indices: Node, size: int, ignored: int | None, what: str) -> None:
+        where = f"In {self.node.meta['module'] or 'the model'}, the {what}"
+        self.assertions.append(self.add(check_indices, (), indices, size, ignored, where))
+
+
+def _reshape(b: Builder, x: Node, *args: Any) -> Node:
+    if x.target is aten.reshape.default and len(x.users) == 1:
+        x = x.args[0]  # type: ignore[assignment]
+    return x if type_of(x).shape == b.type.shape else b.add(aten.reshape.default, b.type, x, list(b.type.shape))
+
+
+def _unless_idle(b: Builder, x: Node, *args: Any, **kwargs: Any) -> Node | None:
+    return x if type_of(x).shape == b.type.shape else None
+
+
+def _split(b: Builder, x: Node, size: int, dim: int = 0) -> Node:
+    types = result_types(b.node)
+    return b.add(aten.split_with_sizes.default, types, x, [t.shape[dim] for t in types], dim)
+
+
+def _filled(value: Any = None) -> Callable[..., Node]:
+    """A new tensor takes only its shape from an operand, so it need not wait for it or lie like it."""
+
+    def rewrite(b: Builder, *args: Any, **kwargs: Any) -> Node:
+        fill = args[-1] if value is None else value
+        device = kwargs.get("device") or b.device
+        return b.add(aten.full.default, b.type, list(b.type.shape), fill, dtype=b.type.dtype, device=device)
+
+    return rewrite
+
+
+def _drawn(op: OpOverload) -> Callable[..., Node]:
+    def rewrite(b: Builder, like: Node, *bounds: int, **kwargs: Any) -> Node:
+        return b.add(
+            op, b.type, *bounds, list(b.type.shape), dtype=b.type.dtype, device=kwargs.get("device") or b.device
+        )
+
+    return rewrite
+
+
+def _embedding(b: Builder, table: Node, indices: Node, *options: Any) -> Node:
+    """Drops `sparse`, since the gradient of a DTensor is dense."""
+    b.check(indices, type_of(table).shape[0], None, "index")
+    return b.add(aten.embedding.default, b.type, table, indices, *options[:2])
+
+
+def _classes_last(b: Builder, x: Node, target: Node, ignore_index: int) -> Node:
+    kind = type_of(x)
+    b.check(target, kind.shape[min(1, kind.ndim - 1)], ignore_index, "label")
+    if kind.ndim <= 2:
+        return x
+    order = [0, *range(2, kind.ndim), 1]
+    return b.add(aten.permute.default, kind._replace(shape=tuple(kind.shape[d] for d in order)), x, order)
+
+
+def _reduce_rows(b: Builder, rows: Node, target: Node, weight: Node | None, reduction: int, ignore_index: int) -> Node:
+    result, kind = rows, type_of(rows)
+    if reduction != _NONE:
+        scalar = kind._replace(shape=())
+        result = b.add(aten.sum.default, scalar, rows)
+        if reduction == _MEAN:
+            weights = b.add(vocabulary.label_weights, kind, target, weight, ignore_index, kind.dtype)
+            result = b.add(aten.div.Tensor, scalar, result, b.add(aten.sum.default, scalar, weights))
+    return result if kind.dtype == b.type.dtype else b.add(aten._to_copy.default, b.type, result, dtype=b.type.dtype)
+
+
+def _row_type(x: Node, target: Node) -> TensorType:
+    return TensorType(type_of(target).shape, torch.promote_types(type_of(x).dtype, torch.float32))
+
+
+def _before_widening(b: Builder, x: Node) -> Node | None:
+    """`x` without an earlier cast to fp32, if it has one. The loss widens a few rows at a time."""
+    source: Any = x.args[0] if x.args else None
+    if x.target is aten._to_copy.default and x.kwargs == {"dtype": torch.float32}:
+        return source if type_of(source).dtype in (torch.bfloat16, torch.float16) else None
+    if x.target in _REARRANGING and (narrow := _before_widening(b, source)):
+        return b.add(x.target, type_of(x)._replace(dtype=type_of(narrow).dtype), narrow, *x.args[1:], **x.kwargs)
+    return None
+
+
+def _cross_entropy(
+    b: Builder,
+    x: Node,
+    target: Node,
+    weight: Node | None = None,
+    reduction: int = _MEAN,
+    ignore_index: int = -100,
+    smoothing: float = 0.0,
+) -> Node | None:
+    if type_of(target).ndim != type_of(x).ndim - 1 or (weight and type_of(weight).requires_grad):
+        return None
+    x = _classes_last(b, _before_widening(b, x) or x, target, ignore_index)
+    settings = ignore_index, smoothing, type_of(x).shape[-1]
+    rows = b.add(vocabulary.cross_entropy, _row_type(x, target), x, target, weight, *settings)
+    return _reduce_rows(b, rows, target, weight, reduction, ignore_index)
+
+
+def _nll(
+    b: Builder, x: Node, target: Node, weight: Node | None = None, reduction: int = _MEAN, ignore_index: int = -100
+) -> Node | None:
+    if type_of(target).ndim != type_of(x).ndim - 1 or (weight and type_of(weight).requires_grad):
+        return None
+    x, kind = _classes_last(b, x, target, ignore_index), _row_type(x, target)
+    picked = b.add(vocabulary.pick, kind._replace(dtype=type_of(x).dtype), x, target, ignore_index)
+    weights = b.add(vocabulary.label_weights, kind, target, weight, ignore_index, kind.dtype)
+    rows = b.add(aten.neg.default, kind, b.add(aten.mul.Tensor, kind, picked, weights))
+    return _reduce_rows(b, rows, target, weight, reduction, ignore_index)
+
+
+def _elementwise_loss(b: Builder, *args: Any) -> Node | None:
+    op: Any = b.node.target
+    at = argument_names(op).index("reduction")
+    reduction = args[at] if len(args) > at else _MEAN
+    if reduction == _NONE:
+        return None
+    shape = torch.broadcast_shapes(*(type_of(x).shape for x in args if isinstance(x, Node)))
+    before = [*args[:at], *[None] * (at - len(args))]
+    each = b.add(op, b.type._replace(shape=tuple(shape)), *before, _NONE, *args[at + 1 :])
+    return b.add(aten.mean.default if reduction == _MEAN else aten.sum.default, b.type, each)
+
+
+_REWRITES: dict[Any, Callable[..., Node | None]] = {
+    **dict.fromkeys(RESHAPES, _reshape),
+    **dict.fromkeys((aten.slice.Tensor, aten.expand.default), _unless_idle),
+    aten.cat.default: lambda b, xs, dim=0: xs[0] if len(xs) == 1 else None,
+    aten.split.Tensor: _split,
+    aten.unsafe_split.Tensor: _split,
+    **dict.fromkeys((aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default), _filled(0)),
+    **dict.fromkeys((aten.empty.memory_format, aten.empty_like.default, aten.new_empty.default), _filled(0)),
+    **dict.fromkeys((aten.ones.default, aten.ones_like.default, aten.new_ones.default), _filled(1)),
+    **dict.fromkeys((aten.full_like.default, aten.new_full.default), _filled()),
+    aten.rand_like.default: _drawn(aten.rand.default),
+    aten.randn_like.default: _drawn(aten.randn.default),
+    aten.randint_like.default: _drawn(aten.randint.default),
+    aten.randint_like.low_dtype: _drawn(aten.randint.low),
+    aten.embedding.default: _embedding,
+    aten.cross_entropy_loss.default: _cross_entropy,
+    aten.nll_loss_nd.default: _nll,
+    **dict.fromkeys(ELEMENTWISE_LOSSES, _elementwise_loss),
+}
+
+
+def normalize(graph: Graph, device: torch.device) -> None:
+    """Results keep their positions in the output. Checks of indices join the assertions at its end."""
+    output = graph.output_node()
+    for node in list(graph.nodes):
+        if is_operator(node) and node.target in _REWRITES:
+            builder = Builder(node, node.meta.get("device", device))
+            if (new := _REWRITES[node.target](builder, *node.args, **node.kwargs)) is not None:
+                node.replace_all_uses_with(new)
+                graph.erase_node(node)
+                output.args = ([*output.args[0], *builder.assertions],)  # type: ignore[misc]
+    simplify_attention(graph, device)
+    fuse(graph)
+    _merge_repeats(graph)
+    drop_dead(graph)
+    _narrow_parameters(graph)
+
+
+def _narrow_parameters(graph: Graph) -> None:
+    """Autocast's weights are cast as they leave storage: they travel narrow, and their gradients are summed wide."""
+    for node in graph.find_nodes(op="placeholder"):
+        kind, casts = type_of(node), [*node.users]
+        plain = all(cast.target is aten._to_copy.default and cast.kwargs.keys() == {"dtype"} for cast in casts)
+        if node.meta["role"] == "parameter" and plain and len({cast.kwargs["dtype"] for cast in casts}) == 1:
+            narrow = type_of(casts[0]).dtype
+            if narrow.is_floating_point and kind.dtype.is_floating_point and narrow.itemsize < kind.dtype.itemsize:
+                node.meta |= {"stored": kind, "type": kind._replace(dtype=narrow)}
+                for cast in casts:
+                    cast.replace_all_uses_with(node)
+                    graph.erase_node(cast)
+
+
+def _merge_repeats(graph: Graph) -> None:
+    """Under autocast, Q, K and V each cast their input. One cast lets them share one collective too."""
+    output = graph.output_node()
+    first: dict[Any, Node] = {}
+    for node in list(graph.nodes):
+        pure = isinstance(node.target, OpOverload) and "random" not in node.meta and has_one_result(node)
+        if pure and node.target is not aten.clone.default and output not in node.users:
+            twin = first.setdefault((node.target, repr((node.args, node.kwargs)), node.meta.get("region")), node)
+            if twin is not node:
+                node.replace_all_uses_with(twin)
+                graph.erase_node(node)
+
+
+def drop_dead(graph: Graph) -> None:
+    alive = ancestors([graph.output_node()])
+    for node in reversed(list(graph.nodes)):
+        if node not in alive and node.op != "placeholder":
+            graph.erase_node(node)

@@ -1,0 +1,1 @@
+"""Runs the compiler's stages. Nothing here touches a process group."""

@@ -1,0 +1,82 @@
+"""What else the planner could have chosen: other strategies, and other layouts for one module."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from autopar.errors import OptionError, PlanError
+from autopar.ir.graph import operator_name
+from autopar.ir.layout import format_layout
+from autopar.plans.plan import Alternative
+from autopar.search.captured import Captured
+from autopar.search.eliminate import Table
+from autopar.search.propagate import HEAVY
+from autopar.search.solve import Solution, search
+from autopar.util.units import format_seconds
+
+if TYPE_CHECKING:
+    from autopar.planner.planner import Planner
+
+STRATEGIES = ("dp", "zero3", "1d", "2d", "2.5d", "pipeline")
+_MAX_OPERATORS, _MAX_OPTIONS = 4, 6
+
+
+def compare(planner: Planner, captured: Captured) -> tuple[Alternative, ...]:
+    """Each named strategy on as many devices, with no pins and no memory limit."""
+    found, count = [], math.prod(planner.mesh)
+    num_products = sum(captured.analysis.kind(node) == "matmul" for node in captured.analysis.operators)
+    for name in STRATEGIES if count > 1 else ():
+        try:
+            try:
+                other = planner.on(planner.mesh, strategy=name, plan=None)
+            except OptionError:
+                options = dataclasses.replace(planner.options, strategy=name, pins=None)
+                other = planner.on(options.mesh_shapes(count, count, count)[0], strategy=name, plan=None)
+            if (name == "pipeline" and count > num_products) or (
+                captured.needs_this_mesh and other.mesh != planner.mesh
+            ):
+                raise PlanError("does not suit the model")
+            other.pins, other.saved, other.memory_limit = {}, None, 1 << 62
+            usage = other.measure(captured, solution := other.solve(captured, {}))
+        except (OptionError, PlanError):
+            found.append(Alternative(name, (), 0.0, 0, 0))
+        else:
+            sent = sum(each.sent_bytes for each in usage.collectives)
+            found.append(Alternative(name, other.mesh, solution.seconds, usage.peak_bytes, sent))
+    return tuple(found)
+
+
+def explain(planner: Planner, captured: Captured, solution: Solution, name: str) -> str:
+    """Each layout is priced by a whole search with that one operator held to it."""
+    analysis = captured.analysis
+    module = captured.parameters[name].meta["module"] if name in captured.parameters else name
+    inside = [node for node in analysis.operators if f"{node.meta['module']}.".startswith(f"{module}.") or not module]
+    if not inside:
+        near = difflib.get_close_matches(name, {node.meta["module"] for node in analysis.operators}, cutoff=0)
+        raise OptionError(f"No operator of the plan belongs to {name!r}. The nearest modules: {', '.join(near)}.")
+    nodes = [node for node in inside if analysis.kind(node) in (*HEAVY, "norm")] or inside
+    (free := planner.on(planner.mesh, strategy="auto")).pins = {}
+    problem = free.problem(captured, {})
+    lines = ["Step times with one operator held to a layout and all else free, without a memory limit or stages."]
+    for node in nodes[:_MAX_OPERATORS]:
+        (variable, options), chosen = problem.operators[node], solution.options[node.name]
+        order = sorted(
+            range(len(options)), key=lambda at: (options[at] != chosen, problem.forward_seconds(node, options[at]))
+        )
+        rows = []
+        for at in dict.fromkeys([*order[: _MAX_OPTIONS - 1], 0]):
+            held = Table((variable,), np.where(np.arange(len(options)) == at, 0, np.inf))
+            rows.append((search(problem, [held]).seconds, at))
+        lines.append(f"\n{node.meta['module'] or '(model)'}: {operator_name(node)}")
+        for seconds, at in sorted(rows):
+            layouts = " -> ".join(", ".join(map(format_layout, side)) for side in options[at][:2])
+            notes = " by SUMMA" * bool(options[at].grid) + "   <- chosen" * (options[at] == chosen)
+            lines.append(f"  {format_seconds(seconds):>9} {seconds / min(rows)[0] - 1:>+7.1%}   {layouts}{notes}")
+    if len(nodes) > _MAX_OPERATORS:
+        lines.append(f"\nName a part of {name or 'the model'} for its other {len(nodes) - _MAX_OPERATORS} operators.")
+    return "\n".join(lines)

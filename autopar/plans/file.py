@@ -1,0 +1,172 @@
+"""A plan as JSON."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from typing import Any
+
+from autopar.cost.dry_run import Collective, Span, Usage
+from autopar.cost.hardware import Hardware
+from autopar.ir.layout import (
+    MAX_AXES,
+    MAX_DEVICES,
+    PARTIAL,
+    Layout,
+    Shape,
+    Split,
+    format_layout,
+    is_storable,
+    owner_of,
+    parse_layout,
+)
+from autopar.plans.plan import Alternative, Plan, Unsplit
+from autopar.search.stages import Stages
+from autopar.search.strategies import STRATEGIES
+from autopar.util.documents import Field, PathLike, read_document, write_document
+
+VERSION, MAX_FILE_BYTES = 1, 128 << 20
+
+
+def write_plan(plan: Plan, path: PathLike) -> None:
+    def parameter(name: str) -> dict[str, Any]:
+        computed = format_layout(plan.computed[name]) if name in plan.computed else None
+        facts = {"shape": plan.shapes[name], "stored": format_layout(plan.stored[name]), "computed": computed}
+        return facts | {"regathered": name in plan.regathered}
+
+    fields = {
+        "model": plan.model,
+        "mesh": [*plan.mesh],
+        "strategy": plan.strategy,
+        "step_seconds": plan.step_seconds,
+        "peak_bytes": plan.peak_bytes,
+        "wire_bytes": plan.wire_bytes,
+        "peak_with_outputs": plan.usage.with_outputs,
+        "memory_limit": plan.memory_limit,
+        "memory": plan.memory,
+        "hardware": plan.hardware.fields(),
+        "alternatives": [each._asdict() for each in plan.alternatives],
+        "parameters": {name: parameter(name) for name in plan.shapes},
+        "stages": plan.stages and dataclasses.asdict(plan.stages),
+        "recomputed": [*plan.recomputed],
+        "unsplit": [*map(dataclasses.asdict, plan.unsplit)],
+        "breaks": [*plan.breaks],
+        "collectives": [*map(dataclasses.astuple, plan.collectives)],
+        "timeline": [span._replace(seconds=float(f"{span.seconds:.3g}")) for span in plan.usage.timeline],
+    }
+    write_document(path, "plan", VERSION, fields | plan.decisions())
+
+
+def _mesh(field: Field, least: int = 1) -> Shape:
+    mesh = tuple(size.count(1) for size in field.items())
+    if not least <= len(mesh) <= MAX_AXES or math.prod(mesh) > MAX_DEVICES:
+        raise field.error(f"must have 1 to {MAX_AXES} axes and at most {MAX_DEVICES} devices")
+    return mesh
+
+
+def _texts(field: Field) -> list[str]:
+    return [item.text() for item in field.items()]
+
+
+def _layout(field: Field, shape: Shape, mesh: Shape, stored: bool) -> Layout:
+    layout = parse_layout(field.text())
+    if layout is None or len(layout) != len(mesh) or any(isinstance(p, Split) and p.dim >= len(shape) for p in layout):
+        raise field.error(f"must give a placement such as S(0) or R for each of {len(mesh)} axes")
+    owner = owner_of(layout)
+    if stored and (
+        PARTIAL in layout
+        or not is_storable(layout, shape, mesh)
+        or (owner and (not shape or owner[1] >= mesh[owner[0]]))
+    ):
+        raise field.error(f"is no way to store a tensor of shape {shape}")
+    return layout
+
+
+def _stages(field: Field, mesh: Shape, names: list[str]) -> Stages:
+    count = mesh[axis := field["axis"].count(0, len(mesh) - 1)]
+    edges = tuple(edge.count() for edge in field["edges"].items())
+    if len(edges) < 2 or edges[0] or (len(edges) - 1) % count or any(a > b for a, b in itertools.pairwise(edges)):
+        raise field["edges"].error(f"must rise from 0, in a multiple of {count} chunks")
+    owners = {name: field["owners"][name].count(0, count - 1) for name in names}
+    facts = field["microbatches"].count(1, 1 << 16), field["stepping"].flag(), field["whole_batch_because"].text()
+    return Stages(axis, count, edges, owners, *facts, tuple(_texts(field["labels"])))
+
+
+def _decisions(root: Field) -> dict[str, Any]:
+    if root.optional("graph", Field.text) is None:
+        return {}
+    reruns = [row.items(4) for row in root["reruns"].items()]
+    return {
+        "graph": root["graph"].text(),
+        "operators": {name: _texts(axes) for name, axes in root["operators"].entries()},
+        "hubs": {name: layout.text() for name, layout in root["hubs"].entries()},
+        "reruns": [[label.text(), whole.flag(), _texts(a), _texts(b)] for label, whole, a, b in reruns],
+        "regathered": _texts(root["regathered"]),
+        "tight": root["tight"].flag(),
+    }
+
+
+def read_plan(path: PathLike) -> Plan:
+    root = read_document(path, "plan", VERSION, MAX_FILE_BYTES)
+    mesh, parameters, named = _mesh(root["mesh"]), dict(root["parameters"].entries()), root["strategy"]
+
+    def rows(key: str, length: int) -> list[list[Field]]:
+        return [row.items(length) for row in root[key].items()]
+
+    shapes = {name: tuple(size.count() for size in x["shape"].items()) for name, x in parameters.items()}
+    usage = Usage(
+        tuple(
+            Collective(module.text(), phase.text(), kind.text(), tuple(x.count() for x in axes.items()), sent.count())
+            for module, phase, kind, axes, sent in rows("collectives", 5)
+        ),
+        {purpose: size.count() for purpose, size in sorted(root["memory"].entries())},
+        root["peak_with_outputs"].count(),
+        tuple(Span(a.text(), b.text(), c.number(), d.count()) for a, b, c, d in rows("timeline", 4)),
+    )
+    alternatives = tuple(
+        Alternative(
+            x["strategy"].text(),
+            _mesh(x["mesh"], 0),
+            x["step_seconds"].number(),
+            x["peak_bytes"].count(),
+            x["wire_bytes"].count(),
+        )
+        for x in root["alternatives"].items()
+    )
+    decisions = _decisions(root)
+    return Plan(
+        model=root["model"].text(),
+        mesh=mesh,
+        strategy=tuple(x.text(*STRATEGIES) for x in named.items())
+        if isinstance(named.value, list)
+        else named.text(*STRATEGIES),
+        hardware=Hardware.read(root["hardware"]),
+        step_seconds=root["step_seconds"].number(),
+        shapes=shapes,
+        stored={name: _layout(x["stored"], shapes[name], mesh, stored=True) for name, x in parameters.items()},
+        computed={
+            name: _layout(x["computed"], shapes[name], mesh, stored=False)
+            for name, x in parameters.items()
+            if x["computed"].value is not None
+        },
+        regathered=tuple(name for name, x in parameters.items() if x["regathered"].flag()),
+        recomputed=tuple((label.text(), whole.flag()) for label, whole in rows("recomputed", 2)),
+        memory_limit=root["memory_limit"].count(1),
+        unsplit=tuple(
+            Unsplit(
+                x["module"].text(),
+                x["operator"].text(),
+                x["reason"].text(),
+                x["flops"].number(),
+                x["input_bytes"].count(),
+            )
+            for x in root["unsplit"].items()
+        ),
+        breaks=tuple((module.text(), why.text()) for module, why in rows("breaks", 2)),
+        module=None,
+        measure=lambda: usage,
+        stages=root.optional("stages", lambda field: _stages(field, mesh, [*shapes])),
+        decisions=lambda: decisions,
+        compare=lambda: alternatives,
+    )

@@ -1,0 +1,177 @@
+"""What autopar decided for one model on one mesh, and what it expects of a step."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch.distributed.tensor import Placement
+from torch.fx import Graph, GraphModule
+
+from autopar.cost.dry_run import Collective, Usage
+from autopar.cost.hardware import Hardware
+from autopar.errors import OptionError, PlanError, listed
+from autopar.ir.layout import Layout, Shape, to_placements
+from autopar.search.stages import Stages
+from autopar.util.documents import PathLike, write_text
+from autopar.util.units import printable
+
+
+@dataclass(frozen=True)
+class Unsplit:
+    """An operator that every rank runs in full."""
+
+    module: str
+    operator: str
+    reason: str
+    flops: float
+    input_bytes: int
+
+
+class Alternative(NamedTuple):
+    """A named strategy on as many devices. Its mesh is empty where it has none."""
+
+    strategy: str
+    mesh: Shape
+    step_seconds: float
+    peak_bytes: int
+    wire_bytes: int
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Plan:
+    """Figures are predictions for one step on the first rank, which has the largest share."""
+
+    model: str
+    mesh: Shape
+    strategy: str | tuple[str, ...]
+    hardware: Hardware
+    step_seconds: float
+    shapes: dict[str, Shape]
+    stored: dict[str, Layout]
+    computed: dict[str, Layout]
+    regathered: tuple[str, ...]  # parameters that are freed after use, and gathered again for backward
+    recomputed: tuple[tuple[str, bool], ...]  # blocks, and whether all of each or only its cheap operators
+    memory_limit: int
+    unsplit: tuple[Unsplit, ...]
+    breaks: tuple[tuple[str, str], ...]  # modules that run in Python, on whole tensors, and why
+    module: GraphModule | None
+    measure: Callable[[], Usage] = field(compare=False)
+    stages: Stages | None = None
+    # These take time, and so run only when they are asked for.
+    decisions: Callable[[], dict[str, Any]] = dict
+    compare: Callable[[], tuple[Alternative, ...]] = tuple
+    explainer: Callable[[str], str] | None = None
+
+    @property
+    def graph(self) -> GraphModule:
+        """What this rank runs. Under a pipeline, its first chunk."""
+        if self.module is None:
+            raise PlanError("A loaded plan carries no code. Pass it as plan= to make_plan to get its graph.")
+        return self.module
+
+    @functools.cached_property
+    def alternatives(self) -> tuple[Alternative, ...]:
+        return self.compare()
+
+    def explain(self, name: str) -> str:
+        """What the other layouts of a module, or of a parameter's module, would cost."""
+        if self.explainer is None:
+            raise PlanError("This plan is not of one graph at hand. For a loaded one, pass it as plan= to make_plan.")
+        return printable(self.explainer(name), keep="\n")
+
+    def save(self, path: PathLike) -> None:
+        """As `.json`, which `load` reads, or as `.html`."""
+        from autopar.plans.file import write_plan
+        from autopar.plans.report.html import render
+
+        suffix = Path(path).suffix.lower()
+        if suffix not in (".json", ".html"):
+            raise OptionError(f"A plan is saved as .json or as .html, not as {Path(path).name}.")
+        write_plan(self, path) if suffix == ".json" else write_text(path, render(self))
+
+    @staticmethod
+    def load(path: PathLike) -> Plan:
+        from autopar.plans.file import read_plan
+
+        return read_plan(path)
+
+    def require_fit(self, model: str, shapes: dict[str, Shape], mesh: Shape) -> None:
+        differences = [f"the mesh is {self.mesh} in the plan and {mesh} here"] * (mesh != self.mesh)
+        differences += [f"the model is {self.model} in the plan and {model} here"] * (model != self.model)
+        differences += [
+            f"{name} is {self.shapes.get(name, 'absent')} in the plan and {shapes.get(name, 'absent')} here"
+            for name in self.shapes | shapes
+            if self.shapes.get(name) != shapes.get(name)
+        ]
+        if differences:
+            raise PlanError(f"The plan is for another model or mesh: {listed(differences, 5)}.")
+
+    @functools.cached_property
+    def usage(self) -> Usage:
+        return self.measure()
+
+    @property
+    def layouts(self) -> dict[str, tuple[Placement, ...]]:
+        """Each parameter's DTensor placements."""
+        return {name: to_placements(layout) for name, layout in self.stored.items()}
+
+    @property
+    def collectives(self) -> tuple[Collective, ...]:
+        return self.usage.collectives
+
+    @property
+    def wire_bytes(self) -> int:
+        return sum(collective.sent_bytes for collective in self.collectives)
+
+    @property
+    def memory(self) -> dict[str, int]:
+        """The bytes alive at the peak, by what they are for."""
+        return self.usage.memory
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.usage.peak_bytes
+
+    def __str__(self) -> str:
+        from autopar.plans.report.text import render
+
+        return render(self)
+
+    def __repr__(self) -> str:
+        return f"<Plan for {self.model} on mesh {self.mesh}, strategy {self.strategy!r}>"
+
+
+def join(pieces: Sequence[Plan], rest: Plan) -> Plan:
+    """The plan of a call that runs `pieces` one after another. `rest` has all that they do not say."""
+    root, graph = torch.nn.Module(), Graph()
+    for number, piece in enumerate(pieces):
+        root.add_module(f"piece_{number}", piece.graph)
+        graph.call_module(f"piece_{number}")
+    graph.output(None)
+
+    def measure() -> Usage:
+        """Each piece's activations are still alive at the peak, but only one piece's buffers."""
+        usages = [piece.usage for piece in (*pieces, rest)]
+        memory = dict(rest.memory)
+        for purpose in ("activations", "gathered weights", "backward buffers"):
+            sizes = [usage.memory.get(purpose, 0) for usage in usages]
+            memory[purpose] = max(sizes) if purpose == "backward buffers" else sum(sizes)
+        collectives = tuple(each for usage in usages for each in usage.collectives)
+        return Usage(collectives, {what: size for what, size in memory.items() if size}, sum(memory.values()))
+
+    return dataclasses.replace(
+        rest,
+        step_seconds=sum(piece.step_seconds for piece in pieces),
+        computed=rest.computed | {name: layout for piece in pieces for name, layout in piece.computed.items()},
+        regathered=tuple(name for piece in pieces for name in piece.regathered),
+        recomputed=tuple(block for piece in pieces for block in piece.recomputed),
+        unsplit=tuple(each for piece in pieces for each in piece.unsplit),
+        module=GraphModule(root, graph, rest.model),
+        measure=measure,
+    )

@@ -1,0 +1,114 @@
+"""A plan as one HTML file, with no script and nothing to fetch."""
+
+from __future__ import annotations
+
+import collections
+import html
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from autopar.ir.layout import Layout, Shape, cuts, format_layout, held, is_elsewhere
+from autopar.plans.plan import Plan
+from autopar.plans.report import tables
+from autopar.state.parts import runs
+from autopar.util.units import format_bytes, format_seconds
+
+_STYLE = """
+body { font: 14px/1.45 system-ui, sans-serif; color: #1c2430; max-width: 1000px; margin: 24px auto; padding: 0 16px }
+h1 { font-size: 20px; margin: 0 0 6px } h2 { font-size: 15px; margin: 22px 0 6px } p { margin: 2px 0 }
+table { border-collapse: collapse } th, td { text-align: left; padding: 2px 16px 2px 0 }
+tr { border-bottom: 1px solid #e3e7ee }
+td { overflow-wrap: anywhere } th, .note { color: #566274 } text { font-size: 12px; fill: #566274 }
+details { margin-left: 16px } summary { cursor: pointer; margin-left: -16px }
+.tensor { display: grid; grid-template-columns: 1fr 120px 230px 230px; align-items: center }
+.tensor svg { vertical-align: middle; margin-right: 6px; background: #e3e7ee }
+"""
+_COLOURS = {"forward": "#2f6fd0", "backward": "#7ea8e6"}
+_TRAFFIC, _WIDTH = "#e08a1e", 900
+
+
+def _text(value: Any) -> str:
+    return html.escape(str(value))
+
+
+def _table(table: tables.Table) -> str:
+    def row(cells: Sequence[Any], tag: str) -> str:
+        return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in cells) + "</tr>"
+
+    body = row(table.columns, "th") + "".join(row(cells, "td") for cells in table.rows)
+    return f"<h2>{_text(table.title)}</h2><table>{body}</table>" if table.rows else ""
+
+
+def _picture(layout: Layout, shape: Shape, mesh: Shape) -> str:
+    """The first two dimensions, with the part that the first rank holds in colour."""
+    at, boxes = (0,) * len(mesh), []
+    if math.prod(shape) and not is_elsewhere(layout, at):
+        indices = [range(1), *held(cuts(layout, shape, mesh), shape, mesh, at), range(1)]
+        sides = [1, *shape, 1]
+        first = 1 if len(shape) > 1 else 0
+        for (y, _, height), (x, _, width) in itertools.product(*(runs(indices[first + d])[:8] for d in (0, 1))):
+            scale_y, scale_x = 16 / sides[first], 40 / sides[first + 1]
+            place = f'x="{x * scale_x:.1f}" y="{y * scale_y:.1f}" width="{max(width * scale_x, 1):.1f}"'
+            boxes.append(f'<rect {place} height="{max(height * scale_y, 1):.1f}" fill="{_COLOURS["forward"]}"/>')
+    return f'<svg width="40" height="16">{"".join(boxes)}</svg>{_text(format_layout(layout))}'
+
+
+def _tree(plan: Plan) -> str:
+    def nest() -> Any:
+        return collections.defaultdict(nest)
+
+    def draw(children: dict[Any, Any], prefix: str = "") -> str:
+        parts = []
+        for name, child in children.items():
+            if isinstance(name, tuple):
+                own, shape, stored, computed = name
+                used = _picture(computed, shape, plan.mesh) if computed else "unused"
+                cells = _text(prefix + own), tables.sizes(shape), _picture(stored, shape, plan.mesh), used
+                parts.append(f'<div class="tensor">{"".join(f"<span>{cell}</span>" for cell in cells)}</div>')
+            elif len(child) == 1:
+                parts.append(draw(child, f"{prefix}{name}."))
+            else:
+                parts.append(f"<details open><summary>{_text(prefix + name)}</summary>{draw(child)}</details>")
+        return "".join(parts)
+
+    root = nest()
+    for name, facts, _ in tables.fold((n, (plan.shapes[n], plan.stored[n], plan.computed.get(n))) for n in plan.shapes):
+        node, path = root, name.split(".")
+        for step in path[:-1]:
+            node = node[step]
+        node[path[-1], *facts] = None
+    head = "".join(f"<span>{title}</span>" for title in ("", "shape", "stored", "computed with"))
+    note = f'<p class="note">The first rank holds the coloured part. {_text(tables.LEGEND)}</p>'
+    return f'<h2>Modules</h2>{note}<div class="tensor note">{head}</div>{draw(root)}'
+
+
+def _charts(plan: Plan) -> str:
+    spans = plan.usage.timeline
+    total, top = sum(span.seconds for span in spans), max((span.live_bytes for span in spans), default=0)
+    if not total or not top:
+        return ""
+    edges = [100 + _WIDTH * start / total for start in itertools.accumulate((s.seconds for s in spans), initial=0)]
+    bars, points = [], ["100,150"]
+    for span, (left, right) in zip(spans, itertools.pairwise(edges), strict=True):
+        title = _text(f"{span.label or 'the model'}: {span.kind}, {format_seconds(span.seconds)}")
+        place = f'x="{left:.2f}" y="{0 if span.kind in _COLOURS else 26}" width="{right - left:.2f}" height="22"'
+        bars.append(f'<rect {place} fill="{_COLOURS.get(span.kind, _TRAFFIC)}"><title>{title}</title></rect>')
+        points += [f"{x:.1f},{150 - 85 * span.live_bytes / top:.1f}" for x in (left, right)]
+    labels = [(15, "compute"), (41, "communication"), (75, format_bytes(top)), (115, "memory"), (150, "0")]
+    texts = "".join(f'<text x="0" y="{y}">{label}</text>' for y, label in labels)
+    area = f'<polygon points="{" ".join(points)} {edges[-1]:.1f},150" fill="#4aa382"/>'
+    what = "one microbatch on the first stage" if plan.stages else "the first rank"
+    note = f"Forward (dark) and backward (light) for {what}, drawn with no overlap: {format_seconds(total)} in all."
+    chart = f'<svg viewBox="0 0 1000 155" shape-rendering="crispEdges">{"".join(bars)}{area}{texts}</svg>'
+    return f'<h2>A step</h2><p class="note">{note}</p>{chart}'
+
+
+def render(plan: Plan) -> str:
+    title, *facts = map(_text, tables.summary(plan))
+    policy = "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
+    parts = [f"<h1>{title}</h1>", *(f"<p>{fact}</p>" for fact in facts), _table(tables.comparison(plan)), _charts(plan)]
+    parts += [_tree(plan), *map(_table, [*tables.details(plan), tables.collectives(plan)])]
+    head = f'<meta charset="utf-8">{policy}<title>{title}</title><style>{_STYLE}</style>'
+    return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(parts) + "\n</body></html>\n"

@@ -1,0 +1,70 @@
+"""A plan as text of a screen or two, and the difference between two."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterable
+
+from rich import table as rich_table
+from rich.console import Console
+from rich.text import Text
+
+from autopar.ir.layout import format_layout
+from autopar.plans.plan import Plan
+from autopar.plans.report import tables
+from autopar.plans.report.tables import Table
+from autopar.util.units import format_bytes, format_seconds, printable
+
+_MAX_ROWS = 20
+
+
+def _show(parts: Iterable[str | Table]) -> str:
+    console = Console(file=(buffer := io.StringIO()), width=400, color_system=None, markup=False, emoji=False)
+    for part in parts:
+        if isinstance(part, str):
+            console.print(Text(printable(part)), soft_wrap=True)
+        elif part.rows:
+            table = rich_table.Table(
+                *(rich_table.Column(x, overflow="fold") for x in part.columns), box=None, pad_edge=False
+            )
+            for row in part.rows[:_MAX_ROWS]:
+                table.add_row(*(Text(printable(str(cell))) for cell in row))
+            console.print(f"\n{part.title}")
+            console.print(table)
+            if len(part.rows) > _MAX_ROWS:
+                console.print(f"and {len(part.rows) - _MAX_ROWS} more, which the HTML report lists")
+    return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
+
+
+def render(plan: Plan) -> str:
+    main = tables.comparison(plan), tables.parameters(plan), tables.collectives(plan)
+    return _show([*tables.summary(plan), *main, *tables.details(plan), "", tables.LEGEND])
+
+
+def difference(a: Plan, b: Plan) -> str:
+    def facts(plan: Plan) -> dict[str, str]:
+        found = {
+            "model": plan.model,
+            "mesh": tables.sizes(plan.mesh),
+            "strategy": repr(plan.strategy),
+            "hardware": plan.hardware.name,
+            "step": format_seconds(plan.step_seconds),
+            "peak": format_bytes(plan.peak_bytes),
+            "sent": format_bytes(plan.wire_bytes),
+            "recomputed blocks": str(len(plan.recomputed)),
+            "microbatches": str(plan.stages.microbatches if plan.stages else 1),
+        }
+        for name, shape in plan.shapes.items():
+            computed = format_layout(plan.computed[name]) if name in plan.computed else "unused"
+            found[name] = f"{tables.sizes(shape)}: {format_layout(plan.stored[name])} -> {computed}"
+        return found
+
+    first, second = facts(a), facts(b)
+    pairs = [(name, (first.get(name, "absent"), second.get(name, "absent"))) for name in first | second]
+    rows = [(name, *pair) for name, pair, _ in tables.fold(pairs) if pair[0] != pair[1]]
+    same = (
+        "The plans are the same."
+        if a.decisions() == b.decisions()
+        else "The plans differ only in activations' layouts."
+    )
+    return _show([Table("Differences", ["", "first", "second"], rows)]).lstrip() if rows else same

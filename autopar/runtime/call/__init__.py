@@ -1,0 +1,1 @@
+"""Takes a call's inputs, runs its graph and returns its outputs."""

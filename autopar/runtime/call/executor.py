@@ -1,0 +1,93 @@
+"""Runs a rewritten graph on real tensors, and hands out its results."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from autopar import _torch
+from autopar.ir.layout import Layout, Shape, to_placements
+from autopar.ir.sizes import Late
+from autopar.runtime.call.inputs import as_dtensor, local_input
+from autopar.runtime.call.outputs import Reader
+from autopar.runtime.call.rows import Rows
+from autopar.runtime.comm.world import World
+from autopar.runtime.kernels.head import Unmade
+from autopar.runtime.kernels.ops import without_autocast
+from autopar.runtime.nodes.reshard import Change
+from autopar.runtime.step import Step
+
+
+@dataclass(frozen=True)
+class Result:
+    name: str
+    shape: Shape
+    layout: Layout  # as it leaves the graph
+    gather: Change  # to the layout in which the user reads it
+    form: str
+    lazy: bool
+    contiguous: bool
+
+
+class Executor:
+    def __init__(
+        self,
+        world: World,
+        graph: Callable[..., Any],
+        roles: Sequence[str],
+        results: Sequence[Result | Late[Result]],
+        written: Sequence[int],
+    ) -> None:
+        """`roles` has each placeholder's role, and `written` the placeholders that get new values."""
+        self.world, self._graph, self._results, self._written = world, graph, results, written
+        self.inputs = [number for number, role in enumerate(roles) if role == "input"]
+
+    def run(self, step: Step, sources: Sequence[Tensor], reader: Reader, rows: Rows | None) -> list[Tensor]:
+        with without_autocast(self.world.device.type):
+            outputs = self._graph(step, *self._prepare(sources))
+        self.write_back(sources, outputs[len(self._results) :])
+        return [self._hand_out(step, outputs[number], number, reader, rows) for number in range(len(self._results))]
+
+    def _prepare(self, sources: Sequence[Tensor]) -> Sequence[Tensor]:
+        values = list(sources)
+        for number in self.inputs:
+            values[number] = local_input(self.world, values[number])
+        return values
+
+    def write_back(self, sources: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        for number, new in zip(self._written, values, strict=False):
+            old = sources[number]
+            if isinstance(old, DTensor) or (old.requires_grad and old.is_leaf):
+                _torch.local_tensor(old).data.copy_(new.detach())
+            else:
+                old.copy_(new)
+
+    def _hand_out(self, step: Step, value: Any, number: int, reader: Reader, rows: Rows | None) -> Tensor:
+        result = step.sizes[known] if isinstance(known := self._results[number], Late) else known
+        if result.form == "sharded":
+            return as_dtensor(self.world, value.contiguous(), to_placements(result.layout), result.shape)
+        gather, per_row = result.gather, result.shape[0] // rows.total if rows and result.form == "rows" else 1
+        moves = bool(gather.moves[0].forward.hops)
+
+        def finish(x: Tensor) -> Tensor:
+            x = gather(step, x) if moves else x
+            if rows:
+                x = rows.own(x, per_row) if result.form == "rows" else rows.shared(x)
+            return x.contiguous() if result.contiguous or result.lazy else x
+
+        shape, talks = result.shape, gather.moves[0].forward.communicates
+        if rows and result.form == "rows":
+            shape, talks = (
+                (rows.counts[self.world.index] * per_row, *shape[1:]),
+                talks or not rows.is_even,
+            )
+        if isinstance(value, Unmade):
+            what = result.name if talks else None
+            return reader.defer(value.operands, lambda *xs: finish(value.make(*xs)), shape, what, None)
+        if result.lazy and talks:
+            return reader.defer([value], finish, shape, result.name, (result.layout, result.shape))
+        return finish(value)

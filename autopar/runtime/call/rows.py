@@ -1,0 +1,121 @@
+"""batch="per_rank": joins the ranks' rows into one batch, and hands each rank its rows of the outputs."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.tensor import DTensor, Shard
+
+from autopar.errors import RankError
+from autopar.ir.layout import Split, local_shape
+from autopar.runtime.call.inputs import as_dtensor
+from autopar.runtime.comm.world import World
+
+
+def _has_rows(x: Tensor) -> bool:
+    return x.ndim > 0 and not isinstance(x, DTensor)
+
+
+class Rows:
+    """The batch of one call. An input has rows if, on every rank, it is as long as that rank's first input."""
+
+    def __init__(self, world: World, tensors: Sequence[Tensor], names: Sequence[str]) -> None:
+        self._world = world
+        mine = next((len(x) for x in tensors if _has_rows(x)), 0)
+        outline = {
+            name: f"{x.dtype} {('rows', *x.shape[1:]) if x.ndim else ()}"
+            for name, x in zip(names, tensors, strict=True)
+        }
+        odd = sum(1 << i for i, x in enumerate(tensors) if i < 62 and _has_rows(x) and len(x) != mine)
+        everyone = world.meet(zlib.crc32(repr(outline).encode()), mine, odd)
+        if len({theirs[0] for theirs in everyone}) > 1:
+            world.require_same(outline, _explain)
+            raise RankError("The ranks passed their arguments in different orders.")
+        self.counts = [theirs[1] for theirs in everyone]
+        self.total = sum(self.counts)
+        self._batched = [
+            _has_rows(x) and (len(x) == mine if i >= 62 else not any(theirs[2] >> i & 1 for theirs in everyone))
+            for i, x in enumerate(tensors)
+        ]
+        coordinates = itertools.product(*map(range, world.mesh))
+        layout = (Split(0),) * len(world.mesh)
+        self._dealt = [local_shape(layout, (self.total,), world.mesh, at)[0] for at in coordinates]
+
+    def join(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        """Tokens, labels and masks are small, so every rank gets them whole. Anything else stays in parts."""
+        world, joined = self._world, []
+        for x, batched in zip(tensors, self._batched, strict=True):
+            if batched:
+                x, shape = x.to(world.device), (self.total, *x.shape[1:])
+                if x.is_floating_point() or x.is_complex():
+                    part = _Regroup.apply(x, world, self.counts, self._dealt, world.size)
+                    x = as_dtensor(world, part, [Shard(0)] * len(world.mesh), shape)
+                else:
+                    counts = [count * math.prod(shape[1:]) for count in self.counts]
+                    x = world.everyone.all_gather(x.reshape(-1), counts).wait().view(shape)
+            joined.append(x)
+        return joined
+
+    @property
+    def is_even(self) -> bool:
+        return self.counts == self._dealt
+
+    def own(self, part: Tensor, per_row: int) -> Tensor:
+        """This rank's rows of an output that is dealt out evenly. Their gradients are averaged over the ranks."""
+        dealt, counts = ([count * per_row for count in side] for side in (self._dealt, self.counts))
+        return _Regroup.apply(part, self._world, dealt, counts, 1 / self._world.size)
+
+    def shared(self, whole: Tensor) -> Tensor:
+        """An output without rows, such as the loss. Ranks may use it differently, so its gradient is averaged too."""
+        return _Average.apply(whole, self._world) if whole.requires_grad else whole
+
+
+def _explain(first: dict[str, str], other: dict[str, str], rank: int) -> str:
+    if first.keys() != other.keys():
+        return f"The first rank passed the inputs {[*first]}, but rank {rank} passed {[*other]}."
+    name = next(name for name in first if first[name] != other[name])
+    return (
+        f"{name} is {first[name]} on the first rank, but {other[name]} on rank {rank}. Only the number of rows may "
+        'differ: pad every rank\'s batch to one length, for example with padding="max_length".'
+    )
+
+
+def _regroup(x: Tensor, world: World, old: Sequence[int], new: Sequence[int]) -> Tensor:
+    if old == new:
+        return x
+    me, width = world.index, math.prod(x.shape[1:])
+    before, after = ([*itertools.pairwise([0, *itertools.accumulate(side)])] for side in (old, new))
+
+    def common(a: tuple[int, int], b: tuple[int, int]) -> int:
+        return max(0, min(a[1], b[1]) - max(a[0], b[0])) * width
+
+    sends, receives = [common(before[me], span) for span in after], [common(span, after[me]) for span in before]
+    return world.everyone.all_to_all(x.contiguous().view(-1), sends, receives).wait().view(new[me], *x.shape[1:])
+
+
+class _Regroup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, world: World, old: list[int], new: list[int], gradient_scale: float) -> Tensor:
+        ctx.way_back, ctx.scale = (world, new, old), gradient_scale
+        return _regroup(x, world, old, new).detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return _regroup(grad, *ctx.way_back) * ctx.scale, None, None, None, None
+
+
+class _Average(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, world: World) -> Tensor:
+        ctx.group = world.everyone
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return ctx.group.all_reduce(grad.contiguous().view(-1)).wait().view(grad.shape) / ctx.group.size, None

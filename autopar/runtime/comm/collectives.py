@@ -1,0 +1,215 @@
+"""Asynchronous collectives on flat, contiguous tensors. Parts may be uneven or empty; `counts` gives their lengths."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from autopar import _torch
+from autopar.errors import RankError
+from autopar.ir.layout import Shape
+
+_TAG = 0xA170  # keeps our sends apart from the user's
+_SUM_TAG = _TAG + 1  # for receives that are posted late, and so out of order with the others
+_IN_PLACE_BYTES = 1 << 20  # above this, gloo's own sum wins: it needs no second buffer, and adds half as much
+
+
+def lost(where: str, error: BaseException) -> RankError:
+    cause = str(error).partition("\n")[0].rpartition("] ")[2][:200]
+    return RankError(f"Another rank has died or stalled while rank {dist.get_rank()} waited in {where}. {cause}")
+
+
+class Pending:
+    """A collective in flight. It holds the tensors that the backend is still using."""
+
+    def __init__(self, group: Group, works: list[Any], result: Callable[[], Tensor], *held: Any) -> None:
+        self._group, self._works, self._result, self._held = group, works, result, held
+        self._kind = group.kind
+
+    def wait(self) -> Tensor:
+        try:
+            for work in self._works:
+                work.wait()
+        except RuntimeError as error:
+            raise lost(self._group.describe(self._kind), error) from error
+        self._works, self._held = [], ()
+        return self._result()
+
+
+class Network:
+    """One rank's place in a mesh. This base class has no peers behind it, and serves for dry runs."""
+
+    traced = False  # torch.compile is recording the calls
+
+    def __init__(self, mesh: Shape, coordinate: Shape, device: torch.device, direct: bool) -> None:
+        """With `direct`, collectives are made of sends and receives, which is faster on gloo than its own."""
+        self.mesh, self.coordinate, self.device, self.direct = mesh, coordinate, device, direct
+        # Gathered parameters, by their Change, while they may outlive a call.
+        self.gathered: dict[Any, list[Tensor]] | None = None
+        self.sites: dict[str, Any] = {}  # of compiled regions, by label
+        self._groups: dict[tuple[tuple[int, ...], str], Group] = {}
+
+    def group(self, axes: tuple[int, ...], label: str = "") -> Group:
+        """The ranks that differ from this one only along `axes`. `label` names the module that they work for."""
+        if (axes, label) not in self._groups:
+            self._groups[axes, label] = (DirectGroup if self.direct else Group)(self, tuple(sorted(axes)), label)
+        return self._groups[axes, label]
+
+    def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
+        """Start a collective in which this rank sends `num_bytes`. `launch` takes the process group.
+
+        An empty `kind` goes on with an earlier collective.
+        """
+        return []
+
+
+class Group:
+    """The backend's own collectives, within NCCL's rules."""
+
+    def __init__(self, network: Network, axes: tuple[int, ...], label: str) -> None:
+        self.network, self.axes, self.label = network, axes, label
+        self.kind = "a collective"  # the latest
+        self.size = math.prod(network.mesh[axis] for axis in axes)
+        self.index = functools.reduce(lambda i, axis: i * network.mesh[axis] + network.coordinate[axis], axes, 0)
+
+    def describe(self, kind: str) -> str:
+        return f"{kind} on axis {', '.join(map(str, self.axes))}, for {self.label or 'the model'}"
+
+    def _native(
+        self, kind: str, sent: float, out: Tensor, call: Callable[..., Any], *args: Any, **kwargs: Any
+    ) -> Pending:
+        works = self.network.issue(
+            self, kind, sent * out.element_size(), lambda pg: [call(*args, group=pg, async_op=True, **kwargs)]
+        )
+        return Pending(self, works, lambda: out, args)
+
+    def all_reduce(self, x: Tensor, owned: bool = False) -> Pending:
+        """The sum over ranks. An `owned` tensor may be overwritten."""
+        out = x if owned else x.clone()
+        return self._native("all_reduce", 2 * (self.size - 1) / self.size * len(x), out, dist.all_reduce, out)
+
+    def all_gather(self, x: Tensor, counts: Sequence[int]) -> Pending:
+        if len(set(counts)) > 1:
+            return self.all_to_all(x.repeat(self.size), [len(x)] * self.size, counts, "all_gather")
+        out = x.new_empty(sum(counts))
+        return self._native("all_gather", len(x) * (self.size - 1), out, _torch.all_gather, out, x)
+
+    def all_gather_joined(self, xs: Sequence[Tensor], counts: Sequence[int]) -> Pending:
+        """This rank's part is `xs`, one after another."""
+        return self.all_gather(torch.cat(list(xs)), counts)
+
+    def reduce_scatter(self, x: Tensor, counts: Sequence[int]) -> Pending:
+        mine = counts[self.index]
+        if len(set(counts)) > 1:
+            parts = self.all_to_all(x, counts, [mine] * self.size, "reduce_scatter")
+            return Pending(self, [], lambda: parts.wait().view(self.size, mine).sum(0, dtype=x.dtype))
+        out = x.new_empty(mine)
+        return self._native("reduce_scatter", len(x) - mine, out, _torch.reduce_scatter, out, x)
+
+    def all_to_all(self, x: Tensor, sends: Sequence[int], receives: Sequence[int], kind: str = "all_to_all") -> Pending:
+        out = x.new_empty(sum(receives))
+        sent = len(x) - sends[self.index]
+        return self._native(kind, sent, out, dist.all_to_all_single, out, x, list(receives), list(sends))
+
+    def broadcast(self, x: Tensor, root: int) -> Pending:
+        """The root's `x`. The others' may be overwritten."""
+        sent = len(x) * (self.size - 1) * (self.index == root)
+        return self._native("broadcast", sent, x, dist.broadcast, x, group_src=root)
+
+    def reduce(self, x: Tensor, root: int) -> Pending:
+        """The sum over ranks, which only the root gets. `x` may be overwritten."""
+        return self._native("reduce", len(x) * (self.index != root), x, dist.reduce, x, group_dst=root)
+
+    def pass_on(self, xs: Sequence[Tensor], sender: int, receiver: int) -> Pending:
+        """Copy contiguous tensors from one rank into another's. Only those two call this."""
+        sending, xs = self.index == sender, [x.detach() for x in xs if x.numel()]
+
+        def launch(pg: Any) -> list[Any]:
+            call, peer = (dist.isend, receiver) if sending else (dist.irecv, sender)
+            return dist.batch_isend_irecv([dist.P2POp(call, x, group=pg, group_peer=peer, tag=_TAG) for x in xs])
+
+        works = self.network.issue(self, "send", sending * sum(x.nbytes for x in xs), launch) if xs else []
+        return Pending(self, works, lambda: torch.empty(0), xs)
+
+
+class DirectGroup(Group):
+    """Each rank sends each peer just the bytes that it needs."""
+
+    def _exchange(
+        self,
+        kind: str,
+        sends: dict[int, Tensor],
+        receives: dict[int, Tensor],
+        result: Callable[[], Tensor],
+        tag: int = _TAG,
+    ) -> Pending:
+        going = [(peer, x) for peer, x in sends.items() if peer != self.index and x.numel()]
+        coming = [(peer, x) for peer, x in receives.items() if peer != self.index and x.numel()]
+
+        def launch(pg: Any) -> list[Any]:
+            return [pg.recv([x], peer, tag) for peer, x in coming] + [pg.send([x], peer, tag) for peer, x in going]
+
+        works = self.network.issue(self, kind, sum(x.nbytes for _, x in going), launch)
+        return Pending(self, works, result, going, coming)
+
+    def all_reduce(self, x: Tensor, owned: bool = False) -> Pending:
+        if self.size != 2 or (owned and x.nbytes > _IN_PLACE_BYTES):
+            return super().all_reduce(x, owned)
+        peer, out = 1 - self.index, torch.empty_like(x)
+        return self._exchange("all_reduce", {peer: x}, {peer: out}, lambda: out.add_(x))
+
+    def all_gather(self, x: Tensor, counts: Sequence[int]) -> Pending:
+        return self._deal("all_gather", [x] * self.size, counts)
+
+    def all_gather_joined(self, xs: Sequence[Tensor], counts: Sequence[int]) -> Pending:
+        out = xs[0].new_empty(sum(counts))
+        parts = dict(enumerate(out.split_with_sizes(counts)))
+        mine = torch.cat(list(xs), out=parts[self.index])
+        return self._exchange("all_gather", dict.fromkeys(parts, mine), parts, lambda: out)
+
+    def all_to_all(self, x: Tensor, sends: Sequence[int], receives: Sequence[int], kind: str = "all_to_all") -> Pending:
+        return self._deal(kind, x.split_with_sizes(sends), receives)
+
+    def _deal(self, kind: str, sends: Sequence[Tensor], counts: Sequence[int]) -> Pending:
+        out = sends[0].new_empty(sum(counts))
+        parts = out.split_with_sizes(counts)
+        pending = self._exchange(kind, dict(enumerate(sends)), dict(enumerate(parts)), lambda: out)
+        parts[self.index].copy_(sends[self.index])
+        return pending
+
+    def reduce_scatter(self, x: Tensor, counts: Sequence[int]) -> Pending:
+        parts = x.split_with_sizes(counts)
+        mine = parts[self.index]
+        theirs = {peer: torch.empty_like(mine) for peer in range(self.size) if peer != self.index}
+        return self._exchange(
+            "reduce_scatter",
+            dict(enumerate(parts)),
+            theirs,
+            lambda: functools.reduce(Tensor.add_, [*theirs.values(), mine]),
+        )
+
+    def broadcast(self, x: Tensor, root: int) -> Pending:
+        if self.index == root:
+            return self._exchange("broadcast", dict.fromkeys(range(self.size), x), {}, lambda: x)
+        return self._exchange("broadcast", {}, {root: x}, lambda: x)
+
+    def reduce(self, x: Tensor, root: int) -> Pending:
+        if self.index != root:
+            return self._exchange("reduce", {root: x}, {}, lambda: x, _SUM_TAG)
+        # The peers' parts arrive one after another in one buffer.
+        first, *others = (peer for peer in range(self.size) if peer != root)
+        part = torch.empty_like(x)
+
+        def add_up() -> Tensor:
+            for peer in others:
+                x.add_(part)
+                self._exchange("", {}, {peer: part}, lambda: part, _SUM_TAG).wait()
+            return x.add_(part)
+
+        return self._exchange("reduce", {}, {first: part}, add_up, _SUM_TAG)

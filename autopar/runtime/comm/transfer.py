@@ -1,0 +1,305 @@
+"""Moves values between layouts, outside autograd. Tensors that take the same steps share their collectives."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autopar import _torch
+from autopar.ir.layout import Cuts, Indices, Layout, Shape, as_array, cuts, held, intersect
+from autopar.ir.route import LOCAL_KINDS, SUM_KINDS, Hop, route
+from autopar.runtime.comm.collectives import Group, Network, Pending
+
+T = TypeVar("T")
+# Among sends and receives, a tensor of this size costs less as a message of its own than as a copy into a shared one.
+_ALONE_ELEMENTS = 1 << 19
+# Yields once a collective is on its way, and returns the moved tensors.
+Flight = Generator[None, None, list[Tensor]]
+
+
+class Piece:
+    """The part of a local tensor that holds the given indices of the whole."""
+
+    def __init__(self, part: list[Indices], within: list[Indices]) -> None:
+        self.shape = tuple(map(len, part))
+        self.numel = math.prod(self.shape)
+        self.ranges: list[tuple[int, int, int]] = []
+        self._scattered: dict[int, np.ndarray] = {}
+        self._on_device: dict[torch.device, dict[int, Tensor]] = {}
+        for dim, (some, every) in enumerate(zip(part, within, strict=True)):
+            if len(some) == len(every):
+                continue
+            if len(some) == 0:
+                self.ranges.append((dim, 0, 0))
+            elif isinstance(some, range) and isinstance(every, range):
+                self.ranges.append((dim, some.start - every.start, len(some)))
+            elif (at := np.searchsorted(as_array(every), as_array(some)))[-1] - at[0] == len(at) - 1:
+                self.ranges.append((dim, int(at[0]), len(at)))
+            else:
+                self._scattered[dim] = at
+        self.is_view = not self._scattered
+        # Where the piece starts in the flat tensor, if it is one run of it.
+        self.offset: int | None = None
+        if not self._scattered and all(math.prod(self.shape[:dim]) == 1 for dim, _, _ in self.ranges):
+            sizes = list(map(len, within))
+            self.offset = sum(start * math.prod(sizes[dim + 1 :]) for dim, start, _ in self.ranges)
+
+    def outline(self) -> tuple[Any, ...]:
+        return self.shape, *self.ranges, *((dim, at.tobytes()) for dim, at in self._scattered.items())
+
+    def _indices(self, x: Tensor) -> dict[int, Tensor]:
+        if type(x) is Tensor and x.device in self._on_device:
+            return self._on_device[x.device]
+        indices = {dim: torch.from_numpy(at).to(x.device) for dim, at in self._scattered.items()}
+        if type(x) is Tensor:
+            self._on_device[x.device] = indices
+        return indices
+
+    def take(self, x: Tensor) -> Tensor:
+        for dim, start, length in self.ranges:
+            x = x.narrow(dim, start, length)
+        for dim, index in self._indices(x).items():
+            x = x.index_select(dim, index)
+        return x
+
+    def put(self, x: Tensor, value: Tensor) -> None:
+        for dim, start, length in self.ranges:
+            x = x.narrow(dim, start, length)
+        indices = self._indices(x)
+        if not indices:
+            x.copy_(value)
+        elif len(indices) == 1:
+            x.index_copy_(*next(iter(indices.items())), value)
+        else:
+            grid = [index.view(-1, *[1] * (len(indices) - 1 - i)) for i, index in enumerate(indices.values())]
+            front = tuple(range(len(indices)))
+            x.movedim(tuple(indices), front).index_put_(tuple(grid), value.movedim(tuple(indices), front))
+
+
+class Leg:
+    """One tensor's part in one hop: what goes to each peer, and where what comes from each peer belongs."""
+
+    def __init__(self, shape: Shape, sends: Sequence[Piece], receives: Sequence[Piece]) -> None:
+        self.shape, self.sends, self.receives = shape, sends, receives
+        self.send_counts, self.receive_counts = ([piece.numel for piece in side] for side in (sends, receives))
+        self.sends_in_order, self.receives_in_order = _in_order(sends), _in_order(receives)
+        self.send_dim, self.receive_dim = _even_dim(sends), _even_dim(receives)
+
+
+@functools.lru_cache(maxsize=4096)
+def _leg(hop: Hop, shape: Shape, mesh: Shape, me: Shape) -> Leg:
+    def overlap(sender: Shape, receiver: Shape) -> list[Indices]:
+        return list(map(intersect, held(hop.before, shape, mesh, sender), held(hop.after, shape, mesh, receiver)))
+
+    axis = hop.axes[0]
+    local = hop.kind in LOCAL_KINDS or hop.kind == "all_reduce"
+    peers = [me] if local else [(*me[:axis], at, *me[axis + 1 :]) for at in range(mesh[axis])]
+    before, after = held(hop.before, shape, mesh, me), held(hop.after, shape, mesh, me)
+    return Leg(
+        tuple(map(len, after)),
+        tuple(Piece(overlap(me, peer), before) for peer in peers),
+        tuple(Piece(overlap(peer, me), after) for peer in peers),
+    )
+
+
+def _in_order(pieces: Sequence[Piece]) -> bool:
+    """Whether the pieces, one after another, are the flat tensor."""
+    position = 0
+    for piece in pieces:
+        if piece.numel and piece.offset != position:
+            return False
+        position += piece.numel
+    return True
+
+
+def _even_dim(pieces: Sequence[Piece]) -> int | None:
+    """The dimension along which the pieces are equal runs, one after another, if there is one."""
+    if not pieces[0].ranges or not pieces[0].numel:
+        return None
+    dim, _, length = pieces[0].ranges[0]
+    even = all(piece.is_view and piece.ranges == [(dim, at * length, length)] for at, piece in enumerate(pieces))
+    return dim if even else None
+
+
+def _by_peer(x: Tensor, dim: Any, num_peers: int) -> Tensor:
+    return x.unflatten(dim, (num_peers, -1)).movedim(dim, 0)
+
+
+def _pack(parts: Sequence[Tensor]) -> Tensor:
+    if len(parts) == 1:
+        return parts[0].ravel()
+    return torch.cat([part.reshape(-1) for part in parts])
+
+
+def _pack_by_peer(xs: Sequence[Tensor], legs: Sequence[Leg]) -> Tensor:
+    if len(xs) == 1 and legs[0].sends_in_order:
+        return _pack(xs)
+    if isinstance(xs[0], _torch.FakeTensor):  # a dry run has nothing to copy
+        return xs[0].new_empty(sum(sum(leg.send_counts) for leg in legs))
+    num_peers = len(legs[0].sends)
+    if all(leg.send_dim is not None for leg in legs):
+        flat = xs[0].new_empty(num_peers, sum(leg.send_counts[0] for leg in legs))
+        for x, leg, room in zip(xs, legs, flat.split([leg.send_counts[0] for leg in legs], 1), strict=True):
+            room.view(num_peers, *leg.sends[0].shape).copy_(_by_peer(x, leg.send_dim, num_peers))
+        return flat.view(-1)
+    parts = [leg.sends[peer].take(x) for peer in range(len(legs[0].sends)) for x, leg in zip(xs, legs, strict=True)]
+    flat = parts[0].new_empty(sum(part.numel() for part in parts))
+    for part, room in zip(parts, flat.split_with_sizes([part.numel() for part in parts]), strict=True):
+        room.view(part.shape).copy_(part)
+    return flat
+
+
+def _unpack(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
+    if len(legs) == 1:
+        return [flat.view(legs[0].shape)]
+    parts = flat.split_with_sizes([math.prod(leg.shape) for leg in legs])
+    return [part.view(leg.shape) for part, leg in zip(parts, legs, strict=True)]
+
+
+def _unpack_by_peer(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
+    if len(legs) == 1 and legs[0].receives_in_order:
+        return _unpack(flat, legs)
+    if isinstance(flat, _torch.FakeTensor):
+        return [flat.new_empty(leg.shape) for leg in legs]
+    num_peers = len(legs[0].receives)
+    if all(leg.receive_dim is not None for leg in legs):
+        wholes = [flat.new_empty(leg.shape) for leg in legs]
+        rooms = flat.view(num_peers, -1).split([leg.receive_counts[0] for leg in legs], 1)
+        for x, leg, room in zip(wholes, legs, rooms, strict=True):
+            _by_peer(x, leg.receive_dim, num_peers).copy_(room.view(num_peers, *leg.receives[0].shape))
+        return wholes
+    parts = flat.split_with_sizes([leg.receive_counts[peer] for peer in range(num_peers) for leg in legs])
+    results = []
+    for number, leg in enumerate(legs):
+        if leg.receives_in_order:
+            results.append(torch.cat(parts[number :: len(legs)]).view(leg.shape))
+        else:
+            results.append(flat.new_empty(leg.shape))
+            for piece, part in zip(leg.receives, parts[number :: len(legs)], strict=True):
+                piece.put(results[-1], part.view(piece.shape))
+    return results
+
+
+def _start(kind: str, group: Group, xs: Sequence[Tensor], legs: Sequence[Leg], owned: bool) -> Pending:
+    if kind == "all_reduce":
+        return group.all_reduce(_pack(xs), owned or len(xs) > 1)
+    sends, receives = legs[0].send_counts, legs[0].receive_counts
+    if len(legs) > 1:
+        sends = [*map(sum, zip(*(leg.send_counts for leg in legs), strict=True))]
+        receives = [*map(sum, zip(*(leg.receive_counts for leg in legs), strict=True))]
+    if kind == "all_gather" and len(xs) > 1:
+        return group.all_gather_joined([x.detach().reshape(-1) for x in xs], receives)
+    if kind == "all_gather":
+        return group.all_gather(_pack(xs), receives)
+    if kind == "reduce_scatter":
+        return group.reduce_scatter(_pack_by_peer(xs, legs), sends)
+    return group.all_to_all(_pack_by_peer(xs, legs), sends, receives)
+
+
+def _locally(kind: str, first: bool, x: Tensor, leg: Leg) -> Tensor:
+    if kind == "slice":
+        return leg.sends[0].take(x).clone(memory_format=torch.contiguous_format)
+    if kind == "mask":
+        return x if first else torch.zeros_like(x)
+    result = x.new_zeros(leg.shape)
+    leg.receives[0].put(result, x)
+    return result
+
+
+@dataclass(frozen=True)
+class Transfer:
+    """The way of one tensor of this whole shape between two layouts."""
+
+    hops: tuple[Hop, ...]
+    shape: Shape
+    _legs: dict[Shape, list[Leg]] = field(default_factory=dict, compare=False, repr=False)
+
+    def legs(self, network: Network) -> list[Leg]:
+        if network.coordinate not in self._legs:
+            self._legs[network.coordinate] = [
+                _leg(hop, self.shape, network.mesh, network.coordinate) for hop in self.hops
+            ]
+        return self._legs[network.coordinate]
+
+    def outline(self, network: Network) -> tuple[Any, ...]:
+        """Equal for transfers in which this rank does the same."""
+        return tuple(
+            (kind, axes, network.coordinate[axes[0]], leg.shape, *map(Piece.outline, (*leg.sends, *leg.receives)))
+            for (kind, axes), leg in zip(self.steps, self.legs(network), strict=True)
+        )
+
+    @staticmethod
+    def between(source: Layout, target: Layout, shape: Shape, mesh: Shape) -> Transfer:
+        return Transfer.of_cuts(cuts(source, shape, mesh), cuts(target, shape, mesh), shape)
+
+    @staticmethod
+    def of_cuts(source: Cuts, target: Cuts, shape: Shape) -> Transfer:
+        return Transfer(route(source, target), shape)
+
+    @functools.cached_property
+    def steps(self) -> tuple[tuple[str, tuple[int, ...]], ...]:
+        return tuple((hop.kind, hop.axes) for hop in self.hops)
+
+    @functools.cached_property
+    def communicates(self) -> bool:
+        return any(hop.kind not in LOCAL_KINDS for hop in self.hops)
+
+    def __call__(self, network: Network, x: Tensor, label: str = "") -> Tensor:
+        return land(fly(network, [self], [x], label))[0]
+
+
+def fly(network: Network, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool = False) -> Flight:
+    """Move `xs`, whose transfers have the same steps. `owned` tensors may be overwritten."""
+    if len(xs) == 1:
+        return _fly_one(network, transfers[0], xs, label, owned)
+    return _fly_many(network, transfers, xs, label, owned)
+
+
+def _fly_one(network: Network, transfer: Transfer, xs: list[Tensor], label: str, owned: bool) -> Flight:
+    """An activation's way. The step waits for it, so it has none of the bookkeeping for packs."""
+    for (kind, axes), leg in zip(transfer.steps, transfer.legs(network), strict=True):
+        if kind in LOCAL_KINDS:
+            xs = [_locally(kind, network.coordinate[axes[0]] == 0, xs[0], leg)]
+            continue
+        pending = _start(kind, network.group(axes, label), xs, [leg], owned)
+        del xs
+        yield
+        xs, owned = (_unpack if kind in SUM_KINDS else _unpack_by_peer)(pending.wait(), [leg]), True
+        del pending
+    return xs
+
+
+def _fly_many(network: Network, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool) -> Flight:
+    alone = [network.direct and math.prod(transfer.shape) >= _ALONE_ELEMENTS for transfer in transfers]
+    together = [number for number, large in enumerate(alone) if not large]
+    packs = [[number] for number, large in enumerate(alone) if large] + [together] * bool(together)
+    for hop, (kind, axes) in enumerate(transfers[0].steps):
+        legs = [transfer.legs(network)[hop] for transfer in transfers]
+        if kind in LOCAL_KINDS:
+            xs = [_locally(kind, network.coordinate[axes[0]] == 0, x, leg) for x, leg in zip(xs, legs, strict=True)]
+            continue
+        group, unpack = network.group(axes, label), _unpack if kind in SUM_KINDS else _unpack_by_peer
+        pending = [_start(kind, group, [xs[n] for n in pack], [legs[n] for n in pack], owned) for pack in packs]
+        del xs
+        yield
+        landed: dict[int, Tensor] = {}
+        for pack in packs:
+            landed.update(zip(pack, unpack(pending.pop(0).wait(), [legs[n] for n in pack]), strict=True))
+        xs, owned = [landed.pop(number) for number in range(len(legs))], True
+    return xs
+
+
+def land(flight: Generator[None, None, T]) -> T:
+    """Run a flight to its end."""
+    while True:
+        try:
+            next(flight)
+        except StopIteration as stop:
+            return stop.value

@@ -1,0 +1,80 @@
+"""Runs of cheap operators as one function each, with fewer passes over memory and less saved for backward."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar import _torch
+from autopar.runtime.kernels.ops import refuse_double_backward
+
+
+class _RmsNorm(_torch.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+        norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        scale = torch.full_like(norm, eps).addcmul_(norm, norm, value=1 / x.shape[-1]).rsqrt_()
+        ctx.save_for_backward(x, weight, scale)
+        return x * scale if weight is None else (x * scale).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+        """LayerNorm's kernel does the work. Told that the mean is zero, it only takes out one term too many."""
+        refuse_double_backward()
+        x, weight, scale = ctx.saved_tensors
+        grad, scale, wanted = grad.contiguous(), scale.contiguous(), [*ctx.needs_input_grad[:2], False]
+        x_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward.default(
+            grad, x, x.shape[-1:], torch.zeros_like(scale), scale, weight, None, wanted
+        )
+        if wanted[0]:
+            total = grad.sum(-1) if weight is None else grad @ weight
+            x_grad.add_(total.view_as(scale).mul_(scale), alpha=1 / x.shape[-1])
+        return x_grad if wanted[0] else None, weight_grad if wanted[1] else None, None
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    """For fp32 or wider on a CPU, where torch has no kernel of its own."""
+    return _RmsNorm.apply(x, weight, eps)
+
+
+def _halves(x: Tensor) -> Sequence[Tensor]:
+    return x.split_with_sizes([x.shape[-1] // 2] * 2, -1)
+
+
+def _turn(x: Tensor, cos: Tensor, first: Tensor, second: Tensor, sign: int) -> Tensor:
+    result = x * cos
+    (low, high), (new_low, new_high) = _halves(x), _halves(result)
+    new_low.addcmul_(high, first, value=-sign)
+    new_high.addcmul_(low, second, value=sign)
+    return result
+
+
+class _Rotate(_torch.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        first, second = _halves(sin)
+        ctx.save_for_backward(cos, first, second)
+        return _turn(x, cos, first, second, 1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        refuse_double_backward()
+        cos, first, second = ctx.saved_tensors
+        return _turn(grad, cos, second, first, -1), None, None
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """`x * cos + cat([-high, low]) * sin`, where `low` and `high` are the halves of the last dimension."""
+    return _Rotate.apply(x, cos, sin)
+
+
+def plain_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
+
+
+def plain_rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    low, high = x.chunk(2, -1)
+    return x * cos + torch.cat([-high, low], -1) * sin

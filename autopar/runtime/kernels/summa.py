@@ -1,0 +1,105 @@
+"""A matrix product on a q x q grid, in q steps, with one block of each operand in use and the next on its way.
+
+Rank (i, j) holds `x[i, j]` (rows i, inputs j) and `w[i, j]` (inputs i, outputs j), and computes `y[i, j]`.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar.runtime.comm.collectives import Group, Pending
+from autopar.runtime.kernels.ops import refuse_double_backward
+
+
+def _blocks(group: Group, own: Tensor, dim: int, widths: Sequence[int]) -> Iterator[Tensor]:
+    """Each rank's block in turn. Block t is `widths[t]` long in `dim`."""
+
+    def start(root: int) -> tuple[list[int], Pending]:
+        shape = [widths[root] if d == dim else size for d, size in enumerate(own.shape)]
+        block = own.contiguous() if root == group.index else own.new_empty(shape)
+        # A broadcast counts as a write even at its root, which `.data` hides from autograd.
+        return shape, group.broadcast((block if group.network.traced else block.data).view(-1), root)
+
+    coming = start(0)
+    for root in range(1, group.size + 1):
+        shape, pending = coming
+        block = pending.wait().view(shape)
+        if root < group.size:
+            coming = start(root)
+        yield block
+
+
+class _Sums:
+    """Sums step t's product into rank t, while the next product is computed."""
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+        self._flying: tuple[int, torch.Size, Pending] | None = None
+        self._own: Tensor | None = None
+
+    def add(self, root: int, product: Tensor) -> None:
+        self.finish()
+        self._flying = root, product.shape, self._group.reduce(product.view(-1), root)
+
+    def finish(self) -> Tensor | None:
+        if self._flying:
+            (root, shape, pending), self._flying = self._flying, None
+            total = pending.wait()
+            self._own = total.view(shape) if root == self._group.index else self._own
+        return self._own
+
+
+def _matrix(x: Tensor) -> Tensor:
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+
+
+class _Summa(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        w: Tensor,
+        bias: Tensor | None,
+        inputs_dim: int,
+        widths: Sequence[int],
+        rows: Group,
+        columns: Group,
+    ) -> Tensor:
+        ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, w if ctx.needs_input_grad[0] else None)
+        ctx.constants = x.shape, inputs_dim, widths, rows, columns
+        result = x.new_empty(*x.shape[:-1], w.shape[1 - inputs_dim])
+        y = _matrix(result.zero_() if bias is None else result.copy_(bias))
+        for a, b in zip(_blocks(columns, _matrix(x), 1, widths), _blocks(rows, w, inputs_dim, widths), strict=True):
+            y.addmm_(a, b.t() if inputs_dim else b)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        refuse_double_backward()
+        x, w = ctx.saved_tensors
+        shape, inputs_dim, widths, rows, columns = ctx.constants
+        grad, x_grad, w_grad = _matrix(grad), None, None
+        if w is not None:
+            sums = _Sums(columns)
+            for root, b in enumerate(_blocks(rows, w, inputs_dim, widths)):
+                sums.add(root, grad @ (b if inputs_dim else b.t()))
+            x_grad = sums.finish()
+        if x is not None:
+            sums = _Sums(rows)
+            for root, a in enumerate(_blocks(columns, _matrix(x), 1, widths)):
+                sums.add(root, grad.t() @ a if inputs_dim else a.t() @ grad)
+            w_grad = sums.finish()
+        bias_grad = grad.sum(0) if ctx.needs_input_grad[2] else None
+        return None if x_grad is None else x_grad.view(shape), w_grad, bias_grad, None, None, None, None
+
+
+def summa(
+    x: Tensor, w: Tensor, bias: Tensor | None, inputs_dim: int, widths: Sequence[int], rows: Group, columns: Group
+) -> Tensor:
+    """`x @ w + bias`, where `w` has its inputs in `inputs_dim`. `rows` varies i, and `columns` varies j."""
+    return _Summa.apply(x, w, bias, inputs_dim, widths, rows, columns)

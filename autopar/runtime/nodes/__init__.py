@@ -1,0 +1,1 @@
+"""What the sharded graph's nodes do when they run."""

@@ -1,0 +1,154 @@
+"""Lets go of tensors that autograd has saved, and makes them again when the backward pass comes near.
+
+A segment is what is made again in one go: a gather, or a run of operators. What its operators and its readers save goes
+into boxes, which `drop` empties. Hooks refill them ahead of their first use. Unlike a refill on demand, a hook runs on
+every rank, also on one whose share is empty and which saved nothing, so all ranks meet the same collectives.
+"""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import saved_tensors_hooks
+
+from autopar import _torch
+from autopar.errors import AutoparError
+from autopar.runtime.comm.transfer import land
+from autopar.runtime.step import Step
+
+# Yields once its collective is on the way, and returns the segment's values.
+Replay = Generator[None, None, Sequence[Tensor]]
+
+
+@dataclass(eq=False)
+class Segment:
+    label: str
+    replay: Callable[[Step, list[Tensor]], Replay]
+    needs: list[Segment] = field(default_factory=list)  # those that make its inputs
+    prefetch: Segment | None = None  # the gather that backward needs after this one
+
+
+class Box:
+    """One saved tensor. It lives as long as autograd needs that tensor."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor: Tensor | None = tensor.detach()
+        self._version = _torch.version(tensor)
+
+    def fill(self, tensor: Tensor) -> None:
+        self.tensor, self._version = tensor, _torch.version(tensor)
+
+    def open(self) -> Tensor:
+        assert self.tensor is not None
+        if _torch.version(self.tensor) != self._version:
+            raise AutoparError(
+                f"A tensor of shape {tuple(self.tensor.shape)} was changed in place between forward and backward, "
+                "which needs its old value. Change a clone of the model's input or output."
+            )
+        return self.tensor
+
+
+class Tape:
+    """One call's state of one segment."""
+
+    def __init__(self) -> None:
+        self.own: list[weakref.ref[Box]] = []  # saved by the segment's operators, in order
+        self.read: list[weakref.ref[Box]] = []  # saved by its readers
+        self.views: list[tuple[weakref.ref[Box], int, Any]] = []  # those of `read` that are views of its values
+        self.inputs: list[tuple[Box, bool]] | None = None  # set from `drop` until the replay begins
+        self.flight: Replay | None = None
+
+
+class Tapes:
+    """Hooks hold this and it holds no autograd graph, so both end with the call's outputs."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self._tapes: dict[Segment, Tape] = {}
+
+    def _tape(self, segment: Segment) -> Tape:
+        return self._tapes.get(segment) or self._tapes.setdefault(segment, Tape())
+
+    def saving(self, member_of: Segment | None, reads: Sequence[Segment], call: Callable[[], Any]) -> Any:
+        """Run an operator that belongs to a segment, or that saves values of the segments in `reads`."""
+        lists = [self._tape(member_of).own] if member_of else [self._tape(segment).read for segment in reads]
+
+        def pack(tensor: Tensor) -> Box:
+            box = Box(tensor)
+            for boxes in lists:
+                boxes.append(weakref.ref(box))
+            return box
+
+        with saved_tensors_hooks(pack, Box.open):
+            result = call()
+        needs = [member_of] if member_of else reads
+        for tensor in result if isinstance(result, tuple | list) else (result,):
+            if tensor.requires_grad:
+                tensor.register_hook(lambda _: self._prepare(needs))
+        return result
+
+    def drop(self, segment: Segment, inputs: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        tape = self._tape(segment)
+        tape.inputs = [(Box(_torch.local_tensor(x)), x.requires_grad) for x in inputs]
+        for earlier in segment.needs:
+            self._tape(earlier).read += [weakref.ref(box) for box, _ in tape.inputs]
+        numbers = {(_torch.storage_id(x), x.dtype): number for number, x in enumerate(values)}
+        for ref in tape.read:
+            if (box := ref()) and (x := box.tensor) is not None and (_torch.storage_id(x), x.dtype) in numbers:
+                number = numbers[_torch.storage_id(x), x.dtype]
+                tape.views.append((ref, number, (x.shape, x.stride(), x.storage_offset())))
+                box.tensor = None
+        for ref in tape.own:
+            if box := ref():
+                box.tensor = None
+
+    def _prepare(self, segments: Sequence[Segment]) -> None:
+        for segment in segments:
+            self._begin(segment)
+            if self._tapes[segment].flight is not None:
+                self._finish(segment)
+                if segment.prefetch and self._begin(segment.prefetch):
+                    # The backward pass may never reach its readers.
+                    _torch.after_backward(lambda ahead=segment.prefetch: self._finish(ahead))  # type: ignore[misc]
+
+    def _begin(self, segment: Segment) -> bool:
+        tape = self._tapes[segment]
+        if tape.inputs is None:
+            return False
+        self._prepare(segment.needs)
+        if tape.inputs is None:  # it was the prefetch of one that it needs
+            return False
+        inputs, tape.inputs = [box.open().detach().requires_grad_(flag) for box, flag in tape.inputs], None
+        tape.flight = segment.replay(self._step, inputs)
+        next(tape.flight)
+        return True
+
+    def _finish(self, segment: Segment) -> None:
+        tape = self._tapes[segment]
+        flight, tape.flight, own = tape.flight, None, iter(tape.own)
+        if flight is None:
+            return
+
+        def refill(tensor: Tensor) -> None:
+            if box := next(own)():
+                box.fill(tensor.detach())
+
+        with saved_tensors_hooks(refill, lambda _: torch.empty(0)):
+            values = land(flight)
+        for ref, number, geometry in tape.views:
+            if box := ref():
+                box.fill(values[number].detach().as_strided(*geometry))
+
+
+def rerun(graph: Callable[..., Sequence[Tensor]]) -> Callable[[Step, list[Tensor]], Replay]:
+    def replay(step: Step, inputs: list[Tensor]) -> Replay:
+        yield
+        with torch.enable_grad(), torch.autocast(step.network.device.type, enabled=False):
+            return graph(step, *inputs)
+
+    return replay

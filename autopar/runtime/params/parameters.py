@@ -1,0 +1,201 @@
+"""Parameters as DTensors: moving them between layouts, and keeping optimizers in step."""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import functools
+import gc
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.weak import WeakIdKeyDictionary
+
+from autopar import _torch
+from autopar.errors import OptionError
+from autopar.ir.layout import REPLICATED, Layout, Split, replicated, to_placements, without_owner
+from autopar.runtime.comm.collectives import Network
+from autopar.runtime.comm.transfer import Transfer, fly, land
+from autopar.runtime.comm.world import World
+from autopar.runtime.params.staged import Staged, layout_of, own_part, set_layout
+from autopar.util import heap
+
+_REGISTERS: weakref.WeakSet[Register] = weakref.WeakSet()
+_SUCCESSORS = WeakIdKeyDictionary()  # a parameter from before wrapping -> ours
+
+
+def is_sharded(tensor: DTensor) -> bool:
+    return any(placement != REPLICATED for placement in layout_of(tensor))
+
+
+def resting(part: Tensor, offload: bool) -> Tensor:
+    if not offload or not part.is_cuda:
+        return part
+    return torch.empty_like(part, device="cpu", pin_memory=True).copy_(part)
+
+
+@torch.no_grad()
+def relocate(network: Network, tensor: Any, layout: Layout) -> None:
+    """Change a DTensor's layout in place."""
+    if layout != layout_of(tensor):
+        new = own_part(part_in(network, tensor, without_owner(layout)), tensor.device_mesh, layout)
+        set_layout(tensor, resting(new, offload=_torch.local_tensor(tensor).is_cpu).detach(), layout)
+
+
+def part_in(network: Network, tensor: DTensor, layout: Layout) -> Tensor:
+    """This rank's part of a DTensor in another layout, on its device."""
+    tensor = tensor.shared() if isinstance(tensor, Staged) else tensor
+    transfer = Transfer.between(layout_of(tensor), layout, tuple(tensor.shape), network.mesh)
+    return transfer(network, _torch.local_tensor(tensor).detach().to(network.device))
+
+
+def settle(world: World, parameters: Iterable[tuple[str, Any]], layouts: Mapping[str, Layout]) -> None:
+    for name, parameter in parameters:
+        for tensor in (parameter, parameter.grad):
+            if isinstance(tensor, DTensor) and layout_of(tensor) != layouts[name]:
+                relocate(world, tensor, layouts[name])
+                heap.release(tensor.nbytes)
+
+
+@torch.no_grad()
+def move_to_mesh(world: World, shape: tuple[int, ...], parameters: Iterable[Tensor]) -> None:
+    """Give the world another shape, before any graph relies on it. Parameters stay sharded on the way."""
+    world.reshape(shape)
+    for tensor in (x for parameter in parameters for x in (parameter, parameter.grad) if isinstance(x, DTensor)):
+        _rehome(world, tensor)
+        relocate(world, tensor, (Split(0),) * len(shape) if tensor.ndim else replicated(shape))
+        heap.release(tensor.nbytes)
+
+
+def _rehome(world: World, tensor: DTensor) -> None:
+    whole = resting(tensor.full_tensor().detach(), offload=_torch.local_tensor(tensor).is_cpu)
+    _torch.replace_local(tensor, whole, to_placements(replicated(world.mesh)), world.device_mesh)
+
+
+def is_held(parameter: Any) -> bool:
+    """Whether `no_sync` has left the gradient as a pending sum."""
+    return isinstance(grad := parameter.grad, DTensor) and grad.placements != parameter.placements
+
+
+@torch.no_grad()
+def sum_held_gradients(network: Network, parameters: Iterable[Any], label: str) -> None:
+    """Gradients that take the same steps share their collectives."""
+    alike = collections.defaultdict(list)
+    for parameter in filter(is_held, parameters):
+        transfer = Transfer.between(
+            layout_of(parameter.grad), layout_of(parameter), tuple(parameter.shape), network.mesh
+        )
+        alike[transfer.steps, parameter.dtype].append((parameter, transfer))
+    for members in alike.values():
+        parts = [_torch.local_tensor(parameter.grad) for parameter, _ in members]
+        sums = land(fly(network, [transfer for _, transfer in members], parts, label, owned=True))
+        for (parameter, _), total in zip(members, sums, strict=True):
+            _torch.replace_local(parameter.grad, total.detach(), parameter.placements)
+
+
+@contextlib.contextmanager
+def keeping_gathered(world: World) -> Iterator[None]:
+    """Parameters are gathered once, and not in every call, until the block ends or an optimizer steps."""
+    outermost = world.gathered is None
+    world.gathered = {} if outermost else world.gathered
+    try:
+        yield
+    finally:
+        world.gathered = None if outermost else world.gathered
+
+
+@functools.cache
+def _set_up_process() -> None:
+    register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: align_optimizer(optimizer))
+    _torch.share_found_inf()
+    _torch.gather_any_stride()
+
+
+class Register:
+    """Tells optimizers' hooks whose parameters these are. A weak reference to a parameter would break `Module.to`."""
+
+    def __init__(self, world: World, parameters: Iterable[Tensor]) -> None:
+        self.world, self.parameters = world, {id(parameter): parameter for parameter in parameters}
+        _REGISTERS.add(self)
+        _set_up_process()
+
+
+def hand_over(pairs: Sequence[tuple[Tensor, Tensor]], convert: Callable[[Any, Any], Any]) -> None:
+    """An optimizer that predates wrapping must hold the new parameters before its next `zero_grad`.
+
+    `convert` gets each value of its state, and the new parameter.
+    """
+    _SUCCESSORS.update(pairs)
+    for candidate in gc.get_objects():
+        if issubclass(type(candidate), torch.optim.Optimizer) and hasattr(candidate, "param_groups"):
+            _adopt_successors(candidate)
+            on_device = {
+                id(parameter)
+                for group in candidate.param_groups
+                if group.get("fused") or group.get("capturable")
+                for parameter in group["params"]
+            }
+            for _, new in pairs:
+                if state := candidate.state.get(new):
+                    state.update({name: convert(value, new) for name, value in state.items()})
+                    if id(new) in on_device and isinstance(state.get("step"), Tensor):
+                        state["step"] = state["step"].to(new.device)
+
+
+def _adopt_successors(optimizer: torch.optim.Optimizer) -> None:
+    for group in optimizer.param_groups:
+        for position, old in enumerate(group["params"]):
+            if not isinstance(old, DTensor) and old in _SUCCESSORS:
+                new = group["params"][position] = _SUCCESSORS[old]
+                if old in optimizer.state:
+                    optimizer.state[new] = optimizer.state.pop(old)
+
+
+def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
+    """Point an optimizer that predates wrapping at the new parameters, and lay state and gradients out as they are.
+
+    A fused optimizer does not notice state in another layout, and would update the wrong elements.
+    """
+    _adopt_successors(optimizer)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    known = {key: register.world for register in _REGISTERS for key in register.parameters}
+    worlds = [known.get(id(parameter)) for parameter in parameters]
+    for parameter, world in zip(parameters, worlds, strict=True):
+        if world:
+            if world.gathered:
+                world.gathered.clear()
+            if is_held(parameter):
+                sum_held_gradients(world, [parameter], "the optimizer")
+            _align_state(world, parameter, optimizer.state.get(parameter, {}))
+    if isinstance(optimizer, torch.optim.Adafactor) and any(
+        world and p.ndim > 1 and is_sharded(p) for p, world in zip(parameters, worlds, strict=True)
+    ):
+        raise OptionError('Adafactor cannot update a matrix that is stored in shards. Use strategy="dp", or AdamW.')
+    if any(worlds) and all(world or type(p) is nn.Parameter for p, world in zip(parameters, worlds, strict=True)):
+        _torch.step_on_local_tensors(optimizer)
+
+
+def _lie_alike(a: DTensor, b: DTensor) -> bool:
+    staged = isinstance(a, Staged) or isinstance(b, Staged)
+    return (not staged and _torch.have_one_layout(a, b)) or layout_of(a) == layout_of(b)
+
+
+def _align_state(world: World, parameter: DTensor, state: dict[str, Any]) -> None:
+    for name, value in state.items():
+        if isinstance(value, DTensor):
+            if value.device_mesh is not parameter.device_mesh and value.device_mesh.shape != world.mesh:
+                _rehome(world, value)
+            aligned = _lie_alike(value, parameter)
+        else:
+            aligned = not isinstance(value, Tensor) or name == "step"
+        if not aligned and value.shape == parameter.shape:
+            if not isinstance(value, DTensor):
+                whole = to_placements(replicated(world.mesh))
+                value = _torch.make_dtensor(value.to(parameter.device), world.device_mesh, whole, value.shape)
+            relocate(world, value, layout_of(parameter))
+            state[name] = value

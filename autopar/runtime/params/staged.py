@@ -1,0 +1,161 @@
+"""A parameter, gradient or optimizer state that one stage of a pipeline holds.
+
+It is a DTensor on the whole mesh, with Shard(0) on the pipeline's axis: all rows on its owner, and none elsewhere. On
+a sub-mesh it would give wrong AdamW updates and gradient norms. DTensor itself takes shards to be even, so this class
+runs what works element by element on the local parts, and hands the tensor to every stage before anything else.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor
+
+from autopar import _torch
+from autopar._torch import tree_leaves, tree_map_only
+from autopar.ir.layout import (
+    Layout,
+    Shape,
+    from_placements,
+    is_elsewhere,
+    local_shape,
+    owner_of,
+    to_placements,
+    without_owner,
+)
+
+aten = torch.ops.aten
+_LOCAL = {aten.detach, aten.alias, aten.clone, aten._to_copy, aten.copy_, aten.fill_, aten.zero_}
+_LOCAL |= {aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like, aten.lerp_}
+_NORMS = {aten._foreach_norm, aten.linalg_vector_norm}
+
+
+def layout_of(tensor: DTensor) -> Layout:
+    layout = tensor.lies if isinstance(tensor, Staged) else from_placements(tensor.placements, tensor.ndim)
+    assert layout is not None
+    return layout
+
+
+def laid_out(part: Tensor, mesh: DeviceMesh, layout: Layout, shape: Shape) -> DTensor:
+    tensor = _torch.make_dtensor(part, mesh, to_placements(layout), shape)
+    set_layout(tensor, part, layout)
+    return tensor
+
+
+def laid_out_like(model: DTensor, part: Tensor) -> DTensor:
+    if part.dtype != model.dtype or not model.is_contiguous():
+        return laid_out(part, model.device_mesh, layout_of(model), model.shape)
+    tensor = _torch.dtensor_like(model, part)  # far cheaper
+    _stage_like(tensor, model)
+    return tensor
+
+
+def _stage_like(tensor: Any, model: DTensor) -> None:
+    if isinstance(model, Staged):
+        tensor.__class__, tensor.lies = Staged, model.lies
+
+
+def set_layout(tensor: Any, part: Tensor, layout: Layout) -> None:
+    """Give a DTensor another part and layout in place, so that whoever holds it sees the change."""
+    _torch.replace_local(tensor, part, to_placements(layout))
+    if owner_of(layout):
+        tensor.__class__, tensor.lies = Staged, layout
+    elif isinstance(tensor, Staged):
+        tensor.__class__ = DTensor  # type: ignore[assignment]
+        del tensor.lies
+
+
+def _coordinate(mesh: DeviceMesh) -> Shape:
+    return tuple(mesh.get_coordinate() or ())
+
+
+def own_part(shared: Tensor, mesh: DeviceMesh, layout: Layout) -> Tensor:
+    """What a rank keeps of a part that every stage has."""
+    return shared[:0].clone() if is_elsewhere(layout, _coordinate(mesh)) else shared
+
+
+class Staged(DTensor):
+    lies: Layout
+
+    def shared(self) -> DTensor:
+        """The plain DTensor that every stage holds. Call it on every rank."""
+        mesh, layout, part = self.device_mesh, without_owner(self.lies), _torch.local_tensor(self).detach()
+        axis, stage = owner_of(self.lies) or (0, 0)
+        shape = local_shape(layout, tuple(self.shape), tuple(mesh.shape), _coordinate(mesh))
+        part = part.new_empty(shape) if is_elsewhere(self.lies, _coordinate(mesh)) else part.contiguous().clone()
+        if (part := part.to(mesh.device_type)).numel():
+            dist.broadcast(part, group=mesh.get_group(axis), group_src=stage)
+        return _torch.make_dtensor(part, mesh, to_placements(layout), self.shape)
+
+    def full_tensor(self, **options: Any) -> Tensor:
+        return self.shared().full_tensor()
+
+    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+        return self.shared().redistribute(*args, **kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        layout = " ".join(map(str, self.lies))
+        return f"Staged(shape={tuple(self.shape)}, layout={layout}, local={_torch.local_tensor(self)})"
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs, packet = kwargs or {}, op.overloadpacket
+        if packet in _NORMS and (packet is aten._foreach_norm or len(args) < 3 or args[2] is None):
+            order = args[1] if len(args) > 1 else kwargs.get("ord", 2)
+            if order > 0:
+                args = tree_map_only(Staged, lambda x: x._for_norm(order), args)
+                return op(*args, **kwargs)
+        many = packet.__name__.startswith(
+            ("_foreach_", "_fused_", "_amp_foreach")
+        ) and "max" not in packet.__name__.split("_")
+        if many and packet not in _NORMS:
+            return _on_each(op, args, kwargs)
+        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.ndim]
+        alike = all(isinstance(x, Staged) and (x.lies, x.shape) == (tensors[0].lies, tensors[0].shape) for x in tensors)  # type: ignore[attr-defined]
+        if alike and (packet in _LOCAL or torch.Tag.pointwise in op.tags):
+            local_args, local_kwargs = tree_map_only(DTensor, _part, (args, kwargs))
+            result = op(*local_args, **local_kwargs)
+            return args[0] if result is local_args[0] else laid_out_like(tensors[0], result)  # type: ignore[arg-type]
+        return _on_shared(op, args, kwargs)
+
+    def _for_norm(self, order: float) -> DTensor:
+        """As uneven shards, whose norms DTensor combines rightly. No elements have no largest, so give a zero."""
+        part = _torch.local_tensor(self)
+        part = part.new_zeros([1] * part.ndim) if order == math.inf and not part.numel() else part
+        return _torch.dtensor_like(self, part)
+
+
+_torch.restore_subclass_dispatch(Staged, _stage_like)
+
+
+def _part(tensor: DTensor) -> Tensor:
+    return _torch.local_tensor(tensor) if tensor.ndim else tensor.full_tensor()
+
+
+def _on_each(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A `foreach` operator, whose lists lie alike position by position."""
+    if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
+        return _torch.unscale_everywhere(op, args, kwargs)
+    local_args, local_kwargs = tree_map_only(DTensor, _part, ([x for x in args if not isinstance(x, list)], kwargs))
+    scalars = iter(local_args)
+    lists = [[_torch.local_tensor(item) for item in x] if isinstance(x, list) else next(scalars) for x in args]
+    results = op(*lists, **local_kwargs)
+    return results and [
+        laid_out_like(x, y) if isinstance(x, DTensor) else y for x, y in zip(args[0], results, strict=True)
+    ]
+
+
+def _on_shared(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    copies = {id(x): x.shared() for x in tree_leaves((args, kwargs)) if isinstance(x, Staged)}
+    shared_args, shared_kwargs = tree_map_only(Staged, lambda x: copies[id(x)], (args, kwargs))
+    result = op(*shared_args, **shared_kwargs)
+    for x in _torch.written_arguments(op, args, kwargs):
+        if isinstance(x, Staged):
+            _torch.local_tensor(x).copy_(own_part(_torch.local_tensor(copies[id(x)]), x.device_mesh, x.lies))
+            result = x if result is copies[id(x)] else result
+    return result

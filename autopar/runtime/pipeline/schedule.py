@@ -1,0 +1,195 @@
+"""Runs a pipeline's microbatches, forward and backward, on the schedules of torch.distributed.pipelining."""
+
+from __future__ import annotations
+
+import collections
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed import pipelining
+
+from autopar import _torch
+from autopar.ir.graph import TensorType
+from autopar.runtime.comm.collectives import lost
+from autopar.runtime.pipeline.executor import Chunk, PipelineExecutor, Run
+from autopar.runtime.step import Step
+
+_SCHEDULES: dict[str, Any] = {
+    "1F1B": pipelining.Schedule1F1B,
+    "GPipe": pipelining.ScheduleGPipe,
+    "interleaved 1F1B": pipelining.ScheduleInterleaved1F1B,
+    "looped": pipelining.ScheduleLoopedBFS,
+}
+_TOKEN = TensorType((1,), torch.float32, True)
+
+
+def _on_the_wire(kinds: Sequence[TensorType]) -> list[TensorType]:
+    """torch's stages want at least one tensor, and a gradient for each. Doubles hold any index exactly."""
+    return [kind if kind.dtype.is_floating_point else kind._replace(dtype=torch.float64) for kind in kinds] or [_TOKEN]
+
+
+class _Link(torch.autograd.Function):
+    """Ties tensors together, so that a backward pass through one gives all a dense gradient."""
+
+    @staticmethod
+    def forward(ctx: Any, *xs: Tensor) -> tuple[Tensor, ...]:
+        return tuple(x.detach().contiguous() for x in xs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        return tuple(grad.contiguous() for grad in grads)
+
+
+class _ChunkModule(torch.nn.Module):
+    def __init__(self, chunk: Chunk, number: int, loss: int | None) -> None:
+        super().__init__()
+        self.chunk, self.number, self.loss = chunk, number, loss
+        self.run: Any = None
+        self.microbatch, self.scale = 0, 1.0
+        self.outputs: Sequence[Any] = ()
+        self.losses: list[Tensor] = []
+
+    def forward(self, *arrived: Tensor) -> Any:
+        chunk, at = self.chunk, self.microbatch
+        anchor, *arrived = _Link.apply(torch.ones(1, device=arrived[0].device, requires_grad=True), *arrived)
+        received = [
+            x if kind.requires_grad else x.detach().to(kind.dtype)
+            for x, kind in zip(arrived, chunk.received[at], strict=False)
+        ]
+        outputs, count = self.run.chunk(chunk, at, received), len(chunk.sent[at])
+        self.outputs = [x if x is None else x.detach() for x in outputs[count:]]
+        if self.loss is not None:
+            self.losses.append(self.outputs[self.loss])
+            return _Link.apply(anchor, outputs[count + self.loss].sum() * self.scale)[1]
+        sent = [
+            x.to(kind.dtype) for x, kind in zip(outputs[:count] or [anchor], _on_the_wire(chunk.sent[at]), strict=True)
+        ]
+        return _Link.apply(anchor, *sent)[1:]
+
+
+class _Stage(pipelining.PipelineStage):
+    """Makes each buffer when its message is due, at that microbatch's own shape, and lets it go after use.
+
+    torch's stage makes them all ahead, of one shape. Its memory grows with the microbatches, which must be even.
+    """
+
+    submod: _ChunkModule
+    # The interleaved schedule holds all that it sends until the step ends. Here only this many stay in each direction,
+    # which is more than can be in flight, so the wait for an older one is never long.
+    window = 0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._sent: tuple[collections.deque[list[Any]], ...] = (collections.deque(), collections.deque())
+
+    def _send(self, ops: list[Any], backward: bool) -> list[Any]:
+        if not self.window or not ops:
+            return ops
+        self._sent[backward].append(_torch.start_stage_messages(ops))
+        self.settle(self.window)
+        return []
+
+    def settle(self, keep: int) -> None:
+        for sent in self._sent:
+            while len(sent) > keep:
+                for work in sent.popleft():
+                    work.wait()
+
+    def get_fwd_send_ops(self, fwd_chunk_id: int) -> Any:
+        return self._send(super().get_fwd_send_ops(fwd_chunk_id), False)
+
+    def get_bwd_send_ops(self, bwd_chunk_id: int) -> Any:
+        return self._send(super().get_bwd_send_ops(bwd_chunk_id), True)
+
+    def _allocate(self, infos: Sequence[Any], kinds: Sequence[TensorType], requires_grad: bool) -> None:
+        for info, kind in zip(infos, _on_the_wire(kinds), strict=True):
+            info.buffer = torch.empty(kind.shape, dtype=kind.dtype, device=self.device, requires_grad=requires_grad)
+
+    def _release(self, infos: Sequence[Any]) -> None:
+        for info in infos:
+            info.buffer = torch.empty(0)
+
+    def get_fwd_recv_ops(self, fwd_chunk_id: int) -> Any:
+        if not self.is_first:
+            self._allocate(self.args_recv_info[fwd_chunk_id], self.submod.chunk.received[fwd_chunk_id], True)
+        return super().get_fwd_recv_ops(fwd_chunk_id)
+
+    def get_bwd_recv_ops(self, bwd_chunk_id: int) -> Any:
+        if not self.is_last:
+            self._allocate(self.grad_recv_info[bwd_chunk_id], self.submod.chunk.sent[bwd_chunk_id], False)
+        return super().get_bwd_recv_ops(bwd_chunk_id)
+
+    def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        self.submod.microbatch = fwd_chunk_id
+        result = super().forward_one_chunk(fwd_chunk_id, *args, **kwargs)
+        self._release(() if self.is_first else self.args_recv_info[fwd_chunk_id])
+        return result
+
+    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
+        super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+        self._release(() if self.is_last else self.grad_recv_info[bwd_chunk_id])
+
+    def _validate_fwd_outputs(self, outputs: Any) -> None:
+        """Older versions hold every microbatch to the declared shapes."""
+
+
+class Schedule:
+    """`train_step` for one graph. `loss` is its only result."""
+
+    def __init__(self, executor: PipelineExecutor, loss: int) -> None:
+        self._executor, self._loss = executor, loss
+        pipeline, device = executor.pipeline, executor.world.device
+        self._modules, stages = [], []
+        for number, chunk in pipeline.chunks.items():
+            last = number == pipeline.num_chunks - 1
+            position = pipeline.makers[:loss].count(number) if last else None
+            self._modules.append(module := _ChunkModule(chunk, number, position))
+            inputs, outputs = (
+                tuple(
+                    torch.zeros(1, dtype=kind.dtype, device=device, requires_grad=True)
+                    for kind in _on_the_wire(side[0])
+                )
+                for side in (chunk.received, chunk.sent)
+            )
+            group = executor.world.process_group_of((pipeline.axis,))
+            stages.append(_Stage(module, number, pipeline.num_chunks, device, inputs, outputs, group=group))
+            stages[-1].window = 3 * executor.group.size * (pipeline.schedule == "interleaved 1F1B")
+        self._stages = stages
+        self._schedule = _SCHEDULES[pipeline.schedule](
+            stages if len(stages) > 1 else stages[0], pipeline.microbatches, lambda loss, _: loss, scale_grads=False
+        )
+
+    def run(self, step: Step, sources: Sequence[Tensor], scale: Any) -> Tensor:
+        executor, pipeline = self._executor, self._executor.pipeline
+        run = Run(executor, step, sources)
+        made: dict[int | None, Sequence[Tensor]] = {None: run.chunk(pipeline.prelude, 0, ())}
+        # The microbatches add into leaves, from which one more backward pass goes on to the parameters.
+        values, run.values = (
+            run.values,
+            {key: x.detach().requires_grad_(x.requires_grad) for key, x in run.values.items()},
+        )
+        for module in self._modules:
+            module.run, module.scale, module.losses = run, scale, []
+        slots = torch.zeros(pipeline.microbatches, device=executor.world.device)
+        try:
+            self._schedule.step(*[slots] * (0 in pipeline.chunks), target=slots, return_outputs=False)
+            for stage in self._stages:
+                stage.settle(0)
+        except RuntimeError as error:
+            # A stage wraps its module's errors, so any other comes from the schedule's own messages.
+            if error.__cause__:
+                raise error.__cause__ from None
+            raise lost(executor.group.describe(f"send or receive of stage {executor.group.index}"), error) from error
+        finally:
+            for module in self._modules:
+                module.run = None
+        run.used.add(self._loss)
+        pairs = [(values[key], leaf.grad) for key, leaf in run.values.items() if leaf.grad is not None]
+        outputs = run.arrange(made | {module.number: module.outputs for module in self._modules})
+        run.values.clear()
+        torch.autograd.backward([run.token, *(x for x, _ in pairs)], [run.token.detach(), *(grad for _, grad in pairs)])
+        executor.write_back(sources, executor.new_values(outputs, sources))
+        losses = self._modules[-1].losses
+        return executor.from_maker(torch.stack(losses).sum(0) if losses else outputs[self._loss], self._loss)

@@ -1,0 +1,1 @@
+"""Fits a choice of layouts into a memory limit."""

@@ -1,0 +1,129 @@
+"""Cuts the graph into blocks for recomputation, and says which operators of a block would run again."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import posixpath
+import re
+from collections.abc import Iterable, Sequence
+
+import networkx as nx
+import numpy as np
+from torch.fx import Node
+
+from autopar.cost.saved import Savings
+from autopar.ir.graph import ancestors, is_opaque, operands, producer, result_types, type_of
+from autopar.search.propagate import HEAVY, Analysis, results
+
+_NUMBERED = re.compile(r"(.*?\.)??\d+(?=\.|$)")
+# A block that saves less than this many times the bytes that leave it is too small to be worth a checkpoint.
+_SMALL = 8
+
+
+class Block:
+    def __init__(self, nodes: Sequence[Node], analysis: Analysis, savings: Savings) -> None:
+        self.nodes, self._analysis, self._savings = nodes, analysis, savings
+        self.marked = "region" in nodes[0].meta  # by the model itself
+
+    @functools.cached_property
+    def label(self) -> str:
+        paths = [node.meta["module"] for node in self.nodes if self._analysis.kind(node) in HEAVY]
+        paths = paths or [node.meta["module"] for node in self.nodes]
+        common = posixpath.commonpath([path.replace(".", "/") for path in paths]).replace("/", ".")
+        return common if _NUMBERED.match(common) or paths[0] == paths[-1] else f"{paths[0]} to {paths[-1]}"
+
+    def _saved_values(self) -> Iterable[Node]:
+        for node in self.nodes:
+            saved = self._savings[node]
+            yield from (operands(node)[number] for number in saved.operands)
+            yield from (value for number in saved.results if (value := results(node)[number]) is not None)
+
+    @functools.cached_property
+    def everything(self) -> frozenset[Node]:
+        """All that leads to something saved. That leaves out the block's last product, whose inputs suffice."""
+        inside = set(self.nodes)
+        ends = [node for node in self.nodes if self._savings[node].results or self._savings[node].other_bytes]
+        ends += [producer(value)[0] for value in self._saved_values()]
+        return frozenset(ancestors(ends, within=lambda node: producer(node)[0] in inside) & inside)
+
+    @functools.cached_property
+    def cheap(self) -> frozenset[Node]:
+        """The cheap operators behind the cut that keeps the fewest bytes."""
+        analysis, flow = self._analysis, nx.DiGraph()
+        cheap = [n for n in self.nodes if analysis.readings[n] and analysis.kind(n) not in HEAVY and not is_opaque(n)]
+        flow.add_nodes_from(["kept", "needed"])
+        flow.add_edges_from(((value, "read"), "needed") for value in self._saved_values())
+        for node in cheap:
+            flow.add_edges_from(((x, "read"), (node, "run")) for x in operands(node))
+            flow.add_edges_from(((node, "run"), (value, "made")) for value in results(node) if value is not None)
+        rerun = set(cheap)
+        for value in [end[0] for end in flow if end[1] == "read"]:
+            free = value not in analysis.searched or value.meta.get("role") == "parameter"
+            flow.add_edge((value, "made"), (value, "read"), capacity=0 if free else type_of(value).nbytes)
+            if producer(value)[0] not in rerun:
+                flow.add_edge("kept", (value, "made"))
+        behind = nx.minimum_cut(flow, "kept", "needed")[1][1]
+        return frozenset(node for node in cheap if (node, "run") in behind)
+
+
+def find_blocks(analysis: Analysis, savings: Savings) -> list[Block]:
+    """A block is a region that the model marks, or else a member of a list of modules, split or merged to size.
+
+    With blocks that save `s` bytes of a total `t` and hand on `c`, the peak is about `s + c t / s`. So halving them
+    pays where `c t < s s / 2`.
+    """
+    nodes = analysis.operators
+    if not nodes:
+        return []
+    crossing = crossing_bytes(nodes, analysis)
+    saved = np.cumsum([0.0, *(_saved_bytes(node, analysis, savings) for node in nodes)])
+
+    def pays(start: int, cut: int, stop: int) -> bool:
+        return 2 * crossing[cut] * saved[-1] < (saved[stop] - saved[start]) ** 2
+
+    def halves(start: int, stop: int) -> list[int]:
+        quarter = (saved[stop] - saved[start]) / 4
+        middle = [at for at in range(start + 1, stop) if saved[start] + quarter <= saved[at] <= saved[stop] - quarter]
+        cut = min(middle, key=lambda at: (crossing[at], abs(saved[at] - saved[start] - 2 * quarter)), default=0)
+        if "region" in nodes[start].meta or not cut or not pays(start, cut, stop):
+            return [stop]
+        return halves(start, cut) + halves(cut, stop)
+
+    units = [_unit(node) for node in nodes]
+    edges = [0, *(at for at in range(1, len(nodes)) if units[at] != units[at - 1]), len(nodes)]
+    edges = [0, *(cut for pair in itertools.pairwise(edges) for cut in halves(*pair))]
+    cuts = [0]
+    for cut, stop in itertools.pairwise(edges[1:]):
+        marked = "region" in nodes[cut].meta or "region" in nodes[cut - 1].meta
+        if marked or saved[cut] - saved[cuts[-1]] >= _SMALL * crossing[cut] or pays(cuts[-1], cut, stop):
+            cuts.append(cut)
+    return [Block(nodes[a:b], analysis, savings) for a, b in itertools.pairwise([*cuts, len(nodes)])]
+
+
+def numbered_module(path: str) -> str | None:
+    """The outermost member of a list of modules on `path`, such as "layers.3"."""
+    return found[0] if (found := _NUMBERED.match(path)) else None
+
+
+def _unit(node: Node) -> object:
+    return node.meta.get("region", numbered_module(node.meta["module"]))
+
+
+def _saved_bytes(node: Node, analysis: Analysis, savings: Savings) -> float:
+    saved, values = savings[node], operands(node)
+    read = [values[n] for n in saved.operands if values[n] in analysis.searched and values[n] not in analysis.weights]
+    made = sum(result_types(node)[number].nbytes for number in saved.results)
+    return sum(type_of(value).nbytes / len(value.users) for value in read) + made + saved.other_bytes
+
+
+def crossing_bytes(nodes: Sequence[Node], analysis: Analysis) -> np.ndarray:
+    """For each position, the activations made before it that operators from it on still read."""
+    position = {node: at for at, node in enumerate(nodes)}
+    steps = np.zeros(len(nodes) + 1)
+    for at, node in enumerate(nodes):
+        for value in results(node):
+            if value is not None and value not in analysis.weights:
+                steps[at + 1] += type_of(value).nbytes
+                steps[max([at, *(position.get(user, at) for user in value.users)]) + 1] -= type_of(value).nbytes
+    return np.cumsum(steps)

@@ -1,0 +1,224 @@
+"""Finds the fastest plan within a limit in bytes.
+
+Layouts are searched at rising prices for memory. Each result is then trimmed block by block, by gathering or computing
+again, and the fastest that a dry run confirms wins.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.fx import Node
+
+from autopar.cost.dry_run import Usage
+from autopar.cost.saved import Savings
+from autopar.errors import PlanError
+from autopar.ir.graph import operands, result_types, stored_type, type_of
+from autopar.search.eliminate import Table
+from autopar.search.memory.blocks import find_blocks
+from autopar.search.memory.footprint import Footprint
+from autopar.search.problem import TICKS_PER_SECOND, Problem, local_bytes
+from autopar.search.shardings import Option
+from autopar.search.solve import Solution, search
+from autopar.util.units import format_bytes
+
+# Room for what kernels allocate inside themselves, which a dry run does not see.
+HEADROOM = 1.03
+# The price of all of the fastest plan's memory, in units of its step time.
+_PRICES = (0.02, 0.1, 0.5, 2.5, 12, 1000)
+_MAX_DRY_RUNS = 4
+_COPIES = 4  # of a trained parameter: itself, its gradient and AdamW's two moments
+
+
+class Holding(NamedTuple):
+    """The bytes that a choice keeps for backward, and the ticks that it would take to make them again instead."""
+
+    size: np.ndarray
+    redo: Any
+
+
+class Candidate(NamedTuple):
+    """A way to plan, with the time that it would take if memory were free."""
+
+    bound: float
+    finish: Callable[[], Solution]
+
+
+def best_of(candidates: Iterable[Candidate]) -> Solution:
+    """Fitting is slow, so it is tried only where the bound leaves hope. Among equals the earlier candidate wins."""
+    best, failures = None, []
+    for candidate in sorted(candidates, key=lambda each: each.bound):
+        if best is None or candidate.bound < best.seconds:
+            try:
+                solution = candidate.finish()
+                best = solution if best is None or solution.seconds < best.seconds else best
+            except DoesNotFit as error:
+                failures.append(error)
+    if best is None:
+        # The figure has to serve a script that calls the model itself, where a pipeline has no microbatches.
+        shown = min(failures, key=lambda each: (each.pipelined, each.least_bytes))
+        if (least := min(each.least_bytes for each in failures)) < shown.least_bytes:
+            shown.args = (f"{shown} As a pipeline under train_step, it needs only {format_bytes(least)}.",)
+        raise shown
+    return best
+
+
+class DoesNotFit(PlanError):
+    least_bytes, pipelined = 0, False
+
+
+def fit(
+    problem: Problem, fastest: Solution, savings: Savings, limit: int, measure: Callable[[Solution], Usage]
+) -> Solution:
+    """`fastest` is the search's answer without a limit."""
+    nodes = problem.analysis.graph.nodes
+    roomy = (
+        2 * _COPIES * sum(kind.nbytes for node in nodes if node.op != "output" for kind in result_types(node)) < limit
+    )
+    if roomy and not problem.request.asks_for_savings and not any("region" in node.meta for node in nodes):
+        return fastest
+    fitter = _Fitter(problem, savings, measure)
+    footprint = fitter.footprint(fastest)
+    fastest, estimate = footprint.fastest()
+    if roomy or (estimate < 1.5 * limit and fitter.needs(fastest) <= limit):
+        return fitter.measured(fastest)
+
+    footprints = [footprint]
+    for price in _PRICES:
+        solution = search(problem, fitter.priced(price * fastest.seconds * TICKS_PER_SECOND / estimate), 1 + price)
+        if all((solution.options, solution.storage) != (f.solution.options, f.solution.storage) for f in footprints):
+            footprints.append(fitter.footprint(solution))
+    found = [*fitter.within(footprints, limit)] or [fitter.smallest(footprints)]
+    best = fitter.measured(min(found, key=lambda solution: solution.seconds))
+    if fitter.needs(best) > limit:
+        error = DoesNotFit(_explain(problem, limit, fitter.needs(best), best))
+        error.least_bytes, error.pipelined = fitter.needs(best), bool(problem.request.num_stages)
+        raise error
+    return dataclasses.replace(best, tight=True)
+
+
+class _Fitter:
+    def __init__(self, problem: Problem, savings: Savings, measure: Callable[[Solution], Usage]) -> None:
+        self._problem, self._savings, self._measure = problem, savings, measure
+        self._blocks = find_blocks(problem.analysis, savings)
+        self._usages: dict[object, Usage] = {}
+
+    def footprint(self, solution: Solution) -> Footprint:
+        return Footprint(self._problem, solution, self._blocks, self._savings)
+
+    def measured(self, solution: Solution) -> Solution:
+        return dataclasses.replace(solution, usage=self._usages.get(_key(solution)))
+
+    def needs(self, solution: Solution) -> int:
+        if (key := _key(solution)) not in self._usages:
+            self._usages[key] = self._measure(solution)
+        return max(math.ceil(self._usages[key].peak_bytes * HEADROOM), self._usages[key].with_outputs)
+
+    def within(self, footprints: list[Footprint], limit: int) -> Iterator[Solution]:
+        """Each dry run corrects the estimates of its own footprint, and of those that have had none yet."""
+        errors: dict[Footprint, float] = {}
+        error, tried = limit * (1 - 1 / HEADROOM), set()  # an exact estimate still lacks the headroom
+        for _ in range(_MAX_DRY_RUNS):
+            offers = [(f, *f.fastest(limit - errors.get(f, error))) for f in footprints]
+            offers = [offer for offer in offers if offer[2] + errors.get(offer[0], error) <= limit] or [
+                min(offers, key=lambda offer: offer[2] + errors.get(offer[0], error))
+            ]
+            footprint, solution, estimate = min(offers, key=lambda offer: offer[1].seconds)
+            if _key(solution) in tried:
+                return
+            tried.add(_key(solution))
+            error = errors[footprint] = self.needs(solution) - estimate
+            if self.needs(solution) <= limit:
+                yield solution
+                if self.needs(solution) > 0.95 * limit:
+                    return
+
+    def smallest(self, footprints: list[Footprint]) -> Solution:
+        offers = sorted((footprint.fastest(0) for footprint in footprints), key=lambda offer: offer[1])
+        return min((solution for solution, _ in offers[:3]), key=self.needs)
+
+    def priced(self, price: float) -> list[Table]:
+        """One block is alive at a time whatever is done. The rest costs its bytes, or its remaking if less."""
+        alive, costs = 1 / max(len(self._blocks), 1), {}
+        for _, holding in self._holdings:
+            if id(holding) not in costs:
+                size = price * holding.size
+                costs[id(holding)] = np.round(alive * size + np.minimum((1 - alive) * size, holding.redo))
+        return [Table(variables, costs[id(holding)]) for variables, holding in self._holdings]
+
+    @functools.cached_property
+    def _holdings(self) -> list[tuple[tuple[int, ...], Holding]]:
+        problem = self._problem
+        found: list[tuple[tuple[int, ...], Holding]] = []
+        for node, (variable, options) in problem.operators.items():
+            shares = tuple(len(x.users) * (x not in problem.analysis.weights) for x in operands(node))
+            key: Any = "saved", id(options), self._savings[node], shares
+            found.append(((variable,), problem.memo(key, functools.partial(self._saved, node, options, shares))))
+        for node, source in problem.sources.items():
+            if node.meta.get("role") == "parameter":
+                hub = problem.hubs.get(node, source)
+                key = "resting", type_of(node), source.layouts, hub.layouts
+                stored, gathered = problem.memo(key, functools.partial(self._resting, node, source, hub))
+                found.append(((source.variable,), stored))
+                found += [((source.variable, hub.variable), gathered)] if hub is not source else []
+        return found
+
+    def _saved(self, node: Node, options: list[Option], shares: tuple[int, ...]) -> Holding:
+        saved, mesh, kinds, made = (
+            self._savings[node],
+            self._problem.mesh,
+            [*map(type_of, operands(node))],
+            result_types(node),
+        )
+
+        def size(option: Option) -> float:
+            total = sum(
+                local_bytes(kinds[n], option.operands[n], mesh) / shares[n] for n in saved.operands if shares[n]
+            )
+            total += sum(local_bytes(made[n], option.results[n], mesh) for n in saved.results)
+            if saved.other_bytes:
+                total += saved.other_bytes * local_bytes(made[0], option.results[0], mesh) / max(made[0].nbytes, 1)
+            return total
+
+        request = self._problem.request
+        redo = [self._problem.forward_seconds(node, option) * TICKS_PER_SECOND for option in options]
+        return Holding(
+            np.array([*map(size, options)]), {"auto": np.array(redo), True: 0, False: np.inf}[request.recompute]
+        )
+
+    def _resting(self, node: Node, source: Any, hub: Any) -> tuple[Holding, Holding]:
+        problem, kind = self._problem, stored_type(node)
+        stored, used = (np.array([local_bytes(kind, x, problem.mesh) for x in side.layouts]) for side in (source, hub))
+        redo = problem.clock.changes(source.layouts, hub.layouts, kind, False, math.inf) * TICKS_PER_SECOND
+        copies = 0 if problem.request.offload else _COPIES if kind.requires_grad else 1
+        return Holding(stored * copies, np.inf), Holding(used[None] * (used[None] != stored[:, None]), redo)
+
+
+def _key(solution: Solution) -> object:
+    return id(solution.options), solution.recomputed, solution.regathered
+
+
+def _explain(problem: Problem, limit: int, least: int, smallest: Solution) -> str:
+    assert smallest.usage
+    memory, request = smallest.usage.memory, problem.request
+    uses = ", ".join(f"{what} {format_bytes(size)}" for what, size in sorted(memory.items(), key=lambda item: -item[1]))
+    resting = sum(memory.get(what, 0) for what in ("weights", "gradients", "optimizer state"))
+    ideas = {
+        "more ranks": True,
+        "a smaller batch, with gradient accumulation": 2 * resting < least,
+        'recompute="auto"': request.recompute is False,
+        'strategy="auto"': not all(role.is_open for role in request.roles),
+        "fewer pins": bool(request.pins),
+        "offload=True": not request.offload and problem.clock.hardware.device != "cpu",
+        "example_inputs of this size, since an earlier call has placed the parameters": bool(request.stored),
+    }
+    return (
+        f"No plan fits a memory limit of {format_bytes(limit)} per rank. The least that any plan with these "
+        f"options needs is {format_bytes(least)} ({least} bytes): {uses}. What would help: "
+        f"{'; '.join(idea for idea, helps in ideas.items() if helps)}."
+    )

@@ -1,0 +1,221 @@
+"""Finds the splits worth considering, by passing each operator's factors on to its neighbours.
+
+    q = linear(x, w)             splitting h of the reshape asks for q in units of d,
+    heads = reshape(q, (h, d))   and so for w's rows in units of d
+
+Splits that pass into one another form a family, such as "the batch" or "this layer's heads".
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from networkx.utils import UnionFind
+from torch.fx import Graph, Node
+
+from autopar.ir.graph import has_one_result, is_operator, operands, type_of
+from autopar.ir.layout import Split
+from autopar.rules import factors_of
+from autopar.rules.rule import Factors, Term
+
+HEAVY = frozenset({"matmul", "table", "loss"})
+
+
+class FactorSplit(NamedTuple):
+    """A split of one factor, under the operator's reading number `reading`."""
+
+    reading: int
+    factor: str
+    outer: int = 1
+    inner: int = 1
+
+
+def split_of(term: Term, factors: Factors, split: FactorSplit) -> Split | None:
+    """How a tensor is split when a factor is, or None if it lacks the factor."""
+    for dim, names in enumerate(term):
+        if split.factor in names:
+            at = names.index(split.factor)
+            sizes = [factors.sizes[name] for name in names]
+            return Split(dim, math.prod(sizes[:at]) * split.outer, math.prod(sizes[at + 1 :]) * split.inner)
+    return None
+
+
+def factor_split(term: Term, factors: Factors, reading: int, split: Split) -> FactorSplit | None:
+    """The factor split that splits a tensor in this way, if the rule allows one."""
+    sizes = [factors.sizes[name] for name in term[split.dim]]
+    for at, name in enumerate(term[split.dim]):
+        before, after = math.prod(sizes[:at]), math.prod(sizes[at + 1 :])
+        if split.outer % before == 0 and split.inner % after == 0:
+            outer, inner = split.outer // before, split.inner // after
+            if (
+                sizes[at] > outer * inner
+                and name not in factors.whole
+                and (outer == 1 or name not in factors.rule.ranged)
+            ):
+                return FactorSplit(reading, name, outer, inner)
+    return None
+
+
+def results(node: Node) -> list[Node | None]:
+    """The value of each of an operator's results, or None where nothing reads it."""
+    if has_one_result(node):
+        return [node]
+    read = {user.args[1]: user for user in node.users if user.op != "output"}
+    return [read.get(index) for index in range(len(node.meta["type"]))]
+
+
+class Analysis:
+    """What the search needs to know about a graph, whatever the mesh."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.readings = {node: factors_of(node) for node in graph.nodes if is_operator(node)}
+        # Masks, positions and the like follow from plain inputs alone. They are left out of the search, and each
+        # rank makes the parts that it needs.
+        self.searched: set[Node] = set()
+        # Parameters, and what is made from them alone at no greater size.
+        self.weights: set[Node] = set()
+        self._find_roles()
+        self._families = UnionFind()
+        self._splits: dict[Node, dict[FactorSplit, tuple[Node, Split]]] = {node: {} for node in self.readings}
+        self._propagate()
+        self._classify()
+
+    @property
+    def operators(self) -> list[Node]:
+        """Those that the search lays out, in order."""
+        return [node for node in self.readings if node in self.searched]
+
+    def kind(self, node: Node) -> str:
+        return self.readings[node][0].rule.kind if self.readings.get(node) else ""
+
+    def splits(self, node: Node) -> dict[FactorSplit, str]:
+        """An operator's useful splits, each with its family's meaning: "batch", "sequence", "feature" or "other"."""
+        found = {split: self._meanings.get(self._families[member]) for split, member in self._splits[node].items()}
+        return {split: meaning for split, meaning in sorted(found.items()) if meaning}
+
+    def meaning(self, value: Node, split: Split) -> str | None:
+        return self._meanings.get(self._families[value, split])
+
+    def value_splits(self, value: Node) -> list[Split]:
+        return sorted(split for split in self._seen[value] if self.meaning(value, split))
+
+    def _find_roles(self) -> None:
+        from_inputs: set[Node] = set()
+        for node in self.graph.nodes:
+            sources = node.all_input_nodes
+            if node.op == "placeholder":
+                if node.meta["role"] == "parameter":
+                    self.weights.add(node)
+                elif node.meta["role"] == "input":
+                    from_inputs.add(node)
+            elif any(source in from_inputs for source in sources):
+                from_inputs.add(node)
+            elif node.op != "output" and self.kind(node) not in HEAVY:
+                learnt = [source for source in sources if source in self.searched]
+                sizes = [type_of(source).numel if has_one_result(source) else math.inf for source in learnt]
+                small = not has_one_result(node) or type_of(node).numel <= sum(sizes)
+                if learnt and small and all(source in self.weights for source in learnt):
+                    self.weights.add(node)
+            if node.op != "output" and (
+                node in self.weights
+                or "layout" in node.meta
+                or (has_one_result(node) and type_of(node).requires_grad)
+                or any(source in self.searched for source in sources)
+            ):
+                self.searched.add(node)
+
+    def _ends(self, node: Node, factors: Factors) -> Iterator[tuple[Node, Term]]:
+        values = [*operands(node), *results(node)]
+        return ((v, term) for v, term in zip(values, factors.operands + factors.results, strict=True) if v is not None)
+
+    def _propagate(self) -> None:
+        ends = {
+            (node, r): list(self._ends(node, f)) for node, found in self.readings.items() for r, f in enumerate(found)
+        }
+        touching: dict[Node, list[tuple[Node, int, Term]]] = collections.defaultdict(list)
+        work: list[tuple[Node, FactorSplit]] = []
+        for (node, reading), pairs in ends.items():
+            factors = self.readings[node][reading]
+            for value, term in pairs:
+                touching[value].append((node, reading, term))
+            free = [name for name, size in factors.sizes.items() if size > 1 and name not in factors.whole]
+            work += [(node, FactorSplit(reading, name)) for name in free]
+
+        self._seen: dict[Node, set[Split]] = collections.defaultdict(set)
+        self._refused: list[tuple[Node, Node, Split]] = []
+        while work:
+            node, split = work.pop()
+            if split in self._splits[node]:
+                continue
+            factors = self.readings[node][split.reading]
+            members = [(v, s) for v, term in ends[node, split.reading] if (s := split_of(term, factors, split))]
+            if not members:
+                continue
+            self._splits[node][split] = members[0]
+            self._families.union(*members)
+            for value, part in members:
+                if part not in self._seen[value]:
+                    self._seen[value].add(part)
+                    for other, reading, term in touching[value]:
+                        if passed := factor_split(term, self.readings[other][reading], reading, part):
+                            work.append((other, passed))
+                        elif other is not value and self.kind(other) == "matmul":
+                            self._refused.append((other, value, part))
+
+    def _classify(self) -> None:
+        """A family is useful if it splits plainly what arrives or what is costly, or links two costly operators."""
+        family = self._families.__getitem__
+        useful, feature, inner_dims = set(), set(), set()
+        made: dict[object, set[Node]] = {}
+        consumed = collections.defaultdict(set)
+        for value, parts in self._seen.items():
+            for part in parts:
+                plain = part == Split(part.dim)
+                if plain and value.op == "placeholder":
+                    useful.add(family((value, part)))
+                if plain and part.dim > 0:
+                    inner_dims.add(family((value, part)))
+        for node, found in self._splits.items():
+            if (kind := self.kind(node)) not in HEAVY and kind != "norm":
+                continue
+            for split, member in found.items():
+                factors, root = self.readings[node][split.reading], family(member)
+                if split.outer == split.inner == 1:
+                    useful.add(root)
+                if not factors.is_summed(split.factor):
+                    made.setdefault(root, set()).add(node)
+                if split.factor in factors.rule.exchanges or (kind == "loss" and factors.is_summed(split.factor)):
+                    feature.add(root)
+                for number, (value, term) in enumerate(zip(operands(node), factors.operands, strict=True)):
+                    if split_of(term, factors, split) and number not in factors.addends:
+                        feature.add(root) if value in self.weights else consumed[root].add(node)
+        useful |= {root for root, nodes in consumed.items() if root in made and len(nodes | made[root]) > 1}
+
+        batch = self._batch_families(feature)
+        self._meanings = {
+            root: "batch"
+            if root in batch
+            else "feature"
+            if root in feature
+            else "sequence"
+            if root in inner_dims
+            else "other"
+            for root in useful
+        }
+
+    def _batch_families(self, feature: set[object]) -> set[object]:
+        """An input's batch is its first dimension, or its second if only that passes whole through attention."""
+        blocked = {self._families[value, split] for _, value, split in self._refused}
+        clear, leading = set(), set()
+        for node in self.graph.find_nodes(op="placeholder"):
+            if node.meta["role"] == "input":
+                roots = [self._families[node, s] for s in (Split(0), Split(1)) if s in self._seen[node]]
+                roots = [root for root in roots if root not in feature]
+                if Split(0) in self._seen[node]:
+                    clear.update([root for root in roots if root not in blocked][:1])
+                    leading.update(roots[:1])
+        return clear or leading

@@ -1,0 +1,110 @@
+"""Chooses the layouts that make a whole step fastest, for all mesh axes together."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from torch.fx import Node
+
+from autopar.cost.dry_run import Usage
+from autopar.errors import PlanError
+from autopar.ir.graph import producer
+from autopar.ir.layout import Layout, replicated
+from autopar.search.eliminate import Table, minimize
+from autopar.search.problem import TICKS_PER_SECOND, Problem, Request
+from autopar.search.shardings import Option
+
+_COVER = 0.6  # the share of a step's work that comes after its first gradient and before its optimizer
+
+
+class Recomputed(NamedTuple):
+    """Operators that run again in the backward pass: a `whole` block, or its cheap ones."""
+
+    label: str
+    whole: bool
+    operators: frozenset[str]
+    others: frozenset[str]  # the rest of the block
+
+
+@dataclass(frozen=True)
+class Solution:
+    """Storage is keyed by parameter name, and all else by node name."""
+
+    options: dict[str, Option]
+    hubs: dict[str, Layout]
+    storage: dict[str, Layout]
+    seconds: float
+    recomputed: tuple[Recomputed, ...] = ()
+    regathered: frozenset[str] = frozenset()
+    tight: bool = False  # the memory limit has shaped it
+    usage: Usage | None = None
+    mesh: tuple[int, ...] = ()  # where the planner chose it
+    stages: Any = None  # how a pipeline is cut
+
+
+def total(tables: Sequence[Table], values: Sequence[int]) -> float:
+    return float(sum(costs[tuple(values[variable] for variable in variables)] for variables, costs in tables))
+
+
+def search(problem: Problem, more: Sequence[Table] = (), scale: float = 1) -> Solution:
+    """`more` holds further costs, which make a step up to `scale` times as dear."""
+    scaled = {id(costs): costs * math.ceil(scale) for _, costs in problem.penalties}
+    tables = [*problem.times, *(Table(variables, scaled[id(costs)]) for variables, costs in problem.penalties), *more]
+    values = minimize(problem.sizes, tables)
+    if total(problem.penalties, values) == float("inf"):
+        raise PlanError(_broken_pins(problem))
+    if _uncovered(problem, values):
+        # The tables have let more traffic hide than can. Try them with half of it hidden, and with none.
+        found, share = [values], problem.clock.hardware.overlap
+        for part in (0.5, 1):
+            extra = {id(costs): (costs * part * share / (1 - share)).round() for _, costs in problem.overlapped}
+            found.append(minimize(problem.sizes, tables + [Table(v, extra[id(x)]) for v, x in problem.overlapped]))
+        values = min(found, key=lambda each: total(tables, each) + _uncovered(problem, each))
+    return solution(problem, values)
+
+
+def _uncovered(problem: Problem, values: Sequence[int]) -> float:
+    """The ticks of traffic that would hide, if there were enough work to hide behind."""
+    if not 0 < (share := problem.clock.hardware.overlap) < 1:
+        return 0
+    exposed = total(problem.overlapped, values)
+    return max(0, exposed * share / (1 - share) - _COVER * (total(problem.times, values) - exposed))
+
+
+def solution(problem: Problem, values: Sequence[int]) -> Solution:
+    return Solution(
+        options={node.name: found[values[variable]] for node, (variable, found) in problem.operators.items()},
+        hubs={node.name: hub.layouts[values[hub.variable]] for node, hub in problem.hubs.items()},
+        storage={
+            node.meta["name"]: source.layouts[values[source.variable]]
+            for node, source in problem.sources.items()
+            if node.meta.get("role") == "parameter"
+        },
+        seconds=(total(problem.times, values) + _uncovered(problem, values)) / TICKS_PER_SECOND + problem.clock.step(),
+    )
+
+
+def _broken_pins(problem: Problem) -> str:
+    """Solve again for the fewest broken pins, to see which operators break them."""
+    soft = [Table(variables, (costs == float("inf")) * 1.0) for variables, costs in problem.penalties]
+    values = minimize(problem.sizes, soft)
+    broken = {variable for table in soft if total([table], values) for variable in table.variables}
+    owners = {variable: node for node, (variable, _) in problem.operators.items()}
+    owners |= {hub.variable: node for node, hub in problem.hubs.items()}
+    nodes = [owners[variable] for variable in sorted(broken) if variable in owners]
+    names = sorted({name for node in nodes for name in problem.pins_behind(node)})
+    return (
+        f"The pins on {', '.join(names)} cannot hold: the operators that use them have no way to run on those "
+        "layouts together. Pin fewer parameters, and the search fills in the rest."
+    )
+
+
+def home(value: Node, solution: Solution, request: Request) -> Layout:
+    """The layout in which a value is made. A side value counts as whole."""
+    node, number = producer(value)
+    if node.op == "placeholder":
+        return request.arrival(node, solution.storage[node.meta["name"]] if node.meta["role"] == "parameter" else None)
+    return solution.options[node.name].results[number] if node.name in solution.options else replicated(request.mesh)

@@ -1,0 +1,108 @@
+"""Cuts a graph's operators, in order, into chunks that a pipeline's stages take in turn."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from torch.fx import Node
+
+from autopar.ir.graph import operands, producer
+from autopar.search.propagate import results
+
+_MAX_CANDIDATES = 400
+_TOO_FULL = 1e6
+
+
+@dataclass(frozen=True)
+class Stages:
+    axis: int
+    count: int
+    edges: tuple[int, ...]  # where each chunk starts among the searched operators, and where the last one ends
+    owners: Mapping[str, int]  # each parameter's stage
+    microbatches: int
+    stepping: bool  # planned for `train_step`
+    whole_batch_because: str = ""
+    labels: tuple[str, ...] = ()  # of the chunks
+
+    @property
+    def num_chunks(self) -> int:
+        return len(self.edges) - 1
+
+    @property
+    def schedule(self) -> str:
+        if self.num_chunks > self.count:
+            return "interleaved 1F1B" if self.microbatches % self.count == 0 else "looped"
+        return "1F1B" if self.microbatches >= self.count else "GPipe"
+
+    def in_flight(self, chunk: int) -> int:
+        """The most microbatches whose activations a chunk holds at once."""
+        return self.microbatches if self.schedule == "looped" else min(self.microbatches, self.num_chunks - chunk)
+
+
+@dataclass(frozen=True)
+class Loads:
+    """Per operator, or for `crossing` per position between two. Seconds and activations are for one microbatch."""
+
+    seconds: np.ndarray
+    resting_bytes: np.ndarray
+    saved_bytes: np.ndarray
+    crossing_seconds: np.ndarray
+    heavy: np.ndarray
+
+
+def balance(loads: Loads, num_chunks: int, num_stages: int, microbatches: int, limit: int, last_cut: int) -> list[int]:
+    """The edges up to `last_cut` that fit, and make the slowest chunk fastest, its sends included."""
+    count = len(loads.seconds)
+    windows = np.array_split(np.arange(1, last_cut + 1), min(_MAX_CANDIDATES, max(last_cut, 1)))
+    at = np.array([0, *(window[np.argmin(loads.crossing_seconds[window])] for window in windows if len(window)), count])
+
+    def between(values: np.ndarray) -> np.ndarray:
+        totals = np.concatenate([[0], np.cumsum(values)])[at]
+        return totals[None] - totals[:, None]
+
+    crossing = loads.crossing_seconds[at]
+    seconds = between(loads.seconds) + crossing[None] + crossing[:, None]
+    # A chunk without a product is a last resort.
+    seconds += (between(loads.heavy) == 0) * (2 * loads.seconds.sum() + 2 * crossing.max())
+    seconds[np.tril_indices(len(at), -1)] = np.inf
+    best, choices = np.where(at == 0, 0.0, np.inf), []
+    for chunk in range(num_chunks):
+        size = between(loads.resting_bytes) + between(loads.saved_bytes) * min(microbatches, num_chunks - chunk)
+        costs = seconds + _TOO_FULL * np.maximum(size * num_chunks / num_stages / limit - 1, 0)
+        # A high power stands for the maximum, and still evens out the chunks that are not the slowest.
+        totals = best[:, None] + (costs / max(loads.seconds.sum(), 1e-12)) ** 8
+        best = totals.min(0)
+        choices.append(totals.argmin(0))
+    path = [len(at) - 1]
+    for choice in reversed(choices):
+        path.append(choice[path[-1]])
+    return [int(at[index]) for index in reversed(path)]
+
+
+def follow(operators: Sequence[Node], owners: Mapping[str, int], num_stages: int, crossing: np.ndarray) -> list[int]:
+    """Edges that take each operator to its parameters, where an earlier plan has placed those."""
+    edges, seen, previous = [0], set(), 0
+    for at, node in enumerate(operators):
+        for name in (x.meta["name"] for x in node.all_input_nodes if x.meta.get("role") == "parameter"):
+            if name in owners and name not in seen:
+                seen.add(name)
+                while (len(edges) - 1) % num_stages != owners[name]:
+                    low = min(max(previous + 1, edges[-1]), at)
+                    edges.append(low + int(np.argmin(crossing[low : at + 1])))
+                previous = at
+    last = max(previous + 1, edges[-1]) if len(edges) % num_stages else 0
+    return [*edges, *[min(last, len(operators))] * (-len(edges) % num_stages), len(operators)]
+
+
+def crossing_values(operators: Sequence[Node], edge: int) -> list[Node]:
+    """What the operators before `edge` make and later ones read. A stage in between hands it on."""
+    later = {x for node in operators[edge:] for x in operands(node)}
+    return [value for node in operators[:edge] for value in results(node) if value in later]
+
+
+def chunk_of(value: Node, operators: Sequence[Node], edges: Sequence[int]) -> int | None:
+    """The chunk that makes `value`. None for a placeholder or a side value, which every stage has."""
+    node = producer(value)[0]
+    return int(np.searchsorted(edges, operators.index(node), side="right")) - 1 if node in operators else None

@@ -1,0 +1,120 @@
+"""What a strategy's name means: which choices it leaves to the search on each of its mesh axes."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from autopar.ir.layout import PARTIAL
+from autopar.search.propagate import HEAVY
+from autopar.search.shardings import Choice
+
+
+@dataclass(frozen=True)
+class Offer:
+    """An operator's choices on one axis."""
+
+    kind: str
+    unsplit: list[Choice]
+    splits: dict[Choice, str]  # with the meaning of each one's family
+    on_weights: bool  # it only prepares a weight
+
+    def meaning(self, *meanings: str) -> list[Choice]:
+        return [choice for choice, meaning in self.splits.items() if meaning in meanings]
+
+    @property
+    def makes_activations(self) -> bool:
+        return self.kind != "view" and not self.on_weights
+
+
+def _anything(offer: Offer) -> list[Choice]:
+    return [*offer.unsplit, *offer.splits]
+
+
+def _by_batch(offer: Offer) -> list[Choice]:
+    tokens = offer.meaning("sequence", "other")
+    return (
+        offer.meaning("batch")
+        or ((tokens or [*offer.splits]) if offer.kind == "matmul" else [])
+        or [*offer.unsplit, *tokens]
+    )
+
+
+def _by_features(offer: Offer) -> list[Choice]:
+    features = [] if offer.kind == "norm" else offer.meaning("feature")
+    if offer.kind == "matmul":
+        return features or [*offer.splits] or offer.unsplit
+    return (features if offer.kind in HEAVY else []) or [*offer.unsplit, *features]
+
+
+def _by_features_and_sequence(offer: Offer) -> list[Choice]:
+    tokens, others = offer.meaning("sequence") or offer.meaning("batch"), _by_features(offer)
+    if offer.kind in HEAVY and offer.meaning("feature"):
+        return others
+    if offer.makes_activations and tokens:
+        return [*tokens, *(choice for choice in others if choice.split)]
+    return [*others, *offer.meaning("sequence", "batch")]
+
+
+def _by_sequence(offer: Offer) -> list[Choice]:
+    tokens = offer.meaning("sequence")
+    if offer.kind == "view":
+        return [*offer.unsplit, *offer.meaning("sequence", "batch", "other")]
+    return tokens if tokens and not offer.on_weights else [*_by_batch(offer), *tokens]
+
+
+def _by_microbatch(offer: Offer) -> list[Choice]:
+    return offer.meaning("batch") or offer.unsplit
+
+
+def _grid_rows(offer: Offer) -> list[Choice]:
+    if offer.kind == "table":  # a lookup may go to where the table lies, and not the table to the lookup
+        return [*offer.splits] or offer.unsplit
+    return _anything(offer) if offer.on_weights else _by_batch(offer)
+
+
+def _grid_columns(offer: Offer) -> list[Choice]:
+    features = offer.meaning("feature")
+    if offer.kind == "matmul":
+        features = [choice for choice in features if PARTIAL not in choice.results] or features
+    return (features if offer.makes_activations else []) or [*offer.unsplit, *features]
+
+
+@dataclass(frozen=True, eq=False)
+class Role:
+    """What one mesh axis does."""
+
+    narrow: Callable[[Offer], list[Choice]]
+    # Parameters are stored whole, sharded, as they are computed with, or in any way. "across" shards matrices only,
+    # along a dimension that no other axis splits.
+    storage: Literal["whole", "sharded", "across", "computed", "any"]
+    # What is freed after use and gathered again for backward: "weights", "activations".
+    regathers: tuple[str, ...] = ()
+    # Whether `no_sync` may hold gradients that are whole along this axis.
+    holds_gradients: bool = True
+
+    @property
+    def is_open(self) -> bool:
+        return self.storage == "any"
+
+
+AUTO, DP = Role(_anything, "any"), Role(_by_batch, "whole")
+# A pipeline's own axis has no part in the search, which sees one stage. The microbatches are an axis in front.
+STAGES, MICROBATCHES = Role(_anything, "computed"), Role(_by_microbatch, "whole")
+ROWS = Role(_grid_rows, "across", ("weights", "activations"), holds_gradients=False)
+COLUMNS = Role(_grid_columns, "computed", ("weights", "activations"))
+
+STRATEGIES: dict[str, tuple[Role, ...]] = {
+    "auto": (AUTO,),
+    "dp": (DP,),
+    "zero1": (Role(_by_batch, "sharded"),),
+    "zero2": (Role(_by_batch, "sharded", holds_gradients=False),),
+    "zero3": (Role(_by_batch, "sharded", ("weights",), holds_gradients=False),),
+    "1d": (Role(_by_features, "computed"),),
+    "sp": (Role(_by_features_and_sequence, "computed", ("activations",)),),
+    "cp": (Role(_by_sequence, "whole", ("activations",)),),
+    "2d": (ROWS, COLUMNS),
+    "2.5d": (DP, ROWS, COLUMNS),
+    "pipeline": (STAGES,),
+}

@@ -1,0 +1,1 @@
+"""What users run beside training: launching ranks, and checking a model or a rule."""

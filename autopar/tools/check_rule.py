@@ -1,0 +1,129 @@
+"""Checks a rule against its operator, in one process: each split is run part by part and put together again."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import GraphModule, Interpreter, Node
+
+from autopar._torch import tree_leaves
+from autopar.capture.program import Call, capture
+from autopar.capture.tracer import Setting
+from autopar.errors import OptionError, RuleError
+from autopar.ir.graph import is_operator, operands, type_of
+from autopar.ir.layout import PARTIAL, Layout, as_array, cuts, gradient_layout, held
+from autopar.ir.sizes import map_nest
+from autopar.passes.lower.local_call import Hole, Rank, local_call
+from autopar.rules import factors_of, keeps_whole
+from autopar.rules.custom import targets_of
+from autopar.search.propagate import FactorSplit
+from autopar.search.shardings import Option, combine, is_runnable, split_choice, unsplit_choices
+
+_RANKS = (2, 3)
+
+
+def check_rule(op: Any, *args: Any, **kwargs: Any) -> None:
+    """Raise unless every split that the rule of `op` allows gives the results and gradients of `op(*args, **kwargs)`.
+
+    Floating-point tensors are differentiated. Give each dimension a size of its own, of 3 or more.
+    """
+    targets = targets_of(op)
+    function = getattr(targets[0], "apply", op)
+    call = Call(args, kwargs)
+    call.tensors = [x.detach().requires_grad_(x.is_floating_point()) for x in call.tensors]
+    device = call.tensors[0].device if call.tensors else torch.device("cpu")
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        torch.manual_seed(0)
+        program = capture(model := torch.nn.Module(), function, call, Setting(model, device, keeps_whole))
+        nodes = [
+            n for n in program.graph.nodes if is_operator(n) and getattr(n.target, "function", n.target) in targets
+        ]
+        if not nodes or not factors_of(nodes[0]):
+            raise OptionError(f"{op!r} has no rule for this call. Give it one with register_rule.")
+        interpreter = Interpreter(GraphModule({}, program.graph), garbage_collect_values=False)
+        interpreter.run(*call.tensors, *program.constants)
+        values = [interpreter.env[x] for x in operands(nodes[0])]
+        for size in _RANKS:
+            for option in _options(nodes[0], size):
+                _check(nodes[0], option, values, size)
+
+
+def _options(node: Node, size: int) -> Iterator[Option]:
+    readings = factors_of(node)
+    choices = unsplit_choices(node, readings)[1:]
+    for number, factors in enumerate(readings):
+        free = [
+            name for name, n in factors.sizes.items() if n > 1 and name not in {*factors.whole, *factors.rule.exchanges}
+        ]
+        choices += [split_choice(node, factors, FactorSplit(number, name)) for name in free]
+    return (option for choice in choices if is_runnable(option := combine([choice]), readings, (size,)))
+
+
+def _parts(tensor: Tensor, layout: Layout, size: int) -> list[Tensor]:
+    """A pending sum gets unequal parts of both signs, or `abs` would pass as linear."""
+    if layout == (PARTIAL,):
+        noise = torch.randn(size, *tensor.shape, dtype=tensor.dtype, device=tensor.device)
+        return list(tensor / size + noise - noise.mean(0))
+    parts, shape = [], tuple(tensor.shape)
+    for rank in range(size):
+        part = tensor
+        for dim, indices in enumerate(held(cuts(layout, shape, (size,)), shape, (size,), (rank,))):
+            part = part.index_select(dim, torch.as_tensor(as_array(indices), device=tensor.device))
+        parts.append(part)
+    return parts
+
+
+def _run(node: Node, option: Option, rank: Rank, values: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    leaves = [x.detach().requires_grad_(type_of(v).requires_grad) for x, v in zip(values, operands(node), strict=True)]
+    target, args, kwargs = map_nest(
+        local_call(node, factors_of(node), option, rank), Hole, lambda hole: leaves[hole.key]
+    )
+    return leaves, tree_leaves(target(*args, **kwargs))
+
+
+def _gradients(leaves: list[Tensor], results: list[Tensor], upstream: Sequence[Tensor]) -> list[Tensor]:
+    if pairs := [(x, grad) for x, grad in zip(results, upstream, strict=True) if x.requires_grad]:
+        torch.autograd.backward([x for x, _ in pairs], [grad for _, grad in pairs])
+    return [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
+
+
+def _check(node: Node, option: Option, values: list[Tensor], size: int) -> None:
+    rule, device = factors_of(node)[option.reading].rule, values[0].device
+    how = f"splitting {option.factors[0]}" if option.factors else "passing a pending sum through"
+    problem = f"The rule '{rule}' is wrong: {how} over {size} ranks"
+    leaves, expected = _run(node, combine([unsplit_choices(node, ())[0]]), Rank((1,), (0,), device), values)
+    upstream = [torch.randn_like(x) if x.requires_grad else x for x in expected]
+    expected_grads = _gradients(leaves, expected, upstream)
+    inputs = zip(*map(_parts, values, option.operands, itertools.repeat(size)), strict=True)
+    incoming = zip(*map(_parts, upstream, map(gradient_layout, option.results), itertools.repeat(size)), strict=True)
+    results, grads = [], []
+    for at, (own, own_upstream) in enumerate(zip(inputs, incoming, strict=True)):
+        try:
+            own_leaves, own_results = _run(node, option, Rank((size,), (at,), device), own)
+            grads.append(_gradients(own_leaves, own_results, own_upstream))
+        except RuntimeError as error:
+            raise RuleError(f"{problem} fails: {error}") from error
+        results.append(own_results)
+    for what, wholes, layouts, by_rank in (
+        ("result", expected, option.results, results),
+        ("the gradient of operand", expected_grads, [*map(gradient_layout, option.operands)], grads),
+    ):
+        for number, (whole, layout, *parts) in enumerate(zip(wholes, layouts, *by_rank, strict=True)):
+            if not _agrees(parts, whole.detach(), layout):
+                raise RuleError(f"{problem} changes {what} {number}.")
+
+
+def _agrees(parts: list[Tensor], whole: Tensor, layout: Layout) -> bool:
+    wanted = [whole] if layout == (PARTIAL,) else _parts(whole, layout, len(parts))
+    if layout == (PARTIAL,) and all(part.shape == whole.shape for part in parts):
+        parts = [torch.stack(parts).sum(0, dtype=whole.dtype)]
+    precision = torch.finfo(whole.dtype).eps ** 0.6 if whole.is_floating_point() else 0
+    bound = precision * max(float(whole.abs().max()), 1) if whole.numel() and precision else 0
+    pairs = zip(parts, wanted, strict=False)
+    return all(
+        a.shape == b.shape and torch.allclose(a.double(), b.double(), 0, bound, equal_nan=True) for a, b in pairs
+    )

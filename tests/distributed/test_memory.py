@@ -1,0 +1,298 @@
+"""ZeRO, recomputation, offload, `no_sync` and the memory limit."""
+
+import contextlib
+import copy
+import dataclasses
+import math
+import re
+from functools import partial
+
+import pytest
+import torch
+from harness import (
+    Memory,
+    Meter,
+    adamw,
+    assert_close,
+    assert_same_gradients,
+    assert_same_state,
+    on_ranks,
+    pair,
+    parity,
+    slow,
+    train_both,
+)
+from models import Lambda, bert, gpt2, images, llama, text, vit
+from torch import nn
+from torch.distributed.tensor import DTensor
+from torch.utils.checkpoint import checkpoint
+
+import autopar
+from autopar.cost.hardware import PRESETS
+from autopar.runtime.nodes.replay import Segment, Tapes
+from autopar.util.units import parse_bytes
+
+deep = partial(llama, num_hidden_layers=4, use_cache=False)
+long = partial(text, length=64, padded=False)
+
+
+@pytest.mark.parametrize(
+    ("build", "batch", "mesh", "options", "share"),
+    [
+        (llama, text, (2,), {"strategy": "zero1"}, 1.05),
+        (gpt2, partial(text, rows=6), (3,), {"strategy": "zero2"}, 1.05),
+        (bert, text, (4,), {"strategy": "zero3"}, 1.05),
+        (gpt2, partial(text, rows=2), (3,), {"strategy": "zero3"}, 1.6),
+        (llama, text, (2, 2), {"strategy": ("zero3", "1d")}, 1.05),
+        slow(gpt2, text, (2, 2), {"strategy": ("dp", "zero3")}, 1.05),
+        (gpt2, text, (2,), {"strategy": "dp", "recompute": True}, 1.4),
+        (vit, partial(images, rows=2), (3,), {"strategy": "zero3", "recompute": True}, 2.1),
+        (llama, text, (2, 2), {"strategy": ("zero3", "sp"), "recompute": True, "offload": True}, 1.4),
+        slow(bert, text, (2, 2), {"strategy": "2d", "recompute": True}, 1.4),
+        (llama, text, (3,), {"strategy": "1d", "offload": True}, 1.5),
+        (gpt2, text, (2,), {"strategy": "zero1", "offload": True}, 1.05),
+    ],
+)
+def test_parity(build, batch, mesh, options, share):
+    parity(build, batch, mesh, share, **options)
+
+
+def test_what_each_rank_holds_of_a_parameter():
+    def check():
+        for strategy, held in [("dp", 6), ("zero1", 3), ("zero2", 3), ("zero3", 3)]:
+            model = autopar.autoparallelize(nn.Linear(3, 2, bias=False), strategy=strategy)
+            assert model.weight.to_local().numel() == held
+            optimizer = adamw(model)
+            model(torch.ones(4, 3)).sum().backward()
+            optimizer.step()
+            for tensor in (model.weight, model.weight.grad, optimizer.state[model.weight]["exp_avg"]):
+                assert tensor.to_local().untyped_storage().nbytes() == 4 * held
+
+    on_ranks(2, check)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_zero3_frees_weights_after_use_and_sends_three_halves_of_them(frozen):
+    def build():
+        layers = nn.Sequential(*(nn.Linear(600, 600, bias=False) for _ in range(10)))
+        return layers.requires_grad_(not frozen)
+
+    def check():
+        size, x = 600 * 600 * 4, torch.ones(2, 600, requires_grad=True)
+        model = pair(build, strategy="zero3")[0]
+        model(x)
+        with Memory() as memory, Meter() as meter:
+            y = model(x)
+            assert memory.now < 0.1 * size and memory.peak < 3.1 * size
+            y.sum().backward()
+        assert memory.peak < (3.1 if frozen else 5 + 4.1) * size
+        assert meter.sent == pytest.approx((10 if frozen else 15) * size, rel=0.01)
+
+    on_ranks(2, check)
+
+
+@pytest.mark.parametrize("options", [{"strategy": "zero3"}, {"strategy": "sp", "recompute": True}], ids=str)
+def test_backward_twice_in_part_and_after_two_forwards(options):
+    def check():
+        models = pair(llama, **options)
+        for model in models:
+            first, second = model(**text(0), output_hidden_states=True), model(**text(1))
+            first.hidden_states[1].sum().backward(retain_graph=True)
+            first.loss.backward(retain_graph=True)
+            (first.loss + second.loss).backward()
+            model(**text(2), output_hidden_states=True).hidden_states[1].square().mean().backward()
+        assert_same_gradients(*models)
+
+    on_ranks(2, check)
+
+
+def measure(model, batch):
+    model(**batch).loss.backward()
+    with Memory() as memory, Meter() as meter:
+        loss = model(**batch).loss
+        kept = memory.now
+        loss.backward()
+    return kept, meter.flops
+
+
+@pytest.mark.parametrize("strategy", ["dp", "1d"])
+def test_recomputation_trades_flops_for_memory_with_the_same_masks(strategy):
+    def check():
+        # Untied, since a tied table's rows are added in another order where nothing is recomputed.
+        build = partial(gpt2, dropout=0.3, n_layer=4, use_cache=False, tie_word_embeddings=False)
+        models = [pair(build, strategy=strategy, recompute=recompute)[0] for recompute in (True, False)]
+        results = []
+        for model in models:
+            torch.manual_seed(0)
+            results.append(measure(model, long(0)))
+        for ours, theirs in zip(*(model.parameters() for model in models), strict=True):
+            assert torch.equal(ours.grad.to_local(), theirs.grad.to_local())
+        assert results[0][0] < 0.2 * results[1][0] and 1.15 < results[0][1] / results[1][1] < 1.34
+
+    on_ranks(2, check)
+
+
+def test_recomputation_updates_buffers_once():
+    def build():
+        return nn.Sequential(
+            *(nn.Sequential(nn.Linear(8, 8, bias=False), nn.BatchNorm1d(8), nn.Tanh()) for _ in range(3))
+        )
+
+    def check():
+        model, reference = pair(build, strategy="dp", recompute=True)
+        train_both(model, reference, lambda step: (torch.randn(5, 8, generator=torch.Generator().manual_seed(step)),))
+        assert autopar.get_plan(model).recomputed and model[0][1].num_batches_tracked == 3
+
+    on_ranks(2, check)
+
+
+@pytest.mark.parametrize("reentrant", [False, slow(True)])
+def test_regions_that_the_model_marks_are_honoured(reentrant):
+    def build():
+        model = deep()
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        return model
+
+    def check():
+        model, reference = pair(build, strategy="1d", recompute=False)
+        train_both(model, reference, text)
+        assert len(autopar.get_plan(model).recomputed) == 4 and "model.layers.0-3" in str(autopar.get_plan(model))
+        assert measure(model, long(0))[0] < 0.3 * measure(pair(deep, strategy="1d")[0], long(0))[0]
+
+    on_ranks(2, check)
+
+
+def test_an_input_that_recomputation_needs_may_not_change():
+    def check():
+        net = Lambda(
+            lambda self, x: checkpoint(lambda: (x + self.w).sin(), use_reentrant=False), w=nn.Parameter(torch.ones(4))
+        )
+        y = autopar.autoparallelize(net, strategy="dp")(x := torch.ones(2, 4))
+        x.zero_()
+        with pytest.raises(RuntimeError, match="changed in place"):
+            y.sum().backward()
+
+    on_ranks(1, check)
+
+
+@pytest.mark.parametrize(
+    ("mesh", "strategy", "quiet"),
+    [((2,), "dp", True), ((3,), "zero1", True), ((2,), "zero3", False), slow((2, 2), ("zero1", "1d"), False)],
+    ids=str,
+)
+def test_no_sync_accumulates(mesh, strategy, quiet):
+    def check():
+        models = model, reference = pair(gpt2, mesh, strategy=strategy)
+        optimizers = [adamw(each, fused=True) for each in models]
+        # Which of a step's three calls are inside no_sync. The last step is thrown away, but for its final call.
+        for step, inside in enumerate([(1, 1, 0), (0, 1, 0), (1, 1, 1), (1, 1, 0)]):
+            for each, optimizer in zip(models, optimizers, strict=True):
+                for number, held in enumerate(inside):
+                    if (step, number) == (3, 2):
+                        optimizer.zero_grad()
+                    with autopar.no_sync(each) if held and each is model else contextlib.nullcontext():
+                        each(**text(3 * step + number, rows=6)).loss.backward()
+            assert_same_gradients(model, reference)
+            assert inside[-1] or all(p.grad.placements == p.placements for p in model.parameters())
+            assert_close(*(nn.utils.clip_grad_norm_(each.parameters(), 0.5) for each in models))
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad(set_to_none=step != 0)
+        assert_same_state(model, reference)
+        with autopar.no_sync(model):
+            model(**text(0, rows=6)).loss.backward()
+            with Meter() as meter:
+                model(**text(1, rows=6)).loss.backward()
+            assert (meter.sent < 200) == quiet
+            reference(**text(0, rows=6)).loss.backward()
+            reference(**text(1, rows=6)).loss.backward()
+            for optimizer in optimizers:
+                optimizer.step()
+            assert_close(model(**text(2, rows=6)).loss, reference(**text(2, rows=6)).loss)
+
+    on_ranks(math.prod(mesh), check)
+
+
+def least_memory(model, mesh, batch, **options):
+    with pytest.raises(autopar.AutoparError, match=r"No plan fits.*optimizer state.*would help: more ranks") as caught:
+        autopar.make_plan(model, mesh, batch, memory_limit=1000, **options)
+    return int(re.search(r"\((\d+) bytes\)", str(caught.value))[1])
+
+
+def test_only_as_much_is_recomputed_as_the_limit_needs():
+    model, batch = deep(), long(0)
+    options = {"strategy": "dp", "hardware": dataclasses.replace(PRESETS["cpu"], flops=1e9)}
+    loose, least = autopar.make_plan(model, 2, batch, **options), least_memory(model, 2, batch, **options)
+    limits = [round(least + share * (1.05 * loose.peak_bytes - least)) for share in (1, 0.85, 0.4, 0)]
+    plans = [autopar.make_plan(model, 2, batch, memory_limit=limit, **options) for limit in limits]
+    assert all(plan.peak_bytes <= limit for plan, limit in zip(plans, limits, strict=True))
+    assert [plan.step_seconds for plan in plans] == sorted({plan.step_seconds for plan in plans})
+    assert not plans[0].recomputed and 0 < len(plans[1].recomputed) < 4
+    assert not any(whole for _, whole in plans[1].recomputed) and any(whole for _, whole in plans[3].recomputed)
+    assert least_memory(model, 2, batch, recompute=False, **options) > loose.peak_bytes
+
+
+@pytest.mark.parametrize("share", [0, slow(0.5), slow(0.8)])
+def test_the_measured_peak_keeps_the_limit(share):
+    model, batch = deep(hidden_size=128, intermediate_size=352), long(0)
+    least = least_memory(model, 2, batch)
+    limit = round(least + share * (autopar.make_plan(model, 2, batch).peak_bytes - least))
+
+    def check():
+        ours = autopar.autoparallelize(copy.deepcopy(model), 2, batch, memory_limit=limit)
+        optimizer = adamw(ours)
+        with Memory() as memory:
+            for _ in range(2):
+                ours(**batch).loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        peak = memory.peak + sum(p.to_local().nbytes for p in ours.parameters())
+        assert peak <= limit and peak == pytest.approx(autopar.get_plan(ours).peak_bytes, rel=0.05)
+        train_both(autopar.autoparallelize(copy.deepcopy(model), 2, batch, memory_limit=limit), model, long, steps=1)
+
+    on_ranks(2, check)
+
+
+def test_a_limit_that_cannot_hold_leaves_the_model_as_it_was():
+    def check():
+        model = llama()
+        with pytest.raises(autopar.AutoparError, match=r"No plan fits a memory limit of 1\.0 kB"):
+            autopar.autoparallelize(model, 2, text(0), memory_limit="1kB")
+        assert not any(isinstance(p, DTensor) for p in model.parameters()) and model(**text(0)).loss > 0
+
+    on_ranks(2, check)
+
+
+@pytest.mark.sweep
+def test_offload_takes_weights_and_state_off_a_gpu():
+    with torch.device("meta"):
+        model = deep(hidden_size=1024, intermediate_size=4096, num_hidden_layers=24)
+    on, off = (
+        autopar.make_plan(model, 2, text(0), strategy="zero3", hardware="h100", offload=x) for x in (True, False)
+    )
+    assert "optimizer state" not in on.memory and on.peak_bytes < 0.2 * off.peak_bytes
+    assert on.step_seconds > off.step_seconds
+
+
+def test_sizes_are_read_as_people_write_them():
+    good = {"70GB": 70e9, " 1.5 GiB": 1.5 * 2**30, "512mb": 512e6, "80G": 80e9, "1e9": 1e9, 4096: 4096, 2e9: 2e9}
+    assert {size: parse_bytes(size) for size in good} == good
+    for bad in ("lots", "-1GB", "", 0, True, float("nan"), float("inf"), "1 GBs"):
+        with pytest.raises(autopar.AutoparError, match="memory_limit"):
+            autopar.make_plan(nn.Linear(2, 2), 2, (torch.ones(2),), memory_limit=bad)
+
+
+def test_a_gather_may_be_the_prefetch_of_one_that_it_needs():
+    def doubling(step, inputs):
+        yield
+        return [2 * inputs[0]]
+
+    first = Segment("first", doubling)
+    first.prefetch = second = Segment("second", doubling, needs=[first])
+    tapes, shard, x = Tapes(None), torch.ones(3), torch.ones(3, requires_grad=True)
+    half, full = 2 * shard, 4 * shard
+    y = tapes.saving(None, [second], lambda: x * full)
+    tapes.drop(second, [half], [full])
+    tapes.drop(first, [shard], [half])
+    y.sum().backward()
+    assert x.grad.tolist() == [4, 4, 4]

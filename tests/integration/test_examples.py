@@ -1,0 +1,75 @@
+import os
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+from pydoc_data.topics import topics
+
+import pytest
+import torch
+from harness import on_ranks, slow
+from models import llama, text
+
+import autopar
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+PAGES = [EXAMPLES.parent / "README.md", *sorted(EXAMPLES.parent.glob("docs/*.md"))]
+
+
+def run(*arguments, torchrun=False):
+    if torchrun:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            address = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
+        arguments = "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", *address, *arguments
+    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=400)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def assert_both_runs_agree(printed):
+    assert "Plan for" in printed and "Collectives" in printed
+    parallel, alone = (tuple(map(float, row)) for row in re.findall(r"(\d+\.\d{4}) +(\d+\.\d{4})", printed))
+    assert parallel == pytest.approx(alone, rel=2e-4) and parallel[1] < parallel[0]
+
+
+@pytest.mark.parametrize("torchrun", [False, slow(True)])
+def test_the_demo_matches_one_device(torchrun):
+    assert_both_runs_agree(run(EXAMPLES / "demo.py", "--steps=4", torchrun=torchrun))
+
+
+@pytest.mark.sweep
+def test_a_pretrained_model_is_fine_tuned_on_a_text_file(tmp_path):
+    (notes := tmp_path / "my notes.txt").write_text(topics["assert"], encoding="utf-16")
+    assert_both_runs_agree(run(EXAMPLES / "finetune.py", notes, "--steps=5", torchrun=True))
+
+
+@pytest.mark.sweep
+def test_the_plain_loop_resumes_after_a_crash(tmp_path):
+    printed = run(EXAMPLES / "plain_loop.py", f"--checkpoint={tmp_path}", "--steps=30", "--crash-at=15", torchrun=True)
+    assert re.findall(r"step (\d+)", printed) == ["10", "20", "30"]
+
+
+@pytest.mark.sweep
+def test_the_trainer_script_saves_a_model(tmp_path):
+    assert "eval_loss" in run(EXAMPLES / "trainer.py", f"--output={tmp_path}", "--steps=3", torchrun=True)
+    assert (tmp_path / "model.safetensors").exists()
+
+
+@pytest.mark.sweep
+def test_the_lora_script_trains_and_generates():
+    assert re.search(r"(?s)step 3: loss.*A function\W+\w+", run(EXAMPLES / "lora.py", "--steps=3", torchrun=True))
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
+)
+def test_the_code_in_the_docs_runs(page, tmp_path):
+    """A page's samples run in order, on two ranks, with a model, a batch and an optimizer at hand."""
+
+    def check():
+        os.chdir(tmp_path)
+        names = {"torch": torch, "autopar": autopar, "Model": llama, "model": llama(), "batch": text(0)}
+        exec("\n".join(re.findall(r"(?s)```python\n(.*?)```", page.read_text())), names)
+
+    on_ranks(2, check)
