@@ -63,7 +63,7 @@ def make_plan(model: nn.Module, mesh: MeshLike, example_inputs: Any, **options: 
         mesh, dist.get_world_size() if dist.is_initialized() else 1, hardware.devices_per_host
     )
     engine, planner = engine_of(model), Planner(model, meshes, settings, hardware, device)
-    with engine.variants.passing_through() if engine else contextlib.nullcontext():
+    with engine.graph_cache.passing_through() if engine else contextlib.nullcontext():
         captured = planner.capture(model, model.forward, Call(*arguments(example_inputs)), reads_parameters=True)
     solution = planner.solve(captured, {})
     planner.settle_on(solution.mesh)

@@ -25,7 +25,7 @@ from autopar.errors import FileError
 from autopar.ir.layout import PARTIAL, REPLICATED, Placement, Split, local_shape
 from autopar.runtime.comm.collectives import Group
 from autopar.runtime.comm.world import World
-from autopar.runtime.nodes.reshard import Change, Move
+from autopar.runtime.nodes.reshard import LocalReshard, Move
 from autopar.runtime.step import Step
 
 # Less overlap than this cannot be told from noise, and the last bucket never hides.
@@ -94,7 +94,7 @@ class _Bench:
         count, repeats = (self.large_elements(group), 1) if large else (group.size**2 * 64, 4)
         shape, mesh = (group.size, count // group.size), self.world.mesh
         source, target = (tuple(x if at in group.axes else REPLICATED for at in range(len(mesh))) for x in _KINDS[kind])
-        change, total = Change([Move.between(source, target, shape, mesh)], group.label), 0.0
+        change, total = LocalReshard([Move.between(source, target, shape, mesh)], group.label), 0.0
         for _ in range(repeats):
             x = self._ones(*local_shape(source, shape, mesh, self.world.coordinate))
             self.products()

@@ -19,7 +19,7 @@ from autopar.cost.hardware import Hardware
 from autopar.ir.graph import stored_type
 from autopar.ir.layout import Shape
 from autopar.runtime.comm.collectives import Group, Network
-from autopar.runtime.nodes.reshard import Change
+from autopar.runtime.nodes.reshard import LocalReshard
 from autopar.runtime.step import Step
 
 _RESTING = ("weights", "gradients", "optimizer state", "optimizer scratch")
@@ -153,7 +153,7 @@ class _Runner(Interpreter):
 
     def run_node(self, node: Node) -> Any:
         change = getattr(node.target, "change", node.target)
-        gathers = isinstance(change, Change) and change.handling.of_parameters
+        gathers = isinstance(change, LocalReshard) and change.handling.of_parameters
         self._ledger.purpose = "gathered weights" if gathers else "activations"
         label = self._ledger.label = node.meta.get("module", self._ledger.label)
         result = super().run_node(node)

@@ -18,7 +18,7 @@ class Saved(NamedTuple):
     other_bytes: int = 0  # such as a dropout mask, for the whole operator
 
 
-class Savings:
+class SavedTensors:
     """Maps an operator to what it saves. Equal calls are run once."""
 
     def __init__(self, device: torch.device) -> None:

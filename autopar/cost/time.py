@@ -24,7 +24,7 @@ _LEAST_SHARE = 0.1  # of a collective's fixed cost, for a parameter in a bucket:
 _HOST_MEMORY_BANDWIDTH, _HOST_LINK_BANDWIDTH = 30e9, 25e9  # one GPU's share of its host, and PCIe 4
 
 
-class Clock:
+class TimeModel:
     def __init__(self, hardware: Hardware, mesh: Shape, ranks: Shape | None = None) -> None:
         """`ranks` is the real mesh, where `mesh` is that of one stage with an axis of microbatches in front."""
         self.hardware, self.mesh, self._ranks = hardware, mesh, ranks

@@ -17,8 +17,8 @@ from autopar import _torch
 from autopar.capture.model_state import ModelState
 from autopar.capture.program import Call, find_loss, hooked_module
 from autopar.engine.entries import install_entries
-from autopar.engine.graph_cache import Request, Variant, Variants
-from autopar.engine.python_fallback import Walk
+from autopar.engine.graph_cache import CachedGraph, GraphCache, ModuleCall
+from autopar.engine.python_fallback import PythonFallback
 from autopar.errors import GraphBreak, OptionError, RankError
 from autopar.ir.layout import Layout
 from autopar.planner.planner import Planner
@@ -62,12 +62,12 @@ class _Stepper(nn.Module):
 class Engine:
     def __init__(self, model: nn.Module, world: World, planner: Planner, reader: Reader | None = None) -> None:
         self.model, self.world, self.planner = model, world, planner
-        self.variants = Variants(model, world, planner)
+        self.graph_cache = GraphCache(model, world, planner)
         self.reader = reader or Reader(world, world.on_first(lambda: uuid.uuid4().hex))
         self.describe: Callable[[], Plan] | None = None
         self.accumulates = False
         self.unset: list[str] | None = []  # parameters that came without values, until a call has checked them
-        self.walk: Walk | None = None
+        self.fallback: PythonFallback | None = None
         self._expects_steps = False
         self._stepper = _Stepper(model)
         self.products: dict[Any, Any] = {}  # torch functions as modules, for walks
@@ -79,8 +79,8 @@ class Engine:
         """The copy of a model, or of a part, captures its own graphs. Its parameters stay as the original's lie."""
         original = next((module for module in self.model.modules() if id(module) in memo), self.model)
         twin = memo[id(self)] = Engine(copy.deepcopy(original, memo), self.world, self.planner, self.reader)
-        placed = [parameter for parameter in original.parameters() if id(parameter) in self.variants.placed]
-        twin.variants.placed = {id(p): p for p in copy.deepcopy(placed, memo)}
+        placed = [parameter for parameter in original.parameters() if id(parameter) in self.graph_cache.placed]
+        twin.graph_cache.placed = {id(p): p for p in copy.deepcopy(placed, memo)}
         return twin
 
     def __reduce__(self) -> Any:
@@ -89,44 +89,44 @@ class Engine:
         )
 
     def call(self, module: nn.Module, forward: Forward, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if self.variants.tracing:
+        if self.graph_cache.tracing:
             return forward(*args, **kwargs)
-        if self.walk:
-            return self.walk.enter(module, forward, args, kwargs)
+        if self.fallback:
+            return self.fallback.enter(module, forward, args, kwargs)
         call = self._accept(args, kwargs)
         state, hook = self.state_of(module)
         if self._expects_steps and torch.is_grad_enabled():
             # `auto` chose a pipeline ahead for train_step, and the script turns out to call the model itself.
             self._expects_steps = False
-            self.variants.clear()
-            self.variants.placed.clear()
+            self.graph_cache.clear()
+            self.graph_cache.placed.clear()
         outputs = self.planner.options.outputs
-        request = Request(
+        request = ModuleCall(
             module, forward, call, state, "lazy" if self.reader.in_step and outputs == "auto" else outputs
         )
         try:
-            variant, result = self.run(request, hook, self._checksums(call))
+            graph, result = self.run(request, hook, self._checksums(call))
         except GraphBreak as reason:
             why = str(reason)
         else:
-            if self.describe is None or (variant.trains and len(variant.plan.shapes) == len(self._register.parameters)):
-                self.describe = lambda: variant.plan
+            if self.describe is None or (graph.trains and len(graph.plan.shapes) == len(self._register.parameters)):
+                self.describe = lambda: graph.plan
             return result
-        walk = Walk(self)
-        result = walk.run(request, why)
+        fallback = PythonFallback(self)
+        result = fallback.run(request, why)
         if self.describe is None or torch.is_grad_enabled():
-            self.describe = walk.describer()
+            self.describe = fallback.describer()
         return result
 
     def prepare(self, args: Sequence[Any], kwargs: dict[str, Any], forward: Forward) -> dict[str, Layout]:
         """Plan for a call without running it, and say how to store the parameters. Only shapes have to agree."""
         call = self._accept(args, kwargs)
         self._require_same_structure(call)
-        request = Request(self.model, forward, call, ModelState(self.model), self.planner.options.outputs, "step")
+        request = ModuleCall(self.model, forward, call, ModelState(self.model), self.planner.options.outputs, "step")
         try:
             if hook := next(filter(None, self.world.gather_objects(hooked_module(self.model))), None):
                 raise GraphBreak(hook)
-            plan = self.variants.build(request, self.world.on_first(rng.peek_seed))[0].plan
+            plan = self.graph_cache.build(request, self.world.on_first(rng.peek_seed))[0].plan
         except GraphBreak:
             return {}
         self.describe = lambda: plan
@@ -137,7 +137,7 @@ class Engine:
         """Take on the model's parameters as they are now, and with `placed`, as graphs already rely on them."""
         current = [*self.model.parameters()]
         self._register = parameters.Register(self.world, current)
-        self.variants.placed = {id(p): p for p in current if placed or id(p) in self.variants.placed}
+        self.graph_cache.placed = {id(p): p for p in current if placed or id(p) in self.graph_cache.placed}
         install_entries(self.model, self)
 
     def state_of(self, module: nn.Module) -> tuple[ModelState, str | None]:
@@ -156,15 +156,15 @@ class Engine:
         if [*map(id, named.values())] == [*self._register.parameters]:
             return
         if new := {name: p for name, p in named.items() if not isinstance(p, DTensor)}:
-            self.meet(repr([(name, p.shape) for name, p in new.items()]), "hold different new parameters")
+            self.exchange_status(repr([(name, p.shape) for name, p in new.items()]), "hold different new parameters")
             layouts = {name: self.planner.first_layout(name, p.shape) for name, p in new.items()}
             with torch.inference_mode(False):
                 self.unset = shard_parameters(self.world, self.model, layouts, self.planner.options.offload)
-        self.variants.clear()
+        self.graph_cache.clear()
         self.adopt(placed=False)
 
-    def meet(self, place: str, problem: str) -> None:
-        if len({theirs[0] for theirs in self.world.meet(zlib.crc32(place.encode()))}) > 1:
+    def exchange_status(self, place: str, problem: str) -> None:
+        if len({theirs[0] for theirs in self.world.exchange_status(zlib.crc32(place.encode()))}) > 1:
             self._explain_parting(place, problem)
 
     def _explain_parting(self, place: Any, problem: str) -> None:
@@ -172,11 +172,13 @@ class Engine:
             place, lambda first, other, rank: f"The ranks {problem}: {first} on the first, but {other} on rank {rank}."
         )
 
-    def run(self, request: Request, hook: str | None, sums: Sequence[int], place: str = "") -> tuple[Variant, Any]:
+    def run(
+        self, request: ModuleCall, hook: str | None, sums: Sequence[int], place: str = ""
+    ) -> tuple[CachedGraph, Any]:
         """Run a call as one graph. Raises GraphBreak on every rank if it has to run in Python."""
-        variant, step, sources = self._begin(request, hook, sums, place)
-        results = variant.executor.run(step, sources, self.reader, request.call.rows)
-        return variant, variant.program.finish(results, sources, request.state, request.call, step.sizes)
+        graph, step, sources = self._begin(request, hook, sums, place)
+        results = graph.executor.run(step, sources, self.reader, request.call.rows)
+        return graph, graph.program.finish(results, sources, request.state, request.call, step.sizes)
 
     def train_step(self, model: nn.Module, args: Any, kwargs: Any, loss_fn: Any, target: Any, scale: Any) -> Tensor:
         """The loss function joins the graph, so that it is split, and cut into microbatches, with the rest."""
@@ -185,47 +187,47 @@ class Engine:
         vars(stepper)["loss_fn"] = loss_fn
         call = self._accept((args, kwargs, target), {})
         state, hook = self.state_of(stepper)
-        request = Request(stepper, stepper.forward, call, state, "full", "step")
+        request = ModuleCall(stepper, stepper.forward, call, state, "full", "step")
         try:
-            variant, step, sources = self._begin(request, hook, self._checksums(call), "")
+            graph, step, sources = self._begin(request, hook, self._checksums(call), "")
         except GraphBreak as reason:
-            loss = (walk := Walk(self)).run(request, str(reason))
-            self.describe = walk.describer()
+            loss = (fallback := PythonFallback(self)).run(request, str(reason))
+            self.describe = fallback.describer()
         else:
-            self.describe, program = lambda: variant.plan, variant.program
-            if isinstance(variant.executor, PipelineExecutor) and variant.trains:
-                loss = variant.executor.train(step, sources, program.loss, scale)
+            self.describe, program = lambda: graph.plan, graph.program
+            if isinstance(graph.executor, PipelineExecutor) and graph.trains:
+                loss = graph.executor.train(step, sources, program.loss, scale)
                 return program.finish([loss] * program.num_results, sources, state, call, None)
-            results = variant.executor.run(step, sources, self.reader, call.rows)
+            results = graph.executor.run(step, sources, self.reader, call.rows)
             loss = program.finish(results, sources, state, call, step.sizes)
         (loss * scale).backward()
         return loss.detach()
 
     def _begin(
-        self, request: Request, hook: str | None, sums: Sequence[int], place: str
-    ) -> tuple[Variant, Step, list[Tensor]]:
+        self, request: ModuleCall, hook: str | None, sums: Sequence[int], place: str
+    ) -> tuple[CachedGraph, Step, list[Tensor]]:
         call, module = request.call, request.module
         reason = hook or self._breaks.get((module, module.training))
-        known = [] if reason else self.variants.find(request)
+        known = [] if reason else self.graph_cache.find(request)
         mine = zlib.crc32(repr((sums, request.numbers, place)).encode()), sum(v.serial for v, _ in known)
-        everyone = self.world.meet(*mine, rng.peek_seed(), bool(reason))
+        everyone = self.world.exchange_status(*mine, rng.peek_seed(), bool(reason))
         seed = everyone[0][2]
         if any(theirs[0] != mine[0] for theirs in everyone):
             self._explain_inputs(call, sums, place)
         if any(theirs[3] for theirs in everyone):
             raise GraphBreak(reason or "Another rank has a hook on it.")
         sources = [*request.state.tensors, *call.tensors]
-        for variant, sizes in known if all(theirs[1] == mine[1] for theirs in everyone) else ():
-            program = variant.program
+        for graph, sizes in known if all(theirs[1] == mine[1] for theirs in everyone) else ():
+            program = graph.program
             if not program.guards or program.serves([*sources, *program.constants], seed, sizes):
-                self.variants.note_hit(module)
+                self.graph_cache.note_hit(module)
                 break
         else:
             self._require_same_structure(call)
-            variant, sizes = self.variants.build(request, seed)
-        if variant.program.draws:
+            graph, sizes = self.graph_cache.build(request, seed)
+        if graph.program.draws:
             rng.advance()
-        return variant, Step(self.world, seed, self.accumulates, sizes), sources + variant.program.constants
+        return graph, Step(self.world, seed, self.accumulates, sizes), sources + graph.program.constants
 
     def keep_break(self, module: nn.Module, reason: str) -> None:
         """Once Python has run the module, a capture is not tried again. A hook counts only while it is there."""

@@ -38,7 +38,7 @@ class _Generate(_Method):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         engine = self.engine
-        if engine.variants.tracing or engine.walk:
+        if engine.graph_cache.tracing or engine.fallback:
             return self.__wrapped__(*args, **kwargs)
         if engine.planner.options.batch == "per_rank" and engine.world.size > 1:
             # A rank whose own texts have ended must go on calling the model.

@@ -20,7 +20,7 @@ from autopar.capture.symbols import Symbols, varying
 from autopar.capture.tracer import is_framework
 from autopar.errors import AutoparError, GraphBreak
 from autopar.ir.graph import TensorType, fingerprint, type_of
-from autopar.ir.sizes import Late, Sizes, formulas_in
+from autopar.ir.sizes import PerShape, Sizes, formulas_in
 from autopar.passes.lower.resize import symbolic_type
 from autopar.planner.planner import Planner
 from autopar.plans.plan import Plan
@@ -42,7 +42,7 @@ _FREQUENT, _RECENT, _MAX_FIXED = 4, 16, 8
 
 
 @dataclass(frozen=True, eq=False)
-class Variant:
+class CachedGraph:
     """The graph for one kind of call."""
 
     serial: int
@@ -51,7 +51,7 @@ class Variant:
     executor: Executor
     plan: Plan
     trains: bool
-    fits: Late[bool] | None  # whether other shapes stay within the memory limit
+    fits: PerShape[bool] | None  # whether other shapes stay within the memory limit
 
 
 @dataclass
@@ -71,7 +71,7 @@ class Family:
         return numbers in self.fixed
 
 
-class Request:
+class ModuleCall:
     """One call of one module."""
 
     def __init__(
@@ -87,13 +87,13 @@ class Request:
         self.numbers, self.use = call.numbers, use
 
 
-class Variants:
+class GraphCache:
     def __init__(self, root: nn.Module, world: World, planner: Planner) -> None:
         self._root, self._world, self._planner = root, world, planner
         self.num_captures = 0
         self.tracing = False
         self.placed: dict[int, nn.Parameter] = {}  # by id: the parameters whose layouts some graph relies on
-        self._graphs: dict[nn.Module, collections.OrderedDict[Any, list[Variant]]] = {}
+        self._graphs: dict[nn.Module, collections.OrderedDict[Any, list[CachedGraph]]] = {}
         self._families: collections.OrderedDict[Any, Family] = collections.OrderedDict()
         self._misses: collections.Counter[nn.Module] = collections.Counter()
         self._solutions: dict[Any, Solution] = {}
@@ -116,34 +116,32 @@ class Variants:
         self._graphs.clear()
         self._solutions.clear()
 
-    def _kind(self, request: Request) -> Any:
+    def _kind(self, request: ModuleCall) -> Any:
         device = self._world.device.type
         modes = torch.is_grad_enabled(), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
         return request.call.kind, modes, request.outputs, request.use, request.module.training
 
-    def find(self, request: Request) -> list[tuple[Variant, Sizes | None]]:
+    def find(self, request: ModuleCall) -> list[tuple[CachedGraph, Sizes | None]]:
         """The variants for a call of these types and sizes. Their guards are still to be checked."""
         graphs, key = self._graphs.get(request.module), (self._kind(request), request.state.key)
         if graphs is None or (known := graphs.get(key)) is None:
             return []
         graphs.move_to_end(key)
-        found: list[tuple[Variant, Sizes | None]] = []
-        for variant in known:
-            if (symbols := variant.program.symbols) is None:
-                found += [(variant, None)] * (variant.numbers == request.numbers)
-            elif (sizes := symbols.sizes_for(request.numbers)) is not None and (
-                not variant.fits or sizes[variant.fits]
-            ):
-                found.append((variant, sizes))
+        found: list[tuple[CachedGraph, Sizes | None]] = []
+        for graph in known:
+            if (symbols := graph.program.symbols) is None:
+                found += [(graph, None)] * (graph.numbers == request.numbers)
+            elif (sizes := symbols.sizes_for(request.numbers)) is not None and (not graph.fits or sizes[graph.fits]):
+                found.append((graph, sizes))
         family = self._families.get((request.module, key[0])) if self._planner.options.compile else None
         if family and family.is_frequent(request.numbers):
-            return [(variant, sizes) for variant, sizes in found if sizes is None]
+            return [(graph, sizes) for graph, sizes in found if sizes is None]
         return found
 
     def note_hit(self, module: nn.Module) -> None:
         self._misses.pop(module, None)
 
-    def build(self, request: Request, seed: int) -> tuple[Variant, Sizes | None]:
+    def build(self, request: ModuleCall, seed: int) -> tuple[CachedGraph, Sizes | None]:
         """Raises GraphBreak on every rank if the module is better run in Python."""
         module, kind = request.module, self._kind(request)
         family = self._families[module, kind] = self._families.pop((module, kind), Family())
@@ -168,12 +166,12 @@ class Variants:
             except GraphBreak:
                 family.takes_symbols = False
         captured = captured or self._capture(request, seed, None)
-        variant = self._finish(request, captured, self._solve(captured, request.use))
-        if not variant.program.python_rng:
-            self._remember(module, (kind, request.state.key), variant)
-        return variant, captured.program.symbols.planned if captured.program.symbols else None
+        graph = self._finish(request, captured, self._solve(captured, request.use))
+        if not graph.program.python_rng:
+            self._remember(module, (kind, request.state.key), graph)
+        return graph, captured.program.symbols.planned if captured.program.symbols else None
 
-    def _capture(self, request: Request, seed: int, symbols: Symbols | None, outputs: str | None = None) -> Captured:
+    def _capture(self, request: ModuleCall, seed: int, symbols: Symbols | None, outputs: str | None = None) -> Captured:
         """What fails on fake tensors on every rank may still work on real ones. If not, those give the true error."""
         self.num_captures += 1
 
@@ -228,13 +226,13 @@ class Variants:
         self.placed |= {id(named[name]): named[name] for name in storage}
         return solution
 
-    def _finish(self, request: Request, captured: Captured, solution: Solution) -> Variant:
+    def _finish(self, request: ModuleCall, captured: Captured, solution: Solution) -> CachedGraph:
         rewritten = self._world.together(lambda: self._planner.rewrite(captured, solution, self._world.coordinate))
         program, plan = captured.program, self._planner.describe(captured, solution, rewritten)
         outputs: Any = program.graph.output_node().args[0]
         roles = [node.meta["role"] for node in program.graph.find_nodes(op="placeholder")]
         kind: Any = PipelineExecutor if rewritten.pipeline else Executor
-        return Variant(
+        return CachedGraph(
             next(self._serials),
             request.numbers,
             program,
@@ -246,9 +244,9 @@ class Variants:
             fits=_fits(program, program.symbols.planned, plan) if program.symbols else None,
         )
 
-    def _remember(self, module: nn.Module, key: Any, variant: Variant) -> None:
+    def _remember(self, module: nn.Module, key: Any, graph: CachedGraph) -> None:
         graphs = self._graphs.setdefault(module, collections.OrderedDict())
-        graphs.setdefault(key, []).append(variant)
+        graphs.setdefault(key, []).append(graph)
         graphs.move_to_end(key)
         if sum(map(len, graphs.values())) > MAX_GRAPHS:
             oldest = next(iter(graphs))
@@ -265,7 +263,7 @@ def _reason(error: Exception) -> str:
     return f"It cannot run without data: {type(error).__name__}: {str(error).partition(chr(10))[0][:100]}{where}."
 
 
-def _fits(program: Program, planned: Sizes, plan: Plan) -> Late[bool]:
+def _fits(program: Program, planned: Sizes, plan: Plan) -> PerShape[bool]:
     """Takes what a step keeps to grow as the graph's values do. A call that fails this is planned for itself."""
     kinds = [symbolic_type(node) for node in program.graph.nodes if "symbolic" in node.meta]
     counts = collections.Counter((k.shape, k.dtype.itemsize) for k in kinds if isinstance(k, TensorType))
@@ -280,4 +278,4 @@ def _fits(program: Program, planned: Sizes, plan: Plan) -> Late[bool]:
         grows = plan.usage.with_outputs - sum(plan.memory.get(what, 0) for what in ("weights", "optimizer state"))
         return plan.usage.with_outputs + grows * (total(sizes) / total(planned) - 1) <= plan.memory_limit
 
-    return Late(formulas_in([*counts]), fits)
+    return PerShape(formulas_in([*counts]), fits)

@@ -22,7 +22,7 @@ from autopar import _torch
 from autopar.capture.program import Call
 from autopar.capture.structure import Flattener, unflatten
 from autopar.cost.dry_run import Collective, Usage, optimizer_scratch
-from autopar.engine.graph_cache import Request
+from autopar.engine.graph_cache import ModuleCall
 from autopar.errors import GraphBreak, PlanError, RankError
 from autopar.ir.layout import Split, replicated, to_placements
 from autopar.ir.sizes import map_nest
@@ -30,7 +30,7 @@ from autopar.plans.plan import Plan, join
 from autopar.runtime import rng
 from autopar.runtime.call.inputs import accept, as_dtensor, whole_input
 from autopar.runtime.comm.world import is_shared
-from autopar.runtime.nodes.reshard import Change, Handling, Move
+from autopar.runtime.nodes.reshard import Handling, LocalReshard, Move
 from autopar.runtime.params import parameters
 from autopar.runtime.step import Step
 
@@ -75,7 +75,7 @@ class _Product(nn.Module):
         return self.function(*(held.get(at, x) for at, x in enumerate(args)), **kwargs)
 
 
-class Walk(TorchFunctionMode):
+class PythonFallback(TorchFunctionMode):
     """One call. As a mode, it hands torch functions whole copies of the parameters."""
 
     def __init__(self, engine: Engine) -> None:
@@ -89,9 +89,9 @@ class Walk(TorchFunctionMode):
         self._breaks: dict[nn.Module, str] = {}
         self._lifted, self._trains = False, torch.is_grad_enabled()
 
-    def run(self, request: Request, reason: str) -> Any:
+    def run(self, request: ModuleCall, reason: str) -> Any:
         call, engine = request.call, self._engine
-        if engine.variants.is_pipelined:
+        if engine.graph_cache.is_pipelined:
             raise PlanError(
                 f"A pipeline is cut from one graph, which cannot hold this model. {reason} Use another strategy."
             )
@@ -102,7 +102,7 @@ class Walk(TorchFunctionMode):
             tensors, call.integers, dict(enumerate(call.objects)) if same or engine.reader.in_step else {}
         )
         with rng.in_step(self._world):
-            engine.walk = self
+            engine.fallback = self
             try:
                 with self, _torch.intercept_functions(self._call_function):
                     result = self._in_python(request.module, request.forward, args, kwargs, reason)
@@ -111,11 +111,11 @@ class Walk(TorchFunctionMode):
                     self._world.report(error)
                 raise
             finally:
-                engine.walk = None
-        engine.meet("the model's end", _PARTED)
+                engine.fallback = None
+        engine.exchange_status("the model's end", _PARTED)
         for module, why in self._breaks.items():
             engine.keep_break(module, why)
-        return self._hand_out(result, call, request.outputs)
+        return self._deliver(result, call, request.outputs)
 
     def _in_python(self, module: nn.Module, forward: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str) -> Any:
         self._breaks[module] = why
@@ -130,20 +130,22 @@ class Walk(TorchFunctionMode):
         finally:
             self._lifted = before
 
-    def _piece(self, module: nn.Module, forward: Any, args: Sequence[Any], kwargs: dict[str, Any], place: str) -> Any:
+    def _subgraph(
+        self, module: nn.Module, forward: Any, args: Sequence[Any], kwargs: dict[str, Any], place: str
+    ) -> Any:
         with self._lift():
             call = Call(args, kwargs)
             call.tensors = [
                 accept(self._world, self._whole(x), n) for x, n in zip(call.tensors, call.names, strict=True)
             ]
             state, hook = self._engine.state_of(module)
-            variant, result = self._engine.run(Request(module, forward, call, state, "full", "piece"), hook, (), place)
-            self._plans.append(variant.plan)
+            graph, result = self._engine.run(ModuleCall(module, forward, call, state, "full", "piece"), hook, (), place)
+            self._plans.append(graph.plan)
             return result
 
     def enter(self, module: nn.Module, forward: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
-            return self._piece(module, forward, args, kwargs, self._paths.get(module) or "the model")
+            return self._subgraph(module, forward, args, kwargs, self._paths.get(module) or "the model")
         except GraphBreak as reason:
             why = str(reason)
         return self._in_python(module, forward, args, kwargs, why)
@@ -160,7 +162,7 @@ class Walk(TorchFunctionMode):
                 product = self._engine.products.get(key) or self._engine.products.setdefault(key, _Product(func, held))
             with contextlib.suppress(GraphBreak):
                 rest = [None if at in held else x for at, x in enumerate(args)]
-                return self._piece(product, product.forward, rest, kwargs, name)
+                return self._subgraph(product, product.forward, rest, kwargs, name)
         if func == _DATA.__set__ and id(args[0]) in self._names:
             func, args = Tensor.copy_, (self._whole(args[0]).detach(), args[1].detach())
         # Unlike `.data`, `detach` shares the count of writes.
@@ -182,23 +184,23 @@ class Walk(TorchFunctionMode):
                     self._copies[key] = parameter, whole, _torch.version(whole)
         return result
 
-    def _change(self, parameter: DTensor) -> Change:
+    def _change(self, parameter: DTensor) -> LocalReshard:
         mesh, handling = self._world.mesh, Handling(True, offloaded=self._engine.planner.options.offload)
         move = Move.between(parameters.layout_of(parameter), replicated(mesh), tuple(parameter.shape), mesh)
-        return Change([move], self._names[id(parameter)], handling)
+        return LocalReshard([move], self._names[id(parameter)], handling)
 
     def _whole(self, tensor: Any) -> Tensor:
         if id(tensor) not in self._names:
             return tensor
         if id(tensor) not in self._copies:
             with self._lift(), torch.set_grad_enabled(self._trains):
-                self._engine.meet(self._names[id(tensor)], _PARTED)
-                self._engine.variants.placed[id(tensor)] = tensor
+                self._engine.exchange_status(self._names[id(tensor)], _PARTED)
+                self._engine.graph_cache.placed[id(tensor)] = tensor
                 (whole,) = self._change(tensor)(self._step, tensor)
                 self._copies[id(tensor)] = tensor, whole, _torch.version(whole)
         return self._copies[id(tensor)][1]
 
-    def _hand_out(self, result: Any, call: Call, outputs: str) -> Any:
+    def _deliver(self, result: Any, call: Call, outputs: str) -> Any:
         mesh, rows = self._world.mesh, call.rows
         if rows is None and outputs != "sharded":
             return result
@@ -209,7 +211,7 @@ class Walk(TorchFunctionMode):
             if not x.ndim or len(x) != rows.total:
                 return rows.shared(x)
             move = Move.between(replicated(mesh), (Split(0),) * len(mesh), tuple(x.shape), mesh)
-            return rows.own(Change([move], "an output")(self._step, x), 1)
+            return rows.own(LocalReshard([move], "an output")(self._step, x), 1)
 
         flattener = Flattener()
         spec = flattener.flatten(result)

@@ -42,12 +42,12 @@ def formulas_in(nest: Any) -> list[Formula]:
 
 
 class Sizes(dict[Any, Any]):
-    """Maps a Formula to its value, and a Late to what it makes. Each is worked out at its first use."""
+    """Maps a Formula to its value, and a PerShape to what it makes. Each is worked out at its first use."""
 
     def __init__(self, symbols: dict[str, int]) -> None:
         self._names = {"math": math, "torch": torch, **symbols}
 
-    def __missing__(self, key: Formula | Late[Any]) -> Any:
+    def __missing__(self, key: Formula | PerShape[Any]) -> Any:
         self[key] = eval(key.code, self._names) if isinstance(key, Formula) else key.bind(self)
         return self[key]
 
@@ -55,7 +55,7 @@ class Sizes(dict[Any, Any]):
         return map_nest(nest, Formula, self.__getitem__)
 
 
-class Late(Generic[T]):
+class PerShape(Generic[T]):
     """Something that is made anew whenever the formulas that it reads take new values."""
 
     def __init__(self, formulas: Sequence[Formula], make: Callable[[Sizes], T]) -> None:

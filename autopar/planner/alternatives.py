@@ -64,7 +64,7 @@ def explain(planner: Planner, captured: Captured, solution: Solution, name: str)
     problem = free.problem(captured, {})
     lines = ["Step times with one operator held to a layout and all else free, without a memory limit or stages."]
     for node in nodes[:_MAX_OPERATORS]:
-        (variable, options), chosen = problem.operators[node], solution.options[node.name]
+        (variable, options), chosen = problem.operators[node], solution.shardings[node.name]
         order = sorted(
             range(len(options)), key=lambda at: (options[at] != chosen, problem.forward_seconds(node, options[at]))
         )

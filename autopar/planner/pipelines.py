@@ -19,19 +19,19 @@ import numpy as np
 from torch.fx import Graph, Node
 
 from autopar.cost.dry_run import Collective, Usage, dry_run
-from autopar.cost.time import Clock
+from autopar.cost.time import TimeModel
 from autopar.ir.graph import ancestors, operands, result_types, stored_type, type_of
 from autopar.ir.layout import REPLICATED, Layout, Owner, Shape, Split, local_shape, owner_of, without_owner
 from autopar.passes.lower.local_call import Rank
-from autopar.passes.partition.partitioner import Writer, leaving
-from autopar.runtime.nodes.reshard import Change
+from autopar.passes.partition.partitioner import Partitioner, leaving
+from autopar.runtime.nodes.reshard import LocalReshard
 from autopar.runtime.pipeline.executor import Chunk, Pipeline, Source
 from autopar.search import stages as cutting
 from autopar.search.captured import Captured
 from autopar.search.eliminate import minimize
 from autopar.search.exits import Exit
 from autopar.search.memory.fit import Candidate, fit
-from autopar.search.problem import TICKS_PER_SECOND, Problem, Request, local_bytes
+from autopar.search.problem import TICKS_PER_SECOND, Constraints, Problem, local_bytes
 from autopar.search.propagate import HEAVY, results
 from autopar.search.shardings import Choice, gradient_flows
 from autopar.search.solve import Solution, home, search, total
@@ -53,7 +53,7 @@ class Pipeliner:
         self._placeholders = self._program.graph.find_nodes(op="placeholder")
         self._parameters = [node for node in self._placeholders if node.meta["role"] == "parameter"]
 
-    def _request(self, microbatches: int, stored: Mapping[str, Layout], **changes: Any) -> Request:
+    def _constraints(self, microbatches: int, stored: Mapping[str, Layout], **changes: Any) -> Constraints:
         planner, axis = self._planner, self._axis
         mesh = microbatches, *(1 if at == axis else size for at, size in enumerate(planner.mesh))
         roles = MICROBATCHES, *(STAGES if at == axis else role for at, role in enumerate(planner.roles))
@@ -68,11 +68,13 @@ class Pipeliner:
             for side in (planner.pins, stored)
         )
         options = planner.options
-        request = Request(mesh, roles, exits, pins, given, options.recompute, options.offload, self._count)
-        return dataclasses.replace(request, **changes)
+        constraints = Constraints(mesh, roles, exits, pins, given, options.recompute, options.offload, self._count)
+        return dataclasses.replace(constraints, **changes)
 
-    def _problem(self, request: Request) -> Problem:
-        return Problem(self._analysis, request, Clock(self._planner.hardware, request.mesh, self._planner.mesh))
+    def _problem(self, constraints: Constraints) -> Problem:
+        return Problem(
+            self._analysis, constraints, TimeModel(self._planner.hardware, constraints.mesh, self._planner.mesh)
+        )
 
     def _counts(self) -> list[int]:
         """The numbers of microbatches worth trying. Rows are dealt out as by `torch.chunk`, and none stays empty."""
@@ -92,18 +94,20 @@ class Pipeliner:
         if self._program.written:
             name = self._placeholders[self._program.written[0]].meta["name"]
             return f"a call updates {name}, as BatchNorm does from all rows together"
-        request = self._request(count, {})
-        problem = self._problem(dataclasses.replace(request, mesh=(count,), roles=(MICROBATCHES,), pins={}))
+        constraints = self._constraints(count, {})
+        problem = self._problem(dataclasses.replace(constraints, mesh=(count,), roles=(MICROBATCHES,), pins={}))
         values = minimize(problem.sizes, problem.times + problem.penalties)
         for value, table in problem.mixings:
             if total([table], values):
                 return f"{value.meta['module'] or 'the model'} mixes the rows of a batch (at {value.meta['source']})"
         chosen = {node: found[values[variable]] for node, (variable, found) in problem.operators.items()}
-        if not any(option.factors for option in chosen.values()):
+        if not any(sharding.factors for sharding in chosen.values()):
             return "the model mixes the rows of a batch"
         return {
-            node: Choice(tuple(x[0] for x in option.operands), tuple(x[0] for x in option.results), option.splits[0])
-            for node, option in chosen.items()
+            node: Choice(
+                tuple(x[0] for x in sharding.operands), tuple(x[0] for x in sharding.results), sharding.splits[0]
+            )
+            for node, sharding in chosen.items()
         }
 
     def candidates(self, stored: Mapping[str, Layout]) -> Iterator[Candidate]:
@@ -111,7 +115,7 @@ class Pipeliner:
             choices = self._by_microbatch(count) if count > 1 else {}
             reason = choices if isinstance(choices, str) else ""
             problem = self._problem(
-                self._request(1, stored) if reason else self._request(count, stored, by_microbatch=choices)
+                self._constraints(1, stored) if reason else self._constraints(count, stored, by_microbatch=choices)
             )
             fastest = search(problem)
             bound = min(self._cut(problem, fastest, stored, reason, turns).seconds for turns in (1, 2))
@@ -123,13 +127,13 @@ class Pipeliner:
         def measure(solution: Solution) -> Usage:
             return self.measure(self._cut(problem, solution, stored, reason, 1))
 
-        solution = fit(problem, fastest, self._captured.savings, self._planner.memory_limit, measure)
+        solution = fit(problem, fastest, self._captured.saved_tensors, self._planner.memory_limit, measure)
         plain = self._cut(problem, solution, stored, reason, 1)
         # Interleaving keeps more in flight, so it is left to plans with room.
         roomy = not solution.tight and (
             solution.usage is None or 2 * solution.usage.peak_bytes < self._planner.memory_limit
         )
-        if roomy and problem.request.repeats % self._count == 0 and self._count > 1:
+        if roomy and problem.constraints.repeats % self._count == 0 and self._count > 1:
             return min(
                 plain,
                 self._cut(problem, dataclasses.replace(solution, usage=None), stored, reason, 2),
@@ -138,22 +142,22 @@ class Pipeliner:
         return plain
 
     def _loads(self, problem: Problem, solution: Solution) -> Loads:
-        request, mesh = problem.request, problem.mesh
+        constraints, mesh = problem.constraints, problem.mesh
         rerun = {name for block in solution.recomputed for name in block.operators}
         link = self._planner.hardware.link(self._planner.mesh, (self._axis,))
         position = {node: at for at, node in enumerate(self._operators)}
         unseen, rows, steps = set(self._parameters), [], np.zeros(len(position) + 1)
         for at, node in enumerate(self._operators):
-            option, saved = solution.options[node.name], self._captured.savings[node]
+            sharding, saved = solution.shardings[node.name], self._captured.saved_tensors[node]
             passes = 1 + min(sum(gradient_flows(node)), 2) + (node.name in rerun)
             new = [x for x in node.all_input_nodes if x in unseen]
             unseen -= {*new}
-            kept = [(operands(node)[n], option.operands[n]) for n in saved.operands if node.name not in rerun]
+            kept = [(operands(node)[n], sharding.operands[n]) for n in saved.operands if node.name not in rerun]
             rows.append(
                 (
-                    problem.forward_seconds(node, option) * passes,
+                    problem.forward_seconds(node, sharding) * passes,
                     sum(
-                        local_bytes(stored_type(x), home(x, solution, request), mesh)
+                        local_bytes(stored_type(x), home(x, solution, constraints), mesh)
                         * (1 + 3 * type_of(x).requires_grad)
                         for x in new
                     ),
@@ -165,7 +169,7 @@ class Pipeliner:
                     self._analysis.kind(node) == "matmul",
                 )
             )
-            for value, layout in zip(results(node), option.results, strict=True):
+            for value, layout in zip(results(node), sharding.results, strict=True):
                 if value is not None:
                     sending = link.latency + local_bytes(type_of(value), layout, mesh) / link.bandwidth
                     steps[at + 1] += sending
@@ -177,7 +181,7 @@ class Pipeliner:
         self, problem: Problem, solution: Solution, stored: Mapping[str, Layout], reason: str, turns: int
     ) -> Solution:
         """`turns` is the number of chunks for each stage."""
-        count, operators, microbatches = self._count, self._operators, problem.request.repeats
+        count, operators, microbatches = self._count, self._operators, problem.constraints.repeats
         loads = self._loads(problem, solution)
         owners = {name: owner[1] for name, layout in stored.items() if (owner := owner_of(layout))}
         outputs: Any = self._program.graph.output_node().args[0]
@@ -200,23 +204,23 @@ class Pipeliner:
         stages = Stages(self._axis, count, tuple(edges), owners, microbatches, self._stepping, reason, labels)
 
         # The search's time is that of all stages one after another, and each stage takes its share of it.
-        work, sends, clock = np.zeros(count), np.zeros(count), problem.clock
+        work, sends, time_model = np.zeros(count), np.zeros(count), problem.time_model
         for chunk, (start, stop) in enumerate(itertools.pairwise(edges)):
             work[chunk % count] += loads.seconds[start:stop].sum()
-            sends[chunk % count] += clock.turn(loads.crossing_seconds[start] + loads.crossing_seconds[stop])
+            sends[chunk % count] += time_model.turn(loads.crossing_seconds[start] + loads.crossing_seconds[stop])
         trained = [x for x in self._parameters if type_of(x).requires_grad]
-        sizes = (local_bytes(type_of(x), home(x, solution, problem.request), problem.mesh) for x in trained)
-        seconds = solution.seconds - clock.step() + (microbatches - 1) * sum(map(clock.accumulation, sizes))
+        sizes = (local_bytes(type_of(x), home(x, solution, problem.constraints), problem.mesh) for x in trained)
+        seconds = solution.seconds - time_model.step() + (microbatches - 1) * sum(map(time_model.accumulation, sizes))
         busy = seconds * work / max(work.sum(), 1 / TICKS_PER_SECOND) + microbatches * sends
         bubble = (busy.sum() - busy.max()) / microbatches / (stages.num_chunks // count if microbatches >= count else 1)
         link = self._planner.hardware.link(self._planner.mesh, (self._axis,))
         lent = sum(
             2
             * len(users[x.meta["name"]] - {owners[x.meta["name"]]})
-            * local_bytes(stored_type(x), home(x, solution, problem.request), problem.mesh)
+            * local_bytes(stored_type(x), home(x, solution, problem.constraints), problem.mesh)
             for x in self._parameters
         )
-        once = 2 * clock.step() + lent / link.bandwidth  # the loss has to reach every stage, too
+        once = 2 * time_model.step() + lent / link.bandwidth  # the loss has to reach every stage, too
         return dataclasses.replace(solution, stages=stages, seconds=float(busy.max() + bubble + once))
 
     def _chunks(self, edges: Sequence[int]) -> Iterator[list[Node]]:
@@ -238,15 +242,15 @@ class Pipeliner:
 
     def _write(self, solution: Solution, chunk: int | None, rank: Rank) -> Graph:
         """A chunk's graph, which returns what it sends and then its results. None gives the prelude."""
-        request, edges = self._request(solution.stages.microbatches, {}), solution.stages.edges
-        outputs = leaving(self._program, solution, request)
+        constraints, edges = self._constraints(solution.stages.microbatches, {}), solution.stages.edges
+        outputs = leaving(self._program, solution, constraints)
         outputs = [(x, layout) for x, layout in outputs if cutting.chunk_of(x, self._operators, edges) == chunk]
-        writer = Writer(self._analysis, solution, rank, request)
+        writer = Partitioner(self._analysis, solution, rank, constraints)
         if chunk is None:
             writer.write(outputs, [])
         else:
             received, sent = (cutting.crossing_values(self._operators, edge) for edge in edges[chunk : chunk + 2])
-            outputs = [(value, home(value, solution, request)) for value in sent] + outputs
+            outputs = [(value, home(value, solution, constraints)) for value in sent] + outputs
             writer.write(outputs, self._operators[edges[chunk] : edges[chunk + 1]], received)
         for node in writer.graph.find_nodes(op="placeholder")[1:]:
             if not node.users and node.meta["value"].op == "placeholder":
@@ -254,13 +258,13 @@ class Pipeliner:
         return writer.graph
 
     def _chunk(self, solution: Solution, chunk: int | None, coordinate: Shape) -> Chunk:
-        request, edges = self._request(solution.stages.microbatches, {}), solution.stages.edges
+        constraints, edges = self._constraints(solution.stages.microbatches, {}), solution.stages.edges
         number = {node: at for at, node in enumerate(self._placeholders)}
         modules, shapes = [], []
         regions: dict[Any, Any] = {}
         for microbatch in range(1 if chunk is None else solution.stages.microbatches):
             at = microbatch, *(0 if axis == self._axis else index for axis, index in enumerate(coordinate))
-            graph = self._write(solution, chunk, rank := Rank(request.mesh, at, self._planner.device))
+            graph = self._write(solution, chunk, rank := Rank(constraints.mesh, at, self._planner.device))
             hoisted = _hoist(graph)
             sources = [node.meta["value"] for node in graph.find_nodes(op="placeholder")[1:]]
             modules.append(
@@ -278,7 +282,7 @@ class Pipeliner:
                 [
                     [
                         type_of(x)._replace(
-                            shape=local_shape(home(x, solution, request), type_of(x).shape, request.mesh, at)
+                            shape=local_shape(home(x, solution, constraints), type_of(x).shape, constraints.mesh, at)
                         )
                         for x in side
                     ]
@@ -289,7 +293,7 @@ class Pipeliner:
         return Chunk([module for module, _ in modules], [sources for _, sources in modules], received, sent)
 
     def rewrite(self, solution: Solution, coordinate: Shape) -> Pipeline:
-        stages, request = solution.stages, self._request(solution.stages.microbatches, {})
+        stages, constraints = solution.stages, self._constraints(solution.stages.microbatches, {})
         own = range(coordinate[self._axis], stages.num_chunks, self._count)
         users = collections.defaultdict(set)
         for chunk, nodes in enumerate(self._chunks(stages.edges)):
@@ -297,11 +301,13 @@ class Pipeliner:
                 (x for node in nodes for x in node.all_input_nodes), lambda x: x.op == "placeholder"
             ):
                 users[source].add(chunk % self._count)
-        outputs = [(value, layout) for value, layout in leaving(self._program, solution, request) if layout]
+        outputs = [(value, layout) for value, layout in leaving(self._program, solution, constraints) if layout]
         sources = []
         for node in self._placeholders:
             staged = node.meta["role"] == "parameter" and type_of(node).ndim and self._count > 1
-            shape = local_shape(home(node, solution, request)[1:], type_of(node).shape, request.mesh[1:], coordinate)
+            shape = local_shape(
+                home(node, solution, constraints)[1:], type_of(node).shape, constraints.mesh[1:], coordinate
+            )
             everywhere = any(node is value for value, _ in outputs)
             using = range(self._count) if everywhere else sorted(users[node])
             sources.append(Source(stages.owners[node.meta["name"]] if staged else None, tuple(using), shape))
@@ -315,7 +321,7 @@ class Pipeliner:
             sources,
             makers=[cutting.chunk_of(value, self._operators, stages.edges) for value, _ in outputs],
             types=[
-                type_of(x)._replace(shape=local_shape(layout[1:], type_of(x).shape, request.mesh[1:], coordinate))
+                type_of(x)._replace(shape=local_shape(layout[1:], type_of(x).shape, constraints.mesh[1:], coordinate))
                 for x, layout in outputs
             ],
             layouts=[without_owner(layout[1:]) for _, layout in outputs],
@@ -330,22 +336,22 @@ class Pipeliner:
     def measure(self, solution: Solution) -> Usage:
         """The fullest stage's memory, and the traffic of the stage that sends the most."""
         stages, planner = solution.stages, self._planner
-        request = self._request(stages.microbatches, {})
+        constraints = self._constraints(stages.microbatches, {})
         timeline: tuple[Any, ...] = ()
         memories: list[Any] = [collections.Counter() for _ in range(self._count)]
         traffic: list[list[Collective]] = [[] for _ in range(self._count)]
-        rank = Rank(request.mesh, (0,) * len(request.mesh), planner.device, dry=True)
+        rank = Rank(constraints.mesh, (0,) * len(constraints.mesh), planner.device, dry=True)
         for chunk in range(stages.num_chunks):
             graph = self._write(solution, chunk, rank)
             once = {node.meta["name"] for node in _hoist(graph, only_list=True)}
             usage = dry_run(
                 planner.optimize(graph, self._captured, solution, rank),
-                request.mesh,
+                constraints.mesh,
                 planner.device,
                 None,
                 None,
                 planner.hardware,
-                request.offload,
+                constraints.offload,
                 stages.in_flight(chunk),
                 stages.microbatches > stages.in_flight(chunk),
             )
@@ -362,7 +368,7 @@ class Pipeliner:
                     for x in cutting.crossing_values(self._operators, edge)
                     if phase == "forward" or type_of(x).requires_grad
                 ]
-                size = sum(local_bytes(type_of(x), home(x, solution, request), request.mesh) for x in values)
+                size = sum(local_bytes(type_of(x), home(x, solution, constraints), constraints.mesh) for x in values)
                 traffic[chunk % self._count] += (
                     [Collective(f"chunk {chunk}", phase, "send", (self._axis,), size)]
                     * stages.microbatches
@@ -373,7 +379,7 @@ class Pipeliner:
                 x for node in nodes for x in node.all_input_nodes if x.meta.get("role") == "parameter"
             ):
                 if (owner := stages.owners[x.meta["name"]]) != chunk % self._count:
-                    size = local_bytes(stored_type(x), home(x, solution, request), request.mesh)
+                    size = local_bytes(stored_type(x), home(x, solution, constraints), constraints.mesh)
                     traffic[owner].append(Collective(x.meta["name"], "forward", "send", (self._axis,), size))
                     traffic[chunk % self._count].append(
                         Collective(x.meta["name"], "backward", "send", (self._axis,), size)
@@ -391,12 +397,12 @@ def _needs(node: Node) -> bool:
     return any(kind.requires_grad for kind in result_types(node))
 
 
-def _hoist(graph: Graph, only_list: bool = False) -> dict[Node, Change]:
+def _hoist(graph: Graph, only_list: bool = False) -> dict[Node, LocalReshard]:
     """Take the parameters' changes out of the graph, so that they run once a step and not for each microbatch."""
     found = {}
     for node in [*graph.nodes]:
         change = node.target
-        if isinstance(change, Change) and change.handling.of_parameters and not change.handling.regathered:
+        if isinstance(change, LocalReshard) and change.handling.of_parameters and not change.handling.regathered:
             (move,), placeholder = change.moves, node.args[1]
             if not any(0 in hop.axes for hop in (*move.forward.hops, *move.backward.hops)):
                 found[placeholder.meta["value"]] = change

@@ -21,11 +21,11 @@ from autopar.capture.program import Call, capture
 from autopar.capture.tracer import Setting
 from autopar.cost.dry_run import Usage, dry_run
 from autopar.cost.hardware import Hardware
-from autopar.cost.saved import Savings
-from autopar.cost.time import Clock
+from autopar.cost.saved import SavedTensors
+from autopar.cost.time import TimeModel
 from autopar.ir.graph import operator_name, type_of
 from autopar.ir.layout import REPLICATED, Layout, Shape, Split, owner_of
-from autopar.ir.sizes import Late
+from autopar.ir.sizes import PerShape
 from autopar.passes.lower.local_call import Rank
 from autopar.passes.lower.resize import Resizer, is_symbolic
 from autopar.passes.optimize.bucket_parameters import bucket_parameters
@@ -35,7 +35,7 @@ from autopar.passes.optimize.fuse_head import fuse_head
 from autopar.passes.optimize.overlap_products import overlap_products
 from autopar.passes.optimize.rematerialize import rematerialize
 from autopar.passes.optimize.tie_gradients import tie_gradients
-from autopar.passes.partition.partitioner import Writer, leaving
+from autopar.passes.partition.partitioner import Partitioner, leaving
 from autopar.passes.simplify.normalize import normalize
 from autopar.planner.alternatives import compare, explain
 from autopar.planner.options import Options
@@ -44,12 +44,12 @@ from autopar.plans.decisions import recall, remember
 from autopar.plans.plan import Plan, Unsplit
 from autopar.rules import keeps_whole
 from autopar.runtime.call.executor import Result
-from autopar.runtime.nodes.reshard import Change, Move
+from autopar.runtime.nodes.reshard import LocalReshard, Move
 from autopar.runtime.pipeline.executor import Pipeline
 from autopar.search.captured import Captured
 from autopar.search.exits import Exit, choose_exits
 from autopar.search.memory.fit import Candidate, best_of, fit
-from autopar.search.problem import Problem, Request
+from autopar.search.problem import Constraints, Problem
 from autopar.search.propagate import HEAVY, Analysis
 from autopar.search.solve import Solution, search
 from autopar.search.strategies import STAGES
@@ -73,7 +73,7 @@ def _collecting_rarely() -> Iterator[None]:
 @dataclass(frozen=True)
 class Rewritten:
     module: GraphModule
-    results: list[Result | Late[Result]]
+    results: list[Result | PerShape[Result]]
     pipeline: Pipeline | None = None
 
 
@@ -139,16 +139,16 @@ class Planner:
             program,
             analysis,
             exits,
-            Savings(self.device),
+            SavedTensors(self.device),
             bool(call.rows) or any("layout" in x.meta for x in program.graph.nodes),
         )
 
-    def _request(self, captured: Captured, stored: Mapping[str, Layout]) -> Request:
+    def _constraints(self, captured: Captured, stored: Mapping[str, Layout]) -> Constraints:
         options = self.options
-        return Request(self.mesh, self.roles, captured.exits, self.pins, stored, options.recompute, options.offload)
+        return Constraints(self.mesh, self.roles, captured.exits, self.pins, stored, options.recompute, options.offload)
 
     def problem(self, captured: Captured, stored: Mapping[str, Layout]) -> Problem:
-        return Problem(captured.analysis, self._request(captured, stored), Clock(self.hardware, self.mesh))
+        return Problem(captured.analysis, self._constraints(captured, stored), TimeModel(self.hardware, self.mesh))
 
     def pipeline_axis(self, stored: Mapping[str, Layout]) -> int | None:
         """The axis that has to be a pipeline's: by the strategy, or as parameters lie already."""
@@ -176,7 +176,9 @@ class Planner:
             fastest = search(problem := self.problem(captured, stored))
             measure = functools.partial(self.measure, captured)
             yield here(
-                Candidate(fastest.seconds, lambda: fit(problem, fastest, captured.savings, self.memory_limit, measure))
+                Candidate(
+                    fastest.seconds, lambda: fit(problem, fastest, captured.saved_tensors, self.memory_limit, measure)
+                )
             )
             # The first axis crosses hosts. Without microbatches, only a slow link speaks for stages.
             axis = next((axis for axis, size in enumerate(self.mesh) if size > 1), None)
@@ -201,11 +203,11 @@ class Planner:
             pairs = zip(self._results(whole, pipeline.layouts, None), captured.exits, strict=True)
             module = next(iter(pipeline.chunks.values())).graphs[0]
             return Rewritten(module, [dataclasses.replace(x, form=exit.form) for x, exit in pairs], pipeline)
-        rank, request = Rank(self.mesh, coordinate, self.device, dry), self._request(captured, {})
+        rank, constraints = Rank(self.mesh, coordinate, self.device, dry), self._constraints(captured, {})
         symbols = None if dry else captured.program.symbols
         resizer = Resizer(captured.program.graph, symbols, rank) if symbols else None
-        writer = Writer(captured.analysis, solution, rank, request, resizer)
-        writer.write(outputs := leaving(captured.program, solution, request), captured.analysis.operators)
+        writer = Partitioner(captured.analysis, solution, rank, constraints, resizer)
+        writer.write(outputs := leaving(captured.program, solution, constraints), captured.analysis.operators)
         results = self._results(captured, [layout for _, layout in outputs if layout], resizer)
         return Rewritten(self.optimize(writer.graph, captured, solution, rank), [*results])
 
@@ -228,7 +230,7 @@ class Planner:
         bucket_parameters(graph, self.hardware.bucket_bytes(self.mesh), solution.tight)
         if compiles and not rank.dry:
             compile_regions(graph, captured.program, rank, solution.recomputed, {} if regions is None else regions)
-        rematerialize(graph, solution.recomputed, captured.savings)
+        rematerialize(graph, solution.recomputed, captured.saved_tensors)
         return GraphModule(torch.nn.Module(), graph, self.name)
 
     def _results(self, captured: Captured, layouts: list[Layout], resizer: Resizer | None) -> Iterator[Any]:
@@ -236,7 +238,7 @@ class Planner:
         values: Any = program.graph.output_node().args[0]
 
         def result(name: str, exit: Exit, contiguous: bool, shape: Shape, layout: Layout, final: Layout) -> Result:
-            gather = Change([Move.between(layout, final, shape, self.mesh)], name)
+            gather = LocalReshard([Move.between(layout, final, shape, self.mesh)], name)
             return Result(name, shape, layout, gather, exit.form, exit.lazy, contiguous)
 
         for value, layout, name, exit, dense in zip(
@@ -294,11 +296,11 @@ class Planner:
     def _unsplit(self, analysis: Analysis, solution: Solution) -> tuple[Unsplit, ...]:
         found = []
         for node, readings in analysis.readings.items():
-            option = solution.options.get(node.name)
+            sharding = solution.shardings.get(node.name)
             if (
-                option is None
-                or any(option.splits[-len(self.mesh) :])
-                or not option.results
+                sharding is None
+                or any(sharding.splits[-len(self.mesh) :])
+                or not sharding.results
                 or math.prod(self.mesh) == (solution.stages.count if solution.stages else 1)
             ):
                 continue

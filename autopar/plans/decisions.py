@@ -15,7 +15,7 @@ from autopar.ir.layout import REPLICATED, VARYING, Layout, format_layout, withou
 from autopar.search.captured import Captured
 from autopar.search.grid import as_product, on_grid
 from autopar.search.propagate import results
-from autopar.search.shardings import Grid, Option, combine, is_runnable, split_choice, unsplit_choices
+from autopar.search.shardings import Grid, OpSharding, combine, is_runnable, split_choice, unsplit_choices
 from autopar.search.solve import Recomputed, Solution
 
 if TYPE_CHECKING:
@@ -31,14 +31,14 @@ def _words(choice: Sequence[Any]) -> str:
     return " -> ".join(", ".join(map(str, side)) for side in choice[:2])
 
 
-def _axes(option: Option) -> list[str]:
-    return [_words([[x[axis] for x in side] for side in option[:2]]) for axis in range(len(option.splits))]
+def _axes(sharding: OpSharding) -> list[str]:
+    return [_words([[x[axis] for x in side] for side in sharding[:2]]) for axis in range(len(sharding.splits))]
 
 
 def remember(captured: Captured, solution: Solution) -> dict[str, Any]:
     return {
         "graph": _digest(captured),
-        "operators": {name: _axes(option) for name, option in solution.options.items()},
+        "operators": {name: _axes(sharding) for name, sharding in solution.shardings.items()},
         "hubs": {name: format_layout(layout) for name, layout in solution.hubs.items()},
         "reruns": [
             [block.label, block.whole, sorted(block.operators), sorted(block.others)] for block in solution.recomputed
@@ -48,7 +48,7 @@ def remember(captured: Captured, solution: Solution) -> dict[str, Any]:
     }
 
 
-def _option(captured: Captured, node: Node, wanted: list[str], mesh: tuple[int, ...]) -> Option | None:
+def _sharding(captured: Captured, node: Node, wanted: list[str], mesh: tuple[int, ...]) -> OpSharding | None:
     readings, splits = captured.analysis.readings[node], captured.analysis.splits(node)
     choices = [*unsplit_choices(node, readings), *(split_choice(node, readings[s.reading], s) for s in splits)]
     exact = [next((choice for choice in choices if _words(choice) == words), None) for words in wanted]
@@ -59,11 +59,11 @@ def _option(captured: Captured, node: Node, wanted: list[str], mesh: tuple[int, 
     ]
     if None in near or len(wanted) != len(mesh):
         return None
-    option, missed = combine([*filter(None, near)]), [axis for axis, found in enumerate(exact) if found is None]
-    candidates = [option]
+    sharding, missed = combine([*filter(None, near)]), [axis for axis, found in enumerate(exact) if found is None]
+    candidates = [sharding]
     if len(missed) == 2 and mesh[missed[0]] == mesh[missed[1]] and (product := as_product(readings[0])):
         candidates = [
-            on_grid(option, readings[0], Grid(missed[0], missed[1], s)) for s in splits if s.factor == product.inputs
+            on_grid(sharding, readings[0], Grid(missed[0], missed[1], s)) for s in splits if s.factor == product.inputs
         ]
     return next((each for each in candidates if _axes(each) == wanted and is_runnable(each, readings, mesh)), None)
 
@@ -81,14 +81,14 @@ def recall(plan: Plan, captured: Captured, stored: Mapping[str, Layout], use: st
             for name, x in captured.parameters.items()
         }
         storage = {name: (first[name], *without_owner(layout)) for name, layout in stored.items()}
-    options, layouts = {}, {x.name: {storage[name]} for name, x in captured.parameters.items()}
+    shardings, layouts = {}, {x.name: {storage[name]} for name, x in captured.parameters.items()}
     for node in captured.analysis.operators:
-        if (option := _option(captured, node, decisions["operators"].get(node.name, []), mesh)) is None:
+        if (sharding := _sharding(captured, node, decisions["operators"].get(node.name, []), mesh)) is None:
             raise PlanError(
                 f"The plan's layouts for the operator {node.name} are missing, or not ones that its rule allows."
             )
-        options[node.name] = option
-        for value, layout in zip([*operands(node), *results(node)], option.operands + option.results, strict=True):
+        shardings[node.name] = sharding
+        for value, layout in zip([*operands(node), *results(node)], sharding.operands + sharding.results, strict=True):
             layouts.setdefault(value and value.name, set()).add(layout)  # type: ignore[arg-type]
     hubs = {
         name: x for name, found in layouts.items() for x in found if format_layout(x) == decisions["hubs"].get(name)
@@ -101,8 +101,8 @@ def recall(plan: Plan, captured: Captured, stored: Mapping[str, Layout], use: st
     }
     if missing := sorted(read - hubs.keys()):
         raise PlanError(f"The plan's hubs give no layout that an operator uses for {missing[0]}.")
-    if stages and stages.edges[-1] != len(options):
-        raise PlanError(f"The plan's stages cover {stages.edges[-1]} operators, and the graph has {len(options)}.")
+    if stages and stages.edges[-1] != len(shardings):
+        raise PlanError(f"The plan's stages cover {stages.edges[-1]} operators, and the graph has {len(shardings)}.")
     reruns = [Recomputed(label, whole, frozenset(a), frozenset(b)) for label, whole, a, b in decisions["reruns"]]
-    solution = Solution(options, hubs, storage, plan.step_seconds, tuple(reruns), frozenset(decisions["regathered"]))
+    solution = Solution(shardings, hubs, storage, plan.step_seconds, tuple(reruns), frozenset(decisions["regathered"]))
     return dataclasses.replace(solution, tight=decisions["tight"], stages=stages, mesh=plan.mesh)

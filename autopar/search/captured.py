@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from autopar.capture.program import Program
-from autopar.cost.saved import Savings
+from autopar.cost.saved import SavedTensors
 from autopar.search.exits import Exit
 from autopar.search.propagate import Analysis
 
@@ -17,7 +17,7 @@ class Captured:
     program: Program
     analysis: Analysis
     exits: list[Exit]
-    savings: Savings
+    saved_tensors: SavedTensors
     needs_this_mesh: bool  # an input lies on it already
 
     @property

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from autopar.ir.layout import REPLICATED, Layout, Placement, Shape, Split, local_shape
 from autopar.rules.rule import Factors
 from autopar.search.propagate import FactorSplit, split_of
-from autopar.search.shardings import Grid, Option
+from autopar.search.shardings import Grid, OpSharding
 
 
 class Product(NamedTuple):
@@ -42,27 +42,27 @@ def as_product(factors: Factors) -> Product | None:
 
 
 def grid_options(
-    found: Iterable[Option], factors: Factors, splits: Iterable[FactorSplit], pairs: Sequence[tuple[int, int]]
-) -> Iterator[Option]:
+    found: Iterable[OpSharding], factors: Factors, splits: Iterable[FactorSplit], pairs: Sequence[tuple[int, int]]
+) -> Iterator[OpSharding]:
     """The SUMMA forms of `found`, on each of these pairs of axes of equal size."""
     product = as_product(factors)
     if product is None:
         return
     inputs = [split for split in splits if split.factor == product.inputs]
-    for option in found:
-        names = [split.factor if split else None for split in option.splits]
+    for sharding in found:
+        names = [split.factor if split else None for split in sharding.splits]
         for rows, columns in pairs:
             if product.inputs in names or names[columns] != product.outputs or names[rows] in (None, product.outputs):
                 continue
-            yield from (on_grid(option, factors, Grid(rows, columns, split)) for split in inputs)
+            yield from (on_grid(sharding, factors, Grid(rows, columns, split)) for split in inputs)
 
 
-def on_grid(option: Option, factors: Factors, grid: Grid) -> Option:
-    product, operands = as_product(factors), list(option.operands)
+def on_grid(sharding: OpSharding, factors: Factors, grid: Grid) -> OpSharding:
+    product, operands = as_product(factors), list(sharding.operands)
     assert product
     for number, axis in ((product.x, grid.columns), (product.w, grid.rows)):
         operands[number] = _with(operands[number], axis, split_of(factors.operands[number], factors, grid.inputs))
-    return option._replace(operands=tuple(operands), grid=grid)
+    return sharding._replace(operands=tuple(operands), grid=grid)
 
 
 def _with(layout: Layout, axis: int, placement: Placement | None) -> Layout:

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 from torch.fx import Node
 
-from autopar.cost.time import Clock, gathers, lean_buckets
+from autopar.cost.time import TimeModel, gathers, lean_buckets
 from autopar.ir.graph import (
     TensorType,
     ancestors,
@@ -50,10 +50,10 @@ from autopar.search.grid import grid_options
 from autopar.search.propagate import HEAVY, Analysis, results
 from autopar.search.shardings import (
     Choice,
-    Option,
+    OpSharding,
     gradient_flows,
     leaves_a_rank_idle,
-    options,
+    shardings,
     split_choice,
     unsplit_choices,
     whole_choice,
@@ -67,7 +67,7 @@ _OFF_STRATEGY = 1e12
 
 
 @dataclass(frozen=True)
-class Request:
+class Constraints:
     mesh: Shape
     roles: tuple[Role, ...]
     exits: Sequence[Exit]  # per result
@@ -112,14 +112,19 @@ def local_bytes(value: TensorType, layout: Layout, mesh: Shape) -> int:
 
 
 class Problem:
-    def __init__(self, analysis: Analysis, request: Request, clock: Clock) -> None:
-        self.analysis, self.request, self.clock, self.mesh = analysis, request, clock, request.mesh
+    def __init__(self, analysis: Analysis, constraints: Constraints, time_model: TimeModel) -> None:
+        self.analysis, self.constraints, self.time_model, self.mesh = (
+            analysis,
+            constraints,
+            time_model,
+            constraints.mesh,
+        )
         self.sizes: list[int] = []
         self.times: list[Table] = []
         self.penalties: list[Table] = []
         self.overlapped: list[Table] = []  # what shows of the sums that hide behind the backward pass
         self.mixings: list[tuple[Node, Table]] = []
-        self.operators: dict[Node, tuple[int, list[Option]]] = {}
+        self.operators: dict[Node, tuple[int, list[OpSharding]]] = {}
         self.sources: dict[Node, Source] = {}
         self.hubs: dict[Node, Source] = {}
         self._cache: dict[Any, Any] = {}
@@ -130,10 +135,10 @@ class Problem:
 
         nodes = [node for node in analysis.graph.nodes if node in analysis.searched]
         held = [type_of(node).nbytes for node in nodes if node.meta.get("role") == "parameter"]
-        clock.bucket_bytes = min(clock.bucket_bytes, sum(held) // lean_buckets(len(held))[0])
+        time_model.bucket_bytes = min(time_model.bucket_bytes, sum(held) // lean_buckets(len(held))[0])
         for node in nodes:
             if node in analysis.weights and (
-                node.meta.get("name") in request.pins or any(x in self._pinned for x in node.all_input_nodes)
+                node.meta.get("name") in constraints.pins or any(x in self._pinned for x in node.all_input_nodes)
             ):
                 self._pinned.add(node)
             if node in analysis.weights and has_one_result(node):
@@ -150,14 +155,14 @@ class Problem:
         for value, reading in readers.items():
             self._link(value, reading)
         outputs: Any = analysis.graph.output_node().args[0]
-        for value, exit in zip(outputs, request.exits, strict=False):
+        for value, exit in zip(outputs, constraints.exits, strict=False):
             if value in self.sources:
                 self._add_exit(value, exit)
 
     def pins_behind(self, node: Node) -> list[str]:
         """The pinned parameters that `node` is, or works on."""
         pinned = ancestors(x for x in (node, *node.all_input_nodes) if x in self._pinned)
-        return [x.meta["name"] for x in pinned if x.meta.get("name") in self.request.pins]
+        return [x.meta["name"] for x in pinned if x.meta.get("name") in self.constraints.pins]
 
     def _variable(self, size: int) -> int:
         self.sizes.append(size)
@@ -174,18 +179,21 @@ class Problem:
     def _add_placeholder(self, node: Node) -> None:
         value = stored_type(node)
         if node.meta["role"] != "parameter":
-            self.sources[node] = Source(self._variable(1), (self.request.arrival(node),))
+            self.sources[node] = Source(self._variable(1), (self.constraints.arrival(node),))
             return
-        given = self.request.stored.get(node.meta["name"]) or self.request.pins.get(node.meta["name"])
+        given = self.constraints.stored.get(node.meta["name"]) or self.constraints.pins.get(node.meta["name"])
         splits = tuple(self.analysis.value_splits(node))
         layouts = (given,) if given else self.memo((value, splits), lambda: self._storages(value, splits))
-        layouts = tuple(self.request.arrival(node, layout) for layout in layouts)
+        layouts = tuple(self.constraints.arrival(node, layout) for layout in layouts)
         source = self.sources[node] = Source(self._variable(len(layouts)), layouts)
         if value.requires_grad:
             self._add_time(
                 (source.variable,),
                 ("optimizer", value, layouts),
-                lambda: [self.clock.optimizer(local_bytes(value, x, self.mesh), self.request.offload) for x in layouts],
+                lambda: [
+                    self.time_model.optimizer(local_bytes(value, x, self.mesh), self.constraints.offload)
+                    for x in layouts
+                ],
             )
 
     def _storages(self, value: TensorType, useful: Sequence[Split]) -> tuple[Layout, ...]:
@@ -197,11 +205,11 @@ class Problem:
                 return [REPLICATED]
             return splits if role.storage in ("sharded", "across") else [REPLICATED, *splits]
 
-        found = itertools.product(*map(allowed, self.mesh, self.request.roles))
-        across = [axis for axis, role in enumerate(self.request.roles) if role.storage == "across"]
+        found = itertools.product(*map(allowed, self.mesh, self.constraints.roles))
+        across = [axis for axis, role in enumerate(self.constraints.roles) if role.storage == "across"]
         return tuple(x for x in found if is_storable(x, value.shape, self.mesh) and all(_crosses(x, a) for a in across))
 
-    def _add_operator(self, node: Node) -> tuple[int, list[Option]]:
+    def _add_operator(self, node: Node) -> tuple[int, list[OpSharding]]:
         readings = self.analysis.readings[node]
         splits = self.analysis.splits(node)
         pinned = any(value in self._pinned for value in node.all_input_nodes)
@@ -212,43 +220,45 @@ class Problem:
             pinned,
             node in self.analysis.weights,
             readings and readings[0].rule.summa,
-            (self.request.by_microbatch or {}).get(node),
+            (self.constraints.by_microbatch or {}).get(node),
         )
         key = (rules, tuple(map(type_of, operands(node))), result_types(node), tuple(splits.items()), facts)
-        found = self.memo(("options", key), lambda: self._options(node, pinned))
+        found = self.memo(("options", key), lambda: self._shardings(node, pinned))
         variable = self._variable(len(found))
         self._add_time(
-            (variable,), ("time", key), lambda: [self._seconds(node, option) * self.request.repeats for option in found]
+            (variable,),
+            ("time", key),
+            lambda: [self._seconds(node, sharding) * self.constraints.repeats for sharding in found],
         )
         for number, value in enumerate(results(node)):
             if value is not None:
-                self.sources[value] = Source(variable, tuple(option.results[number] for option in found))
+                self.sources[value] = Source(variable, tuple(sharding.results[number] for sharding in found))
         self.operators[node] = variable, found
         return variable, found
 
-    def _options(self, node: Node, pinned: bool) -> list[Option]:
+    def _shardings(self, node: Node, pinned: bool) -> list[OpSharding]:
         """A pin outranks a strategy's name."""
         readings = self.analysis.readings[node]
         unsplit = unsplit_choices(node, readings)
         splits = {
             split_choice(node, readings[s.reading], s): meaning for s, meaning in self.analysis.splits(node).items()
         }
-        roles = [AUTO if pinned and role is not MICROBATCHES else role for role in self.request.roles]
+        roles = [AUTO if pinned and role is not MICROBATCHES else role for role in self.constraints.roles]
         offer = Offer(self.analysis.kind(node), unsplit, splits, node in self.analysis.weights)
         per_axis: list[list[Choice]] = [
             role.narrow(offer) if size > 1 else [whole_choice(node)]
             for size, role in zip(self.mesh, roles, strict=True)
         ]
-        if self.request.by_microbatch:
-            per_axis[0] = [self.request.by_microbatch[node]]
-        elif self.request.num_stages:
+        if self.constraints.by_microbatch:
+            per_axis[0] = [self.constraints.by_microbatch[node]]
+        elif self.constraints.num_stages:
             silent = [
                 c for c in per_axis[0] if not c.split or c.split.factor not in readings[c.split.reading].rule.exchanges
             ]
             per_axis[0] = silent or unsplit
-        found = options(node, readings, per_axis, self.mesh)
+        found = shardings(node, readings, per_axis, self.mesh)
         if not found:
-            return options(node, readings, [[*choices, whole_choice(node)] for choices in per_axis], self.mesh)
+            return shardings(node, readings, [[*choices, whole_choice(node)] for choices in per_axis], self.mesh)
         if offer.kind in HEAVY and AUTO not in roles:
             found = [
                 o for o in found if not any(leaves_a_rank_idle(o, readings[o.reading], f, self.mesh) for f in o.factors)
@@ -256,7 +266,7 @@ class Problem:
         if offer.kind != "matmul":
             return found
 
-        def on_grids(first: Role, second: Role) -> list[Option]:
+        def on_grids(first: Role, second: Role) -> list[OpSharding]:
             pairs = [
                 (a, b)
                 for a, b in itertools.combinations(range(len(roles)), 2)
@@ -266,35 +276,39 @@ class Problem:
 
         return on_grids(ROWS, COLUMNS) or found + on_grids(AUTO, AUTO)
 
-    def forward_seconds(self, node: Node, option: Option) -> float:
-        total = self.memo(("seconds", id(option)), lambda: (self._seconds(node, option), option))[0]
+    def forward_seconds(self, node: Node, sharding: OpSharding) -> float:
+        total = self.memo(("seconds", id(sharding)), lambda: (self._seconds(node, sharding), sharding))[0]
         return total / (1 + min(sum(gradient_flows(node)), 2))
 
-    def _seconds(self, node: Node, option: Option) -> float:
+    def _seconds(self, node: Node, sharding: OpSharding) -> float:
         types = [*map(type_of, operands(node)), *result_types(node)]
-        sizes = [local_bytes(t, x, self.mesh) for t, x in zip(types, option.operands + option.results, strict=True)]
+        sizes = [local_bytes(t, x, self.mesh) for t, x in zip(types, sharding.operands + sharding.results, strict=True)]
         kind, flops, seconds = self.analysis.kind(node), 0.0, 0.0
         num_gradients = sum(gradient_flows(node))
         if readings := self.analysis.readings[node]:
-            factors = readings[option.reading]
-            kept = {f: option.factor_size(factors, f, self.mesh) for f in option.factors}
+            factors = readings[sharding.reading]
+            kept = {f: sharding.factor_size(factors, f, self.mesh) for f in sharding.factors}
             flops = factors.flops * math.prod(size / factors.sizes[f] for f, size in kept.items())
             for factor in kept.keys() & factors.rule.exchanges.keys():
                 forward, backward = factors.rule.exchanges[factor]
-                axes = option.axes(factor)
+                axes = sharding.axes(factor)
                 rows = sizes[0] / types[0].dtype.itemsize / kept[factor]
-                exchange = self.clock.collective(axes, 12 * rows * (math.prod(self.mesh[a] for a in axes) - 1))
-                seconds += (forward + backward * bool(num_gradients)) * (exchange + 10 * self.clock.hardware.op_seconds)
+                exchange = self.time_model.collective(axes, 12 * rows * (math.prod(self.mesh[a] for a in axes) - 1))
+                seconds += (forward + backward * bool(num_gradients)) * (
+                    exchange + 10 * self.time_model.hardware.op_seconds
+                )
             if kind == "table":  # a lookup touches the whole table only to make its gradient, and may mask its result
                 sizes[0], sizes[-1] = (
                     sizes[0] // 2 * bool(num_gradients),
-                    sizes[-1] * (2 + (PARTIAL in option.results[0])),
+                    sizes[-1] * (2 + (PARTIAL in sharding.results[0])),
                 )
         itemsize = types[-1].dtype.itemsize if types else 4
-        seconds += self.clock.operator(kind, flops, sum(sizes), itemsize, num_gradients)
-        if option.grid:
+        seconds += self.time_model.operator(kind, flops, sum(sizes), itemsize, num_gradients)
+        if sharding.grid:
             x, w = (size for number, size in enumerate(sizes[:-1]) if number not in factors.addends)
-            seconds += self.clock.summa(option.grid.rows, option.grid.columns, x, w, sizes[-1], num_gradients, seconds)
+            seconds += self.time_model.summa(
+                sharding.grid.rows, sharding.grid.columns, x, w, sizes[-1], num_gradients, seconds
+            )
         return seconds
 
     def _link(self, value: Node, readers: list[tuple[Source, bool]]) -> None:
@@ -312,13 +326,15 @@ class Problem:
     def _add_edge(self, value: Node, source: Source, target: Source, flows: bool, stored: bool) -> None:
         kind, variables = type_of(value), (source.variable, target.variable)
         key = (source.layouts, target.layouts, kind, flows, self._reading_seconds(value) if stored else None)
-        self._add_time(variables, key, lambda: self.clock.changes(*key) * (1 if stored else self.request.repeats))
+        self._add_time(
+            variables, key, lambda: self.time_model.changes(*key) * (1 if stored else self.constraints.repeats)
+        )
         if stored:
             sums = self.memo(("sums", key), lambda: self.times[-1].costs * ~gathers(source.layouts, target.layouts))
             self.overlapped.append(Table(variables, sums))
-        if self.request.repeats > 1:
+        if self.constraints.repeats > 1:
             self._keep_apart(value, variables, source.layouts, target.layouts, flows)
-        axes = tuple(axis for axis, role in enumerate(self.request.roles) if role.storage == "computed")
+        axes = tuple(axis for axis, role in enumerate(self.constraints.roles) if role.storage == "computed")
         if flows and not stored and value in self._cast:
             self.penalties.append(Table(variables, self.memo(("narrow", key), lambda: _sums_gradient(source, target))))
         if value in self._pinned:
@@ -328,12 +344,15 @@ class Problem:
 
     def _reading_seconds(self, weight: Node) -> float:
         """The forward time of the products that read a weight, if they are split evenly."""
-        hardware, analysis = self.clock.hardware, self.analysis
+        hardware, analysis = self.time_model.hardware, self.analysis
         if not hardware.overlap:
             return 0
         flops = sum(analysis.readings[x][0].flops for x in weight.users if analysis.readings.get(x))
         own = (
-            flops * self.request.repeats / math.prod(self.mesh) / hardware.rate(result_types(weight)[0].dtype.itemsize)
+            flops
+            * self.constraints.repeats
+            / math.prod(self.mesh)
+            / hardware.rate(result_types(weight)[0].dtype.itemsize)
         )
         return own + sum(self._reading_seconds(x) for x in weight.users if x in analysis.weights)
 
@@ -380,11 +399,11 @@ class Problem:
         def seconds() -> list[float]:
             ends = [exit.graph_layout(layout, self.mesh) for layout in source.layouts]
             distinct = list(dict.fromkeys(ends))
-            table = self.clock.changes(source.layouts, distinct, kind, kind.requires_grad and not exit.lazy)
+            table = self.time_model.changes(source.layouts, distinct, kind, kind.requires_grad and not exit.lazy)
             return [row[distinct.index(end)] for row, end in zip(table, ends, strict=True)]
 
         self._add_time((source.variable,), (exit, source.layouts, kind), seconds)
-        if self.request.repeats > 1:
+        if self.constraints.repeats > 1:
             ends = [exit.graph_layout(layout, self.mesh) for layout in source.layouts]
             self._keep_apart(value, (source.variable,), source.layouts, ends, kind.requires_grad and not exit.lazy)
 

@@ -30,7 +30,7 @@ class Grid(NamedTuple):
     inputs: FactorSplit
 
 
-class Option(NamedTuple):
+class OpSharding(NamedTuple):
     operands: tuple[Layout, ...]
     results: tuple[Layout, ...]
     splits: tuple[FactorSplit | None, ...]
@@ -93,39 +93,41 @@ def split_choice(node: Node, factors: Factors, split: FactorSplit) -> Choice:
     return Choice(tuple(placements), tuple(results), split)
 
 
-def combine(choices: Sequence[Choice]) -> Option:
-    return Option(
+def combine(choices: Sequence[Choice]) -> OpSharding:
+    return OpSharding(
         tuple(zip(*(choice.operands for choice in choices), strict=True)),
         tuple(zip(*(choice.results for choice in choices), strict=True)),
         tuple(choice.split for choice in choices),
     )
 
 
-def leaves_a_rank_idle(option: Option, factors: Factors, factor: str, mesh: Shape) -> bool:
-    return option.factor_size(factors, factor, mesh, tuple(size - 1 for size in mesh)) == 0
+def leaves_a_rank_idle(sharding: OpSharding, factors: Factors, factor: str, mesh: Shape) -> bool:
+    return sharding.factor_size(factors, factor, mesh, tuple(size - 1 for size in mesh)) == 0
 
 
-def is_runnable(option: Option, readings: Sequence[Factors], mesh: Shape) -> bool:
-    if len({split.reading for split in option.splits if split}) > 1:
+def is_runnable(sharding: OpSharding, readings: Sequence[Factors], mesh: Shape) -> bool:
+    if len({split.reading for split in sharding.splits if split}) > 1:
         return False
-    for factor in option.factors:
-        factors = readings[option.reading]
-        if not is_legal(option.factor_layout(factor), (factors.sizes[factor],)):
+    for factor in sharding.factors:
+        factors = readings[sharding.reading]
+        if not is_legal(sharding.factor_layout(factor), (factors.sizes[factor],)):
             return False
         needs_addend = factors.addends and factors.is_summed(factor) and not factors.rule.runs_empty
-        if needs_addend and leaves_a_rank_idle(option, factors, factor, mesh):
+        if needs_addend and leaves_a_rank_idle(sharding, factors, factor, mesh):
             return False
     return True
 
 
-def options(node: Node, readings: Sequence[Factors], per_axis: Iterable[Sequence[Choice]], mesh: Shape) -> list[Option]:
+def shardings(
+    node: Node, readings: Sequence[Factors], per_axis: Iterable[Sequence[Choice]], mesh: Shape
+) -> list[OpSharding]:
     """Every runnable combination, less those that put the same data on every rank as an earlier one."""
     shapes = [type_of(value).shape for value in operands(node)] + [t.shape for t in result_types(node)]
-    found: dict[object, Option] = {}
+    found: dict[object, OpSharding] = {}
     for choices in itertools.product(*per_axis):
-        option = combine(choices)
-        if is_runnable(option, readings, mesh):
-            layouts = zip(option.operands + option.results, shapes, strict=True)
+        sharding = combine(choices)
+        if is_runnable(sharding, readings, mesh):
+            layouts = zip(sharding.operands + sharding.results, shapes, strict=True)
             key = tuple((cuts(layout, shape, mesh), tuple(p == VARYING for p in layout)) for layout, shape in layouts)
-            found.setdefault(key, option)
+            found.setdefault(key, sharding)
     return list(found.values())

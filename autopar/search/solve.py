@@ -14,8 +14,8 @@ from autopar.errors import PlanError
 from autopar.ir.graph import producer
 from autopar.ir.layout import Layout, replicated
 from autopar.search.eliminate import Table, minimize
-from autopar.search.problem import TICKS_PER_SECOND, Problem, Request
-from autopar.search.shardings import Option
+from autopar.search.problem import TICKS_PER_SECOND, Constraints, Problem
+from autopar.search.shardings import OpSharding
 
 _COVER = 0.6  # the share of a step's work that comes after its first gradient and before its optimizer
 
@@ -33,7 +33,7 @@ class Recomputed(NamedTuple):
 class Solution:
     """Storage is keyed by parameter name, and all else by node name."""
 
-    options: dict[str, Option]
+    shardings: dict[str, OpSharding]
     hubs: dict[str, Layout]
     storage: dict[str, Layout]
     seconds: float
@@ -58,7 +58,7 @@ def search(problem: Problem, more: Sequence[Table] = (), scale: float = 1) -> So
         raise PlanError(_broken_pins(problem))
     if _uncovered(problem, values):
         # The tables have let more traffic hide than can. Try them with half of it hidden, and with none.
-        found, share = [values], problem.clock.hardware.overlap
+        found, share = [values], problem.time_model.hardware.overlap
         for part in (0.5, 1):
             extra = {id(costs): (costs * part * share / (1 - share)).round() for _, costs in problem.overlapped}
             found.append(minimize(problem.sizes, tables + [Table(v, extra[id(x)]) for v, x in problem.overlapped]))
@@ -68,7 +68,7 @@ def search(problem: Problem, more: Sequence[Table] = (), scale: float = 1) -> So
 
 def _uncovered(problem: Problem, values: Sequence[int]) -> float:
     """The ticks of traffic that would hide, if there were enough work to hide behind."""
-    if not 0 < (share := problem.clock.hardware.overlap) < 1:
+    if not 0 < (share := problem.time_model.hardware.overlap) < 1:
         return 0
     exposed = total(problem.overlapped, values)
     return max(0, exposed * share / (1 - share) - _COVER * (total(problem.times, values) - exposed))
@@ -76,14 +76,15 @@ def _uncovered(problem: Problem, values: Sequence[int]) -> float:
 
 def solution(problem: Problem, values: Sequence[int]) -> Solution:
     return Solution(
-        options={node.name: found[values[variable]] for node, (variable, found) in problem.operators.items()},
+        shardings={node.name: found[values[variable]] for node, (variable, found) in problem.operators.items()},
         hubs={node.name: hub.layouts[values[hub.variable]] for node, hub in problem.hubs.items()},
         storage={
             node.meta["name"]: source.layouts[values[source.variable]]
             for node, source in problem.sources.items()
             if node.meta.get("role") == "parameter"
         },
-        seconds=(total(problem.times, values) + _uncovered(problem, values)) / TICKS_PER_SECOND + problem.clock.step(),
+        seconds=(total(problem.times, values) + _uncovered(problem, values)) / TICKS_PER_SECOND
+        + problem.time_model.step(),
     )
 
 
@@ -102,9 +103,15 @@ def _broken_pins(problem: Problem) -> str:
     )
 
 
-def home(value: Node, solution: Solution, request: Request) -> Layout:
+def home(value: Node, solution: Solution, constraints: Constraints) -> Layout:
     """The layout in which a value is made. A side value counts as whole."""
     node, number = producer(value)
     if node.op == "placeholder":
-        return request.arrival(node, solution.storage[node.meta["name"]] if node.meta["role"] == "parameter" else None)
-    return solution.options[node.name].results[number] if node.name in solution.options else replicated(request.mesh)
+        return constraints.arrival(
+            node, solution.storage[node.meta["name"]] if node.meta["role"] == "parameter" else None
+        )
+    return (
+        solution.shardings[node.name].results[number]
+        if node.name in solution.shardings
+        else replicated(constraints.mesh)
+    )

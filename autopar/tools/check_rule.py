@@ -21,7 +21,7 @@ from autopar.passes.lower.local_call import Hole, Rank, local_call
 from autopar.rules import factors_of, keeps_whole
 from autopar.rules.custom import targets_of
 from autopar.search.propagate import FactorSplit
-from autopar.search.shardings import Option, combine, is_runnable, split_choice, unsplit_choices
+from autopar.search.shardings import OpSharding, combine, is_runnable, split_choice, unsplit_choices
 
 _RANKS = (2, 3)
 
@@ -48,11 +48,11 @@ def check_rule(op: Any, *args: Any, **kwargs: Any) -> None:
         interpreter.run(*call.tensors, *program.constants)
         values = [interpreter.env[x] for x in operands(nodes[0])]
         for size in _RANKS:
-            for option in _options(nodes[0], size):
-                _check(nodes[0], option, values, size)
+            for sharding in _shardings(nodes[0], size):
+                _check(nodes[0], sharding, values, size)
 
 
-def _options(node: Node, size: int) -> Iterator[Option]:
+def _shardings(node: Node, size: int) -> Iterator[OpSharding]:
     readings = factors_of(node)
     choices = unsplit_choices(node, readings)[1:]
     for number, factors in enumerate(readings):
@@ -60,7 +60,7 @@ def _options(node: Node, size: int) -> Iterator[Option]:
             name for name, n in factors.sizes.items() if n > 1 and name not in {*factors.whole, *factors.rule.exchanges}
         ]
         choices += [split_choice(node, factors, FactorSplit(number, name)) for name in free]
-    return (option for choice in choices if is_runnable(option := combine([choice]), readings, (size,)))
+    return (sharding for choice in choices if is_runnable(sharding := combine([choice]), readings, (size,)))
 
 
 def _parts(tensor: Tensor, layout: Layout, size: int) -> list[Tensor]:
@@ -77,10 +77,10 @@ def _parts(tensor: Tensor, layout: Layout, size: int) -> list[Tensor]:
     return parts
 
 
-def _run(node: Node, option: Option, rank: Rank, values: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+def _run(node: Node, sharding: OpSharding, rank: Rank, values: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
     leaves = [x.detach().requires_grad_(type_of(v).requires_grad) for x, v in zip(values, operands(node), strict=True)]
     target, args, kwargs = map_nest(
-        local_call(node, factors_of(node), option, rank), Hole, lambda hole: leaves[hole.key]
+        local_call(node, factors_of(node), sharding, rank), Hole, lambda hole: leaves[hole.key]
     )
     return leaves, tree_leaves(target(*args, **kwargs))
 
@@ -91,26 +91,26 @@ def _gradients(leaves: list[Tensor], results: list[Tensor], upstream: Sequence[T
     return [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
 
 
-def _check(node: Node, option: Option, values: list[Tensor], size: int) -> None:
-    rule, device = factors_of(node)[option.reading].rule, values[0].device
-    how = f"splitting {option.factors[0]}" if option.factors else "passing a pending sum through"
+def _check(node: Node, sharding: OpSharding, values: list[Tensor], size: int) -> None:
+    rule, device = factors_of(node)[sharding.reading].rule, values[0].device
+    how = f"splitting {sharding.factors[0]}" if sharding.factors else "passing a pending sum through"
     problem = f"The rule '{rule}' is wrong: {how} over {size} ranks"
     leaves, expected = _run(node, combine([unsplit_choices(node, ())[0]]), Rank((1,), (0,), device), values)
     upstream = [torch.randn_like(x) if x.requires_grad else x for x in expected]
     expected_grads = _gradients(leaves, expected, upstream)
-    inputs = zip(*map(_parts, values, option.operands, itertools.repeat(size)), strict=True)
-    incoming = zip(*map(_parts, upstream, map(gradient_layout, option.results), itertools.repeat(size)), strict=True)
+    inputs = zip(*map(_parts, values, sharding.operands, itertools.repeat(size)), strict=True)
+    incoming = zip(*map(_parts, upstream, map(gradient_layout, sharding.results), itertools.repeat(size)), strict=True)
     results, grads = [], []
     for at, (own, own_upstream) in enumerate(zip(inputs, incoming, strict=True)):
         try:
-            own_leaves, own_results = _run(node, option, Rank((size,), (at,), device), own)
+            own_leaves, own_results = _run(node, sharding, Rank((size,), (at,), device), own)
             grads.append(_gradients(own_leaves, own_results, own_upstream))
         except RuntimeError as error:
             raise RuleError(f"{problem} fails: {error}") from error
         results.append(own_results)
     for what, wholes, layouts, by_rank in (
-        ("result", expected, option.results, results),
-        ("the gradient of operand", expected_grads, [*map(gradient_layout, option.operands)], grads),
+        ("result", expected, sharding.results, results),
+        ("the gradient of operand", expected_grads, [*map(gradient_layout, sharding.operands)], grads),
     ):
         for number, (whole, layout, *parts) in enumerate(zip(wholes, layouts, *by_rank, strict=True)):
             if not _agrees(parts, whole.detach(), layout):

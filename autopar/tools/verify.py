@@ -181,7 +181,7 @@ def _first_difference(engine: Engine, model: nn.Module, example_inputs: Any, tol
     ]
 
     def differs(node: Node, part: Tensor | None, backward: bool) -> bool:
-        layout, expected = solution.options[node.name].results[0], runs[0].env[node]
+        layout, expected = solution.shardings[node.name].results[0], runs[0].env[node]
         if not all(world.gather_objects(part is not None)) or part is None:
             return False
         transfer = Transfer.between(

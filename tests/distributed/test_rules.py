@@ -7,7 +7,7 @@ import random
 
 import pytest
 import torch
-from geometry import assert_lies, part_of
+from geometry import assert_laid_out, part_of
 from harness import assert_close, on_ranks, slow
 from samples import SAMPLES, arguments
 from torch.distributed.device_mesh import init_device_mesh
@@ -20,13 +20,13 @@ from autopar.errors import OptionError
 from autopar.ir.graph import is_operator, operands, result_types, type_of
 from autopar.ir.layout import gradient_layout
 from autopar.passes.lower.local_call import Rank
-from autopar.passes.partition.partitioner import Writer
+from autopar.passes.partition.partitioner import Partitioner
 from autopar.passes.simplify.normalize import normalize
 from autopar.rules import RULES, factors_of, keeps_whole
 from autopar.rules.rule import Rule, bind
 from autopar.runtime.comm.world import World
 from autopar.runtime.step import Step
-from autopar.search.problem import Request
+from autopar.search.problem import Constraints
 from autopar.search.propagate import Analysis, FactorSplit
 from autopar.search.shardings import combine, is_runnable, split_choice, unsplit_choices
 from autopar.search.solve import Solution
@@ -58,7 +58,7 @@ def gradients(outputs, upstream, inputs):
     )
 
 
-def all_options(node, mesh, limit):
+def all_shardings(node, mesh, limit):
     readings = factors_of(node)
     choices = unsplit_choices(node, readings)
     for reading, factors in enumerate(readings):
@@ -71,20 +71,20 @@ def all_options(node, mesh, limit):
     return random.Random(0).sample(found, min(limit, len(found)))
 
 
-def local_operator(world, node, option):
+def local_operator(world, node, sharding):
     """The code that the compiler writes for this operator alone, with operands and results left as they lie."""
     graph = Graph()
     inputs = [graph.placeholder(f"x{number}") for number in range(len(operands(node)))]
-    for new, old, layout in zip(inputs, operands(node), option.operands, strict=True):
+    for new, old, layout in zip(inputs, operands(node), sharding.operands, strict=True):
         new.meta = {"type": type_of(old), "role": "input", "name": new.name, "module": "", "layout": layout}
     remaining = iter(inputs)
     alone = graph.node_copy(node, lambda _: next(remaining))
     graph.output([])
-    writer = Writer(
+    writer = Partitioner(
         Analysis(graph),
-        Solution({alone.name: option}, {}, {}, 0),
+        Solution({alone.name: sharding}, {}, {}, 0),
         Rank(world.mesh, world.coordinate, CPU),
-        Request(world.mesh, (), ()),
+        Constraints(world.mesh, (), ()),
     )
     writer.analysis.searched.add(alone)
     writer.write([], [alone])
@@ -100,22 +100,22 @@ def check_operator(world, node, values, limit):
     upstream = [torch.randn_like(out) if out.requires_grad else None for out in expected]
     tolerance = 1e-5 if any(x.dtype == torch.float32 for x in (*wholes, *expected)) else 1e-9
     expected_grads = gradients(expected, upstream, wholes)
-    for option in all_options(node, world.mesh, limit):
-        what = f"{node.format_node()} under {option}"
-        parts = [part_of(world, x.detach(), layout) for x, layout in zip(wholes, option.operands, strict=True)]
+    for sharding in all_shardings(node, world.mesh, limit):
+        what = f"{node.format_node()} under {sharding}"
+        parts = [part_of(world, x.detach(), layout) for x, layout in zip(wholes, sharding.operands, strict=True)]
         parts = [part.requires_grad_(x.requires_grad) for part, x in zip(parts, wholes, strict=True)]
-        outputs = tree_leaves(local_operator(world, node, option)(Step(world), *parts))
-        for out, reference, layout in zip(outputs, expected, option.results, strict=True):
-            assert_lies(world, out, reference, layout, what, tolerance)
+        outputs = tree_leaves(local_operator(world, node, sharding)(Step(world), *parts))
+        for out, reference, layout in zip(outputs, expected, sharding.results, strict=True):
+            assert_laid_out(world, out, reference, layout, what, tolerance)
         grads = [
             None if grad is None else part_of(world, grad, gradient_layout(layout))
-            for grad, layout in zip(upstream, option.results, strict=True)
+            for grad, layout in zip(upstream, sharding.results, strict=True)
         ]
         if any(result.requires_grad for result in result_types(node)):
-            layouts = [layout for x, layout in zip(wholes, option.operands, strict=True) if x.requires_grad]
+            layouts = [layout for x, layout in zip(wholes, sharding.operands, strict=True) if x.requires_grad]
             for grad, reference, layout in zip(gradients(outputs, grads, parts), expected_grads, layouts, strict=False):
                 if reference is not None:
-                    assert_lies(world, grad, reference, gradient_layout(layout), f"a gradient of {what}", tolerance)
+                    assert_laid_out(world, grad, reference, gradient_layout(layout), f"a gradient of {what}", tolerance)
 
 
 def check_samples(mesh, limit):

@@ -6,13 +6,13 @@ import random
 
 import pytest
 import torch
-from geometry import assert_lies, part_of
+from geometry import assert_laid_out, part_of
 from harness import on_ranks
 from torch.distributed.device_mesh import init_device_mesh
 
 from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Split, gradient_layout, is_legal
 from autopar.runtime.comm.world import World
-from autopar.runtime.nodes.reshard import Change, Move
+from autopar.runtime.nodes.reshard import LocalReshard, Move
 from autopar.runtime.step import Step
 
 SHAPES = [(6, 12), (18, 6)]
@@ -42,12 +42,12 @@ def check_changes(mesh, direct, count):
             moves = moves[:1]
         values, grads = ([torch.randn(shape, dtype=torch.float64) for shape in SHAPES[: len(moves)]] for _ in "vg")
         parts = [part_of(world, value, source).requires_grad_() for value in values]
-        change = Change(moves, "test")
+        change = LocalReshard(moves, "test")
         moved = change.end(change.begin(Step(world), *parts))
         torch.autograd.backward(moved, [part_of(world, grad, gradient_layout(target)) for grad in grads])
         for part, result, value, grad in zip(parts, moved, values, grads, strict=True):
-            assert_lies(world, result, value, target, f"{source} to {target}", 1e-12)
-            assert_lies(world, part.grad, grad, gradient_layout(source), f"{source} to {target}, backward", 1e-12)
+            assert_laid_out(world, result, value, target, f"{source} to {target}", 1e-12)
+            assert_laid_out(world, part.grad, grad, gradient_layout(source), f"{source} to {target}, backward", 1e-12)
 
 
 @pytest.mark.parametrize("direct", [True, False], ids=["direct", "native"])

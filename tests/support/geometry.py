@@ -28,7 +28,7 @@ def part_of(world, tensor, layout):
     return tensor.clone()
 
 
-def assert_lies(world, part, expected, layout, what, tolerance):
+def assert_laid_out(world, part, expected, layout, what, tolerance):
     part = part.detach().clone(memory_format=torch.contiguous_format)
     for axis, placement in enumerate(layout):
         if placement == PARTIAL:

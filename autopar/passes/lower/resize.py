@@ -1,4 +1,4 @@
-"""Carries a plan over to other shapes. What depends on them is written as a Late, which each new shape binds once.
+"""Carries a plan over to other shapes. What depends on them is written as a PerShape, which each new shape binds once.
 
 reshape(x, [b * s, h]) under S(0 by 12)   ->   reshape(x, [local(b) * s, h]) under S(0 by s)
 
@@ -19,15 +19,15 @@ from torch.fx import Graph, Node
 from autopar.capture.symbols import Symbols, Template
 from autopar.ir.graph import TensorType, named, operands, operator_name, result_types, type_of
 from autopar.ir.layout import REPLICATED, Layout, Shape, Split, cuts, is_legal
-from autopar.ir.sizes import Formula, Late, formulas_in, map_nest
+from autopar.ir.sizes import Formula, PerShape, formulas_in, map_nest
 from autopar.passes.lower.local_call import Hole, Rank, local_call
 from autopar.rules import factors_of
 from autopar.rules.rule import Factors
-from autopar.runtime.nodes.reshard import Change, Move
+from autopar.runtime.nodes.reshard import LocalReshard, Move
 from autopar.runtime.step import Step
 from autopar.search.grid import on_grid
 from autopar.search.propagate import factor_split
-from autopar.search.shardings import Choice, Option, combine, is_runnable, split_choice, whole_choice
+from autopar.search.shardings import Choice, OpSharding, combine, is_runnable, split_choice, whole_choice
 
 
 def symbolic_type(value: Node) -> Any:
@@ -54,7 +54,7 @@ def _fitted(layout: Layout, shape: Shape) -> Layout:
 class Resizer:
     def __init__(self, graph: Graph, symbols: Symbols, rank: Rank) -> None:
         self._symbols, self._rank = symbols, rank
-        self._lates: dict[str, Late[Any]] = {}
+        self._lates: dict[str, PerShape[Any]] = {}
         # For each dimension that a reshape merges or divides: its factors' formulas, outermost first.
         self._factors: dict[Formula, list[list[Any]]] = {}
         for node in graph.find_nodes(op="call_function", target=torch.ops.aten.reshape.default):
@@ -98,14 +98,14 @@ class Resizer:
         """`layout` with formulas for the numbers that follow from the sizes of `kind`."""
         return tuple(self._split(p, kind.shape[p.dim]) if isinstance(p, Split) else p for p in layout)
 
-    def late(self, key: Any, inputs: Any, make: Callable[[Any], Any]) -> Late[Any]:
-        """`make` gets `inputs` with their formulas filled in. Equal blocks share one Late."""
+    def late(self, key: Any, inputs: Any, make: Callable[[Any], Any]) -> PerShape[Any]:
+        """`make` gets `inputs` with their formulas filled in. Equal blocks share one PerShape."""
         name = repr((key, inputs))
         if name not in self._lates:
-            self._lates[name] = Late(formulas_in(inputs), lambda sizes: make(sizes.fill(inputs)))
+            self._lates[name] = PerShape(formulas_in(inputs), lambda sizes: make(sizes.fill(inputs)))
         return self._lates[name]
 
-    def with_layouts(self, value: Node, layouts: Sequence[Layout], key: Any, make: Callable[..., Any]) -> Late[Any]:
+    def with_layouts(self, value: Node, layouts: Sequence[Layout], key: Any, make: Callable[..., Any]) -> PerShape[Any]:
         """`make` gets the value's shape and these layouts, both at the call's sizes."""
         kind = symbolic_type(value)
 
@@ -114,32 +114,40 @@ class Resizer:
 
         return self.late(key, (kind.shape, [self.layout(kind, layout) for layout in layouts]), bind)
 
-    def move(self, value: Node, source: Layout, target: Layout) -> Late[Move]:
+    def move(self, value: Node, source: Layout, target: Layout) -> PerShape[Move]:
         mesh = self._rank.mesh
         return self.with_layouts(value, (source, target), "move", lambda shape, a, b: Move.between(a, b, shape, mesh))
 
-    def is_late(self, node: Node, readings: Sequence[Factors], option: Option) -> bool:
+    def is_late(self, node: Node, readings: Sequence[Factors], sharding: OpSharding) -> bool:
         if "symbolic" in node.meta and formulas_in(node.meta["symbolic"][:2]):
             return True
-        special = option.factors or any(factors.rule.local for factors in readings)
+        special = sharding.factors or any(factors.rule.local for factors in readings)
         return bool(special) and any(map(is_symbolic, (node, *node.all_input_nodes)))
 
-    def operator(self, node: Node, option: Option) -> Callable[..., Any]:
+    def operator(self, node: Node, sharding: OpSharding) -> Callable[..., Any]:
         """A function of the step, the module's path and the operands."""
         template = node.meta.get("symbolic") or Template(node.args, node.kwargs, node.meta["type"])
         made = [template.type] if isinstance(template.type, TensorType) else template.type
         kinds = [*map(symbolic_type, operands(node)), *made]
-        layouts = [*map(self.layout, kinds, option.operands + option.results)]
+        layouts = [*map(self.layout, kinds, sharding.operands + sharding.results)]
         numbers = itertools.count()
         arguments = map_nest((template.args, template.kwargs), Node, lambda _: Hole(next(numbers)))
         target, rank = node.target, self._rank
         inputs = arguments, template.type, kinds, layouts
-        late = self.late((id(target), option.splits, option.grid), inputs, lambda x: _bind(target, option, rank, *x))
+        late = self.late(
+            (id(target), sharding.splits, sharding.grid), inputs, lambda x: _bind(target, sharding, rank, *x)
+        )
         return named(lambda step, label, *xs: step.sizes[late](step, label, xs), operator_name(node))
 
 
 def _bind(
-    target: Any, planned: Option, rank: Rank, arguments: Any, made: Any, kinds: list[TensorType], layouts: list[Layout]
+    target: Any,
+    planned: OpSharding,
+    rank: Rank,
+    arguments: Any,
+    made: Any,
+    kinds: list[TensorType],
+    layouts: list[Layout],
 ) -> Callable[[Step, str, Sequence[Any]], Any]:
     graph, count = Graph(), len(planned.operands)
     values = [graph.placeholder(f"x{number}") for number in range(count)]
@@ -149,10 +157,10 @@ def _bind(
     node.meta["type"] = made
     layouts = [_fitted(layout, kind.shape) for layout, kind in zip(layouts, kinds, strict=True)]
     readings = factors_of(node)
-    option = _carried_over(node, readings, layouts, planned, rank.mesh)
-    suits = option is not None
-    option = option or combine([whole_choice(node)] * len(rank.mesh))
-    function, args, kwargs = local_call(node, readings, option, rank)
+    sharding = _carried_over(node, readings, layouts, planned, rank.mesh)
+    suits = sharding is not None
+    sharding = sharding or combine([whole_choice(node)] * len(rank.mesh))
+    function, args, kwargs = local_call(node, readings, sharding, rank)
     call = args, kwargs
     simple = not kwargs and [*args[:count]] == [*map(Hole, range(count))] and not _holes(args[count:])
     rest = args[count:]
@@ -172,10 +180,10 @@ def _bind(
     ]
 
     def run_whole(step: Step, label: str, xs: Sequence[Any]) -> Any:
-        result = run(step, label, [Change([move], label)(step, x) for move, x in zip(moves, xs, strict=False)])
+        result = run(step, label, [LocalReshard([move], label)(step, x) for move, x in zip(moves, xs, strict=False)])
         single = isinstance(result, torch.Tensor)
         parts = [
-            Change([m], label)(step, x)
+            LocalReshard([m], label)(step, x)
             for m, x in zip(moves[count:], [result] if single else result or (), strict=True)
         ]
         return parts[0] if single else parts
@@ -190,8 +198,8 @@ def _holes(nest: Any) -> list[Hole]:
 
 
 def _carried_over(
-    node: Node, readings: Sequence[Factors], layouts: list[Layout], planned: Option, mesh: Shape
-) -> Option | None:
+    node: Node, readings: Sequence[Factors], layouts: list[Layout], planned: OpSharding, mesh: Shape
+) -> OpSharding | None:
     """The option whose operands and results lie in `layouts`, if the rule has one."""
     count = len(planned.operands)
     if not planned.factors:
@@ -210,10 +218,10 @@ def _carried_over(
                 return None
             choice = split_choice(node, factors, found[0])
         choices.append(choice)
-    option = combine(choices)
+    sharding = combine(choices)
     if planned.grid:
-        option = on_grid(option, factors, planned.grid)
+        sharding = on_grid(sharding, factors, planned.grid)
     shapes = [kind.shape for kind in (*map(type_of, operands(node)), *result_types(node))]
-    pairs = zip(option.operands + option.results, layouts, shapes, strict=True)
+    pairs = zip(sharding.operands + sharding.results, layouts, shapes, strict=True)
     alike = all(cuts(a, shape, mesh) == cuts(b, shape, mesh) for a, b, shape in pairs)
-    return option if alike and is_runnable(option, readings, mesh) else None
+    return sharding if alike and is_runnable(sharding, readings, mesh) else None

@@ -13,7 +13,7 @@ from torch.fx import Graph, Node
 
 from autopar.cost.time import lean_buckets
 from autopar.ir.graph import named, type_of
-from autopar.runtime.nodes.reshard import Change
+from autopar.runtime.nodes.reshard import LocalReshard
 
 # The fewest buckets for a model, so that sums overlap, and the smallest.
 _USUAL = 3, 1 << 20
@@ -26,7 +26,7 @@ def bucket_parameters(graph: Graph, bucket_bytes: int, tight: bool) -> None:
     for bucket in _buckets(graph, bucket_bytes):
         changes: list[Any] = [node.target for node in bucket]
         more = f" and {len(bucket) - 1} more" if len(bucket) > 1 else ""
-        change = Change([c.moves[0] for c in changes], changes[0].label + more, changes[0].handling)
+        change = LocalReshard([c.moves[0] for c in changes], changes[0].label + more, changes[0].handling)
         parameters = [node.args[1] for node in bucket]
         first = bucket[0]
         first.meta["sources"] = parameters
@@ -48,13 +48,15 @@ def bucket_parameters(graph: Graph, bucket_bytes: int, tight: bool) -> None:
             graph.erase_node(node)
 
 
-def _half(method: Any, name: str, change: Change) -> Any:
+def _half(method: Any, name: str, change: LocalReshard) -> Any:
     return named(lambda *args: method(*args), name, change=change)
 
 
 def _buckets(graph: Graph, bucket_bytes: int) -> list[list[Node]]:
     """In order of first use. A parameter that fills a bucket by itself travels alone, and is not copied."""
-    changes = {n: n.target for n in graph.nodes if isinstance(n.target, Change) and n.target.handling.of_parameters}
+    changes = {
+        n: n.target for n in graph.nodes if isinstance(n.target, LocalReshard) and n.target.handling.of_parameters
+    }
     total = sum(node.meta["bytes"] for node in changes)
     limits = _USUAL, lean_buckets(len(changes))
     bucket_bytes, lean_bytes = (min(bucket_bytes, max(total // count, least)) for count, least in limits)

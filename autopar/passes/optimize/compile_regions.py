@@ -23,7 +23,7 @@ from autopar.rules.custom import USER_RULES
 from autopar.runtime.comm.collectives import Network
 from autopar.runtime.kernels import fused, vocabulary
 from autopar.runtime.nodes.region import Code, Region, make_code
-from autopar.runtime.nodes.reshard import Change
+from autopar.runtime.nodes.reshard import LocalReshard
 from autopar.search.memory.blocks import numbered_module
 from autopar.search.solve import Recomputed
 
@@ -74,7 +74,7 @@ class _Cutter:
 
     def _fate(self, node: Node) -> tuple[int, bool]:
         node = producer(node)[0]
-        if isinstance(node.target, Change):
+        if isinstance(node.target, LocalReshard):
             return self._fate(node.all_input_nodes[1])
         return self._fates.get(node.meta["origin"].name, (-1, False)) if "origin" in node.meta else (-1, False)
 
@@ -84,7 +84,11 @@ class _Cutter:
             origin = node.meta["origin"]
             place = numbered_module(node.meta["module"]), self._fate(node), self._branches.get(origin)
             return place if _is_compilable(origin) else None
-        if not isinstance(change := node.target, Change) or change.handling.of_parameters or change.handling.regathered:
+        if (
+            not isinstance(change := node.target, LocalReshard)
+            or change.handling.of_parameters
+            or change.handling.regathered
+        ):
             return None
         if not node.users or (reader := min(node.users)).op == "output":
             return self.place(producer(node.all_input_nodes[1])[0])
@@ -139,7 +143,7 @@ def _identity(part: Graph, network: Network) -> Any:
     """Equal for parts that do the same on this rank."""
 
     def doing(node: Node) -> Any:
-        if isinstance(node.target, Change):
+        if isinstance(node.target, LocalReshard):
             return tuple(way.outline(network) for way in (node.target.moves[0].forward, node.target.moves[0].backward))
         return node.target, "origin" in node.meta and node.meta["origin"].meta["type"]
 

@@ -19,7 +19,7 @@ from autopar.ir.graph import operands, type_of
 from autopar.ir.layout import Shape
 from autopar.passes.optimize.overlap_products import Linear, as_linear, merge, sharing, unwrapping, weights_before
 from autopar.runtime.nodes.products import owed
-from autopar.runtime.nodes.reshard import Change
+from autopar.runtime.nodes.reshard import LocalReshard
 
 
 def _gradient_seconds(linear: Linear, hardware: Hardware, mesh: Shape) -> float:
@@ -32,7 +32,7 @@ def _gradient_seconds(linear: Linear, hardware: Hardware, mesh: Shape) -> float:
 def _sum_seconds(node: Node, hardware: Hardware, mesh: Shape) -> float:
     """The time that a parameter's change spends on sums that are not waited for until the end."""
     change, args = node.target, node.all_input_nodes
-    if not isinstance(change, Change) or not change.handling.of_parameters or not type_of(args[1]).requires_grad:
+    if not isinstance(change, LocalReshard) or not change.handling.of_parameters or not type_of(args[1]).requires_grad:
         return 0
     size = math.prod(args[1].meta["local"]) * type_of(args[1]).dtype.itemsize
     return sum(

@@ -17,7 +17,7 @@ from autopar.ir.graph import operands, replace, type_of
 from autopar.ir.layout import Shape, local_shape
 from autopar.passes.optimize.overlap_products import Linear, as_linear
 from autopar.runtime.kernels import vocabulary
-from autopar.runtime.kernels.head import head_loss, unmade
+from autopar.runtime.kernels.head import head_loss, lazy_logits
 from autopar.search.solve import Solution
 
 aten = torch.ops.aten
@@ -33,7 +33,7 @@ def _count_chunks(linear: Linear, loss: Node, solution: Solution, hardware: Hard
     are alive beside it. A narrow head's gradient is held in fp32. In fp16 it would underflow before it is scaled.
     """
     origin, product = loss.meta["origin"], linear.node.meta["origin"]
-    kind, layout = type_of(operands(origin)[0]), solution.options[origin.name].operands[0]
+    kind, layout = type_of(operands(origin)[0]), solution.shardings[origin.name].operands[0]
     if kind.ndim != 2 or kind.dtype == torch.float16:
         return 0
     rows, classes = local_shape(layout, kind.shape, mesh, tuple(size - 1 for size in mesh))  # the smallest share
@@ -64,7 +64,7 @@ def fuse_head(graph: Graph, solution: Solution, hardware: Hardware, mesh: Shape,
             fused = graph.call_function(head_loss, (*head, count, *loss.args[1:]))
             fused.meta["module"] = linear.node.meta["module"]
             for x in dict.fromkeys(leaving.values()):
-                replace(x, graph.call_function(unmade, (*head, None if x is linear.node else x.args[1])), [output])
+                replace(x, graph.call_function(lazy_logits, (*head, None if x is linear.node else x.args[1])), [output])
         replace(total, fused, [*total.users])
         for node in (total, *chain):
             graph.erase_node(node)

@@ -14,7 +14,7 @@ from torch.fx import Graph, Node
 
 from autopar.ir.graph import ancestors, named, needs_gradient, operands, producer, replace, take_apart, type_of
 from autopar.runtime.nodes.products import covered, products
-from autopar.runtime.nodes.reshard import Change
+from autopar.runtime.nodes.reshard import LocalReshard
 
 aten = torch.ops.aten
 
@@ -43,11 +43,11 @@ def as_linear(node: Node) -> Linear | None:
     return found if plain and stored and x.requires_grad else None
 
 
-def unwrapping(value: Node) -> Change | None:
+def unwrapping(value: Node) -> LocalReshard | None:
     """The change that has made `value` out of a parameter, if one has."""
     target = producer(value)[0].target
     change = getattr(target, "change", target)
-    return change if isinstance(change, Change) and change.handling.of_parameters else None
+    return change if isinstance(change, LocalReshard) and change.handling.of_parameters else None
 
 
 def is_parameter(value: Node) -> bool:
@@ -74,7 +74,7 @@ def sharing(first: Linear) -> list[Linear]:
 def overlap_products(graph: Graph) -> None:
     waiting = None
     for node in [*graph.nodes]:
-        if isinstance(change := node.target, Change) and node.meta.get("flows"):
+        if isinstance(change := node.target, LocalReshard) and node.meta.get("flows"):
             if change.moves[0].backward.communicates and not change.handling.regathered:
                 waiting = node
         elif waiting and node.users and (first := as_linear(node)) and _feeds(waiting, first.x):

@@ -17,10 +17,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, GraphModule, Node
 
-from autopar.cost.saved import Savings
+from autopar.cost.saved import SavedTensors
 from autopar.ir.graph import ancestors, named, needs_gradient
 from autopar.runtime.nodes.replay import Segment, Tapes, rerun
-from autopar.runtime.nodes.reshard import Change
+from autopar.runtime.nodes.reshard import LocalReshard
 from autopar.search.solve import Recomputed
 
 
@@ -33,14 +33,14 @@ class _Draft:
     readers: list[Node]
 
 
-def _change(node: Node) -> Change | None:
+def _change(node: Node) -> LocalReshard | None:
     target = getattr(node.target, "change", node.target)
-    return target if isinstance(target, Change) else None
+    return target if isinstance(target, LocalReshard) else None
 
 
 class _Pass:
-    def __init__(self, graph: Graph, savings: Savings) -> None:
-        self.graph, self.savings = graph, savings
+    def __init__(self, graph: Graph, saved_tensors: SavedTensors) -> None:
+        self.graph, self.saved_tensors = graph, saved_tensors
         self.step = next(iter(graph.nodes))
         self.member_of: dict[Node, _Draft] = {}
         self.reads: dict[Node, list[Segment]] = {}
@@ -55,7 +55,7 @@ class _Pass:
             return ()
         if "saves_operands" in node.meta:
             return node.meta["operands"]
-        return [node.meta["operands"][number] for number in self.savings[node.meta["origin"]].operands]
+        return [node.meta["operands"][number] for number in self.saved_tensors[node.meta["origin"]].operands]
 
     def readers(self, value: Node) -> list[Node]:
         """The nodes outside any segment that save `value`, or a view of it."""
@@ -101,7 +101,7 @@ class _Pass:
         self.member_of |= dict.fromkeys(members, draft)
         self.add(draft)
 
-    def regather(self, node: Node, change: Change) -> _Draft | None:
+    def regather(self, node: Node, change: LocalReshard) -> _Draft | None:
         values = sorted(node.users, key=lambda user: user.args[1]) if change.handling.of_parameters else [node]  # type: ignore[arg-type, return-value]
         readers = [*dict.fromkeys(reader for value in values for reader in self.readers(value))]
         if not readers:
@@ -134,7 +134,7 @@ class _Pass:
         node.target, node.args = named(saving, target.__name__.split(".")[0]), (self.tapes, *node.args)
 
 
-def rematerialize(graph: Graph, recomputed: Sequence[Recomputed], savings: Savings) -> None:
+def rematerialize(graph: Graph, recomputed: Sequence[Recomputed], saved_tensors: SavedTensors) -> None:
     gathers = [
         (node, change)
         for node in graph.nodes
@@ -144,7 +144,7 @@ def rematerialize(graph: Graph, recomputed: Sequence[Recomputed], savings: Savin
     ]
     if not gathers and not recomputed:
         return
-    work = _Pass(graph, savings)
+    work = _Pass(graph, saved_tensors)
     made = {node.meta["origin"].name: node for node in graph.nodes if "origin" in node.meta}
     for block in recomputed:
         if operators := [made[name] for name in block.operators if name in made]:  # a stage has only some

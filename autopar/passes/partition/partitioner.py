@@ -22,36 +22,41 @@ from autopar.passes.lower.local_call import Hole, Rank, local_call
 from autopar.passes.lower.resize import Resizer, is_symbolic
 from autopar.passes.partition.side_values import only_splits, plan_side_values
 from autopar.rules.rule import call
-from autopar.runtime.nodes.reshard import Change, Handling, Move
+from autopar.runtime.nodes.reshard import Handling, LocalReshard, Move
 from autopar.runtime.step import drawing
-from autopar.search.problem import Request
+from autopar.search.problem import Constraints
 from autopar.search.propagate import Analysis, results
-from autopar.search.shardings import Option, gradient_flows
+from autopar.search.shardings import OpSharding, gradient_flows
 from autopar.search.solve import Solution, home
 
 
-def leaving(program: Program, solution: Solution, request: Request) -> list[tuple[Node, Layout | None]]:
+def leaving(program: Program, solution: Solution, constraints: Constraints) -> list[tuple[Node, Layout | None]]:
     """The graph's outputs, each with the layout in which it leaves: results, new values of placeholders, assertions."""
     placeholders = program.graph.find_nodes(op="placeholder")
     values: Any = program.graph.output_node().args[0]
     layouts = [
-        x.graph_layout(home(value, solution, request), request.mesh)
-        for value, x in zip(values, request.exits, strict=False)
+        x.graph_layout(home(value, solution, constraints), constraints.mesh)
+        for value, x in zip(values, constraints.exits, strict=False)
     ]
-    layouts += [home(placeholders[number], solution, request) for number in program.written]
+    layouts += [home(placeholders[number], solution, constraints) for number in program.written]
     return [*itertools.zip_longest(values, layouts)]
 
 
-class Writer:
+class Partitioner:
     def __init__(
-        self, analysis: Analysis, solution: Solution, rank: Rank, request: Request, resizer: Resizer | None = None
+        self,
+        analysis: Analysis,
+        solution: Solution,
+        rank: Rank,
+        constraints: Constraints,
+        resizer: Resizer | None = None,
     ) -> None:
-        self.analysis, self.solution, self.rank, self._request = analysis, solution, rank, request
+        self.analysis, self.solution, self.rank, self._constraints = analysis, solution, rank, constraints
         self.graph, self.resizer = Graph(), resizer
         self.step = self.graph.placeholder("step")
         self._homes: dict[Node, Layout] = {}
         self._made: dict[tuple[Node, Layout], Node] = {}
-        self._side_options: dict[Node, dict[Layout, Option]] = {}
+        self._side_shardings: dict[Node, dict[Layout, OpSharding]] = {}
 
     def write(
         self, outputs: Sequence[tuple[Node, Layout | None]], operators: Sequence[Node], received: Sequence[Node] = ()
@@ -62,25 +67,25 @@ class Writer:
         """
         mesh, searched = self.rank.mesh, self.analysis.searched
         for node in (*self.analysis.graph.find_nodes(op="placeholder"), *received):
-            layout = self._homes[node] = home(node, self.solution, self._request)
+            layout = self._homes[node] = home(node, self.solution, self._constraints)
             new = self._made[node, layout] = self.graph.placeholder(node.name)
             shape = local_shape(layout, type_of(node).shape, mesh, self.rank.coordinate)
             new.meta = {"role": "input"} | node.meta | {"local": shape, "value": node}
 
         wanted = [(value, replicated(mesh)) for value, _ in outputs]
         for node in operators:
-            wanted += zip(operands(node), self.solution.options[node.name].operands, strict=True)
-        self._side_options = plan_side_values(self.analysis, wanted, mesh)
+            wanted += zip(operands(node), self.solution.shardings[node.name].operands, strict=True)
+        self._side_shardings = plan_side_values(self.analysis, wanted, mesh)
 
         chosen, assertions = set(operators), []
         for node in filter(is_operator, self.analysis.graph.nodes):
             ways = (
-                [self.solution.options[node.name]] * (node in chosen)
+                [self.solution.shardings[node.name]] * (node in chosen)
                 if node in searched
-                else self._side_options[node].values()
+                else self._side_shardings[node].values()
             )
-            for option in dict.fromkeys(ways):
-                new = self._operator(node, option)
+            for sharding in dict.fromkeys(ways):
+                new = self._operator(node, sharding)
                 if not result_types(node):
                     assertions.append(new)
         self.graph.output([*(self._output(value, layout) for value, layout in outputs if layout), *assertions])
@@ -90,8 +95,8 @@ class Writer:
         new.meta = {key: origin.meta[key] for key in ("module", "source", "region") if key in origin.meta}
         return new
 
-    def _operator(self, node: Node, option: Option) -> Node:
-        needs = zip(operands(node), option.operands, gradient_flows(node), strict=True)
+    def _operator(self, node: Node, sharding: OpSharding) -> Node:
+        needs = zip(operands(node), sharding.operands, gradient_flows(node), strict=True)
         values = [self._fetch(value, layout, flows, node) for value, layout, flows in needs]
         readings, label = self.analysis.readings[node], node.meta["module"]
 
@@ -102,20 +107,20 @@ class Writer:
                 else self.graph.call_method("group", (self.step, hole.key, label))
             )
 
-        if self.resizer and self.resizer.is_late(node, readings, option):
-            target, args, kwargs = call(self.resizer.operator(node, option), self.step, label, *values)
+        if self.resizer and self.resizer.is_late(node, readings, sharding):
+            target, args, kwargs = call(self.resizer.operator(node, sharding), self.step, label, *values)
         else:
-            target, args, kwargs = map_nest(local_call(node, readings, option, self.rank), Hole, fill)
+            target, args, kwargs = map_nest(local_call(node, readings, sharding, self.rank), Hole, fill)
         if "random" in node.meta:
             # Replicas draw alike, and shards do not.
-            shard = [at for at, split in zip(self.rank.coordinate, option.splits, strict=True) if split]
+            shard = [at for at, split in zip(self.rank.coordinate, sharding.splits, strict=True) if split]
             target, args = (
                 named(drawing(target, (node.meta["random"], *shard)), operator_name(node)),
                 (self.step, *args),
             )
         new = self._add(node, target, *args, **kwargs)
         new.meta |= {"origin": node, "operands": values, "view": self.analysis.kind(node) == "view"}
-        for number, (value, layout) in enumerate(zip(results(node), option.results, strict=True)):
+        for number, (value, layout) in enumerate(zip(results(node), sharding.results, strict=True)):
             if value is not None:
                 self._homes[value] = layout
                 self._made[value, layout] = new if value is node else self._add(node, operator.getitem, new, number)
@@ -126,7 +131,7 @@ class Writer:
         if value not in self.analysis.searched:
             node, number = producer(value)
             made = (
-                self._side_options[node][only_splits(layout)].results[number]
+                self._side_shardings[node][only_splits(layout)].results[number]
                 if is_operator(node)
                 else self._homes[node]
             )
@@ -156,11 +161,13 @@ class Writer:
             del self._made[parameter, stored]
             move = Move.between(stored, layout, type_of(parameter).shape, self.rank.mesh, self._gets_fresh(parameter))
             regathered = self._is_regathered(parameter, move) or (
-                self._request.offload and parameter.name in self.solution.regathered
+                self._constraints.offload and parameter.name in self.solution.regathered
             )
             cast = (parameter.meta["stored"].dtype, type_of(parameter).dtype) if "stored" in parameter.meta else None
-            handling = Handling(True, regathered, self._request.offload, not regathered and self._may_hold(move), cast)
-            change = self._add(parameter, Change([move], parameter.meta["name"], handling), self.step, new)
+            handling = Handling(
+                True, regathered, self._constraints.offload, not regathered and self._may_hold(move), cast
+            )
+            change = self._add(parameter, LocalReshard([move], parameter.meta["name"], handling), self.step, new)
             change.meta["bytes"] = type_of(parameter).nbytes
             self._made[parameter, layout] = self._add(parameter, operator.getitem, change, 0)
         return layout
@@ -174,9 +181,9 @@ class Writer:
         scattered = [axes[0] for kind, axes in move.backward.steps if kind == "reduce_scatter"]
         return (
             move.backward.communicates
-            and not (self._request.offload or self._request.num_stages)
+            and not (self._constraints.offload or self._constraints.num_stages)
             and is_storable(move.arriving, move.backward.shape, self.rank.mesh)
-            and all(self._request.roles[axis].holds_gradients for axis in scattered)
+            and all(self._constraints.roles[axis].holds_gradients for axis in scattered)
             and not (scattered and self.solution.tight)
         )
 
@@ -205,7 +212,7 @@ class Writer:
             late = self.resizer.move(value, source, target) if self.resizer and is_symbolic(value) else None
             handling = Handling(regathered=self._is_regathered(value, move))
             new = self._add(
-                reader, Change([move], (value if sums else reader).meta["module"], handling, late), self.step, new
+                reader, LocalReshard([move], (value if sums else reader).meta["module"], handling, late), self.step, new
             )
             new.meta["flows"] = flows and type_of(value).requires_grad
         elif not flows and type_of(value).requires_grad:

@@ -15,7 +15,7 @@ from torch.fx import Node
 from autopar.ir.graph import has_one_result, is_operator, operands, producer
 from autopar.ir.layout import REPLICATED, Layout, Shape, Split, replicated
 from autopar.search.propagate import Analysis, factor_split
-from autopar.search.shardings import Option, combine, is_runnable, split_choice, whole_choice
+from autopar.search.shardings import OpSharding, combine, is_runnable, split_choice, whole_choice
 
 
 def only_splits(layout: Layout) -> Layout:
@@ -24,7 +24,7 @@ def only_splits(layout: Layout) -> Layout:
 
 def plan_side_values(
     analysis: Analysis, wanted: Iterable[tuple[Node, Layout]], mesh: Shape
-) -> dict[Node, dict[Layout, Option]]:
+) -> dict[Node, dict[Layout, OpSharding]]:
     """For each operator outside the search, the option that serves each layout in which its result is wanted."""
     demands: dict[Node, dict[Layout, None]] = collections.defaultdict(dict)
 
@@ -39,12 +39,12 @@ def plan_side_values(
             whole = combine([whole_choice(node)] * len(mesh))
             in_parts = has_one_result(node) and "random" not in node.meta and replicated(mesh) not in demands[node]
             planned[node] = {x: _serving(analysis, node, x, mesh) if in_parts else whole for x in demands[node]}
-            for option in dict.fromkeys(planned[node].values()):
-                demand(zip(operands(node), option.operands, strict=True))
+            for sharding in dict.fromkeys(planned[node].values()):
+                demand(zip(operands(node), sharding.operands, strict=True))
     return planned
 
 
-def _serving(analysis: Analysis, node: Node, layout: Layout, mesh: Shape) -> Option:
+def _serving(analysis: Analysis, node: Node, layout: Layout, mesh: Shape) -> OpSharding:
     readings, choices = analysis.readings[node], [whole_choice(node)] * len(mesh)
     whole = combine(choices)
     for axis, placement in enumerate(layout):
@@ -52,5 +52,5 @@ def _serving(analysis: Analysis, node: Node, layout: Layout, mesh: Shape) -> Opt
             split = factor_split(readings[0].results[0], readings[0], 0, placement)
             if split and split.factor not in readings[0].rule.exchanges:
                 choices[axis] = split_choice(node, readings[0], split)
-    option = combine(choices)
-    return option if is_runnable(option, readings, mesh) else whole
+    sharding = combine(choices)
+    return sharding if is_runnable(sharding, readings, mesh) else whole

@@ -11,14 +11,14 @@ from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar.ir.layout import Layout, Shape, to_placements
-from autopar.ir.sizes import Late
+from autopar.ir.sizes import PerShape
 from autopar.runtime.call.inputs import as_dtensor, local_input
 from autopar.runtime.call.outputs import Reader
 from autopar.runtime.call.rows import Rows
 from autopar.runtime.comm.world import World
-from autopar.runtime.kernels.head import Unmade
+from autopar.runtime.kernels.head import LazyLogits
 from autopar.runtime.kernels.ops import without_autocast
-from autopar.runtime.nodes.reshard import Change
+from autopar.runtime.nodes.reshard import LocalReshard
 from autopar.runtime.step import Step
 
 
@@ -27,7 +27,7 @@ class Result:
     name: str
     shape: Shape
     layout: Layout  # as it leaves the graph
-    gather: Change  # to the layout in which the user reads it
+    gather: LocalReshard  # to the layout in which the user reads it
     form: str
     lazy: bool
     contiguous: bool
@@ -39,7 +39,7 @@ class Executor:
         world: World,
         graph: Callable[..., Any],
         roles: Sequence[str],
-        results: Sequence[Result | Late[Result]],
+        results: Sequence[Result | PerShape[Result]],
         written: Sequence[int],
     ) -> None:
         """`roles` has each placeholder's role, and `written` the placeholders that get new values."""
@@ -50,7 +50,7 @@ class Executor:
         with without_autocast(self.world.device.type):
             outputs = self._graph(step, *self._prepare(sources))
         self.write_back(sources, outputs[len(self._results) :])
-        return [self._hand_out(step, outputs[number], number, reader, rows) for number in range(len(self._results))]
+        return [self._deliver(step, outputs[number], number, reader, rows) for number in range(len(self._results))]
 
     def _prepare(self, sources: Sequence[Tensor]) -> Sequence[Tensor]:
         values = list(sources)
@@ -66,8 +66,8 @@ class Executor:
             else:
                 old.copy_(new)
 
-    def _hand_out(self, step: Step, value: Any, number: int, reader: Reader, rows: Rows | None) -> Tensor:
-        result = step.sizes[known] if isinstance(known := self._results[number], Late) else known
+    def _deliver(self, step: Step, value: Any, number: int, reader: Reader, rows: Rows | None) -> Tensor:
+        result = step.sizes[known] if isinstance(known := self._results[number], PerShape) else known
         if result.form == "sharded":
             return as_dtensor(self.world, value.contiguous(), to_placements(result.layout), result.shape)
         gather, per_row = result.gather, result.shape[0] // rows.total if rows and result.form == "rows" else 1
@@ -85,7 +85,7 @@ class Executor:
                 (rows.counts[self.world.index] * per_row, *shape[1:]),
                 talks or not rows.is_even,
             )
-        if isinstance(value, Unmade):
+        if isinstance(value, LazyLogits):
             what = result.name if talks else None
             return reader.defer(value.operands, lambda *xs: finish(value.make(*xs)), shape, what, None)
         if result.lazy and talks:

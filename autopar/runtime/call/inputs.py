@@ -13,7 +13,7 @@ from autopar.errors import OptionError
 from autopar.ir.layout import Layout, Shape, from_placements, gradient_layout, replicated, to_placements
 from autopar.runtime.call.outputs import LazyTensor, Resident
 from autopar.runtime.comm.world import World
-from autopar.runtime.nodes.reshard import Change, Move
+from autopar.runtime.nodes.reshard import LocalReshard, Move
 from autopar.runtime.step import Step
 
 _COLUMNS = 1021
@@ -23,7 +23,7 @@ def input_layout(tensor: Tensor) -> Layout | None:
     """How an input lies, unless it is whole."""
     if isinstance(tensor, DTensor):
         return from_placements(tensor.placements, tensor.ndim)
-    return tensor.lies if isinstance(tensor, Resident) else None
+    return tensor.mesh_layout if isinstance(tensor, Resident) else None
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
@@ -85,4 +85,4 @@ def whole_input(world: World, tensor: Tensor) -> Tensor:
     if layout is None:
         return local
     move = Move.between(layout, replicated(world.mesh), tuple(tensor.shape), world.mesh)
-    return Change([move], "an input")(Step(world), local)
+    return LocalReshard([move], "an input")(Step(world), local)

@@ -25,7 +25,7 @@ class Resident(Tensor):
     """An earlier output that was never gathered, as an input. It has the whole shape, and the rank's `part`."""
 
     part: Tensor
-    lies: Layout
+    mesh_layout: Layout
     world: World
     __torch_function__ = _torch.no_torch_function
 
@@ -45,7 +45,7 @@ class Reader:
         self.serials = itertools.count()
         self.in_step = False  # the ranks are known to read alike, as inside `generate`
 
-    def meet(self, serial: int, attempt: int, what: str | None) -> None:
+    def wait_for_readers(self, serial: int, attempt: int, what: str | None) -> None:
         if self.in_step or what is None:
             return
         store, size = _torch.default_store(), self._world.size
@@ -70,17 +70,17 @@ class Reader:
         finish: Callable[..., Tensor],
         shape: Shape,
         what: str | None,
-        lies: tuple[Layout, Shape] | None,
+        mesh_layout: tuple[Layout, Shape] | None,
     ) -> Tensor:
         """A tensor that stands for `finish(*parts)`. `what` names it if that communicates.
 
         `lies` is the layout and shape of the whole, if a lone part is this rank's share of it.
         """
         serial, attempts = next(self.serials), itertools.count()
-        lazy = _Defer.apply(finish, shape, lambda: self.meet(serial, next(attempts), what), *parts)
-        if lies and self.in_step and not (part := parts[0]).requires_grad:
-            lazy._resident = resident = _torch.wrapper_tensor(Resident, lies[1], part)
-            resident.part, resident.lies, resident.world = part, lies[0], self._world
+        lazy = _Defer.apply(finish, shape, lambda: self.wait_for_readers(serial, next(attempts), what), *parts)
+        if mesh_layout and self.in_step and not (part := parts[0]).requires_grad:
+            lazy._resident = resident = _torch.wrapper_tensor(Resident, mesh_layout[1], part)
+            resident.part, resident.mesh_layout, resident.world = part, mesh_layout[0], self._world
         return lazy
 
 
@@ -88,13 +88,15 @@ class _Defer(torch.autograd.Function):
     """A read happens below autograd, so it builds a small graph of its own, which backward then goes through."""
 
     @staticmethod
-    def forward(ctx: Any, finish: Callable[..., Tensor], shape: Shape, meet: Callable[[], None], *parts: Tensor) -> Any:
+    def forward(
+        ctx: Any, finish: Callable[..., Tensor], shape: Shape, wait_for_readers: Callable[[], None], *parts: Tensor
+    ) -> Any:
         leaves = [part.detach().requires_grad_(part.requires_grad) for part in parts]
 
         @functools.cache
         def read() -> Tensor:
             with _torch.above_autograd():
-                meet()
+                wait_for_readers()
                 return finish(*leaves)
 
         ctx.leaves, ctx.read = leaves, read

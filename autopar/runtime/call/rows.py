@@ -33,7 +33,7 @@ class Rows:
             for name, x in zip(names, tensors, strict=True)
         }
         odd = sum(1 << i for i, x in enumerate(tensors) if i < 62 and _has_rows(x) and len(x) != mine)
-        everyone = world.meet(zlib.crc32(repr(outline).encode()), mine, odd)
+        everyone = world.exchange_status(zlib.crc32(repr(outline).encode()), mine, odd)
         if len({theirs[0] for theirs in everyone}) > 1:
             world.require_same(outline, _explain)
             raise RankError("The ranks passed their arguments in different orders.")

@@ -21,7 +21,7 @@ T = TypeVar("T")
 # Among sends and receives, a tensor of this size costs less as a message of its own than as a copy into a shared one.
 _ALONE_ELEMENTS = 1 << 19
 # Yields once a collective is on its way, and returns the moved tensors.
-Flight = Generator[None, None, list[Tensor]]
+PendingTransfer = Generator[None, None, list[Tensor]]
 
 
 class Piece:
@@ -252,17 +252,19 @@ class Transfer:
         return any(hop.kind not in LOCAL_KINDS for hop in self.hops)
 
     def __call__(self, network: Network, x: Tensor, label: str = "") -> Tensor:
-        return land(fly(network, [self], [x], label))[0]
+        return wait(start_transfers(network, [self], [x], label))[0]
 
 
-def fly(network: Network, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool = False) -> Flight:
+def start_transfers(
+    network: Network, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool = False
+) -> PendingTransfer:
     """Move `xs`, whose transfers have the same steps. `owned` tensors may be overwritten."""
     if len(xs) == 1:
         return _fly_one(network, transfers[0], xs, label, owned)
     return _fly_many(network, transfers, xs, label, owned)
 
 
-def _fly_one(network: Network, transfer: Transfer, xs: list[Tensor], label: str, owned: bool) -> Flight:
+def _fly_one(network: Network, transfer: Transfer, xs: list[Tensor], label: str, owned: bool) -> PendingTransfer:
     """An activation's way. The step waits for it, so it has none of the bookkeeping for packs."""
     for (kind, axes), leg in zip(transfer.steps, transfer.legs(network), strict=True):
         if kind in LOCAL_KINDS:
@@ -276,7 +278,9 @@ def _fly_one(network: Network, transfer: Transfer, xs: list[Tensor], label: str,
     return xs
 
 
-def _fly_many(network: Network, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool) -> Flight:
+def _fly_many(
+    network: Network, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool
+) -> PendingTransfer:
     alone = [network.direct and math.prod(transfer.shape) >= _ALONE_ELEMENTS for transfer in transfers]
     together = [number for number, large in enumerate(alone) if not large]
     packs = [[number] for number, large in enumerate(alone) if large] + [together] * bool(together)
@@ -296,7 +300,7 @@ def _fly_many(network: Network, transfers: Sequence[Transfer], xs: list[Tensor],
     return xs
 
 
-def land(flight: Generator[None, None, T]) -> T:
+def wait(flight: Generator[None, None, T]) -> T:
     """Run a flight to its end."""
     while True:
         try:

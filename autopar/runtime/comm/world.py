@@ -172,7 +172,7 @@ class World(Network, Peers):
         rows = self.everyone.all_gather(mine, [len(numbers)] * self.size).wait()
         return rows.view(self.size, -1).tolist()
 
-    def meet(self, *numbers: int) -> list[list[int]]:
+    def exchange_status(self, *numbers: int) -> list[list[int]]:
         """Like `gather_numbers`, for up to four. All meetings have one length, so ranks that part ways notice."""
         everyone = self.gather_numbers([*numbers, 0, 0, 0][:4])
         if numbers[0] != FAILED and any(theirs[0] == FAILED for theirs in everyone):
@@ -180,8 +180,8 @@ class World(Network, Peers):
         return everyone
 
     def report(self, error: Exception) -> None:
-        """Tell the ranks that wait in `meet` why this one will not come."""
-        self.meet(FAILED)
+        """Tell the ranks that wait in `exchange_status` why this one will not come."""
+        self.exchange_status(FAILED)
         self.gather_objects(_portable(error))
 
     def gather_objects(self, value: T) -> list[T]:

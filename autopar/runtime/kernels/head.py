@@ -65,7 +65,7 @@ def head_loss(*args: Any) -> Tensor:
     return _HeadLoss.apply(*args)
 
 
-class Unmade(NamedTuple):
+class LazyLogits(NamedTuple):
     """Logits that are computed only if somebody reads them, from copies that keep their forward-time values."""
 
     operands: Sequence[Tensor]
@@ -78,5 +78,7 @@ class Unmade(NamedTuple):
         return logits if self.shape is None else logits.view(self.shape)
 
 
-def unmade(x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool, shape: Sequence[int] | None) -> Unmade:
-    return Unmade([each.clone() for each in (x, weight, bias) if each is not None], flipped, shape)
+def lazy_logits(
+    x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool, shape: Sequence[int] | None
+) -> LazyLogits:
+    return LazyLogits([each.clone() for each in (x, weight, bias) if each is not None], flipped, shape)

@@ -39,16 +39,16 @@ class _Sums:
 
     def __init__(self, group: Group) -> None:
         self._group = group
-        self._flying: tuple[int, torch.Size, Pending] | None = None
+        self._in_flight: tuple[int, torch.Size, Pending] | None = None
         self._own: Tensor | None = None
 
     def add(self, root: int, product: Tensor) -> None:
         self.finish()
-        self._flying = root, product.shape, self._group.reduce(product.view(-1), root)
+        self._in_flight = root, product.shape, self._group.reduce(product.view(-1), root)
 
     def finish(self) -> Tensor | None:
-        if self._flying:
-            (root, shape, pending), self._flying = self._flying, None
+        if self._in_flight:
+            (root, shape, pending), self._in_flight = self._in_flight, None
             total = pending.wait()
             self._own = total.view(shape) if root == self._group.index else self._own
         return self._own

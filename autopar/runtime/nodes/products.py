@@ -10,18 +10,18 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.runtime.kernels.ops import refuse_double_backward, without_autocast
-from autopar.runtime.nodes.reshard import Change, Passage
+from autopar.runtime.nodes.reshard import LocalReshard, ReshardCall
 from autopar.runtime.step import Step
 
 Gradients = list[Tensor | None]
 
 
-class Debt:
+class DeferredGradient:
     """The work that the products' backward leaves for later. A gradient for the link says that it is due."""
 
     work: Callable[[], Gradients] | None = None
 
-    def pay(self, link: Tensor | None, count: int) -> Gradients:
+    def run(self, link: Tensor | None, count: int) -> Gradients:
         work, self.work = self.work, None
         if link is None or work is None:
             return [None] * count
@@ -31,47 +31,53 @@ class Debt:
 
 class _Covered(_torch.Function):
     @staticmethod
-    def forward(ctx: Any, passage: Passage, debt: Debt, x: Tensor, *weights: Tensor | None) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, call: ReshardCall, deferred: DeferredGradient, x: Tensor, *weights: Tensor | None
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.passage, ctx.debt, ctx.count = passage, debt, len(weights)
-        passage.begin_forward([x])
-        return *passage.end_forward(), torch.empty(0, device=x.device)
+        ctx.call, ctx.deferred, ctx.count = call, deferred, len(weights)
+        call.begin_forward([x])
+        return *call.end_forward(), torch.empty(0, device=x.device)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, link: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.passage.begin_backward([grad])
-        paid = ctx.debt.pay(link, ctx.count)
-        return None, None, *ctx.passage.end_backward(), *paid
+        ctx.call.begin_backward([grad])
+        paid = ctx.deferred.run(link, ctx.count)
+        return None, None, *ctx.call.end_backward(), *paid
 
 
-def covered(change: Change, step: Step, x: Tensor, *weights: Tensor | None) -> tuple[Tensor, tuple[Debt, Tensor]]:
+def covered(
+    change: LocalReshard, step: Step, x: Tensor, *weights: Tensor | None
+) -> tuple[Tensor, tuple[DeferredGradient, Tensor]]:
     """`change(step, x)`, and a ticket for the `products` with these weights."""
-    result, link = _Covered.apply(Passage(change, step), debt := Debt(), x, *weights)
-    return result, (debt, link)
+    result, link = _Covered.apply(ReshardCall(change, step), deferred := DeferredGradient(), x, *weights)
+    return result, (deferred, link)
 
 
 class _Owed(_torch.Function):
     @staticmethod
-    def forward(ctx: Any, debt: Debt, *weights: Any) -> Tensor:
+    def forward(ctx: Any, deferred: DeferredGradient, *weights: Any) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.debt, ctx.count = debt, len(weights)
+        ctx.deferred, ctx.count = deferred, len(weights)
         return torch.empty(0, device=weights[0].device)
 
     @staticmethod
     def backward(ctx: Any, link: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.debt.pay(link, ctx.count)
+        return None, *ctx.deferred.run(link, ctx.count)
 
 
-def owed(*weights: Tensor | None) -> tuple[Debt, Tensor]:
+def owed(*weights: Tensor | None) -> tuple[DeferredGradient, Tensor]:
     """A ticket for the `products` with these weights, whose gradients are computed where backward meets this call."""
-    return (debt := Debt()), _Owed.apply(debt, *weights)
+    return (deferred := DeferredGradient()), _Owed.apply(deferred, *weights)
 
 
 class _Products(_torch.Function):
     @staticmethod
-    def forward(ctx: Any, debt: Debt, link: Tensor, flipped: Sequence[bool], x: Tensor, *weights: Any) -> Any:
+    def forward(
+        ctx: Any, deferred: DeferredGradient, link: Tensor, flipped: Sequence[bool], x: Tensor, *weights: Any
+    ) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.debt, ctx.flipped = debt, flipped
+        ctx.deferred, ctx.flipped = deferred, flipped
         ctx.save_for_backward(x, *weights[::2])
         triples = zip(weights[::2], weights[1::2], flipped, strict=True)
         return tuple(torch.nn.functional.linear(x, w.T if flip else w, bias).detach() for w, bias, flip in triples)
@@ -98,12 +104,14 @@ class _Products(_torch.Function):
                     found[2 * number + 1] = grad.sum(0)
             return found
 
-        ctx.debt.work = work
+        ctx.deferred.work = work
         if total is None:
             return (None,) * (4 + len(wanted))
         return None, torch.empty(0, device=x.device), None, total.view(x.shape), *[None] * len(wanted)
 
 
-def products(ticket: tuple[Debt, Tensor], flipped: Sequence[bool], x: Tensor, *weights: Tensor | None) -> Any:
+def products(
+    ticket: tuple[DeferredGradient, Tensor], flipped: Sequence[bool], x: Tensor, *weights: Tensor | None
+) -> Any:
     """`weights` holds each linear's weight and bias in turn. A `flipped` weight has its input features first."""
     return _Products.apply(*ticket, flipped, x, *weights)

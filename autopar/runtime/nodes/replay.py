@@ -18,7 +18,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from autopar import _torch
 from autopar.errors import AutoparError
-from autopar.runtime.comm.transfer import land
+from autopar.runtime.comm.transfer import wait
 from autopar.runtime.step import Step
 
 # Yields once its collective is on the way, and returns the segment's values.
@@ -139,7 +139,7 @@ class Tapes:
                 box.fill(tensor.detach())
 
         with saved_tensors_hooks(refill, lambda _: torch.empty(0)):
-            values = land(flight)
+            values = wait(flight)
         for ref, number, geometry in tape.views:
             if box := ref():
                 box.fill(values[number].detach().as_strided(*geometry))

@@ -12,9 +12,9 @@ from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar.ir.layout import Layout, Shape, gradient_layout, to_placements
-from autopar.ir.sizes import Late
+from autopar.ir.sizes import PerShape
 from autopar.runtime.comm.collectives import Network
-from autopar.runtime.comm.transfer import Flight, Transfer, fly, land
+from autopar.runtime.comm.transfer import PendingTransfer, Transfer, start_transfers, wait
 from autopar.runtime.kernels.ops import refuse_double_backward
 from autopar.runtime.params.parameters import is_held, layout_of, relocate, sum_held_gradients
 from autopar.runtime.step import Step
@@ -51,7 +51,7 @@ class Handling(NamedTuple):
 _PLAIN = Handling()
 
 
-class Change:
+class LocalReshard:
     """A node of the rewritten graph. Its tensors' moves have the same steps, and so travel together.
 
     Call it to change at once. Or call `begin` and later `end`: the forward collective runs between the two, and since
@@ -59,7 +59,7 @@ class Change:
     """
 
     def __init__(
-        self, moves: Sequence[Move], label: str, handling: Handling = _PLAIN, late: Late[Move] | None = None
+        self, moves: Sequence[Move], label: str, handling: Handling = _PLAIN, late: PerShape[Move] | None = None
     ) -> None:
         """`late` gives the move for each call's own shapes. `moves` is then the one that was planned."""
         self.moves, self.label, self.handling, self.late = moves, label, handling, late
@@ -68,41 +68,41 @@ class Change:
         self.__module__ = "autopar"
 
     def __call__(self, step: Step, *xs: Tensor) -> Any:
-        results = _Whole.apply(Passage(self, step), *xs)
+        results = _Whole.apply(ReshardCall(self, step), *xs)
         return results if self.handling.of_parameters else results[0]
 
-    def begin(self, step: Step, *xs: Tensor) -> tuple[Passage, Tensor]:
-        passage = Passage(self, step)
-        return passage, _Begin.apply(passage, *xs)
+    def begin(self, step: Step, *xs: Tensor) -> tuple[ReshardCall, Tensor]:
+        call = ReshardCall(self, step)
+        return call, _Begin.apply(call, *xs)
 
     @staticmethod
-    def end(begun: tuple[Passage, Tensor]) -> tuple[Tensor, ...]:
+    def end(begun: tuple[ReshardCall, Tensor]) -> tuple[Tensor, ...]:
         return _End.apply(*begun)
 
     def again(self, step: Step, xs: list[Tensor]) -> Generator[None, None, Sequence[Tensor]]:
         """The forward change once more, outside autograd."""
-        passage = Passage(self, step)
-        passage.begin_forward([x.detach() for x in xs])
+        call = ReshardCall(self, step)
+        call.begin_forward([x.detach() for x in xs])
         yield
-        return passage.end_forward()
+        return call.end_forward()
 
 
-class Passage:
+class ReshardCall:
     """One call's trip through a change, there and back."""
 
-    def __init__(self, change: Change, step: Step) -> None:
+    def __init__(self, change: LocalReshard, step: Step) -> None:
         self.change, self.step, self.handling = change, step, change.handling
         self.moves: Sequence[Move] = [step.sizes[change.late]] if change.late else change.moves
         self.network: Network = step.network
         self._parameters: Sequence[Any] = ()
-        self._flight: Flight | list[Tensor] = []
+        self._flight: PendingTransfer | list[Tensor] = []
         self._used: list[int] = []
         self._holds = False
 
     def _take_off(self, transfers: Sequence[Transfer], xs: list[Tensor], owned: bool) -> None:
         self._flight = xs
         if xs and transfers[0].hops:
-            flight = fly(self.network, transfers, xs, self.change.label, owned)
+            flight = start_transfers(self.network, transfers, xs, self.change.label, owned)
             try:
                 next(flight)
                 self._flight = flight
@@ -111,7 +111,7 @@ class Passage:
 
     def _land(self) -> list[Tensor]:
         flight, self._flight = self._flight, []
-        return flight if isinstance(flight, list) else land(flight)
+        return flight if isinstance(flight, list) else wait(flight)
 
     def _kept(self) -> dict[Any, list[Tensor]] | None:
         return self.network.gathered if self.handling.of_parameters and not self.handling.regathered else None
@@ -182,41 +182,41 @@ class Passage:
 
 class _Whole(_torch.Function):
     @staticmethod
-    def forward(ctx: Any, passage: Passage, *xs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: ReshardCall, *xs: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.passage = passage
-        passage.begin_forward(xs)
-        return passage.end_forward()
+        ctx.call = call
+        call.begin_forward(xs)
+        return call.end_forward()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.passage.begin_backward(grads)
-        return None, *ctx.passage.end_backward()
+        ctx.call.begin_backward(grads)
+        return None, *ctx.call.end_backward()
 
 
 class _Begin(_torch.Function):
     """Returns an empty tensor, whose only use is to order `_End` before this in backward."""
 
     @staticmethod
-    def forward(ctx: Any, passage: Passage, *xs: Tensor) -> Tensor:
-        ctx.passage = passage
-        passage.begin_forward(xs)
+    def forward(ctx: Any, call: ReshardCall, *xs: Tensor) -> Tensor:
+        ctx.call = call
+        call.begin_forward(xs)
         # Autograd runs a node on the thread of its gradient's device. Collectives keep their order only on one thread.
-        return torch.empty(0, device=passage.network.device)
+        return torch.empty(0, device=call.network.device)
 
     @staticmethod
     def backward(ctx: Any, link: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.passage.end_backward()
+        return None, *ctx.call.end_backward()
 
 
 class _End(_torch.Function):
     @staticmethod
-    def forward(ctx: Any, passage: Passage, link: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, call: ReshardCall, link: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.passage, ctx.device = passage, link.device
-        return passage.end_forward()
+        ctx.call, ctx.device = call, link.device
+        return call.end_forward()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, Tensor]:
-        ctx.passage.begin_backward(grads)
+        ctx.call.begin_backward(grads)
         return None, torch.empty(0, device=ctx.device)

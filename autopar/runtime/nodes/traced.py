@@ -28,7 +28,7 @@ class Site:
 
     def __init__(self, network: Network, label: str) -> None:
         self.network, self.label = network, label
-        self.flying: dict[int, tuple[Pending, Tensor]] = {}
+        self.in_flight: dict[int, tuple[Pending, Tensor]] = {}
         _SITES[serial := next(_SERIALS)] = self
         with torch.inference_mode(False):
             self.handle = torch.tensor([serial], device="cpu")
@@ -42,15 +42,15 @@ def _start(handle: Tensor, x: Tensor, ticket: int, kind: str, axes: list[int], f
     site = Site.of(handle)
     method = getattr(site.network.group(tuple(axes), site.label), kind)
     if kind in ("broadcast", "reduce"):  # these write to their tensor
-        site.flying[ticket] = method(x.clone(), *first), x
+        site.in_flight[ticket] = method(x.clone(), *first), x
     else:
-        site.flying[ticket] = method(x, *filter(None, (first, second))), x
+        site.in_flight[ticket] = method(x, *filter(None, (first, second))), x
     return handle.clone()
 
 
 def _finish(handle: Tensor, x: Tensor, ticket: int, length: int) -> tuple[Tensor, Tensor]:
     """Reading `x` here keeps the compiler from reusing its memory while it is being sent."""
-    pending, sent = Site.of(handle).flying.pop(ticket)
+    pending, sent = Site.of(handle).in_flight.pop(ticket)
     assert x.data_ptr() == sent.data_ptr(), "the compiler has moved a tensor that is in flight"
     return handle.clone(), pending.wait()
 

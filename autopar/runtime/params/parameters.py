@@ -20,7 +20,7 @@ from autopar import _torch
 from autopar.errors import OptionError
 from autopar.ir.layout import REPLICATED, Layout, Split, replicated, to_placements, without_owner
 from autopar.runtime.comm.collectives import Network
-from autopar.runtime.comm.transfer import Transfer, fly, land
+from autopar.runtime.comm.transfer import Transfer, start_transfers, wait
 from autopar.runtime.comm.world import World
 from autopar.runtime.params.staged import Staged, layout_of, own_part, set_layout
 from autopar.util import heap
@@ -93,7 +93,7 @@ def sum_held_gradients(network: Network, parameters: Iterable[Any], label: str) 
         alike[transfer.steps, parameter.dtype].append((parameter, transfer))
     for members in alike.values():
         parts = [_torch.local_tensor(parameter.grad) for parameter, _ in members]
-        sums = land(fly(network, [transfer for _, transfer in members], parts, label, owned=True))
+        sums = wait(start_transfers(network, [transfer for _, transfer in members], parts, label, owned=True))
         for (parameter, _), total in zip(members, sums, strict=True):
             _torch.replace_local(parameter.grad, total.detach(), parameter.placements)
 
@@ -180,7 +180,7 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
         _torch.step_on_local_tensors(optimizer)
 
 
-def _lie_alike(a: DTensor, b: DTensor) -> bool:
+def _have_one_layout(a: DTensor, b: DTensor) -> bool:
     staged = isinstance(a, Staged) or isinstance(b, Staged)
     return (not staged and _torch.have_one_layout(a, b)) or layout_of(a) == layout_of(b)
 
@@ -190,7 +190,7 @@ def _align_state(world: World, parameter: DTensor, state: dict[str, Any]) -> Non
         if isinstance(value, DTensor):
             if value.device_mesh is not parameter.device_mesh and value.device_mesh.shape != world.mesh:
                 _rehome(world, value)
-            aligned = _lie_alike(value, parameter)
+            aligned = _have_one_layout(value, parameter)
         else:
             aligned = not isinstance(value, Tensor) or name == "step"
         if not aligned and value.shape == parameter.shape:

@@ -36,7 +36,7 @@ _NORMS = {aten._foreach_norm, aten.linalg_vector_norm}
 
 
 def layout_of(tensor: DTensor) -> Layout:
-    layout = tensor.lies if isinstance(tensor, Staged) else from_placements(tensor.placements, tensor.ndim)
+    layout = tensor.mesh_layout if isinstance(tensor, Staged) else from_placements(tensor.placements, tensor.ndim)
     assert layout is not None
     return layout
 
@@ -57,17 +57,17 @@ def laid_out_like(model: DTensor, part: Tensor) -> DTensor:
 
 def _stage_like(tensor: Any, model: DTensor) -> None:
     if isinstance(model, Staged):
-        tensor.__class__, tensor.lies = Staged, model.lies
+        tensor.__class__, tensor.mesh_layout = Staged, model.mesh_layout
 
 
 def set_layout(tensor: Any, part: Tensor, layout: Layout) -> None:
     """Give a DTensor another part and layout in place, so that whoever holds it sees the change."""
     _torch.replace_local(tensor, part, to_placements(layout))
     if owner_of(layout):
-        tensor.__class__, tensor.lies = Staged, layout
+        tensor.__class__, tensor.mesh_layout = Staged, layout
     elif isinstance(tensor, Staged):
         tensor.__class__ = DTensor  # type: ignore[assignment]
-        del tensor.lies
+        del tensor.mesh_layout
 
 
 def _coordinate(mesh: DeviceMesh) -> Shape:
@@ -80,14 +80,14 @@ def own_part(shared: Tensor, mesh: DeviceMesh, layout: Layout) -> Tensor:
 
 
 class Staged(DTensor):
-    lies: Layout
+    mesh_layout: Layout
 
     def shared(self) -> DTensor:
         """The plain DTensor that every stage holds. Call it on every rank."""
-        mesh, layout, part = self.device_mesh, without_owner(self.lies), _torch.local_tensor(self).detach()
-        axis, stage = owner_of(self.lies) or (0, 0)
+        mesh, layout, part = self.device_mesh, without_owner(self.mesh_layout), _torch.local_tensor(self).detach()
+        axis, stage = owner_of(self.mesh_layout) or (0, 0)
         shape = local_shape(layout, tuple(self.shape), tuple(mesh.shape), _coordinate(mesh))
-        part = part.new_empty(shape) if is_elsewhere(self.lies, _coordinate(mesh)) else part.contiguous().clone()
+        part = part.new_empty(shape) if is_elsewhere(self.mesh_layout, _coordinate(mesh)) else part.contiguous().clone()
         if (part := part.to(mesh.device_type)).numel():
             dist.broadcast(part, group=mesh.get_group(axis), group_src=stage)
         return _torch.make_dtensor(part, mesh, to_placements(layout), self.shape)
@@ -99,7 +99,7 @@ class Staged(DTensor):
         return self.shared().redistribute(*args, **kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
-        layout = " ".join(map(str, self.lies))
+        layout = " ".join(map(str, self.mesh_layout))
         return f"Staged(shape={tuple(self.shape)}, layout={layout}, local={_torch.local_tensor(self)})"
 
     @classmethod
@@ -115,12 +115,13 @@ class Staged(DTensor):
         ) and "max" not in packet.__name__.split("_")
         if many and packet not in _NORMS:
             return _on_each(op, args, kwargs)
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.ndim]
-        alike = all(isinstance(x, Staged) and (x.lies, x.shape) == (tensors[0].lies, tensors[0].shape) for x in tensors)  # type: ignore[attr-defined]
+        tensors: list[Any] = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.ndim]
+        staged = all(isinstance(x, Staged) for x in tensors)
+        alike = staged and len({(x.mesh_layout, x.shape) for x in tensors}) <= 1
         if alike and (packet in _LOCAL or torch.Tag.pointwise in op.tags):
             local_args, local_kwargs = tree_map_only(DTensor, _part, (args, kwargs))
             result = op(*local_args, **local_kwargs)
-            return args[0] if result is local_args[0] else laid_out_like(tensors[0], result)  # type: ignore[arg-type]
+            return args[0] if result is local_args[0] else laid_out_like(tensors[0], result)
         return _on_shared(op, args, kwargs)
 
     def _for_norm(self, order: float) -> DTensor:
@@ -156,6 +157,6 @@ def _on_shared(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     result = op(*shared_args, **shared_kwargs)
     for x in _torch.written_arguments(op, args, kwargs):
         if isinstance(x, Staged):
-            _torch.local_tensor(x).copy_(own_part(_torch.local_tensor(copies[id(x)]), x.device_mesh, x.lies))
+            _torch.local_tensor(x).copy_(own_part(_torch.local_tensor(copies[id(x)]), x.device_mesh, x.mesh_layout))
             result = x if result is copies[id(x)] else result
     return result

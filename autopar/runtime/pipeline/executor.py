@@ -23,7 +23,7 @@ from autopar.runtime.call.rows import Rows
 from autopar.runtime.comm.collectives import Group, Network
 from autopar.runtime.comm.world import World
 from autopar.runtime.kernels.ops import refuse_double_backward
-from autopar.runtime.nodes.reshard import Change, Move
+from autopar.runtime.nodes.reshard import LocalReshard, Move
 from autopar.runtime.params.staged import laid_out_like
 from autopar.runtime.step import Step
 
@@ -34,7 +34,7 @@ class Chunk:
 
     graphs: Sequence[torch.fx.GraphModule]
     # The placeholders that a graph takes before what it receives, each with the change that runs once a step.
-    sources: Sequence[Sequence[tuple[int, Change | None]]]
+    sources: Sequence[Sequence[tuple[int, LocalReshard | None]]]
     received: Sequence[Sequence[TensorType]]
     sent: Sequence[Sequence[TensorType]]
 
@@ -104,7 +104,7 @@ class Run:
                     alike[key][number] = change
         for changes in alike.values():
             first = next(iter(changes.values()))
-            joined = Change([change.moves[0] for change in changes.values()], first.label, first.handling)
+            joined = LocalReshard([change.moves[0] for change in changes.values()], first.label, first.handling)
             changed = joined(self.step(0), *(self._parts[number] for number in changes))
             self.values |= {(number, True): value for number, value in zip(changes, changed, strict=True)}
 
@@ -180,7 +180,7 @@ class PipelineExecutor(Executor):
             else _Broadcast.apply(value, self.group, maker % self.group.size)
         )
 
-    def _hand_out(self, step: Step, value: Tensor, number: int, reader: Reader, rows: Rows | None) -> Tensor:
+    def _deliver(self, step: Step, value: Tensor, number: int, reader: Reader, rows: Rows | None) -> Tensor:
         world, result = self.world, self._results[number]
         assert isinstance(result, Result)
         whole, own_rows = replicated(world.mesh), rows and result.form == "rows"
@@ -190,7 +190,7 @@ class PipelineExecutor(Executor):
             if rows and own_rows:
                 per_row = result.shape[0] // rows.total
                 move = Move.between(whole, (Split(0, 1, per_row),) * len(whole), result.shape, world.mesh)
-                return rows.own(Change([move], result.name)(step, x), per_row)
+                return rows.own(LocalReshard([move], result.name)(step, x), per_row)
             return rows.shared(x) if rows else x
 
         if result.form == "sharded":

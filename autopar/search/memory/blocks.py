@@ -12,7 +12,7 @@ import networkx as nx
 import numpy as np
 from torch.fx import Node
 
-from autopar.cost.saved import Savings
+from autopar.cost.saved import SavedTensors
 from autopar.ir.graph import ancestors, is_opaque, operands, producer, result_types, type_of
 from autopar.search.propagate import HEAVY, Analysis, results
 
@@ -22,8 +22,8 @@ _SMALL = 8
 
 
 class Block:
-    def __init__(self, nodes: Sequence[Node], analysis: Analysis, savings: Savings) -> None:
-        self.nodes, self._analysis, self._savings = nodes, analysis, savings
+    def __init__(self, nodes: Sequence[Node], analysis: Analysis, saved_tensors: SavedTensors) -> None:
+        self.nodes, self._analysis, self._saved_tensors = nodes, analysis, saved_tensors
         self.marked = "region" in nodes[0].meta  # by the model itself
 
     @functools.cached_property
@@ -35,7 +35,7 @@ class Block:
 
     def _saved_values(self) -> Iterable[Node]:
         for node in self.nodes:
-            saved = self._savings[node]
+            saved = self._saved_tensors[node]
             yield from (operands(node)[number] for number in saved.operands)
             yield from (value for number in saved.results if (value := results(node)[number]) is not None)
 
@@ -43,7 +43,9 @@ class Block:
     def everything(self) -> frozenset[Node]:
         """All that leads to something saved. That leaves out the block's last product, whose inputs suffice."""
         inside = set(self.nodes)
-        ends = [node for node in self.nodes if self._savings[node].results or self._savings[node].other_bytes]
+        ends = [
+            node for node in self.nodes if self._saved_tensors[node].results or self._saved_tensors[node].other_bytes
+        ]
         ends += [producer(value)[0] for value in self._saved_values()]
         return frozenset(ancestors(ends, within=lambda node: producer(node)[0] in inside) & inside)
 
@@ -67,7 +69,7 @@ class Block:
         return frozenset(node for node in cheap if (node, "run") in behind)
 
 
-def find_blocks(analysis: Analysis, savings: Savings) -> list[Block]:
+def find_blocks(analysis: Analysis, saved_tensors: SavedTensors) -> list[Block]:
     """A block is a region that the model marks, or else a member of a list of modules, split or merged to size.
 
     With blocks that save `s` bytes of a total `t` and hand on `c`, the peak is about `s + c t / s`. So halving them
@@ -77,7 +79,7 @@ def find_blocks(analysis: Analysis, savings: Savings) -> list[Block]:
     if not nodes:
         return []
     crossing = crossing_bytes(nodes, analysis)
-    saved = np.cumsum([0.0, *(_saved_bytes(node, analysis, savings) for node in nodes)])
+    saved = np.cumsum([0.0, *(_saved_bytes(node, analysis, saved_tensors) for node in nodes)])
 
     def pays(start: int, cut: int, stop: int) -> bool:
         return 2 * crossing[cut] * saved[-1] < (saved[stop] - saved[start]) ** 2
@@ -98,7 +100,7 @@ def find_blocks(analysis: Analysis, savings: Savings) -> list[Block]:
         marked = "region" in nodes[cut].meta or "region" in nodes[cut - 1].meta
         if marked or saved[cut] - saved[cuts[-1]] >= _SMALL * crossing[cut] or pays(cuts[-1], cut, stop):
             cuts.append(cut)
-    return [Block(nodes[a:b], analysis, savings) for a, b in itertools.pairwise([*cuts, len(nodes)])]
+    return [Block(nodes[a:b], analysis, saved_tensors) for a, b in itertools.pairwise([*cuts, len(nodes)])]
 
 
 def numbered_module(path: str) -> str | None:
@@ -110,8 +112,8 @@ def _unit(node: Node) -> object:
     return node.meta.get("region", numbered_module(node.meta["module"]))
 
 
-def _saved_bytes(node: Node, analysis: Analysis, savings: Savings) -> float:
-    saved, values = savings[node], operands(node)
+def _saved_bytes(node: Node, analysis: Analysis, saved_tensors: SavedTensors) -> float:
+    saved, values = saved_tensors[node], operands(node)
     read = [values[n] for n in saved.operands if values[n] in analysis.searched and values[n] not in analysis.weights]
     made = sum(result_types(node)[number].nbytes for number in saved.results)
     return sum(type_of(value).nbytes / len(value.users) for value in read) + made + saved.other_bytes

@@ -16,14 +16,14 @@ import numpy as np
 from torch.fx import Node
 
 from autopar.cost.dry_run import Usage
-from autopar.cost.saved import Savings
+from autopar.cost.saved import SavedTensors
 from autopar.errors import PlanError
 from autopar.ir.graph import operands, result_types, stored_type, type_of
 from autopar.search.eliminate import Table
 from autopar.search.memory.blocks import find_blocks
 from autopar.search.memory.footprint import Footprint
 from autopar.search.problem import TICKS_PER_SECOND, Problem, local_bytes
-from autopar.search.shardings import Option
+from autopar.search.shardings import OpSharding
 from autopar.search.solve import Solution, search
 from autopar.util.units import format_bytes
 
@@ -73,16 +73,16 @@ class DoesNotFit(PlanError):
 
 
 def fit(
-    problem: Problem, fastest: Solution, savings: Savings, limit: int, measure: Callable[[Solution], Usage]
+    problem: Problem, fastest: Solution, saved_tensors: SavedTensors, limit: int, measure: Callable[[Solution], Usage]
 ) -> Solution:
     """`fastest` is the search's answer without a limit."""
     nodes = problem.analysis.graph.nodes
     roomy = (
         2 * _COPIES * sum(kind.nbytes for node in nodes if node.op != "output" for kind in result_types(node)) < limit
     )
-    if roomy and not problem.request.asks_for_savings and not any("region" in node.meta for node in nodes):
+    if roomy and not problem.constraints.asks_for_savings and not any("region" in node.meta for node in nodes):
         return fastest
-    fitter = _Fitter(problem, savings, measure)
+    fitter = _Fitter(problem, saved_tensors, measure)
     footprint = fitter.footprint(fastest)
     fastest, estimate = footprint.fastest()
     if roomy or (estimate < 1.5 * limit and fitter.needs(fastest) <= limit):
@@ -91,25 +91,27 @@ def fit(
     footprints = [footprint]
     for price in _PRICES:
         solution = search(problem, fitter.priced(price * fastest.seconds * TICKS_PER_SECOND / estimate), 1 + price)
-        if all((solution.options, solution.storage) != (f.solution.options, f.solution.storage) for f in footprints):
+        if all(
+            (solution.shardings, solution.storage) != (f.solution.shardings, f.solution.storage) for f in footprints
+        ):
             footprints.append(fitter.footprint(solution))
     found = [*fitter.within(footprints, limit)] or [fitter.smallest(footprints)]
     best = fitter.measured(min(found, key=lambda solution: solution.seconds))
     if fitter.needs(best) > limit:
         error = DoesNotFit(_explain(problem, limit, fitter.needs(best), best))
-        error.least_bytes, error.pipelined = fitter.needs(best), bool(problem.request.num_stages)
+        error.least_bytes, error.pipelined = fitter.needs(best), bool(problem.constraints.num_stages)
         raise error
     return dataclasses.replace(best, tight=True)
 
 
 class _Fitter:
-    def __init__(self, problem: Problem, savings: Savings, measure: Callable[[Solution], Usage]) -> None:
-        self._problem, self._savings, self._measure = problem, savings, measure
-        self._blocks = find_blocks(problem.analysis, savings)
+    def __init__(self, problem: Problem, saved_tensors: SavedTensors, measure: Callable[[Solution], Usage]) -> None:
+        self._problem, self._saved_tensors, self._measure = problem, saved_tensors, measure
+        self._blocks = find_blocks(problem.analysis, saved_tensors)
         self._usages: dict[object, Usage] = {}
 
     def footprint(self, solution: Solution) -> Footprint:
-        return Footprint(self._problem, solution, self._blocks, self._savings)
+        return Footprint(self._problem, solution, self._blocks, self._saved_tensors)
 
     def measured(self, solution: Solution) -> Solution:
         return dataclasses.replace(solution, usage=self._usages.get(_key(solution)))
@@ -155,10 +157,10 @@ class _Fitter:
     def _holdings(self) -> list[tuple[tuple[int, ...], Holding]]:
         problem = self._problem
         found: list[tuple[tuple[int, ...], Holding]] = []
-        for node, (variable, options) in problem.operators.items():
+        for node, (variable, shardings) in problem.operators.items():
             shares = tuple(len(x.users) * (x not in problem.analysis.weights) for x in operands(node))
-            key: Any = "saved", id(options), self._savings[node], shares
-            found.append(((variable,), problem.memo(key, functools.partial(self._saved, node, options, shares))))
+            key: Any = "saved", id(shardings), self._saved_tensors[node], shares
+            found.append(((variable,), problem.memo(key, functools.partial(self._saved, node, shardings, shares))))
         for node, source in problem.sources.items():
             if node.meta.get("role") == "parameter":
                 hub = problem.hubs.get(node, source)
@@ -168,54 +170,54 @@ class _Fitter:
                 found += [((source.variable, hub.variable), gathered)] if hub is not source else []
         return found
 
-    def _saved(self, node: Node, options: list[Option], shares: tuple[int, ...]) -> Holding:
+    def _saved(self, node: Node, shardings: list[OpSharding], shares: tuple[int, ...]) -> Holding:
         saved, mesh, kinds, made = (
-            self._savings[node],
+            self._saved_tensors[node],
             self._problem.mesh,
             [*map(type_of, operands(node))],
             result_types(node),
         )
 
-        def size(option: Option) -> float:
+        def size(sharding: OpSharding) -> float:
             total = sum(
-                local_bytes(kinds[n], option.operands[n], mesh) / shares[n] for n in saved.operands if shares[n]
+                local_bytes(kinds[n], sharding.operands[n], mesh) / shares[n] for n in saved.operands if shares[n]
             )
-            total += sum(local_bytes(made[n], option.results[n], mesh) for n in saved.results)
+            total += sum(local_bytes(made[n], sharding.results[n], mesh) for n in saved.results)
             if saved.other_bytes:
-                total += saved.other_bytes * local_bytes(made[0], option.results[0], mesh) / max(made[0].nbytes, 1)
+                total += saved.other_bytes * local_bytes(made[0], sharding.results[0], mesh) / max(made[0].nbytes, 1)
             return total
 
-        request = self._problem.request
-        redo = [self._problem.forward_seconds(node, option) * TICKS_PER_SECOND for option in options]
+        constraints = self._problem.constraints
+        redo = [self._problem.forward_seconds(node, sharding) * TICKS_PER_SECOND for sharding in shardings]
         return Holding(
-            np.array([*map(size, options)]), {"auto": np.array(redo), True: 0, False: np.inf}[request.recompute]
+            np.array([*map(size, shardings)]), {"auto": np.array(redo), True: 0, False: np.inf}[constraints.recompute]
         )
 
     def _resting(self, node: Node, source: Any, hub: Any) -> tuple[Holding, Holding]:
         problem, kind = self._problem, stored_type(node)
         stored, used = (np.array([local_bytes(kind, x, problem.mesh) for x in side.layouts]) for side in (source, hub))
-        redo = problem.clock.changes(source.layouts, hub.layouts, kind, False, math.inf) * TICKS_PER_SECOND
-        copies = 0 if problem.request.offload else _COPIES if kind.requires_grad else 1
+        redo = problem.time_model.changes(source.layouts, hub.layouts, kind, False, math.inf) * TICKS_PER_SECOND
+        copies = 0 if problem.constraints.offload else _COPIES if kind.requires_grad else 1
         return Holding(stored * copies, np.inf), Holding(used[None] * (used[None] != stored[:, None]), redo)
 
 
 def _key(solution: Solution) -> object:
-    return id(solution.options), solution.recomputed, solution.regathered
+    return id(solution.shardings), solution.recomputed, solution.regathered
 
 
 def _explain(problem: Problem, limit: int, least: int, smallest: Solution) -> str:
     assert smallest.usage
-    memory, request = smallest.usage.memory, problem.request
+    memory, constraints = smallest.usage.memory, problem.constraints
     uses = ", ".join(f"{what} {format_bytes(size)}" for what, size in sorted(memory.items(), key=lambda item: -item[1]))
     resting = sum(memory.get(what, 0) for what in ("weights", "gradients", "optimizer state"))
     ideas = {
         "more ranks": True,
         "a smaller batch, with gradient accumulation": 2 * resting < least,
-        'recompute="auto"': request.recompute is False,
-        'strategy="auto"': not all(role.is_open for role in request.roles),
-        "fewer pins": bool(request.pins),
-        "offload=True": not request.offload and problem.clock.hardware.device != "cpu",
-        "example_inputs of this size, since an earlier call has placed the parameters": bool(request.stored),
+        'recompute="auto"': constraints.recompute is False,
+        'strategy="auto"': not all(role.is_open for role in constraints.roles),
+        "fewer pins": bool(constraints.pins),
+        "offload=True": not constraints.offload and problem.time_model.hardware.device != "cpu",
+        "example_inputs of this size, since an earlier call has placed the parameters": bool(constraints.stored),
     }
     return (
         f"No plan fits a memory limit of {format_bytes(limit)} per rank. The least that any plan with these "

@@ -15,7 +15,7 @@ import numpy as np
 from torch.fx import Node
 
 from autopar.cost.dry_run import optimizer_scratch
-from autopar.cost.saved import Savings
+from autopar.cost.saved import SavedTensors
 from autopar.ir.graph import is_operator, operands, producer, result_types, stored_type, type_of
 from autopar.ir.layout import Layout, cuts
 from autopar.ir.route import gathered_axes
@@ -40,9 +40,9 @@ def _names(nodes: Iterable[Node]) -> frozenset[str]:
 
 
 class Footprint:
-    def __init__(self, problem: Problem, solution: Solution, blocks: list[Block], savings: Savings) -> None:
-        self._problem, self.solution, self._blocks, self._savings = problem, solution, blocks, savings
-        self._mesh, self._request, self._analysis = problem.mesh, problem.request, problem.analysis
+    def __init__(self, problem: Problem, solution: Solution, blocks: list[Block], saved_tensors: SavedTensors) -> None:
+        self._problem, self.solution, self._blocks, self._saved_tensors = problem, solution, blocks, saved_tensors
+        self._mesh, self._constraints, self._analysis = problem.mesh, problem.constraints, problem.analysis
         self._ways = [self._hull(block) for block in blocks]
         # Each step saves more in one block. The cheapest per byte come first, and among those the earliest block.
         steps = [
@@ -52,12 +52,12 @@ class Footprint:
         ]
         self._steps = [number for _, number in sorted(steps)]
 
-        gpu_only = self._request.offload and problem.clock.hardware.device != "cpu"
+        gpu_only = self._constraints.offload and problem.time_model.hardware.device != "cpu"
         parameters = [node for node in problem.sources if node.meta.get("role") == "parameter" and not gpu_only]
         sizes = {node: local_bytes(stored_type(node), self._home(node), self._mesh) for node in parameters}
         trained = {node: size for node, size in sizes.items() if type_of(node).requires_grad and node.users}
         self._fixed = sum(sizes.values()) + 2 * sum(trained.values())
-        scratch = optimizer_scratch(list(trained.values()), problem.clock.hardware.device == "cpu")
+        scratch = optimizer_scratch(list(trained.values()), problem.time_model.hardware.device == "cpu")
         self._at_step = sum(trained.values()) + scratch
         new = [sum(trained.pop(x, 0) for node in block.nodes for x in operands(node)) for block in reversed(blocks)]
         self._in_backward = np.cumsum(new)[::-1] + [self._scratch(block) for block in blocks]
@@ -86,7 +86,7 @@ class Footprint:
         ]
         solution = dataclasses.replace(
             self.solution,
-            seconds=self.solution.seconds + sum(way.seconds for way in ways) * self._request.repeats,
+            seconds=self.solution.seconds + sum(way.seconds for way in ways) * self._constraints.repeats,
             recomputed=tuple(recomputed),
             regathered=frozenset().union(*(way.regathered for way in ways)),
         )
@@ -94,20 +94,20 @@ class Footprint:
 
     def _peak(self, levels: list[int]) -> float:
         kept, live = np.array([ways[at][:2] for ways, at in zip(self._ways, levels, strict=True)]).reshape(-1, 2).T
-        if stages := self._request.num_stages:  # the first stage has the most microbatches in flight
-            in_flight = min(stages, self._request.repeats) * kept.sum()
+        if stages := self._constraints.num_stages:  # the first stage has the most microbatches in flight
+            in_flight = min(stages, self._constraints.repeats) * kept.sum()
             return (self._fixed + self._at_step + in_flight) / stages + float(np.max(live - kept, initial=0))
         return self._fixed + float(np.max(np.cumsum(kept) - kept + live + self._in_backward, initial=self._at_step))
 
     def _hull(self, block: Block) -> list[Way]:
         """The fastest way, then each way that frees more bytes at the least price per byte."""
-        recompute = self._request.recompute
+        recompute = self._constraints.recompute
         last = block is self._blocks[-1] and any(self._analysis.kind(node) == "loss" for node in block.nodes)
         if block.marked or (recompute is True and not last):
             reruns = [block.everything]
         else:
             reruns = [frozenset(), *([block.cheap, block.everything] if recompute == "auto" and not last else [])]
-        kinds = [(), ("weights",), ("weights", "activations")] if self._request.may_regather else [()]
+        kinds = [(), ("weights",), ("weights", "activations")] if self._constraints.may_regather else [()]
         ways = [self._way(block, rerun, optional) for rerun in reruns for optional in kinds]
         hull = ways[:1]
         while smaller := [way for way in ways if way.kept < hull[-1].kept]:
@@ -126,20 +126,21 @@ class Footprint:
             before, after = (cuts(x, shape, self._mesh) for x in (source, layout))
             parameter = value.meta.get("role") == "parameter"
             if buffers is kept and (
-                (parameter and self._request.offload) or self._regathers(value, gathered_axes(before, after), optional)
+                (parameter and self._constraints.offload)
+                or self._regathers(value, gathered_axes(before, after), optional)
             ):
                 gathers[value, layout] = self._bytes(value, layout), self._change_seconds(value, source, layout)
                 if not parameter:
                     hold(value, source)
             elif before == after and is_operator(node) and self._analysis.kind(node) == "view":
                 if operands(node)[0] in self._analysis.searched:
-                    hold(operands(node)[0], self.solution.options[node.name].operands[0])
+                    hold(operands(node)[0], self.solution.shardings[node.name].operands[0])
             elif before != after or not parameter:
                 buffers[value, after] = self._bytes(value, layout)
 
         for node in block.nodes:
-            option, saved = self.solution.options[node.name], self._savings[node]
-            for number, (value, layout) in enumerate(zip(operands(node), option.operands, strict=True)):
+            sharding, saved = self.solution.shardings[node.name], self._saved_tensors[node]
+            for number, (value, layout) in enumerate(zip(operands(node), sharding.operands, strict=True)):
                 inner = producer(value)[0] in rerun
                 if value in self._analysis.searched and (number in saved.operands or (node in rerun and not inner)):
                     hold(value, layout)
@@ -147,31 +148,31 @@ class Footprint:
                     seconds += self._change_seconds(value, self._home(value), layout) / len(value.users)
             for number in saved.results:
                 if (result := results(node)[number]) is not None:
-                    hold(result, option.results[number])
+                    hold(result, sharding.results[number])
             if saved.other_bytes:
                 kind = result_types(node)[0]
-                share = local_bytes(kind, option.results[0], self._mesh) / max(kind.nbytes, 1)
+                share = local_bytes(kind, sharding.results[0], self._mesh) / max(kind.nbytes, 1)
                 (remade if node in rerun else kept)[node] = saved.other_bytes * share
             if node in rerun:
-                seconds += self._problem.forward_seconds(node, option)
+                seconds += self._problem.forward_seconds(node, sharding)
         sizes = sorted(size for size, _ in gathers.values())
         return Way(
             sum(kept.values()),
             sum(kept.values()) + sum(remade.values()) + sum(sizes if rerun else sizes[-2:]),
-            seconds + sum(time + self._problem.clock.replay() for _, time in gathers.values()),
+            seconds + sum(time + self._problem.time_model.replay() for _, time in gathers.values()),
             rerun,
             frozenset(value.name for value, _ in gathers),
         )
 
     def _regathers(self, value: Node, axes: tuple[int, ...], optional: tuple[str, ...]) -> bool:
         kind = "weights" if value in self._analysis.weights else "activations"
-        roles = [self._request.roles[axis] for axis in axes]
+        roles = [self._constraints.roles[axis] for axis in axes]
         if any(kind in role.regathers for role in roles):
             return True
         return kind in optional and bool(roles) and all(role.is_open for role in roles)
 
     def _home(self, value: Node) -> Layout:
-        return home(value, self.solution, self._request)
+        return home(value, self.solution, self._constraints)
 
     def _source(self, value: Node, layout: Layout) -> Layout:
         """The layout from which the last change that moves data starts."""
@@ -183,15 +184,15 @@ class Footprint:
         return local_bytes(type_of(value), layout, self._mesh)
 
     def _change_seconds(self, value: Node, source: Layout, target: Layout) -> float:
-        return self._problem.clock.change(source, target, type_of(value), value.meta.get("role") == "parameter")
+        return self._problem.time_model.change(source, target, type_of(value), value.meta.get("role") == "parameter")
 
     def _scratch(self, block: Block) -> float:
         """Gradients on their way: of the block's widest operator's operands and results."""
         sizes = [0]
         for node in block.nodes:
-            option = self.solution.options[node.name]
+            sharding = self.solution.shardings[node.name]
             pairs = zip(
-                [*map(type_of, operands(node)), *result_types(node)], option.operands + option.results, strict=True
+                [*map(type_of, operands(node)), *result_types(node)], sharding.operands + sharding.results, strict=True
             )
             sizes.append(sum(local_bytes(kind, layout, self._mesh) for kind, layout in pairs if kind.requires_grad))
         return max(sizes)
