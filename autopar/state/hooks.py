@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from autopar import _torch
 from autopar.errors import CheckpointError, OptionError
 from autopar.runtime.comm.world import Peers
-from autopar.runtime.params.staged import Staged, laid_out_like
+from autopar.runtime.params.staged import Staged, laid_out_like, same_layout
 from autopar.state import lazy
 from autopar.state.chunks import chunk_of, view_at, write_items
 from autopar.state.parts import boxes, copy_boxes
@@ -52,10 +52,6 @@ class BoxedTensor(_Boxes, DTensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return _torch.dtensor_like(self, _torch.local_tensor(self)).__reduce_ex__(protocol)
-
-
-def _lies_alike(a: DTensor, b: DTensor) -> bool:
-    return a.placements == b.placements and getattr(a, "lies", None) == getattr(b, "lies", None)
 
 
 def _is_strided(value: Any) -> bool:
@@ -100,7 +96,7 @@ def _shard_entries(module: nn.Module, entries: dict[str, Any], prefix: str, *oth
         if theirs is ours and (_is_strided(ours) or isinstance(ours, Staged)):  # torch has written into it already
             raise CheckpointError(_NO_BROADCAST)
         if isinstance(ours, DTensor) and torch.is_tensor(theirs) and theirs.shape == ours.shape:
-            if isinstance(theirs, DTensor) and theirs.device_mesh == ours.device_mesh and _lies_alike(theirs, ours):
+            if isinstance(theirs, DTensor) and theirs.device_mesh == ours.device_mesh and same_layout(theirs, ours):
                 entries[prefix + name] = laid_out_like(ours, _torch.local_tensor(theirs))
             else:
                 shard = entries[prefix + name] = laid_out_like(ours, torch.empty_like(_torch.local_tensor(ours)))

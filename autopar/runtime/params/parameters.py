@@ -22,7 +22,7 @@ from autopar.ir.layout import REPLICATED, Layout, Split, replicated, to_placemen
 from autopar.runtime.comm.collectives import Network
 from autopar.runtime.comm.transfer import Transfer, start_transfers, wait
 from autopar.runtime.comm.world import World
-from autopar.runtime.params.staged import Staged, layout_of, own_part, set_layout
+from autopar.runtime.params.staged import Staged, layout_of, own_part, same_layout, set_layout
 from autopar.util import heap
 
 _REGISTERS: weakref.WeakSet[Register] = weakref.WeakSet()
@@ -180,17 +180,12 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
         _torch.step_on_local_tensors(optimizer)
 
 
-def _have_one_layout(a: DTensor, b: DTensor) -> bool:
-    staged = isinstance(a, Staged) or isinstance(b, Staged)
-    return (not staged and _torch.have_one_layout(a, b)) or layout_of(a) == layout_of(b)
-
-
 def _align_state(world: World, parameter: DTensor, state: dict[str, Any]) -> None:
     for name, value in state.items():
         if isinstance(value, DTensor):
             if value.device_mesh is not parameter.device_mesh and value.device_mesh.shape != world.mesh:
                 _rehome(world, value)
-            aligned = _have_one_layout(value, parameter)
+            aligned = same_layout(value, parameter)
         else:
             aligned = not isinstance(value, Tensor) or name == "step"
         if not aligned and value.shape == parameter.shape:

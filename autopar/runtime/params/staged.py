@@ -41,6 +41,12 @@ def layout_of(tensor: DTensor) -> Layout:
     return layout
 
 
+def same_layout(a: DTensor, b: DTensor) -> bool:
+    if isinstance(a, Staged) or isinstance(b, Staged):  # placements do not say which stage owns the tensor
+        return isinstance(a, Staged) and isinstance(b, Staged) and a.mesh_layout == b.mesh_layout
+    return _torch.have_one_layout(a, b) or a.placements == b.placements
+
+
 def laid_out(part: Tensor, mesh: DeviceMesh, layout: Layout, shape: Shape) -> DTensor:
     tensor = _torch.make_dtensor(part, mesh, to_placements(layout), shape)
     set_layout(tensor, part, layout)
