@@ -50,6 +50,7 @@ below_autograd: Any = torch._C._AutoDispatchBelowAutograd
 COPIES_ONE_BOX = "_distribute_tensors"
 no_dispatch_modes = _disable_current_modes
 outside_compile: Any = torch._disable_dynamo
+check = torch._check
 assert_async = torch._assert_async
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
@@ -136,6 +137,17 @@ def effectful_operator(schema: str, run: Callable[..., Any], fake: Callable[...,
     torch.library.register_fake(qualified, fake)
     torch.library._register_effectful_op(qualified, EffectType.ORDERED)
     return getattr(torch.ops.autopar, name).default
+
+
+def compile_whole(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """As one graph, in which only marked sizes are symbols. Inductor may split their range, at a compilation each."""
+    limit: dict[str, Any] = {"recompile_limit": 256} if torch.__version__ >= "2.13" else {}
+    return torch.compile(function, fullgraph=True, dynamic=False, options=options, **limit)
+
+
+def mark_dynamic(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+    torch._dynamo.maybe_mark_dynamic(tensor, dim)
+    return tensor
 
 
 def compiled_backward(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Any:

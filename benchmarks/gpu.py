@@ -17,7 +17,7 @@ import torch.distributed as dist
 from cases import Regime, llama_3
 
 import autopar
-from autopar.ir.graph import stored_type
+from autopar.ir.graph import type_of
 from autopar.runtime.comm.world import World, make_mesh
 from autopar.runtime.step import Step
 
@@ -99,10 +99,8 @@ def one_rank_of_many(mesh=(8, 8)):
     world, sources = World(make_mesh(mesh, DEVICE)), []
     world.direct = False
     for node in plan.graph.graph.find_nodes(op="placeholder")[1:]:
-        kind = stored_type(node)
-        sources.append(
-            torch.zeros(node.meta["local"], dtype=kind.dtype, device=DEVICE, requires_grad=kind.requires_grad)
-        )
+        kind = type_of(node)
+        sources.append(torch.zeros(kind.shape, dtype=kind.dtype, device=DEVICE, requires_grad=kind.requires_grad))
     optimizer = torch.optim.AdamW([x for x in sources if x.requires_grad])
     for _ in range(3):
         optimizer.zero_grad()

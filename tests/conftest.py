@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 
 # A fixed preset, so that no plan depends on how busy the machine is.
-os.environ.update(OMP_NUM_THREADS="1", AUTOPAR_HARDWARE="cpu")
+os.environ.update(OMP_NUM_THREADS="1", AUTOPAR_HARDWARE="cpu", AUTOPAR_CHECK_PASSES="1")
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a library that asks on import must not start CUDA before the fork
 # The forkserver starts from a fresh interpreter, which must find the helpers to load them ahead of the ranks.
 SUPPORT = Path(__file__).parent / "support"

@@ -23,6 +23,8 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 @dataclass(frozen=True)
 class Guard:
+    """A value that Python has read. With `by_count`, only its number of nonzero entries mattered."""
+
     node: Node
     expected: torch.Tensor
     by_count: bool

@@ -1,13 +1,13 @@
 """Captures a graph for many shapes at once.
 
 The model is traced with symbolic sizes, and torch notes each condition on them that the path relied on. Afterwards the
-graph holds this call's sizes again, so the passes see plain numbers. `meta["symbolic"]` keeps the formulas.
+graph holds this call's sizes again, so the search sees plain numbers. `meta["symbolic"]` keeps the formulas.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -28,6 +28,8 @@ class Template(NamedTuple):
 
 
 class Symbols:
+    """The sizes of one graph that may change, and the conditions under which the graph holds for a call."""
+
     def __init__(self, numbers: Sequence[int], groups: Mapping[int, object]) -> None:
         """`numbers` are a call's sizes and integers. Those at the positions in `groups` vary, alike within a group."""
         from torch.fx.experimental.symbolic_shapes import ShapeEnv  # slow to import
@@ -41,12 +43,15 @@ class Symbols:
         self._pattern = [str(n.node.expr) if at in groups else n for at, n in enumerate(self.numbers)]
         self._formulas: dict[str, Formula] = {}
         self._conditions: list[Formula] = []
+        self.checks: list[Callable[[Sizes], bool]] = []  # what a pass has relied on, beyond torch's conditions
         self.sizes_for = functools.lru_cache(MAX_SHAPES)(self._sizes_for)
         self.planned = Sizes({name: n for name, n in zip(self._pattern, numbers, strict=True) if isinstance(name, str)})
 
     def formula(self, expression: Any) -> Formula:
         source = _torch.python_source(expression)
-        return self._formulas.get(source) or self._formulas.setdefault(source, Formula(source, expression))
+        return self._formulas.get(source) or self._formulas.setdefault(
+            source, Formula(source, expression, self.planned)
+        )
 
     def formulate(self, nest: Any) -> Any:
         def convert(value: Any) -> Any:
@@ -80,7 +85,8 @@ class Symbols:
                 return None
         sizes = Sizes(values)
         try:
-            return sizes if all(sizes[condition] for condition in self._conditions) else None
+            holds = all(sizes[condition] for condition in self._conditions)
+            return sizes if holds and all(check(sizes) for check in self.checks) else None
         except ArithmeticError:
             return None
 

@@ -16,10 +16,9 @@ from torch.utils.flop_counter import flop_registry
 
 from autopar import _torch
 from autopar.cost.hardware import Hardware
-from autopar.ir.graph import stored_type
+from autopar.ir.graph import type_of
 from autopar.ir.layout import Shape
 from autopar.runtime.comm.collectives import Group, Network
-from autopar.runtime.nodes.reshard import LocalReshard
 from autopar.runtime.step import Step
 
 _RESTING = ("weights", "gradients", "optimizer state", "optimizer scratch")
@@ -27,6 +26,8 @@ _RESTING = ("weights", "gradients", "optimizer state", "optimizer scratch")
 
 @dataclass(frozen=True)
 class Collective:
+    """One collective of a step, with the bytes that the first rank sends in it."""
+
     module: str
     phase: str
     kind: str
@@ -45,6 +46,8 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Usage:
+    """The traffic and the memory of one step."""
+
     collectives: tuple[Collective, ...]
     memory: dict[str, int]  # what is alive at the peak
     with_outputs: int  # the peak for a caller who holds on to every output, and not just the loss
@@ -56,6 +59,8 @@ class Usage:
 
 
 class _Recorder(Network):
+    """Notes each collective, and sends nothing."""
+
     def __init__(self, mesh: Shape, device: torch.device, ledger: _Ledger) -> None:
         super().__init__(mesh, (0,) * len(mesh), device, ledger.hardware.device == "cpu")
         self._ledger = ledger
@@ -147,17 +152,17 @@ class _Ledger(_torch.TorchDispatchMode):
 
 
 class _Runner(Interpreter):
+    """Tells the ledger which module is running, forward and backward."""
+
     def __init__(self, module: GraphModule, ledger: _Ledger) -> None:
         super().__init__(module)
         self.extra_traceback, self._ledger = False, ledger
 
     def run_node(self, node: Node) -> Any:
-        change = getattr(node.target, "change", node.target)
-        gathers = isinstance(change, LocalReshard) and change.handling.of_parameters
-        self._ledger.purpose = "gathered weights" if gathers else "activations"
+        self._ledger.purpose = "gathered weights" if node.meta.get("of_parameters") else "activations"
         label = self._ledger.label = node.meta.get("module", self._ledger.label)
         result = super().run_node(node)
-        if "origin" in node.meta and isinstance(result, torch.Tensor) and result.grad_fn:
+        if "value" in node.meta and isinstance(result, torch.Tensor) and result.grad_fn:
             result.grad_fn.register_prehook(lambda _: setattr(self._ledger, "label", label))
         return result
 
@@ -166,10 +171,10 @@ def dry_run(
     module: GraphModule,
     mesh: Shape,
     device: torch.device,
-    num_results: int | None,
-    loss: int | None,
     hardware: Hardware,
     offload: bool,
+    num_results: int | None = None,
+    loss: int | None = None,
     in_flight: int = 1,
     accumulating: bool = False,
 ) -> Usage:
@@ -185,11 +190,9 @@ def dry_run(
     with _torch.fake_step(device), ledger:
         sources, trained = [], []
         for node in module.graph.find_nodes(op="placeholder")[1:]:
-            ledger.purpose, kind = purposes[node.meta["role"]], stored_type(node)
+            ledger.purpose, kind = purposes[node.meta["role"]], type_of(node)
             home = "cpu" if offload and node.meta["role"] == "parameter" else device
-            sources.append(
-                torch.empty(node.meta["local"], dtype=kind.dtype, device=home, requires_grad=kind.requires_grad)
-            )
+            sources.append(torch.empty(kind.shape, dtype=kind.dtype, device=home, requires_grad=kind.requires_grad))
             if kind.requires_grad and node.meta["role"] == "parameter" and node.users:
                 trained.append(sources[-1])
                 sources[-1].register_post_accumulate_grad_hook(lambda p: ledger.relabel(p.grad, "gradients"))

@@ -2,20 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.autograd.graph import saved_tensors_hooks
 from torch.fx import Node, map_arg
 
 from autopar import _torch
-from autopar.ir.graph import is_opaque, needs_gradient, operands, type_of, with_operands
-
-
-class Saved(NamedTuple):
-    operands: frozenset[int] = frozenset()
-    results: frozenset[int] = frozenset()
-    other_bytes: int = 0  # such as a dropout mask, for the whole operator
+from autopar.ir.graph import is_opaque, needs_gradient, operands, type_of
+from autopar.ir.operators import Signature
+from autopar.rules.algorithm import Saved
 
 
 class SavedTensors:
@@ -47,7 +43,7 @@ class SavedTensors:
                 torch.empty(kind.shape, dtype=kind.dtype, device=self._device, requires_grad=kind.requires_grad)
                 for kind in map(type_of, operands(node))
             ]
-            args, kwargs = with_operands(node, inputs)
+            args, kwargs = Signature.of(node).arguments(inputs)
             outputs = _torch.tree_leaves(node.target(*args, **kwargs))  # type: ignore[operator]
         sizes = {_torch.storage_id(x): x.untyped_storage().nbytes() for x in saved}
         found = [

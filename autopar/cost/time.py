@@ -25,6 +25,8 @@ _HOST_MEMORY_BANDWIDTH, _HOST_LINK_BANDWIDTH = 30e9, 25e9  # one GPU's share of 
 
 
 class TimeModel:
+    """Prices operators, reshards and the optimizer on one mesh."""
+
     def __init__(self, hardware: Hardware, mesh: Shape, ranks: Shape | None = None) -> None:
         """`ranks` is the real mesh, where `mesh` is that of one stage with an axis of microbatches in front."""
         self.hardware, self.mesh, self._ranks = hardware, mesh, ranks
@@ -51,14 +53,6 @@ class TimeModel:
         )
         return forward * (1 + min(num_gradients, 2))
 
-    def summa(self, rows: int, columns: int, x: int, w: int, y: int, num_gradients: int, compute: float) -> float:
-        """What SUMMA adds to `compute`, for local blocks of these bytes. Later steps' traffic hides behind it."""
-        steps, passes = self.mesh[rows], 1 + min(num_gradients, 2)
-        step = self.collective((columns,), x * (steps - 1) / steps) + self.collective((rows,), w * (steps - 1) / steps)
-        hidden = min(passes * (steps - 1) * step * self.hardware.overlap, compute)
-        rereading = 2 * y / self.hardware.memory_bandwidth + 8 * self.hardware.op_seconds
-        return passes * steps * (step + rereading) - hidden
-
     def optimizer(self, local_bytes: float, offload: bool = False) -> float:
         if offload and self.hardware.device != "cpu":  # there for forward and for backward, and the gradient back
             return local_bytes * (_OPTIMIZER_PASSES / _HOST_MEMORY_BANDWIDTH + 3 / _HOST_LINK_BANDWIDTH)
@@ -84,14 +78,14 @@ class TimeModel:
         link = self._link(axes)
         return link.latency + sent_bytes / link.bandwidth
 
-    def change(self, source: Layout, target: Layout, value: TensorType, bucketed: bool) -> float:
-        """The time of one forward change."""
+    def reshard(self, source: Layout, target: Layout, value: TensorType, bucketed: bool) -> float:
+        """The time of one reshard, forward only."""
         if (key := (source, target, value, bucketed)) not in self._singles:
             cover = math.inf if bucketed else None
-            self._singles[key] = float(self.changes([source], [target], value, False, cover)[0, 0])
+            self._singles[key] = float(self.reshards([source], [target], value, False, cover)[0, 0])
         return self._singles[key]
 
-    def changes(
+    def reshards(
         self,
         sources: Sequence[Layout],
         targets: Sequence[Layout],
@@ -110,7 +104,7 @@ class TimeModel:
         if cover is None:
             return np.sum([fixed + per_byte * value.nbytes for fixed, per_byte in ways], 0)
         share = min(max(value.nbytes / max(self.bucket_bytes, 1), _LEAST_SHARE), 1)
-        # A gather or a scatter hides only behind its neighbours' work. A plain sum has the whole backward pass.
+        # An all-gather or reduce-scatter overlaps only its own products. An all-reduce has the whole backward pass.
         covers: Any = cover, np.where(gathers(sources, targets), 2 * cover, np.inf)
         seconds = (fixed * share + per_byte * value.nbytes for fixed, per_byte in ways)
         hiding = zip(seconds, covers, strict=False)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import itertools
-import math
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -19,9 +18,8 @@ from autopar.capture.program import Call, Program
 from autopar.capture.symbols import Symbols, varying
 from autopar.capture.tracer import is_framework
 from autopar.errors import AutoparError, GraphBreak
-from autopar.ir.graph import TensorType, fingerprint, type_of
-from autopar.ir.sizes import PerShape, Sizes, formulas_in
-from autopar.passes.lower.resize import symbolic_type
+from autopar.ir.graph import fingerprint, type_of
+from autopar.ir.sizes import Sizes
 from autopar.planner.planner import Planner
 from autopar.plans.plan import Plan
 from autopar.runtime.call.executor import Executor
@@ -37,8 +35,6 @@ from autopar.search.strategies import STAGES
 MAX_GRAPHS = 32  # for each module
 _RESTLESS_CAPTURES = 6
 _HISTORY = 4
-# Only a graph with fixed sizes is compiled. A shape gets one once it has come this often among the recent calls.
-_FREQUENT, _RECENT, _MAX_FIXED = 4, 16, 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -51,7 +47,7 @@ class CachedGraph:
     executor: Executor
     plan: Plan
     trains: bool
-    fits: PerShape[bool] | None  # whether other shapes stay within the memory limit
+    serves: Any  # for a graph with symbolic sizes, a PerShape: whether its plan suits a call
 
 
 @dataclass
@@ -60,15 +56,6 @@ class Family:
 
     history: list[tuple[int, ...]] = field(default_factory=list)
     takes_symbols: bool = True
-    recent: collections.deque[tuple[int, ...]] = field(default_factory=lambda: collections.deque(maxlen=_RECENT))
-    fixed: set[tuple[int, ...]] = field(default_factory=set)
-
-    def is_frequent(self, numbers: tuple[int, ...]) -> bool:
-        """Counts a call, and says whether its sizes have earned a graph of their own."""
-        self.recent.append(numbers)
-        if self.recent.count(numbers) >= _FREQUENT and len(self.fixed) < _MAX_FIXED:
-            self.fixed.add(numbers)
-        return numbers in self.fixed
 
 
 class ModuleCall:
@@ -88,6 +75,8 @@ class ModuleCall:
 
 
 class GraphCache:
+    """The graphs of a model and of its parts. All ranks build them together."""
+
     def __init__(self, root: nn.Module, world: World, planner: Planner) -> None:
         self._root, self._world, self._planner = root, world, planner
         self.num_captures = 0
@@ -122,7 +111,7 @@ class GraphCache:
         return request.call.kind, modes, request.outputs, request.use, request.module.training
 
     def find(self, request: ModuleCall) -> list[tuple[CachedGraph, Sizes | None]]:
-        """The variants for a call of these types and sizes. Their guards are still to be checked."""
+        """The graphs for a call of these types and sizes. Their guards are still to be checked."""
         graphs, key = self._graphs.get(request.module), (self._kind(request), request.state.key)
         if graphs is None or (known := graphs.get(key)) is None:
             return []
@@ -130,12 +119,10 @@ class GraphCache:
         found: list[tuple[CachedGraph, Sizes | None]] = []
         for graph in known:
             if (symbols := graph.program.symbols) is None:
-                found += [(graph, None)] * (graph.numbers == request.numbers)
-            elif (sizes := symbols.sizes_for(request.numbers)) is not None and (not graph.fits or sizes[graph.fits]):
+                if graph.numbers == request.numbers:
+                    found.append((graph, None))
+            elif (sizes := symbols.sizes_for(request.numbers)) is not None and sizes[graph.serves]:
                 found.append((graph, sizes))
-        family = self._families.get((request.module, key[0])) if self._planner.options.compile else None
-        if family and family.is_frequent(request.numbers):
-            return [(graph, sizes) for graph, sizes in found if sizes is None]
         return found
 
     def note_hit(self, module: nn.Module) -> None:
@@ -158,7 +145,7 @@ class GraphCache:
             with torch.inference_mode(False), torch.enable_grad():
                 self._solve(self._capture(request, seed, None, self._planner.options.outputs), request.use)
         captured = None
-        varies = len(set(family.history)) > 1 and request.numbers not in family.fixed
+        varies = len(set(family.history)) > 1
         groups = varying(family.history, request.call.likely_to_vary) if varies else {}
         if all(self._world.gather_objects(bool(groups) and family.takes_symbols and not self.is_pipelined)):
             try:
@@ -227,21 +214,22 @@ class GraphCache:
         return solution
 
     def _finish(self, request: ModuleCall, captured: Captured, solution: Solution) -> CachedGraph:
-        rewritten = self._world.together(lambda: self._planner.rewrite(captured, solution, self._world.coordinate))
-        program, plan = captured.program, self._planner.describe(captured, solution, rewritten)
+        planner = self._planner
+        lowered = self._world.together(lambda: planner.lower(captured, solution, self._world.coordinate))
+        program, plan = captured.program, planner.describe(captured, solution, lowered)
         outputs: Any = program.graph.output_node().args[0]
         roles = [node.meta["role"] for node in program.graph.find_nodes(op="placeholder")]
-        kind: Any = PipelineExecutor if rewritten.pipeline else Executor
+        kind: Any = PipelineExecutor if lowered.pipeline else Executor
         return CachedGraph(
             next(self._serials),
             request.numbers,
             program,
-            kind(
-                self._world, rewritten.pipeline or rewritten.module.forward, roles, rewritten.results, program.written
-            ),
+            kind(self._world, lowered.pipeline or lowered.module.forward, roles, lowered.results, program.written),
             plan,
             trains=any(type_of(value).requires_grad for value in outputs[: program.num_results]),
-            fits=_fits(program, program.symbols.planned, plan) if program.symbols else None,
+            serves=planner.graphs(captured, solution).serves(plan, program.symbols.planned)
+            if program.symbols
+            else None,
         )
 
     def _remember(self, module: nn.Module, key: Any, graph: CachedGraph) -> None:
@@ -261,21 +249,3 @@ def _reason(error: Exception) -> str:
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_framework(frame.filename)]
     where = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
     return f"It cannot run without data: {type(error).__name__}: {str(error).partition(chr(10))[0][:100]}{where}."
-
-
-def _fits(program: Program, planned: Sizes, plan: Plan) -> PerShape[bool]:
-    """Takes what a step keeps to grow as the graph's values do. A call that fails this is planned for itself."""
-    kinds = [symbolic_type(node) for node in program.graph.nodes if "symbolic" in node.meta]
-    counts = collections.Counter((k.shape, k.dtype.itemsize) for k in kinds if isinstance(k, TensorType))
-
-    def total(sizes: Sizes) -> int:
-        return sum(count * width * math.prod(sizes.fill(shape)) for (shape, width), count in counts.items())
-
-    def fits(sizes: Sizes) -> bool:
-        resting = 32 * sum(map(math.prod, plan.shapes.values()))
-        if total(sizes) <= total(planned) or resting + 2 * total(sizes) < plan.memory_limit:
-            return True
-        grows = plan.usage.with_outputs - sum(plan.memory.get(what, 0) for what in ("weights", "optimizer state"))
-        return plan.usage.with_outputs + grows * (total(sizes) / total(planned) - 1) <= plan.memory_limit
-
-    return PerShape(formulas_in([*counts]), fits)

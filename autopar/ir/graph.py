@@ -1,4 +1,4 @@
-"""The vocabulary of a captured FX graph.
+"""The logical graph: a captured FX graph on whole tensors.
 
 Each node's `meta` holds:
 
@@ -13,7 +13,7 @@ Each node's `meta` holds:
     name      on a placeholder: what the user calls it
     stored    on a parameter that is only ever read in a narrower dtype, which `type` then has: its own type
     symbolic  on a node that depends on sizes that vary: its Template
-    layout    on a placeholder that arrives as a DTensor: how it lies
+    layout    on a placeholder that arrives as a DTensor: its layout
 
 The graph is functional: no node writes to its operands.
 """
@@ -33,6 +33,8 @@ from autopar._torch import OpOverload
 
 
 class TensorType(NamedTuple):
+    """Saved plans hash its `repr`, so its name and its fields must stay as they are."""
+
     shape: tuple[int, ...]
     dtype: torch.dtype
     requires_grad: bool = False
@@ -56,6 +58,11 @@ def is_differentiable(dtype: torch.dtype) -> bool:
 
 def type_of(value: Node) -> TensorType:
     return value.meta["type"]
+
+
+def symbolic_type(node: Node) -> Any:
+    """The node's type, with a Formula for each size that changes from call to call."""
+    return node.meta["symbolic"].type if "symbolic" in node.meta else node.meta["type"]
 
 
 def stored_type(placeholder: Node) -> TensorType:
@@ -97,12 +104,6 @@ def operands(node: Node) -> list[Node]:
     return found
 
 
-def with_operands(node: Node, values: Iterable[Any]) -> tuple[Any, Any]:
-    """The node's arguments and keywords, with `values` in place of its operands."""
-    remaining = iter(values)
-    return map_arg((node.args, node.kwargs), lambda _: next(remaining))
-
-
 def ancestors(values: Iterable[Node], within: Callable[[Node], bool] | None = None) -> set[Node]:
     """`values` and all that they are computed from, by way of nodes that are `within` some part of the graph."""
     seen: set[Node] = set()
@@ -113,19 +114,6 @@ def ancestors(values: Iterable[Node], within: Callable[[Node], bool] | None = No
             seen.add(node)
             stack.extend(node.all_input_nodes)
     return seen
-
-
-def replace(old: Node, new: Node, users: Iterable[Node]) -> None:
-    """In a rewritten graph, whose operators list their operands in `meta`."""
-    for user in users:
-        user.replace_input_with(old, new)
-        if "operands" in user.meta:
-            user.meta["operands"] = [new if x is old else x for x in user.meta["operands"]]
-
-
-def take_apart(node: Node, count: int) -> list[Node]:
-    """In a rewritten graph: a node for each of the results."""
-    return [node.graph.call_function(operator.getitem, (node, number)) for number in range(count)]
 
 
 def _stops_gradients(target: Any) -> bool:

@@ -63,3 +63,11 @@ def gathered_axes(source: Cuts, target: Cuts) -> tuple[int, ...]:
     if any(hop.kind in SUM_KINDS for hop in hops):
         return ()
     return tuple(hop.axes[0] for hop in hops if hop.kind == "all_gather")
+
+
+def hop_kinds(hops: tuple[Hop, ...]) -> list[str]:
+    return [hop.kind for hop in hops]
+
+
+def communicates(hops: tuple[Hop, ...]) -> bool:
+    return any(hop.kind not in LOCAL_KINDS for hop in hops)

@@ -15,10 +15,10 @@ MAX_SHAPES = 512
 
 
 class Formula:
-    """Python code over the graph's symbols."""
+    """Python code over the graph's symbols. `planned` holds the sizes of the call that the graph was captured from."""
 
-    def __init__(self, source: str, expression: Any = None) -> None:
-        self.source, self.expression = source, expression
+    def __init__(self, source: str, expression: Any, planned: Sizes) -> None:
+        self.source, self.expression, self.planned = source, expression, planned
         self.code = compile(source, "<size>", "eval")
 
     def __repr__(self) -> str:
@@ -39,6 +39,11 @@ def formulas_in(nest: Any) -> list[Formula]:
     found: list[Formula] = []
     map_nest(nest, Formula, found.append)
     return [*dict.fromkeys(found)]
+
+
+def as_planned(nest: Any) -> Any:
+    """`nest` at the sizes that the search has priced."""
+    return map_nest(nest, Formula, lambda formula: formula.planned[formula])
 
 
 class Sizes(dict[Any, Any]):

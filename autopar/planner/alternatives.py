@@ -75,7 +75,8 @@ def explain(planner: Planner, captured: Captured, solution: Solution, name: str)
         lines.append(f"\n{node.meta['module'] or '(model)'}: {operator_name(node)}")
         for seconds, at in sorted(rows):
             layouts = " -> ".join(", ".join(map(format_layout, side)) for side in options[at][:2])
-            notes = " by SUMMA" * bool(options[at].grid) + "   <- chosen" * (options[at] == chosen)
+            how = options[at].fusion or (options[at].algorithm or [""])[0]
+            notes = (how and f" by {how}") + ("   <- chosen" if options[at] == chosen else "")
             lines.append(f"  {format_seconds(seconds):>9} {seconds / min(rows)[0] - 1:>+7.1%}   {layouts}{notes}")
     if len(nodes) > _MAX_OPERATORS:
         lines.append(f"\nName a part of {name or 'the model'} for its other {len(nodes) - _MAX_OPERATORS} operators.")

@@ -1,7 +1,7 @@
-"""Plans a pipeline on one axis of the mesh, and writes its stages' graphs.
+"""Plans a pipeline on one axis of the mesh: its layouts, its microbatches and its cuts.
 
 The search sees one stage's mesh, with the microbatches as a further axis in front. That axis splits the batch like any
-other, but it runs in time and so cannot communicate. The loss leaves as a pending sum over it, which keeps a mean over
+other, but it runs in time and so cannot communicate. The loss leaves as a partial sum over it, which keeps a mean over
 unequal counts exact. A model that would have to communicate across it mixes rows, and runs as one microbatch.
 """
 
@@ -13,50 +13,47 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from torch.fx import Graph, Node
+from torch.fx import Node
 
-from autopar.cost.dry_run import Collective, Usage, dry_run
+from autopar.cost.dry_run import Usage
 from autopar.cost.time import TimeModel
-from autopar.ir.graph import ancestors, operands, result_types, stored_type, type_of
-from autopar.ir.layout import REPLICATED, Layout, Owner, Shape, Split, local_shape, owner_of, without_owner
-from autopar.passes.lower.local_call import Rank
-from autopar.passes.partition.partitioner import Partitioner, leaving
-from autopar.runtime.nodes.reshard import LocalReshard
-from autopar.runtime.pipeline.executor import Chunk, Pipeline, Source
+from autopar.ir.graph import operands, stored_type, type_of
+from autopar.ir.layout import REPLICATED, Layout, Owner, Split, owner_of
+from autopar.planner.stage_graphs import StageGraphs
 from autopar.search import stages as cutting
 from autopar.search.captured import Captured
 from autopar.search.eliminate import minimize
 from autopar.search.exits import Exit
 from autopar.search.memory.fit import Candidate, fit
-from autopar.search.problem import TICKS_PER_SECOND, Constraints, Problem, local_bytes
+from autopar.search.problem import TICKS_PER_SECOND, Problem, local_bytes
 from autopar.search.propagate import HEAVY, results
-from autopar.search.shardings import Choice, gradient_flows
+from autopar.search.shardings import Choice, choice_on
 from autopar.search.solve import Solution, home, search, total
 from autopar.search.stages import Loads, Stages
 from autopar.search.strategies import MICROBATCHES, STAGES
-
-if TYPE_CHECKING:
-    from autopar.planner.planner import Planner
+from autopar.search.target import Constraints, Target
 
 _MICROBATCHES_PER_STAGE = (1, 2, 4, 8)
 
 
 class Pipeliner:
-    def __init__(self, planner: Planner, captured: Captured, axis: int, stepping: bool) -> None:
+    """Searches for the pipelines on one axis."""
+
+    def __init__(self, target: Target, captured: Captured, axis: int, stepping: bool) -> None:
         """With `stepping` the plan is for `train_step`, and else for a plain call, which is one microbatch."""
-        self._planner, self._captured, self._axis, self._stepping = planner, captured, axis, stepping
-        self._analysis, self._program, self._count = captured.analysis, captured.program, planner.mesh[axis]
+        self._target, self._captured, self._axis, self._stepping = target, captured, axis, stepping
+        self._analysis, self._program, self._count = captured.analysis, captured.program, target.mesh[axis]
         self._operators = captured.analysis.operators
         self._placeholders = self._program.graph.find_nodes(op="placeholder")
         self._parameters = [node for node in self._placeholders if node.meta["role"] == "parameter"]
 
     def _constraints(self, microbatches: int, stored: Mapping[str, Layout], **changes: Any) -> Constraints:
-        planner, axis = self._planner, self._axis
-        mesh = microbatches, *(1 if at == axis else size for at, size in enumerate(planner.mesh))
-        roles = MICROBATCHES, *(STAGES if at == axis else role for at, role in enumerate(planner.roles))
+        target, axis = self._target, self._axis
+        mesh = microbatches, *(1 if at == axis else size for at, size in enumerate(target.mesh))
+        roles = MICROBATCHES, *(STAGES if at == axis else role for at, role in enumerate(target.roles))
         exits = [Exit("whole", exit.lazy or self._stepping) for exit in self._captured.exits]
         if self._stepping and self._program.loss is not None:
             exits[self._program.loss] = Exit("part")
@@ -65,19 +62,18 @@ class Pipeliner:
                 name: (REPLICATED, *(REPLICATED if at == axis else p for at, p in enumerate(x)))
                 for name, x in side.items()
             }
-            for side in (planner.pins, stored)
+            for side in (target.pins, stored)
         )
-        options = planner.options
-        constraints = Constraints(mesh, roles, exits, pins, given, options.recompute, options.offload, self._count)
+        constraints = Constraints(mesh, roles, exits, pins, given, target.recompute, target.offload, self._count)
         return dataclasses.replace(constraints, **changes)
 
     def _problem(self, constraints: Constraints) -> Problem:
         return Problem(
-            self._analysis, constraints, TimeModel(self._planner.hardware, constraints.mesh, self._planner.mesh)
+            self._analysis, constraints, TimeModel(self._target.hardware, constraints.mesh, self._target.mesh)
         )
 
     def _counts(self) -> list[int]:
-        """The numbers of microbatches worth trying. Rows are dealt out as by `torch.chunk`, and none stays empty."""
+        """The numbers of microbatches worth trying. Rows are sharded as by `torch.chunk`, and none stays empty."""
         sizes = [
             type_of(node).shape[dim]
             for node in self._placeholders
@@ -85,7 +81,7 @@ class Pipeliner:
             if node.meta["role"] == "input" and self._analysis.meaning(node, Split(dim)) == "batch"
         ]
         leading = [type_of(x).shape[0] for x in self._placeholders if x.meta["role"] == "input" and type_of(x).ndim]
-        rows, asked = max(min(sizes or leading[:1], default=1), 1), self._planner.options.microbatches
+        rows, asked = max(min(sizes or leading[:1], default=1), 1), self._target.microbatches
         wanted = [asked] if asked else [self._count * each for each in _MICROBATCHES_PER_STAGE]
         return sorted({math.ceil(rows / math.ceil(rows / count)) for count in wanted}) if self._stepping else [1]
 
@@ -103,12 +99,7 @@ class Pipeliner:
         chosen = {node: found[values[variable]] for node, (variable, found) in problem.operators.items()}
         if not any(sharding.factors for sharding in chosen.values()):
             return "the model mixes the rows of a batch"
-        return {
-            node: Choice(
-                tuple(x[0] for x in sharding.operands), tuple(x[0] for x in sharding.results), sharding.splits[0]
-            )
-            for node, sharding in chosen.items()
-        }
+        return {node: choice_on(sharding, 0) for node, sharding in chosen.items()}
 
     def candidates(self, stored: Mapping[str, Layout]) -> Iterator[Candidate]:
         for count in self._counts():
@@ -125,13 +116,13 @@ class Pipeliner:
 
     def _solve(self, problem: Problem, fastest: Solution, stored: Mapping[str, Layout], reason: str) -> Solution:
         def measure(solution: Solution) -> Usage:
-            return self.measure(self._cut(problem, solution, stored, reason, 1))
+            return self.graphs(self._cut(problem, solution, stored, reason, 1)).measure()
 
-        solution = fit(problem, fastest, self._captured.saved_tensors, self._planner.memory_limit, measure)
+        solution = fit(problem, fastest, self._captured.saved_tensors, self._target.memory_limit, measure)
         plain = self._cut(problem, solution, stored, reason, 1)
         # Interleaving keeps more in flight, so it is left to plans with room.
         roomy = not solution.tight and (
-            solution.usage is None or 2 * solution.usage.peak_bytes < self._planner.memory_limit
+            solution.usage is None or 2 * solution.usage.peak_bytes < self._target.memory_limit
         )
         if roomy and problem.constraints.repeats % self._count == 0 and self._count > 1:
             return min(
@@ -144,12 +135,13 @@ class Pipeliner:
     def _loads(self, problem: Problem, solution: Solution) -> Loads:
         constraints, mesh = problem.constraints, problem.mesh
         rerun = {name for block in solution.recomputed for name in block.operators}
-        link = self._planner.hardware.link(self._planner.mesh, (self._axis,))
+        link = self._target.hardware.link(self._target.mesh, (self._axis,))
         position = {node: at for at, node in enumerate(self._operators)}
         unseen, rows, steps = set(self._parameters), [], np.zeros(len(position) + 1)
         for at, node in enumerate(self._operators):
-            sharding, saved = solution.shardings[node.name], self._captured.saved_tensors[node]
-            passes = 1 + min(sum(gradient_flows(node)), 2) + (node.name in rerun)
+            sharding = solution.shardings[node.name]
+            saved = problem.algorithm(node, sharding).saved(self._captured.saved_tensors[node])
+            passes = 1 + min(sum(self._analysis.signatures[node].flows), 2) + (node.name in rerun)
             new = [x for x in node.all_input_nodes if x in unseen]
             unseen -= {*new}
             kept = [(operands(node)[n], sharding.operands[n]) for n in saved.operands if node.name not in rerun]
@@ -191,7 +183,7 @@ class Pipeliner:
             edges = cutting.follow(operators, owners, count, loads.crossing_seconds)
             edges[1:-1] = [min(edge, last_cut) for edge in edges[1:-1]]
         else:
-            edges = cutting.balance(loads, count * turns, count, microbatches, self._planner.memory_limit, last_cut)
+            edges = cutting.balance(loads, count * turns, count, microbatches, self._target.memory_limit, last_cut)
         users = collections.defaultdict(set)
         for chunk, nodes in enumerate(self._chunks(edges)):
             for name in (
@@ -213,7 +205,7 @@ class Pipeliner:
         seconds = solution.seconds - time_model.step() + (microbatches - 1) * sum(map(time_model.accumulation, sizes))
         busy = seconds * work / max(work.sum(), 1 / TICKS_PER_SECOND) + microbatches * sends
         bubble = (busy.sum() - busy.max()) / microbatches / (stages.num_chunks // count if microbatches >= count else 1)
-        link = self._planner.hardware.link(self._planner.mesh, (self._axis,))
+        link = self._target.hardware.link(self._target.mesh, (self._axis,))
         lent = sum(
             2
             * len(users[x.meta["name"]] - {owners[x.meta["name"]]})
@@ -240,178 +232,5 @@ class Pipeliner:
             layouts[name] = tuple(layout)
         return layouts
 
-    def _write(self, solution: Solution, chunk: int | None, rank: Rank) -> Graph:
-        """A chunk's graph, which returns what it sends and then its results. None gives the prelude."""
-        constraints, edges = self._constraints(solution.stages.microbatches, {}), solution.stages.edges
-        outputs = leaving(self._program, solution, constraints)
-        outputs = [(x, layout) for x, layout in outputs if cutting.chunk_of(x, self._operators, edges) == chunk]
-        writer = Partitioner(self._analysis, solution, rank, constraints)
-        if chunk is None:
-            writer.write(outputs, [])
-        else:
-            received, sent = (cutting.crossing_values(self._operators, edge) for edge in edges[chunk : chunk + 2])
-            outputs = [(value, home(value, solution, constraints)) for value in sent] + outputs
-            writer.write(outputs, self._operators[edges[chunk] : edges[chunk + 1]], received)
-        for node in writer.graph.find_nodes(op="placeholder")[1:]:
-            if not node.users and node.meta["value"].op == "placeholder":
-                writer.graph.erase_node(node)
-        return writer.graph
-
-    def _chunk(self, solution: Solution, chunk: int | None, coordinate: Shape) -> Chunk:
-        constraints, edges = self._constraints(solution.stages.microbatches, {}), solution.stages.edges
-        number = {node: at for at, node in enumerate(self._placeholders)}
-        modules, shapes = [], []
-        regions: dict[Any, Any] = {}
-        for microbatch in range(1 if chunk is None else solution.stages.microbatches):
-            at = microbatch, *(0 if axis == self._axis else index for axis, index in enumerate(coordinate))
-            graph = self._write(solution, chunk, rank := Rank(constraints.mesh, at, self._planner.device))
-            hoisted = _hoist(graph)
-            sources = [node.meta["value"] for node in graph.find_nodes(op="placeholder")[1:]]
-            modules.append(
-                (
-                    self._planner.optimize(graph, self._captured, solution, rank, regions),
-                    [(number[x], hoisted.get(x)) for x in sources if x in number],
-                )
-            )
-            sides = (
-                []
-                if chunk is None
-                else [cutting.crossing_values(self._operators, edge) for edge in edges[chunk : chunk + 2]]
-            )
-            shapes.append(
-                [
-                    [
-                        type_of(x)._replace(
-                            shape=local_shape(home(x, solution, constraints), type_of(x).shape, constraints.mesh, at)
-                        )
-                        for x in side
-                    ]
-                    for side in sides or ([], [])
-                ]
-            )
-        received, sent = zip(*shapes, strict=True)
-        return Chunk([module for module, _ in modules], [sources for _, sources in modules], received, sent)
-
-    def rewrite(self, solution: Solution, coordinate: Shape) -> Pipeline:
-        stages, constraints = solution.stages, self._constraints(solution.stages.microbatches, {})
-        own = range(coordinate[self._axis], stages.num_chunks, self._count)
-        users = collections.defaultdict(set)
-        for chunk, nodes in enumerate(self._chunks(stages.edges)):
-            for source in ancestors(
-                (x for node in nodes for x in node.all_input_nodes), lambda x: x.op == "placeholder"
-            ):
-                users[source].add(chunk % self._count)
-        outputs = [(value, layout) for value, layout in leaving(self._program, solution, constraints) if layout]
-        sources = []
-        for node in self._placeholders:
-            staged = node.meta["role"] == "parameter" and type_of(node).ndim and self._count > 1
-            shape = local_shape(
-                home(node, solution, constraints)[1:], type_of(node).shape, constraints.mesh[1:], coordinate
-            )
-            everywhere = any(node is value for value, _ in outputs)
-            using = range(self._count) if everywhere else sorted(users[node])
-            sources.append(Source(stages.owners[node.meta["name"]] if staged else None, tuple(using), shape))
-        return Pipeline(
-            self._axis,
-            stages.num_chunks,
-            stages.microbatches,
-            stages.schedule,
-            {chunk: self._chunk(solution, chunk, coordinate) for chunk in own},
-            self._chunk(solution, None, coordinate),
-            sources,
-            makers=[cutting.chunk_of(value, self._operators, stages.edges) for value, _ in outputs],
-            types=[
-                type_of(x)._replace(shape=local_shape(layout[1:], type_of(x).shape, constraints.mesh[1:], coordinate))
-                for x, layout in outputs
-            ],
-            layouts=[without_owner(layout[1:]) for _, layout in outputs],
-            reaches=[self._reach(value) for value, _ in outputs[: self._program.num_results]],
-        )
-
-    def _reach(self, value: Node) -> frozenset[int]:
-        """The placeholders that a gradient of `value` reaches."""
-        reached = ancestors([value], _needs)
-        return frozenset(number for number, node in enumerate(self._placeholders) if node in reached)
-
-    def measure(self, solution: Solution) -> Usage:
-        """The fullest stage's memory, and the traffic of the stage that sends the most."""
-        stages, planner = solution.stages, self._planner
-        constraints = self._constraints(stages.microbatches, {})
-        timeline: tuple[Any, ...] = ()
-        memories: list[Any] = [collections.Counter() for _ in range(self._count)]
-        traffic: list[list[Collective]] = [[] for _ in range(self._count)]
-        rank = Rank(constraints.mesh, (0,) * len(constraints.mesh), planner.device, dry=True)
-        for chunk in range(stages.num_chunks):
-            graph = self._write(solution, chunk, rank)
-            once = {node.meta["name"] for node in _hoist(graph, only_list=True)}
-            usage = dry_run(
-                planner.optimize(graph, self._captured, solution, rank),
-                constraints.mesh,
-                planner.device,
-                None,
-                None,
-                planner.hardware,
-                constraints.offload,
-                stages.in_flight(chunk),
-                stages.microbatches > stages.in_flight(chunk),
-            )
-            memories[chunk % self._count].update(usage.memory)
-            timeline = timeline or usage.timeline
-            for each in usage.collectives:
-                repeats = 1 if each.module.partition(" and ")[0] in once else stages.microbatches
-                traffic[chunk % self._count] += [
-                    dataclasses.replace(each, axes=tuple(a - 1 for a in each.axes))
-                ] * repeats
-            for phase, edge in (("backward", stages.edges[chunk]), ("forward", stages.edges[chunk + 1])):
-                values = [
-                    x
-                    for x in cutting.crossing_values(self._operators, edge)
-                    if phase == "forward" or type_of(x).requires_grad
-                ]
-                size = sum(local_bytes(type_of(x), home(x, solution, constraints), constraints.mesh) for x in values)
-                traffic[chunk % self._count] += (
-                    [Collective(f"chunk {chunk}", phase, "send", (self._axis,), size)]
-                    * stages.microbatches
-                    * bool(size)
-                )
-        for chunk, nodes in enumerate(self._chunks(stages.edges)):
-            for x in dict.fromkeys(
-                x for node in nodes for x in node.all_input_nodes if x.meta.get("role") == "parameter"
-            ):
-                if (owner := stages.owners[x.meta["name"]]) != chunk % self._count:
-                    size = local_bytes(stored_type(x), home(x, solution, constraints), constraints.mesh)
-                    traffic[owner].append(Collective(x.meta["name"], "forward", "send", (self._axis,), size))
-                    traffic[chunk % self._count].append(
-                        Collective(x.meta["name"], "backward", "send", (self._axis,), size)
-                    )
-        memory = max(memories, key=lambda each: each.total())
-        return Usage(
-            tuple(max(traffic, key=lambda each: sum(c.sent_bytes for c in each))),
-            dict(memory),
-            memory.total(),
-            timeline,
-        )
-
-
-def _needs(node: Node) -> bool:
-    return any(kind.requires_grad for kind in result_types(node))
-
-
-def _hoist(graph: Graph, only_list: bool = False) -> dict[Node, LocalReshard]:
-    """Take the parameters' changes out of the graph, so that they run once a step and not for each microbatch."""
-    found = {}
-    for node in [*graph.nodes]:
-        change = node.target
-        if isinstance(change, LocalReshard) and change.handling.of_parameters and not change.handling.regathered:
-            (move,), placeholder = change.moves, node.args[1]
-            if not any(0 in hop.axes for hop in (*move.forward.hops, *move.backward.hops)):
-                found[placeholder.meta["value"]] = change
-                for result in [] if only_list else [*node.users]:
-                    result.replace_all_uses_with(placeholder)
-                    for reader in placeholder.users:
-                        reader.meta["operands"] = [
-                            placeholder if x is result else x for x in reader.meta.get("operands", ())
-                        ]
-                    graph.erase_node(result)
-                    graph.erase_node(node)
-    return found
+    def graphs(self, solution: Solution) -> StageGraphs:
+        return StageGraphs(self._target, self._captured, solution, self._constraints(solution.stages.microbatches, {}))

@@ -10,49 +10,37 @@ import gc
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule
 
 from autopar import _torch
 from autopar.capture.program import Call, capture
 from autopar.capture.tracer import Setting
-from autopar.cost.dry_run import Usage, dry_run
+from autopar.cost.dry_run import Usage
 from autopar.cost.hardware import Hardware
 from autopar.cost.saved import SavedTensors
 from autopar.cost.time import TimeModel
 from autopar.ir.graph import operator_name, type_of
 from autopar.ir.layout import REPLICATED, Layout, Shape, Split, owner_of
-from autopar.ir.sizes import PerShape
-from autopar.passes.lower.local_call import Rank
-from autopar.passes.lower.resize import Resizer, is_symbolic
-from autopar.passes.optimize.bucket_parameters import bucket_parameters
-from autopar.passes.optimize.compile_regions import compile_regions
-from autopar.passes.optimize.cover_last_sums import cover_last_sums
-from autopar.passes.optimize.fuse_head import fuse_head
-from autopar.passes.optimize.overlap_products import overlap_products
-from autopar.passes.optimize.rematerialize import rematerialize
-from autopar.passes.optimize.tie_gradients import tie_gradients
-from autopar.passes.partition.partitioner import Partitioner, leaving
-from autopar.passes.simplify.normalize import normalize
+from autopar.ir.nodes import merge_outcomes
+from autopar.passes.manager import SIMPLIFY, run_passes
 from autopar.planner.alternatives import compare, explain
+from autopar.planner.graphs import Graphs, Lowered
 from autopar.planner.options import Options
 from autopar.planner.pipelines import Pipeliner
 from autopar.plans.decisions import recall, remember
 from autopar.plans.plan import Plan, Unsplit
 from autopar.rules import keeps_whole
-from autopar.runtime.call.executor import Result
-from autopar.runtime.nodes.reshard import LocalReshard, Move
-from autopar.runtime.pipeline.executor import Pipeline
+from autopar.runtime.nodes.region import CodeCache
 from autopar.search.captured import Captured
-from autopar.search.exits import Exit, choose_exits
+from autopar.search.exits import choose_exits
 from autopar.search.memory.fit import Candidate, best_of, fit
-from autopar.search.problem import Constraints, Problem
+from autopar.search.problem import Problem
 from autopar.search.propagate import HEAVY, Analysis
 from autopar.search.solve import Solution, search
 from autopar.search.strategies import STAGES
+from autopar.search.target import Target
 from autopar.state.lazy import value_of
 
 _SLOW_FLOPS_PER_BYTE = 300
@@ -70,14 +58,9 @@ def _collecting_rarely() -> Iterator[None]:
         gc.set_threshold(*before)
 
 
-@dataclass(frozen=True)
-class Rewritten:
-    module: GraphModule
-    results: list[Result | PerShape[Result]]
-    pipeline: Pipeline | None = None
-
-
 class Planner:
+    """Captures, searches and lowers the graphs of one model."""
+
     def __init__(
         self,
         model: torch.nn.Module,
@@ -92,6 +75,7 @@ class Planner:
         self.roles = options.roles(self.mesh)
         self.pins = options.pinned(model, self.mesh)
         self.memory_limit = self.hardware.memory if options.memory_limit is None else options.memory_limit
+        self._code_cache = CodeCache()
         self.saved: Plan | None = options.plan
         if self.saved:
             self.saved.require_fit(self.name, {name: tuple(p.shape) for name, p in model.named_parameters()}, self.mesh)
@@ -123,35 +107,29 @@ class Planner:
         """`model` may be a part of the `root` in `setting`. `outputs` takes the place of that option."""
         with _collecting_rarely(), warnings.catch_warnings(), _torch.no_dispatch_modes():
             warnings.filterwarnings("ignore", "Raw SymInt")  # they are gone again before any code is generated
-            program = capture(
-                model,
-                forward,
-                call,
-                Setting(setting.pop("root", model), self.device, keeps_whole, value_of=value_of, **setting),
-            )
-            normalize(program.graph, self.device)
+            traced = Setting(setting.pop("root", model), self.device, keeps_whole, value_of=value_of, **setting)
+            program = capture(model, forward, call, traced)
+            outcomes = run_passes(SIMPLIFY, program.graph, traced)
         if program.symbols:
             program.symbols.lower(program.graph)
             program.symbols.close()
         analysis, num_rows = Analysis(program.graph), call.rows.total if call.rows else None
         exits = choose_exits(analysis, program.num_results, program.loss, outputs or self.options.outputs, num_rows)
-        return Captured(
-            program,
-            analysis,
-            exits,
-            SavedTensors(self.device),
-            bool(call.rows) or any("layout" in x.meta for x in program.graph.nodes),
-        )
+        needs_this_mesh = bool(call.rows) or any("layout" in x.meta for x in program.graph.nodes)
+        return Captured(program, analysis, exits, SavedTensors(self.device), needs_this_mesh, outcomes)
 
-    def _constraints(self, captured: Captured, stored: Mapping[str, Layout]) -> Constraints:
+    @property
+    def target(self) -> Target:
         options = self.options
-        return Constraints(self.mesh, self.roles, captured.exits, self.pins, stored, options.recompute, options.offload)
+        chosen = options.recompute, options.offload, options.compile, options.microbatches
+        return Target(self.mesh, self.hardware, self.device, self.roles, self.pins, self.memory_limit, *chosen)
 
     def problem(self, captured: Captured, stored: Mapping[str, Layout]) -> Problem:
-        return Problem(captured.analysis, self._constraints(captured, stored), TimeModel(self.hardware, self.mesh))
+        constraints = self.target.constraints(captured.exits, stored)
+        return Problem(captured.analysis, constraints, TimeModel(self.hardware, self.mesh))
 
     def pipeline_axis(self, stored: Mapping[str, Layout]) -> int | None:
-        """The axis that has to be a pipeline's: by the strategy, or as parameters lie already."""
+        """The axis that has to be a pipeline's: by the strategy, or as parameters are stored already."""
         named = [axis for axis, role in enumerate(self.roles) if role is STAGES and self.mesh[axis] > 1]
         return next(iter(named or [owner[0] for layout in stored.values() if (owner := owner_of(layout))]), None)
 
@@ -159,11 +137,11 @@ class Planner:
     def solve(self, captured: Captured, stored: Mapping[str, Layout], use: str = "step") -> Solution:
         """`stored` holds the layouts that parameters already have, and must keep.
 
-        `use` is "step" for `train_step`, "call" for a plain call, or "piece" for a part of one.
+        `use` is "step" for `train_step`, "call" for a plain call, or "piece" for a subgraph of one.
         """
         if self.saved:
             stored = {name: x for name, x in self.saved.stored.items() if name in captured.parameters} | dict(stored)
-            if solution := recall(self.saved, captured, stored, use):
+            if solution := recall(self.saved, captured, stored, use, self.hardware):
                 return solution
         meshes = [self.mesh] if stored or use == "piece" or captured.needs_this_mesh else self.meshes
         return best_of(each for mesh in meshes for each in self.on(mesh).candidates(captured, stored, use))
@@ -188,79 +166,27 @@ class Planner:
             products = sum(captured.analysis.kind(node) == "matmul" for node in captured.analysis.operators)
             if not (use == "step" or (use == "call" and slow)) or self.mesh[axis] > min(products, _MAX_STAGES):
                 return
-        yield from map(here, Pipeliner(self, captured, axis, use == "step").candidates(stored))
+        yield from map(here, Pipeliner(self.target, captured, axis, use == "step").candidates(stored))
 
     def storage(self, captured: Captured, solution: Solution) -> dict[str, Layout]:
         return self._pipeliner(captured, solution).storage(solution) if solution.stages else solution.storage
 
     def _pipeliner(self, captured: Captured, solution: Solution) -> Pipeliner:
-        return Pipeliner(self, captured, solution.stages.axis, solution.stages.stepping)
+        return Pipeliner(self.target, captured, solution.stages.axis, solution.stages.stepping)
 
-    def rewrite(self, captured: Captured, solution: Solution, coordinate: Shape, dry: bool = False) -> Rewritten:
+    def graphs(self, captured: Captured, solution: Solution) -> Graphs:
         if solution.stages:
-            pipeline = self._pipeliner(captured, solution).rewrite(solution, coordinate)
-            whole = dataclasses.replace(captured, exits=[exit._replace(form="whole") for exit in captured.exits])
-            pairs = zip(self._results(whole, pipeline.layouts, None), captured.exits, strict=True)
-            module = next(iter(pipeline.chunks.values())).graphs[0]
-            return Rewritten(module, [dataclasses.replace(x, form=exit.form) for x, exit in pairs], pipeline)
-        rank, constraints = Rank(self.mesh, coordinate, self.device, dry), self._constraints(captured, {})
-        symbols = None if dry else captured.program.symbols
-        resizer = Resizer(captured.program.graph, symbols, rank) if symbols else None
-        writer = Partitioner(captured.analysis, solution, rank, constraints, resizer)
-        writer.write(outputs := leaving(captured.program, solution, constraints), captured.analysis.operators)
-        results = self._results(captured, [layout for _, layout in outputs if layout], resizer)
-        return Rewritten(self.optimize(writer.graph, captured, solution, rank), [*results])
+            return self._pipeliner(captured, solution).graphs(solution)
+        return Graphs(self.target, captured, solution, self.target.constraints(captured.exits, {}))
 
-    def optimize(
-        self, graph: Graph, captured: Captured, solution: Solution, rank: Rank, regions: dict[Any, Any] | None = None
-    ) -> GraphModule:
-        """Graphs that pass the same `regions` share compiled code."""
-        # A dry run has fixed sizes even where the real graph has none, and must not count on what needs them.
-        fixed = not captured.program.symbols
-        compiles = fixed and self.options.compile
-        if fixed and not compiles:
-            lazy = [] if solution.stages else [at for at, exit in enumerate(captured.exits) if exit.lazy]
-            fuse_head(graph, solution, self.hardware, rank.mesh, lazy)
-        if fixed and not solution.recomputed:
-            if not (compiles or solution.regathered or solution.stages):
-                cover_last_sums(graph, self.hardware, self.mesh)
-            if not compiles or rank.dry:  # or else each region does so by itself
-                overlap_products(graph)
-            tie_gradients(graph)
-        bucket_parameters(graph, self.hardware.bucket_bytes(self.mesh), solution.tight)
-        if compiles and not rank.dry:
-            compile_regions(graph, captured.program, rank, solution.recomputed, {} if regions is None else regions)
-        rematerialize(graph, solution.recomputed, captured.saved_tensors)
-        return GraphModule(torch.nn.Module(), graph, self.name)
-
-    def _results(self, captured: Captured, layouts: list[Layout], resizer: Resizer | None) -> Iterator[Any]:
-        program = captured.program
-        values: Any = program.graph.output_node().args[0]
-
-        def result(name: str, exit: Exit, contiguous: bool, shape: Shape, layout: Layout, final: Layout) -> Result:
-            gather = LocalReshard([Move.between(layout, final, shape, self.mesh)], name)
-            return Result(name, shape, layout, gather, exit.form, exit.lazy, contiguous)
-
-        for value, layout, name, exit, dense in zip(
-            values, layouts, program.names, captured.exits, program.contiguous, strict=False
-        ):
-            make, final = functools.partial(result, name, exit, dense), exit.final_layout(layout, self.mesh)
-            if resizer and is_symbolic(value):
-                yield resizer.with_layouts(value, (layout, final), (name, exit, dense), make)
-            else:
-                yield make(type_of(value).shape, layout, final)
+    @_collecting_rarely()
+    def lower(self, captured: Captured, solution: Solution, coordinate: Shape) -> Lowered:
+        return self.graphs(captured, solution).lower(coordinate, self._code_cache, self.name)
 
     def measure(self, captured: Captured, solution: Solution) -> Usage:
-        if solution.usage:
-            return solution.usage
-        if solution.stages:
-            return self._pipeliner(captured, solution).measure(solution)
-        module, program = self.rewrite(captured, solution, (0,) * len(self.mesh), dry=True).module, captured.program
-        return dry_run(
-            module, self.mesh, self.device, program.num_results, program.loss, self.hardware, self.options.offload
-        )
+        return solution.usage or self.graphs(captured, solution).measure()
 
-    def describe(self, captured: Captured, solution: Solution, rewritten: Rewritten) -> Plan:
+    def describe(self, captured: Captured, solution: Solution, lowered: Lowered) -> Plan:
         parameters = captured.parameters
         return Plan(
             model=self.name,
@@ -286,7 +212,9 @@ class Planner:
                     for at in captured.program.breaks
                 )
             ),
-            module=rewritten.module,
+            module=lowered.module,
+            sharded_graphs=tuple(lowered.graphs),
+            optimizations=merge_outcomes([*captured.outcomes, *(x for each in lowered.graphs for x in each.outcomes)]),
             decisions=functools.partial(remember, captured, solution),
             compare=functools.partial(compare, self, captured),
             explainer=functools.partial(explain, self, captured, solution),

@@ -4,22 +4,31 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import Any
 
 from torch.fx import Node
 
+from autopar.cost.hardware import Hardware
 from autopar.errors import PlanError
 from autopar.ir.graph import fingerprint, operands, type_of
-from autopar.ir.layout import REPLICATED, VARYING, Layout, format_layout, without_owner
+from autopar.ir.layout import REPLICATED, VARYING, Layout, Shape, format_layout, without_owner
+from autopar.ir.operators import OpSharding
+from autopar.plans.plan import Plan
+from autopar.rules.algorithm import Site
 from autopar.search.captured import Captured
-from autopar.search.grid import as_product, on_grid
+from autopar.search.fusions import Fusions
 from autopar.search.propagate import results
-from autopar.search.shardings import Grid, OpSharding, combine, is_runnable, split_choice, unsplit_choices
+from autopar.search.shardings import (
+    Choice,
+    by_algorithms,
+    choice_on,
+    combine,
+    is_runnable,
+    split_choice,
+    unsplit_choices,
+)
 from autopar.search.solve import Recomputed, Solution
-
-if TYPE_CHECKING:
-    from autopar.plans.plan import Plan
 
 
 def _digest(captured: Captured) -> str:
@@ -27,12 +36,12 @@ def _digest(captured: Captured) -> str:
     return hashlib.sha256(repr((fingerprint(captured.program.graph), exits)).encode()).hexdigest()[:32]
 
 
-def _words(choice: Sequence[Any]) -> str:
+def _words(choice: Choice) -> str:
     return " -> ".join(", ".join(map(str, side)) for side in choice[:2])
 
 
 def _axes(sharding: OpSharding) -> list[str]:
-    return [_words([[x[axis] for x in side] for side in sharding[:2]]) for axis in range(len(sharding.splits))]
+    return [_words(choice_on(sharding, axis)) for axis in range(len(sharding.splits))]
 
 
 def remember(captured: Captured, solution: Solution) -> dict[str, Any]:
@@ -45,30 +54,38 @@ def remember(captured: Captured, solution: Solution) -> dict[str, Any]:
         ],
         "regathered": sorted(solution.regathered),
         "tight": solution.tight,
+        "fused": sorted(name for name, sharding in solution.shardings.items() if sharding.fusion),
     }
 
 
-def _sharding(captured: Captured, node: Node, wanted: list[str], mesh: tuple[int, ...]) -> OpSharding | None:
-    readings, splits = captured.analysis.readings[node], captured.analysis.splits(node)
-    choices = [*unsplit_choices(node, readings), *(split_choice(node, readings[s.reading], s) for s in splits)]
-    exact = [next((choice for choice in choices if _words(choice) == words), None) for words in wanted]
-    # On a grid only the results show what an axis splits.
-    near = [
-        found or next((c for c in choices if c.split and _words(c).split("->")[1] == words.rpartition("->")[2]), None)
-        for found, words in zip(exact, wanted, strict=True)
-    ]
-    if None in near or len(wanted) != len(mesh):
+def _site(captured: Captured, node: Node, reading: int, mesh: Shape) -> Site:
+    analysis = captured.analysis
+    return Site(analysis.signatures[node], analysis.readings[node][reading], analysis.splits(node), mesh)
+
+
+def _sharding(captured: Captured, node: Node, wanted: list[str], mesh: Shape) -> OpSharding | None:
+    op, readings = captured.analysis.signatures[node], captured.analysis.readings[node]
+    splits = [split_choice(op, readings[split.reading], split) for split in captured.analysis.splits(node)]
+    choices = {_words(choice): choice for choice in reversed([*unsplit_choices(op, readings), *splits])}
+    # An algorithm lays out its operands in its own way, so only the results show what such an axis splits.
+    by_results = {_words(choice).rpartition("->")[2]: choice for choice in reversed(splits)}
+    found = [choices.get(words) or by_results.get(words.rpartition("->")[2]) for words in wanted]
+    if (
+        None in found
+        or len(wanted) != len(mesh)
+        or not is_runnable(plain := combine([*filter(None, found)]), readings, mesh)
+    ):
         return None
-    sharding, missed = combine([*filter(None, near)]), [axis for axis, found in enumerate(exact) if found is None]
-    candidates = [sharding]
-    if len(missed) == 2 and mesh[missed[0]] == mesh[missed[1]] and (product := as_product(readings[0])):
-        candidates = [
-            on_grid(sharding, readings[0], Grid(missed[0], missed[1], s)) for s in splits if s.factor == product.inputs
-        ]
-    return next((each for each in candidates if _axes(each) == wanted and is_runnable(each, readings, mesh)), None)
+    if _axes(plain) == wanted:
+        return plain
+    return next(
+        (x for x in by_algorithms(plain, _site(captured, node, plain.reading, mesh)) if _axes(x) == wanted), None
+    )
 
 
-def recall(plan: Plan, captured: Captured, stored: Mapping[str, Layout], use: str) -> Solution | None:
+def recall(
+    plan: Plan, captured: Captured, stored: Mapping[str, Layout], use: str, hardware: Hardware
+) -> Solution | None:
     """The saved solution, if it is for this graph. To another, as at other shapes, only the storage carries over."""
     decisions, stages = plan.decisions(), plan.stages
     if decisions.get("graph") != _digest(captured) or (stages and stages.stepping != (use == "step")):
@@ -90,6 +107,11 @@ def recall(plan: Plan, captured: Captured, stored: Mapping[str, Layout], use: st
         shardings[node.name] = sharding
         for value, layout in zip([*operands(node), *results(node)], sharding.operands + sharding.results, strict=True):
             layouts.setdefault(value and value.name, set()).add(layout)  # type: ignore[arg-type]
+    for node, part in Fusions(captured.analysis, captured.exits, hardware, bool(stages)).items():
+        # The first release saved no such list, and fused whatever the layouts allowed.
+        allowed = any(part.shardings(shardings[node.name], _site(captured, node, 0, mesh)))
+        if node.name in decisions["fused"] if "fused" in decisions else allowed:
+            shardings[node.name] = shardings[node.name]._replace(fusion=part.name)
     hubs = {
         name: x for name, found in layouts.items() for x in found if format_layout(x) == decisions["hubs"].get(name)
     }

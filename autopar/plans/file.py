@@ -1,4 +1,4 @@
-"""A plan as JSON."""
+"""A plan as JSON. The first release wrote no "optimizations" and no "fused", so both are optional."""
 
 from __future__ import annotations
 
@@ -21,6 +21,7 @@ from autopar.ir.layout import (
     owner_of,
     parse_layout,
 )
+from autopar.ir.nodes import Outcome
 from autopar.plans.plan import Alternative, Plan, Unsplit
 from autopar.search.stages import Stages
 from autopar.search.strategies import STRATEGIES
@@ -52,6 +53,7 @@ def write_plan(plan: Plan, path: PathLike) -> None:
         "recomputed": [*plan.recomputed],
         "unsplit": [*map(dataclasses.asdict, plan.unsplit)],
         "breaks": [*plan.breaks],
+        **({"optimizations": [*plan.optimizations]} if plan.optimizations else {}),
         "collectives": [*map(dataclasses.astuple, plan.collectives)],
         "timeline": [span._replace(seconds=float(f"{span.seconds:.3g}")) for span in plan.usage.timeline],
     }
@@ -96,7 +98,7 @@ def _stages(field: Field, mesh: Shape, names: list[str]) -> Stages:
 def _decisions(root: Field) -> dict[str, Any]:
     if root.optional("graph", Field.text) is None:
         return {}
-    reruns = [row.items(4) for row in root["reruns"].items()]
+    reruns, fused = [row.items(4) for row in root["reruns"].items()], root.optional("fused", _texts)
     return {
         "graph": root["graph"].text(),
         "operators": {name: _texts(axes) for name, axes in root["operators"].entries()},
@@ -104,7 +106,7 @@ def _decisions(root: Field) -> dict[str, Any]:
         "reruns": [[label.text(), whole.flag(), _texts(a), _texts(b)] for label, whole, a, b in reruns],
         "regathered": _texts(root["regathered"]),
         "tight": root["tight"].flag(),
-    }
+    } | ({} if fused is None else {"fused": fused})
 
 
 def read_plan(path: PathLike) -> Plan:
@@ -134,7 +136,7 @@ def read_plan(path: PathLike) -> Plan:
         )
         for x in root["alternatives"].items()
     )
-    decisions = _decisions(root)
+    decisions, outcomes = _decisions(root), root.optional("optimizations", lambda _: rows("optimizations", 3))
     return Plan(
         model=root["model"].text(),
         mesh=mesh,
@@ -169,4 +171,5 @@ def read_plan(path: PathLike) -> Plan:
         stages=root.optional("stages", lambda field: _stages(field, mesh, [*shapes])),
         decisions=lambda: decisions,
         compare=lambda: alternatives,
+        optimizations=tuple(Outcome(a.text(), b.flag(), c.text()) for a, b, c in outcomes or ()),
     )

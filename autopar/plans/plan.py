@@ -17,6 +17,7 @@ from autopar.cost.dry_run import Collective, Usage
 from autopar.cost.hardware import Hardware
 from autopar.errors import OptionError, PlanError, listed
 from autopar.ir.layout import Layout, Shape, to_placements
+from autopar.ir.nodes import Outcome, ShardedGraph, merge_outcomes
 from autopar.search.stages import Stages
 from autopar.util.documents import PathLike, write_text
 from autopar.util.units import printable
@@ -67,6 +68,8 @@ class Plan:
     decisions: Callable[[], dict[str, Any]] = dict
     compare: Callable[[], tuple[Alternative, ...]] = tuple
     explainer: Callable[[str], str] | None = None
+    optimizations: tuple[Outcome, ...] = ()  # what each has done, or why it did not apply
+    sharded_graphs: tuple[ShardedGraph, ...] = ()  # one, or one for each chunk of a pipeline; a loaded plan has none
 
     @property
     def graph(self) -> GraphModule:
@@ -102,8 +105,8 @@ class Plan:
         return read_plan(path)
 
     def require_fit(self, model: str, shapes: dict[str, Shape], mesh: Shape) -> None:
-        differences = [f"the mesh is {self.mesh} in the plan and {mesh} here"] * (mesh != self.mesh)
-        differences += [f"the model is {self.model} in the plan and {model} here"] * (model != self.model)
+        pairs = {"mesh": (self.mesh, mesh), "model": (self.model, model)}
+        differences = [f"the {what} is {a} in the plan and {b} here" for what, (a, b) in pairs.items() if a != b]
         differences += [
             f"{name} is {self.shapes.get(name, 'absent')} in the plan and {shapes.get(name, 'absent')} here"
             for name in self.shapes | shapes
@@ -174,4 +177,6 @@ def join(pieces: Sequence[Plan], rest: Plan) -> Plan:
         unsplit=tuple(each for piece in pieces for each in piece.unsplit),
         module=GraphModule(root, graph, rest.model),
         measure=measure,
+        optimizations=merge_outcomes(each for piece in pieces for each in piece.optimizations),
+        sharded_graphs=tuple(graph for piece in pieces for graph in piece.sharded_graphs),
     )

@@ -11,7 +11,7 @@ from autopar.ir.graph import TensorType
 from autopar.rules.registry import register
 from autopar.rules.rule import Call, Place, Rule, call, dims, line
 from autopar.rules.shapes import along
-from autopar.runtime.kernels import fused, statistics, vocabulary
+from autopar.runtime.kernels import fused, head, statistics, vocabulary
 
 aten = torch.ops.aten
 
@@ -26,6 +26,29 @@ def embedding(table: TensorType, indices: TensorType, padding_idx: int = -1, by_
     # Frequencies are counted over all indices and all rows.
     rows = " ".join(dims(indices.ndim, range(indices.ndim) if by_frequency else ()))
     return Rule(f"{'_' if by_frequency else 'v'} h, {rows} -> {rows} h", kind="table", local=local, ranged=("v",))
+
+
+@register(vocabulary.tied_embedding)
+def tied_embedding(table: TensorType, indices: TensorType, offset: int, padding_idx: int) -> Rule:
+    def local(place: Place, table: Any, indices: Any) -> Call:
+        return call(vocabulary.tied_embedding, table, indices, place.offset("v"), padding_idx)
+
+    return Rule("v h, ... -> ... h, v h", kind="table", local=local, ranged=("v",), runs_empty=True, hands_on={1: 0})
+
+
+@register(head.head_loss)
+def head_loss(x: TensorType, weight: TensorType, bias: Any, target: TensorType, classes: Any, *settings: Any) -> Rule:
+    def local(place: Place, *operands: Any) -> Call | None:
+        given = iter(operands)
+        tensors = [each and next(given) for each in (x, weight, bias, target, classes)]
+        if place.is_split("v"):
+            return call(head.head_loss, *tensors, *settings, place.offset("v"), place.group("v"))
+        return None
+
+    rows, flipped = " ".join(dims(x.ndim - 1)), settings[0]
+    terms = [f"{rows} _", "_ v" if flipped else "v _", bias and "v", f"({rows})", classes and "_"]
+    text = ", ".join(filter(None, terms)) + " -> "
+    return Rule(text, kind="loss", local=local, ranged=("v",), exchanges={"v": (1, 0)}, runs_empty=True)
 
 
 @register(vocabulary.cross_entropy)

@@ -11,6 +11,7 @@ import torch
 from autopar.ir.graph import TensorType
 from autopar.rules.registry import register
 from autopar.rules.rule import Call, Place, Rule, call
+from autopar.rules.summa import SUMMA
 from autopar.runtime.kernels import attention as kernels
 from autopar.runtime.kernels import experts
 
@@ -18,7 +19,7 @@ aten = torch.ops.aten
 
 
 def _product(text: str) -> Rule:
-    return Rule(text, kind="matmul", runs_empty=True, summa=True)
+    return Rule(text, kind="matmul", runs_empty=True, algorithms=(SUMMA,))
 
 
 register(aten.mm.default)(_product("m k, k n -> m n"))
@@ -46,7 +47,7 @@ def baddbmm(bias: TensorType, a: TensorType, b: TensorType, **scales: Any) -> Ru
 def matmul(a: TensorType, b: TensorType) -> Rule:
     left, rows = ("... m k", " m") if a.ndim > 1 else ("k", "")
     right, columns = ("... k n", " n") if b.ndim > 1 else ("k", "")
-    return Rule(f"{left}, {right} -> ...{rows}{columns}", kind="matmul", summa=True)
+    return Rule(f"{left}, {right} -> ...{rows}{columns}", kind="matmul", algorithms=(SUMMA,))
 
 
 @register(aten.convolution.default)

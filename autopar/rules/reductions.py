@@ -36,8 +36,8 @@ def sum_(x: TensorType, dim: Dims = None, keepdim: bool = False, *, dtype: torch
     return Rule(_reduction(x, dim, keepdim, summed=True), linear=((0,),) if dtype in (None, x.dtype) else ())
 
 
-def share_of_mean(x: Tensor, dim: list[int], keepdim: bool, dtype: torch.dtype | None, share: float) -> Tensor:
-    return x.mean(dim, keepdim, dtype=dtype) * share
+def share_of_mean(x: Tensor, dim: list[int], keepdim: bool, dtype: torch.dtype | None, own: int, total: int) -> Tensor:
+    return x.mean(dim, keepdim, dtype=dtype) * (own / total)
 
 
 @register(aten.mean.default, aten.mean.dim)
@@ -45,8 +45,8 @@ def mean(x: TensorType, dim: Dims = None, keepdim: bool = False, *, dtype: torch
     gone = sorted(_reduced(x, dim))
 
     def local(place: Place, operand: Any) -> Call | None:
-        share = math.prod(place.size(f"d{d}") / x.shape[d] for d in gone)
-        return None if share == 1 else call(share_of_mean, operand, gone, keepdim, dtype, share)
+        own, total = math.prod(place.size(f"d{d}") for d in gone), math.prod(x.shape[d] for d in gone)
+        return None if own == total else call(share_of_mean, operand, gone, keepdim, dtype, own, total)
 
     return Rule(
         _reduction(x, dim, keepdim, summed=True), linear=((0,),) if dtype in (None, x.dtype) else (), local=local

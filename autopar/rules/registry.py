@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import torch
-from torch.fx import Node, map_arg
 
 from autopar._torch import OpOverload, is_composite
-from autopar.ir.graph import operands, result_types, type_of
+from autopar.ir.operators import Signature
+from autopar.rules.algorithm import Algorithm
 from autopar.rules.rule import Factors, Rule, bind
+from autopar.rules.summa import SUMMA
 
 # A function gets TensorTypes for tensors. It returns None for a call that cannot be split.
 Entry = Rule | str | Callable[..., Rule | str | Sequence[Rule] | None]
@@ -47,17 +48,21 @@ def keeps_whole(op: OpOverload) -> bool:
     )
 
 
-def factors_of(node: Node) -> tuple[Factors, ...]:
+def algorithms_of(rule: Rule) -> dict[str, Algorithm]:
+    return {each.name: each for each in (*rule.algorithms, *([SUMMA] if rule.summa else []))}
+
+
+def factors_of(signature: Signature) -> tuple[Factors, ...]:
     """The ways to read an operator as factors. Without any, it runs on whole operands."""
-    entry = entry_for(node.target)
+    entry = entry_for(signature.target)
     if callable(entry):
-        args, kwargs = map_arg((node.args, node.kwargs), type_of)
-        if hasattr(node.target, "arguments"):  # it holds its other arguments itself
-            args, kwargs = node.target.arguments(args)
+        args, kwargs = signature.arguments(signature.operands)
+        if hasattr(signature.target, "arguments"):  # it holds its other arguments itself
+            args, kwargs = signature.target.arguments(args)
         found = entry(*args, **kwargs)
     else:
         found = entry
-    shapes = [type_of(x).shape for x in operands(node)], [t.shape for t in result_types(node)]
+    shapes = [x.shape for x in signature.operands], [x.shape for x in signature.results]
     if entry is elementwise and len(shapes[1]) != 1:
         return ()
     if found is None or any(0 in shape for side in shapes for shape in side):

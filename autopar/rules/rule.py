@@ -21,7 +21,9 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from autopar.errors import OptionError
-from autopar.ir.layout import Shape
+from autopar.ir.layout import Shape, Split
+from autopar.ir.operators import FactorSplit
+from autopar.rules.algorithm import Algorithm
 
 Term = tuple[tuple[str, ...], ...]  # a tensor's dimensions, each a product of factors
 
@@ -39,6 +41,8 @@ class Place(Protocol):
 
 
 class Call(NamedTuple):
+    """A function and its arguments, as one rank calls it."""
+
     target: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
@@ -50,6 +54,8 @@ def call(target: Any, *args: Any, **kwargs: Any) -> Call:
 
 @dataclass(frozen=True)
 class Rule:
+    """How an operator can be split. `text` is a line in the notation above."""
+
     text: str
     # Sets of operands in which the operator is jointly linear, so that partial sums may pass through it.
     linear: tuple[tuple[int, ...], ...] = ()
@@ -65,8 +71,12 @@ class Rule:
     flops: float | None = None
     # Whether the real operator, and not a stand-in, must run on empty operands, as it has an addend to apply.
     runs_empty: bool = False
-    # Whether the operator is nothing but a matrix product plus its addend, so that SUMMA may stand in for it.
+    # Short for offering SUMMA: the operator is nothing but a matrix product plus its addend.
     summa: bool = False
+    # Other ways to run the operator, which the search prices beside the plain one.
+    algorithms: tuple[Algorithm, ...] = ()
+    # Results that are an operand handed on unchanged, and so keep its layout: {result: operand}.
+    hands_on: Mapping[int, int] = field(default_factory=dict)
 
     def __str__(self) -> str:
         return self.text
@@ -157,3 +167,29 @@ def dims(count: int, whole: Sequence[int] = ()) -> list[str]:
 
 def line(operands: Sequence[Sequence[str]], results: Sequence[Sequence[str]]) -> str:
     return " -> ".join(", ".join(" ".join(term) for term in side) for side in (operands, results))
+
+
+def split_of(term: Term, factors: Factors, split: FactorSplit) -> Split | None:
+    """How a tensor is split when a factor is, or None if it lacks the factor."""
+    for dim, names in enumerate(term):
+        if split.factor in names:
+            at = names.index(split.factor)
+            sizes = [factors.sizes[name] for name in names]
+            return Split(dim, math.prod(sizes[:at]) * split.outer, math.prod(sizes[at + 1 :]) * split.inner)
+    return None
+
+
+def factor_split(term: Term, factors: Factors, reading: int, split: Split) -> FactorSplit | None:
+    """The factor split that splits a tensor in this way, if the rule allows one."""
+    sizes = [factors.sizes[name] for name in term[split.dim]]
+    for at, name in enumerate(term[split.dim]):
+        before, after = math.prod(sizes[:at]), math.prod(sizes[at + 1 :])
+        if split.outer % before == 0 and split.inner % after == 0:
+            outer, inner = split.outer // before, split.inner // after
+            if (
+                sizes[at] > outer * inner
+                and name not in factors.whole
+                and (outer == 1 or name not in factors.rule.ranged)
+            ):
+                return FactorSplit(reading, name, outer, inner)
+    return None

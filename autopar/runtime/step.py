@@ -13,11 +13,13 @@ from autopar.runtime.rng import seeded
 
 @dataclass
 class Step:
+    """One call of the model."""
+
     network: Network
     seed: int = 0
     accumulates: bool = False  # inside `no_sync`
-    sizes: Any = None  # the call's Sizes, if the graph serves many shapes
-    watched: int = field(default_factory=_torch.count_dispatch_modes)  # as by a FLOP counter
+    sizes: Any = None  # where a graph that serves many shapes looks up what depends on them
+    watched: int = field(default_factory=_torch.count_dispatch_modes)  # a dispatch mode, such as a FLOP counter, is on
 
     def group(self, axes: tuple[int, ...], label: str) -> Group:
         return self.network.group(axes, label)

@@ -1,8 +1,8 @@
 """States the choice of layouts as variables and cost tables.
 
-Each operator is a variable over its options, and each parameter one over the ways to store it. A value with several
-readers gets one more, its hub: the layout that it changes to once, and from which each reader takes it. That is how Q,
-K and V come to share one collective while every table still links only two variables.
+Each operator is a variable over its shardings, and each parameter one over the ways to store it. A value with several
+readers gets one more, its hub: the layout that it is resharded to once, and from which each reader takes it. That is
+how Q, K and V come to share one collective while every table still links only two variables.
 """
 
 from __future__ import annotations
@@ -11,8 +11,8 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -41,24 +41,26 @@ from autopar.ir.layout import (
     gradient_layout,
     is_storable,
     local_shape,
-    replicated,
 )
+from autopar.ir.operators import OpSharding, are_equivalent
 from autopar.ir.route import LOCAL_KINDS, route
+from autopar.rules.algorithm import Algorithm, Site
+from autopar.rules.registry import algorithms_of
 from autopar.search.eliminate import Table
 from autopar.search.exits import Exit
-from autopar.search.grid import grid_options
+from autopar.search.fusions import Fusions
 from autopar.search.propagate import HEAVY, Analysis, results
 from autopar.search.shardings import (
     Choice,
-    OpSharding,
-    gradient_flows,
+    by_algorithms,
     leaves_a_rank_idle,
     shardings,
     split_choice,
     unsplit_choices,
     whole_choice,
 )
-from autopar.search.strategies import AUTO, COLUMNS, MICROBATCHES, ROWS, Offer, Role
+from autopar.search.strategies import AUTO, MICROBATCHES, Offer, Role
+from autopar.search.target import Constraints
 
 # Costs are whole numbers of these, so that equal blocks tie exactly and get equal layouts.
 TICKS_PER_SECOND = 1e10
@@ -67,44 +69,12 @@ _OFF_STRATEGY = 1e12
 
 
 @dataclass(frozen=True)
-class Constraints:
-    mesh: Shape
-    roles: tuple[Role, ...]
-    exits: Sequence[Exit]  # per result
-    pins: Mapping[str, Layout] = field(default_factory=dict)
-    stored: Mapping[str, Layout] = field(default_factory=dict)  # parameters that an earlier plan has placed
-    recompute: bool | str = "auto"
-    offload: bool = False
-    # In a pipeline, the first axis is the microbatches, which follow one another in time and cannot communicate.
-    num_stages: int = 0
-    by_microbatch: Mapping[Node, Choice] | None = None  # what that axis does, once that is settled
-
-    @property
-    def repeats(self) -> int:
-        return self.mesh[0] if self.num_stages else 1
-
-    def arrival(self, placeholder: Node, stored: Layout | None = None) -> Layout:
-        """How a placeholder lies. Its gradient adds up over the microbatches."""
-        if not self.num_stages:
-            return stored or placeholder.meta.get("layout") or replicated(self.mesh)
-        rest = (stored or replicated(self.mesh))[1:]
-        return VARYING if type_of(placeholder).requires_grad and self.repeats > 1 else REPLICATED, *rest
-
-    @property
-    def may_regather(self) -> bool:
-        return any(role.is_open for role in self.roles)
-
-    @property
-    def asks_for_savings(self) -> bool:
-        return self.recompute is True or self.offload or any(role.regathers for role in self.roles)
-
-
-@dataclass(frozen=True)
 class Source:
     """A variable, and the layout of one value under each of its values."""
 
     variable: int
     layouts: tuple[Layout, ...]
+    fused: tuple[bool, ...] = ()  # whether each is that of a fused operator; empty if none is
 
 
 def local_bytes(value: TensorType, layout: Layout, mesh: Shape) -> int:
@@ -112,6 +82,8 @@ def local_bytes(value: TensorType, layout: Layout, mesh: Shape) -> int:
 
 
 class Problem:
+    """The variables and tables of one search. `times` are predictions, and `penalties` enforce the constraints."""
+
     def __init__(self, analysis: Analysis, constraints: Constraints, time_model: TimeModel) -> None:
         self.analysis, self.constraints, self.time_model, self.mesh = (
             analysis,
@@ -122,11 +94,12 @@ class Problem:
         self.sizes: list[int] = []
         self.times: list[Table] = []
         self.penalties: list[Table] = []
-        self.overlapped: list[Table] = []  # what shows of the sums that hide behind the backward pass
+        self.overlapped: list[Table] = []  # the exposed part of the all-reduces that overlap backward
         self.mixings: list[tuple[Node, Table]] = []
         self.operators: dict[Node, tuple[int, list[OpSharding]]] = {}
         self.sources: dict[Node, Source] = {}
         self.hubs: dict[Node, Source] = {}
+        self.fusions = Fusions(analysis, constraints.exits, time_model.hardware, bool(constraints.num_stages))
         self._cache: dict[Any, Any] = {}
         self._pinned: set[Node] = set()
         # Weights after a cast to a narrower dtype. Their gradients are summed over the ranks before it.
@@ -149,9 +122,12 @@ class Problem:
                 self._add_placeholder(node)
             elif is_operator(node):
                 variable, found = self._add_operator(node)
-                for number, (value, flows) in enumerate(zip(operands(node), gradient_flows(node), strict=True)):
+                for number, (value, flows) in enumerate(
+                    zip(operands(node), analysis.signatures[node].flows, strict=True)
+                ):
                     if value in analysis.searched:
-                        readers[value].append((Source(variable, tuple(o.operands[number] for o in found)), flows))
+                        layouts = tuple(each.operands[number] for each in found)
+                        readers[value].append((Source(variable, layouts, self._fused(node, value, found)), flows))
         for value, reading in readers.items():
             self._link(value, reading)
         outputs: Any = analysis.graph.output_node().args[0]
@@ -163,6 +139,17 @@ class Problem:
         """The pinned parameters that `node` is, or works on."""
         pinned = ancestors(x for x in (node, *node.all_input_nodes) if x in self._pinned)
         return [x.meta["name"] for x in pinned if x.meta.get("name") in self.constraints.pins]
+
+    def _fused(self, node: Node, value: Node, found: list[OpSharding]) -> tuple[bool, ...]:
+        fused = node in self.fusions and self.fusions.needs_in_place(node, value)
+        return tuple(bool(each.fusion) for each in found) if fused else ()
+
+    def algorithm(self, node: Node, sharding: OpSharding) -> Algorithm:
+        """What runs the operator under this sharding."""
+        if sharding.fusion:
+            return self.fusions[node]
+        use = sharding.algorithm
+        return algorithms_of(self.analysis.readings[node][sharding.reading].rule)[use.name] if use else Algorithm()
 
     def _variable(self, size: int) -> int:
         self.sizes.append(size)
@@ -219,7 +206,8 @@ class Problem:
         facts = (
             pinned,
             node in self.analysis.weights,
-            readings and readings[0].rule.summa,
+            tuple(each for factors in readings for each in algorithms_of(factors.rule).values()),
+            self.fusions.get(node),
             (self.constraints.by_microbatch or {}).get(node),
         )
         key = (rules, tuple(map(type_of, operands(node))), result_types(node), tuple(splits.items()), facts)
@@ -232,22 +220,21 @@ class Problem:
         )
         for number, value in enumerate(results(node)):
             if value is not None:
-                self.sources[value] = Source(variable, tuple(sharding.results[number] for sharding in found))
+                self.sources[value] = Source(
+                    variable, tuple(each.results[number] for each in found), self._fused(node, value, found)
+                )
         self.operators[node] = variable, found
         return variable, found
 
     def _shardings(self, node: Node, pinned: bool) -> list[OpSharding]:
         """A pin outranks a strategy's name."""
-        readings = self.analysis.readings[node]
-        unsplit = unsplit_choices(node, readings)
-        splits = {
-            split_choice(node, readings[s.reading], s): meaning for s, meaning in self.analysis.splits(node).items()
-        }
+        op, readings = self.analysis.signatures[node], self.analysis.readings[node]
+        unsplit = unsplit_choices(op, readings)
+        splits = {split_choice(op, readings[s.reading], s): means for s, means in self.analysis.splits(node).items()}
         roles = [AUTO if pinned and role is not MICROBATCHES else role for role in self.constraints.roles]
         offer = Offer(self.analysis.kind(node), unsplit, splits, node in self.analysis.weights)
         per_axis: list[list[Choice]] = [
-            role.narrow(offer) if size > 1 else [whole_choice(node)]
-            for size, role in zip(self.mesh, roles, strict=True)
+            role.narrow(offer) if size > 1 else [whole_choice(op)] for size, role in zip(self.mesh, roles, strict=True)
         ]
         if self.constraints.by_microbatch:
             per_axis[0] = [self.constraints.by_microbatch[node]]
@@ -256,60 +243,55 @@ class Problem:
                 c for c in per_axis[0] if not c.split or c.split.factor not in readings[c.split.reading].rule.exchanges
             ]
             per_axis[0] = silent or unsplit
-        found = shardings(node, readings, per_axis, self.mesh)
+        found = shardings(op, readings, per_axis, self.mesh)
         if not found:
-            return shardings(node, readings, [[*choices, whole_choice(node)] for choices in per_axis], self.mesh)
+            return shardings(op, readings, [[*choices, whole_choice(op)] for choices in per_axis], self.mesh)
         if offer.kind in HEAVY and AUTO not in roles:
             found = [
                 o for o in found if not any(leaves_a_rank_idle(o, readings[o.reading], f, self.mesh) for f in o.factors)
             ] or found
-        if offer.kind != "matmul":
-            return found
+        return self._with_algorithms(node, found, roles) if readings else found
 
-        def on_grids(first: Role, second: Role) -> list[OpSharding]:
-            pairs = [
-                (a, b)
-                for a, b in itertools.combinations(range(len(roles)), 2)
-                if (roles[a], roles[b]) == (first, second) and self.mesh[a] == self.mesh[b] > 1
-            ]
-            return [*grid_options(found, readings[0], self.analysis.splits(node), pairs)]
+    def _with_algorithms(self, node: Node, plain: list[OpSharding], roles: Sequence[Role]) -> list[OpSharding]:
+        """A strategy that names an algorithm for its axes gets only that. Axes that are left open may use any."""
+        sites = [self._site(node, reading) for reading in range(len(self.analysis.readings[node]))]
+        offered = [(x, x.algorithm) for each in plain for x in by_algorithms(each, sites[each.reading]) if x.algorithm]
+        named = [x for x, use in offered if all(roles[a].algorithm == (use.name, n) for n, a in enumerate(use.axes))]
+        found = named or plain + [x for x, use in offered if all(roles[axis] is AUTO for axis in use.axes)]
+        if part := self.fusions.get(node):
+            return found + [x for each in found for x in part.shardings(each, sites[each.reading])]
+        return found
 
-        return on_grids(ROWS, COLUMNS) or found + on_grids(AUTO, AUTO)
+    def _site(self, node: Node, reading: int) -> Site:
+        analysis = self.analysis
+        return Site(analysis.signatures[node], analysis.readings[node][reading], analysis.splits(node), self.mesh)
 
     def forward_seconds(self, node: Node, sharding: OpSharding) -> float:
         total = self.memo(("seconds", id(sharding)), lambda: (self._seconds(node, sharding), sharding))[0]
-        return total / (1 + min(sum(gradient_flows(node)), 2))
+        return total / (1 + min(sum(self.analysis.signatures[node].flows), 2))
 
     def _seconds(self, node: Node, sharding: OpSharding) -> float:
-        types = [*map(type_of, operands(node)), *result_types(node)]
-        sizes = [local_bytes(t, x, self.mesh) for t, x in zip(types, sharding.operands + sharding.results, strict=True)]
-        kind, flops, seconds = self.analysis.kind(node), 0.0, 0.0
-        num_gradients = sum(gradient_flows(node))
+        op, time_model = self.analysis.signatures[node], self.time_model
+        types, layouts = op.operands + op.results, sharding.operands + sharding.results
+        sizes = [local_bytes(kind, layout, self.mesh) for kind, layout in zip(types, layouts, strict=True)]
+        kind, flops, seconds, moved, num_gradients = self.analysis.kind(node), 0.0, 0.0, sum(sizes), sum(op.flows)
         if readings := self.analysis.readings[node]:
             factors = readings[sharding.reading]
-            kept = {f: sharding.factor_size(factors, f, self.mesh) for f in sharding.factors}
+            kept = {f: sharding.factor_size(factors.sizes, f, self.mesh) for f in sharding.factors}
             flops = factors.flops * math.prod(size / factors.sizes[f] for f, size in kept.items())
             for factor in kept.keys() & factors.rule.exchanges.keys():
                 forward, backward = factors.rule.exchanges[factor]
-                axes = sharding.axes(factor)
-                rows = sizes[0] / types[0].dtype.itemsize / kept[factor]
-                exchange = self.time_model.collective(axes, 12 * rows * (math.prod(self.mesh[a] for a in axes) - 1))
-                seconds += (forward + backward * bool(num_gradients)) * (
-                    exchange + 10 * self.time_model.hardware.op_seconds
-                )
+                axes, rows = sharding.axes(factor), sizes[0] / types[0].dtype.itemsize / kept[factor]
+                exchange = time_model.collective(axes, 12 * rows * (math.prod(self.mesh[a] for a in axes) - 1))
+                seconds += (forward + backward * bool(num_gradients)) * (exchange + 10 * time_model.hardware.op_seconds)
             if kind == "table":  # a lookup touches the whole table only to make its gradient, and may mask its result
-                sizes[0], sizes[-1] = (
-                    sizes[0] // 2 * bool(num_gradients),
-                    sizes[-1] * (2 + (PARTIAL in sharding.results[0])),
-                )
-        itemsize = types[-1].dtype.itemsize if types else 4
-        seconds += self.time_model.operator(kind, flops, sum(sizes), itemsize, num_gradients)
-        if sharding.grid:
-            x, w = (size for number, size in enumerate(sizes[:-1]) if number not in factors.addends)
-            seconds += self.time_model.summa(
-                sharding.grid.rows, sharding.grid.columns, x, w, sizes[-1], num_gradients, seconds
-            )
-        return seconds
+                result = sizes[-1] * (2 + (PARTIAL in sharding.results[0]))
+                moved = sizes[0] // 2 * bool(num_gradients) + sum(sizes[1:-1]) + result
+        plain = time_model.operator(kind, flops, moved, types[-1].dtype.itemsize if types else 4, num_gradients)
+        if sharding.algorithm or sharding.fusion:
+            site = self._site(node, sharding.reading)
+            return seconds + self.algorithm(node, sharding).seconds(plain, sharding, site, sizes, time_model)
+        return seconds + plain
 
     def _link(self, value: Node, readers: list[tuple[Source, bool]]) -> None:
         source = self.sources[value]
@@ -327,11 +309,14 @@ class Problem:
         kind, variables = type_of(value), (source.variable, target.variable)
         key = (source.layouts, target.layouts, kind, flows, self._reading_seconds(value) if stored else None)
         self._add_time(
-            variables, key, lambda: self.time_model.changes(*key) * (1 if stored else self.constraints.repeats)
+            variables, key, lambda: self.time_model.reshards(*key) * (1 if stored else self.constraints.repeats)
         )
         if stored:
             sums = self.memo(("sums", key), lambda: self.times[-1].costs * ~gathers(source.layouts, target.layouts))
             self.overlapped.append(Table(variables, sums))
+        if any(target.fused) or any(source.fused):
+            joined = "fused", key, source.fused, target.fused
+            self.penalties.append(Table(variables, self.memo(joined, lambda: self._parts_fusion(source, target, kind))))
         if self.constraints.repeats > 1:
             self._keep_apart(value, variables, source.layouts, target.layouts, flows)
         axes = tuple(axis for axis, role in enumerate(self.constraints.roles) if role.storage == "computed")
@@ -359,7 +344,7 @@ class Problem:
     def _keep_apart(
         self, value: Node, variables: tuple[int, ...], sources: Sequence[Layout], targets: Sequence[Layout], flows: bool
     ) -> None:
-        """Forbid changes that would communicate between microbatches. With one variable, the two sides go pairwise."""
+        """Forbid reshards that would communicate between microbatches. With one variable, the two sides go pairwise."""
         shape, mesh = type_of(value).shape, self.mesh[:1]
 
         @functools.cache
@@ -382,6 +367,14 @@ class Problem:
         self.penalties.append(Table(variables, self.memo(key, table)))
         self.mixings.append((value, self.penalties[-1]))
 
+    def _parts_fusion(self, source: Source, target: Source, kind: TensorType) -> np.ndarray:
+        """Penalises fusing only one end of an edge within a fused operator, and a reshard in front of a fused end."""
+        starts, ends = ([*dict.fromkeys(side.layouts)] for side in (source, target))
+        moves = np.array([[not are_equivalent(a, b, kind, self.mesh) for b in ends] for a in starts])
+        moves = moves[np.ix_([*map(starts.index, source.layouts)], [*map(ends.index, target.layouts)])]
+        parted = np.not_equal.outer(source.fused, target.fused) if source.fused else False
+        return (parted | (moves & np.array(target.fused))) * _OFF_STRATEGY
+
     def _moves(self, source: Source, target: Source, value: TensorType) -> np.ndarray:
         """A pinned weight is computed with as it is stored. A bias that is added once still counts as replicated."""
         a, b = (
@@ -399,7 +392,7 @@ class Problem:
         def seconds() -> list[float]:
             ends = [exit.graph_layout(layout, self.mesh) for layout in source.layouts]
             distinct = list(dict.fromkeys(ends))
-            table = self.time_model.changes(source.layouts, distinct, kind, kind.requires_grad and not exit.lazy)
+            table = self.time_model.reshards(source.layouts, distinct, kind, kind.requires_grad and not exit.lazy)
             return [row[distinct.index(end)] for row, end in zip(table, ends, strict=True)]
 
         self._add_time((source.variable,), (exit, source.layouts, kind), seconds)

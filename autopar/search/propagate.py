@@ -11,52 +11,17 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from networkx.utils import UnionFind
 from torch.fx import Graph, Node
 
 from autopar.ir.graph import has_one_result, is_operator, operands, type_of
 from autopar.ir.layout import Split
+from autopar.ir.operators import FactorSplit, Signature
 from autopar.rules import factors_of
-from autopar.rules.rule import Factors, Term
+from autopar.rules.rule import Factors, Term, factor_split, split_of
 
 HEAVY = frozenset({"matmul", "table", "loss"})
-
-
-class FactorSplit(NamedTuple):
-    """A split of one factor, under the operator's reading number `reading`."""
-
-    reading: int
-    factor: str
-    outer: int = 1
-    inner: int = 1
-
-
-def split_of(term: Term, factors: Factors, split: FactorSplit) -> Split | None:
-    """How a tensor is split when a factor is, or None if it lacks the factor."""
-    for dim, names in enumerate(term):
-        if split.factor in names:
-            at = names.index(split.factor)
-            sizes = [factors.sizes[name] for name in names]
-            return Split(dim, math.prod(sizes[:at]) * split.outer, math.prod(sizes[at + 1 :]) * split.inner)
-    return None
-
-
-def factor_split(term: Term, factors: Factors, reading: int, split: Split) -> FactorSplit | None:
-    """The factor split that splits a tensor in this way, if the rule allows one."""
-    sizes = [factors.sizes[name] for name in term[split.dim]]
-    for at, name in enumerate(term[split.dim]):
-        before, after = math.prod(sizes[:at]), math.prod(sizes[at + 1 :])
-        if split.outer % before == 0 and split.inner % after == 0:
-            outer, inner = split.outer // before, split.inner // after
-            if (
-                sizes[at] > outer * inner
-                and name not in factors.whole
-                and (outer == 1 or name not in factors.rule.ranged)
-            ):
-                return FactorSplit(reading, name, outer, inner)
-    return None
 
 
 def results(node: Node) -> list[Node | None]:
@@ -72,7 +37,8 @@ class Analysis:
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
-        self.readings = {node: factors_of(node) for node in graph.nodes if is_operator(node)}
+        self.signatures = {node: Signature.of(node) for node in graph.nodes if is_operator(node)}
+        self.readings = {node: factors_of(signature) for node, signature in self.signatures.items()}
         # Masks, positions and the like follow from plain inputs alone. They are left out of the search, and each
         # rank makes the parts that it needs.
         self.searched: set[Node] = set()

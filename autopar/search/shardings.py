@@ -6,12 +6,12 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from torch.fx import Node
-
-from autopar.ir.graph import is_differentiable, operands, result_types, type_of
-from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Layout, Placement, Shape, Split, cuts, is_legal, local_shape
-from autopar.rules.rule import Factors
-from autopar.search.propagate import FactorSplit, split_of
+from autopar.ir.graph import is_differentiable
+from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Placement, Shape, Split, cuts, is_legal
+from autopar.ir.operators import FactorSplit, OpSharding, Signature, are_equivalent
+from autopar.rules.algorithm import Site
+from autopar.rules.registry import algorithms_of
+from autopar.rules.rule import Factors, factor_split, split_of
 
 
 class Choice(NamedTuple):
@@ -22,74 +22,40 @@ class Choice(NamedTuple):
     split: FactorSplit | None = None
 
 
-class Grid(NamedTuple):
-    """The two axes of a SUMMA product, and how both split its inputs."""
-
-    rows: int
-    columns: int
-    inputs: FactorSplit
+def choice_on(sharding: OpSharding, axis: int) -> Choice:
+    operands, results = (tuple(layout[axis] for layout in side) for side in (sharding.operands, sharding.results))
+    return Choice(operands, results, sharding.splits[axis])
 
 
-class OpSharding(NamedTuple):
-    operands: tuple[Layout, ...]
-    results: tuple[Layout, ...]
-    splits: tuple[FactorSplit | None, ...]
-    grid: Grid | None = None
-
-    @property
-    def reading(self) -> int:
-        return next((split.reading for split in self.splits if split), 0)
-
-    def axes(self, factor: str) -> tuple[int, ...]:
-        return tuple(axis for axis, split in enumerate(self.splits) if split and split.factor == factor)
-
-    def factor_layout(self, factor: str) -> Layout:
-        """How the factor lies, seen as a tensor of one dimension."""
-        return tuple(Split(0, s.outer, s.inner) if s and s.factor == factor else REPLICATED for s in self.splits)
-
-    def factor_size(self, factors: Factors, factor: str, mesh: Shape, coordinate: Shape | None = None) -> int:
-        return local_shape(self.factor_layout(factor), (factors.sizes[factor],), mesh, coordinate)[0]
-
-    @property
-    def factors(self) -> list[str]:
-        return sorted({split.factor for split in self.splits if split})
+def whole_choice(op: Signature) -> Choice:
+    return Choice((REPLICATED,) * len(op.operands), (REPLICATED,) * len(op.results))
 
 
-def gradient_flows(node: Node) -> list[bool]:
-    """For each operand, whether this operator sends it a gradient."""
-    needed = any(result.requires_grad for result in result_types(node))
-    return [needed and type_of(value).requires_grad for value in operands(node)]
-
-
-def whole_choice(node: Node) -> Choice:
-    return Choice((REPLICATED,) * len(operands(node)), (REPLICATED,) * len(result_types(node)))
-
-
-def unsplit_choices(node: Node, readings: Sequence[Factors]) -> list[Choice]:
+def unsplit_choices(op: Signature, readings: Sequence[Factors]) -> list[Choice]:
     """Every rank runs all of the operator: on the same gradient, on a partial gradient, or on a partial sum."""
-    choices = [whole_choice(node)]
+    choices = [whole_choice(op)]
     if not readings:  # an unknown backward may not be linear in the gradient
         return choices
-    shared = [VARYING if flows else REPLICATED for flows in gradient_flows(node)]
-    types = result_types(node)
-    choices.append(Choice(tuple(shared), tuple(VARYING if t.requires_grad else REPLICATED for t in types)))
-    values = operands(node)
+    shared = [VARYING if flows else REPLICATED for flows in op.flows]
+    choices.append(Choice(tuple(shared), tuple(VARYING if t.requires_grad else REPLICATED for t in op.results)))
     for linear in readings[0].rule.linear:
-        if all(is_differentiable(t.dtype) for t in (*types, *(type_of(values[number]) for number in linear))):
+        if all(is_differentiable(t.dtype) for t in (*op.results, *(op.operands[number] for number in linear))):
             placements = tuple(PARTIAL if number in linear else other for number, other in enumerate(shared))
-            choices.append(Choice(placements, (PARTIAL,) * len(types)))
+            choices.append(Choice(placements, (PARTIAL,) * len(op.results)))
     return list(dict.fromkeys(choices))
 
 
-def split_choice(node: Node, factors: Factors, split: FactorSplit) -> Choice:
+def split_choice(op: Signature, factors: Factors, split: FactorSplit) -> Choice:
     exchanged = split.factor in factors.rule.exchanges
     summed = factors.is_summed(split.factor) and not exchanged
     placements = [
         split_of(term, factors, split)
         or (PARTIAL if summed and number in factors.addends else VARYING if flows else REPLICATED)
-        for number, (term, flows) in enumerate(zip(factors.operands, gradient_flows(node), strict=True))
+        for number, (term, flows) in enumerate(zip(factors.operands, op.flows, strict=True))
     ]
     results = [split_of(term, factors, split) or (REPLICATED if exchanged else PARTIAL) for term in factors.results]
+    for result, operand in factors.rule.hands_on.items():
+        results[result] = placements[operand]
     return Choice(tuple(placements), tuple(results), split)
 
 
@@ -102,7 +68,7 @@ def combine(choices: Sequence[Choice]) -> OpSharding:
 
 
 def leaves_a_rank_idle(sharding: OpSharding, factors: Factors, factor: str, mesh: Shape) -> bool:
-    return sharding.factor_size(factors, factor, mesh, tuple(size - 1 for size in mesh)) == 0
+    return sharding.factor_size(factors.sizes, factor, mesh, tuple(size - 1 for size in mesh)) == 0
 
 
 def is_runnable(sharding: OpSharding, readings: Sequence[Factors], mesh: Shape) -> bool:
@@ -119,15 +85,50 @@ def is_runnable(sharding: OpSharding, readings: Sequence[Factors], mesh: Shape) 
 
 
 def shardings(
-    node: Node, readings: Sequence[Factors], per_axis: Iterable[Sequence[Choice]], mesh: Shape
+    op: Signature, readings: Sequence[Factors], per_axis: Iterable[Sequence[Choice]], mesh: Shape
 ) -> list[OpSharding]:
     """Every runnable combination, less those that put the same data on every rank as an earlier one."""
-    shapes = [type_of(value).shape for value in operands(node)] + [t.shape for t in result_types(node)]
     found: dict[object, OpSharding] = {}
     for choices in itertools.product(*per_axis):
         sharding = combine(choices)
         if is_runnable(sharding, readings, mesh):
-            layouts = zip(sharding.operands + sharding.results, shapes, strict=True)
-            key = tuple((cuts(layout, shape, mesh), tuple(p == VARYING for p in layout)) for layout, shape in layouts)
+            layouts = zip(sharding.operands + sharding.results, op.operands + op.results, strict=True)
+            key = tuple((cuts(layout, t.shape, mesh), tuple(p == VARYING for p in layout)) for layout, t in layouts)
             found.setdefault(key, sharding)
     return list(found.values())
+
+
+def by_algorithms(plain: OpSharding, site: Site) -> list[OpSharding]:
+    """What the rule's algorithms derive from one of its plain shardings."""
+    return [x for algorithm in algorithms_of(site.factors.rule).values() for x in algorithm.shardings(plain, site)]
+
+
+def derive(
+    op: Signature, readings: Sequence[Factors], wanted: OpSharding, mesh: Shape, lead: int = 0
+) -> OpSharding | None:
+    """The rule's sharding with the layouts of `wanted`, which comes from other sizes or another operator, if any.
+
+    Which factor an axis splits is read off the first tensor that it splits, counting from the operand `lead`.
+    """
+    if not wanted.factors:
+        return wanted
+    if len(readings) <= wanted.reading:
+        return None
+    factors, use, choices = readings[wanted.reading], wanted.algorithm, []
+    for axis in range(len(mesh)):
+        choice = choice_on(wanted, axis)
+        if choice.split:
+            ends = [*zip(factors.operands + factors.results, choice.operands + choice.results, strict=True)]
+            # An algorithm lays out its operands in its own way, so only the results show the factor.
+            ends = ends[len(op.operands) :] if use and axis in use.axes else ends[lead:] + ends[:lead]
+            splits = (factor_split(term, factors, wanted.reading, p) for term, p in ends if isinstance(p, Split))
+            if (split := next(splits, None)) is None:
+                return None
+            choice = split_choice(op, factors, split)
+        choices.append(choice)
+    plain = combine(choices)
+    for found in by_algorithms(plain, Site(op, factors, [use.split], mesh)) if use else [plain]:
+        sides = found.operands + found.results, wanted.operands + wanted.results, op.operands + op.results
+        if found.algorithm == use and all(are_equivalent(*each, mesh) for each in zip(*sides, strict=True)):
+            return found._replace(fusion=wanted.fusion) if is_runnable(found, readings, mesh) else None
+    return None

@@ -13,9 +13,10 @@ from autopar.cost.dry_run import Usage
 from autopar.errors import PlanError
 from autopar.ir.graph import producer
 from autopar.ir.layout import Layout, replicated
+from autopar.ir.operators import OpSharding
 from autopar.search.eliminate import Table, minimize
-from autopar.search.problem import TICKS_PER_SECOND, Constraints, Problem
-from autopar.search.shardings import OpSharding
+from autopar.search.problem import TICKS_PER_SECOND, Problem
+from autopar.search.target import Constraints
 
 _COVER = 0.6  # the share of a step's work that comes after its first gradient and before its optimizer
 
@@ -31,7 +32,7 @@ class Recomputed(NamedTuple):
 
 @dataclass(frozen=True)
 class Solution:
-    """Storage is keyed by parameter name, and all else by node name."""
+    """The search's answer. Storage is keyed by parameter name, and all else by node name."""
 
     shardings: dict[str, OpSharding]
     hubs: dict[str, Layout]
@@ -50,14 +51,14 @@ def total(tables: Sequence[Table], values: Sequence[int]) -> float:
 
 
 def search(problem: Problem, more: Sequence[Table] = (), scale: float = 1) -> Solution:
-    """`more` holds further costs, which make a step up to `scale` times as dear."""
+    """`more` holds further costs, which raise a step's cost by up to `scale` times."""
     scaled = {id(costs): costs * math.ceil(scale) for _, costs in problem.penalties}
     tables = [*problem.times, *(Table(variables, scaled[id(costs)]) for variables, costs in problem.penalties), *more]
     values = minimize(problem.sizes, tables)
     if total(problem.penalties, values) == float("inf"):
         raise PlanError(_broken_pins(problem))
     if _uncovered(problem, values):
-        # The tables have let more traffic hide than can. Try them with half of it hidden, and with none.
+        # If gradient all-reduces cannot all hide behind backward, raise their cost and search again, twice.
         found, share = [values], problem.time_model.hardware.overlap
         for part in (0.5, 1):
             extra = {id(costs): (costs * part * share / (1 - share)).round() for _, costs in problem.overlapped}
@@ -67,7 +68,7 @@ def search(problem: Problem, more: Sequence[Table] = (), scale: float = 1) -> So
 
 
 def _uncovered(problem: Problem, values: Sequence[int]) -> float:
-    """The ticks of traffic that would hide, if there were enough work to hide behind."""
+    """The ticks of all-reduces that the tables count as hidden, though backward is too short to hide them."""
     if not 0 < (share := problem.time_model.hardware.overlap) < 1:
         return 0
     exposed = total(problem.overlapped, values)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from autopar.ir.layout import PARTIAL
+from autopar.rules.summa import SUMMA
 from autopar.search.propagate import HEAVY
 from autopar.search.shardings import Choice
 
@@ -69,7 +70,7 @@ def _by_microbatch(offer: Offer) -> list[Choice]:
 
 
 def _grid_rows(offer: Offer) -> list[Choice]:
-    if offer.kind == "table":  # a lookup may go to where the table lies, and not the table to the lookup
+    if offer.kind == "table":  # a lookup may go to the rank that holds the rows, and not the table to the lookup
         return [*offer.splits] or offer.unsplit
     return _anything(offer) if offer.on_weights else _by_batch(offer)
 
@@ -93,6 +94,8 @@ class Role:
     regathers: tuple[str, ...] = ()
     # Whether `no_sync` may hold gradients that are whole along this axis.
     holds_gradients: bool = True
+    # The algorithm that operators use if they offer it, and which of its axes this one is.
+    algorithm: tuple[str, int] | None = None
 
     @property
     def is_open(self) -> bool:
@@ -102,8 +105,8 @@ class Role:
 AUTO, DP = Role(_anything, "any"), Role(_by_batch, "whole")
 # A pipeline's own axis has no part in the search, which sees one stage. The microbatches are an axis in front.
 STAGES, MICROBATCHES = Role(_anything, "computed"), Role(_by_microbatch, "whole")
-ROWS = Role(_grid_rows, "across", ("weights", "activations"), holds_gradients=False)
-COLUMNS = Role(_grid_columns, "computed", ("weights", "activations"))
+ROWS = Role(_grid_rows, "across", ("weights", "activations"), holds_gradients=False, algorithm=(SUMMA.name, 0))
+COLUMNS = Role(_grid_columns, "computed", ("weights", "activations"), algorithm=(SUMMA.name, 1))
 
 STRATEGIES: dict[str, tuple[Role, ...]] = {
     "auto": (AUTO,),

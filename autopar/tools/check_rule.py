@@ -8,20 +8,19 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.fx import GraphModule, Interpreter, Node
+from torch.fx import GraphModule, Interpreter
 
 from autopar._torch import tree_leaves
 from autopar.capture.program import Call, capture
 from autopar.capture.tracer import Setting
 from autopar.errors import OptionError, RuleError
-from autopar.ir.graph import is_operator, operands, type_of
+from autopar.ir.graph import is_operator, operands
 from autopar.ir.layout import PARTIAL, Layout, as_array, cuts, gradient_layout, held
-from autopar.ir.sizes import map_nest
-from autopar.passes.lower.local_call import Hole, Rank, local_call
+from autopar.ir.operators import FactorSplit, OpSharding, Signature
+from autopar.passes.lower.binder import Rank, local_call
 from autopar.rules import factors_of, keeps_whole
 from autopar.rules.custom import targets_of
-from autopar.search.propagate import FactorSplit
-from autopar.search.shardings import OpSharding, combine, is_runnable, split_choice, unsplit_choices
+from autopar.search.shardings import combine, is_runnable, split_choice, unsplit_choices
 
 _RANKS = (2, 3)
 
@@ -42,24 +41,24 @@ def check_rule(op: Any, *args: Any, **kwargs: Any) -> None:
         nodes = [
             n for n in program.graph.nodes if is_operator(n) and getattr(n.target, "function", n.target) in targets
         ]
-        if not nodes or not factors_of(nodes[0]):
+        if not nodes or not factors_of(signature := Signature.of(nodes[0])):
             raise OptionError(f"{op!r} has no rule for this call. Give it one with register_rule.")
         interpreter = Interpreter(GraphModule({}, program.graph), garbage_collect_values=False)
         interpreter.run(*call.tensors, *program.constants)
         values = [interpreter.env[x] for x in operands(nodes[0])]
         for size in _RANKS:
-            for sharding in _shardings(nodes[0], size):
-                _check(nodes[0], sharding, values, size)
+            for sharding in _shardings(signature, size):
+                _check(signature, sharding, values, size)
 
 
-def _shardings(node: Node, size: int) -> Iterator[OpSharding]:
-    readings = factors_of(node)
-    choices = unsplit_choices(node, readings)[1:]
+def _shardings(op: Signature, size: int) -> Iterator[OpSharding]:
+    readings = factors_of(op)
+    choices = unsplit_choices(op, readings)[1:]
     for number, factors in enumerate(readings):
         free = [
             name for name, n in factors.sizes.items() if n > 1 and name not in {*factors.whole, *factors.rule.exchanges}
         ]
-        choices += [split_choice(node, factors, FactorSplit(number, name)) for name in free]
+        choices += [split_choice(op, factors, FactorSplit(number, name)) for name in free]
     return (sharding for choice in choices if is_runnable(sharding := combine([choice]), readings, (size,)))
 
 
@@ -77,12 +76,12 @@ def _parts(tensor: Tensor, layout: Layout, size: int) -> list[Tensor]:
     return parts
 
 
-def _run(node: Node, sharding: OpSharding, rank: Rank, values: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    leaves = [x.detach().requires_grad_(type_of(v).requires_grad) for x, v in zip(values, operands(node), strict=True)]
-    target, args, kwargs = map_nest(
-        local_call(node, factors_of(node), sharding, rank), Hole, lambda hole: leaves[hole.key]
-    )
-    return leaves, tree_leaves(target(*args, **kwargs))
+def _run(
+    op: Signature, sharding: OpSharding, rank: Rank, values: Sequence[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    leaves = [x.detach().requires_grad_(kind.requires_grad) for x, kind in zip(values, op.operands, strict=True)]
+    no_step: Any = None  # only a call that communicates needs one
+    return leaves, tree_leaves(local_call(op, factors_of(op), sharding, rank)(no_step, "", *leaves))
 
 
 def _gradients(leaves: list[Tensor], results: list[Tensor], upstream: Sequence[Tensor]) -> list[Tensor]:
@@ -91,11 +90,11 @@ def _gradients(leaves: list[Tensor], results: list[Tensor], upstream: Sequence[T
     return [torch.zeros_like(x) if x.grad is None else x.grad for x in leaves]
 
 
-def _check(node: Node, sharding: OpSharding, values: list[Tensor], size: int) -> None:
-    rule, device = factors_of(node)[sharding.reading].rule, values[0].device
+def _check(op: Signature, sharding: OpSharding, values: list[Tensor], size: int) -> None:
+    rule, device = factors_of(op)[sharding.reading].rule, values[0].device
     how = f"splitting {sharding.factors[0]}" if sharding.factors else "passing a pending sum through"
     problem = f"The rule '{rule}' is wrong: {how} over {size} ranks"
-    leaves, expected = _run(node, combine([unsplit_choices(node, ())[0]]), Rank((1,), (0,), device), values)
+    leaves, expected = _run(op, combine([unsplit_choices(op, ())[0]]), Rank((1,), (0,), device), values)
     upstream = [torch.randn_like(x) if x.requires_grad else x for x in expected]
     expected_grads = _gradients(leaves, expected, upstream)
     inputs = zip(*map(_parts, values, sharding.operands, itertools.repeat(size)), strict=True)
@@ -103,7 +102,7 @@ def _check(node: Node, sharding: OpSharding, values: list[Tensor], size: int) ->
     results, grads = [], []
     for at, (own, own_upstream) in enumerate(zip(inputs, incoming, strict=True)):
         try:
-            own_leaves, own_results = _run(node, sharding, Rank((size,), (at,), device), own)
+            own_leaves, own_results = _run(op, sharding, Rank((size,), (at,), device), own)
             grads.append(_gradients(own_leaves, own_results, own_upstream))
         except RuntimeError as error:
             raise RuleError(f"{problem} fails: {error}") from error

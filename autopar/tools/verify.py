@@ -164,7 +164,7 @@ def _first_difference(engine: Engine, model: nn.Module, example_inputs: Any, tol
     captured = planner.capture(model, model.forward, call, "full")
     program, stored = captured.program, api.get_plan(engine.model).stored
     solution = world.on_first(lambda: dataclasses.replace(planner.solve(captured, stored, "call"), recomputed=()))
-    rewritten = planner.rewrite(captured, solution, world.coordinate).module
+    rewritten = planner.lower(captured, solution, world.coordinate).module
     runs = _Recorder(GraphModule({}, program.graph)), _Recorder(rewritten)
     for run, each, extra in zip(runs, (model, engine.model), ((), (Step(world),)), strict=True):
         own = dict(each.named_parameters())
@@ -174,11 +174,9 @@ def _first_difference(engine: Engine, model: nn.Module, example_inputs: Any, tol
             : program.num_results
         ]
         _objective(None if program.loss is None else outputs[program.loss], outputs).backward()
-    twins = [
-        (node.meta["origin"], runs[1].env[node])
-        for node in rewritten.graph.nodes
-        if node.meta.get("origin") in captured.analysis.searched and has_one_result(node.meta["origin"])
-    ]
+    origins = {node.name: node for node in captured.analysis.operators if has_one_result(node)}
+    named = ((getattr(node.meta.get("value"), "name", ""), node) for node in rewritten.graph.nodes)
+    twins = [(origins[name], runs[1].env[node]) for name, node in named if name in origins]
 
     def differs(node: Node, part: Tensor | None, backward: bool) -> bool:
         layout, expected = solution.shardings[node.name].results[0], runs[0].env[node]

@@ -284,8 +284,7 @@ def test_sizes_are_read_as_people_write_them():
 
 def test_a_gather_may_be_the_prefetch_of_one_that_it_needs():
     def doubling(step, inputs):
-        yield
-        return [2 * inputs[0]]
+        return lambda: [2 * inputs[0]]
 
     first = Segment("first", doubling)
     first.prefetch = second = Segment("second", doubling, needs=[first])

@@ -17,19 +17,17 @@ from autopar._torch import tree_leaves
 from autopar.capture.program import Call, capture
 from autopar.capture.tracer import Setting
 from autopar.errors import OptionError
-from autopar.ir.graph import is_operator, operands, result_types, type_of
+from autopar.ir.graph import TensorType, emit, is_operator, operands, result_types, type_of
 from autopar.ir.layout import gradient_layout
-from autopar.passes.lower.local_call import Rank
-from autopar.passes.partition.partitioner import Partitioner
-from autopar.passes.simplify.normalize import normalize
+from autopar.ir.operators import FactorSplit, Signature
+from autopar.passes.lower.binder import Rank, local_call
+from autopar.passes.manager import SIMPLIFY, run_passes
 from autopar.rules import RULES, factors_of, keeps_whole
 from autopar.rules.rule import Rule, bind
 from autopar.runtime.comm.world import World
+from autopar.runtime.kernels import head, vocabulary
 from autopar.runtime.step import Step
-from autopar.search.problem import Constraints
-from autopar.search.propagate import Analysis, FactorSplit
 from autopar.search.shardings import combine, is_runnable, split_choice, unsplit_choices
-from autopar.search.solve import Solution
 
 CPU = torch.device("cpu")
 
@@ -38,8 +36,9 @@ def traced(name):
     torch.manual_seed(0)
     function, *specs = SAMPLES[name]
     args = arguments(specs)
-    program = capture(torch.nn.Module(), function, Call(args, {}), Setting(torch.nn.Module(), CPU, keeps_whole))
-    normalize(program.graph, CPU)
+    setting = Setting(torch.nn.Module(), CPU, keeps_whole)
+    program = capture(setting.root, function, Call(args, {}), setting)
+    run_passes(SIMPLIFY, program.graph, setting)
     return function, args, program
 
 
@@ -59,37 +58,16 @@ def gradients(outputs, upstream, inputs):
 
 
 def all_shardings(node, mesh, limit):
-    readings = factors_of(node)
-    choices = unsplit_choices(node, readings)
+    readings = factors_of(Signature.of(node))
+    choices = unsplit_choices(Signature.of(node), readings)
     for reading, factors in enumerate(readings):
         for name, size in factors.sizes.items():
             for outer, inner in itertools.product((1, 2), (1, 2, 3)):
                 allowed = name not in factors.whole and (outer == 1 or name not in factors.rule.ranged)
                 if allowed and size % (outer * inner) == 0 and size > outer * inner:
-                    choices.append(split_choice(node, factors, FactorSplit(reading, name, outer, inner)))
+                    choices.append(split_choice(Signature.of(node), factors, FactorSplit(reading, name, outer, inner)))
     found = [o for o in map(combine, itertools.product(choices, repeat=len(mesh))) if is_runnable(o, readings, mesh)]
     return random.Random(0).sample(found, min(limit, len(found)))
-
-
-def local_operator(world, node, sharding):
-    """The code that the compiler writes for this operator alone, with operands and results left as they lie."""
-    graph = Graph()
-    inputs = [graph.placeholder(f"x{number}") for number in range(len(operands(node)))]
-    for new, old, layout in zip(inputs, operands(node), sharding.operands, strict=True):
-        new.meta = {"type": type_of(old), "role": "input", "name": new.name, "module": "", "layout": layout}
-    remaining = iter(inputs)
-    alone = graph.node_copy(node, lambda _: next(remaining))
-    graph.output([])
-    writer = Partitioner(
-        Analysis(graph),
-        Solution({alone.name: sharding}, {}, {}, 0),
-        Rank(world.mesh, world.coordinate, CPU),
-        Constraints(world.mesh, (), ()),
-    )
-    writer.analysis.searched.add(alone)
-    writer.write([], [alone])
-    writer.graph.output_node().args = (next(n for n in writer.graph.nodes if n.meta.get("origin") is alone),)
-    return GraphModule({}, writer.graph)
 
 
 def check_operator(world, node, values, limit):
@@ -104,7 +82,8 @@ def check_operator(world, node, values, limit):
         what = f"{node.format_node()} under {sharding}"
         parts = [part_of(world, x.detach(), layout) for x, layout in zip(wholes, sharding.operands, strict=True)]
         parts = [part.requires_grad_(x.requires_grad) for part, x in zip(parts, wholes, strict=True)]
-        outputs = tree_leaves(local_operator(world, node, sharding)(Step(world), *parts))
+        op, rank = Signature.of(node), Rank(world.mesh, world.coordinate, CPU)
+        outputs = tree_leaves(local_call(op, factors_of(op), sharding, rank)(Step(world), "", *parts))
         for out, reference, layout in zip(outputs, expected, sharding.results, strict=True):
             assert_laid_out(world, out, reference, layout, what, tolerance)
         grads = [
@@ -118,13 +97,40 @@ def check_operator(world, node, values, limit):
                     assert_laid_out(world, grad, reference, gradient_layout(layout), f"a gradient of {what}", tolerance)
 
 
+def fused_operators():
+    """No capture yields these, so each is written as a node, with the values of its operands."""
+    torch.manual_seed(0)
+    x, weight, bias = (
+        torch.randn(shape, dtype=torch.float64).requires_grad_() for shape in ((4, 6, 5), (12, 5), (12,))
+    )
+    labels, classes = torch.arange(24) % 13 - 1, torch.linspace(1, 2, 12, dtype=torch.float64)
+    for target, args in [
+        (head.head_loss, (x, weight, bias, labels, classes, False, 3, -1, 0.1, 12)),
+        (head.head_loss, (x[0], weight.T, None, labels[:6], None, True, 2, -1, 0.0, 12)),
+        (vocabulary.tied_embedding, (weight, labels.view(4, 6) % 12, 0, 7)),
+        (vocabulary.tied_embedding, (weight[:2], labels % 2, 0, -1)),
+    ]:
+        graph, values = Graph(), {}
+
+        def as_node(value, graph=graph, values=values):
+            if not isinstance(value, torch.Tensor):
+                return value
+            node = graph.placeholder(f"x{len(values)}")
+            node.meta["type"], values[node] = TensorType(tuple(value.shape), value.dtype, value.requires_grad), value
+            return node
+
+        yield emit(graph, target, [*map(as_node, args)], {}, target(*args), {}), values
+
+
 def check_samples(mesh, limit):
     world = World(init_device_mesh("cpu", mesh))
+    for node, values in fused_operators():
+        check_operator(world, node, values, limit)
     for name in SAMPLES:
         _, args, program = traced(name)
         values = run(program, args)[1]
         for node in program.graph.nodes:
-            if is_operator(node) and factors_of(node):
+            if is_operator(node) and factors_of(Signature.of(node)):
                 check_operator(world, node, values, limit)
 
 
@@ -138,9 +144,9 @@ def test_the_samples_use_every_rule():
         node.target
         for name in SAMPLES
         for node in traced(name)[2].graph.nodes
-        if is_operator(node) and factors_of(node)
+        if is_operator(node) and factors_of(Signature.of(node))
     }
-    assert RULES.keys() - used == set()
+    assert RULES.keys() - used == {node.target for node, _ in fused_operators()}
 
 
 @pytest.mark.parametrize("name", SAMPLES)

@@ -14,8 +14,10 @@ from torch.fx import Node
 
 from autopar.ir.graph import has_one_result, is_operator, operands, producer
 from autopar.ir.layout import REPLICATED, Layout, Shape, Split, replicated
-from autopar.search.propagate import Analysis, factor_split
-from autopar.search.shardings import OpSharding, combine, is_runnable, split_choice, whole_choice
+from autopar.ir.operators import OpSharding
+from autopar.rules.rule import factor_split
+from autopar.search.propagate import Analysis
+from autopar.search.shardings import combine, is_runnable, split_choice, whole_choice
 
 
 def only_splits(layout: Layout) -> Layout:
@@ -25,7 +27,7 @@ def only_splits(layout: Layout) -> Layout:
 def plan_side_values(
     analysis: Analysis, wanted: Iterable[tuple[Node, Layout]], mesh: Shape
 ) -> dict[Node, dict[Layout, OpSharding]]:
-    """For each operator outside the search, the option that serves each layout in which its result is wanted."""
+    """For each operator outside the search, the sharding that serves each layout in which its result is wanted."""
     demands: dict[Node, dict[Layout, None]] = collections.defaultdict(dict)
 
     def demand(pairs: Iterable[tuple[Node, Layout]]) -> None:
@@ -36,7 +38,7 @@ def plan_side_values(
     planned = {}
     for node in reversed(analysis.graph.nodes):
         if is_operator(node) and node not in analysis.searched:
-            whole = combine([whole_choice(node)] * len(mesh))
+            whole = combine([whole_choice(analysis.signatures[node])] * len(mesh))
             in_parts = has_one_result(node) and "random" not in node.meta and replicated(mesh) not in demands[node]
             planned[node] = {x: _serving(analysis, node, x, mesh) if in_parts else whole for x in demands[node]}
             for sharding in dict.fromkeys(planned[node].values()):
@@ -45,12 +47,13 @@ def plan_side_values(
 
 
 def _serving(analysis: Analysis, node: Node, layout: Layout, mesh: Shape) -> OpSharding:
-    readings, choices = analysis.readings[node], [whole_choice(node)] * len(mesh)
+    op, readings = analysis.signatures[node], analysis.readings[node]
+    choices = [whole_choice(op)] * len(mesh)
     whole = combine(choices)
     for axis, placement in enumerate(layout):
         if readings and isinstance(placement, Split):
             split = factor_split(readings[0].results[0], readings[0], 0, placement)
             if split and split.factor not in readings[0].rule.exchanges:
-                choices[axis] = split_choice(node, readings[0], split)
+                choices[axis] = split_choice(op, readings[0], split)
     sharding = combine(choices)
     return sharding if is_runnable(sharding, readings, mesh) else whole

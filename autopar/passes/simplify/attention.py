@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from autopar._torch import tree_leaves
 from autopar.capture.guards import Values
-from autopar.capture.symbols import SYMBOLIC
-from autopar.ir.graph import ancestors, emit, is_opaque, operands, type_of
+from autopar.capture.symbols import Symbols
+from autopar.capture.tracer import Setting
+from autopar.ir.graph import ancestors, emit, is_opaque, operands, symbolic_type, type_of
+from autopar.ir.nodes import Outcome, counted
+from autopar.ir.sizes import Sizes
 
 aten = torch.ops.aten
 _OPEN, _CAUSAL = "open", "causal"
@@ -23,22 +25,21 @@ _COPIES = (aten.expand.default, aten.clone.default, aten._to_copy.default, aten.
 _ORDERINGS = (aten.le.Tensor, aten.lt.Tensor, aten.ge.Tensor, aten.gt.Tensor)
 
 
-def _varies(node: Node) -> bool:
-    return any(isinstance(x, SYMBOLIC) for x in tree_leaves((node.args, node.kwargs, node.meta["type"])))
-
-
 class _Masks:
     """Recognises boolean masks that follow from shapes alone, without building them."""
 
-    def __init__(self) -> None:
-        self._values = Values(0)
+    def __init__(self, sizes: Sizes | None) -> None:
+        self._sizes, self._values = sizes, Values(0, sizes=sizes)
         self.pattern = functools.cache(self._pattern)
+
+    def _shape(self, node: Node) -> tuple[int, ...]:
+        return type_of(node).shape if self._sizes is None else self._sizes.fill(symbolic_type(node).shape)
 
     def _vector(self, node: Node) -> torch.Tensor | None:
         """The value of a constant that varies along the queries or the keys, but not both."""
-        shape = (1, 1, *type_of(node).shape)
+        shape = (1, 1, *self._shape(node))
         if min(shape[-2:]) > 1 or any(
-            x.op == "placeholder" or "random" in x.meta or is_opaque(x) or _varies(x) for x in ancestors([node])
+            x.op == "placeholder" or "random" in x.meta or is_opaque(x) for x in ancestors([node])
         ):
             return None
         return torch.atleast_2d(self._values.compute(node))
@@ -49,7 +50,7 @@ class _Masks:
         if (vector := self._vector(node)) is not None:
             return _OPEN if vector.all() else None
         parts = operands(node)
-        if node.target in _AND or (node.target in _COPIES and type_of(parts[0]).shape[-2:] == size):
+        if node.target in _AND or (node.target in _COPIES and self._shape(parts[0])[-2:] == size):
             found = {self.pattern(part, size) for part in parts}
             return None if None in found else _CAUSAL if _CAUSAL in found else _OPEN
         if node.target is aten.expand.default:
@@ -63,6 +64,20 @@ class _Masks:
         if all(compare(x, y) for x in a.aminmax() for y in b.aminmax()):
             return _OPEN
         return _CAUSAL if node.target in _ORDERINGS and _is_causal(compare, a, b, size) else None
+
+
+def _pattern(mask: Node, size: Any, symbols: Symbols | None) -> str | None:
+    """With symbolic sizes, the graph then serves only those shapes at which the mask has the same pattern."""
+    if symbols is None:
+        return _Masks(None).pattern(mask, size)
+    graph, twins = Graph(), {}  # type: ignore[var-annotated]
+    for node in sorted(ancestors([mask])):
+        twins[node] = graph.node_copy(node, twins.__getitem__)
+    symbols.lower(graph)
+    copy, size = twins[mask], symbols.formulate(size)
+    if found := _Masks(symbols.planned).pattern(copy, symbols.planned.fill(size)):
+        symbols.checks.append(lambda sizes: _Masks(sizes).pattern(copy, sizes.fill(size)) == found)
+    return found
 
 
 def _is_causal(compare: Any, a: torch.Tensor, b: torch.Tensor, size: tuple[int, ...]) -> bool:
@@ -92,16 +107,19 @@ def _unrepeated(heads: Node) -> Node | None:
     return x if [type_of(step).shape for step in (wide.args[0], wide, heads)] == expected else None
 
 
-def simplify_attention(graph: Graph, device: torch.device) -> None:
-    masks = _Masks()
+def simplify_attention(graph: Graph, setting: Setting) -> list[Outcome]:
+    patterns: dict[Any, str | None] = {}
+    device, count, reason = setting.device, 0, "no attention has a boolean mask"
     for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
         arguments: Any = node.args + (None, 0.0, False)[len(node.args) - 3 :]
         query, key, value, mask, dropout, causal = arguments
         if mask is None or causal or type_of(mask).dtype != torch.bool:
             continue
         size = type_of(query).shape[-2], type_of(key).shape[-2]
-        pattern = None if _varies(mask) or not all(type(x) is int for x in size) else masks.pattern(mask, size)
-        if pattern is None:
+        if (mask, repr(size)) not in patterns:
+            patterns[mask, repr(size)] = _pattern(mask, size, setting.symbols)
+        if (pattern := patterns[mask, repr(size)]) is None:
+            reason = "the mask is more than causal, or depends on an input"
             # Each call would make its own additive copy and save it. Spelt out, the layers share one.
             kind = type_of(mask)._replace(dtype=type_of(query).dtype)
             with graph.inserting_before(node):
@@ -124,3 +142,5 @@ def simplify_attention(graph: Graph, device: torch.device) -> None:
             key, value = narrow
             node.update_kwarg("enable_gqa", True)
         node.args = (query, key, value, None, dropout, pattern == _CAUSAL)
+        count += 1
+    return [Outcome("attention without a mask", bool(count), counted(count, "attention") if count else reason)]

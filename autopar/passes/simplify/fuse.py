@@ -13,7 +13,9 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
+from autopar.capture.tracer import Setting
 from autopar.ir.graph import emit, type_of
+from autopar.ir.nodes import Outcome, counted
 from autopar.rules.rule import Call, call
 from autopar.runtime.kernels.fused import rotate
 
@@ -85,8 +87,9 @@ def _gelu(node: Node) -> Call | None:
     return call(aten.gelu.default, found["x"], approximate="tanh")
 
 
-def fuse(graph: Graph) -> None:
+def fuse(graph: Graph, setting: Setting) -> list[Outcome]:
     """Goes backwards, so that the longest run wins."""
+    count = 0
     for node in reversed([*graph.nodes]):
         if node.op == "call_function" and not node.users and node.meta["type"]:
             graph.erase_node(node)
@@ -94,3 +97,6 @@ def fuse(graph: Graph) -> None:
             with graph.inserting_before(node):
                 node.replace_all_uses_with(emit(graph, *fused, type_of(node), dict(node.meta)))
             graph.erase_node(node)
+            count += 1
+    detail = counted(count, "operator") if count else "the model spells out none of them"
+    return [Outcome("fuse norms, rotary embeddings and GELU", bool(count), detail)]

@@ -14,9 +14,8 @@ from torch.fx import Graph, Node
 
 from autopar._torch import OpOverload, argument_names
 from autopar.capture.aliases import RESHAPES
+from autopar.capture.tracer import Setting
 from autopar.ir.graph import TensorType, ancestors, emit, has_one_result, is_operator, result_types, type_of
-from autopar.passes.simplify.attention import simplify_attention
-from autopar.passes.simplify.fuse import fuse
 from autopar.rules.elementwise import ELEMENTWISE_LOSSES
 from autopar.runtime.kernels import vocabulary
 from autopar.runtime.kernels.ops import check_indices
@@ -63,7 +62,7 @@ def _split(b: Builder, x: Node, size: int, dim: int = 0) -> Node:
 
 
 def _filled(value: Any = None) -> Callable[..., Node]:
-    """A new tensor takes only its shape from an operand, so it need not wait for it or lie like it."""
+    """A new tensor takes only its shape from an operand, so it need not wait for it or share its layout."""
 
     def rewrite(b: Builder, *args: Any, **kwargs: Any) -> Node:
         fill = args[-1] if value is None else value
@@ -184,24 +183,19 @@ _REWRITES: dict[Any, Callable[..., Node | None]] = {
 }
 
 
-def normalize(graph: Graph, device: torch.device) -> None:
+def normalize(graph: Graph, setting: Setting) -> None:
     """Results keep their positions in the output. Checks of indices join the assertions at its end."""
     output = graph.output_node()
     for node in list(graph.nodes):
         if is_operator(node) and node.target in _REWRITES:
-            builder = Builder(node, node.meta.get("device", device))
+            builder = Builder(node, node.meta.get("device", setting.device))
             if (new := _REWRITES[node.target](builder, *node.args, **node.kwargs)) is not None:
                 node.replace_all_uses_with(new)
                 graph.erase_node(node)
                 output.args = ([*output.args[0], *builder.assertions],)  # type: ignore[misc]
-    simplify_attention(graph, device)
-    fuse(graph)
-    _merge_repeats(graph)
-    drop_dead(graph)
-    _narrow_parameters(graph)
 
 
-def _narrow_parameters(graph: Graph) -> None:
+def narrow_parameters(graph: Graph, setting: Setting) -> None:
     """Autocast's weights are cast as they leave storage: they travel narrow, and their gradients are summed wide."""
     for node in graph.find_nodes(op="placeholder"):
         kind, casts = type_of(node), [*node.users]
@@ -215,7 +209,7 @@ def _narrow_parameters(graph: Graph) -> None:
                     graph.erase_node(cast)
 
 
-def _merge_repeats(graph: Graph) -> None:
+def merge_repeats(graph: Graph, setting: Setting) -> None:
     """Under autocast, Q, K and V each cast their input. One cast lets them share one collective too."""
     output = graph.output_node()
     first: dict[Any, Node] = {}
@@ -228,7 +222,7 @@ def _merge_repeats(graph: Graph) -> None:
                 graph.erase_node(node)
 
 
-def drop_dead(graph: Graph) -> None:
+def drop_dead(graph: Graph, setting: Setting) -> None:
     alive = ancestors([graph.output_node()])
     for node in reversed(list(graph.nodes)):
         if node not in alive and node.op != "placeholder":

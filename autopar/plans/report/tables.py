@@ -43,6 +43,8 @@ def _ranges(numbers: Sequence[int]) -> str:
 
 
 class Table(NamedTuple):
+    """A table without rows is not shown."""
+
     title: str
     columns: Sequence[str]
     rows: Sequence[Sequence[Any]]
@@ -116,7 +118,9 @@ def details(plan: Plan) -> list[Table]:
         for name, (op, reason, flops, size), count in folded
     ]
     breaks = [row[:2] for row in fold((name or "(model)", _INDEX.sub("*", why)) for name, why in plan.breaks)]
+    done = [(x.name, "applied" if x.applied else "not applied", x.detail) for x in plan.optimizations]
     return [
+        Table("Optimizations", ["optimization", "status", "where, or why not"], done),
         Table("Stages", ["stage", "runs"], stages),
         Table("Recomputed in backward", ["block", "what", "count"], recomputed),
         Table("Runs unsplit", ["module", "operator", "count", "whole inputs", "FLOPs", "because"], unsplit),

@@ -1,10 +1,10 @@
-"""Runs a rewritten graph on real tensors, and hands out its results."""
+"""Runs a rewritten graph on real tensors, and returns its results as the user wants them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch.distributed.tensor import DTensor
@@ -16,14 +16,30 @@ from autopar.runtime.call.inputs import as_dtensor, local_input
 from autopar.runtime.call.outputs import Reader
 from autopar.runtime.call.rows import Rows
 from autopar.runtime.comm.world import World
-from autopar.runtime.kernels.head import LazyLogits
 from autopar.runtime.kernels.ops import without_autocast
 from autopar.runtime.nodes.reshard import LocalReshard
 from autopar.runtime.step import Step
 
 
+class LazyLogits(NamedTuple):
+    """An output that is `make(*operands)`, if anybody reads it. The operands are copies, so it keeps its value."""
+
+    operands: Sequence[Tensor]
+    make: Callable[..., Tensor]
+
+
+def lazy_logits(graph: Callable[..., Sequence[Tensor]], step: Step, *operands: Tensor) -> LazyLogits:
+    def make(*copies: Tensor) -> Tensor:
+        with without_autocast(step.network.device.type):
+            return graph(step, *copies)[0]
+
+    return LazyLogits([x.clone() for x in operands], make)
+
+
 @dataclass(frozen=True)
 class Result:
+    """How one of the graph's outputs reaches the user."""
+
     name: str
     shape: Shape
     layout: Layout  # as it leaves the graph
@@ -34,6 +50,8 @@ class Result:
 
 
 class Executor:
+    """Runs one rank's graph for a call of the model."""
+
     def __init__(
         self,
         world: World,

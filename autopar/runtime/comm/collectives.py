@@ -52,7 +52,6 @@ class Network:
         self.mesh, self.coordinate, self.device, self.direct = mesh, coordinate, device, direct
         # Gathered parameters, by their Change, while they may outlive a call.
         self.gathered: dict[Any, list[Tensor]] | None = None
-        self.sites: dict[str, Any] = {}  # of compiled regions, by label
         self._groups: dict[tuple[tuple[int, ...], str], Group] = {}
 
     def group(self, axes: tuple[int, ...], label: str = "") -> Group:

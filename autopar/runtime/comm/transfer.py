@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Generator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.ir.layout import Cuts, Indices, Layout, Shape, as_array, cuts, held, intersect
-from autopar.ir.route import LOCAL_KINDS, SUM_KINDS, Hop, route
+from autopar.ir.layout import Indices, Layout, Shape, as_array, cuts, held, intersect
+from autopar.ir.route import LOCAL_KINDS, SUM_KINDS, Hop, communicates, route
 from autopar.runtime.comm.collectives import Group, Network, Pending
 
-T = TypeVar("T")
 # Among sends and receives, a tensor of this size costs less as a message of its own than as a copy into a shared one.
 _ALONE_ELEMENTS = 1 << 19
-# Yields once a collective is on its way, and returns the moved tensors.
-PendingTransfer = Generator[None, None, list[Tensor]]
 
 
 class Piece:
@@ -50,9 +47,6 @@ class Piece:
         if not self._scattered and all(math.prod(self.shape[:dim]) == 1 for dim, _, _ in self.ranges):
             sizes = list(map(len, within))
             self.offset = sum(start * math.prod(sizes[dim + 1 :]) for dim, start, _ in self.ranges)
-
-    def outline(self) -> tuple[Any, ...]:
-        return self.shape, *self.ranges, *((dim, at.tobytes()) for dim, at in self._scattered.items())
 
     def _indices(self, x: Tensor) -> dict[int, Tensor]:
         if type(x) is Tensor and x.device in self._on_device:
@@ -228,20 +222,9 @@ class Transfer:
             ]
         return self._legs[network.coordinate]
 
-    def outline(self, network: Network) -> tuple[Any, ...]:
-        """Equal for transfers in which this rank does the same."""
-        return tuple(
-            (kind, axes, network.coordinate[axes[0]], leg.shape, *map(Piece.outline, (*leg.sends, *leg.receives)))
-            for (kind, axes), leg in zip(self.steps, self.legs(network), strict=True)
-        )
-
     @staticmethod
     def between(source: Layout, target: Layout, shape: Shape, mesh: Shape) -> Transfer:
-        return Transfer.of_cuts(cuts(source, shape, mesh), cuts(target, shape, mesh), shape)
-
-    @staticmethod
-    def of_cuts(source: Cuts, target: Cuts, shape: Shape) -> Transfer:
-        return Transfer(route(source, target), shape)
+        return Transfer(route(cuts(source, shape, mesh), cuts(target, shape, mesh)), shape)
 
     @functools.cached_property
     def steps(self) -> tuple[tuple[str, tuple[int, ...]], ...]:
@@ -249,61 +232,50 @@ class Transfer:
 
     @functools.cached_property
     def communicates(self) -> bool:
-        return any(hop.kind not in LOCAL_KINDS for hop in self.hops)
+        return communicates(self.hops)
 
     def __call__(self, network: Network, x: Tensor, label: str = "") -> Tensor:
-        return wait(start_transfers(network, [self], [x], label))[0]
+        return PendingTransfer(network, [self], [x], label).wait()[0]
 
 
-def start_transfers(
-    network: Network, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool = False
-) -> PendingTransfer:
-    """Move `xs`, whose transfers have the same steps. `owned` tensors may be overwritten."""
-    if len(xs) == 1:
-        return _fly_one(network, transfers[0], xs, label, owned)
-    return _fly_many(network, transfers, xs, label, owned)
+class PendingTransfer:
+    """Tensors on their way, whose transfers have the same steps. Making one starts the first collective."""
 
+    def __init__(
+        self, network: Network, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool = False
+    ) -> None:
+        """`owned` tensors may be overwritten."""
+        self._network, self._label, self._xs, self._owned = network, label, xs, owned
+        self._hops = zip(transfers[0].steps, *(each.legs(network) for each in transfers), strict=True)
+        self._pending: list[tuple[list[int], list[Leg], Pending]] = []
+        self._packs = [[0]]  # the tensors that share each collective
+        if len(xs) > 1:
+            alone = [network.direct and math.prod(each.shape) >= _ALONE_ELEMENTS for each in transfers]
+            together = [number for number, large in enumerate(alone) if not large]
+            self._packs = [*filter(None, [*([number] for number, large in enumerate(alone) if large), together])]
+        self._advance()
 
-def _fly_one(network: Network, transfer: Transfer, xs: list[Tensor], label: str, owned: bool) -> PendingTransfer:
-    """An activation's way. The step waits for it, so it has none of the bookkeeping for packs."""
-    for (kind, axes), leg in zip(transfer.steps, transfer.legs(network), strict=True):
-        if kind in LOCAL_KINDS:
-            xs = [_locally(kind, network.coordinate[axes[0]] == 0, xs[0], leg)]
-            continue
-        pending = _start(kind, network.group(axes, label), xs, [leg], owned)
-        del xs
-        yield
-        xs, owned = (_unpack if kind in SUM_KINDS else _unpack_by_peer)(pending.wait(), [leg]), True
-        del pending
-    return xs
+    def _advance(self) -> None:
+        """Take the local hops up to the next collective, and start that."""
+        for (kind, axes), *legs in self._hops:
+            if kind in LOCAL_KINDS:
+                first = self._network.coordinate[axes[0]] == 0
+                self._xs = [_locally(kind, first, x, leg) for x, leg in zip(self._xs, legs, strict=True)]
+                continue
+            group = self._network.group(axes, self._label)
+            for pack in self._packs:
+                own = [legs[number] for number in pack]
+                self._pending.append((pack, own, _start(kind, group, [self._xs[n] for n in pack], own, self._owned)))
+            self._xs, self._owned, self._unpack = [], True, _unpack if kind in SUM_KINDS else _unpack_by_peer
+            return
 
-
-def _fly_many(
-    network: Network, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool
-) -> PendingTransfer:
-    alone = [network.direct and math.prod(transfer.shape) >= _ALONE_ELEMENTS for transfer in transfers]
-    together = [number for number, large in enumerate(alone) if not large]
-    packs = [[number] for number, large in enumerate(alone) if large] + [together] * bool(together)
-    for hop, (kind, axes) in enumerate(transfers[0].steps):
-        legs = [transfer.legs(network)[hop] for transfer in transfers]
-        if kind in LOCAL_KINDS:
-            xs = [_locally(kind, network.coordinate[axes[0]] == 0, x, leg) for x, leg in zip(xs, legs, strict=True)]
-            continue
-        group, unpack = network.group(axes, label), _unpack if kind in SUM_KINDS else _unpack_by_peer
-        pending = [_start(kind, group, [xs[n] for n in pack], [legs[n] for n in pack], owned) for pack in packs]
-        del xs
-        yield
-        landed: dict[int, Tensor] = {}
-        for pack in packs:
-            landed.update(zip(pack, unpack(pending.pop(0).wait(), [legs[n] for n in pack]), strict=True))
-        xs, owned = [landed.pop(number) for number in range(len(legs))], True
-    return xs
-
-
-def wait(flight: Generator[None, None, T]) -> T:
-    """Run a flight to its end."""
-    while True:
-        try:
-            next(flight)
-        except StopIteration as stop:
-            return stop.value
+    def wait(self) -> list[Tensor]:
+        while self._pending:
+            arrived: dict[int, Tensor] = {}
+            while self._pending:
+                pack, legs, pending = self._pending.pop(0)
+                arrived.update(zip(pack, self._unpack(pending.wait(), legs), strict=True))
+                del pending  # it holds the flat buffer
+            self._xs = [arrived.pop(number) for number in range(len(arrived))]
+            self._advance()
+        return self._xs

@@ -2,20 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.runtime.kernels.ops import refuse_double_backward, without_autocast
+from autopar.runtime.kernels.ops import refuse_double_backward
 from autopar.runtime.kernels.statistics import wide_dtype
 from autopar.runtime.kernels.vocabulary import logits_gradient, row_losses
 
-
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool) -> Tensor:
-    return torch.nn.functional.linear(x, weight.T if flipped else weight, bias)
+MAX_CHUNKS = 16
 
 
 def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
@@ -29,16 +26,17 @@ class _HeadLoss(_torch.Function):
     """The result is a scalar, so the forward pass can compute the gradients but for one factor."""
 
     @staticmethod
-    def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool, count: int, target: Tensor, *rest: Any
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any) -> Tensor:
+        classes, flipped, least_rows, *settings = rest
         rows, losses = x.flatten(0, -2), []
+        # Ranks that exchange statistics hold the same rows, so they count the same chunks.
+        count = min(max(len(rows) // least_rows, 1), MAX_CHUNKS)
         x_grad, weight_grad = x.new_empty(x.shape), None
         bias_grad = None if bias is None else torch.zeros_like(bias, dtype=wide_dtype(bias))
         chunks = (each.tensor_split(count) for each in (rows, target.reshape(-1).long(), x_grad.flatten(0, -2)))
         for some, labels, room in zip(*chunks, strict=True):
-            grad = _linear(some, weight, bias, flipped)
-            loss, saved, constants = row_losses(grad, labels, *rest, owned=True)
+            grad = torch.nn.functional.linear(some, weight.T if flipped else weight, bias)
+            loss, saved, constants = row_losses(grad, labels, classes, *settings, owned=True)
             logits_gradient(torch.ones_like(loss), grad, grad, saved, constants)
             torch.mm(grad, weight.T if flipped else weight, out=room)
             if ctx.needs_input_grad[1]:
@@ -48,11 +46,13 @@ class _HeadLoss(_torch.Function):
             losses.append(loss)
             del grad
         ctx.save_for_backward(x_grad, weight_grad, bias_grad)
+        ctx.has_labels = (target != settings[0]).any()
         return torch.cat(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
+        grad = torch.where(ctx.has_labels, grad, 0)  # a mean over no labels sends an infinite one
         scaled = [
             None if not wanted else x.mul_(grad) if _torch.is_last_use(x) else x * grad
             for x, wanted in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
@@ -61,24 +61,8 @@ class _HeadLoss(_torch.Function):
 
 
 def head_loss(*args: Any) -> Tensor:
-    """Takes a linear's arguments, whether its weight has the inputs first, the count of chunks, and the loss's."""
+    """Takes the linear's input, weight and bias, the labels and the classes' weights.
+
+    Then whether the weight has its input features first, the fewest rows in a chunk, and the rest of `row_losses`.
+    """
     return _HeadLoss.apply(*args)
-
-
-class LazyLogits(NamedTuple):
-    """Logits that are computed only if somebody reads them, from copies that keep their forward-time values."""
-
-    operands: Sequence[Tensor]
-    flipped: bool
-    shape: Sequence[int] | None
-
-    def make(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        with without_autocast(x.device.type):
-            logits = _linear(x, weight, bias, self.flipped)
-        return logits if self.shape is None else logits.view(self.shape)
-
-
-def lazy_logits(
-    x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool, shape: Sequence[int] | None
-) -> LazyLogits:
-    return LazyLogits([each.clone() for each in (x, weight, bias) if each is not None], flipped, shape)

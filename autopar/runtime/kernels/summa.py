@@ -59,6 +59,8 @@ def _matrix(x: Tensor) -> Tensor:
 
 
 class _Summa(torch.autograd.Function):
+    """Saves only the rank's own blocks, and broadcasts them again in backward."""
+
     @staticmethod
     def forward(
         ctx: Any,

@@ -32,18 +32,23 @@ def embedding(table: Tensor, indices: Tensor, offset: int, padding_idx: int) -> 
 
 
 class _TiedEmbedding(torch.autograd.Function):
+    """The table passes through, so that its later readers' gradient arrives here."""
+
     @staticmethod
     def forward(ctx: Any, table: Tensor, indices: Tensor, offset: int, padding_idx: int) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
         local, foreign = _own(indices, offset, len(table))
         ctx.save_for_backward(local.long(), foreign | (indices == padding_idx))
         ctx.shape = table.shape
-        return torch.embedding(table, local).masked_fill_(foreign.unsqueeze(-1), 0), table.detach()
+        rows = torch.embedding(table, local) if len(table) else table.new_empty(*local.shape, table.shape[1])
+        return rows.masked_fill_(foreign.unsqueeze(-1), 0), table.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, total: Tensor | None) -> tuple[Tensor | None, ...]:
         refuse_double_backward()
-        if grad is not None:
+        if grad is not None and not ctx.shape[0]:
+            total = grad.new_zeros(ctx.shape)
+        elif grad is not None:
             local, skipped = (x.reshape(-1) for x in ctx.saved_tensors)
             rows = grad.reshape(len(local), ctx.shape[1]).masked_fill(skipped.unsqueeze(1), 0)
             total = grad.new_zeros(ctx.shape) if total is None else total
@@ -109,7 +114,7 @@ def row_losses(
         spread = spread * weight[offset : offset + width]
 
     least = torch.finfo(dtype).min  # the peak of a row whose classes on this rank are all masked
-    peak = x.new_full((len(x),), least, dtype=dtype)
+    peak = x.new_full(x.shape[:1], least, dtype=dtype)
     mass, linear = torch.zeros_like(peak), label_weight * pick(x, target, ignore_index, offset).to(dtype)
     for block, weighed in _blocks(x, linear) if smoothing else ():
         weighed += (block.to(dtype) * spread).sum(1)
@@ -151,6 +156,8 @@ def logits_gradient(grad: Tensor, x: Tensor, result: Tensor, saved: Sequence[Ten
 
 
 class _CrossEntropy(_torch.Function):
+    """Saves the logits and a few numbers a row, and no softmax."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, *rest: Any) -> Tensor:
         losses, saved, ctx.constants = row_losses(x, *rest)

@@ -10,18 +10,17 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.runtime.kernels.ops import refuse_double_backward, without_autocast
-from autopar.runtime.nodes.reshard import LocalReshard, ReshardCall
-from autopar.runtime.step import Step
 
 Gradients = list[Tensor | None]
 
 
 class DeferredGradient:
-    """The work that the products' backward leaves for later. A gradient for the link says that it is due."""
+    """The weights' gradients that `products` leaves for `weight_gradients` to compute."""
 
     work: Callable[[], Gradients] | None = None
 
     def run(self, link: Tensor | None, count: int) -> Gradients:
+        """`link` is None in a backward pass that has not come through the products."""
         work, self.work = self.work, None
         if link is None or work is None:
             return [None] * count
@@ -29,32 +28,12 @@ class DeferredGradient:
             return work()
 
 
-class _Covered(_torch.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, call: ReshardCall, deferred: DeferredGradient, x: Tensor, *weights: Tensor | None
-    ) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.call, ctx.deferred, ctx.count = call, deferred, len(weights)
-        call.begin_forward([x])
-        return *call.end_forward(), torch.empty(0, device=x.device)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, link: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.call.begin_backward([grad])
-        paid = ctx.deferred.run(link, ctx.count)
-        return None, None, *ctx.call.end_backward(), *paid
+Token = tuple[DeferredGradient, Tensor | None]  # the empty tensor orders the two autograd nodes
 
 
-def covered(
-    change: LocalReshard, step: Step, x: Tensor, *weights: Tensor | None
-) -> tuple[Tensor, tuple[DeferredGradient, Tensor]]:
-    """`change(step, x)`, and a ticket for the `products` with these weights."""
-    result, link = _Covered.apply(ReshardCall(change, step), deferred := DeferredGradient(), x, *weights)
-    return result, (deferred, link)
+class _WeightGradients(_torch.Function):
+    """Its backward is where the deferred gradients are computed."""
 
-
-class _Owed(_torch.Function):
     @staticmethod
     def forward(ctx: Any, deferred: DeferredGradient, *weights: Any) -> Tensor:
         ctx.set_materialize_grads(False)
@@ -66,18 +45,20 @@ class _Owed(_torch.Function):
         return None, *ctx.deferred.run(link, ctx.count)
 
 
-def owed(*weights: Tensor | None) -> tuple[DeferredGradient, Tensor]:
-    """A ticket for the `products` with these weights, whose gradients are computed where backward meets this call."""
-    return (deferred := DeferredGradient()), _Owed.apply(deferred, *weights)
+def weight_gradients(*weights: Tensor) -> Token:
+    """A token for the `products` with these weights, whose gradients are computed where backward meets this call."""
+    return (deferred := DeferredGradient()), _WeightGradients.apply(deferred, *weights)
 
 
 class _Products(_torch.Function):
+    """Its backward gives the input's gradient alone."""
+
     @staticmethod
     def forward(
-        ctx: Any, deferred: DeferredGradient, link: Tensor, flipped: Sequence[bool], x: Tensor, *weights: Any
+        ctx: Any, deferred: DeferredGradient, link: Any, flipped: Sequence[bool], x: Tensor, *weights: Any
     ) -> Any:
         ctx.set_materialize_grads(False)
-        ctx.deferred, ctx.flipped = deferred, flipped
+        ctx.deferred, ctx.flipped, ctx.given = deferred, flipped, [each is not None for each in weights]
         ctx.save_for_backward(x, *weights[::2])
         triples = zip(weights[::2], weights[1::2], flipped, strict=True)
         return tuple(torch.nn.functional.linear(x, w.T if flip else w, bias).detach() for w, bias, flip in triples)
@@ -87,7 +68,7 @@ class _Products(_torch.Function):
         refuse_double_backward()
         x, *weights = ctx.saved_tensors
         flat = [grad if grad is None else grad.flatten(0, -2) for grad in grads]
-        flipped, wanted, total = ctx.flipped, ctx.needs_input_grad[4:], None
+        flipped, given, wanted, total = ctx.flipped, ctx.given, ctx.needs_input_grad[4:], None
         with without_autocast(x.device.type):
             for grad, w, flip in zip(flat, weights, flipped, strict=True):
                 if grad is not None:
@@ -102,7 +83,7 @@ class _Products(_torch.Function):
                     found[2 * number] = rows.T.mm(grad) if flip else grad.T.mm(rows)
                 if grad is not None and wanted[2 * number + 1]:
                     found[2 * number + 1] = grad.sum(0)
-            return found
+            return [grad for grad, exists in zip(found, given, strict=True) if exists]
 
         ctx.deferred.work = work
         if total is None:
@@ -110,8 +91,11 @@ class _Products(_torch.Function):
         return None, torch.empty(0, device=x.device), None, total.view(x.shape), *[None] * len(wanted)
 
 
-def products(
-    ticket: tuple[DeferredGradient, Tensor], flipped: Sequence[bool], x: Tensor, *weights: Tensor | None
-) -> Any:
-    """`weights` holds each linear's weight and bias in turn. A `flipped` weight has its input features first."""
-    return _Products.apply(*ticket, flipped, x, *weights)
+def products(token: Token | None, flipped: Sequence[bool], biased: Sequence[bool], x: Tensor, *tensors: Tensor) -> Any:
+    """`tensors` has each linear's weight, and its bias if `biased`. A `flipped` weight has its input features first.
+
+    A recomputation has no token, since it only makes the saved tensors again.
+    """
+    given = iter(tensors)
+    weights = [each for has_bias in biased for each in (next(given), next(given) if has_bias else None)]
+    return _Products.apply(*(token or (DeferredGradient(), None)), flipped, x, *weights)

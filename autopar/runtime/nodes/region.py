@@ -1,47 +1,112 @@
-"""A part of the rewritten graph that runs through torch.compile, with its collectives."""
+"""A part of a rank's graph that runs through torch.compile, with its collectives.
+
+Its code is compiled for fixed sizes at first. A size that then turns out to change becomes a symbol, so one more
+compilation serves all later lengths. That covers the sizes of the inputs and the integers in the operators' calls.
+"""
 
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import types
-from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from autopar import _torch
-from autopar.ir.layout import Shape
-from autopar.runtime.nodes.traced import Site, TracedNetwork
+from autopar.ir.sizes import PerShape, map_nest
+from autopar.runtime.comm.collectives import Network
+from autopar.runtime.kernels import fused
+from autopar.runtime.nodes.local_call import LocalCall
+from autopar.runtime.nodes.reshard import Move
+from autopar.runtime.nodes.traced import Site, TracedNetwork, TracedTransfer
 from autopar.runtime.step import Step
 
+Graph = Callable[..., Sequence[Tensor]]
 # This reordering would move the work that hides a collective out from between its start and its finish.
 _OPTIONS: dict[str, Any] = {"reorder_for_peak_memory": False}
+# Inductor fuses these better when they are spelt out.
+_SPELT_OUT: dict[Any, Any] = {fused.rms_norm: fused.plain_rms_norm, fused.rotate: fused.plain_rotate}
 
 
-class Code(NamedTuple):
-    plain: Callable[..., Sequence[Tensor]]  # takes a step first
-    compiled: Callable[..., Sequence[Tensor]]  # takes a site's handle in its place
+def _map_sizes(nest: Any, function: Callable[[int], Any]) -> Any:
+    """Replace each integer that could be a symbol, and keep its sign. torch always takes 0 and 1 as fixed."""
+    return map_nest(nest, int, lambda n: n if abs(n) < 2 else function(n) if n > 0 else -function(-n))
 
 
-def make_code(graph: Callable[..., Sequence[Tensor]], mesh: Shape, coordinate: Shape, device: torch.device) -> Code:
-    @torch.compiler.allow_in_graph
-    def body(handle: Tensor, *inputs: Tensor) -> Sequence[Tensor]:
-        return graph(Step(TracedNetwork(mesh, coordinate, device, handle)), *inputs)
-
-    def region(*inputs: Tensor) -> Sequence[Tensor]:
-        return body(*inputs)
-
-    # Each gets code of its own, since Dynamo limits how often one piece of code is compiled.
-    own = types.FunctionType(region.__code__.replace(), region.__globals__, closure=region.__closure__)
-    return Code(graph, torch.compile(own, fullgraph=True, dynamic=False, options=_OPTIONS))
+def _with_sizes(nest: Any, sizes: Iterable[Any]) -> Any:
+    remaining = iter(sizes)
+    return _map_sizes(nest, lambda _: next(remaining))
 
 
-def _drop_unreached(inputs: Sequence[Tensor], outputs: Sequence[Tensor], sources: Sequence[Collection[int]]) -> None:
+def _traced(call: Any) -> LocalCall | Move:
+    """From a region's outline: an operator's target, arguments and keywords, or a reshard's two transfers."""
+    if len(call) == 3:
+        return LocalCall(*call)
+    forward, backward = (cast(Any, TracedTransfer(*way)) for way in call)
+    return Move(forward, backward, ())
+
+
+class _Code:
+    """Compiled code for an `outline`: the inputs' shapes, and what each node of the region calls.
+
+    `pattern` goes through the outline's sizes, with the number for a fixed one, and a name for a symbol.
+    """
+
+    def __init__(self, graph: Graph, network: Network, outline: Any, pattern: Sequence[int | str]) -> None:
+        names = [*dict.fromkeys(size for size in pattern if isinstance(size, str))]
+        shapes = _with_sizes(outline[0], pattern)
+        self._symbolic = [(n, d) for n, shape in enumerate(shapes) for d, size in enumerate(shape) if size in names]
+
+        @torch.compiler.allow_in_graph
+        def body(handle: Tensor, *tensors: Tensor) -> Sequence[Tensor]:
+            symbols, inputs = {name: x.shape[0] for name, x in zip(names, tensors, strict=False)}, tensors[len(names) :]
+            for number, dim in self._symbolic:
+                _torch.check(inputs[number].shape[dim] == symbols[shapes[number][dim]])
+            calls = _with_sizes(outline, (symbols.get(size, size) for size in pattern))[1]  # type: ignore[arg-type]
+            return graph(Step(TracedNetwork(network, handle), sizes=[*map(_traced, calls)]), *inputs)
+
+        def region(*inputs: Tensor) -> Sequence[Tensor]:
+            return body(*inputs)
+
+        # Each gets code of its own, since Dynamo limits how often one piece of code is compiled.
+        own = types.FunctionType(region.__code__.replace(), region.__globals__, closure=region.__closure__)
+        self._compiled = _torch.compile_whole(own, _OPTIONS)
+
+    def __call__(self, handle: Tensor, symbols: Sequence[Tensor], inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+        for number, dim in self._symbolic:
+            _torch.mark_dynamic(inputs[number], dim)
+        return self._compiled(handle, *symbols, *inputs)
+
+
+class CodeCache:
+    """The compiled code of all of a model's graphs. Regions that do the same on this rank share it."""
+
+    def __init__(self) -> None:
+        self._patterns: dict[Any, tuple[int | str, ...]] = {}
+        self._codes: dict[Any, _Code] = {}
+
+    def find(self, region: Region, network: Network, outline: Any) -> tuple[_Code, list[Tensor]]:
+        """The code, and for each of its symbols an empty tensor of that length."""
+        sizes: list[int] = []
+        key = region.wiring, network.mesh, repr(_map_sizes(outline, lambda size: sizes.append(size) or 2))  # type: ignore[func-returns-value]
+        # Sizes that have been equal in all of this module's calls share a symbol.
+        symbols: dict[tuple[int | str, int], str] = {}
+        pairs = zip(self._patterns.get((region.label, key), sizes), sizes, strict=True)
+        pattern = tuple(new if old == new else symbols.setdefault((old, new), f"s{len(symbols)}") for old, new in pairs)
+        self._patterns[region.label, key] = pattern
+        if (key, pattern) not in self._codes:
+            self._codes[key, pattern] = _Code(region.graph, network, outline, pattern)
+        return self._codes[key, pattern], [_torch.mark_dynamic(torch.empty(size, 0), 0) for _, size in symbols]
+
+
+def _drop_unreached(
+    node: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sources: Sequence[Collection[int]]
+) -> None:
     """A compiled backward gives zeros to an input whose outputs get no gradient, and weight decay would act on them."""
-    if (node := _torch.compiled_backward(outputs, inputs)) is None:
-        return
     slots = [x.output_nr if x.grad_fn is node else None for x in outputs]
     edges = [get_gradient_edge(x)[:2] if x.requires_grad else None for x in inputs]
     following = node.next_functions
@@ -55,22 +120,52 @@ def _drop_unreached(inputs: Sequence[Tensor], outputs: Sequence[Tensor], sources
 
 
 class Region:
-    """A node of the rewritten graph. `label` names the module that its collectives work for.
+    """A node of a rank's graph. `label` names the module that its collectives work for.
 
-    `sources` holds, for each output, the positions of the inputs that it is computed from.
+    `graph` finds the call or the move of each of its nodes by position in `bindings`. `wiring` is equal for regions
+    whose nodes are connected alike. `sources` holds, for each output, the positions of the inputs that it depends on.
     """
 
-    def __init__(self, code: Code, label: str, sources: Sequence[Collection[int]]) -> None:
-        self.code, self.label, self.sources = code, label, sources
+    def __init__(
+        self, graph: Graph, bindings: Sequence[Any], wiring: Any, label: str, sources: Any, cache: CodeCache
+    ) -> None:
+        self.graph, self.wiring, self.label = graph, wiring, label
+        self._bindings, self._sources, self._cache = bindings, sources, cache
+        self._fixed: dict[Region, Any] = {}  # stands in for the step's sizes, in a graph that serves one shape
         self.__name__, self.__module__ = "region", "autopar"
+
+    def _bound(self, step: Step) -> list[Any]:
+        return [step.sizes[each] if isinstance(each, PerShape) else each for each in self._bindings]
+
+    def _prepare(self, step: Step, inputs: Sequence[Tensor]) -> tuple[_Code, list[Tensor], Site] | None:
+        """None where an operator has to run on whole tensors at these sizes, which holds for all ranks or none."""
+        network = step.network
+        calls: list[Any] = []
+        transfers: list[Any] = []
+        for each in self._bound(step):
+            if isinstance(each, Move):
+                shapes = [way.legs(network)[-1].shape if way.hops else None for way in (each.forward, each.backward)]
+                calls.append((*enumerate(shapes, len(transfers)),))
+                transfers += [each.forward, each.backward]
+            elif isinstance(each, LocalCall):
+                calls.append((_SPELT_OUT.get(each.target, each.target), each.args, each.kwargs))
+            else:
+                return None
+        outline = [tuple(x.shape) for x in inputs], calls
+        return *self._cache.find(self, network, outline), Site(network, self.label, transfers)
 
     def __call__(self, step: Step, *inputs: Tensor) -> Sequence[Tensor]:
         """torch.compile refuses to run under a dispatch mode, and a recomputation must do as the first run did."""
-        if step.watched:
-            return self.code.plain(step, *inputs)
-        sites = step.network.sites
-        site = sites.get(self.label) or sites.setdefault(self.label, Site(step.network, self.label))
-        with _torch.no_dispatch_modes() if _torch.count_dispatch_modes() else contextlib.nullcontext():
-            outputs = self.code.compiled(site.handle, *inputs)
-            _drop_unreached(inputs, outputs, self.sources)
+        known = self._fixed if step.sizes is None else step.sizes
+        hidden = _torch.count_dispatch_modes() and not step.watched
+        with _torch.no_dispatch_modes() if hidden else contextlib.nullcontext():
+            if not step.watched and self not in known:
+                known[self] = self._prepare(step, inputs)
+            if step.watched or known[self] is None:
+                return self.graph(dataclasses.replace(step, sizes=self._bound(step)), *inputs)
+            code, symbols, site = known[self]
+            outputs = code(site.handle, symbols, inputs)
+            if node := _torch.compiled_backward(outputs, inputs):
+                node.metadata["site"] = site  # backward may outlive the graph
+                _drop_unreached(node, inputs, outputs, self._sources)
         return outputs

@@ -7,8 +7,9 @@ every rank, also on one whose share is empty and which saved nothing, so all ran
 
 from __future__ import annotations
 
+import functools
 import weakref
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -18,15 +19,15 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from autopar import _torch
 from autopar.errors import AutoparError
-from autopar.runtime.comm.transfer import wait
 from autopar.runtime.step import Step
 
-# Yields once its collective is on the way, and returns the segment's values.
-Replay = Generator[None, None, Sequence[Tensor]]
+Replay = Callable[[], Sequence[Tensor]]  # finishes a replay that has been started, and returns the segment's values
 
 
 @dataclass(eq=False)
 class Segment:
+    """What is made again in one go. `replay` starts that, from the step and the segment's inputs."""
+
     label: str
     replay: Callable[[Step, list[Tensor]], Replay]
     needs: list[Segment] = field(default_factory=list)  # those that make its inputs
@@ -61,7 +62,7 @@ class Tape:
         self.read: list[weakref.ref[Box]] = []  # saved by its readers
         self.views: list[tuple[weakref.ref[Box], int, Any]] = []  # those of `read` that are views of its values
         self.inputs: list[tuple[Box, bool]] | None = None  # set from `drop` until the replay begins
-        self.flight: Replay | None = None
+        self.pending: Replay | None = None
 
 
 class Tapes:
@@ -110,7 +111,7 @@ class Tapes:
     def _prepare(self, segments: Sequence[Segment]) -> None:
         for segment in segments:
             self._begin(segment)
-            if self._tapes[segment].flight is not None:
+            if self._tapes[segment].pending is not None:
                 self._finish(segment)
                 if segment.prefetch and self._begin(segment.prefetch):
                     # The backward pass may never reach its readers.
@@ -124,14 +125,13 @@ class Tapes:
         if tape.inputs is None:  # it was the prefetch of one that it needs
             return False
         inputs, tape.inputs = [box.open().detach().requires_grad_(flag) for box, flag in tape.inputs], None
-        tape.flight = segment.replay(self._step, inputs)
-        next(tape.flight)
+        tape.pending = segment.replay(self._step, inputs)
         return True
 
     def _finish(self, segment: Segment) -> None:
         tape = self._tapes[segment]
-        flight, tape.flight, own = tape.flight, None, iter(tape.own)
-        if flight is None:
+        pending, tape.pending, own = tape.pending, None, iter(tape.own)
+        if pending is None:
             return
 
         def refill(tensor: Tensor) -> None:
@@ -139,16 +139,15 @@ class Tapes:
                 box.fill(tensor.detach())
 
         with saved_tensors_hooks(refill, lambda _: torch.empty(0)):
-            values = wait(flight)
+            values = pending()
         for ref, number, geometry in tape.views:
             if box := ref():
                 box.fill(values[number].detach().as_strided(*geometry))
 
 
 def rerun(graph: Callable[..., Sequence[Tensor]]) -> Callable[[Step, list[Tensor]], Replay]:
-    def replay(step: Step, inputs: list[Tensor]) -> Replay:
-        yield
+    def run(step: Step, inputs: list[Tensor]) -> Sequence[Tensor]:
         with torch.enable_grad(), torch.autocast(step.network.device.type, enabled=False):
             return graph(step, *inputs)
 
-    return replay
+    return lambda step, inputs: functools.partial(run, step, inputs)

@@ -1,10 +1,10 @@
-"""A change of layout as an autograd function, whose backward is the change between the gradients' layouts."""
+"""A reshard as an autograd function, whose backward is the reshard between the gradients' layouts."""
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,9 +12,8 @@ from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar.ir.layout import Layout, Shape, gradient_layout, to_placements
-from autopar.ir.sizes import PerShape
-from autopar.runtime.comm.collectives import Network
-from autopar.runtime.comm.transfer import PendingTransfer, Transfer, start_transfers, wait
+from autopar.ir.nodes import Handling
+from autopar.runtime.comm.transfer import PendingTransfer, Transfer
 from autopar.runtime.kernels.ops import refuse_double_backward
 from autopar.runtime.params.parameters import is_held, layout_of, relocate, sum_held_gradients
 from autopar.runtime.step import Step
@@ -22,7 +21,7 @@ from autopar.runtime.step import Step
 
 @dataclass(frozen=True)
 class Move:
-    """One tensor's change of layout. `fresh_gradient` says that nothing else holds the gradient that arrives."""
+    """One tensor's reshard. `fresh_gradient` says that nothing else holds the gradient that arrives."""
 
     forward: Transfer
     backward: Transfer
@@ -36,82 +35,62 @@ class Move:
         return Move(Transfer.between(source, target, shape, mesh), backward, arriving, fresh_gradient)
 
 
-class Handling(NamedTuple):
-    """What a change does besides moving its tensors."""
-
-    of_parameters: bool = False
-    regathered: bool = False  # the results are dropped after use, and made again for backward
-    offloaded: bool = False  # the parameters and their gradients rest on the CPU
-    may_hold: bool = False  # inside `no_sync`, gradients stay as they arrive
-    cast: tuple[torch.dtype, torch.dtype] | None = (
-        None  # gradients are summed in the first; values travel in the second
-    )
-
-
 _PLAIN = Handling()
 
 
 class LocalReshard:
-    """A node of the rewritten graph. Its tensors' moves have the same steps, and so travel together.
+    """One rank's part in a reshard. Its tensors' moves have the same steps, and so travel together.
 
-    Call it to change at once. Or call `begin` and later `end`: the forward collective runs between the two, and since
+    Call it to reshard at once. Or call `start` and later `wait`: the forward collective runs between the two, and since
     autograd meets them in reverse, so does the backward one.
     """
 
-    def __init__(
-        self, moves: Sequence[Move], label: str, handling: Handling = _PLAIN, late: PerShape[Move] | None = None
-    ) -> None:
-        """`late` gives the move for each call's own shapes. `moves` is then the one that was planned."""
-        self.moves, self.label, self.handling, self.late = moves, label, handling, late
-        forward, backward = ("_".join(kind for kind, _ in t.steps) for t in (moves[0].forward, moves[0].backward))
-        self.__name__ = forward or (f"backward_{backward}" if backward else "local")
-        self.__module__ = "autopar"
+    def __init__(self, moves: Sequence[Any], label: str, handling: Handling = _PLAIN) -> None:
+        """An activation's one move may instead be a key, under which each step's `sizes` have it."""
+        self.moves, self.label, self.handling = moves, label, handling
 
     def __call__(self, step: Step, *xs: Tensor) -> Any:
         results = _Whole.apply(ReshardCall(self, step), *xs)
         return results if self.handling.of_parameters else results[0]
 
-    def begin(self, step: Step, *xs: Tensor) -> tuple[ReshardCall, Tensor]:
+    def start(self, step: Step, *xs: Tensor) -> tuple[ReshardCall, Tensor]:
         call = ReshardCall(self, step)
-        return call, _Begin.apply(call, *xs)
+        return call, _Start.apply(call, *xs)
 
-    @staticmethod
-    def end(begun: tuple[ReshardCall, Tensor]) -> tuple[Tensor, ...]:
-        return _End.apply(*begun)
+    def wait(self, started: tuple[ReshardCall, Tensor]) -> Any:
+        results = _Wait.apply(*started)
+        return results if self.handling.of_parameters else results[0]
 
-    def again(self, step: Step, xs: list[Tensor]) -> Generator[None, None, Sequence[Tensor]]:
-        """The forward change once more, outside autograd."""
+    def again(self, step: Step, xs: list[Tensor]) -> Callable[[], Sequence[Tensor]]:
+        """Start the forward reshard once more, outside autograd. The result waits for it."""
         call = ReshardCall(self, step)
         call.begin_forward([x.detach() for x in xs])
-        yield
-        return call.end_forward()
+        return call.end_forward
 
 
 class ReshardCall:
-    """One call's trip through a change, there and back."""
+    """The state of one reshard in one call of the model, forward and backward."""
 
-    def __init__(self, change: LocalReshard, step: Step) -> None:
-        self.change, self.step, self.handling = change, step, change.handling
-        self.moves: Sequence[Move] = [step.sizes[change.late]] if change.late else change.moves
-        self.network: Network = step.network
+    def __init__(self, reshard: LocalReshard, step: Step) -> None:
+        self.reshard, self.step, self.handling, moves = reshard, step, reshard.handling, reshard.moves
+        self.moves: Sequence[Move] = moves if isinstance(moves[0], Move) else [step.sizes[moves[0]]]
+        self.network: Any = step.network
         self._parameters: Sequence[Any] = ()
-        self._flight: PendingTransfer | list[Tensor] = []
+        self._pending: PendingTransfer | list[Tensor] = []
         self._used: list[int] = []
         self._holds = False
 
-    def _take_off(self, transfers: Sequence[Transfer], xs: list[Tensor], owned: bool) -> None:
-        self._flight = xs
-        if xs and transfers[0].hops:
-            flight = start_transfers(self.network, transfers, xs, self.change.label, owned)
-            try:
-                next(flight)
-                self._flight = flight
-            except StopIteration as stop:
-                self._flight = stop.value
+    def _start(self, transfers: Sequence[Transfer], xs: list[Tensor], owned: bool) -> None:
+        if not xs or not transfers[0].hops:
+            self._pending = xs
+        elif self.network.traced:
+            self._pending = self.network.start_transfer(transfers[0], xs[0])
+        else:
+            self._pending = PendingTransfer(self.network, transfers, xs, self.reshard.label, owned)
 
-    def _land(self) -> list[Tensor]:
-        flight, self._flight = self._flight, []
-        return flight if isinstance(flight, list) else wait(flight)
+    def _wait(self) -> list[Tensor]:
+        pending, self._pending = self._pending, []
+        return pending if isinstance(pending, list) else pending.wait()
 
     def _kept(self) -> dict[Any, list[Tensor]] | None:
         return self.network.gathered if self.handling.of_parameters and not self.handling.regathered else None
@@ -119,20 +98,20 @@ class ReshardCall:
     def begin_forward(self, xs: Sequence[Tensor]) -> None:
         if self.handling.of_parameters:
             self._parameters = xs
-        if (kept := self._kept()) and self.change in kept:
-            self._flight = kept[self.change]
+        if (kept := self._kept()) and self.reshard in kept:
+            self._pending = kept[self.reshard]
             return
         parts = [_torch.local_tensor(x) for x in xs]
         if self.handling.offloaded:
             parts = [part.to(self.network.device, non_blocking=True, copy=True) for part in parts]
         if self.handling.cast:
             parts = [part.to(self.handling.cast[1]) for part in parts]
-        self._take_off([move.forward for move in self.moves], parts, False)
+        self._start([move.forward for move in self.moves], parts, False)
 
     def end_forward(self) -> tuple[Tensor, ...]:
-        results = self._land()
+        results = self._wait()
         if (kept := self._kept()) is not None:
-            kept[self.change] = results
+            kept[self.reshard] = results
         # Autograd forbids later writes to a view that a function returns. The compiler would take a result that shares
         # an input's memory for a plain view, and leave out our backward. It drops the copy where it can.
         return tuple(map(Tensor.clone if self.network.traced else Tensor.detach, results))
@@ -146,16 +125,16 @@ class ReshardCall:
         # The first pass after `no_sync` adds to what is held, and sums the total at its end.
         self._holds = self.handling.may_hold and (self.step.accumulates or any(map(is_held, self._parameters)))
         if self._holds:
-            self._flight = arrived
+            self._pending = arrived
             if not self.step.accumulates:
-                _torch.after_backward(lambda: sum_held_gradients(self.network, self._parameters, self.change.label))
+                _torch.after_backward(lambda: sum_held_gradients(self.network, self._parameters, self.reshard.label))
         else:
             moves = [self.moves[number] for number in self._used]
-            self._take_off([move.backward for move in moves], arrived, all(move.fresh_gradient for move in moves))
+            self._start([move.backward for move in moves], arrived, all(move.fresh_gradient for move in moves))
 
     def end_backward(self) -> list[Tensor | None]:
         grads: list[Tensor | None] = [None] * len(self.moves)
-        for number, grad in zip(self._used, self._land(), strict=True):
+        for number, grad in zip(self._used, self._wait(), strict=True):
             grads[number] = self._for_parameter(number, grad) if self._parameters else grad
         return grads
 
@@ -181,6 +160,8 @@ class ReshardCall:
 
 
 class _Whole(_torch.Function):
+    """Starts and waits at once, in both passes."""
+
     @staticmethod
     def forward(ctx: Any, call: ReshardCall, *xs: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -194,8 +175,8 @@ class _Whole(_torch.Function):
         return None, *ctx.call.end_backward()
 
 
-class _Begin(_torch.Function):
-    """Returns an empty tensor, whose only use is to order `_End` before this in backward."""
+class _Start(_torch.Function):
+    """Returns an empty tensor, whose only use is to order `_Wait` before this in backward."""
 
     @staticmethod
     def forward(ctx: Any, call: ReshardCall, *xs: Tensor) -> Tensor:
@@ -209,7 +190,9 @@ class _Begin(_torch.Function):
         return None, *ctx.call.end_backward()
 
 
-class _End(_torch.Function):
+class _Wait(_torch.Function):
+    """Waits for the values, and in backward starts the gradients' collective."""
+
     @staticmethod
     def forward(ctx: Any, call: ReshardCall, link: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)

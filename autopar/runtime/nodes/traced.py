@@ -1,100 +1,121 @@
-"""Collectives inside a compiled region. torch.compile traces the runtime's own code, down to two opaque operators.
+"""Collectives inside a compiled region, as two operators that are opaque to torch.compile.
 
-`start` hands a flat tensor to the real group, and `finish` waits for the result. Both count as side effects, so none is
-dropped or moved to the other pass. That alone does not keep Inductor from reordering them, so each also takes a handle
-that the one before has returned.
+`start` hands a tensor to a real reshard or process group, and `finish` waits for the result. Both count as side
+effects, so none is dropped or moved to the other pass. That alone does not keep Inductor from reordering them, so each
+also takes a handle that the one before has returned.
 """
 
 from __future__ import annotations
 
 import itertools
+import types
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.ir.layout import Shape
 from autopar.runtime.comm.collectives import Group, Network, Pending
+from autopar.runtime.comm.transfer import PendingTransfer, Transfer
 
 _SITES: weakref.WeakValueDictionary[int, Site] = weakref.WeakValueDictionary()
 _SERIALS = itertools.count()
 
 
 class Site:
-    """Where one region's collectives run. Equal regions share their code, so `handle` is one of its inputs."""
+    """One region's collectives at one set of sizes. Equal regions share their code, so `handle` is an input of it."""
 
-    def __init__(self, network: Network, label: str) -> None:
-        self.network, self.label = network, label
-        self.in_flight: dict[int, tuple[Pending, Tensor]] = {}
+    def __init__(self, network: Network, label: str, transfers: Sequence[Transfer]) -> None:
+        self.network, self.label, self.transfers = network, label, transfers
+        self.in_flight: dict[int, tuple[Any, Tensor]] = {}
         _SITES[serial := next(_SERIALS)] = self
         with torch.inference_mode(False):
             self.handle = torch.tensor([serial], device="cpu")
 
-    @staticmethod
-    def of(handle: Tensor) -> Site:
-        return _SITES[int(handle)]
-
 
 def _start(handle: Tensor, x: Tensor, ticket: int, kind: str, axes: list[int], first: Any, second: Any) -> Tensor:
-    site = Site.of(handle)
-    method = getattr(site.network.group(tuple(axes), site.label), kind)
-    if kind in ("broadcast", "reduce"):  # these write to their tensor
-        site.in_flight[ticket] = method(x.clone(), *first), x
+    site = _SITES[int(handle)]
+    if kind == "transfer":
+        pending = PendingTransfer(site.network, [site.transfers[first[0]]], [x], site.label)
+    elif kind in ("broadcast", "reduce"):  # these write to their tensor
+        pending = getattr(site.network.group(tuple(axes), site.label), kind)(x.clone(), *first)
     else:
-        site.in_flight[ticket] = method(x, *filter(None, (first, second))), x
+        pending = getattr(site.network.group(tuple(axes), site.label), kind)(x, *filter(None, (first, second)))
+    site.in_flight[ticket] = pending, x
     return handle.clone()
 
 
-def _finish(handle: Tensor, x: Tensor, ticket: int, length: int) -> tuple[Tensor, Tensor]:
+def _finish(handle: Tensor, x: Tensor, ticket: int, shape: list[int]) -> tuple[Tensor, Tensor]:
     """Reading `x` here keeps the compiler from reusing its memory while it is being sent."""
-    pending, sent = Site.of(handle).in_flight.pop(ticket)
+    pending, sent = _SITES[int(handle)].in_flight.pop(ticket)
     assert x.data_ptr() == sent.data_ptr(), "the compiler has moved a tensor that is in flight"
-    return handle.clone(), pending.wait()
+    result = pending.wait()[0] if isinstance(pending, PendingTransfer) else pending.wait()
+    fresh = result.is_contiguous() and _torch.storage_id(result) != _torch.storage_id(x)
+    return handle.clone(), result if fresh else result.clone(memory_format=torch.contiguous_format)
 
 
 _START = _torch.effectful_operator(
-    "start(Tensor handle, Tensor x, int ticket, str kind, int[] axes, int[] first, int[] second) -> Tensor",
+    "start(Tensor handle, Tensor x, int ticket, str kind, int[] axes, SymInt[] first, SymInt[] second) -> Tensor",
     _start,
     lambda handle, *args: handle.clone(),
 )
 _FINISH = _torch.effectful_operator(
-    "finish(Tensor handle, Tensor x, int ticket, int length) -> (Tensor, Tensor)",
+    "finish(Tensor handle, Tensor x, int ticket, SymInt[] shape) -> (Tensor, Tensor)",
     _finish,
-    lambda handle, x, ticket, length: (handle.clone(), x.new_empty(length)),
+    lambda handle, x, ticket, shape: (handle.clone(), x.new_empty(shape)),
 )
 
 
+class TracedTransfer(NamedTuple):
+    """Stands for a site's transfer. The compiler needs only the shape of its result, which is None without hops."""
+
+    number: int
+    shape: Sequence[int] | None
+
+    @property
+    def hops(self) -> bool:
+        return self.shape is not None
+
+
 class TracedNetwork(Network):
+    """Records each collective in the graph that is being compiled."""
+
     traced = True
 
-    def __init__(self, mesh: Shape, coordinate: Shape, device: torch.device, handle: Tensor) -> None:
-        super().__init__(mesh, coordinate, device, direct=False)
-        self.handle, self.tickets = handle, itertools.count()
+    def __init__(self, real: Network, handle: Tensor) -> None:
+        super().__init__(real.mesh, real.coordinate, real.device, direct=False)
+        self._handle, self._tickets = handle, itertools.count()
 
     def group(self, axes: tuple[int, ...], label: str = "") -> Group:
         return _TracedGroup(self, tuple(sorted(axes)), label)
 
-
-class _TracedGroup(Group):
-    network: TracedNetwork
-
-    def _emit(
-        self, kind: str, x: Tensor, length: int, first: Sequence[int] = (), second: Sequence[int] = ()
-    ) -> Pending:
-        network, ticket = self.network, next(self.network.tickets)
-        network.handle = _START(network.handle, x, ticket, kind, self.axes, first, second)
+    def start(self, kind: str, x: Tensor, shape: Any, axes: Any = (), first: Any = (), second: Any = ()) -> Any:
+        """Returns the function that waits for the result."""
+        self._handle = _START(self._handle, x, ticket := next(self._tickets), kind, axes, first, second)
 
         def finish() -> Tensor:
-            network.handle, result = _FINISH(network.handle, x, ticket, length)
+            self._handle, result = _FINISH(self._handle, x, ticket, shape)
             return result
 
-        return Pending(self, [], finish)
+        return finish
+
+    def start_transfer(self, transfer: TracedTransfer, x: Tensor) -> Any:
+        finish = self.start("transfer", x, transfer.shape, first=[transfer.number])
+        return types.SimpleNamespace(wait=lambda: [finish()])
+
+
+class _TracedGroup(Group):
+    """For the kernels that run their own collectives."""
+
+    network: TracedNetwork
+
+    def _emit(self, kind: str, x: Tensor, length: int, *lists: Sequence[int]) -> Pending:
+        return Pending(self, [], self.network.start(kind, x, [length], self.axes, *lists))
 
     def all_reduce(self, x: Tensor, owned: bool = False) -> Pending:
-        return self._emit("all_reduce", x, len(x))
+        return self._emit("all_reduce", x, x.shape[0])
 
     def all_gather(self, x: Tensor, counts: Sequence[int]) -> Pending:
         return self._emit("all_gather", x, sum(counts), counts)
@@ -106,7 +127,7 @@ class _TracedGroup(Group):
         return self._emit("all_to_all", x, sum(receives), sends, receives)
 
     def broadcast(self, x: Tensor, root: int) -> Pending:
-        return self._emit("broadcast", x, len(x), [root])
+        return self._emit("broadcast", x, x.shape[0], [root])
 
     def reduce(self, x: Tensor, root: int) -> Pending:
-        return self._emit("reduce", x, len(x), [root])
+        return self._emit("reduce", x, x.shape[0], [root])

@@ -20,7 +20,7 @@ from autopar import _torch
 from autopar.errors import OptionError
 from autopar.ir.layout import REPLICATED, Layout, Split, replicated, to_placements, without_owner
 from autopar.runtime.comm.collectives import Network
-from autopar.runtime.comm.transfer import Transfer, start_transfers, wait
+from autopar.runtime.comm.transfer import PendingTransfer, Transfer
 from autopar.runtime.comm.world import World
 from autopar.runtime.params.staged import Staged, layout_of, own_part, same_layout, set_layout
 from autopar.util import heap
@@ -93,7 +93,7 @@ def sum_held_gradients(network: Network, parameters: Iterable[Any], label: str) 
         alike[transfer.steps, parameter.dtype].append((parameter, transfer))
     for members in alike.values():
         parts = [_torch.local_tensor(parameter.grad) for parameter, _ in members]
-        sums = wait(start_transfers(network, [transfer for _, transfer in members], parts, label, owned=True))
+        sums = PendingTransfer(network, [transfer for _, transfer in members], parts, label, owned=True).wait()
         for (parameter, _), total in zip(members, sums, strict=True):
             _torch.replace_local(parameter.grad, total.detach(), parameter.placements)
 

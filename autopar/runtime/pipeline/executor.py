@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -30,16 +29,18 @@ from autopar.runtime.step import Step
 
 @dataclass(frozen=True)
 class Chunk:
-    """Each field has an entry for each microbatch."""
+    """A stage's part of the model. Each field but the first has an entry for each microbatch."""
 
+    # The placeholders that it takes before what it receives, and whether each is resharded first, once a step.
+    sources: Sequence[tuple[int, bool]]
     graphs: Sequence[torch.fx.GraphModule]
-    # The placeholders that a graph takes before what it receives, each with the change that runs once a step.
-    sources: Sequence[Sequence[tuple[int, LocalReshard | None]]]
     received: Sequence[Sequence[TensorType]]
     sent: Sequence[Sequence[TensorType]]
 
 
 class Source(NamedTuple):
+    """Which stages hold and use a placeholder."""
+
     owner: Any  # the stage that holds it, or None if all do
     users: tuple[int, ...]
     shape: Shape  # of a user's part
@@ -56,6 +57,7 @@ class Pipeline:
     chunks: dict[int, Chunk]
     prelude: Chunk  # checks and outputs that follow from the inputs alone, for every stage
     sources: list[Source]
+    buckets: list[tuple[list[int], LocalReshard]]  # the parameters that are resharded once a step
     makers: list[int | None]  # the chunk
     types: list[TensorType]  # of the local parts
     layouts: list[Layout]
@@ -79,40 +81,24 @@ class Microbatch(Network):
 
 
 class Run:
-    """One call."""
+    """One call's view of the parameters and inputs, which all its chunks and microbatches share."""
 
     def __init__(self, executor: PipelineExecutor, step: Step, sources: Sequence[Tensor]) -> None:
         self.pipeline, self.group, self._executor, self._step = executor.pipeline, executor.group, executor, step
         self.used: set[int] = set()  # the results that the current backward pass starts from
         inputs = [whole_input(executor.world, x) if at in executor.inputs else x for at, x in enumerate(sources)]
         self.token, *self._parts = _Borrow.apply(self.group, self.pipeline, self.used, *inputs)
-        self.values: dict[tuple[int, bool], Tensor] = {}
-        alike = collections.defaultdict(dict)  # type: ignore[var-annotated]
-        for chunk in (self.pipeline.prelude, *self.pipeline.chunks.values()):
-            for number, change in (source for sources in chunk.sources for source in sources):
-                if change is None:
-                    self.values[number, False] = self._parts[number]
-                else:
-                    move = change.moves[0]
-                    key = (
-                        move.forward.steps,
-                        move.backward.steps,
-                        change.handling,
-                        self._parts[number].dtype,
-                        self._parts[number].requires_grad,
-                    )
-                    alike[key][number] = change
-        for changes in alike.values():
-            first = next(iter(changes.values()))
-            joined = LocalReshard([change.moves[0] for change in changes.values()], first.label, first.handling)
-            changed = joined(self.step(0), *(self._parts[number] for number in changes))
-            self.values |= {(number, True): value for number, value in zip(changes, changed, strict=True)}
+        # By placeholder, and whether it has been through its reshard.
+        self.values = {(number, False): part for number, part in enumerate(self._parts)}
+        for numbers, reshard in self.pipeline.buckets:
+            parts = reshard(self.step(0), *(self._parts[number] for number in numbers))
+            self.values |= {(number, True): part for number, part in zip(numbers, parts, strict=True)}
 
     def step(self, microbatch: int) -> Step:
         return Step(self._executor.networks[microbatch], self._step.seed)
 
     def chunk(self, chunk: Chunk, microbatch: int, received: Sequence[Tensor]) -> Sequence[Tensor]:
-        sources = [self.values[number, change is not None] for number, change in chunk.sources[microbatch]]
+        sources = [self.values[source] for source in chunk.sources]
         with torch.autocast(self.token.device.type, enabled=False):
             return chunk.graphs[microbatch].forward(self.step(microbatch), *sources, *received)
 
@@ -128,6 +114,8 @@ class Run:
 
 
 class PipelineExecutor(Executor):
+    """Runs this rank's chunks, and passes values between the stages."""
+
     def __init__(
         self, world: World, pipeline: Pipeline, roles: Sequence[str], results: Sequence[Result], written: Sequence[int]
     ) -> None:
@@ -260,6 +248,8 @@ class _Borrow(torch.autograd.Function):
 
 
 class _Receive(torch.autograd.Function):
+    """Takes values from the stage before, and in backward sends it their gradients."""
+
     @staticmethod
     def forward(ctx: Any, token: Tensor, group: Group, peer: int, kinds: Sequence[TensorType]) -> tuple[Tensor, ...]:
         ctx.constants = group, peer, kinds
@@ -278,6 +268,8 @@ class _Receive(torch.autograd.Function):
 
 
 class _Send(torch.autograd.Function):
+    """Hands values to the next stage, and in backward receives their gradients."""
+
     @staticmethod
     def forward(
         ctx: Any, token: Tensor, group: Group, peer: int, kinds: Sequence[TensorType], *values: Tensor

@@ -43,6 +43,8 @@ class _Link(torch.autograd.Function):
 
 
 class _ChunkModule(torch.nn.Module):
+    """A chunk in the form that torch's stages call."""
+
     def __init__(self, chunk: Chunk, number: int, loss: int | None) -> None:
         super().__init__()
         self.chunk, self.number, self.loss = chunk, number, loss

@@ -19,11 +19,11 @@ from autopar.cost.dry_run import Usage
 from autopar.cost.saved import SavedTensors
 from autopar.errors import PlanError
 from autopar.ir.graph import operands, result_types, stored_type, type_of
+from autopar.ir.operators import OpSharding
 from autopar.search.eliminate import Table
 from autopar.search.memory.blocks import find_blocks
 from autopar.search.memory.footprint import Footprint
 from autopar.search.problem import TICKS_PER_SECOND, Problem, local_bytes
-from autopar.search.shardings import OpSharding
 from autopar.search.solve import Solution, search
 from autopar.util.units import format_bytes
 
@@ -69,6 +69,8 @@ def best_of(candidates: Iterable[Candidate]) -> Solution:
 
 
 class DoesNotFit(PlanError):
+    """No plan of one candidate is within the memory limit."""
+
     least_bytes, pipelined = 0, False
 
 
@@ -105,6 +107,8 @@ def fit(
 
 
 class _Fitter:
+    """Prices memory for the search, and checks its answers by dry runs."""
+
     def __init__(self, problem: Problem, saved_tensors: SavedTensors, measure: Callable[[Solution], Usage]) -> None:
         self._problem, self._saved_tensors, self._measure = problem, saved_tensors, measure
         self._blocks = find_blocks(problem.analysis, saved_tensors)
@@ -171,14 +175,10 @@ class _Fitter:
         return found
 
     def _saved(self, node: Node, shardings: list[OpSharding], shares: tuple[int, ...]) -> Holding:
-        saved, mesh, kinds, made = (
-            self._saved_tensors[node],
-            self._problem.mesh,
-            [*map(type_of, operands(node))],
-            result_types(node),
-        )
+        mesh, kinds, made = self._problem.mesh, [*map(type_of, operands(node))], result_types(node)
 
         def size(sharding: OpSharding) -> float:
+            saved = self._problem.algorithm(node, sharding).saved(self._saved_tensors[node])
             total = sum(
                 local_bytes(kinds[n], sharding.operands[n], mesh) / shares[n] for n in saved.operands if shares[n]
             )
@@ -196,7 +196,7 @@ class _Fitter:
     def _resting(self, node: Node, source: Any, hub: Any) -> tuple[Holding, Holding]:
         problem, kind = self._problem, stored_type(node)
         stored, used = (np.array([local_bytes(kind, x, problem.mesh) for x in side.layouts]) for side in (source, hub))
-        redo = problem.time_model.changes(source.layouts, hub.layouts, kind, False, math.inf) * TICKS_PER_SECOND
+        redo = problem.time_model.reshards(source.layouts, hub.layouts, kind, False, math.inf) * TICKS_PER_SECOND
         copies = 0 if problem.constraints.offload else _COPIES if kind.requires_grad else 1
         return Holding(stored * copies, np.inf), Holding(used[None] * (used[None] != stored[:, None]), redo)
 

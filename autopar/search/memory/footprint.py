@@ -40,6 +40,8 @@ def _names(nodes: Iterable[Node]) -> frozenset[str]:
 
 
 class Footprint:
+    """The memory of one choice of layouts, and the cheapest ways to lower it."""
+
     def __init__(self, problem: Problem, solution: Solution, blocks: list[Block], saved_tensors: SavedTensors) -> None:
         self._problem, self.solution, self._blocks, self._saved_tensors = problem, solution, blocks, saved_tensors
         self._mesh, self._constraints, self._analysis = problem.mesh, problem.constraints, problem.analysis
@@ -129,7 +131,7 @@ class Footprint:
                 (parameter and self._constraints.offload)
                 or self._regathers(value, gathered_axes(before, after), optional)
             ):
-                gathers[value, layout] = self._bytes(value, layout), self._change_seconds(value, source, layout)
+                gathers[value, layout] = self._bytes(value, layout), self._reshard_seconds(value, source, layout)
                 if not parameter:
                     hold(value, source)
             elif before == after and is_operator(node) and self._analysis.kind(node) == "view":
@@ -139,13 +141,14 @@ class Footprint:
                 buffers[value, after] = self._bytes(value, layout)
 
         for node in block.nodes:
-            sharding, saved = self.solution.shardings[node.name], self._saved_tensors[node]
+            sharding = self.solution.shardings[node.name]
+            saved = self._problem.algorithm(node, sharding).saved(self._saved_tensors[node])
             for number, (value, layout) in enumerate(zip(operands(node), sharding.operands, strict=True)):
                 inner = producer(value)[0] in rerun
                 if value in self._analysis.searched and (number in saved.operands or (node in rerun and not inner)):
                     hold(value, layout)
                 if inner and (node in rerun or number in saved.operands) and layout != self._home(value):
-                    seconds += self._change_seconds(value, self._home(value), layout) / len(value.users)
+                    seconds += self._reshard_seconds(value, self._home(value), layout) / len(value.users)
             for number in saved.results:
                 if (result := results(node)[number]) is not None:
                     hold(result, sharding.results[number])
@@ -175,7 +178,7 @@ class Footprint:
         return home(value, self.solution, self._constraints)
 
     def _source(self, value: Node, layout: Layout) -> Layout:
-        """The layout from which the last change that moves data starts."""
+        """The layout from which the last reshard that moves data starts."""
         hub, shape = self.solution.hubs.get(value.name, layout), type_of(value).shape
         direct = cuts(layout, shape, self._mesh) in (cuts(x, shape, self._mesh) for x in (hub, self._home(value)))
         return self._home(value) if direct else hub
@@ -183,16 +186,17 @@ class Footprint:
     def _bytes(self, value: Node, layout: Layout) -> int:
         return local_bytes(type_of(value), layout, self._mesh)
 
-    def _change_seconds(self, value: Node, source: Layout, target: Layout) -> float:
-        return self._problem.time_model.change(source, target, type_of(value), value.meta.get("role") == "parameter")
+    def _reshard_seconds(self, value: Node, source: Layout, target: Layout) -> float:
+        return self._problem.time_model.reshard(source, target, type_of(value), value.meta.get("role") == "parameter")
 
     def _scratch(self, block: Block) -> float:
-        """Gradients on their way: of the block's widest operator's operands and results."""
+        """The gradients that are alive at once in the backward of the block's widest operator."""
         sizes = [0]
         for node in block.nodes:
             sharding = self.solution.shardings[node.name]
             pairs = zip(
                 [*map(type_of, operands(node)), *result_types(node)], sharding.operands + sharding.results, strict=True
             )
-            sizes.append(sum(local_bytes(kind, layout, self._mesh) for kind, layout in pairs if kind.requires_grad))
+            gradients = [local_bytes(kind, layout, self._mesh) if kind.requires_grad else 0 for kind, layout in pairs]
+            sizes.append(self._problem.algorithm(node, sharding).scratch(gradients))
         return max(sizes)

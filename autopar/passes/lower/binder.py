@@ -1,0 +1,176 @@
+"""Works out what one rank calls for an operator or a reshard: once, or where sizes change, once for each new shape.
+
+At a new shape the operator's call is derived from its rule again. Where the layouts do not suit the rule there, it runs
+on whole operands.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from autopar.ir import nodes as ir
+from autopar.ir.graph import TensorType
+from autopar.ir.layout import Cut, Layout, Shape, Split, cut_range, cuts, is_legal, local_shape, replicated
+from autopar.ir.operators import Hole, OpSharding, Signature
+from autopar.ir.sizes import PerShape, Sizes, as_planned, formulas_in
+from autopar.rules.algorithm import Site
+from autopar.rules.custom import USER_RULES
+from autopar.rules.registry import algorithms_of, factors_of
+from autopar.rules.rule import Factors, call
+from autopar.runtime.kernels.ops import nothing
+from autopar.runtime.nodes.local_call import LocalCall
+from autopar.runtime.nodes.reshard import LocalReshard, Move
+from autopar.runtime.step import Step
+from autopar.search.shardings import combine, derive, whole_choice
+
+
+@dataclass(frozen=True)
+class Rank:
+    """The rank that a graph is lowered for."""
+
+    mesh: Shape
+    coordinate: Shape
+    device: torch.device
+    dry: bool = False  # the graph will run on fake tensors, at the planned sizes
+
+
+class Share:
+    """One rank's share of one operator, as rules see it."""
+
+    def __init__(self, op: Signature, factors: Factors | None, sharding: OpSharding, rank: Rank) -> None:
+        self._sizes, self._sharding = factors.sizes if factors else {}, sharding
+        self._mesh, self._coordinate, self.device = rank.mesh, rank.coordinate, rank.device
+        self.result_shapes: Sequence[Shape] = [
+            local_shape(layout, result.shape, self._mesh, self._coordinate)
+            for layout, result in zip(sharding.results, op.results, strict=True)
+        ]
+
+    def is_split(self, factor: str) -> bool:
+        return bool(self._sharding.axes(factor))
+
+    def size(self, factor: str) -> int:
+        return self._sharding.factor_size(self._sizes, factor, self._mesh, self._coordinate)
+
+    def offset(self, factor: str) -> int:
+        size, layout = self._sizes[factor], self._sharding.factor_layout(factor)
+        found = [cut for cut in cuts(layout, (size,), self._mesh) if isinstance(cut, Cut)]
+        return cut_range(found[-1], size, self._mesh, self._coordinate).start if found else 0
+
+    def group(self, factor: str) -> Hole:
+        return Hole(self._sharding.axes(factor))
+
+
+def local_call(
+    op: Signature, readings: Sequence[Factors], sharding: OpSharding, rank: Rank, runs: bool = True
+) -> LocalCall:
+    """A rank whose share is empty makes zeros instead, as does any rank unless the operator `runs`."""
+    factors = readings[sharding.reading] if readings else None
+    share, holes = Share(op, factors, sharding, rank), [*map(Hole, range(len(op.operands)))]
+    if factors and (use := sharding.algorithm):
+        site = Site(op, factors, [use.split], rank.mesh)
+        return LocalCall(*algorithms_of(factors.rule)[use.name].kernel(sharding, site, holes))
+    if factors and not factors.rule.runs_empty and factors.rule.exchanges.keys().isdisjoint(sharding.factors):
+        runs = runs and all(map(share.size, sharding.factors))
+    if not runs:
+        shapes = [(shape, result.dtype) for shape, result in zip(share.result_shapes, op.results, strict=True)]
+        linked = [hole for hole, flows in zip(holes, op.flows, strict=True) if flows]
+        unread = [hole for hole in holes if hole not in linked]
+        return LocalCall(*call(nothing, shapes, rank.device, op.single, unread, *linked))
+    special = factors.rule.local(share, *holes) if factors and factors.rule.local else None
+    return LocalCall(*(special or op[:3]))
+
+
+def _fitted(layout: Layout, shape: Shape) -> Layout:
+    """The nearest layout that a tensor of this shape can have."""
+
+    def fit(placement: Any) -> Any:
+        whole_units = not isinstance(placement, Split) or (
+            placement.outer * placement.inner and shape[placement.dim] % (placement.outer * placement.inner) == 0
+        )
+        return placement if whole_units else Split(placement.dim)
+
+    layout = tuple(map(fit, layout))
+    return layout if is_legal(layout, shape) else tuple(Split(p.dim) if isinstance(p, Split) else p for p in layout)
+
+
+def _call_at_new_shape(op: Signature, planned: OpSharding, rank: Rank) -> tuple[Callable[..., Any], bool]:
+    """The call, and whether it is the operator's own, which the rule has no say in."""
+    sides = zip(planned[:2], (op.operands, op.results), strict=True)
+    operands, results = (tuple(_fitted(x, t.shape) for x, t in zip(*side, strict=True)) for side in sides)
+    readings, mesh = factors_of(op), rank.mesh
+    if sharding := derive(op, readings, planned._replace(operands=operands, results=results), mesh):
+        found = local_call(op, readings, sharding, rank)
+        return found, found.target is op.target and not any(factors.rule.local for factors in readings)
+    whole = local_call(op, readings, combine([whole_choice(op)] * len(mesh)), rank)
+    gathers = [Move.between(x, replicated(mesh), t.shape, mesh) for x, t in zip(operands, op.operands, strict=True)]
+    slices = [Move.between(replicated(mesh), x, t.shape, mesh) for x, t in zip(results, op.results, strict=True)]
+
+    def run_whole(step: Step, label: str, *xs: Any) -> Any:
+        made = whole(step, label, *(LocalReshard([move], label)(step, x) for move, x in zip(gathers, xs, strict=True)))
+        pairs = zip(slices, [made] if op.single else made or (), strict=True)
+        parts = [LocalReshard([move], label)(step, x) for move, x in pairs]
+        return parts[0] if op.single else parts
+
+    return run_whole, False
+
+
+class Binder:
+    """Gives a call or a move, or else a PerShape of one. Equal nodes, as in repeated blocks, share it."""
+
+    def __init__(self, rank: Rank) -> None:
+        self.rank = rank
+        self._known: dict[Any, Any] = {}
+
+    def _formulas(self, nest: Any) -> list[Any]:
+        return [] if self.rank.dry else formulas_in(nest)
+
+    def with_layouts(self, kind: TensorType, layouts: Sequence[Layout], make: Callable[..., Any]) -> Any:
+        """`make` gets the shape of a tensor and these layouts, all at a call's sizes."""
+        if not (formulas := self._formulas((kind, layouts))):
+            return make(*as_planned((kind.shape, *layouts)))
+
+        def bind(sizes: Sizes) -> Any:
+            shape = sizes.fill(kind.shape)
+            return make(shape, *(_fitted(layout, shape) for layout in sizes.fill(layouts)))
+
+        return PerShape(formulas, bind)
+
+    def move(self, old: ir.Value, new: ir.Value, fresh: bool) -> Move | PerShape[Move]:
+        if (key := (new.type, old.layout, new.layout, fresh)) not in self._known:
+            self._known[key] = self.with_layouts(
+                new.type, key[1:3], lambda shape, a, b: Move.between(a, b, shape, self.rank.mesh, fresh)
+            )
+        return self._known[key]
+
+    def operator(self, node: ir.Op) -> LocalCall | PerShape[Any]:
+        op, sharding = node.signature, node.sharding
+        if (key := (op.target, repr(op[1:3]), op[3:], sharding, node.is_opaque)) not in self._known:
+            self._known[key] = self._operator(op, sharding, not (self.rank.dry and node.is_opaque))
+        return self._known[key]
+
+    def _operator(self, op: Signature, sharding: OpSharding, runs: bool) -> LocalCall | PerShape[Any]:
+        planned, planned_sharding = as_planned((op, sharding))
+        readings = factors_of(planned)
+        sides = zip(op.operands + op.results, sharding.operands + sharding.results, strict=True)
+        split_sizes = [(kind.shape[p.dim], p) for kind, layout in sides for p in layout if isinstance(p, Split)]
+        # Whether a built-in rule holds, and leaves a rank idle, depends only on the sizes that are split. So a plain
+        # call is derived again only when those change.
+        special: Any = self._formulas(op[1:3]) or getattr(op.target, "function", op.target) in USER_RULES
+        special = special or sharding.algorithm or any(factors.rule.local for factors in readings)
+        if not self._formulas((op, sharding) if special else split_sizes):
+            found = local_call(planned, readings, planned_sharding, self.rank, runs)
+            if found.target is not nothing or not self._formulas(op):
+                return found
+        plain: dict[Any, Any] = {}
+
+        def bind(sizes: Sizes) -> Callable[..., Any]:
+            if found := plain.get(key := repr(sizes.fill(split_sizes))):
+                return found
+            found, is_plain = _call_at_new_shape(sizes.fill(op), sizes.fill(sharding), self.rank)
+            return plain.setdefault(key, found) if is_plain and not special else found
+
+        return PerShape(formulas_in((op, sharding)), bind)

@@ -1,0 +1,80 @@
+"""Lets parameters share their collectives, and starts each bucket one bucket early.
+
+w1 = reshard p1        t = start p1, p2    # backward waits for the gradients here, a bucket later
+w2 = reshard p2   ->   ...
+                       w1, w2 = wait t     # backward starts their all-reduce here
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from autopar.cost.time import lean_buckets
+from autopar.ir import nodes as ir
+from autopar.ir.route import communicates, hop_kinds
+from autopar.passes.optimize.schedule import Schedule
+from autopar.search.target import Target
+
+_USUAL = 3, 1 << 20  # the fewest buckets for a model, so that their collectives overlap, and the smallest
+
+
+def _size(reshards: Sequence[ir.Reshard]) -> int:
+    return sum(node.outputs[0].type.nbytes for node in reshards)
+
+
+def fill_buckets(
+    reshards: Sequence[ir.Reshard], limit: float = math.inf, lean_limit: float = math.inf
+) -> list[list[ir.Reshard]]:
+    """In order of first use. A parameter that fills a bucket by itself travels alone, and is not copied.
+
+    `lean_limit` is for buckets whose whole gradients would otherwise not be alive together.
+    """
+    buckets: list[list[ir.Reshard]] = []
+    filling: dict[Any, list[ir.Reshard]] = {}
+    for node in reshards:
+        key = *(tuple(hop[:2] for hop in hops) for hops in node.routes), node.outputs[0].type[1:], node.handling
+        most = limit if node.handling.may_hold or not node.routes[1] else lean_limit
+        if _size([node]) >= most:
+            buckets.append([node])
+        elif key in filling and _size(filling[key]) + _size([node]) / 2 < most:
+            filling[key].append(node)
+        else:
+            filling[key] = [node]
+            buckets.append(filling[key])
+    return buckets
+
+
+def joined(bucket: Sequence[ir.Reshard]) -> ir.Reshard:
+    return dataclasses.replace(
+        bucket[0],
+        inputs=[node.inputs[0] for node in bucket],
+        outputs=[node.outputs[0] for node in bucket],
+        module=bucket[0].module + (f" and {len(bucket) - 1} more" if len(bucket) > 1 else ""),
+        fresh=frozenset().union(*(node.fresh for node in bucket)),
+    )
+
+
+def bucket_parameters(order: Schedule, graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:
+    """An all-reduce frees no memory, so it is waited for only at the end of backward, unless memory is tight."""
+    reshards = [node for node in order.nodes if isinstance(node, ir.Reshard) and node.handling.of_parameters]
+    most, total = target.hardware.bucket_bytes(target.mesh), _size(reshards)
+    limits = (min(most, max(total // count, least)) for count, least in (_USUAL, lean_buckets(len(reshards))))
+    previous, count = None, 0
+    for bucket in fill_buckets(reshards, *limits):
+        order.merge(bucket, reshard := joined(bucket))
+        fetches = communicates(reshard.routes[0]) or reshard.handling.offloaded
+        if fetches or communicates(reshard.routes[1]):
+            start, wait = order.split(reshard)
+            patient = not (graph.tight or fetches) and hop_kinds(reshard.routes[1]) == ["all_reduce"]
+            if previous and not patient:
+                order.put_after(previous, start)
+            else:
+                order.put_first(start, in_front=patient)
+            previous, count = wait, count + 1
+    idle = (
+        "a pipeline has its own buckets, once a step" if graph.pipelined else "no parameter or gradient has to travel"
+    )
+    return [ir.Outcome("bucket and prefetch parameters", bool(count), ir.counted(count, "bucket") if count else idle)]

@@ -1,0 +1,57 @@
+"""Another way to run an operator than one local call on the shards that its rule gives."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from autopar.ir.layout import Shape
+from autopar.ir.operators import FactorSplit, OpSharding, Signature
+
+if TYPE_CHECKING:
+    from autopar.rules.rule import Call, Factors
+
+
+class Saved(NamedTuple):
+    """What autograd keeps of an operator for the backward pass, by the numbers of its operands and results."""
+
+    operands: frozenset[int] = frozenset()
+    results: frozenset[int] = frozenset()
+    other_bytes: int = 0  # such as a dropout mask, for the whole operator
+
+
+class Site(NamedTuple):
+    """An operator on a mesh, with the splits of its factors that are worth considering."""
+
+    signature: Signature
+    factors: Factors
+    splits: Iterable[FactorSplit]
+    mesh: Shape
+
+
+class Algorithm:
+    """Has its own layouts, cost, saved tensors and kernel. The defaults are those of the plain operator.
+
+    `sizes` holds the bytes of a rank's operands and then of its results.
+    """
+
+    name = ""
+
+    def shardings(self, plain: OpSharding, site: Site) -> Iterable[OpSharding]:
+        """Those that it derives from one of the rule's own, each marked with the algorithm's name."""
+        raise NotImplementedError
+
+    def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
+        """Forward and backward, given the time of the plain local call."""
+        return plain
+
+    def saved(self, plain: Saved) -> Saved:
+        return plain
+
+    def scratch(self, sizes: Sequence[int]) -> int:
+        """The bytes of gradients that are alive at once in its backward. A tensor that has none counts as zero."""
+        return sum(sizes)
+
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
+        """The call that every rank makes, also one whose share is empty. `Hole(axes)` stands for a process group."""
+        raise NotImplementedError

@@ -1,0 +1,70 @@
+"""What a plan is made for, and what it has to respect."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch.fx import Node
+
+from autopar.cost.hardware import Hardware
+from autopar.ir.graph import type_of
+from autopar.ir.layout import REPLICATED, VARYING, Layout, Shape, replicated
+from autopar.search.exits import Exit
+from autopar.search.shardings import Choice
+from autopar.search.strategies import Role
+
+
+@dataclass(frozen=True)
+class Target:
+    """The mesh, the hardware and the user's options. `device` is where graphs are traced and run."""
+
+    mesh: Shape
+    hardware: Hardware
+    device: torch.device
+    roles: tuple[Role, ...]
+    pins: Mapping[str, Layout]
+    memory_limit: int
+    recompute: bool | str
+    offload: bool
+    compile: bool
+    microbatches: int | None
+
+    def constraints(self, exits: Sequence[Exit], stored: Mapping[str, Layout]) -> Constraints:
+        return Constraints(self.mesh, self.roles, exits, self.pins, stored, self.recompute, self.offload)
+
+
+@dataclass(frozen=True)
+class Constraints:
+    """What one search is held to. For a pipeline the mesh is one stage's, with the microbatches in front."""
+
+    mesh: Shape
+    roles: tuple[Role, ...]
+    exits: Sequence[Exit]  # per result
+    pins: Mapping[str, Layout] = field(default_factory=dict)
+    stored: Mapping[str, Layout] = field(default_factory=dict)  # parameters that an earlier plan has placed
+    recompute: bool | str = "auto"
+    offload: bool = False
+    # In a pipeline, the first axis is the microbatches, which follow one another in time and cannot communicate.
+    num_stages: int = 0
+    by_microbatch: Mapping[Node, Choice] | None = None  # what that axis does, once that is settled
+
+    @property
+    def repeats(self) -> int:
+        return self.mesh[0] if self.num_stages else 1
+
+    def arrival(self, placeholder: Node, stored: Layout | None = None) -> Layout:
+        """A placeholder's layout. Its gradient adds up over the microbatches."""
+        if not self.num_stages:
+            return stored or placeholder.meta.get("layout") or replicated(self.mesh)
+        rest = (stored or replicated(self.mesh))[1:]
+        return VARYING if type_of(placeholder).requires_grad and self.repeats > 1 else REPLICATED, *rest
+
+    @property
+    def may_regather(self) -> bool:
+        return any(role.is_open for role in self.roles)
+
+    @property
+    def asks_for_savings(self) -> bool:
+        return self.recompute is True or self.offload or any(role.regathers for role in self.roles)
