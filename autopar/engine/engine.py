@@ -1,4 +1,4 @@
-"""Stands in for the `forward` of a wrapped model and its parts: checks the call with the other ranks, and runs it."""
+"""Replaces the `forward` of a wrapped model and its submodules: checks that the ranks agree on a call, and runs it."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from autopar.capture.model_state import ModelState
 from autopar.capture.program import Call, find_loss, hooked_module
 from autopar.engine.entries import install_entries
 from autopar.engine.graph_cache import CachedGraph, GraphCache, ModuleCall
-from autopar.engine.python_fallback import PythonFallback
+from autopar.engine.python_fallback import DIVERGED, HookBreak, PythonFallback
 from autopar.errors import GraphBreak, OptionError, RankError
 from autopar.ir.layout import Layout
 from autopar.planner.planner import Planner
@@ -49,17 +49,16 @@ class _Stepper(nn.Module):
     def forward(self, args: Any, kwargs: Any, target: Any) -> Tensor:
         output = self.model(*args, **kwargs)
         loss = find_loss(output if self.loss_fn is None else self.loss_fn(output, target))
+        if loss is None and self.loss_fn is None:
+            raise OptionError("The model returns no loss. Pass labels, or a loss_fn and a target.")
         if loss is None:
-            whose = (
-                "The model returns no loss. Pass labels, or a loss_fn and a target"
-                if self.loss_fn is None
-                else "loss_fn must return a scalar"
-            )
-            raise OptionError(f"{whose}.")
+            raise OptionError("loss_fn must return a scalar.")
         return loss
 
 
 class Engine:
+    """One per wrapped model. Runs each call as a cached graph, or on a graph break through `PythonFallback`."""
+
     def __init__(self, model: nn.Module, world: World, planner: Planner, reader: Reader | None = None) -> None:
         self.model, self.world, self.planner = model, world, planner
         self.graph_cache = GraphCache(model, world, planner)
@@ -70,13 +69,13 @@ class Engine:
         self.fallback: PythonFallback | None = None
         self._expects_steps = False
         self._stepper = _Stepper(model)
-        self.products: dict[Any, Any] = {}  # torch functions as modules, for walks
+        self.products: dict[Any, Any] = {}  # torch functions as modules, for the Python fallback
         self._states: dict[nn.Module, tuple[ModelState, str | None]] = {}
-        self._breaks: dict[tuple[nn.Module, bool], str] = {}
+        self.breaks: dict[tuple[nn.Module, bool], str] = {}  # why a module, in train or eval mode, runs in Python
         self._register = parameters.Register(world, ())
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Engine:
-        """The copy of a model, or of a part, captures its own graphs. Its parameters stay as the original's lie."""
+        """The copy of a model, or of a submodule, captures its own graphs. Its parameters keep their layouts."""
         original = next((module for module in self.model.modules() if id(module) in memo), self.model)
         twin = memo[id(self)] = Engine(copy.deepcopy(original, memo), self.world, self.planner, self.reader)
         placed = [parameter for parameter in original.parameters() if id(parameter) in self.graph_cache.placed]
@@ -96,24 +95,22 @@ class Engine:
         call = self._accept(args, kwargs)
         state, hook = self.state_of(module)
         if self._expects_steps and torch.is_grad_enabled():
-            # `auto` chose a pipeline ahead for train_step, and the script turns out to call the model itself.
+            # `auto` chose a pipeline from example_inputs, expecting train_step, but the script calls the model itself.
             self._expects_steps = False
             self.graph_cache.clear()
             self.graph_cache.placed.clear()
-        outputs = self.planner.options.outputs
-        request = ModuleCall(
-            module, forward, call, state, "lazy" if self.reader.in_step and outputs == "auto" else outputs
-        )
+        asked = self.planner.options.outputs
+        request = ModuleCall(module, forward, call, state, "lazy" if self.reader.in_step and asked == "auto" else asked)
         try:
             graph, result = self.run(request, hook, self._checksums(call))
-        except GraphBreak as reason:
-            why = str(reason)
+        except GraphBreak as error:
+            reason = copy.copy(error)  # without its traceback, which holds tensors
         else:
             if self.describe is None or (graph.trains and len(graph.plan.shapes) == len(self._register.parameters)):
                 self.describe = lambda: graph.plan
             return result
         fallback = PythonFallback(self)
-        result = fallback.run(request, why)
+        result = fallback.run(request, reason)
         if self.describe is None or torch.is_grad_enabled():
             self.describe = fallback.describer()
         return result
@@ -123,9 +120,9 @@ class Engine:
         call = self._accept(args, kwargs)
         self._require_same_structure(call)
         request = ModuleCall(self.model, forward, call, ModelState(self.model), self.planner.options.outputs, "step")
+        if any(self.world.gather_objects(hooked_module(self.model))):
+            return {}
         try:
-            if hook := next(filter(None, self.world.gather_objects(hooked_module(self.model))), None):
-                raise GraphBreak(hook)
             plan = self.graph_cache.build(request, self.world.on_first(rng.peek_seed))[0].plan
         except GraphBreak:
             return {}
@@ -134,23 +131,23 @@ class Engine:
         return plan.stored
 
     def adopt(self, placed: bool) -> None:
-        """Take on the model's parameters as they are now, and with `placed`, as graphs already rely on them."""
+        """Register the model's current parameters. With `placed`, graphs already rely on their layouts."""
         current = [*self.model.parameters()]
         self._register = parameters.Register(self.world, current)
         self.graph_cache.placed = {id(p): p for p in current if placed or id(p) in self.graph_cache.placed}
         install_entries(self.model, self)
 
     def state_of(self, module: nn.Module) -> tuple[ModelState, str | None]:
-        """What the module holds, and the hook that keeps it from being one graph."""
+        """A snapshot of the module, and a description of the hook that forces a graph break, if it has one."""
         if (known := self._states.get(module)) is None or not known[0].is_current():
-            self._take_on_new_parameters()
+            self._shard_new_parameters()
             known = self._states[module] = ModelState(module), hooked_module(module)
         if self.unset is not None:
             require_values(self.world, self.model, self.unset)
             self.unset = None
         return known
 
-    def _take_on_new_parameters(self) -> None:
+    def _shard_new_parameters(self) -> None:
         """An adapter or a new head may have been attached since wrapping."""
         named = dict(self.model.named_parameters())
         if [*map(id, named.values())] == [*self._register.parameters]:
@@ -164,24 +161,25 @@ class Engine:
         self.adopt(placed=False)
 
     def exchange_status(self, place: str, problem: str) -> None:
+        """Raise on all ranks unless all have reached the same `place`."""
         if len({theirs[0] for theirs in self.world.exchange_status(zlib.crc32(place.encode()))}) > 1:
-            self._explain_parting(place, problem)
+            self._require_same_place(place, problem)
 
-    def _explain_parting(self, place: Any, problem: str) -> None:
+    def _require_same_place(self, place: str, problem: str) -> None:
         self.world.require_same(
             place, lambda first, other, rank: f"The ranks {problem}: {first} on the first, but {other} on rank {rank}."
         )
 
     def run(
-        self, request: ModuleCall, hook: str | None, sums: Sequence[int], place: str = ""
+        self, request: ModuleCall, hook: str | None, digests: Sequence[int], place: str = ""
     ) -> tuple[CachedGraph, Any]:
         """Run a call as one graph. Raises GraphBreak on every rank if it has to run in Python."""
-        graph, step, sources = self._begin(request, hook, sums, place)
+        graph, step, sources = self._begin(request, hook, digests, place)
         results = graph.executor.run(step, sources, self.reader, request.call.rows)
         return graph, graph.program.finish(results, sources, request.state, request.call, step.sizes)
 
     def train_step(self, model: nn.Module, args: Any, kwargs: Any, loss_fn: Any, target: Any, scale: Any) -> Tensor:
-        """The loss function joins the graph, so that it is split, and cut into microbatches, with the rest."""
+        """The loss function is captured with the model, so that it is sharded and microbatched with the rest."""
         stepper = self._stepper
         stepper.model, stepper.training, self._expects_steps = model, model.training, False
         vars(stepper)["loss_fn"] = loss_fn
@@ -190,8 +188,8 @@ class Engine:
         request = ModuleCall(stepper, stepper.forward, call, state, "full", "step")
         try:
             graph, step, sources = self._begin(request, hook, self._checksums(call), "")
-        except GraphBreak as reason:
-            loss = (fallback := PythonFallback(self)).run(request, str(reason))
+        except GraphBreak as error:
+            loss = (fallback := PythonFallback(self)).run(request, copy.copy(error))
             self.describe = fallback.describer()
         else:
             self.describe, program = lambda: graph.plan, graph.program
@@ -204,20 +202,22 @@ class Engine:
         return loss.detach()
 
     def _begin(
-        self, request: ModuleCall, hook: str | None, sums: Sequence[int], place: str
+        self, request: ModuleCall, hook: str | None, digests: Sequence[int], place: str
     ) -> tuple[CachedGraph, Step, list[Tensor]]:
         call, module = request.call, request.module
-        reason = hook or self._breaks.get((module, module.training))
+        reason = hook or self.breaks.get((module, module.training))
         known = [] if reason else self.graph_cache.find(request)
-        mine = zlib.crc32(repr((sums, request.numbers, place)).encode()), sum(v.serial for v, _ in known)
+        mine = zlib.crc32(repr((digests, request.numbers, place)).encode()), sum(graph.serial for graph, _ in known)
         everyone = self.world.exchange_status(*mine, rng.peek_seed(), bool(reason))
-        seed = everyone[0][2]
-        if any(theirs[0] != mine[0] for theirs in everyone):
-            self._explain_inputs(call, sums, place)
-        if any(theirs[3] for theirs in everyone):
-            raise GraphBreak(reason or "Another rank has a hook on it.")
+        inputs, serials, (seed, *_), breaks = zip(*everyone, strict=True)
+        if len(set(inputs)) > 1:
+            self._explain_inputs(call, digests, place)
+        if reason and not hook:
+            raise GraphBreak(reason)
+        if any(breaks):
+            raise HookBreak(hook or "Another rank has a hook on it.")
         sources = [*request.state.tensors, *call.tensors]
-        for graph, sizes in known if all(theirs[1] == mine[1] for theirs in everyone) else ():
+        for graph, sizes in known if len(set(serials)) == 1 else ():
             program = graph.program
             if not program.guards or program.serves([*sources, *program.constants], seed, sizes):
                 self.graph_cache.note_hit(module)
@@ -229,14 +229,9 @@ class Engine:
             rng.advance()
         return graph, Step(self.world, seed, self.accumulates, sizes), sources + graph.program.constants
 
-    def keep_break(self, module: nn.Module, reason: str) -> None:
-        """Once Python has run the module, a capture is not tried again. A hook counts only while it is there."""
-        if not self._states[module][1] and "hook on it" not in reason:
-            self._breaks[module, module.training] = reason
-
     @contextlib.contextmanager
     def generating(self) -> Iterator[None]:
-        """Outputs stay in parts until they are read, weights are gathered once, and the ranks sample alike."""
+        """Outputs stay sharded until they are read, weights are all-gathered once, and the ranks sample alike."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(parameters.keeping_gathered(self.world))
             # Ranks with their own rows sample by themselves, and one that has finished reads no more outputs.
@@ -259,24 +254,22 @@ class Engine:
     def _checksums(self, call: Call) -> list[int]:
         return checksums(call.tensors) if self.world.size > 1 else []
 
-    def _explain_inputs(self, call: Call, sums: Sequence[int], place: str) -> None:
-        self._explain_parting(place or "the model's start", "have taken different paths, and reached different places")
+    def _explain_inputs(self, call: Call, digests: Sequence[int], place: str) -> None:
+        self._require_same_place(place or "the model's start", DIVERGED)
         self._require_same_structure(call)
 
         def explain(first: dict[str, Any], other: dict[str, Any], rank: int) -> str:
             names = ", ".join(name for name in first if first[name] != other[name])
+            problem = f"Rank {rank} passed other values for {names} than the first rank"
             if call.rows:
-                return (
-                    f"Rank {rank} passed other values for {names} than the first rank, and they have no rows to join."
-                )
+                return f"{problem}, and they have no rows to join."
             return (
-                f'Rank {rank} passed other values for {names} than the first rank. With batch="global" every rank '
-                'passes the same whole batch. If each rank loads its own rows, pass batch="per_rank".'
+                f'{problem}. With batch="global" every rank passes the same whole batch. If each rank loads its own '
+                'rows, pass batch="per_rank".'
             )
 
-        self.world.require_same(
-            {**dict(zip(call.names, sums, strict=False)), "integer arguments": call.integers}, explain
-        )
+        values = {**dict(zip(call.names, digests, strict=False)), "integer arguments": call.integers}
+        self.world.require_same(values, explain)
         raise shared(RankError("The ranks passed their arguments in different orders."))
 
     def _require_same_structure(self, call: Call) -> None:
@@ -290,5 +283,5 @@ class Engine:
 
 
 def engine_of(model: Any) -> Engine | None:
-    """The engine of a wrapped model, of a part of one, or of one that `model` holds."""
+    """The engine of a wrapped model, of a submodule of one, or of one that `model` holds."""
     return (entry := entry_of(model)) and entry.engine

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
 
 
 class _Method:
+    """Wraps a bound method of a module. A deep copy wraps the copy's own."""
+
     def __init__(self, engine: Engine, module: nn.Module, method: Any) -> None:
         self.engine, self.module, self.__wrapped__ = engine, module, method
         self.__name__, self.__doc__ = getattr(method, "__name__", "forward"), method.__doc__
@@ -34,22 +36,22 @@ class Entry(_Method):
 
 
 class _Generate(_Method):
-    """A loop of calls that feeds each one's outputs to the next."""
+    """A model's `generate`: a loop of calls that feeds each one's outputs to the next."""
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         engine = self.engine
         if engine.graph_cache.tracing or engine.fallback:
             return self.__wrapped__(*args, **kwargs)
-        if engine.planner.options.batch == "per_rank" and engine.world.size > 1:
-            # A rank whose own texts have ended must go on calling the model.
-            names = inspect.signature(self.__wrapped__).parameters
-            kwargs |= {"synced_gpus": True} if "synced_gpus" in names else {}
+        own_rows = engine.planner.options.batch == "per_rank" and engine.world.size > 1
+        if own_rows and "synced_gpus" in inspect.signature(self.__wrapped__).parameters:
+            # A rank whose own sequences have ended must go on calling the model, for the others' collectives.
+            kwargs["synced_gpus"] = True
         with engine.generating():
             return self.__wrapped__(*args, **kwargs)
 
 
 class _NoSecondWrapper:
-    """Stands where DDP and Accelerate look first, before they would wrap the model in turn."""
+    """Set on the attributes that DDP and Accelerate read before they wrap a model, so that they raise instead."""
 
     def __bool__(self) -> Any:
         raise OptionError(
@@ -60,14 +62,12 @@ class _NoSecondWrapper:
     __iter__ = __bool__
 
 
-_NO_WRAPPER = _NoSecondWrapper()
-
-
 def install_entries(model: nn.Module, engine: Engine) -> None:
-    """Any part that has parameters can be called by itself."""
-    vars(model).update(dict.fromkeys(("_ddp_params_and_buffers_to_ignore", "_is_accelerate_prepared"), _NO_WRAPPER))
+    """Any submodule that has parameters can be called by itself."""
+    for name in ("_ddp_params_and_buffers_to_ignore", "_is_accelerate_prepared"):
+        vars(model)[name] = _NoSecondWrapper()
     for module in model.modules():
-        if "_autopar" in vars(module):  # it may be the copy of a part
+        if "_autopar" in vars(module):  # it may be the copy of a submodule
             vars(module)["_autopar"].engine = engine
         elif module is model or any(True for _ in module.parameters()):
             vars(module).update(_autopar=(entry := Entry(engine, module, module.forward)), forward=entry)

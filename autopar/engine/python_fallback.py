@@ -1,12 +1,13 @@
 """Runs a module that no single graph can hold.
 
-Its own Python code runs as it is, on whole tensors and alike on every rank. Each child that it calls, and each large
-product, is a piece: a graph of its own, which is split as usual.
+Its own Python code runs eagerly, on replicated tensors and alike on every rank. Each child that it calls, and each
+matmul, convolution, attention or embedding, is a subgraph, which is captured and sharded as usual.
 """
 
 from __future__ import annotations
 
 import contextlib
+import copy
 import functools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -37,30 +38,18 @@ from autopar.runtime.step import Step
 if TYPE_CHECKING:
     from autopar.engine.engine import Engine
 
-_PRODUCTS = {F.linear, F.conv1d, F.conv2d, F.conv3d, F.scaled_dot_product_attention, F.embedding}
-_PRODUCTS |= {
-    torch.matmul,
-    torch.mm,
-    torch.bmm,
-    torch.addmm,
-    torch.baddbmm,
-    torch.einsum,
-    Tensor.matmul,
-    Tensor.__matmul__,
-}
+_LAYERS = {F.linear, F.conv1d, F.conv2d, F.conv3d, F.scaled_dot_product_attention, F.embedding}
+_MATMULS = {torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm, Tensor.matmul, Tensor.__matmul__}
+_PRODUCTS = {*_LAYERS, *_MATMULS, torch.einsum}
 _DATA: Any = Tensor.data
-_ABOUT_THE_PARAMETER = {
-    "__get__",
-    "size",
-    "dim",
-    "numel",
-    "is_floating_point",
-    "register_hook",
-    "requires_grad_",
-    "__hash__",
-}
+# These concern the parameter itself and not its values, so they need no all-gather.
+_METADATA = {"__get__", "size", "dim", "numel", "is_floating_point", "register_hook", "requires_grad_", "__hash__"}
 _VIEWS = {"T", "mT", "H", "mH", "data"}
-_PARTED = "have taken different paths, and reached different places"
+DIVERGED = "have taken different paths, and reached different places"
+
+
+class HookBreak(GraphBreak):
+    """A graph break that a hook on some rank forces. It lasts only while the hook is there."""
 
 
 class _Product(nn.Module):
@@ -76,7 +65,7 @@ class _Product(nn.Module):
 
 
 class PythonFallback(TorchFunctionMode):
-    """One call. As a mode, it hands torch functions whole copies of the parameters."""
+    """Runs one call eagerly. As a mode, it hands torch functions all-gathered copies of the parameters."""
 
     def __init__(self, engine: Engine) -> None:
         super().__init__()
@@ -86,10 +75,10 @@ class PythonFallback(TorchFunctionMode):
         self._step = Step(engine.world)
         self._copies: dict[int, tuple[DTensor, Tensor, int]] = {}
         self._plans: list[Plan] = []
-        self._breaks: dict[nn.Module, str] = {}
-        self._lifted, self._trains = False, torch.is_grad_enabled()
+        self._breaks: dict[nn.Module, GraphBreak] = {}
+        self._suspended, self._trains = False, torch.is_grad_enabled()
 
-    def run(self, request: ModuleCall, reason: str) -> Any:
+    def run(self, request: ModuleCall, reason: GraphBreak) -> Any:
         call, engine = request.call, self._engine
         if engine.graph_cache.is_pipelined:
             raise PlanError(
@@ -98,46 +87,40 @@ class PythonFallback(TorchFunctionMode):
         tensors = [whole_input(self._world, x) for x in call.tensors]
         # The caller's own containers are refilled only if they need no other tensors, and are otherwise copied.
         same = all(map(operator.is_, tensors, call.tensors)) and call.rows is None
-        args, kwargs = call.rebuild(
-            tensors, call.integers, dict(enumerate(call.objects)) if same or engine.reader.in_step else {}
-        )
+        refilled = dict(enumerate(call.objects)) if same or engine.reader.in_step else {}
+        args, kwargs = call.rebuild(tensors, call.integers, refilled)
+        self._breaks[request.module] = reason
         with rng.in_step(self._world):
             engine.fallback = self
             try:
                 with self, _torch.intercept_functions(self._call_function):
-                    result = self._in_python(request.module, request.forward, args, kwargs, reason)
+                    result = request.forward(*args, **kwargs)
             except Exception as error:
                 if not is_shared(error) and not isinstance(error, RankError):
                     self._world.report(error)
                 raise
             finally:
                 engine.fallback = None
-        engine.exchange_status("the model's end", _PARTED)
+        engine.exchange_status("the model's end", DIVERGED)
         for module, why in self._breaks.items():
-            engine.keep_break(module, why)
+            if not isinstance(why, HookBreak):  # once Python has run the module, a capture is not tried again
+                engine.breaks[module, module.training] = str(why)
         return self._deliver(result, call, request.outputs)
 
-    def _in_python(self, module: nn.Module, forward: Any, args: Sequence[Any], kwargs: dict[str, Any], why: str) -> Any:
-        self._breaks[module] = why
-        return forward(*args, **kwargs)
-
     @contextlib.contextmanager
-    def _lift(self) -> Iterator[None]:
-        before, self._lifted = self._lifted, True
+    def _suspend(self) -> Iterator[None]:
+        before, self._suspended = self._suspended, True
         try:
             with _torch.without_mode(self):
                 yield
         finally:
-            self._lifted = before
+            self._suspended = before
 
-    def _subgraph(
-        self, module: nn.Module, forward: Any, args: Sequence[Any], kwargs: dict[str, Any], place: str
-    ) -> Any:
-        with self._lift():
+    def _subgraph(self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any], place: str) -> Any:
+        with self._suspend():
             call = Call(args, kwargs)
-            call.tensors = [
-                accept(self._world, self._whole(x), n) for x, n in zip(call.tensors, call.names, strict=True)
-            ]
+            named = zip(call.tensors, call.names, strict=True)
+            call.tensors = [accept(self._world, self._whole(x), name) for x, name in named]
             state, hook = self._engine.state_of(module)
             graph, result = self._engine.run(ModuleCall(module, forward, call, state, "full", "piece"), hook, (), place)
             self._plans.append(graph.plan)
@@ -146,45 +129,45 @@ class PythonFallback(TorchFunctionMode):
     def enter(self, module: nn.Module, forward: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         try:
             return self._subgraph(module, forward, args, kwargs, self._paths.get(module) or "the model")
-        except GraphBreak as reason:
-            why = str(reason)
-        return self._in_python(module, forward, args, kwargs, why)
+        except GraphBreak as error:
+            self._breaks[module] = copy.copy(error)  # without its traceback, which holds tensors
+        return forward(*args, **kwargs)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         is_view = name == "__get__" and getattr(func.__self__, "__name__", "") in _VIEWS
-        if self._lifted or (name in _ABOUT_THE_PARAMETER and not is_view):
+        if self._suspended or (name in _METADATA and not is_view):
             return func(*args, **kwargs)
         if func in _PRODUCTS and self._world.size > 1 and "out" not in kwargs:
             held = {at: x for at, x in enumerate(args) if id(x) in self._names}
             key = func, *((at, id(x)) for at, x in held.items())
-            with self._lift():
+            with self._suspend():
                 product = self._engine.products.get(key) or self._engine.products.setdefault(key, _Product(func, held))
             with contextlib.suppress(GraphBreak):
                 rest = [None if at in held else x for at, x in enumerate(args)]
                 return self._subgraph(product, product.forward, rest, kwargs, name)
         if func == _DATA.__set__ and id(args[0]) in self._names:
             func, args = Tensor.copy_, (self._whole(args[0]).detach(), args[1].detach())
-        # Unlike `.data`, `detach` shares the count of writes.
+        # Unlike `.data`, `detach` shares the version counter, by which `_on_whole` notices a write.
         func = Tensor.detach if func == _DATA.__get__ and id(args[0]) in self._names else func
         return self._on_whole(func, args, kwargs)
 
     def _call_function(self, cls: Any, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return run(*args, **kwargs) if self._lifted else self._on_whole(run, args, kwargs)
+        return run(*args, **kwargs) if self._suspended else self._on_whole(run, args, kwargs)
 
     def _on_whole(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if any(id(x) in self._names for x in _torch.tree_leaves((args, kwargs))):
             args, kwargs = map_nest((args, kwargs), Tensor, self._whole)
         result = function(*args, **kwargs)
-        with self._lift():
+        with self._suspend():
             for key, (parameter, whole, version) in self._copies.items():
                 if _torch.version(whole) != version:
-                    part = self._change(parameter).moves[0].backward(self._world, whole.detach())
+                    part = self._gather(parameter).moves[0].backward(self._world, whole.detach())
                     _torch.local_tensor(parameter).data.copy_(part)
                     self._copies[key] = parameter, whole, _torch.version(whole)
         return result
 
-    def _change(self, parameter: DTensor) -> LocalReshard:
+    def _gather(self, parameter: DTensor) -> LocalReshard:
         mesh, handling = self._world.mesh, Handling(True, offloaded=self._engine.planner.options.offload)
         move = Move.between(parameters.layout_of(parameter), replicated(mesh), tuple(parameter.shape), mesh)
         return LocalReshard([move], self._names[id(parameter)], handling)
@@ -193,10 +176,10 @@ class PythonFallback(TorchFunctionMode):
         if id(tensor) not in self._names:
             return tensor
         if id(tensor) not in self._copies:
-            with self._lift(), torch.set_grad_enabled(self._trains):
-                self._engine.exchange_status(self._names[id(tensor)], _PARTED)
+            with self._suspend(), torch.set_grad_enabled(self._trains):
+                self._engine.exchange_status(self._names[id(tensor)], DIVERGED)
                 self._engine.graph_cache.placed[id(tensor)] = tensor
-                (whole,) = self._change(tensor)(self._step, tensor)
+                (whole,) = self._gather(tensor)(self._step, tensor)
                 self._copies[id(tensor)] = tensor, whole, _torch.version(whole)
         return self._copies[id(tensor)][1]
 
@@ -218,8 +201,8 @@ class PythonFallback(TorchFunctionMode):
         return unflatten(spec, [*map(convert, flattener.tensors)], dict(enumerate(flattener.objects)))
 
     def describer(self) -> Callable[[], Plan]:
-        """Holds none of the call's tensors."""
-        breaks = tuple((self._paths.get(module, ""), why) for module, why in self._breaks.items())
+        """A function that makes this call's Plan, and keeps none of its tensors alive."""
+        breaks = tuple((self._paths.get(module, ""), str(why)) for module, why in self._breaks.items())
         copied = [self._names[key] for key in self._copies]
         return functools.cache(functools.partial(_describe, self._engine, self._plans, breaks, copied))
 
