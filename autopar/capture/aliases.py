@@ -1,4 +1,4 @@
-"""Turns writes in place, also through views, into new values, so that the graph is functional."""
+"""Functionalization: turns in-place writes, also through views, into new values."""
 
 from __future__ import annotations
 
@@ -16,17 +16,8 @@ from autopar.runtime.kernels.ops import with_value
 aten = torch.ops.aten
 Emit = Callable[..., Node]
 
-RESHAPES = frozenset(
-    {
-        aten.view.default,
-        aten._unsafe_view.default,
-        aten.alias.default,
-        aten.unsqueeze.default,
-        aten.squeeze.default,
-        aten.squeeze.dim,
-        aten.squeeze.dims,
-    }
-)
+_SQUEEZES = {aten.unsqueeze.default, aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims}
+RESHAPES = frozenset({aten.view.default, aten._unsafe_view.default, aten.alias.default, *_SQUEEZES})
 
 
 @dataclass(frozen=True)
@@ -41,7 +32,7 @@ class View:
 
 
 class Slot:
-    """The current value of one tensor object."""
+    """The graph node that holds one tensor object's current value. A view's is derived again after a write."""
 
     def __init__(self, node: Node, base: Slot | None = None, view: View | None = None) -> None:
         self.node, self.base, self.view = node, base, view
@@ -95,7 +86,7 @@ def _written_base(base: Slot, view: View, new: Node, emit: Emit) -> Node:
             result = whole.clone(memory_format=torch.contiguous_format)
             view.op(result, *args, **kwargs).copy_(part)
             return result
-        # Autograd refuses writes to one of several views, so go by position.
+        # Autograd refuses writes to one of several views, so write by flat index.
         positions = torch.arange(whole.numel(), device=whole.device).view(whole.shape)
         chosen = view.op(positions, *args, **kwargs)[view.index]
         return whole.flatten().index_put((chosen,), part).view(whole.shape)

@@ -9,7 +9,7 @@ import operator
 import types
 import weakref
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,12 +20,12 @@ from autopar.capture.variables import Variable, is_users, variables_of
 from autopar.errors import GraphBreak
 
 Holder = dict[Any, Any] | list[Any]
-# A holder's number, and either a list's new items, or a dict's new entries and the keys that it lost.
+# A change to a dict or list of the model: its number, and either the new items, or new entries and deleted keys.
 Edit = tuple[int, Any, tuple[Any, ...]]
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device})
 _MAX_DEPTH = 3
-# Wrapping adds to these and no call reads them, so a graph from before wrapping still serves.
+# Wrapping adds to these and no call reads them, so a graph captured before wrapping stays valid.
 _OURS = ("_load_state_dict_pre_hooks", "_state_dict_hooks")
 _TYPE = operator.attrgetter("shape", "dtype", "requires_grad")
 
@@ -34,8 +34,8 @@ def _copy(holder: Holder) -> Holder:
     return dict(holder.items()) if isinstance(holder, dict) else [*holder]
 
 
-def _items(holder: Holder) -> Iterable[Any]:
-    return itertools.chain(*holder.items()) if isinstance(holder, dict) else holder
+def _identities(holder: Holder) -> list[int]:
+    return [*map(id, itertools.chain(*holder.items()) if isinstance(holder, dict) else holder)]
 
 
 def _digest(array: Any) -> tuple[Any, ...]:
@@ -54,7 +54,7 @@ class Key(tuple[Any, ...]):
 
 
 class ModelState:
-    """One walk over a model's modules and the containers, plain objects and user's functions that hang off them.
+    """A snapshot of a model's modules and of the containers, plain objects and user's functions that they refer to.
 
     `key` differs whenever a captured graph might. Tensors count by type alone, since the graph reads them afresh.
     """
@@ -84,15 +84,13 @@ class ModelState:
         )
 
     def _current_contents(self) -> Iterator[Any]:
-        return itertools.chain(
-            *self._lists, *self._dicts, *map(dict.values, self._dicts), map(Variable.get, self._variables)
-        )
+        variables = map(Variable.get, self._variables)
+        return itertools.chain(*self._lists, *self._dicts, *map(dict.values, self._dicts), variables)
 
     def is_current(self) -> bool:
-        """Whether a new walk would find the same. This runs on every call, so it has no loop in Python."""
-        return self._outline == self._current_outline() and all(
-            map(operator.is_, self._contents, self._current_contents())
-        )
+        """Whether a new snapshot would be the same. This runs on every call, so it has no loop in Python."""
+        same_objects = map(operator.is_, self._contents, self._current_contents())
+        return self._outline == self._current_outline() and all(same_objects)
 
     def _visit(self, value: Any, name: str, depth: int) -> None:
         key = self._key
@@ -179,7 +177,7 @@ class ModelState:
 
         def restore() -> None:
             for holder, before in zip(self.holders, original, strict=True):
-                if [*map(id, _items(holder))] != [*map(id, _items(before))]:
+                if _identities(holder) != _identities(before):
                     refill(holder, before)
             for variable, value in zip(self._variables, values, strict=True):
                 if variable.get() is not value:
@@ -189,7 +187,7 @@ class ModelState:
 
     @contextlib.contextmanager
     def borrowed(self, new: Callable[[torch.Tensor], torch.Tensor]) -> Iterator[list[Edit]]:
-        """Lend the model out with other tensors, then undo all changes. The list receives those of the borrower."""
+        """Swap the model's tensors for the block, then undo all changes. The list receives those the block made."""
         restore = self.checkpoint()
         edits: list[Edit] = []
         try:
@@ -206,7 +204,7 @@ class ModelState:
                     changed = {k: v for k, v in holder.items() if k not in before or before[k] is not v}
                     if (lost := tuple(k for k in before if k not in holder)) or changed:
                         edits.append((number, changed, lost))
-                elif list(map(id, holder)) != list(map(id, before)):
+                elif _identities(holder) != _identities(before):
                     edits.append((number, list(holder), ()))
         finally:
             restore()

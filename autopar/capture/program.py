@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,7 +32,7 @@ aten = torch.ops.aten
 
 
 class Call:
-    """A call's arguments, taken apart."""
+    """A call's arguments, flattened into tensors, integers and a hashable spec."""
 
     def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         flattener = Flattener(takes_integers=True)
@@ -42,7 +42,7 @@ class Call:
         )
         self.tensors, self.names, self.objects = flattener.tensors, flattener.paths, flattener.objects
         self.integers: list[int] = flattener.numbers
-        self.rows: Any = None  # how the batch is spread, if each rank brought its own rows
+        self.rows: Any = None  # the `Rows` of this call, with batch="per_rank"
 
     @property
     def kind(self) -> tuple[Any, ...]:
@@ -68,7 +68,7 @@ class Call:
 
 @dataclass(frozen=True)
 class Program:
-    """The placeholders are the model's tensors, the call's tensors and `constants`, in that order.
+    """A captured call. Its placeholders are the model's tensors, the call's tensors and `constants`, in that order.
 
     The graph returns the results, then the new values of the placeholders in `written`, then assertions.
     """
@@ -82,16 +82,16 @@ class Program:
     loss: int | None  # which result
     contiguous: list[bool]  # per result
     names: list[str]  # per result
-    draws: bool  # from torch's generator
+    draws: bool  # random numbers, from torch's generator
     guards: list[Guard]
     guard_sources: list[Node]
-    python_rng: tuple[Any, Any] | None  # where the call leaves `random` and numpy, if it draws from them
+    python_rng: tuple[Any, Any] | None  # the states of `random` and numpy after the call, if it advances them
     numbers: list[Any]  # the formulas of the sizes in `spec`
     symbols: Symbols | None
     breaks: list[dict[str, Any]]
 
     def serves(self, sources: Sequence[Tensor], seed: int, sizes: Sizes | None) -> bool:
-        """Whether the model's Python code would take the captured path for these tensors."""
+        """Whether the guards hold: the model's Python code would take the captured path for these tensors."""
         values = Values(seed, sizes=sizes)
         values.known.update(zip(self.guard_sources, sources, strict=True))
         return all(guard.holds(values.compute(guard.node)) for guard in self.guards)
@@ -103,9 +103,8 @@ class Program:
         remaining = iter(results)
         count = self.num_results + len(self.passed_on)
         tensors = [sources[self.passed_on[i]] if i in self.passed_on else next(remaining) for i in range(count)]
-        value, edits, _ = unflatten(
-            self.spec, tensors, dict(enumerate(call.objects)), sizes.fill(self.numbers) if self.numbers else ()
-        )
+        numbers = sizes.fill(self.numbers) if self.numbers else ()
+        value, edits, _ = unflatten(self.spec, tensors, dict(enumerate(call.objects)), numbers)
         state.apply(edits)
         if self.python_rng:
             _set_python_rng(self.python_rng)
@@ -135,9 +134,8 @@ def capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, set
     state, tracer, symbols = ModelState(model), Tracer(setting), setting.symbols
     parameters = {id(parameter): name for name, parameter in setting.root.named_parameters()}
     for tensor, name in zip(state.tensors, state.names, strict=True):
-        tracer.add_source(
-            tensor, "parameter" if id(tensor) in parameters else "state", parameters.get(id(tensor), name)
-        )
+        role = "parameter" if id(tensor) in parameters else "state"
+        tracer.add_source(tensor, role, parameters.get(id(tensor), name))
     numbers = iter(symbols.numbers if symbols else call.numbers)
     integers = [next(numbers) for _ in call.integers]
     fakes = [
@@ -163,23 +161,21 @@ def capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, set
     placeholders = list(tracer.sources)
     position = {id(fake): number for number, fake in enumerate(tracer.sources.values())}
     passed_on = {i: position[id(x)] for i, x in enumerate(tensors) if id(x) in position}
-    results = [x for x in tensors if id(x) not in position]
+    results = [x for i, x in enumerate(tensors) if i not in passed_on]
     written = [i for i, fake in enumerate(tracer.sources.values()) if tracer.slot(fake).version]
     updates = [tracer.read(tracer.sources[placeholders[i]]) for i in written]
     tracer.graph.output([*map(tracer.read, results), *updates, *tracer.assertions])
     for node in placeholders:
-        real = tracer.values.known[node]
-        if isinstance(real, DTensor) and node.meta["role"] == "state" and node.users:
-            raise GraphBreak(
-                f"The model uses a DTensor that is neither a parameter nor an argument: {node.meta['name']}."
-            )
-        if node.meta["role"] == "input" and (layout := input_layout(real)):
+        real, role, name = tracer.values.known[node], node.meta["role"], node.meta["name"]
+        if isinstance(real, DTensor) and role == "state" and node.users:
+            raise GraphBreak(f"The model uses a DTensor that is neither a parameter nor an argument: {name}.")
+        if role == "input" and (layout := input_layout(real)):
             node.meta["layout"] = layout
 
-    # Passes change the graph, so the guards get their own.
-    twin: dict[Node, Node] = {}
+    # Passes change the graph, so the guards get a copy of their own.
+    copied: dict[Node, Node] = {}
     if tracer.guards:
-        (guard_graph := Graph()).graph_copy(tracer.graph, twin)
+        (guard_graph := Graph()).graph_copy(tracer.graph, copied)
         if symbols:
             symbols.lower(guard_graph)
     for number in written:
@@ -194,14 +190,10 @@ def capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, set
         written=written,
         loss=next((i for i, x in enumerate(results) if x is loss), None),
         contiguous=[bool(x.is_contiguous()) for x in results],
-        names=[
-            path.removeprefix("[0]").lstrip(".")
-            for path, x in zip(flattener.paths, tensors, strict=True)
-            if id(x) not in position
-        ],
+        names=[path.removeprefix("[0]").lstrip(".") for i, path in enumerate(flattener.paths) if i not in passed_on],
         draws=any("random" in node.meta for node in tracer.graph.nodes),
-        guards=[Guard(twin[guard.node], guard.expected, guard.by_count) for guard in tracer.guards],
-        guard_sources=[twin[node] for node in placeholders] if twin else [],
+        guards=[Guard(copied[guard.node], guard.expected, guard.by_count) for guard in tracer.guards],
+        guard_sources=[copied[node] for node in placeholders] if copied else [],
         python_rng=None if rng_after == rng_before else rng_after,
         numbers=symbols.formulate(flattener.numbers) if symbols else [],
         symbols=symbols,
@@ -209,21 +201,16 @@ def capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, set
     )
 
 
-def _tracing(tracer: Tracer) -> contextlib.ExitStack:
-    calls = PythonCalls(tracer)
-    stack = contextlib.ExitStack()
-    stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
+@contextlib.contextmanager
+def _tracing(tracer: Tracer) -> Iterator[None]:
+    calls, caches_casts = PythonCalls(tracer), torch.is_autocast_cache_enabled()
+    intercepting = _torch.intercept_functions(calls.call_function)
     torch.set_autocast_cache_enabled(False)
-    for context in (
-        _torch.intercept_functions(calls.call_function),
-        _torch.quiet_fake_tensors(),
-        _torch.below_autograd(),
-        tracer.fake_mode,
-        tracer,
-        calls,
-    ):
-        stack.enter_context(context)
-    return stack
+    try:
+        with intercepting, _torch.quiet_fake_tensors(), _torch.below_autograd(), tracer.fake_mode, tracer, calls:
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(caches_casts)
 
 
 def _read_from_copy(tracer: Tracer, placeholder: Node) -> None:
@@ -237,12 +224,12 @@ def _refuse_leaks(tracer: Tracer, reachable: list[Tensor]) -> None:
     """A traced tensor that is still alive was stored somewhere that later calls would not update."""
     expected = set(map(id, reachable))
 
-    def alive() -> tuple[Tensor, ...]:
+    def alive() -> tuple[Tensor, ...]:  # a function of its own, or the cell of `x` would count as a holder
         return tuple(x for ref in tracer.made if (x := ref()) is not None and id(x) not in expected)
 
     def held() -> list[Tensor]:
-        # A view keeps alive the tensors that it was taken from, but not through a Python object.
         suspects = alive()
+        # A view keeps its base alive too, but not through a Python object.
         holders = [holder for holder in gc.get_referrers(*suspects) if holder is not suspects] if suspects else []
         ids = set(map(id, gc.get_referents(*holders)))
         return [x for x in suspects if id(x) in ids]

@@ -16,24 +16,25 @@ from torch.utils.hooks import RemovableHandle
 from autopar import _torch
 from autopar._torch import FakeTensor, tree_map_only
 from autopar.capture.aliases import Slot
-from autopar.capture.tracer import Tracer, tensors_in
+from autopar.capture.structure import tensors_in
+from autopar.capture.tracer import Tracer
 from autopar.ir.graph import named, type_of
 from autopar.runtime.kernels.ops import new_leaf
 
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 _DATA: Any = Tensor.data
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
-_INNER_AUTOGRAD = "runs autograd inside its forward pass"
+_AUTOGRAD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
 _REFUSED: dict[Any, str] = {
-    Tensor.backward: _INNER_AUTOGRAD,
-    torch.autograd.backward: _INNER_AUTOGRAD,
-    torch.autograd.grad: _INNER_AUTOGRAD,
+    **dict.fromkeys(_AUTOGRAD, "runs autograd inside its forward pass"),
     Tensor.retain_grad: "calls retain_grad",
     _DATA.__set__: "assigns to a tensor's .data",
 }
 
 
 class PythonCalls(TorchFunctionMode):
+    """The tracer's counterpart above autograd, which records these calls or raises a graph break."""
+
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer
@@ -53,7 +54,7 @@ class PythonCalls(TorchFunctionMode):
                 real = tracer.value(args[0])
                 with _torch.real_tensors():
                     return func(real.detach(), *args[1:], **kwargs)
-        # Autocast looks off from inside the dispatcher, so the tracer is told here.
+        # Inside the dispatcher autocast always reads as disabled, so the tracer gets its state from here.
         tracer.autocast = tracer.device.type if torch.is_autocast_enabled(tracer.device.type) else None
         return func(*args, **kwargs)
 
@@ -105,8 +106,7 @@ class PythonCalls(TorchFunctionMode):
         inner: list[tuple[Any, list[Tensor]]] = []
         tracer.inside_function = inner
         try:
-            result = run(*args, **kwargs)
-            result = tree_map_only(Tensor, torch.empty_like, result)
+            result = tree_map_only(Tensor, torch.empty_like, run(*args, **kwargs))
         except (_torch.DataDependentOutputException, _torch.DynamicOutputShapeException) as error:
             raise tracer.error(f"reads a tensor's value inside the custom function {cls.__name__}") from error
         finally:

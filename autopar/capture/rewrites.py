@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -82,9 +83,7 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     kept = [x for x in tensors if x.shape != (0,)]
     if not kept or len(kept) == len(tensors):
         return NotImplemented
-    dtype = kept[0].dtype
-    for x in tensors:
-        dtype = torch.promote_types(dtype, x.dtype)
+    dtype = functools.reduce(torch.promote_types, [x.dtype for x in tensors], kept[0].dtype)
     return torch.cat([x.to(dtype) for x in kept], dim)
 
 
@@ -97,7 +96,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {
     aten.cat.default: _cat,
 }
 
-# For operators in place whose twins have no derivative: the value that they write.
+# For in-place operators whose out-of-place forms have no derivative: the value that they write.
 WRITTEN_VALUES: dict[Any, Callable[..., Tensor]] = {
     aten.copy_.default: lambda x, source, non_blocking=False: source.to(x.device, x.dtype).expand(x.shape).clone(),
     aten.fill_.Tensor: lambda x, value: value.to(x.device, x.dtype).expand(x.shape).clone(),

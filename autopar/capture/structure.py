@@ -1,14 +1,16 @@
-"""Takes any nest of Python objects apart into its tensors and a hashable description, and puts it together again."""
+"""Flattens any nest of Python objects into its tensors and a hashable spec, and rebuilds it, much as pytrees do."""
 
 from __future__ import annotations
 
 import collections
 import enum
 import types
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
 
 import torch
+
+from autopar._torch import tree_leaves, tree_map_only
 
 Spec = tuple[Any, ...]
 _VALUES = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, enum.Enum, frozenset)
@@ -29,6 +31,22 @@ class ByIdentity:
 
     def __repr__(self) -> str:
         return f"<{type(self.value).__name__}>"
+
+
+def tensors_in(nest: Any) -> list[torch.Tensor]:
+    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
+
+
+def template(nest: Any) -> Callable[[Iterable[Any]], Any]:
+    """A function that rebuilds `nest` with other tensors, in order. It keeps none of the present ones alive."""
+    hole = object()
+    blank = tree_map_only(torch.Tensor, lambda _: hole, nest)
+
+    def fill(tensors: Iterable[Any]) -> Any:
+        remaining = iter(tensors)
+        return tree_map_only(object, lambda x: next(remaining) if x is hole else x, blank)
+
+    return fill
 
 
 def is_record(value: Any) -> bool:
@@ -65,9 +83,8 @@ class Flattener:
         self.numbers: list[Any] = []
 
     def flatten(self, value: Any, path: str = "") -> Spec:
-        if (type(value) is int and self._takes_integers) or isinstance(
-            value, torch.SymInt | torch.SymFloat | torch.SymBool
-        ):
+        symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
+        if symbolic or (type(value) is int and self._takes_integers):
             self.numbers.append(value)
             return ("number", len(self.numbers) - 1)
         if isinstance(value, _VALUES):

@@ -24,6 +24,7 @@ from autopar._torch import FakeTensor, FakeTensorMode, OpOverload, TorchDispatch
 from autopar.capture.aliases import Slot, View
 from autopar.capture.guards import Guard, Values
 from autopar.capture.rewrites import REWRITES, WRITTEN_VALUES
+from autopar.capture.structure import template, tensors_in
 from autopar.capture.symbols import SYMBOLIC, Symbols
 from autopar.errors import CaptureError, GraphBreak
 from autopar.ir.graph import TensorType, ancestors, emit, emit_result, named, type_of
@@ -39,10 +40,6 @@ def is_framework(file: str) -> bool:
     return file.startswith(_LIBRARIES)
 
 
-def tensors_in(nest: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, Tensor)]
-
-
 def _is_random(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
@@ -51,22 +48,25 @@ def _is_random(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> b
 
 
 class Setting(NamedTuple):
-    root: torch.nn.Module  # names parameters and modules
+    """What a capture needs besides the module and the call."""
+
+    root: torch.nn.Module  # parameters and modules are named by their paths in it
     device: torch.device
     keep: Callable[[Any], bool]  # which composite operators to record whole; the others are recorded as their parts
     seed: int = 0
     symbols: Symbols | None = None
-    reads_parameters: bool = False  # only to plan: follow Python code that depends on plain parameters' values
+    reads_parameters: bool = False  # for `make_plan`: follow Python code that depends on plain parameters' values
     value_of: Callable[[Tensor], Tensor] = lambda tensor: tensor  # computes a tensor that was built lazily
 
 
 class Tracer(TorchDispatchMode):
+    """The dispatch mode that appends each operator to `graph`."""
+
     def __init__(self, setting: Setting) -> None:
         super().__init__()
         self.graph, self.symbols = Graph(), setting.symbols
-        self.fake_mode = FakeTensorMode(
-            allow_non_fake_inputs=True, shape_env=self.symbols.env if self.symbols else None
-        )
+        shape_env = self.symbols.env if self.symbols else None
+        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=shape_env)
         self.device = setting.device
         self.values = Values(setting.seed, self.symbols, reads_parameters=setting.reads_parameters)
         self.breaks: list[dict[str, Any]] = []  # where values that depend on parameters were read
@@ -148,9 +148,8 @@ class Tracer(TorchDispatchMode):
 
     def emit(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], types: Any) -> Node:
         if len(self.graph.nodes) > MAX_OPERATORS:
-            raise self.error(
-                f"runs more than {MAX_OPERATORS:,} operators in one call, which is the limit", CaptureError
-            )
+            what = f"runs more than {MAX_OPERATORS:,} operators in one call, which is the limit"
+            raise self.error(what, CaptureError)
         return emit(self.graph, target, args, kwargs, types, self.location())
 
     def record(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], types: Any, random: bool) -> Node:
@@ -174,7 +173,7 @@ class Tracer(TorchDispatchMode):
     def value(self, tensor: Tensor, by_count: bool = False) -> Tensor:
         """The real value of `tensor` in this call.
 
-        From here on the graph holds only for calls that repeat it, or with `by_count`, its number of nonzero entries.
+        Adds a guard: the graph is valid only for calls with this value, or with `by_count`, as many nonzero entries.
         """
         node = self.read(tensor)
         real = self.values.compute(node, self.error)
@@ -234,18 +233,16 @@ class Tracer(TorchDispatchMode):
         elif tensors_in(result):
             # A fake kernel may hand back an operand, where the real one makes a copy.
             result = tree_map_only(Tensor, lambda x: x.clone() if hasattr(x, _SLOT) else x, result)
-            flat = isinstance(result, Tensor) or all(isinstance(x, Tensor) for x in result)
-            if flat:
+            if isinstance(result, Tensor) or all(isinstance(x, Tensor) for x in result):
                 node = self.record(op, args, kwargs, result, _is_random(op, args, kwargs))
-                node.meta |= {"by_data": True} if by_data else {}
+                if by_data:
+                    node.meta["by_data"] = True
                 self.bind_results(result, node)
             else:
                 self.record_closure(op, op.overloadpacket.__name__, args, kwargs, result, _is_random(op, args, kwargs))
         return result
 
-    def _grouped_mm(
-        self, x: Tensor, w: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
-    ) -> Tensor | None:
+    def _grouped_mm(self, x: Tensor, w: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
         """torch's fake kernel takes only bf16, and its real one only aligned rows, which a shard may not have."""
         if (x.ndim, w.ndim, bias, out_dtype) != (2, 3, None, None):
             return None
@@ -264,21 +261,15 @@ class Tracer(TorchDispatchMode):
         self, function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any], result: Any, random: bool
     ) -> Node:
         """Record a call whose arguments or results FX cannot hold, as a function from tensors to tensors."""
-        hole = object()
         args, kwargs = pinned((args, kwargs))
-        template = tree_map_only(Tensor, lambda _: hole, (args, kwargs))
-        single = isinstance(result, Tensor)
-
-        def arguments(tensors: Sequence[Any]) -> Any:
-            remaining = iter(tensors)
-            return tree_map_only(object, lambda x: next(remaining) if x is hole else x, template)
+        arguments, single = template((args, kwargs)), isinstance(result, Tensor)
 
         def call(*tensors: Tensor) -> Any:
             args, kwargs = arguments(tensors)
             out = function(*args, **kwargs)
             return out if single else tensors_in(out)
 
-        constants = [x for x in tree_leaves(template) if isinstance(x, int | float | str)]
+        constants = [x for x in tree_leaves((args, kwargs)) if isinstance(x, int | float | str)]
         results = result if single else tensors_in(result)
         target = named(call, name, constants=constants, arguments=arguments)
         node = self.record(target, tensors_in((args, kwargs)), {}, results, random)
@@ -312,10 +303,10 @@ class Tracer(TorchDispatchMode):
         return result
 
     def _reshape_in_place(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor:
-        twin = _torch.out_of_place(op)
-        if twin is None or not twin.is_view or any(args[0] is source for source in self.sources.values()):
+        functional = _torch.out_of_place(op)
+        if functional is None or not functional.is_view or any(args[0] is source for source in self.sources.values()):
             raise self.error(f"changes a tensor's shape or storage in place with {op}")
-        slot = self.slot(self._view(twin, args, kwargs))
+        slot = self.slot(self._view(functional, args, kwargs))
         if op is not aten.detach_.default:
             op(*args, **kwargs)
         setattr(args[0], _SLOT, slot)
@@ -326,11 +317,11 @@ class Tracer(TorchDispatchMode):
         result = op(*args, **kwargs)
         if shapes != [x.shape for x in written]:
             raise self.error(f"resizes a tensor through the out= argument of {op}")
-        twin = WRITTEN_VALUES.get(op) or _torch.out_of_place(op)
+        functional = WRITTEN_VALUES.get(op) or _torch.out_of_place(op)
         random = _is_random(op, args, kwargs)
-        if twin is not None and len(written) == 1 and not random:
+        if functional is not None and len(written) == 1 and not random:
             with self:
-                values = [twin(*args, **kwargs).to(written[0].dtype)]
+                values = [functional(*args, **kwargs).to(written[0].dtype)]
         else:
             leaves = tensors_in((args, kwargs))
             positions = [next(i for i, leaf in enumerate(leaves) if leaf is x) for x in written]
@@ -353,9 +344,8 @@ class Tracer(TorchDispatchMode):
             if x is args[0] and op in (aten.index.Tensor, aten.masked_select.default):
                 with _torch.real_tensors():
                     return torch.zeros((), dtype=x.dtype, device=x.device).expand(shape)
-            return self.value(
-                x, by_count=op is aten.nonzero.default or (op is aten.index.Tensor and x.dtype == torch.bool)
-            )
+            is_mask = op is aten.nonzero.default or (op is aten.index.Tensor and x.dtype == torch.bool)
+            return self.value(x, by_count=is_mask)
 
         real_args, real_kwargs = tree_map_only(Tensor, stand_in, pinned((args, kwargs)))
         with _torch.real_tensors():
@@ -364,7 +354,7 @@ class Tracer(TorchDispatchMode):
 
 
 def pinned(nest: Any) -> Any:
-    """Plain numbers for symbolic ones. The graph then holds only for those."""
+    """Specialize symbolic numbers to their present values. The graph is then valid only for those."""
     return tree_map_only(SYMBOLIC, lambda x: {torch.SymInt: int, torch.SymFloat: float}.get(type(x), bool)(x), nest)
 
 
@@ -378,8 +368,7 @@ def _on_copies(op: OpOverload, positions: list[int]) -> Callable[..., list[Tenso
 
     def run(*args: Any, **kwargs: Any) -> list[Tensor]:
         leaves = [x.clone() if i in positions else x for i, x in enumerate(tensors_in((args, kwargs)))]
-        remaining = iter(leaves)
-        args, kwargs = tree_map_only(Tensor, lambda _: next(remaining), (args, kwargs))
+        args, kwargs = template((args, kwargs))(leaves)
         results = tensors_in(op(*args, **kwargs))
         return [leaves[i] for i in positions] + [x for x in results if not any(x is leaf for leaf in leaves)]
 

@@ -22,15 +22,14 @@ _LIBRARY_FOLDERS = (
 
 
 class Variable(NamedTuple):
+    """A named place outside the model that can be read and rebound."""
+
     owner: Any  # a dict of globals, a cell or a class
     name: str
 
     def get(self) -> Any:
-        return (
-            self.owner.get(self.name, ABSENT)
-            if isinstance(self.owner, dict)
-            else getattr(self.owner, self.name, ABSENT)
-        )
+        owner, name = self
+        return owner.get(name, ABSENT) if isinstance(owner, dict) else getattr(owner, name, ABSENT)
 
     def set(self, value: Any) -> None:
         if not isinstance(self.owner, dict):
@@ -71,7 +70,7 @@ def _names(code: types.CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
 
 
 def variables_of(value: Any) -> Iterator[Variable]:
-    """Those that a function or a class of the user's touches directly."""
+    """The variables that a function or a class of the user's touches directly."""
     if isinstance(value, type):
         for owner in filter(is_users, value.__mro__):
             names = [name for name in vars(owner) if not name.startswith("__") or name == "__call__"]

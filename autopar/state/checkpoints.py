@@ -140,11 +140,10 @@ def _match(
 
 
 def _read_into(tensor: Tensor, stored: Stored, device: torch.device | None) -> None:
-    """`device` is that of a wrapped model. Until a lazy or meta model is wrapped, its weights wait in the file."""
+    """`device` is that of a wrapped model. Until a lazy or meta model is wrapped, its weights stay in the file."""
     if tensor.is_meta:
-        lazy.replace_meta(
-            tensor, lazy.empty_like(tensor) if device is None else torch.empty_like(tensor, device=device)
-        )
+        empty = lazy.empty_like(tensor) if device is None else torch.empty_like(tensor, device=device)
+        lazy.replace_meta(tensor, empty)
     if lazy.is_waiting(tensor):
         lazy.load_later(tensor, stored)
     else:
@@ -153,9 +152,8 @@ def _read_into(tensor: Tensor, stored: Stored, device: torch.device | None) -> N
 
 def _read_state(stored: Stored, parameter: Tensor) -> Tensor:
     if stored.shape != parameter.shape:
-        if not isinstance(parameter, DTensor):
-            return stored.whole()
-        return DTensor.from_local(stored.whole(), parameter.device_mesh)
+        whole = stored.whole()
+        return DTensor.from_local(whole, parameter.device_mesh) if isinstance(parameter, DTensor) else whole
     if lazy.is_waiting(parameter):
         return lazy.load_later(lazy.empty_like(parameter, stored.dtype), stored)
     part = torch.empty_like(_torch.local_tensor(parameter), dtype=stored.dtype)

@@ -53,6 +53,8 @@ def view_at(tensor: Tensor, index: MetadataIndex) -> Tensor:
 
 
 class _SavePlanner(dcp.DefaultSavePlanner):
+    """Writes each of a rank's boxes as a chunk, and reports progress."""
+
     def __init__(self, tensors: Mapping[str, Tensor], advance: Callable[[int], None]) -> None:
         super().__init__(flatten_state_dict=False, flatten_sharded_tensors=False)
         self._tensors, self._advance = tensors, advance
@@ -68,8 +70,10 @@ class _SavePlanner(dcp.DefaultSavePlanner):
 
 
 class _Writer(dcp.FileSystemWriter):
+    """Leaves out the folder's path, which a checkpoint that gets shared should not carry."""
+
     def storage_meta(self) -> None:
-        """It would record the folder's path, which a checkpoint that gets shared should not carry."""
+        return None
 
 
 def write_chunks(folder: Path, tensors: Mapping[str, Tensor], group: Any, advance: Callable[[int], None]) -> None:
@@ -85,7 +89,7 @@ def write_chunks(folder: Path, tensors: Mapping[str, Tensor], group: Any, advanc
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    """torch's own reader would run whatever the file names."""
+    """Allows only the metadata's classes. torch's own reader would run whatever the file names."""
 
     def find_class(self, module: str, name: str) -> Any:
         if name not in _METADATA_NAMES.get(module, "").split():
@@ -94,6 +98,8 @@ class _MetadataUnpickler(pickle.Unpickler):
 
 
 class _LoadPlanner(dcp.DefaultLoadPlanner):
+    """Reads one tensor's chunks into the given boxes."""
+
     def __init__(self, targets: Sequence[Box]) -> None:
         super().__init__()
         self._views = {box.offsets: box.view for box in targets}

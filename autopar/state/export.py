@@ -1,4 +1,4 @@
-"""Whole weights, for use without autopar."""
+"""Unsharded weights, for use without autopar."""
 
 from __future__ import annotations
 
@@ -31,9 +31,7 @@ from autopar.util.documents import replacing
 def whole_tensor(peers: Peers, tensor: Tensor) -> Tensor:
     if not isinstance(tensor, DTensor):
         return value_of(tensor).detach()
-    if not isinstance(peers, World):
-        return tensor.full_tensor()
-    return part_in(peers, tensor, replicated(peers.mesh))
+    return part_in(peers, tensor, replicated(peers.mesh)) if isinstance(peers, World) else tensor.full_tensor()
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -73,9 +71,7 @@ def export(path: str | os.PathLike[str], model: nn.Module) -> None:
     tensors = {key: x for key, x in model.state_dict(keep_vars=True).items() if torch.is_tensor(x)}
     implied = hf_weights.implied_keys(model, tensors)
     # Wide dtypes go first, which keeps every tensor aligned.
-    tensors = {
-        key: tensors[key] for key in sorted(tensors, key=lambda key: -tensors[key].itemsize) if key not in implied
-    }
+    tensors = {key: x for key, x in sorted(tensors.items(), key=lambda item: -item[1].itemsize) if key not in implied}
     header, files = _header(tensors), []
     with contextlib.ExitStack() as stack:
 

@@ -107,6 +107,8 @@ def _open_safetensors(path: Path) -> dict[str, Any]:
 
 
 class _Pickled:
+    """A state dict that `torch.save` wrote, memory-mapped where its format allows."""
+
     def __init__(self, path: Path) -> None:
         self._path, self._maps, self._touched = path, zipfile.is_zipfile(path), 0
         self._tensors = self._load()

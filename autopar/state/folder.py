@@ -3,7 +3,7 @@
     autopar.json      the format's version, the current data folder, and the size and CRC of each of its files
     data-<id>/        a torch.distributed.checkpoint with the tensors, and state.pt with all else
 
-A save fills a new data folder and then replaces autopar.json, so a whole checkpoint is there at every moment.
+A save fills a new data folder and then replaces autopar.json, so a complete checkpoint is there at every moment.
 """
 
 from __future__ import annotations
@@ -20,6 +20,7 @@ import re
 import shutil
 import uuid
 import zlib
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
@@ -140,15 +141,10 @@ def write_folder(path: Path, tensors: Mapping[str, Tensor], state: Any, peers: P
 
         data = peers.on_first(begin)
         peers.together(require_shared)
-        with progress(
-            "Saving", sum(box.view.nbytes for x in tensors.values() for box in boxes(x)), peers.is_first
-        ) as advance:
+        own_bytes = sum(box.view.nbytes for x in tensors.values() for box in boxes(x))
+        with progress("Saving", own_bytes, peers.is_first) as advance:
             write_chunks(data, tensors, peers.process_group(), advance)
-        files = {
-            name: facts
-            for theirs in peers.gather_objects(peers.together(describe_own))
-            for name, facts in theirs.items()
-        }
+        files = dict(ChainMap(*peers.gather_objects(peers.together(describe_own))))
         peers.on_first(commit)
 
 

@@ -28,7 +28,7 @@ _NO_BROADCAST = (
 
 
 class _Boxes:
-    """torch.distributed.checkpoint takes a DTensor's local part to be one box of an even split, unless told more."""
+    """Tells torch.distributed.checkpoint a shard's boxes. It would assume one box of an even split."""
 
     def __create_write_items__(self: Any, fqn: str, object: Any) -> list[Any]:
         return write_items(fqn, self)
@@ -41,10 +41,12 @@ class _Boxes:
 
 
 class BoxedStaged(_Boxes, Staged):
-    pass
+    """A pipeline stage's tensor in a `state_dict`."""
 
 
 class BoxedTensor(_Boxes, DTensor):
+    """A strided shard, such as a fused QKV weight's, in a `state_dict`."""
+
     def to_local(self, **options: Any) -> Tensor:
         if sys._getframe(1).f_code.co_name == _torch.COPIES_ONE_BOX:
             raise CheckpointError(_NO_BROADCAST)
@@ -59,12 +61,11 @@ def _is_strided(value: Any) -> bool:
 
 
 def _boxed(value: Any) -> Any:
-    if isinstance(value, nn.Parameter) or not (_is_strided(value) or type(value) is Staged):
+    if isinstance(value, nn.Parameter):
         return value
-    if isinstance(value, Staged):
+    if type(value) is Staged:
         (value := value.detach()).__class__ = BoxedStaged
-        return value
-    return _torch.dtensor_like(value, _torch.local_tensor(value), BoxedTensor)
+    return _torch.dtensor_like(value, _torch.local_tensor(value), BoxedTensor) if _is_strided(value) else value
 
 
 def _box_values(module: nn.Module, entries: dict[str, Any], prefix: str, metadata: Any) -> None:
@@ -90,7 +91,7 @@ def watch_optimizer(optimizer: torch.optim.Optimizer, *step_arguments: Any) -> N
 
 
 def _shard_entries(module: nn.Module, entries: dict[str, Any], prefix: str, *others: Any) -> None:
-    """Lay the values that `load_state_dict` brings for this module out as its own tensors are."""
+    """Reshard the values that `load_state_dict` brings for this module to the layouts of its own tensors."""
     for name, ours in module.named_parameters(recurse=False, remove_duplicate=False):
         theirs = entries.get(prefix + name)
         if theirs is ours and (_is_strided(ours) or isinstance(ours, Staged)):  # torch has written into it already
@@ -119,7 +120,7 @@ def install_state_hooks(module: nn.Module, is_root: bool) -> None:
 
 
 def entry_of(model: Any) -> Any:
-    """What stands in for the `forward` of a wrapped model, of a part of one, or of one that `model` holds."""
+    """The `Entry` that replaces the `forward` of a wrapped model, of a submodule of one, or of one within `model`."""
     if not isinstance(model, torch.nn.Module):
         raise OptionError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")
     return next((vars(module)["_autopar"] for module in model.modules() if "_autopar" in vars(module)), None)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar._torch import tree_leaves, tree_map_only
+from autopar.capture.structure import template, tensors_in
 from autopar.state.parts import Stored
 from autopar.state.tape import Cell, Entry, Ref, compute, settle_generators
 
@@ -24,7 +25,7 @@ _DATA: Any = Tensor.data
 
 
 class Deferred(Tensor):
-    """Operators on these are recorded. Outside `lazy_init`, one that meets real data becomes real, in place."""
+    """A tensor whose operators are recorded. Outside `lazy_init`, use with real data materializes it in place."""
 
     _meta: Tensor
     __torch_function__ = _torch.no_torch_function
@@ -49,11 +50,16 @@ class Deferred(Tensor):
     def fills_cell(self) -> bool:
         return self._meta.is_contiguous() and self._meta.nbytes == self.cell.num_bytes
 
+    def overwrite(self, write: Callable[[Tensor], Tensor], stored: Stored | None = None) -> Entry:
+        parents = [] if self.fills_cell else [self.cell.writer]
+        self.cell.writer = entry = Entry(lambda real: [write(real)], [self.ref], [], parents, stored)
+        return entry
+
     @classmethod
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _dispatch(op, args, kwargs or {}, inside=False)
 
-    # These go around the dispatcher.
+    # These bypass the dispatcher.
     @property
     def data(self) -> Tensor:
         return _DATA.__get__(self)
@@ -69,7 +75,7 @@ class Deferred(Tensor):
 
     def numpy(self, *, force: bool = False) -> Any:
         with _torch.real_tensors():
-            return _become_real(self).numpy(force=force)
+            return _materialize(self).numpy(force=force)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
         new = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
@@ -94,7 +100,7 @@ def value_of(tensor: Tensor) -> Tensor:
 
 
 def written_at(tensor: Tensor) -> int:
-    """Computing tensors in this order draws each number only once."""
+    """Materializing tensors in this order draws each random number only once."""
     return tensor.cell.writer.time if isinstance(tensor, Deferred) and tensor.cell.writer else -1
 
 
@@ -123,18 +129,12 @@ def replace_meta(tensor: Tensor, new: Tensor) -> None:
 
 
 def load_later(tensor: Any, stored: Stored) -> Tensor:
-    """Make a file the source of a waiting tensor. What would have initialised it never runs."""
-
-    def read(real: Tensor) -> tuple[()]:
-        real.copy_(stored.whole())
-        return ()
-
-    cell = tensor.cell
-    cell.writer = Entry(read, [tensor.ref], [], [] if tensor.fills_cell else [cell.writer], stored)
+    """Make a file the source of a deferred tensor. What would have initialised it never runs."""
+    tensor.overwrite(lambda real: real.copy_(stored.whole()), stored)
     return tensor
 
 
-def _become_real(tensor: Deferred) -> Tensor:
+def _materialize(tensor: Deferred) -> Tensor:
     tensor.cell.real = compute(tensor.cell)
     return value_of(tensor)
 
@@ -157,12 +157,11 @@ def _generator(given: torch.Generator | None, device: torch.device) -> torch.Gen
 def _dispatch(op: Any, args: Any, kwargs: dict[str, Any], inside: bool) -> Any:
     if op is aten.lift_fresh.default and not isinstance(args[0], Deferred):
         return args[0] if args[0].is_meta else _constant(args[0])
-    tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+    tensors = tensors_in((args, kwargs))
     written = _torch.written_arguments(op, args, kwargs)
     waiting = [*map(is_waiting, tensors)]
     recorded = all(map(is_waiting, written)) if written else all(waiting) or (inside and any(waiting))
-    on_meta = any(x.is_meta for x in tensors) or torch.device(kwargs.get("device") or "cpu").type == "meta"
-    if on_meta:
+    if any(x.is_meta for x in tensors) or torch.device(kwargs.get("device") or "cpu").type == "meta":
         args, kwargs = tree_map_only(Deferred, lambda x: torch.empty_like(x._meta), (args, kwargs))
         return op(*args, **kwargs)
     if recorded and not {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*op.tags}:
@@ -173,7 +172,7 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any], inside: bool) -> Any:
 
     def real(x: Deferred) -> Tensor:
         stays = (inside or all(waiting)) and not any(x is target for target in written)
-        return value_of(x) if stays else _become_real(x)
+        return value_of(x) if stays else _materialize(x)
 
     real_args, real_kwargs = tree_map_only(Deferred, real, (args, kwargs))
     result = op(*real_args, **real_kwargs)
@@ -185,44 +184,33 @@ def _record(op: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> A
     operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Deferred)]
     devices = [kwargs.get("device"), *(x.device for x in operands if x.ndim), *(x.device for x in operands), "cpu"]
     device = torch.device(next(filter(None, devices)))
-    refs = [x.ref for x in operands]
     meta_args, meta_kwargs = tree_map_only(Deferred, lambda x: x._meta.detach(), (args, kwargs))
     meta_kwargs |= {"device": "meta"} if "device" in _torch.argument_names(op) else {}
     meta_kwargs |= {name: None for name in ("generator", "pin_memory") if name in kwargs}
     metas = op(*meta_args, **meta_kwargs)
-    made = [x for x in tree_leaves(metas) if isinstance(x, Tensor)]
+    made = tensors_in(metas)
     fresh = [x.untyped_storage() not in _CELLS for x in made]
-    twins = {
-        id(x): twin for x, twin in zip(tree_leaves((meta_args, meta_kwargs)), tree_leaves((args, kwargs)), strict=False)
-    }
-    result = tree_map_only(
-        Tensor, lambda x: twins[id(x)] if written and id(x) in twins else Deferred.over(x, device), metas
-    )
-    for meta in tree_leaves((meta_args, meta_kwargs)):
-        if isinstance(meta, Tensor) and (x := twins[id(meta)]).ref != Ref.to(_CELLS[meta.untyped_storage()], meta):
+    pairs = [*zip(tensors_in((meta_args, meta_kwargs)), operands, strict=True)]
+    in_place = {id(meta): x for meta, x in pairs if written}
+    result = tree_map_only(Tensor, lambda x: in_place[id(x)] if id(x) in in_place else Deferred.over(x, device), metas)
+    for meta, x in pairs:
+        if x.ref != Ref.to(_CELLS[meta.untyped_storage()], meta):
             x.cell.num_bytes = max(x.cell.num_bytes, x._meta.untyped_storage().nbytes())
             with _torch.real_tensors():  # its shape has changed in place
                 x.data = Deferred.over(meta, device)
-            refs = [x.ref for x in operands]
     if torch.Tag.inplace_view in op.tags or not (written or any(fresh)):
         return result
 
-    hole = object()
-    template = tree_map_only(Deferred, lambda _: hole, (args, kwargs))
+    arguments = template((args, kwargs))
 
     def run(*tensors: Tensor) -> list[Tensor]:
-        remaining = iter(tensors)
-        args, kwargs = tree_map_only(object, lambda x: next(remaining) if x is hole else x, template)
-        return [x for x in tree_leaves(op(*args, **kwargs)) if isinstance(x, Tensor)]
+        args, kwargs = arguments(tensors)
+        return tensors_in(op(*args, **kwargs))
 
     cells = [_CELLS[x.untyped_storage()] for x in made]
-    overwrites = op.overloadpacket in _OVERWRITES and operands[0].fills_cell
-    entry = Entry(
-        run,
-        refs,
-        [Ref.to(cell, x) if new else None for cell, x, new in zip(cells, made, fresh, strict=True)],
-        [x.cell.writer for x in operands[overwrites:]],
-    )
+    read = operands[1:] if op.overloadpacket in _OVERWRITES and operands[0].fills_cell else operands
+    results = [Ref.to(cell, x) if new else None for cell, x, new in zip(cells, made, fresh, strict=True)]
+    entry = Entry(run, [x.ref for x in operands], results, [x.cell.writer for x in read])
     for cell in [*(x.cell for x in written), *(cell for cell, new in zip(cells, fresh, strict=True) if new)]:
         cell.writer = entry
     if torch.Tag.nondeterministic_seeded in op.tags:
@@ -231,17 +219,18 @@ def _record(op: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> A
 
 
 class _Recorder(_torch.TorchDispatchMode):
+    """Inside `lazy_init`, records factory functions too, which have no Deferred operand."""
+
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return _dispatch(op, args, kwargs or {}, inside=True)
 
 
 def _in_one_step(draw: Callable[..., Tensor], tensor: Tensor, *args: Any, generator: Any = None) -> Tensor:
-    """Truncated normals are drawn by rejection, which would read the values at once."""
+    """Record `trunc_normal_` as one entry: its rejection sampling would read the values at once."""
     if not isinstance(tensor, Deferred) or not is_waiting(tensor):
         return draw(tensor, *args, generator=generator)
-    parents = [] if tensor.fills_cell else [tensor.cell.writer]
-    tensor.cell.writer = Entry(lambda real: [draw(real, *args, generator=generator)], [tensor.ref], [], parents)
-    tensor.cell.writer.draws_from(_generator(generator, tensor.device))
+    entry = tensor.overwrite(lambda real: draw(real, *args, generator=generator))
+    entry.draws_from(_generator(generator, tensor.device))
     return tensor
 
 

@@ -26,18 +26,18 @@ def _named_groups(model: nn.Module, optimizer: Optimizer) -> list[dict[str, Tens
 
 
 def take_apart(model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Any]]:
-    """The tensors to save in parts, and the rest."""
+    """The tensors to save in shards, and the rest."""
     saved, names = optimizer.state_dict(), [list(group) for group in _named_groups(model, optimizer)]
     tensors: dict[str, Tensor] = {}
-    small = {}
+    small, groups = {}, []
     for group, members in zip(saved["param_groups"], names, strict=True):
+        groups.append(group | {"params": members})
         for number, name in zip(group["params"], members, strict=True):
             if number in saved["state"]:
                 state = saved["state"][number]
                 large = {k: x for k, x in state.items() if isinstance(x, DTensor) or (torch.is_tensor(x) and x.ndim)}
                 tensors |= {f"optimizer/{name}/{key}": x for key, x in large.items()}
                 small[name] = {key: x for key, x in state.items() if key not in large}, list(large)
-    groups = [group | {"params": members} for group, members in zip(saved["param_groups"], names, strict=True)]
     return tensors, {"class": type(optimizer).__name__, "groups": groups, "state": small}
 
 
@@ -64,10 +64,8 @@ def restore(
 ) -> None:
     """`read` makes a tensor of state for a parameter."""
     optimizer.state.clear()
-    state, groups, count = {}, [], 0
-    for live, group, members in zip(
-        optimizer.param_groups, saved["groups"], _named_groups(model, optimizer), strict=True
-    ):
+    state, groups, count, named = {}, [], 0, _named_groups(model, optimizer)
+    for live, group, members in zip(optimizer.param_groups, saved["groups"], named, strict=True):
         kept = {key: live[key] for key in (*_IMPLEMENTATION, "param_names") if key in live}
         groups.append(group | kept | {"params": list(range(count, count + len(members)))})
         for number, (name, parameter) in enumerate(members.items(), count):

@@ -1,4 +1,4 @@
-"""A rank's part of a tensor as boxes, which is how files are read and written."""
+"""A rank's shard of a tensor as rectangular boxes, which is how files are read and written."""
 
 from __future__ import annotations
 
@@ -54,15 +54,15 @@ def runs(indices: Indices) -> list[tuple[int, int, int]]:
 
 
 def boxes(tensor: Tensor) -> list[Box]:
-    """A fused weight has a box for each of its blocks, and an empty part has none."""
+    """A fused weight has a box for each of its blocks, and an empty shard has none."""
     local = _torch.local_tensor(tensor).detach()
     if not isinstance(tensor, DTensor):
         return [Box((0,) * tensor.ndim, local)] if tensor.numel() else []
     shape, mesh, coordinate = tuple(tensor.shape), tuple(tensor.device_mesh.shape), tensor.device_mesh.get_coordinate()
     assert coordinate is not None
-    if is_elsewhere(layout_of(tensor), tuple(coordinate)):
+    if is_elsewhere(layout := layout_of(tensor), tuple(coordinate)):
         return []
-    indices = held(cuts(layout_of(tensor), shape, mesh), shape, mesh, tuple(coordinate))
+    indices = held(cuts(layout, shape, mesh), shape, mesh, tuple(coordinate))
     return [
         Box(tuple(start for start, _, _ in runs), local[tuple(slice(at, at + size) for _, at, size in runs)])
         for runs in itertools.product(*map(runs, indices))

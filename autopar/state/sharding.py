@@ -34,7 +34,7 @@ def _from_first_rank(world: World, tensor: Tensor) -> Tensor:
 
 
 def share_buffers(world: World, model: nn.Module) -> None:
-    """Give every rank the first rank's buffers, and make lazy tensors that are not parameters real."""
+    """Give every rank the first rank's buffers, and materialize lazy tensors that are not parameters."""
     state, buffers = ModelState(model), dict(model.named_buffers())
     unset = world.on_first(lambda: {name for name, buffer in buffers.items() if buffer.is_meta})
     new = {id(x): _from_first_rank(world, x) for name, x in buffers.items() if name not in unset}
@@ -43,28 +43,24 @@ def share_buffers(world: World, model: nn.Module) -> None:
     state.replace(lambda tensor: new.get(id(tensor), tensor))
 
 
-def empty_shard(world: World, like: Tensor, layout: Layout, offload: bool) -> DTensor:
-    shape = local_shape(layout, tuple(like.shape), world.mesh, world.coordinate)
-    part = parameters.resting(torch.empty(shape, dtype=like.dtype, device=world.device), offload)
-    return laid_out(part, world.device_mesh, layout, like.shape)
-
-
 def _shard(world: World, tensor: Tensor, layout: Layout, offload: bool, origin: str) -> DTensor:
     """`origin` says where the values come from: the first "rank", a "file", or "nowhere"."""
     if origin == "rank":
         transfer = Transfer.between(replicated(world.mesh), without_owner(layout), tuple(tensor.shape), world.mesh)
         part = own_part(transfer(world, _from_first_rank(world, tensor)), world.device_mesh, layout)
-        return laid_out(parameters.resting(part, offload), world.device_mesh, layout, tensor.shape)
-    shard = empty_shard(world, tensor, layout, offload)
+    else:
+        shape = local_shape(layout, tuple(tensor.shape), world.mesh, world.coordinate)
+        part = torch.empty(shape, dtype=tensor.dtype, device=world.device)
+    shard = laid_out(parameters.resting(part, offload), world.device_mesh, layout, tensor.shape)
     if origin == "file" and (stored := stored_in(tensor)):
         world.together(lambda: stored.read(boxes(shard)))
-    else:
+    elif origin != "rank":
         _torch.local_tensor(shard).fill_(_blank(shard.dtype))
     return shard
 
 
 def shard_parameters(world: World, model: nn.Module, layouts: Mapping[str, Layout], offload: bool) -> list[str]:
-    """Returns the names of those that have no values, as in a meta model."""
+    """Make the parameters in `layouts` DTensors. Returns the names of those without values, as in a meta model."""
     old = {name: parameter for name, parameter in model.named_parameters() if name in layouts}
     mine = {name: "file" if stored_in(p) else "nowhere" if p.is_meta else "rank" for name, p in old.items()}
     everyone = world.gather_objects((mine, sorted(old, key=lambda name: written_at(old[name]))))
@@ -74,13 +70,11 @@ def shard_parameters(world: World, model: nn.Module, layouts: Mapping[str, Layou
     lazy_bytes = sum(p.nbytes for p in old.values() if isinstance(p, Deferred))
     with progress("Loading" if "file" in origins.values() else "Initialising", lazy_bytes, world.is_first) as advance:
         for name in order:
-            parameter = old[name]
-            shard = nn.Parameter(
-                _shard(world, parameter, layouts[name], offload, origins[name]), parameter.requires_grad
-            )
+            parameter, layout = old[name], layouts[name]
+            shard = nn.Parameter(_shard(world, parameter, layout, offload, origins[name]), parameter.requires_grad)
             vars(shard).update({key: value for key, value in vars(parameter).items() if key != "_meta"})
             if parameter.grad is not None:
-                shard.grad = _shard(world, parameter.grad, layouts[name], offload, "rank")
+                shard.grad = _shard(world, parameter.grad, layout, offload, "rank")
             _torch.copy_hooks(parameter, shard)
             new[id(parameter)] = shard
             advance(parameter.nbytes)
@@ -89,7 +83,7 @@ def shard_parameters(world: World, model: nn.Module, layouts: Mapping[str, Layou
     ModelState(model).replace(lambda tensor: new.get(id(tensor), tensor))
 
     def shard_state(value: Any, parameter: DTensor) -> Any:
-        """An optimizer that was loaded along with a lazy model has state that waits in the file too."""
+        """An optimizer that was loaded along with a lazy model has state that is still in the file too."""
         if not isinstance(value, Deferred) or value.shape != parameter.shape or not stored_in(value):
             return value_of(value)
         return _shard(world, value, parameters.layout_of(parameter), offload, "file")

@@ -1,7 +1,7 @@
 """The operators that a constructor ran, kept so that any one tensor can be computed later, by itself.
 
-A recorded draw does not run. It moves its generator on by one number, and that state is its mark. The next draw that
-finds the mark follows on from it; any other state, such as a new seed, stands for itself.
+A recorded random operator, or draw, does not run. It advances its generator by one number, and that state is its mark.
+A draw that starts at a mark will start where the real one ends; any other state, such as a new seed, is used as it is.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _LATEST: dict[torch.Generator, Entry] = {}
 
 
 class Cell:
-    """One storage: the last entry that wrote to it, or its data once it has become real."""
+    """One storage: the last entry that wrote to it, or its data once it is materialized."""
 
     def __init__(self, num_bytes: int, device: torch.device) -> None:
         self.key, self.num_bytes, self.device = object(), num_bytes, device
@@ -51,6 +51,8 @@ class Ref(NamedTuple):
 
 
 class Entry:
+    """One recorded operator. `parents` wrote what it reads; `before` and `after` are RNG states, if it is random."""
+
     def __init__(
         self,
         run: Callable[..., Any],
@@ -74,15 +76,16 @@ class Entry:
             _MARKS[generator.get_state().numpy().tobytes()] = _LATEST[generator] = self
 
 
-def _state_before(entry: Entry) -> Tensor:
-    pending, earlier = [], entry.before
+def _state_after(last: Entry | Tensor | None) -> Tensor:
+    """The generator's real state after a draw, which may have to run first. A state is returned as it is."""
+    pending, earlier = [], last
     while isinstance(earlier, Entry) and earlier.after is None:
         pending.append(earlier)
         earlier = earlier.before
     for draw in reversed(pending):
         _replay(draw, None)
         heap.release(sum(ref.num_bytes for ref in (*draw.operands, *draw.results) if ref))
-    state = entry.before.after if isinstance(entry.before, Entry) else entry.before
+    state = last.after if isinstance(last, Entry) else last
     assert state is not None
     return state
 
@@ -106,7 +109,7 @@ def _replay(last: Entry | None, wanted: object) -> torch.UntypedStorage | None:
 
 
 def _execute(entry: Entry, storages: dict[object, torch.UntypedStorage]) -> None:
-    start = _state_before(entry) if entry.generator else None  # first, as it may take a tensor's room itself
+    start = _state_after(entry.before) if entry.generator else None  # first, since it may allocate a tensor itself
     for ref in entry.operands:
         if ref.key not in storages:
             storages[ref.key] = torch.UntypedStorage(ref.num_bytes, device=ref.device)
@@ -122,13 +125,11 @@ def _execute(entry: Entry, storages: dict[object, torch.UntypedStorage]) -> None
     else:
         results = entry.run(*operands)
     for made, result in zip(entry.results, results, strict=False):
-        if made:
-            fits = made == Ref(made.key, result.untyped_storage().nbytes(), *made[2:4], _geometry(result))
-            storages[made.key] = (
-                result.untyped_storage() if fits else torch.UntypedStorage(made.num_bytes, device=made.device)
-            )
-            if not fits:  # a real kernel may choose other strides than its meta twin
-                made.on(storages[made.key]).copy_(result)
+        if made and (made.num_bytes, made.geometry) == (result.untyped_storage().nbytes(), _geometry(result)):
+            storages[made.key] = result.untyped_storage()
+        elif made:  # a real kernel may choose other strides than the meta kernel
+            storages[made.key] = torch.UntypedStorage(made.num_bytes, device=made.device)
+            made.on(storages[made.key]).copy_(result)
 
 
 def _geometry(tensor: Tensor) -> tuple[int, torch.Size, tuple[int, ...]]:
@@ -136,7 +137,7 @@ def _geometry(tensor: Tensor) -> tuple[int, torch.Size, tuple[int, ...]]:
 
 
 def compute(cell: Cell) -> torch.UntypedStorage:
-    """The cell's data. It is the caller's own, unless the cell has become real."""
+    """The cell's data. It is the caller's own, unless the cell is materialized."""
     if cell.real is not None:
         return cell.real
     with _torch.real_tensors(), torch.no_grad(), torch.autocast(cell.device.type, enabled=False):
@@ -145,12 +146,9 @@ def compute(cell: Cell) -> torch.UntypedStorage:
 
 
 def settle_generators(draw: bool = True) -> None:
-    """Put each generator that stands on a mark where the real draws would have left it, unless told not to `draw`."""
+    """With `draw`, move each generator whose state is a mark to where the real draws would have left it."""
     with _torch.real_tensors(), torch.no_grad():
         for generator in list(_LATEST):
             if draw and (entry := _MARKS.get(generator.get_state().numpy().tobytes())):
-                if entry.after is None:
-                    _replay(entry, None)
-                assert entry.after is not None
-                generator.set_state(entry.after)
+                generator.set_state(_state_after(entry))
             del _LATEST[generator]
