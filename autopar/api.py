@@ -31,7 +31,7 @@ M = TypeVar("M", bound=nn.Module)
 
 
 def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: Any = None, **options: Any) -> M:
-    """Spread `model` over `mesh`, in place. Call it on every rank; the first rank's weights win.
+    """Parallelize `model` over `mesh`, in place. Call it on every rank; the first rank's weights win.
 
     Without `example_inputs`, a tuple of arguments or a dict of keywords, the plan is made at the first call.
     docs/api.md lists the options.
@@ -59,9 +59,8 @@ def make_plan(model: nn.Module, mesh: MeshLike, example_inputs: Any, **options: 
     device_type = settings.device_type(mesh)
     device = torch.device(device_type if torch.cuda.is_available() else "cpu")
     hardware = settings.hardware or nearest_preset(device_type)
-    meshes = settings.mesh_shapes(
-        mesh, dist.get_world_size() if dist.is_initialized() else 1, hardware.devices_per_host
-    )
+    world_size = dist.get_world_size() if dist.is_initialized() else 1
+    meshes = settings.mesh_shapes(mesh, world_size, hardware.devices_per_host)
     engine, planner = engine_of(model), Planner(model, meshes, settings, hardware, device)
     with engine.graph_cache.passing_through() if engine else contextlib.nullcontext():
         captured = planner.capture(model, model.forward, Call(*arguments(example_inputs)), reads_parameters=True)
@@ -72,8 +71,7 @@ def make_plan(model: nn.Module, mesh: MeshLike, example_inputs: Any, **options: 
 
 def get_plan(model: nn.Module) -> Plan:
     """The plan of the latest training call, or of the first call if none has trained."""
-    describe = require_engine(model).describe
-    if describe is None:
+    if (describe := require_engine(model).describe) is None:
         raise AutoparError("There is no plan yet. Call the model once, or pass example_inputs to autoparallelize.")
     return describe()
 
@@ -92,9 +90,9 @@ def train_step(
 
 @contextlib.contextmanager
 def no_sync(model: nn.Module) -> Iterator[None]:
-    """Calls made inside accumulate their gradients without summing them over the ranks, where the plan allows.
+    """Calls made inside accumulate their gradients without reducing them over the ranks, where the plan allows.
 
-    The next backward pass outside, or else the optimizer's step, sums them.
+    The next backward pass outside, or else the optimizer's step, reduces them.
     """
     engine = require_engine(model)
     before, engine.accumulates = engine.accumulates, True
@@ -123,7 +121,7 @@ def arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
 
 
 def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, Any]) -> tuple[World, Planner]:
-    """The ranks meet first, so that one rank's bad argument is an error on all."""
+    """The process group starts before the options are checked, so that one rank's bad argument raises on all."""
     asked = mesh.device_type if isinstance(mesh, DeviceMesh) else str(options.get("device")).partition(":")[0]
     device_type = "cuda" if torch.cuda.is_available() and asked != "cpu" else "cpu"
     start_process_group(device_type)
@@ -135,9 +133,8 @@ def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, Any]) -> tup
         if settings.device_type(mesh) == "cuda" and device_type != "cuda":
             raise OptionError('device="cuda" was asked for, but there is no GPU. autopar.make_plan needs none.')
         _require_plain(model)
-        per_host = (
-            settings.hardware.devices_per_host if settings.hardware else int(os.environ.get("LOCAL_WORLD_SIZE", count))
-        )
+        given = settings.hardware
+        per_host = given.devices_per_host if given else int(os.environ.get("LOCAL_WORLD_SIZE", count))
         return settings, settings.mesh_shapes(mesh, count, per_host)
 
     settings, meshes = world.together(check)
@@ -165,7 +162,7 @@ def _require_plain(model: nn.Module) -> None:
 
 def _require_same_setup(world: World, model: nn.Module, settings: Options, mesh: Shape) -> None:
     tensors = [*model.named_parameters(), *model.named_buffers()]
-    setup = {name: f"{x.dtype} {tuple(x.shape)}{' (trained)' * x.requires_grad}" for name, x in tensors}
+    setup = {name: f"{x.dtype} {tuple(x.shape)}{' (trained)' if x.requires_grad else ''}" for name, x in tensors}
     setup |= {f"the option {name}": repr(value) for name, value in vars(settings).items()} | {"the mesh": str(mesh)}
 
     def explain(first: dict[str, str], other: dict[str, str], rank: int) -> str:

@@ -87,27 +87,25 @@ def _doing(what: str) -> Iterator[None]:
 def _options(args: argparse.Namespace) -> dict[str, Any]:
     names = "strategy", "hardware", "memory_limit", "microbatches", "recompute", "offload"
     options = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
-    return options | (
-        {"strategy": tuple(args.strategy.replace(" ", "").split(","))} if "," in (args.strategy or "") else {}
-    )
+    if "," in options.get("strategy", ""):
+        options["strategy"] = tuple(args.strategy.replace(" ", "").split(","))
+    return options
 
 
 def _build(args: argparse.Namespace) -> tuple[torch.nn.Module, Any]:
     """A function of the user's returns a model and its example inputs, or just a transformers model."""
-    dtype, inputs = args.dtype and getattr(torch, args.dtype), None
-    if re.fullmatch(r"[\w.]+:[\w.]+", args.model) and not os.path.exists(args.model):
-        sys.path.insert(0, os.getcwd())
-        try:
-            function = pkgutil.resolve_name(args.model)
-        except (ImportError, AttributeError, ValueError) as error:
-            raise OptionError(f"Cannot import {args.model}: {error}") from error
-        model, inputs = made if isinstance(made := function(), tuple) else (made, None)
-        if not isinstance(model, torch.nn.Module) or (inputs is None and not hasattr(model, "main_input_name")):
-            raise OptionError(f"{args.model} must return a model and its example inputs.")
-        model = model.to(dtype) if dtype else model
-    else:
-        model = hf_models.build_model(hf_models.read_config(args.model), dtype)
-    return model, inputs
+    dtype = args.dtype and getattr(torch, args.dtype)
+    if not re.fullmatch(r"[\w.]+:[\w.]+", args.model) or os.path.exists(args.model):
+        return hf_models.build_model(hf_models.read_config(args.model), dtype), None
+    sys.path.insert(0, os.getcwd())
+    try:
+        function = pkgutil.resolve_name(args.model)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise OptionError(f"Cannot import {args.model}: {error}") from error
+    model, inputs = made if isinstance(made := function(), tuple) else (made, None)
+    if not isinstance(model, torch.nn.Module) or (inputs is None and not hasattr(model, "main_input_name")):
+        raise OptionError(f"{args.model} must return a model and its example inputs.")
+    return model.to(dtype) if dtype else model, inputs
 
 
 def _inputs(args: argparse.Namespace, model: torch.nn.Module, given: Any) -> Any:
@@ -154,15 +152,8 @@ def _measure(mesh: int | tuple[int, ...] | None, output: str) -> None:
     start_process_group(device := "cuda" if torch.cuda.is_available() else "cpu")
     count = dist.get_world_size()
     local = int(os.environ.get("LOCAL_WORLD_SIZE", count))
-    shape = (
-        mesh
-        if isinstance(mesh, tuple)
-        else (mesh,)
-        if mesh
-        else (count // local, local)
-        if 1 < local < count
-        else (count,)
-    )
+    by_host = (count // local, local) if 1 < local < count else (count,)
+    shape = (mesh,) if isinstance(mesh, int) else mesh or by_host
     hardware = calibrate(world := World(make_mesh(shape, device)))
     world.on_first(lambda: hardware.save(output))
     if world.is_first:

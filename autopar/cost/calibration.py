@@ -10,10 +10,10 @@ import itertools
 import math
 import os
 import socket
-import statistics
 import time
 from collections.abc import Callable
 from pathlib import Path
+from statistics import median_low
 from typing import Any
 
 import numpy as np
@@ -39,12 +39,12 @@ _KINDS: dict[str, tuple[Placement, Placement]] = {
 
 
 class _Bench:
-    """Times work as a step meets it: once, between matrix products, and with the caches cold."""
+    """Times work as it occurs in a training step: once, between matmuls, and with the caches cold."""
 
     def __init__(self, world: World) -> None:
         self.world, self.cpu = world, world.device.type == "cpu"
         self._size = 384 if self.cpu else 4096
-        self.flops = 6 * self._size**3  # of one run of products
+        self.flops = 6 * self._size**3  # of one `_multiply`
         self._stream = self._ones(2, 1 << (21 if self.cpu else 26))
         self._weights = self._ones(4, self._size, self._size)
         self._halves = self._ones(2, *[128 if self.cpu else self._size] * 2).bfloat16()
@@ -62,7 +62,7 @@ class _Bench:
         return time.perf_counter() - start
 
     def _multiply(self) -> Any:
-        """The three arrangements of a linear's forward and backward."""
+        """The three matmuls of a linear's forward and backward, each with its transposes."""
         a, b, c, d = self._weights
         return a @ b.T, c @ d, b.T @ c
 
@@ -90,19 +90,19 @@ class _Bench:
         return self._seconds(work) / 24
 
     def collective(self, group: Group, kind: str, large: bool) -> float:
-        """Seconds that the runtime's own change of layout adds to a run of products, waits for slower ranks too."""
+        """Seconds that the runtime's own reshard takes after some matmuls, including the wait for slower ranks."""
         count, repeats = (self.large_elements(group), 1) if large else (group.size**2 * 64, 4)
         shape, mesh = (group.size, count // group.size), self.world.mesh
         source, target = (tuple(x if at in group.axes else REPLICATED for at in range(len(mesh))) for x in _KINDS[kind])
-        change, total = LocalReshard([Move.between(source, target, shape, mesh)], group.label), 0.0
+        reshard, total = LocalReshard([Move.between(source, target, shape, mesh)], group.label), 0.0
         for _ in range(repeats):
             x = self._ones(*local_shape(source, shape, mesh, self.world.coordinate))
             self.products()
-            total += self._seconds(functools.partial(change, Step(self.world), x))
+            total += self._seconds(functools.partial(reshard, Step(self.world), x))
         return total / repeats
 
     def overlap(self, group: Group, alone: float, run: float) -> float:
-        """The share of a large sum that hides behind products. It takes `alone` seconds, and one run of them `run`."""
+        """The share of a large all-reduce that matmuls hide. It takes `alone` seconds, and `_multiply` takes `run`."""
         x = self._ones(self.large_elements(group))
 
         def compute() -> None:
@@ -147,17 +147,13 @@ def _measure(world: World, brief: bool) -> tuple[dict[str, Any], tuple[dict[str,
     names = [*probes]
     for key in itertools.product((group for group in groups if group.size > 1), _KINDS, (False, True)):
         probes[key] = functools.partial(bench.collective, *key)
-    # A brief measurement is cached for good, so it must not be one of a busy moment.
+    # A brief measurement is cached for good, so it keeps fewer of its rounds, in case the machine was busy.
     seconds = bench.means(probes, *((14, 6) if brief else (32, 24)))
 
     def link(group: Group, kind: str) -> Link:
         latency, total = seconds[group, kind, False], seconds[group, kind, True]
-        sent = (
-            4
-            * bench.large_elements(group)
-            * (1 - 1 / group.size)
-            * {"all_reduce": 2, "all_to_all": 1 / group.size}.get(kind, 1)
-        )
+        passes = {"all_reduce": 2, "all_to_all": 1 / group.size}.get(kind, 1)
+        sent = 4 * bench.large_elements(group) * (1 - 1 / group.size) * passes
         return Link(_rounded(latency), _rounded(sent / max(total - latency, total / 4)))
 
     figures = {name: _rounded(seconds[name] if name == "op_seconds" else 1 / seconds[name]) for name in names}
@@ -170,20 +166,11 @@ def calibrate(world: World, brief: bool = False) -> Hardware:
     """Call it on every rank. Links that this mesh does not have keep the nearest preset's figures."""
     preset, hosts = nearest_preset(world.device.type), world.gather_objects(socket.gethostname())
     per_host = hosts.count(hosts[0])
-    with (
-        torch.inference_mode(False),
-        torch.enable_grad(),
-        torch.autocast(world.device.type, enabled=False),
-        _torch.real_tensors(),
-    ):
+    no_autocast = torch.autocast(world.device.type, enabled=False)
+    with torch.inference_mode(False), torch.enable_grad(), no_autocast, _torch.real_tensors():
         figures, measured = _measure(world, brief)
-    links = [
-        Link(
-            *(statistics.median_low(getattr(link, name) for link in axis.values()) for name in ("latency", "bandwidth"))
-        )
-        for axis in measured
-        if axis
-    ]
+    axes = [axis.values() for axis in measured if axis]
+    links = [Link(median_low(x.latency for x in axis), median_low(x.bandwidth for x in axis)) for axis in axes]
     return dataclasses.replace(
         preset,
         name=f"{preset.name}, measured",

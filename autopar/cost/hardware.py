@@ -22,12 +22,16 @@ VERSION, MAX_FILE_BYTES = 1, 1 << 20
 
 @dataclass(frozen=True)
 class Link:
+    """The alpha-beta model of a connection between ranks."""
+
     latency: float  # seconds for a collective of almost no bytes
     bandwidth: float  # bytes that a rank sends per second
 
 
 @dataclass(frozen=True)
 class Hardware:
+    """A preset or a measured profile: the figures that the cost model reads."""
+
     name: str
     device: str
     memory: int  # bytes per rank
@@ -35,10 +39,10 @@ class Hardware:
     half_flops: float  # the same in bf16 or fp16
     memory_bandwidth: float
     op_seconds: float  # to dispatch one operator
-    overlap: float  # the share of the parameters' traffic that hides behind compute
+    overlap: float  # the share of the parameters' communication that overlaps with compute
     devices_per_host: int
-    inside: Link
-    between: Link
+    inside: Link  # a host
+    between: Link  # hosts
     # What `autopar calibrate` measured on a mesh of this shape: for each axis, each collective's link.
     mesh: Shape = ()
     measured: tuple[Mapping[str, Link], ...] = ()
@@ -52,7 +56,7 @@ class Hardware:
         return self.inside if inside else self.between
 
     def rate(self, itemsize: int) -> float:
-        """FLOPs per second in products of numbers this wide."""
+        """FLOPs per second in matmuls whose elements have `itemsize` bytes."""
         return self.half_flops if itemsize < 4 else self.flops
 
     def fields(self) -> dict[str, Any]:

@@ -57,17 +57,15 @@ class Trainer(transformers.Trainer):
         self.args.average_tokens_across_devices = False
 
     def _wrapped(self, model: Any) -> Any:
-        planner = require_engine(
-            model if engine_of(model) else autoparallelize(model, self._mesh, **self._options)
-        ).planner
-        planner.options = dataclasses.replace(planner.options, batch="global")
+        engine = engine_of(model) or require_engine(autoparallelize(model, self._mesh, **self._options))
+        engine.planner.options = dataclasses.replace(engine.planner.options, batch="global")
         return model
 
     def call_model_init(self, trial: Any = None) -> Any:
         return self._wrapped(super().call_model_init(trial))
 
     def create_accelerator_and_postprocess(self) -> None:
-        """Accelerate is left with precision and accumulation, and sees one process for all else."""
+        """Accelerate keeps mixed precision and gradient accumulation, and sees one process for all else."""
         super().create_accelerator_and_postprocess()
         vars(self.accelerator).update(
             prepare_model=self._prepare_model,
@@ -84,7 +82,7 @@ class Trainer(transformers.Trainer):
             @functools.wraps(forward)
             def mixed(*args: Any, **kwargs: Any) -> Any:
                 with self.accelerator.autocast():
-                    return recursively_apply(torch.Tensor.float, forward(*args, **kwargs), test_type=_is_narrow)
+                    return recursively_apply(torch.Tensor.float, forward(*args, **kwargs), test_type=_needs_upcast)
 
             model.forward = mixed
         return model
@@ -111,7 +109,7 @@ class Trainer(transformers.Trainer):
         return super()._get_dataloader(dataset, description, batch_size * self._num_ranks, *args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """It weighs each batch's loss by this size."""
+        """The stock loop weights each batch's loss by the per-device size, and every rank has the whole batch."""
         size = self.args.per_device_eval_batch_size
         self.args.per_device_eval_batch_size = size * self._num_ranks
         try:
@@ -123,7 +121,7 @@ class Trainer(transformers.Trainer):
         return super().floating_point_ops(inputs) / self._num_ranks  # they are summed over the ranks
 
     def _move_model_to_device(self, model: Any, device: Any) -> None:
-        """The shards lie where the mesh and `offload` put them."""
+        """Does nothing: the mesh and `offload` decide where the shards are."""
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Call it on every rank."""
@@ -174,8 +172,7 @@ def _unchanged(value: Any, *args: Any, **kwargs: Any) -> Any:
     return value
 
 
-def _is_narrow(value: Any) -> bool:
-    """Logits that nobody has read stay as they are, or each step would gather them."""
-    return (
-        torch.is_tensor(value) and value.dtype in (torch.float16, torch.bfloat16) and not isinstance(value, LazyTensor)
-    )
+def _needs_upcast(value: Any) -> bool:
+    """Whether to upcast an output. Lazy logits stay in 16 bits, or each step would all-gather them."""
+    eager = torch.is_tensor(value) and not isinstance(value, LazyTensor)
+    return eager and value.dtype in (torch.float16, torch.bfloat16)

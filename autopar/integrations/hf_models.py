@@ -65,9 +65,7 @@ def example_batch(model: Any, rows: int, length: int) -> dict[str, torch.Tensor]
     if model.main_input_name == "pixel_values":
         side = getattr(config, "image_size", 224)
         shape = rows, getattr(config, "num_channels", 3), *((side, side) if isinstance(side, int) else side)
-        return {
-            "pixel_values": torch.randn(shape, generator=generator).to(model.dtype),
-            "labels": torch.arange(rows) % config.num_labels,
-        }
+        pixels = torch.randn(shape, generator=generator).to(model.dtype)
+        return {"pixel_values": pixels, "labels": torch.arange(rows) % config.num_labels}
     ids = torch.randint(config.get_text_config().vocab_size, (rows, length), generator=generator)
     return {"input_ids": ids, "labels": ids}

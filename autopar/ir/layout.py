@@ -1,8 +1,8 @@
-"""How a tensor and its gradient lie on a mesh.
+"""How a tensor and its gradient are laid out on a mesh.
 
 A layout has one placement per mesh axis:
 
-    Split        each rank holds a part; so does the gradient
+    Split        each rank holds a shard; the gradient is sharded alike
     PARTIAL      the value is the sum over ranks; the gradient is replicated
     REPLICATED   every rank holds the value and does the same with it; the gradient is replicated
     VARYING      every rank holds the value and does different work with it; the gradient is partial
@@ -27,9 +27,9 @@ MAX_AXES, MAX_DEVICES = 5, 1 << 16  # of a mesh
 
 
 class Split(NamedTuple):
-    """Read dimension `dim` as `outer x n x inner`, and deal out the `n` as `torch.chunk` does.
+    """Read dimension `dim` as `outer x n x inner`, and shard the `n` as `torch.chunk` does.
 
-    Heads of 64 are `inner=64`, and a fused QKV is `outer=3`. Axes with equal splits nest, the earlier one outside.
+    Heads of 64 are `inner=64`, and a fused QKV is `outer=3`. Equal splits on two axes nest, the first outermost.
     """
 
     dim: int
@@ -97,14 +97,14 @@ def gradient_layout(layout: Layout) -> Layout:
 
 
 def is_legal(layout: Layout, shape: Shape) -> bool:
-    """Whether a rank's part is a product of ranges: the splits of one dimension are equal or do not overlap."""
+    """Whether a rank's shard is a product of ranges: the splits of one dimension are equal or do not overlap."""
     splits = sorted({placement for placement in layout if isinstance(placement, Split)})
     return all(a.dim != b.dim or b.outer % (shape[a.dim] // a.inner) == 0 for a, b in itertools.pairwise(splits))
 
 
 @functools.lru_cache(maxsize=1 << 16)
 def cuts(layout: Layout, shape: Shape, mesh: Shape) -> Cuts:
-    """What each axis holds of the value itself: a cut, PARTIAL or REPLICATED."""
+    """The layout in canonical form, ignoring the gradient: for each axis a Cut, PARTIAL or REPLICATED."""
     result: list[Cut | str] = []
     for axis, placement in enumerate(layout):
         if mesh[axis] == 1 or placement == VARYING:
@@ -153,7 +153,7 @@ def intersect(a: Indices, b: Indices) -> Indices:
 
 @functools.lru_cache(maxsize=1 << 16)
 def local_shape(layout: Layout, shape: Shape, mesh: Shape, coordinate: Shape | None = None) -> Shape:
-    """The shape of a rank's part. The default is the first rank, whose part is the largest."""
+    """The shape of a rank's shard. The default is the first rank, whose shard is the largest."""
     result = list(shape)
     if coordinate and is_elsewhere(layout, coordinate):
         result[0] = 0
@@ -167,7 +167,7 @@ def local_shape(layout: Layout, shape: Shape, mesh: Shape, coordinate: Shape | N
 
 
 def is_storable(layout: Layout, shape: Shape, mesh: Shape) -> bool:
-    """Whether DTensor placements can say this layout."""
+    """Whether DTensor placements can express this layout."""
     splits = [(axis, placement) for axis, placement in enumerate(layout) if isinstance(placement, Split)]
     for axis, split in splits:
         alone = sum(other.dim == split.dim for _, other in splits) == 1
@@ -191,7 +191,7 @@ def to_placements(layout: Layout) -> tuple[dtensor.Placement, ...]:
 
 @functools.lru_cache(maxsize=1024)
 def from_placements(placements: Sequence[dtensor.Placement], ndim: int) -> Layout | None:
-    """The layout that DTensor placements say, or None where there is none, as for a pending maximum."""
+    """The layout that DTensor placements express, or None where there is none, as for Partial("max")."""
     result: list[Placement] = []
     for placement in placements:
         if isinstance(placement, dtensor.Shard | StridedShard) and -ndim <= placement.dim < ndim:

@@ -1,4 +1,4 @@
-"""The steps that take a value from one layout to another, one mesh axis at a time."""
+"""Breaks a reshard into collectives and local steps, one mesh axis at a time."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ SUM_KINDS = frozenset({"all_reduce", "reduce_scatter"})
 
 
 class Hop(NamedTuple):
-    """One step. Only an all-reduce spans several axes."""
+    """One step of a reshard. Only an all-reduce spans several axes."""
 
     kind: str
     axes: tuple[int, ...]
@@ -47,7 +47,7 @@ def route(source: Cuts, target: Cuts) -> tuple[Hop, ...]:
 
 
 def _move(state: Cuts, target: Cuts, axis: int) -> tuple[int, str, int, Cut | str] | None:
-    """What `axis` can do now. Nested cuts come off from the inside, and go on from the outside."""
+    """What `axis` can do now. Nested shardings are undone innermost first, and applied outermost first."""
     old, new = state[axis], target[axis]
     if old == new or any(isinstance(cut, Cut) and axis in cut.axes[:-1] for cut in state):
         return None
@@ -58,7 +58,7 @@ def _move(state: Cuts, target: Cuts, axis: int) -> tuple[int, str, int, Cut | st
 
 
 def gathered_axes(source: Cuts, target: Cuts) -> tuple[int, ...]:
-    """The axes along which a change gathers. There are none if it also sums, since its source is then no smaller."""
+    """The axes along which a reshard all-gathers; none if it also reduces, since its source is then no smaller."""
     hops = route(source, target)
     if any(hop.kind in SUM_KINDS for hop in hops):
         return ()

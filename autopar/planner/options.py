@@ -35,6 +35,8 @@ _CHOICES = {
 
 @dataclass(frozen=True)
 class Options:
+    """What the user asked for. docs/api.md describes each field."""
+
     strategy: str | tuple[str, ...] = "auto"
     pins: Mapping[str, Sequence[Any]] | None = None
     device: str | None = None
@@ -100,7 +102,7 @@ class Options:
         return self.device or ("cuda" if torch.cuda.is_available() else "cpu")
 
     def mesh_shapes(self, mesh: MeshLike, world_size: int, devices_per_host: int) -> list[Shape]:
-        """Those that the planner may choose from. The first serves until it has."""
+        """The mesh shapes that the planner may choose from. The first is used until it has chosen."""
         sizes = [world_size] if mesh is None else [*mesh.shape] if isinstance(mesh, DeviceMesh) else mesh
         sizes = [*sizes] if isinstance(sizes, Sequence) else [sizes]
         if not sizes or not all(type(size) is int and size > 0 for size in sizes):
@@ -115,7 +117,7 @@ class Options:
         if self.pins:
             raise OptionError(f"pins give one placement per axis, so they need the mesh's shape, such as ({count},).")
         if self.strategy == "auto":
-            hosts = [(count // devices_per_host, devices_per_host)] * (count % devices_per_host == 0)
+            hosts = [] if count % devices_per_host else [(count // devices_per_host, devices_per_host)]
             grids = [Options(name).shapes_for(count)[0] for name in ("2d", "2.5d")]
             pairs = factorizations(count, 2) if count <= 16 else []
             return [*dict.fromkeys(x for x in (*hosts, (count,), *grids, *pairs) if 1 not in x or len(x) == 1)]
@@ -146,11 +148,8 @@ class Options:
 
     def roles(self, mesh: Shape) -> tuple[Role, ...]:
         roles = self._named_roles
-        if (
-            isinstance(self.strategy, str)
-            and len(roles) == 1
-            and (self.strategy != "pipeline" or math.prod(mesh) == max(mesh))
-        ):
+        repeats = isinstance(self.strategy, str) and len(roles) == 1  # one name serves for every axis
+        if repeats and (self.strategy != "pipeline" or math.prod(mesh) == max(mesh)):
             return roles * len(mesh)
         if len(roles) != len(mesh):
             shapes = ", ".join(map(str, self.shapes_for(math.prod(mesh))[:6]))

@@ -26,7 +26,7 @@ def advance() -> None:
 
 
 def seeded(seed: int, salt: tuple[int, ...], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Run `function` on a stream of its own. Ranks that pass the same `salt` draw the same numbers."""
+    """Run `function` on an RNG stream of its own. Ranks that pass the same `salt` draw the same numbers."""
     mixed = int.from_bytes(hashlib.blake2b(repr((seed, salt)).encode(), digest_size=7).digest(), "little")
     generators = [torch.default_generator]
     if torch.cuda.is_initialized():
@@ -56,7 +56,7 @@ def set_states(state: Mapping[str, Any]) -> None:
 
 @contextlib.contextmanager
 def in_step(peers: Peers) -> Iterator[None]:
-    """Every rank draws what the first does. Afterwards, one that was seeded differently gets its own states back."""
+    """Every rank takes the first one's RNG states. Afterwards, one that was seeded differently gets its own back."""
     own = get_states()
     first = peers.gather_objects(own if peers.is_first else None)[0]
     assert first is not None

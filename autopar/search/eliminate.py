@@ -6,18 +6,21 @@ A model's repeated blocks share their table objects, so each distinct eliminatio
 from __future__ import annotations
 
 import heapq
+import itertools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-# An elimination over more than three variables and this many entries is done in parts, which is not exact.
+# An elimination over more than three variables and this many entries is split into mini-buckets, which is not exact.
 MAX_ENTRIES = 1 << 24
 _BLOCK_ENTRIES = 1 << 15  # that stay in the cache
 
 
 class Table(NamedTuple):
+    """The cost of each joint value of `variables`, one array axis for each."""
+
     variables: tuple[int, ...]
     costs: np.ndarray
 
@@ -26,7 +29,7 @@ def minimize(sizes: Sequence[int], tables: Sequence[Table]) -> list[int]:
     """The best value of each variable. Among equals, lower values win."""
     live: dict[int, Table] = {}
     touching: list[set[int]] = [set() for _ in sizes]
-    counter = iter(range(1 << 62))
+    counter = itertools.count()
 
     def add(table: Table) -> None:
         live[number := next(counter)] = table
@@ -44,8 +47,7 @@ def minimize(sizes: Sequence[int], tables: Sequence[Table]) -> list[int]:
     for variables, costs in tables:
         # A variable with one value links nothing.
         kept = tuple(variable for variable in variables if sizes[variable] > 1)
-        shape = [sizes[variable] for variable in kept]
-        add(Table(kept, memo.setdefault(id(costs), costs.reshape(shape))))
+        add(Table(kept, memo.setdefault(id(costs), costs.reshape([sizes[variable] for variable in kept]))))
 
     heap = [priority(variable) for variable in range(len(sizes))]
     heapq.heapify(heap)
@@ -60,7 +62,7 @@ def minimize(sizes: Sequence[int], tables: Sequence[Table]) -> list[int]:
         buckets[variable] = [live.pop(number) for number in numbers]
         for other in others:
             touching[other].difference_update(numbers)
-        for part in _parts(buckets[variable], sizes):
+        for part in _mini_buckets(buckets[variable], sizes):
             add(_eliminate(variable, part, sizes, memo))
         for other in others:
             heapq.heappush(heap, priority(other))
@@ -72,7 +74,7 @@ def minimize(sizes: Sequence[int], tables: Sequence[Table]) -> list[int]:
     return values
 
 
-def _parts(bucket: list[Table], sizes: Sequence[int]) -> list[list[Table]]:
+def _mini_buckets(bucket: list[Table], sizes: Sequence[int]) -> list[list[Table]]:
     parts: list[list[Table]] = []
     for table in sorted(bucket, key=lambda table: -table.costs.size):
         for part in parts:

@@ -16,7 +16,7 @@ class Exit(NamedTuple):
     """The user gets the "whole" tensor, a "sharded" DTensor, or with batch="per_rank" the rank's own "rows"."""
 
     form: Literal["whole", "sharded", "rows", "part"]  # a "part" is one microbatch's share of the loss
-    lazy: bool = False  # it leaves the graph as it lies, and takes that form when it is read
+    lazy: bool = False  # it leaves the graph with no reshard, and takes that form when it is read
     per_row: int = 1  # entries of the first dimension for each row of the batch
 
     def final_layout(self, layout: Layout, mesh: Shape) -> Layout:
@@ -35,9 +35,9 @@ class Exit(NamedTuple):
 def choose_exits(
     analysis: Analysis, num_results: int, loss: int | None, outputs: str, num_rows: int | None
 ) -> list[Exit]:
-    """`num_rows` is the size of the whole batch, if each rank brought its own part.
+    """`num_rows` is the size of the whole batch, if each rank brought its own rows.
 
-    `outputs` is the option, or "lazy" to leave everything but scalars as it lies.
+    `outputs` is the option, or "lazy" to reshard everything but scalars only when it is read.
     """
     values: Any = analysis.graph.output_node().args[0]
     trains = loss is not None and type_of(values[loss]).requires_grad

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import collections
 import math
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from networkx.utils import UnionFind
@@ -25,7 +24,7 @@ HEAVY = frozenset({"matmul", "table", "loss"})
 
 
 class FactorSplit(NamedTuple):
-    """A split of one factor, under the operator's reading number `reading`."""
+    """A split of one factor, where `reading` picks among the factorizations that the operator's rule offers."""
 
     reading: int
     factor: str
@@ -50,11 +49,8 @@ def factor_split(term: Term, factors: Factors, reading: int, split: Split) -> Fa
         before, after = math.prod(sizes[:at]), math.prod(sizes[at + 1 :])
         if split.outer % before == 0 and split.inner % after == 0:
             outer, inner = split.outer // before, split.inner // after
-            if (
-                sizes[at] > outer * inner
-                and name not in factors.whole
-                and (outer == 1 or name not in factors.rule.ranged)
-            ):
+            allowed = name not in factors.whole and (outer == 1 or name not in factors.rule.ranged)
+            if allowed and sizes[at] > outer * inner:
                 return FactorSplit(reading, name, outer, inner)
     return None
 
@@ -74,7 +70,7 @@ class Analysis:
         self.graph = graph
         self.readings = {node: factors_of(node) for node in graph.nodes if is_operator(node)}
         # Masks, positions and the like follow from plain inputs alone. They are left out of the search, and each
-        # rank makes the parts that it needs.
+        # rank computes the shards that it needs.
         self.searched: set[Node] = set()
         # Parameters, and what is made from them alone at no greater size.
         self.weights: set[Node] = set()
@@ -86,7 +82,7 @@ class Analysis:
 
     @property
     def operators(self) -> list[Node]:
-        """Those that the search lays out, in order."""
+        """The operators whose sharding the search chooses, in order."""
         return [node for node in self.readings if node in self.searched]
 
     def kind(self, node: Node) -> str:
@@ -105,7 +101,7 @@ class Analysis:
 
     def _find_roles(self) -> None:
         from_inputs: set[Node] = set()
-        for node in self.graph.nodes:
+        for node in (node for node in self.graph.nodes if node.op != "output"):
             sources = node.all_input_nodes
             if node.op == "placeholder":
                 if node.meta["role"] == "parameter":
@@ -114,36 +110,28 @@ class Analysis:
                     from_inputs.add(node)
             elif any(source in from_inputs for source in sources):
                 from_inputs.add(node)
-            elif node.op != "output" and self.kind(node) not in HEAVY:
+            elif self.kind(node) not in HEAVY:
                 learnt = [source for source in sources if source in self.searched]
                 sizes = [type_of(source).numel if has_one_result(source) else math.inf for source in learnt]
                 small = not has_one_result(node) or type_of(node).numel <= sum(sizes)
                 if learnt and small and all(source in self.weights for source in learnt):
                     self.weights.add(node)
-            if node.op != "output" and (
-                node in self.weights
-                or "layout" in node.meta
-                or (has_one_result(node) and type_of(node).requires_grad)
-                or any(source in self.searched for source in sources)
-            ):
+            trained = has_one_result(node) and type_of(node).requires_grad
+            if trained or node in self.weights or "layout" in node.meta or not self.searched.isdisjoint(sources):
                 self.searched.add(node)
 
-    def _ends(self, node: Node, factors: Factors) -> Iterator[tuple[Node, Term]]:
-        values = [*operands(node), *results(node)]
-        return ((v, term) for v, term in zip(values, factors.operands + factors.results, strict=True) if v is not None)
-
     def _propagate(self) -> None:
-        ends = {
-            (node, r): list(self._ends(node, f)) for node, found in self.readings.items() for r, f in enumerate(found)
-        }
+        ends: dict[tuple[Node, int], list[tuple[Node, Term]]] = {}
         touching: dict[Node, list[tuple[Node, int, Term]]] = collections.defaultdict(list)
         work: list[tuple[Node, FactorSplit]] = []
-        for (node, reading), pairs in ends.items():
-            factors = self.readings[node][reading]
-            for value, term in pairs:
-                touching[value].append((node, reading, term))
-            free = [name for name, size in factors.sizes.items() if size > 1 and name not in factors.whole]
-            work += [(node, FactorSplit(reading, name)) for name in free]
+        for node, found in self.readings.items():
+            for reading, factors in enumerate(found):
+                pairs = zip([*operands(node), *results(node)], factors.operands + factors.results, strict=True)
+                ends[node, reading] = [(value, term) for value, term in pairs if value is not None]
+                for value, term in ends[node, reading]:
+                    touching[value].append((node, reading, term))
+                free = [name for name, size in factors.sizes.items() if size > 1 and name not in factors.whole]
+                work += [(node, FactorSplit(reading, name)) for name in free]
 
         self._seen: dict[Node, set[Split]] = collections.defaultdict(set)
         self._refused: list[tuple[Node, Node, Split]] = []
@@ -167,7 +155,7 @@ class Analysis:
                             self._refused.append((other, value, part))
 
     def _classify(self) -> None:
-        """A family is useful if it splits plainly what arrives or what is costly, or links two costly operators."""
+        """A family is useful if it has a contiguous split of a placeholder or a heavy operator, or links heavy ones."""
         family = self._families.__getitem__
         useful, feature, inner_dims = set(), set(), set()
         made: dict[object, set[Node]] = {}
@@ -195,20 +183,11 @@ class Analysis:
                         feature.add(root) if value in self.weights else consumed[root].add(node)
         useful |= {root for root, nodes in consumed.items() if root in made and len(nodes | made[root]) > 1}
 
-        batch = self._batch_families(feature)
-        self._meanings = {
-            root: "batch"
-            if root in batch
-            else "feature"
-            if root in feature
-            else "sequence"
-            if root in inner_dims
-            else "other"
-            for root in useful
-        }
+        kinds = {"batch": self._batch_families(feature), "feature": feature, "sequence": inner_dims, "other": useful}
+        self._meanings = {root: next(name for name, roots in kinds.items() if root in roots) for root in useful}
 
     def _batch_families(self, feature: set[object]) -> set[object]:
-        """An input's batch is its first dimension, or its second if only that passes whole through attention."""
+        """An input's batch is its first dimension, or its second if only that stays sharded through attention."""
         blocked = {self._families[value, split] for _, value, split in self._refused}
         clear, leading = set(), set()
         for node in self.graph.find_nodes(op="placeholder"):

@@ -17,6 +17,8 @@ _TOO_FULL = 1e6
 
 @dataclass(frozen=True)
 class Stages:
+    """A pipeline's partition of the graph. With more chunks than stages, it is interleaved."""
+
     axis: int
     count: int
     edges: tuple[int, ...]  # where each chunk starts among the searched operators, and where the last one ends
@@ -43,10 +45,10 @@ class Stages:
 
 @dataclass(frozen=True)
 class Loads:
-    """Per operator, or for `crossing` per position between two. Seconds and activations are for one microbatch."""
+    """Costs per operator, or for `crossing_seconds` per cut. Seconds and activations are for one microbatch."""
 
     seconds: np.ndarray
-    resting_bytes: np.ndarray
+    resting_bytes: np.ndarray  # held all the time, unlike the activations in `saved_bytes`
     saved_bytes: np.ndarray
     crossing_seconds: np.ndarray
     heavy: np.ndarray
@@ -64,7 +66,7 @@ def balance(loads: Loads, num_chunks: int, num_stages: int, microbatches: int, l
 
     crossing = loads.crossing_seconds[at]
     seconds = between(loads.seconds) + crossing[None] + crossing[:, None]
-    # A chunk without a product is a last resort.
+    # A chunk without a heavy operator is a last resort.
     seconds += (between(loads.heavy) == 0) * (2 * loads.seconds.sum() + 2 * crossing.max())
     seconds[np.tril_indices(len(at), -1)] = np.inf
     best, choices = np.where(at == 0, 0.0, np.inf), []
@@ -82,7 +84,7 @@ def balance(loads: Loads, num_chunks: int, num_stages: int, microbatches: int, l
 
 
 def follow(operators: Sequence[Node], owners: Mapping[str, int], num_stages: int, crossing: np.ndarray) -> list[int]:
-    """Edges that take each operator to its parameters, where an earlier plan has placed those."""
+    """Edges that put each operator on the stage that owns its parameters, as an earlier plan has placed them."""
     edges, seen, previous = [0], set(), 0
     for at, node in enumerate(operators):
         for name in (x.meta["name"] for x in node.all_input_nodes if x.meta.get("role") == "parameter"):
@@ -103,6 +105,6 @@ def crossing_values(operators: Sequence[Node], edge: int) -> list[Node]:
 
 
 def chunk_of(value: Node, operators: Sequence[Node], edges: Sequence[int]) -> int | None:
-    """The chunk that makes `value`. None for a placeholder or a side value, which every stage has."""
+    """The chunk that makes `value`. None for a placeholder or an unsearched value, which every stage has."""
     node = producer(value)[0]
     return int(np.searchsorted(edges, operators.index(node), side="right")) - 1 if node in operators else None

@@ -34,6 +34,8 @@ _GRACE_SECONDS = 1.0
 
 
 class _Pickler(cloudpickle.Pickler):
+    """cloudpickle, mended for torch's modules and for code objects."""
+
     def reducer_override(self, obj: Any) -> Any:
         # cloudpickle stumbles over module subclasses such as torch.ops, which a function may mention.
         if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
@@ -52,7 +54,10 @@ def launch(fn: Callable[..., T], ranks: int, *args: Any, timeout: float | None =
     if type(ranks) is not int or ranks < 1:
         raise OptionError(f"ranks={ranks!r} is not a positive count.")
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        return _in_this_process(fn, args)
+        start_process_group("cuda" if torch.cuda.is_available() else "cpu")
+        pickled: list[Any] = [None] * dist.get_world_size()
+        dist.all_gather_object(pickled, cloudpickle.dumps(fn(*args)))
+        return [*map(cloudpickle.loads, pickled)]
 
     context = multiprocessing.get_context("forkserver")
     # There is no public way to add to the modules that the user has asked the forkserver to load.
@@ -90,7 +95,7 @@ def launch(fn: Callable[..., T], ranks: int, *args: Any, timeout: float | None =
 
 @contextlib.contextmanager
 def _main_left_alone() -> Any:
-    """multiprocessing would run the user's script again in each rank. `fn` travels by value, so there is no need."""
+    """multiprocessing would run the user's script again in each rank. `fn` is pickled by value, so there is no need."""
     main = sys.modules["__main__"]
     hidden: dict[str, Any] = {name: vars(main).pop(name) for name in ("__file__", "__spec__") if name in vars(main)}
     main.__spec__ = None
@@ -98,13 +103,6 @@ def _main_left_alone() -> Any:
         yield
     finally:
         vars(main).update(hidden)
-
-
-def _in_this_process(fn: Callable[..., T], args: tuple[Any, ...]) -> list[T]:
-    start_process_group("cuda" if torch.cuda.is_available() else "cpu")
-    results: list[Any] = [None] * dist.get_world_size()
-    dist.all_gather_object(results, cloudpickle.dumps(fn(*args)))
-    return [cloudpickle.loads(result) for result in results]
 
 
 def _collect(pipes: list[Connection], processes: list[Any], timeout: float | None) -> list[Any]:

@@ -53,11 +53,11 @@ class Verdict:
         return self.ok
 
     def __str__(self) -> str:
-        lines = [
-            f"The parallel model {'matches' if self else 'DIFFERS from'} one device, to within {self.tolerance:g}."
-        ]
+        outcome = "matches" if self else "DIFFERS from"
+        lines = [f"The parallel model {outcome} one device, to within {self.tolerance:g}."]
         lines += [f"  {kind:10} {error:8.1e}  {name}" for kind, (name, error) in self.errors.items()]
-        lines += [f"The first module that differs: {self.first_module or '(the model itself)'}"] * (not self)
+        if not self:
+            lines.append(f"The first module that differs: {self.first_module or '(the model itself)'}")
         return printable("\n".join([*lines, self.note]).rstrip(), keep="\n")
 
 
@@ -89,10 +89,8 @@ def _error(actual: Tensor | None, expected: Tensor | None, floor: float = 0.0) -
 
 def _objective(loss: Tensor | None, outputs: Sequence[Tensor]) -> Tensor:
     """The loss, or else a sum that weighs every element of the outputs differently."""
-    weighed = [
-        (x * torch.linspace(-1, 2, x.numel(), device=x.device).view(x.shape)).sum() for x in outputs if x.requires_grad
-    ]
-    return loss if loss is not None else sum(weighed, torch.zeros(()))
+    terms = (x * torch.linspace(-1, 2, x.numel(), device=x.device).view(x.shape) for x in outputs if x.requires_grad)
+    return loss if loss is not None else sum(map(torch.sum, terms), torch.zeros(()))
 
 
 def _step(model: nn.Module, example_inputs: Any, device: torch.device) -> dict[str, Tensor]:
@@ -119,24 +117,20 @@ def _verify(build: Callable[[], nn.Module], mesh: Any, example_inputs: Any, opti
     start = copy.deepcopy(reference)
     ours, theirs = (_step(each, example_inputs, device) for each in (model, reference))
     plan = api.get_plan(model)
-    if (
-        plan.stages and find_loss(theirs.get("loss", theirs.get("the output"))) is not None
-    ):  # add a step in microbatches
+    if plan.stages and find_loss(theirs.get("loss", theirs.get("the output"))) is not None:
         args, kwargs = api.arguments(example_inputs)
-        api.train_step(model, *args, **kwargs)
+        api.train_step(model, *args, **kwargs)  # a second step, in microbatches
         _step(reference, example_inputs, device)
-    floor = 1e-3 * max(
-        (float(p.grad.abs().max()) for p in reference.parameters() if p.grad is not None and p.numel()), default=0
-    )
+    largest = [float(p.grad.abs().max()) for p in reference.parameters() if p.grad is not None and p.numel()]
+    floor = 1e-3 * max(largest, default=0)
+    buffers = zip(model.named_buffers(), reference.buffers(), strict=True)
     errors = {
         "outputs": {name: _error(ours.get(name), x) for name, x in theirs.items()},
         "gradients": {
             name: _error(None if a.grad is None else whole_tensor(engine.world, a.grad), b.grad, floor)
             for (name, a), b in zip(model.named_parameters(), reference.parameters(), strict=True)
         },
-        "buffers": {
-            name: _error(a, b) for (name, a), b in zip(model.named_buffers(), reference.buffers(), strict=True)
-        },
+        "buffers": {name: _error(a, b) for (name, a), b in buffers},
     }
     tolerance = max(TOLERANCES.get(x.dtype, 0) for x in (*reference.parameters(), *theirs.values()))
     worst = {kind: max(found.items(), key=lambda item: item[1]) for kind, found in errors.items() if found}
@@ -149,8 +143,7 @@ def _verify(build: Callable[[], nn.Module], mesh: Any, example_inputs: Any, opti
 
 
 class _Recorder(Interpreter):
-    def __init__(self, module: GraphModule) -> None:
-        super().__init__(module, garbage_collect_values=False)
+    """Runs a graph, and keeps the gradient of every value."""
 
     def run_node(self, node: Node) -> Any:
         if isinstance(value := super().run_node(node), Tensor) and value.grad_fn:
@@ -165,16 +158,15 @@ def _first_difference(engine: Engine, model: nn.Module, example_inputs: Any, tol
     program, stored = captured.program, api.get_plan(engine.model).stored
     solution = world.on_first(lambda: dataclasses.replace(planner.solve(captured, stored, "call"), recomputed=()))
     rewritten = planner.rewrite(captured, solution, world.coordinate).module
-    runs = _Recorder(GraphModule({}, program.graph)), _Recorder(rewritten)
+    runs = [_Recorder(module, garbage_collect_values=False) for module in (GraphModule({}, program.graph), rewritten)]
     for run, each, extra in zip(runs, (model, engine.model), ((), (Step(world),)), strict=True):
         own = dict(each.named_parameters())
         state = ModelState(model)
         sources = [own.get(name, x) for name, x in zip(state.names, state.tensors, strict=True)]
-        outputs = run.run(*extra, *sources, *(x.to(world.device) for x in call.tensors), *program.constants)[
-            : program.num_results
-        ]
+        inputs = [x.to(world.device) for x in call.tensors]
+        outputs = run.run(*extra, *sources, *inputs, *program.constants)[: program.num_results]
         _objective(None if program.loss is None else outputs[program.loss], outputs).backward()
-    twins = [
+    pairs = [
         (node.meta["origin"], runs[1].env[node])
         for node in rewritten.graph.nodes
         if node.meta.get("origin") in captured.analysis.searched and has_one_result(node.meta["origin"])
@@ -184,16 +176,15 @@ def _first_difference(engine: Engine, model: nn.Module, example_inputs: Any, tol
         layout, expected = solution.shardings[node.name].results[0], runs[0].env[node]
         if not all(world.gather_objects(part is not None)) or part is None:
             return False
-        transfer = Transfer.between(
-            gradient_layout(layout) if backward else layout, replicated(world.mesh), type_of(node).shape, world.mesh
-        )
+        source = gradient_layout(layout) if backward else layout
+        transfer = Transfer.between(source, replicated(world.mesh), type_of(node).shape, world.mesh)
         error = _error(transfer(world, part.detach()), expected.grad if backward else expected)
         return any(world.gather_objects(error > tolerance))
 
-    for node, value in twins:
+    for node, value in pairs:
         if differs(node, value, backward=False):
             return node.meta["module"]
-    for node, value in reversed(twins):
+    for node, value in reversed(pairs):
         if value.grad_fn and differs(node, value.grad, backward=True):
             return max(node.users).meta.get("module", node.meta["module"])
     return None

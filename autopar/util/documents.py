@@ -18,7 +18,7 @@ PathLike = str | os.PathLike[str]
 
 
 class Field:
-    """A value within a file, which knows where it stands."""
+    """A value in a JSON file, with typed readers whose errors name the file and the path to the value."""
 
     def __init__(self, value: Any, file: object, where: str = "") -> None:
         self.value, self.file, self.where = value, file, where
@@ -101,7 +101,7 @@ def read_document(path: PathLike, kind: str, version: int, max_bytes: int) -> Fi
 
 @contextlib.contextmanager
 def replacing(path: Path, sole_writer: bool = True) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` once it is whole and on the disk.
+    """A file that takes the place of `path` once it is complete and on the disk.
 
     A `sole_writer` takes over the draft that a killed one left behind.
     """

@@ -10,9 +10,9 @@ _TRIM = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linu
 
 
 def release(freed_bytes: int) -> None:
-    """Call it after freeing a whole tensor, in a run of many that are made and freed in turn.
+    """Call it after freeing an unsharded tensor, in a run of many that are made and freed in turn.
 
-    glibc keeps the hole and puts small blocks in it, so the next whole tensor takes new pages. Without this a rank
+    glibc keeps the hole and puts small blocks in it, so the next large tensor takes new pages. Without this a rank
     grows by the size of the model.
     """
     if _TRIM and freed_bytes >= _LARGE_BYTES:

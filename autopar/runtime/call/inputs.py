@@ -20,7 +20,7 @@ _COLUMNS = 1021
 
 
 def input_layout(tensor: Tensor) -> Layout | None:
-    """How an input lies, unless it is whole."""
+    """An input's layout, or None for a plain tensor."""
     if isinstance(tensor, DTensor):
         return from_placements(tensor.placements, tensor.ndim)
     return tensor.mesh_layout if isinstance(tensor, Resident) else None
@@ -29,7 +29,7 @@ def input_layout(tensor: Tensor) -> Layout | None:
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
     """Numbers that differ, short of a rare collision, if any element differs or two change places.
 
-    The host waits for a GPU once, and not for each.
+    The host synchronizes with the GPU once, and not for each tensor.
     """
     sums = [*map(_checksum, tensors)]
     pending = [x for x in sums if isinstance(x, Tensor)]
@@ -75,7 +75,7 @@ def local_input(world: World, tensor: Tensor) -> Tensor:
 
 
 def as_dtensor(world: World, part: Tensor, placements: Sequence[Placement], shape: Shape) -> DTensor:
-    """Wrap each rank's `part`, within autograd."""
+    """Wrap each rank's shard as a DTensor, differentiably."""
     stride = torch.empty(shape, device="meta").stride()
     return DTensor.from_local(part, world.device_mesh, placements, shape=torch.Size(shape), stride=stride)
 

@@ -1,4 +1,4 @@
-"""Outputs that stay in parts until somebody reads them."""
+"""Outputs that stay sharded until somebody reads them."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ READ_TIMEOUT = datetime.timedelta(seconds=20)
 
 
 class Resident(Tensor):
-    """An earlier output that was never gathered, as an input. It has the whole shape, and the rank's `part`."""
+    """An earlier output that was never gathered, as an input. It has the global shape, and `part` is the shard."""
 
     part: Tensor
     mesh_layout: Layout
@@ -37,7 +37,7 @@ class Resident(Tensor):
 class Reader:
     """Gathers one model's lazy outputs, once it knows that every rank is reading the same one.
 
-    The ranks meet in the store, not in a collective, so a rank that waits in vain leaves the process groups usable.
+    The barrier goes through the store, not a collective, so a rank that times out leaves the process groups usable.
     """
 
     def __init__(self, world: World, name: str) -> None:
@@ -74,7 +74,7 @@ class Reader:
     ) -> Tensor:
         """A tensor that stands for `finish(*parts)`. `what` names it if that communicates.
 
-        `lies` is the layout and shape of the whole, if a lone part is this rank's share of it.
+        `mesh_layout` is the layout and the global shape, if `parts` is just this rank's shard.
         """
         serial, attempts = next(self.serials), itertools.count()
         lazy = _Defer.apply(finish, shape, lambda: self.wait_for_readers(serial, next(attempts), what), *parts)
@@ -85,7 +85,7 @@ class Reader:
 
 
 class _Defer(torch.autograd.Function):
-    """A read happens below autograd, so it builds a small graph of its own, which backward then goes through."""
+    """Makes a LazyTensor. Its read happens below autograd, so it records a graph of its own for backward to run."""
 
     @staticmethod
     def forward(
@@ -112,7 +112,7 @@ class _Defer(torch.autograd.Function):
 
 
 class LazyTensor(Tensor):
-    """A whole output. Its shape and dtype are free to read; the first use of its values gathers them."""
+    """A full output. Its shape and dtype are free to read; the first use of its values all-gathers them."""
 
     _whole: Tensor | Callable[[], Tensor]
     _resident: Resident | None = None
@@ -124,7 +124,7 @@ class LazyTensor(Tensor):
         return self._whole
 
     def as_input(self, world: World) -> Tensor:
-        """Its parts as they lie, if nobody has read it and it goes back to the same ranks."""
+        """Its shards as they are, if nobody has read it and it goes back to the same ranks."""
         if self._resident is not None and self._resident.world is world:
             return self._resident
         return self.clone() if self.requires_grad else self._read()
@@ -138,7 +138,7 @@ class LazyTensor(Tensor):
         result = op(*plain_args, **plain_kwargs)
         return args[0] if args and result is plain_args[0] else result
 
-    # These go around the dispatcher.
+    # These bypass the dispatcher.
     def tolist(self) -> Any:
         return self._read().tolist()
 

@@ -28,33 +28,32 @@ class Rows:
     def __init__(self, world: World, tensors: Sequence[Tensor], names: Sequence[str]) -> None:
         self._world = world
         mine = next((len(x) for x in tensors if _has_rows(x)), 0)
-        outline = {
-            name: f"{x.dtype} {('rows', *x.shape[1:]) if x.ndim else ()}"
-            for name, x in zip(names, tensors, strict=True)
-        }
+        types = [f"{x.dtype} {('rows', *x.shape[1:]) if x.ndim else ()}" for x in tensors]
+        outline = dict(zip(names, types, strict=True))
+        # A bit for each of the first 62 inputs, set if its length is not this rank's batch size.
         odd = sum(1 << i for i, x in enumerate(tensors) if i < 62 and _has_rows(x) and len(x) != mine)
         everyone = world.exchange_status(zlib.crc32(repr(outline).encode()), mine, odd)
-        if len({theirs[0] for theirs in everyone}) > 1:
+        outlines, self.counts, odds, _ = map(list, zip(*everyone, strict=True))
+        if len(set(outlines)) > 1:
             world.require_same(outline, _explain)
             raise RankError("The ranks passed their arguments in different orders.")
-        self.counts = [theirs[1] for theirs in everyone]
         self.total = sum(self.counts)
         self._batched = [
-            _has_rows(x) and (len(x) == mine if i >= 62 else not any(theirs[2] >> i & 1 for theirs in everyone))
+            _has_rows(x) and (len(x) == mine if i >= 62 else not any(bits >> i & 1 for bits in odds))
             for i, x in enumerate(tensors)
         ]
         coordinates = itertools.product(*map(range, world.mesh))
         layout = (Split(0),) * len(world.mesh)
-        self._dealt = [local_shape(layout, (self.total,), world.mesh, at)[0] for at in coordinates]
+        self._even_counts = [local_shape(layout, (self.total,), world.mesh, at)[0] for at in coordinates]
 
     def join(self, tensors: Sequence[Tensor]) -> list[Tensor]:
-        """Tokens, labels and masks are small, so every rank gets them whole. Anything else stays in parts."""
+        """Tokens, labels and masks are small, so every rank gets them whole. Anything else stays sharded."""
         world, joined = self._world, []
         for x, batched in zip(tensors, self._batched, strict=True):
             if batched:
                 x, shape = x.to(world.device), (self.total, *x.shape[1:])
                 if x.is_floating_point() or x.is_complex():
-                    part = _Regroup.apply(x, world, self.counts, self._dealt, world.size)
+                    part = _Regroup.apply(x, world, self.counts, self._even_counts, world.size)
                     x = as_dtensor(world, part, [Shard(0)] * len(world.mesh), shape)
                 else:
                     counts = [count * math.prod(shape[1:]) for count in self.counts]
@@ -64,12 +63,12 @@ class Rows:
 
     @property
     def is_even(self) -> bool:
-        return self.counts == self._dealt
+        return self.counts == self._even_counts
 
     def own(self, part: Tensor, per_row: int) -> Tensor:
-        """This rank's rows of an output that is dealt out evenly. Their gradients are averaged over the ranks."""
-        dealt, counts = ([count * per_row for count in side] for side in (self._dealt, self.counts))
-        return _Regroup.apply(part, self._world, dealt, counts, 1 / self._world.size)
+        """This rank's rows of an output that is sharded evenly. Their gradients are averaged over the ranks."""
+        even, counts = ([count * per_row for count in side] for side in (self._even_counts, self.counts))
+        return _Regroup.apply(part, self._world, even, counts, 1 / self._world.size)
 
     def shared(self, whole: Tensor) -> Tensor:
         """An output without rows, such as the loss. Ranks may use it differently, so its gradient is averaged too."""
@@ -100,6 +99,8 @@ def _regroup(x: Tensor, world: World, old: Sequence[int], new: Sequence[int]) ->
 
 
 class _Regroup(torch.autograd.Function):
+    """Moves rows between ranks by all-to-all, from `old` counts to `new`, and scales the gradient on its way back."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, world: World, old: list[int], new: list[int], gradient_scale: float) -> Tensor:
         ctx.way_back, ctx.scale = (world, new, old), gradient_scale
@@ -111,6 +112,8 @@ class _Regroup(torch.autograd.Function):
 
 
 class _Average(torch.autograd.Function):
+    """The identity, with the gradient averaged over the ranks."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, world: World) -> Tensor:
         ctx.group = world.everyone

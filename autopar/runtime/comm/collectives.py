@@ -1,4 +1,4 @@
-"""Asynchronous collectives on flat, contiguous tensors. Parts may be uneven or empty; `counts` gives their lengths."""
+"""Asynchronous collectives on flat, contiguous tensors. Shards may be uneven or empty; `counts` gives their lengths."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from autopar.errors import RankError
 from autopar.ir.layout import Shape
 
 _TAG = 0xA170  # keeps our sends apart from the user's
-_SUM_TAG = _TAG + 1  # for receives that are posted late, and so out of order with the others
-_IN_PLACE_BYTES = 1 << 20  # above this, gloo's own sum wins: it needs no second buffer, and adds half as much
+_REDUCE_TAG = _TAG + 1  # for receives that are posted late, and so out of order with the others
+_IN_PLACE_BYTES = 1 << 20  # above this, gloo's all-reduce wins: it needs no second buffer, and adds half as much
 
 
 def lost(where: str, error: BaseException) -> RankError:
@@ -50,7 +50,7 @@ class Network:
     def __init__(self, mesh: Shape, coordinate: Shape, device: torch.device, direct: bool) -> None:
         """With `direct`, collectives are made of sends and receives, which is faster on gloo than its own."""
         self.mesh, self.coordinate, self.device, self.direct = mesh, coordinate, device, direct
-        # Gathered parameters, by their Change, while they may outlive a call.
+        # All-gathered parameters, by their LocalReshard, while `keeping_gathered` lets them outlive a call.
         self.gathered: dict[Any, list[Tensor]] | None = None
         self.sites: dict[str, Any] = {}  # of compiled regions, by label
         self._groups: dict[tuple[tuple[int, ...], str], Group] = {}
@@ -64,17 +64,17 @@ class Network:
     def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
         """Start a collective in which this rank sends `num_bytes`. `launch` takes the process group.
 
-        An empty `kind` goes on with an earlier collective.
+        An empty `kind` continues an earlier collective.
         """
         return []
 
 
 class Group:
-    """The backend's own collectives, within NCCL's rules."""
+    """The ranks along some mesh axes. It calls the backend's own collectives, within NCCL's rules."""
 
     def __init__(self, network: Network, axes: tuple[int, ...], label: str) -> None:
         self.network, self.axes, self.label = network, axes, label
-        self.kind = "a collective"  # the latest
+        self.kind = "a collective"  # the latest one issued, for error messages
         self.size = math.prod(network.mesh[axis] for axis in axes)
         self.index = functools.reduce(lambda i, axis: i * network.mesh[axis] + network.coordinate[axis], axes, 0)
 
@@ -101,7 +101,7 @@ class Group:
         return self._native("all_gather", len(x) * (self.size - 1), out, _torch.all_gather, out, x)
 
     def all_gather_joined(self, xs: Sequence[Tensor], counts: Sequence[int]) -> Pending:
-        """This rank's part is `xs`, one after another."""
+        """This rank's shard is the concatenation of `xs`."""
         return self.all_gather(torch.cat(list(xs)), counts)
 
     def reduce_scatter(self, x: Tensor, counts: Sequence[int]) -> Pending:
@@ -139,7 +139,7 @@ class Group:
 
 
 class DirectGroup(Group):
-    """Each rank sends each peer just the bytes that it needs."""
+    """Collectives built from sends and receives: each rank sends each peer just the bytes that it needs."""
 
     def _exchange(
         self,
@@ -165,7 +165,7 @@ class DirectGroup(Group):
         return self._exchange("all_reduce", {peer: x}, {peer: out}, lambda: out.add_(x))
 
     def all_gather(self, x: Tensor, counts: Sequence[int]) -> Pending:
-        return self._deal("all_gather", [x] * self.size, counts)
+        return self._send_to_each("all_gather", [x] * self.size, counts)
 
     def all_gather_joined(self, xs: Sequence[Tensor], counts: Sequence[int]) -> Pending:
         out = xs[0].new_empty(sum(counts))
@@ -174,9 +174,9 @@ class DirectGroup(Group):
         return self._exchange("all_gather", dict.fromkeys(parts, mine), parts, lambda: out)
 
     def all_to_all(self, x: Tensor, sends: Sequence[int], receives: Sequence[int], kind: str = "all_to_all") -> Pending:
-        return self._deal(kind, x.split_with_sizes(sends), receives)
+        return self._send_to_each(kind, x.split_with_sizes(sends), receives)
 
-    def _deal(self, kind: str, sends: Sequence[Tensor], counts: Sequence[int]) -> Pending:
+    def _send_to_each(self, kind: str, sends: Sequence[Tensor], counts: Sequence[int]) -> Pending:
         out = sends[0].new_empty(sum(counts))
         parts = out.split_with_sizes(counts)
         pending = self._exchange(kind, dict(enumerate(sends)), dict(enumerate(parts)), lambda: out)
@@ -187,12 +187,8 @@ class DirectGroup(Group):
         parts = x.split_with_sizes(counts)
         mine = parts[self.index]
         theirs = {peer: torch.empty_like(mine) for peer in range(self.size) if peer != self.index}
-        return self._exchange(
-            "reduce_scatter",
-            dict(enumerate(parts)),
-            theirs,
-            lambda: functools.reduce(Tensor.add_, [*theirs.values(), mine]),
-        )
+        sends, addends = dict(enumerate(parts)), [*theirs.values(), mine]
+        return self._exchange("reduce_scatter", sends, theirs, lambda: functools.reduce(Tensor.add_, addends))
 
     def broadcast(self, x: Tensor, root: int) -> Pending:
         if self.index == root:
@@ -201,15 +197,15 @@ class DirectGroup(Group):
 
     def reduce(self, x: Tensor, root: int) -> Pending:
         if self.index != root:
-            return self._exchange("reduce", {root: x}, {}, lambda: x, _SUM_TAG)
-        # The peers' parts arrive one after another in one buffer.
+            return self._exchange("reduce", {root: x}, {}, lambda: x, _REDUCE_TAG)
+        # The peers' tensors arrive one after another in one buffer.
         first, *others = (peer for peer in range(self.size) if peer != root)
         part = torch.empty_like(x)
 
         def add_up() -> Tensor:
             for peer in others:
                 x.add_(part)
-                self._exchange("", {}, {peer: part}, lambda: part, _SUM_TAG).wait()
+                self._exchange("", {}, {peer: part}, lambda: part, _REDUCE_TAG).wait()
             return x.add_(part)
 
-        return self._exchange("reduce", {}, {first: part}, add_up, _SUM_TAG)
+        return self._exchange("reduce", {}, {first: part}, add_up, _REDUCE_TAG)

@@ -27,10 +27,10 @@ FAILED = -1
 
 def start_process_group(device_type: str) -> None:
     """Join the ranks that `torchrun` started, or in a lone process, form a group of one."""
-    if device_type == "cuda" and "LOCAL_RANK" in os.environ and not dist.is_initialized():
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     if dist.is_initialized():
         return
+    if device_type == "cuda" and "LOCAL_RANK" in os.environ:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
     if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
         # torchrun keeps its store across restarts, and with it the addresses of the ranks that have died.
@@ -109,6 +109,8 @@ class Peers:
 
 
 class World(Network, Peers):
+    """The running ranks of one model: its device mesh, and a process group for each set of axes."""
+
     def __init__(self, device_mesh: DeviceMesh) -> None:
         self.timeout: float | None = None
         self._take(device_mesh)
@@ -132,8 +134,9 @@ class World(Network, Peers):
     def reshape(self, shape: Shape) -> None:
         """Arrange the same ranks in another shape, and apply the timeout."""
         self._take(self.device_mesh if shape == self.mesh else make_mesh(shape, self.device.type))
-        for group in self.device_mesh.get_all_groups() if self.timeout else ():
-            _torch.set_timeout(group, self.timeout or 0)  # for DTensor's own collectives
+        if self.timeout:
+            for group in self.device_mesh.get_all_groups():
+                _torch.set_timeout(group, self.timeout)  # for DTensor's own collectives
 
     def __deepcopy__(self, memo: dict[int, Any]) -> World:
         return self
@@ -142,15 +145,14 @@ class World(Network, Peers):
         if axes not in self._process_groups:
             mine = tuple(slice(None) if axis in axes else at for axis, at in enumerate(self.coordinate))
             ranks = torch.tensor(self.ranks).view(self.mesh)[mine].flatten().tolist()
-            if self.timeout:  # gloo's sends and receives keep the timeout that their group was made with
-                limit = datetime.timedelta(seconds=self.timeout)
-                self._process_groups[axes] = dist.new_group(ranks, limit, use_local_synchronization=True)
-            elif len(ranks) == dist.get_world_size():
+            # gloo's sends and receives keep the timeout that their group was made with, so a timeout needs new groups.
+            limit = datetime.timedelta(seconds=self.timeout) if self.timeout else None
+            if limit is None and len(ranks) == dist.get_world_size():
                 self._process_groups[axes] = dist.group.WORLD
-            elif len(axes) == 1:
+            elif limit is None and len(axes) == 1:
                 self._process_groups[axes] = self.device_mesh.get_group(axes[0])
             else:
-                self._process_groups[axes] = dist.new_group(ranks, use_local_synchronization=True)
+                self._process_groups[axes] = dist.new_group(ranks, limit, use_local_synchronization=True)
             calm_gloo_threads()
         return self._process_groups[axes]
 
@@ -173,7 +175,7 @@ class World(Network, Peers):
         return rows.view(self.size, -1).tolist()
 
     def exchange_status(self, *numbers: int) -> list[list[int]]:
-        """Like `gather_numbers`, for up to four. All meetings have one length, so ranks that part ways notice."""
+        """All-gather up to four numbers. It is always padded to four, so ranks that diverge notice and do not hang."""
         everyone = self.gather_numbers([*numbers, 0, 0, 0][:4])
         if numbers[0] != FAILED and any(theirs[0] == FAILED for theirs in everyone):
             self._raise_first(self.gather_objects(None))
@@ -200,7 +202,7 @@ def _portable(error: Exception) -> tuple[type[Exception], str]:
 
 
 def shared(error: Exception) -> Exception:
-    """Mark an error as one that every rank knows of."""
+    """Mark an error as raised on every rank, so that it need not be reported to the others."""
     vars(error)["_autopar_shared"] = True
     return error
 

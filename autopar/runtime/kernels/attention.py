@@ -1,4 +1,4 @@
-"""Attention on one rank's share of the query heads or of the query positions."""
+"""Attention on one rank's shard of the query heads or of the query positions."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ def attention(
     heads_per_key: int,
     first_query: int,
 ) -> Tensor:
-    """`first_head` is given where the keys come with all their heads, though the queries do not."""
+    """`first_head` is given where the query heads are sharded and the key and value heads are replicated."""
     if first_head is not None:
         needed = [(first_head + head) // heads_per_key for head in range(query.shape[-3])]
         if needed[0] == needed[-1]:

@@ -1,4 +1,4 @@
-"""The product of a mixture of experts: rows are sorted by expert, and `ends` says where each expert's rows end."""
+"""The grouped matmul of a mixture of experts: rows are sorted by expert, and each expert's rows stop at `ends`."""
 
 from __future__ import annotations
 
@@ -6,13 +6,6 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-
-
-def _dense_gradient(result: Tensor) -> Tensor:
-    """The kernel refuses a gradient that is a view with odd strides."""
-    if result.requires_grad:
-        result.register_hook(lambda grad: grad if grad is None else grad.contiguous())
-    return result
 
 
 def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor, first_row: int | None = None) -> Tensor:
@@ -23,16 +16,17 @@ def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor, first_row: int | None =
         ends = (ends - first_row).clamp_(0, len(x))
     if all(size * x.itemsize % 16 == 0 for size in weights.shape[1:]):
         dense = weights.is_contiguous() or weights.mT.is_contiguous()
-        return _dense_gradient(
-            torch.nn.functional.grouped_mm(x.contiguous(), weights if dense else weights.contiguous(), offs=ends)
-        )
+        result = torch.nn.functional.grouped_mm(x.contiguous(), weights if dense else weights.contiguous(), offs=ends)
+        if result.requires_grad:  # the kernel refuses a gradient that is a view with odd strides
+            result.register_hook(lambda grad: grad if grad is None else grad.contiguous())
+        return result
     *parts, rest = x.tensor_split(ends.tolist())
     products = [part @ weight for part, weight in zip(parts, weights.unbind(0), strict=True)]
     return torch.cat([*products, x.new_zeros(len(rest), weights.shape[2])])
 
 
 def own_experts(x: Tensor, weights: Tensor, ends: Tensor, first_row: int, first_expert: int) -> Tensor:
-    """The products of the experts from `first_expert` on, and zeros in the others' rows: a partial sum."""
+    """The matmuls of the experts from `first_expert` on, and zeros in the others' rows: a partial sum."""
     if isinstance(x, _torch.FakeTensor):
         return x @ weights[0]
     ends = torch.nn.functional.pad((ends - first_row).clamp_(0, len(x)), (1, 0))[first_expert:][: len(weights) + 1]

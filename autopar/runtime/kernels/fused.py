@@ -1,4 +1,4 @@
-"""Runs of cheap operators as one function each, with fewer passes over memory and less saved for backward."""
+"""Fused chains of cheap operators, with fewer passes over memory and less saved for backward."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from autopar.runtime.kernels.ops import refuse_double_backward
 
 
 class _RmsNorm(_torch.Function):
+    """RMSNorm that saves only its input, its weight and one scale per row."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
@@ -22,7 +24,7 @@ class _RmsNorm(_torch.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
-        """LayerNorm's kernel does the work. Told that the mean is zero, it only takes out one term too many."""
+        """Uses LayerNorm's kernel with a mean of zero. That still subtracts the mean's term, which is added back."""
         refuse_double_backward()
         x, weight, scale = ctx.saved_tensors
         grad, scale, wanted = grad.contiguous(), scale.contiguous(), [*ctx.needs_input_grad[:2], False]
@@ -44,7 +46,7 @@ def _halves(x: Tensor) -> Sequence[Tensor]:
     return x.split_with_sizes([x.shape[-1] // 2] * 2, -1)
 
 
-def _turn(x: Tensor, cos: Tensor, first: Tensor, second: Tensor, sign: int) -> Tensor:
+def _rotate_halves(x: Tensor, cos: Tensor, first: Tensor, second: Tensor, sign: int) -> Tensor:
     result = x * cos
     (low, high), (new_low, new_high) = _halves(x), _halves(result)
     new_low.addcmul_(high, first, value=-sign)
@@ -53,17 +55,19 @@ def _turn(x: Tensor, cos: Tensor, first: Tensor, second: Tensor, sign: int) -> T
 
 
 class _Rotate(_torch.Function):
+    """Rotary embedding, whose backward is the inverse rotation and so needs no saved input."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         first, second = _halves(sin)
         ctx.save_for_backward(cos, first, second)
-        return _turn(x, cos, first, second, 1)
+        return _rotate_halves(x, cos, first, second, 1)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         refuse_double_backward()
         cos, first, second = ctx.saved_tensors
-        return _turn(grad, cos, second, first, -1), None, None
+        return _rotate_halves(grad, cos, second, first, -1), None, None
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

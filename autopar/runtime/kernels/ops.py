@@ -26,6 +26,8 @@ def without_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]
 
 
 class _WithValue(torch.autograd.Function):
+    """A straight-through estimator: the value of one tensor, and the gradient to another."""
+
     @staticmethod
     def forward(ctx: Any, old: Tensor, new: Tensor) -> Tensor:
         return new.detach()
@@ -45,7 +47,7 @@ def new_leaf(x: Tensor, requires_grad: bool) -> Tensor:
 
 
 def check_indices(indices: Tensor, size: int, ignored: int | None, what: str) -> None:
-    """Refuse indices outside `range(size)`. A rank that holds part of a table would take them for another rank's."""
+    """Refuse indices outside `range(size)`. A rank with a shard of a table would take them for another rank's."""
     if indices.numel() == 0 or isinstance(indices, _torch.FakeTensor):
         return
     bad = (indices < 0) | (indices >= size)
@@ -58,6 +60,8 @@ def check_indices(indices: Tensor, size: int, ignored: int | None, what: str) ->
 
 
 class _Nothing(torch.autograd.Function):
+    """Returns zeros, and gives its operands zero gradients."""
+
     @staticmethod
     def forward(ctx: Any, results: Sequence[Any], device: torch.device, *operands: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
@@ -78,9 +82,9 @@ def nothing(
     unread: Any,
     *operands: Tensor,
 ) -> Any:
-    """Stands in for an operator on a rank whose share of it is empty, which many kernels reject.
+    """Stands in for an operator on a rank whose shard of it is empty, which many kernels reject.
 
-    It links to its operands as the operator would, so that every rank's backward meets the same collectives. Those
+    It has the operator's autograd edges, so that every rank's backward runs the same collectives. The operands
     that get no gradient are `unread`, and are passed so that every rank recomputes the same ones.
     """
     zeros = _Nothing.apply(results, device, *operands)

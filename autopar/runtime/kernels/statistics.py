@@ -1,4 +1,4 @@
-"""Softmax and norms along a dimension that is split over a group. Ranks exchange statistics, never the rows."""
+"""Softmax and norms along a dimension that is sharded over a group. Ranks exchange statistics, never the rows."""
 
 from __future__ import annotations
 
@@ -30,6 +30,8 @@ def sum_statistics(group: Group | None, *statistics: Tensor) -> tuple[Tensor, ..
 
 
 class _Softmax(torch.autograd.Function):
+    """Softmax or log-softmax, from each rank's maximum and sum of exponentials."""
+
     @staticmethod
     def forward(ctx: Any, x: Tensor, dim: int, log: bool, dtype: torch.dtype, group: Group) -> Tensor:
         wide = x.to(dtype)
@@ -58,7 +60,7 @@ def softmax(x: Tensor, dim: int, log: bool, dtype: torch.dtype, group: Group) ->
 
 
 class _Norm(torch.autograd.Function):
-    """Saves only its input and two numbers a row."""
+    """LayerNorm or RMSNorm that saves only its input and two numbers a row."""
 
     @staticmethod
     def forward(

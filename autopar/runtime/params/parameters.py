@@ -1,4 +1,4 @@
-"""Parameters as DTensors: moving them between layouts, and keeping optimizers in step."""
+"""Parameters as DTensors: resharding them, and keeping their optimizer state in the same layout."""
 
 from __future__ import annotations
 
@@ -29,11 +29,8 @@ _REGISTERS: weakref.WeakSet[Register] = weakref.WeakSet()
 _SUCCESSORS = WeakIdKeyDictionary()  # a parameter from before wrapping -> ours
 
 
-def is_sharded(tensor: DTensor) -> bool:
-    return any(placement != REPLICATED for placement in layout_of(tensor))
-
-
 def resting(part: Tensor, offload: bool) -> Tensor:
+    """The shard where it stays between steps: with `offload`, in pinned host memory."""
     if not offload or not part.is_cuda:
         return part
     return torch.empty_like(part, device="cpu", pin_memory=True).copy_(part)
@@ -41,14 +38,14 @@ def resting(part: Tensor, offload: bool) -> Tensor:
 
 @torch.no_grad()
 def relocate(network: Network, tensor: Any, layout: Layout) -> None:
-    """Change a DTensor's layout in place."""
+    """Reshard a DTensor in place."""
     if layout != layout_of(tensor):
         new = own_part(part_in(network, tensor, without_owner(layout)), tensor.device_mesh, layout)
         set_layout(tensor, resting(new, offload=_torch.local_tensor(tensor).is_cpu).detach(), layout)
 
 
 def part_in(network: Network, tensor: DTensor, layout: Layout) -> Tensor:
-    """This rank's part of a DTensor in another layout, on its device."""
+    """This rank's shard of a DTensor in another layout, on its device."""
     tensor = tensor.shared() if isinstance(tensor, Staged) else tensor
     transfer = Transfer.between(layout_of(tensor), layout, tuple(tensor.shape), network.mesh)
     return transfer(network, _torch.local_tensor(tensor).detach().to(network.device))
@@ -64,32 +61,31 @@ def settle(world: World, parameters: Iterable[tuple[str, Any]], layouts: Mapping
 
 @torch.no_grad()
 def move_to_mesh(world: World, shape: tuple[int, ...], parameters: Iterable[Tensor]) -> None:
-    """Give the world another shape, before any graph relies on it. Parameters stay sharded on the way."""
+    """Give the mesh another shape, before any graph relies on it. Parameters stay sharded on the way."""
     world.reshape(shape)
     for tensor in (x for parameter in parameters for x in (parameter, parameter.grad) if isinstance(x, DTensor)):
-        _rehome(world, tensor)
+        _replicate_on_mesh(world, tensor)
         relocate(world, tensor, (Split(0),) * len(shape) if tensor.ndim else replicated(shape))
         heap.release(tensor.nbytes)
 
 
-def _rehome(world: World, tensor: DTensor) -> None:
+def _replicate_on_mesh(world: World, tensor: DTensor) -> None:
     whole = resting(tensor.full_tensor().detach(), offload=_torch.local_tensor(tensor).is_cpu)
     _torch.replace_local(tensor, whole, to_placements(replicated(world.mesh)), world.device_mesh)
 
 
 def is_held(parameter: Any) -> bool:
-    """Whether `no_sync` has left the gradient as a pending sum."""
+    """Whether `no_sync` has left the gradient as a partial sum, not yet reduced."""
     return isinstance(grad := parameter.grad, DTensor) and grad.placements != parameter.placements
 
 
 @torch.no_grad()
 def sum_held_gradients(network: Network, parameters: Iterable[Any], label: str) -> None:
-    """Gradients that take the same steps share their collectives."""
+    """Reduce what `no_sync` has left partial. Gradients that need the same collectives share a bucket."""
     alike = collections.defaultdict(list)
     for parameter in filter(is_held, parameters):
-        transfer = Transfer.between(
-            layout_of(parameter.grad), layout_of(parameter), tuple(parameter.shape), network.mesh
-        )
+        source, target = layout_of(parameter.grad), layout_of(parameter)
+        transfer = Transfer.between(source, target, tuple(parameter.shape), network.mesh)
         alike[transfer.steps, parameter.dtype].append((parameter, transfer))
     for members in alike.values():
         parts = [_torch.local_tensor(parameter.grad) for parameter, _ in members]
@@ -100,7 +96,7 @@ def sum_held_gradients(network: Network, parameters: Iterable[Any], label: str) 
 
 @contextlib.contextmanager
 def keeping_gathered(world: World) -> Iterator[None]:
-    """Parameters are gathered once, and not in every call, until the block ends or an optimizer steps."""
+    """Parameters are all-gathered once, and not in every call, until the block ends or an optimizer steps."""
     outermost = world.gathered is None
     world.gathered = {} if outermost else world.gathered
     try:
@@ -117,7 +113,7 @@ def _set_up_process() -> None:
 
 
 class Register:
-    """Tells optimizers' hooks whose parameters these are. A weak reference to a parameter would break `Module.to`."""
+    """Lets optimizer hooks find each parameter's World. A weak reference to a parameter would break `Module.to`."""
 
     def __init__(self, world: World, parameters: Iterable[Tensor]) -> None:
         self.world, self.parameters = world, {id(parameter): parameter for parameter in parameters}
@@ -134,12 +130,8 @@ def hand_over(pairs: Sequence[tuple[Tensor, Tensor]], convert: Callable[[Any, An
     for candidate in gc.get_objects():
         if issubclass(type(candidate), torch.optim.Optimizer) and hasattr(candidate, "param_groups"):
             _adopt_successors(candidate)
-            on_device = {
-                id(parameter)
-                for group in candidate.param_groups
-                if group.get("fused") or group.get("capturable")
-                for parameter in group["params"]
-            }
+            fused = [group for group in candidate.param_groups if group.get("fused") or group.get("capturable")]
+            on_device = {id(parameter) for group in fused for parameter in group["params"]}
             for _, new in pairs:
                 if state := candidate.state.get(new):
                     state.update({name: convert(value, new) for name, value in state.items()})
@@ -157,26 +149,24 @@ def _adopt_successors(optimizer: torch.optim.Optimizer) -> None:
 
 
 def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
-    """Point an optimizer that predates wrapping at the new parameters, and lay state and gradients out as they are.
+    """Point an optimizer that predates wrapping at the new parameters, and give state and gradients their layouts.
 
     A fused optimizer does not notice state in another layout, and would update the wrong elements.
     """
     _adopt_successors(optimizer)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     known = {key: register.world for register in _REGISTERS for key in register.parameters}
-    worlds = [known.get(id(parameter)) for parameter in parameters]
-    for parameter, world in zip(parameters, worlds, strict=True):
-        if world:
-            if world.gathered:
-                world.gathered.clear()
-            if is_held(parameter):
-                sum_held_gradients(world, [parameter], "the optimizer")
-            _align_state(world, parameter, optimizer.state.get(parameter, {}))
-    if isinstance(optimizer, torch.optim.Adafactor) and any(
-        world and p.ndim > 1 and is_sharded(p) for p, world in zip(parameters, worlds, strict=True)
-    ):
+    ours = [parameter for parameter in parameters if id(parameter) in known]
+    for parameter in ours:
+        if (world := known[id(parameter)]).gathered:
+            world.gathered.clear()
+        if is_held(parameter):
+            sum_held_gradients(world, [parameter], "the optimizer")
+        _align_state(world, parameter, optimizer.state.get(parameter, {}))
+    matrices = (layout_of(parameter) for parameter in ours if parameter.ndim > 1)
+    if isinstance(optimizer, torch.optim.Adafactor) and any(set(layout) != {REPLICATED} for layout in matrices):
         raise OptionError('Adafactor cannot update a matrix that is stored in shards. Use strategy="dp", or AdamW.')
-    if any(worlds) and all(world or type(p) is nn.Parameter for p, world in zip(parameters, worlds, strict=True)):
+    if ours and all(id(p) in known or type(p) is nn.Parameter for p in parameters):
         _torch.step_on_local_tensors(optimizer)
 
 
@@ -184,7 +174,7 @@ def _align_state(world: World, parameter: DTensor, state: dict[str, Any]) -> Non
     for name, value in state.items():
         if isinstance(value, DTensor):
             if value.device_mesh is not parameter.device_mesh and value.device_mesh.shape != world.mesh:
-                _rehome(world, value)
+                _replicate_on_mesh(world, value)
             aligned = same_layout(value, parameter)
         else:
             aligned = not isinstance(value, Tensor) or name == "step"

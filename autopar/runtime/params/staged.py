@@ -1,8 +1,8 @@
 """A parameter, gradient or optimizer state that one stage of a pipeline holds.
 
 It is a DTensor on the whole mesh, with Shard(0) on the pipeline's axis: all rows on its owner, and none elsewhere. On
-a sub-mesh it would give wrong AdamW updates and gradient norms. DTensor itself takes shards to be even, so this class
-runs what works element by element on the local parts, and hands the tensor to every stage before anything else.
+a sub-mesh it would give wrong AdamW updates and gradient norms. DTensor itself assumes even shards, so this class
+runs elementwise operators on the local shards, and broadcasts the tensor to every stage for any other operator.
 """
 
 from __future__ import annotations
@@ -53,21 +53,21 @@ def laid_out(part: Tensor, mesh: DeviceMesh, layout: Layout, shape: Shape) -> DT
     return tensor
 
 
-def laid_out_like(model: DTensor, part: Tensor) -> DTensor:
-    if part.dtype != model.dtype or not model.is_contiguous():
-        return laid_out(part, model.device_mesh, layout_of(model), model.shape)
-    tensor = _torch.dtensor_like(model, part)  # far cheaper
-    _stage_like(tensor, model)
+def laid_out_like(like: DTensor, part: Tensor) -> DTensor:
+    if part.dtype != like.dtype or not like.is_contiguous():
+        return laid_out(part, like.device_mesh, layout_of(like), like.shape)
+    tensor = _torch.dtensor_like(like, part)  # far cheaper
+    _stage_like(tensor, like)
     return tensor
 
 
-def _stage_like(tensor: Any, model: DTensor) -> None:
-    if isinstance(model, Staged):
-        tensor.__class__, tensor.mesh_layout = Staged, model.mesh_layout
+def _stage_like(tensor: Any, like: DTensor) -> None:
+    if isinstance(like, Staged):
+        tensor.__class__, tensor.mesh_layout = Staged, like.mesh_layout
 
 
 def set_layout(tensor: Any, part: Tensor, layout: Layout) -> None:
-    """Give a DTensor another part and layout in place, so that whoever holds it sees the change."""
+    """Give a DTensor another shard and layout in place, so that whoever holds it sees the change."""
     _torch.replace_local(tensor, part, to_placements(layout))
     if owner_of(layout):
         tensor.__class__, tensor.mesh_layout = Staged, layout
@@ -81,15 +81,17 @@ def _coordinate(mesh: DeviceMesh) -> Shape:
 
 
 def own_part(shared: Tensor, mesh: DeviceMesh, layout: Layout) -> Tensor:
-    """What a rank keeps of a part that every stage has."""
+    """What a rank keeps of a shard that every stage has: all of it on the owning stage, and no rows elsewhere."""
     return shared[:0].clone() if is_elsewhere(layout, _coordinate(mesh)) else shared
 
 
 class Staged(DTensor):
+    """A DTensor that one pipeline stage owns. `mesh_layout` names the stage, which placements cannot."""
+
     mesh_layout: Layout
 
     def shared(self) -> DTensor:
-        """The plain DTensor that every stage holds. Call it on every rank."""
+        """Broadcast from the owning stage, as a plain DTensor. Call it on every rank."""
         mesh, layout, part = self.device_mesh, without_owner(self.mesh_layout), _torch.local_tensor(self).detach()
         axis, stage = owner_of(self.mesh_layout) or (0, 0)
         shape = local_shape(layout, tuple(self.shape), tuple(mesh.shape), _coordinate(mesh))
@@ -116,10 +118,8 @@ class Staged(DTensor):
             if order > 0:
                 args = tree_map_only(Staged, lambda x: x._for_norm(order), args)
                 return op(*args, **kwargs)
-        many = packet.__name__.startswith(
-            ("_foreach_", "_fused_", "_amp_foreach")
-        ) and "max" not in packet.__name__.split("_")
-        if many and packet not in _NORMS:
+        takes_lists = packet.__name__.startswith(("_foreach_", "_fused_", "_amp_foreach"))
+        if takes_lists and packet not in _NORMS and "max" not in packet.__name__.split("_"):
             return _on_each(op, args, kwargs)
         tensors: list[Any] = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor) and x.ndim]
         staged = all(isinstance(x, Staged) for x in tensors)
@@ -131,7 +131,7 @@ class Staged(DTensor):
         return _on_shared(op, args, kwargs)
 
     def _for_norm(self, order: float) -> DTensor:
-        """As uneven shards, whose norms DTensor combines rightly. No elements have no largest, so give a zero."""
+        """As uneven shards, whose norms DTensor combines correctly. An empty shard has no maximum, so use a zero."""
         part = _torch.local_tensor(self)
         part = part.new_zeros([1] * part.ndim) if order == math.inf and not part.numel() else part
         return _torch.dtensor_like(self, part)
@@ -145,16 +145,13 @@ def _part(tensor: DTensor) -> Tensor:
 
 
 def _on_each(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A `foreach` operator, whose lists lie alike position by position."""
+    """A `foreach` operator, whose lists have the same layouts position by position."""
     if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
         return _torch.unscale_everywhere(op, args, kwargs)
-    local_args, local_kwargs = tree_map_only(DTensor, _part, ([x for x in args if not isinstance(x, list)], kwargs))
-    scalars = iter(local_args)
-    lists = [[_torch.local_tensor(item) for item in x] if isinstance(x, list) else next(scalars) for x in args]
-    results = op(*lists, **local_kwargs)
-    return results and [
-        laid_out_like(x, y) if isinstance(x, DTensor) else y for x, y in zip(args[0], results, strict=True)
-    ]
+    local = [[*map(_torch.local_tensor, x)] if isinstance(x, list) else tree_map_only(DTensor, _part, x) for x in args]
+    if not (results := op(*local, **tree_map_only(DTensor, _part, kwargs))):
+        return results
+    return [laid_out_like(x, y) if isinstance(x, DTensor) else y for x, y in zip(args[0], results, strict=True)]
 
 
 def _on_shared(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:

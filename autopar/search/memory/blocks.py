@@ -1,4 +1,4 @@
-"""Cuts the graph into blocks for recomputation, and says which operators of a block would run again."""
+"""Cuts the graph into blocks for activation checkpointing, and says which operators of a block would run again."""
 
 from __future__ import annotations
 
@@ -22,6 +22,8 @@ _SMALL = 8
 
 
 class Block:
+    """Consecutive operators that activation checkpointing treats as one unit."""
+
     def __init__(self, nodes: Sequence[Node], analysis: Analysis, saved_tensors: SavedTensors) -> None:
         self.nodes, self._analysis, self._saved_tensors = nodes, analysis, saved_tensors
         self.marked = "region" in nodes[0].meta  # by the model itself
@@ -41,17 +43,15 @@ class Block:
 
     @functools.cached_property
     def everything(self) -> frozenset[Node]:
-        """All that leads to something saved. That leaves out the block's last product, whose inputs suffice."""
-        inside = set(self.nodes)
-        ends = [
-            node for node in self.nodes if self._saved_tensors[node].results or self._saved_tensors[node].other_bytes
-        ]
+        """Full recomputation: all that leads to a saved tensor. The last matmul is left out, as its inputs suffice."""
+        inside, saved = set(self.nodes), self._saved_tensors
+        ends = [node for node in self.nodes if saved[node].results or saved[node].other_bytes]
         ends += [producer(value)[0] for value in self._saved_values()]
         return frozenset(ancestors(ends, within=lambda node: producer(node)[0] in inside) & inside)
 
     @functools.cached_property
     def cheap(self) -> frozenset[Node]:
-        """The cheap operators behind the cut that keeps the fewest bytes."""
+        """Selective recomputation: the cheap operators behind the min-cut that keeps the fewest bytes."""
         analysis, flow = self._analysis, nx.DiGraph()
         cheap = [n for n in self.nodes if analysis.readings[n] and analysis.kind(n) not in HEAVY and not is_opaque(n)]
         flow.add_nodes_from(["kept", "needed"])
@@ -72,7 +72,7 @@ class Block:
 def find_blocks(analysis: Analysis, saved_tensors: SavedTensors) -> list[Block]:
     """A block is a region that the model marks, or else a member of a list of modules, split or merged to size.
 
-    With blocks that save `s` bytes of a total `t` and hand on `c`, the peak is about `s + c t / s`. So halving them
+    With blocks that save `s` bytes of a total `t` and output `c`, the peak is about `s + c t / s`. So halving them
     pays where `c t < s s / 2`.
     """
     nodes = analysis.operators
@@ -92,7 +92,7 @@ def find_blocks(analysis: Analysis, saved_tensors: SavedTensors) -> list[Block]:
             return [stop]
         return halves(start, cut) + halves(cut, stop)
 
-    units = [_unit(node) for node in nodes]
+    units = [node.meta.get("region", numbered_module(node.meta["module"])) for node in nodes]
     edges = [0, *(at for at in range(1, len(nodes)) if units[at] != units[at - 1]), len(nodes)]
     edges = [0, *(cut for pair in itertools.pairwise(edges) for cut in halves(*pair))]
     cuts = [0]
@@ -106,10 +106,6 @@ def find_blocks(analysis: Analysis, saved_tensors: SavedTensors) -> list[Block]:
 def numbered_module(path: str) -> str | None:
     """The outermost member of a list of modules on `path`, such as "layers.3"."""
     return found[0] if (found := _NUMBERED.match(path)) else None
-
-
-def _unit(node: Node) -> object:
-    return node.meta.get("region", numbered_module(node.meta["module"]))
 
 
 def _saved_bytes(node: Node, analysis: Analysis, saved_tensors: SavedTensors) -> float:
