@@ -1,15 +1,12 @@
 """Saving, loading and exporting."""
 
-import json
 import math
 import os
-import pickle
 import random
 import resource
 import signal
 import threading
 import time
-import zlib
 from functools import partial
 from pathlib import Path
 
@@ -198,17 +195,6 @@ def test_a_cut_or_corrupt_file_is_named(tmp_path):
     on_ranks(2, check)
 
 
-def test_a_newer_format_and_metadata_with_code_are_refused(tmp_path):
-    autopar.save(tmp_path, model := nn.Linear(2, 2))
-    manifest = json.loads((tmp_path / "autopar.json").read_text())
-    (tmp_path / manifest["data"] / ".metadata").write_bytes(code := pickle.dumps(print))
-    manifest["files"][".metadata"] = {"bytes": len(code), "crc32": zlib.crc32(code)}
-    for changes, message in (({}, "builtins.print"), ({"version": 2}, "format version 2")):
-        (tmp_path / "autopar.json").write_text(json.dumps(manifest | changes))
-        with pytest.raises(AutoparError, match=message):
-            autopar.load(tmp_path, model)
-
-
 def test_a_failed_save_keeps_the_earlier_checkpoint(tmp_path):
     def check():
         model = autopar.autoparallelize(nn.Linear(300, 300), strategy="zero3")
@@ -292,14 +278,6 @@ def test_torchs_own_tools_work_on_fused_weights(tmp_path):
             tools.set_model_state_dict(model, {} if dist.get_rank() else tiny().state_dict(), options=options)
 
     on_ranks(2, check)
-
-
-def test_long_saves_and_loads_show_progress(tmp_path, monkeypatch, capsys):
-    monkeypatch.setattr("autopar.state.progress.LONG_BYTES", 1000)
-    autopar.save(tmp_path, model := tiny())
-    autopar.load(tmp_path, model)
-    printed = capsys.readouterr().err
-    assert "Saving: " in printed and "Loading: " in printed
 
 
 @pytest.mark.sweep

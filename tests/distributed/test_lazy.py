@@ -7,6 +7,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
+from common import build_both
 from harness import Memory, on_ranks, slow, train_both, whole
 from models import gpt2, llama, text, vit
 from torch import nn
@@ -57,17 +58,6 @@ def assert_same_bits(model, reference):
         assert torch.equal(whole(actual[name]).cpu(), expected[name]) and actual[name].dtype == expected[name].dtype, (
             name
         )
-
-
-def build_both(build, seed=33):
-    torch.manual_seed(33)
-    reference = build()
-    torch.manual_seed(seed)
-    build()
-    afterwards = torch.get_rng_state()
-    torch.manual_seed(seed)
-    with autopar.lazy_init():
-        return build(), reference, afterwards
 
 
 @pytest.mark.parametrize(
@@ -137,11 +127,6 @@ def test_changes_after_construction_and_a_second_model_count():
             assert_same_bits(autopar.autoparallelize(model), reference)
 
     on_ranks(1, check)
-
-
-def test_a_lazy_model_runs_without_wrapping():
-    model, reference, _ = build_both(llama)
-    train_both(model, reference, text, steps=2)
 
 
 def test_loading_skips_the_initialisation(tmp_path):

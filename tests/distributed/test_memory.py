@@ -2,13 +2,12 @@
 
 import contextlib
 import copy
-import dataclasses
 import math
-import re
 from functools import partial
 
 import pytest
 import torch
+from common import least_memory
 from harness import (
     Memory,
     Meter,
@@ -28,9 +27,6 @@ from torch.distributed.tensor import DTensor
 from torch.utils.checkpoint import checkpoint
 
 import autopar
-from autopar.cost.hardware import PRESETS
-from autopar.runtime.nodes.replay import Segment, Tapes
-from autopar.util.units import parse_bytes
 
 deep = partial(llama, num_hidden_layers=4, use_cache=False)
 long = partial(text, length=64, padded=False)
@@ -213,25 +209,6 @@ def test_no_sync_accumulates(mesh, strategy, quiet):
     on_ranks(math.prod(mesh), check)
 
 
-def least_memory(model, mesh, batch, **options):
-    with pytest.raises(autopar.AutoparError, match=r"No plan fits.*optimizer state.*would help: more ranks") as caught:
-        autopar.make_plan(model, mesh, batch, memory_limit=1000, **options)
-    return int(re.search(r"\((\d+) bytes\)", str(caught.value))[1])
-
-
-def test_only_as_much_is_recomputed_as_the_limit_needs():
-    model, batch = deep(), long(0)
-    options = {"strategy": "dp", "hardware": dataclasses.replace(PRESETS["cpu"], flops=1e9)}
-    loose, least = autopar.make_plan(model, 2, batch, **options), least_memory(model, 2, batch, **options)
-    limits = [round(least + share * (1.05 * loose.peak_bytes - least)) for share in (1, 0.85, 0.4, 0)]
-    plans = [autopar.make_plan(model, 2, batch, memory_limit=limit, **options) for limit in limits]
-    assert all(plan.peak_bytes <= limit for plan, limit in zip(plans, limits, strict=True))
-    assert [plan.step_seconds for plan in plans] == sorted({plan.step_seconds for plan in plans})
-    assert not plans[0].recomputed and 0 < len(plans[1].recomputed) < 4
-    assert not any(whole for _, whole in plans[1].recomputed) and any(whole for _, whole in plans[3].recomputed)
-    assert least_memory(model, 2, batch, recompute=False, **options) > loose.peak_bytes
-
-
 @pytest.mark.parametrize("share", [0, slow(0.5), slow(0.8)])
 def test_the_measured_peak_keeps_the_limit(share):
     model, batch = deep(hidden_size=128, intermediate_size=352), long(0)
@@ -261,38 +238,3 @@ def test_a_limit_that_cannot_hold_leaves_the_model_as_it_was():
         assert not any(isinstance(p, DTensor) for p in model.parameters()) and model(**text(0)).loss > 0
 
     on_ranks(2, check)
-
-
-@pytest.mark.sweep
-def test_offload_takes_weights_and_state_off_a_gpu():
-    with torch.device("meta"):
-        model = deep(hidden_size=1024, intermediate_size=4096, num_hidden_layers=24)
-    on, off = (
-        autopar.make_plan(model, 2, text(0), strategy="zero3", hardware="h100", offload=x) for x in (True, False)
-    )
-    assert "optimizer state" not in on.memory and on.peak_bytes < 0.2 * off.peak_bytes
-    assert on.step_seconds > off.step_seconds
-
-
-def test_sizes_are_read_as_people_write_them():
-    good = {"70GB": 70e9, " 1.5 GiB": 1.5 * 2**30, "512mb": 512e6, "80G": 80e9, "1e9": 1e9, 4096: 4096, 2e9: 2e9}
-    assert {size: parse_bytes(size) for size in good} == good
-    for bad in ("lots", "-1GB", "", 0, True, float("nan"), float("inf"), "1 GBs"):
-        with pytest.raises(autopar.AutoparError, match="memory_limit"):
-            autopar.make_plan(nn.Linear(2, 2), 2, (torch.ones(2),), memory_limit=bad)
-
-
-def test_a_gather_may_be_the_prefetch_of_one_that_it_needs():
-    def doubling(step, inputs):
-        yield
-        return [2 * inputs[0]]
-
-    first = Segment("first", doubling)
-    first.prefetch = second = Segment("second", doubling, needs=[first])
-    tapes, shard, x = Tapes(None), torch.ones(3), torch.ones(3, requires_grad=True)
-    half, full = 2 * shard, 4 * shard
-    y = tapes.saving(None, [second], lambda: x * full)
-    tapes.drop(second, [half], [full])
-    tapes.drop(first, [shard], [half])
-    y.sum().backward()
-    assert x.grad.tolist() == [4, 4, 4]

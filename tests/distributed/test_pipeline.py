@@ -238,16 +238,6 @@ def test_activation_memory_does_not_grow_with_the_microbatches(schedule, counts)
     on_ranks(2, check)
 
 
-@pytest.mark.sweep
-def test_auto_puts_a_pipeline_across_a_slow_link():
-    with torch.device("meta"):
-        model = llama(hidden_size=2048, intermediate_size=8192, num_attention_heads=16, num_hidden_layers=12).bfloat16()
-    ethernet = dataclasses.replace(PRESETS["h100"], between=Link(1e-4, 3e9), devices_per_host=2)
-    batch = text(0, rows=32, length=512, padded=False)
-    assert autopar.make_plan(model, (2, 2), batch, hardware=ethernet).stages.axis == 0
-    assert autopar.make_plan(model, (2, 2), batch, hardware="h100").stages is None
-
-
 def test_a_pipeline_that_auto_chose_ahead_gives_way_to_plain_calls():
     def check():
         hardware = dataclasses.replace(SLOW, inside=Link(1e-3, 1e6))
