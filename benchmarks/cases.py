@@ -16,6 +16,7 @@ class Regime:
     length: int  # of a text, or of an image's side
     layers: int = 4
     family: str = "Llama"
+    changing: bool = False  # every step has a new length, by turns above and below `length`
 
     def model(self):
         torch.manual_seed(0)
@@ -32,12 +33,16 @@ class Regime:
         config = transformers.ViTConfig(**sizes, intermediate_size=4 * self.hidden, image_size=self.length)
         return transformers.ViTForImageClassification(config)
 
+    def length_at(self, step):
+        """The first steps, which only warm up, are the furthest from `length`. No length returns within 32 steps."""
+        return self.length + (-1) ** step * (16 - step % 32 // 2) if self.changing else self.length
+
     def batch(self, step=0):
         generator = torch.Generator().manual_seed(step)
         if self.family == "ViT":
             pixels = torch.randn(self.rows, 3, self.length, self.length, generator=generator)
             return {"pixel_values": pixels, "labels": torch.randint(2, (self.rows,), generator=generator)}
-        ids = torch.randint(self.vocabulary, (self.rows, self.length), generator=generator)
+        ids = torch.randint(self.vocabulary, (self.rows, self.length_at(step)), generator=generator)
         return {"input_ids": ids, "labels": ids}
 
 

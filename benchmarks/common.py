@@ -69,21 +69,27 @@ class Stepper(Contender):
         return loss
 
 
-def race(contenders, regime, steps, warmup=3, device="cpu"):
-    """Each contender's median seconds a step, taking turns step by step. Stops if their losses disagree."""
+def race(contenders, regime, steps, warmup=3, device="cpu", apart=None):
+    """Each contender's median seconds a step, taking turns step by step. Stops if their losses disagree.
+
+    `apart` gives some contenders a regime of their own. Their times are scaled to as many tokens as the others'.
+    """
     seconds = {name: [] for name in contenders}
     for step in range(warmup + steps):
-        batch, losses = {name: x.to(device) for name, x in regime.batch(step).items()}, {}
+        losses = {}
         for name, contender in contenders.items():
+            own = (apart or {}).get(name, regime)
+            batch = {key: x.to(device) for key, x in own.batch(step).items()}
             dist.barrier()
             start = time.perf_counter()
             loss = contender.step(batch)
             if device == "cuda":
                 torch.cuda.synchronize()
-            seconds[name].append(time.perf_counter() - start)
+            seconds[name].append((time.perf_counter() - start) * regime.length_at(step) / own.length_at(step))
             loss = loss.full_tensor() if isinstance(loss, DTensor) else loss
             dist.all_reduce(loss)
-            losses[name] = float(loss) / dist.get_world_size()
+            if own is regime:
+                losses[name] = float(loss) / dist.get_world_size()
         if max(losses.values()) - min(losses.values()) > 2e-4 * min(losses.values()):
             raise AssertionError(f"The losses of step {step} disagree: {losses}")
     times = torch.tensor([seconds[name][warmup:] for name in contenders])

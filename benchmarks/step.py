@@ -1,6 +1,10 @@
-"""Races `auto` against DDP, DDP with ZeroRedundancyOptimizer, FSDP2 and a hand-written DTensor plan."""
+"""Races `auto` against DDP, DDP with ZeroRedundancyOptimizer, FSDP2 and a hand-written DTensor plan.
+
+A second `auto` gets a new length in every step. Its time is given for as many tokens as the others' steps have.
+"""
 
 import argparse
+import dataclasses
 
 import common
 import peers
@@ -8,11 +12,14 @@ import slow_link
 from cases import REGIMES
 from peers import PEERS
 
+CHANGING = "Changing lengths"
+
 
 def run(regime, args):
     contenders = {name: wrap(regime.model(), args.compile) for name, wrap in PEERS.items()}
     contenders |= {name: common.ours(regime.model(), strategy=name, compile=args.compile) for name in args.strategies}
-    seconds = common.race(contenders, regime, args.steps)
+    contenders[CHANGING] = common.ours(regime.model(), strategy=args.strategies[0], compile=args.compile)
+    seconds = common.race(contenders, regime, args.steps, apart={CHANGING: dataclasses.replace(regime, changing=True)})
     best = min(PEERS, key=seconds.get)
     peaks = [common.peak_bytes(contenders[name], regime.batch()) for name in (best, args.strategies[0])]
     contenders.clear()
@@ -29,14 +36,22 @@ def main():
     parser.add_argument("--compile", action="store_true", help="compile every contender")
     parser.add_argument("--slow-link", action="store_true", help="over 1 Gbit between network namespaces")
     args = parser.parse_args()
-    common.print_header("Regime", *PEERS, *args.strategies, "Limit", "Speed", "Best peer, MB", "Ours, MB")
+    common.print_header(
+        "Regime", *PEERS, *args.strategies, CHANGING, "Limit", "Speed", "Changing / fixed", "Best peer, MB", "Ours, MB"
+    )
     for name in args.regimes:
         seconds, limit, peaks = (slow_link if args.slow_link else common).launch(run, args.ranks, REGIMES[name], args)[
             0
         ]
         speed = min(seconds[peer] for peer in PEERS) / seconds[args.strategies[0]]
         cells = (f"{1e3 * value:.0f}" for value in (*seconds.values(), limit))
-        common.print_row(name, *cells, f"{speed:.2f}", *(f"{peak / 1e6:.0f}" for peak in peaks))
+        common.print_row(
+            name,
+            *cells,
+            f"{speed:.2f}",
+            f"{seconds[args.strategies[0]] / seconds[CHANGING]:.2f}",
+            *(f"{peak / 1e6:.0f}" for peak in peaks),
+        )
 
 
 if __name__ == "__main__":

@@ -79,20 +79,27 @@ def test_a_backward_pass_from_an_inner_result_leaves_the_later_layers_without_gr
     on_ranks(2, check, timeout=300)
 
 
-@pytest.mark.sweep
-def test_a_later_shape_is_compiled_once_it_is_frequent():
-    def check():
-        model, reference = pair(
-            lambda: nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.Tanh(), nn.ELU())), compile=True
+def test_changing_lengths_are_compiled_once():
+    def build():
+        return nn.Sequential(
+            nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 4), Lambda(lambda x: x.flatten(0, 1).cos()))
         )
-        compiled = []
-        for rows in (2, 3, 5, 6, 5, 5, 5, 7, 5):
-            x = torch.arange(4.0 * rows).view(rows, 4).cos()
-            assert_close(model(x), reference(x))
-            compiled.append(any(isinstance(x, Region) for x in targets(model)))
-        assert compiled == [True, False, False, False, False, False, True, False, True]
 
-    on_ranks(1, check, timeout=300)
+    def check():
+        shard = torch.distributed.tensor.Shard
+        model, reference = pair(build, (2,), pins={"0.0.weight": [shard(0)], "0.2.weight": [shard(1)]}, compile=True)
+        compiled = []
+        for length in (5, 3, 9, 6, 9, 9, 9, 9, 14, 5):
+            x = torch.arange(8.0 * length).view(2, length, 4).cos()
+            for each in (model, reference):
+                each(x).square().sum().backward()
+            assert_same_gradients(model, reference)
+            assert any(isinstance(x, Region) for x in targets(model))
+            compiled.append(counted()["stats"]["unique_graphs"])
+        assert compiled == [1] + [2] * 9
+        assert any(each.kind == "all_reduce" for each in autopar.get_plan(model).collectives)
+
+    on_ranks(2, check, timeout=300)
 
 
 @pytest.mark.parametrize(
@@ -112,13 +119,15 @@ def test_a_later_shape_is_compiled_once_it_is_frequent():
 def test_compiled_training_matches_one_device(build, rows, mesh, options):
     def check():
         model, reference = pair(build, mesh, compile=True, **options)
-        for step in range(2):
-            batch = text(step, rows=rows)
+        compiled = []
+        for step, length in enumerate((12, 16, 20, 24, 12)):
+            batch = text(step, rows=rows, length=length)
             loss = autopar.train_step(model, **batch)
             (expected := reference(**batch).loss).backward()
             assert_close(loss, expected)
             assert_same_gradients(model, reference)
-        assert counted()["stats"]["unique_graphs"] and not counted()["graph_break"]
+            compiled.append(counted()["stats"]["unique_graphs"])
+        assert 0 < compiled[1] == compiled[-1] and not counted()["graph_break"]
         model.zero_grad()
         reference.zero_grad()
         return train_both(model, reference, partial(text, rows=rows), steps=1)[0]

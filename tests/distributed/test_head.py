@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from harness import Memory, adamw, assert_close, assert_same_gradients, on_ranks, pair, train_both
+from harness import Memory, adamw, assert_close, assert_same_gradients, on_ranks, pair, slow, train_both
 from models import Lambda, gpt2, llama, text
 from torch import nn
 
@@ -180,3 +180,38 @@ def test_a_loss_on_shifted_narrow_logits_serves_many_lengths():
             assert "_to_copy" not in autopar.get_plan(model).graph.code
 
     on_ranks(2, check)
+
+
+def test_a_fused_head_with_no_labels_gives_gradients_of_zero():
+    def check():
+        model, reference = pair(Tagger, 2, strategy="1d", hardware=SLOW_CORE)
+        for each in (model, reference):
+            each(tokens(0)[0] // 7 * 7)["loss"].backward()
+        assert "head_loss" in autopar.get_plan(model).graph.code and not reference.head.weight.grad.any()
+        assert_same_gradients(model, reference)
+
+    on_ranks(2, check)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"strategy": "1d"}, {"strategy": "zero3", "recompute": True}, slow({"strategy": "dp", "compile": True})],
+    ids=str,
+)
+def test_a_head_is_fused_after_a_trial_batch_and_at_every_length(options):
+    """The small second batch gets a graph for many shapes, whose plan must not serve the large ones."""
+
+    def check():
+        model, reference = pair(lambda: Tagger(tied=True), 2, hardware=SLOW_CORE, **options)
+        for step, (rows, length) in enumerate([(2, 9), (2, 11), (8, 401), (8, 380), (7, 415), (2, 7)]):
+            ids = text(step, rows=rows, length=length, vocabulary=1001)["input_ids"]
+            for each in (reference, model):
+                each.zero_grad()
+                each(ids)["loss"].backward()
+            assert_same_gradients(model, reference)
+            if rows > 2:
+                with Memory() as memory:
+                    model(ids)["loss"].backward()
+                assert memory.peak < rows * length * 1001 * 4 / 2 / 3
+
+    on_ranks(2, check, timeout=400)

@@ -31,6 +31,7 @@ def assert_both_runs_agree(printed):
     assert "Plan for" in printed and "Collectives" in printed
     parallel, alone = (tuple(map(float, row)) for row in re.findall(r"(\d+\.\d{4}) +(\d+\.\d{4})", printed))
     assert parallel == pytest.approx(alone, rel=2e-4) and parallel[1] < parallel[0]
+    assert float(re.search(r"differ by at most (\S+)", printed)[1]) < 2e-4
 
 
 @pytest.mark.parametrize("torchrun", [False, slow(True)])
@@ -41,7 +42,9 @@ def test_the_demo_matches_one_device(torchrun):
 @pytest.mark.sweep
 def test_a_pretrained_model_is_fine_tuned_on_a_text_file(tmp_path):
     (notes := tmp_path / "my notes.txt").write_text(topics["assert"], encoding="utf-16")
-    assert_both_runs_agree(run(EXAMPLES / "finetune.py", notes, "--steps=5", torchrun=True))
+    assert_both_runs_agree(printed := run(EXAMPLES / "finetune.py", notes, "--steps=5", "--strategy=1d", torchrun=True))
+    for name in ("recompute activations", "one gradient for a tied embedding", "collectives with weight gradients"):
+        assert re.search(f"{name} +applied", printed), name
 
 
 @pytest.mark.sweep
