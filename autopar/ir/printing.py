@@ -7,6 +7,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Iterable, Iterator
 
 from autopar.ir import nodes as ir
@@ -69,4 +70,6 @@ class _Printer:
 def render(graph: ir.ShardedGraph) -> str:
     printer = _Printer(graph)
     inputs = [f"{each.role} {printer.typed(each.value)}" for each in graph.inputs]
-    return "\n".join([*inputs, *printer.lines(graph.nodes), f"return {printer.names(graph.outputs)}"])
+    text = "\n".join([*inputs, *printer.lines(graph.nodes), f"return {printer.names(graph.outputs)}"])
+    symbols: dict[str, str] = {}  # torch numbers them by a hash
+    return re.sub(r"\bs\d+\b(?=[^<>\n]*>)", lambda found: symbols.setdefault(found[0], f"s{len(symbols)}"), text)
