@@ -17,7 +17,7 @@ class Saved(NamedTuple):
 
     operands: frozenset[int] = frozenset()
     results: frozenset[int] = frozenset()
-    other_bytes: int = 0  # such as a dropout mask, for the whole operator
+    other_bytes: float = 0  # such as a dropout mask, for the whole operator
 
 
 class Site(NamedTuple):
@@ -27,6 +27,11 @@ class Site(NamedTuple):
     factors: Factors
     splits: Iterable[FactorSplit]
     mesh: Shape
+
+
+def num_passes(signature: Signature) -> int:
+    """An operator's work in a step, in forward passes: one more for each gradient that it computes, up to two."""
+    return 1 + min(sum(signature.flows), 2)
 
 
 class Algorithm:

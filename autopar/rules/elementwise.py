@@ -13,24 +13,13 @@ from autopar.runtime.kernels import ops
 
 aten = torch.ops.aten
 
-register(aten.neg.default, aten.mul.Scalar, aten.div.Scalar)(Rule("... -> ...", linear=((0,),)))
-register(aten.clone.default)(Rule("... -> ...", linear=((0,),)))
+register(aten.neg.default, aten.mul.Scalar, aten.div.Scalar, aten.clone.default)(Rule("... -> ...", linear=((0,),)))
 register(aten.detach.default)(Rule("... -> ...", linear=((0,),), kind="view"))
 register(ops.with_value)(Rule("..., ... -> ...", kind="view"))
-register(
-    aten._to_copy.default,
-    aten.dropout.default,
-    aten.bernoulli.default,
-    aten.floor_divide.default,
-    aten.hardswish.default,
-    aten.masked_fill.Tensor,
-    aten.rsub.Tensor,
-    aten._prelu_kernel.default,
-    aten.gelu.default,
-    aten.leaky_relu.default,
-    aten.softplus.default,
-    ops.new_leaf,
-)(elementwise)
+register(aten._to_copy.default, aten.dropout.default, aten.bernoulli.default, ops.new_leaf)(elementwise)
+register(aten.floor_divide.default, aten.masked_fill.Tensor, aten.rsub.Tensor)(elementwise)
+register(aten.gelu.default, aten.hardswish.default, aten.softplus.default)(elementwise)
+register(aten.leaky_relu.default, aten._prelu_kernel.default)(elementwise)
 
 
 @register(aten.add.Tensor, aten.sub.Tensor)

@@ -63,12 +63,10 @@ def cross_entropy(logits: TensorType, target: TensorType, weight: TensorType | N
 
 @register(vocabulary.pick)
 def pick(x: TensorType, indices: TensorType, ignore_index: int) -> Rule:
-    return Rule(
-        "... v, ... -> ...",
-        kind="loss",
-        local=lambda place, x, indices: call(vocabulary.pick, x, indices, ignore_index, place.offset("v")),
-        ranged=("v",),
-    )
+    def local(place: Place, x: Any, indices: Any) -> Call:
+        return call(vocabulary.pick, x, indices, ignore_index, place.offset("v"))
+
+    return Rule("... v, ... -> ...", kind="loss", local=local, ranged=("v",))
 
 
 def _norm(x: TensorType, num_dims: int, weight_type: TensorType | None, eps: float, centre: bool) -> Rule:
@@ -81,9 +79,8 @@ def _norm(x: TensorType, num_dims: int, weight_type: TensorType | None, eps: flo
         if place.is_split("h"):
             return call(statistics.norm, operand, weight, bias, eps, centre, x.shape[-1], place.group("h"))
         plain = x.dtype.itemsize >= 4 and x.dtype.is_floating_point and (weight_type or x).dtype == x.dtype
-        return (
-            call(fused.rms_norm, operand, weight, eps) if plain and not centre and place.device.type == "cpu" else None
-        )
+        fusable = plain and not centre and place.device.type == "cpu"
+        return call(fused.rms_norm, operand, weight, eps) if fusable else None
 
     return Rule("... h, h, h -> ... h", kind="norm", local=local, exchanges={"h": (1, 1)})
 
@@ -124,13 +121,11 @@ def _spatial(num_dims: int, num_results: int = 1) -> Any:
     return lambda x, *args, **kwargs: along(x, range(-num_dims, 0), num_results)
 
 
-register(aten.reflection_pad1d.default, aten.replication_pad1d.default, aten.upsample_nearest1d.default)(_spatial(1))
-register(aten.upsample_linear1d.default)(_spatial(1))
-register(aten.avg_pool2d.default, aten._adaptive_avg_pool2d.default)(_spatial(2))
+register(aten.reflection_pad1d.default, aten.replication_pad1d.default)(_spatial(1))
+register(aten.upsample_nearest1d.default, aten.upsample_linear1d.default)(_spatial(1))
+register(aten.avg_pool2d.default, aten._adaptive_avg_pool2d.default, aten.upsample_nearest2d.default)(_spatial(2))
 register(aten.reflection_pad2d.default, aten.replication_pad2d.default)(_spatial(2))
-register(aten.upsample_nearest2d.default, aten.upsample_bilinear2d.default, aten.upsample_bicubic2d.default)(
-    _spatial(2)
-)
+register(aten.upsample_bilinear2d.default, aten.upsample_bicubic2d.default)(_spatial(2))
 register(aten.avg_pool3d.default, aten._adaptive_avg_pool3d.default, aten.upsample_nearest3d.default)(_spatial(3))
 register(aten.max_pool2d_with_indices.default, aten.adaptive_max_pool2d.default)(_spatial(2, num_results=2))
 register(aten.max_pool3d_with_indices.default)(_spatial(3, num_results=2))

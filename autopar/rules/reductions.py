@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -48,21 +49,11 @@ def mean(x: TensorType, dim: Dims = None, keepdim: bool = False, *, dtype: torch
         own, total = math.prod(place.size(f"d{d}") for d in gone), math.prod(x.shape[d] for d in gone)
         return None if own == total else call(share_of_mean, operand, gone, keepdim, dtype, own, total)
 
-    return Rule(
-        _reduction(x, dim, keepdim, summed=True), linear=((0,),) if dtype in (None, x.dtype) else (), local=local
-    )
+    return dataclasses.replace(sum_(x, dim, keepdim, dtype=dtype), local=local)
 
 
-@register(
-    aten.amax.default,
-    aten.amin.default,
-    aten.argmax.default,
-    aten.argmin.default,
-    aten.any.dim,
-    aten.all.dim,
-    aten.logsumexp.default,
-    aten.prod.dim_int,
-)
+@register(aten.amax.default, aten.amin.default, aten.argmax.default, aten.argmin.default)
+@register(aten.any.dim, aten.all.dim, aten.logsumexp.default, aten.prod.dim_int)
 def whole_reduction(x: TensorType, dim: Dims = None, keepdim: bool = False, **options: Any) -> str:
     return _reduction(x, dim, keepdim, summed=False)
 

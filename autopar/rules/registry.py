@@ -42,10 +42,8 @@ def entry_for(target: Any) -> Entry | None:
 
 def keeps_whole(op: OpOverload) -> bool:
     """Whether capture should record a composite operator as it is. `reshape` may or may not be a view."""
-    return (op in RULES and not op.is_view) or op in (
-        torch.ops.aten.cross_entropy_loss.default,
-        torch.ops.aten.nll_loss_nd.default,
-    )
+    losses = torch.ops.aten.cross_entropy_loss.default, torch.ops.aten.nll_loss_nd.default
+    return (op in RULES and not op.is_view) or op in losses
 
 
 def algorithms_of(rule: Rule) -> dict[str, Algorithm]:

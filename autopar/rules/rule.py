@@ -114,7 +114,8 @@ def bind(rule: Rule, operands: Sequence[Shape], results: Sequence[Shape]) -> Fac
     addends = frozenset(number for number, text in enumerate(texts) if "+" in text)
     whole = set(re.findall(r"!(\w+)", rule.text))
     shapes = [*operands, *results]
-    terms = []
+    terms: list[Term] = []
+    pairs: list[tuple[tuple[str, ...], int]] = []  # every dimension's factors, and its size
     for number, (text, shape) in enumerate(zip([*texts, *right.split(",")], shapes, strict=True)):
         words = re.findall(r"\.\.\.|\([^)]*\)|\w+", re.sub(r"!|=\d+", "", text))
         if "..." in words:
@@ -126,11 +127,9 @@ def bind(rule: Rule, operands: Sequence[Shape], results: Sequence[Shape]) -> Fac
         dims = [tuple(f"_{number}_{d}_{i}" if f == "_" else f for i, f in enumerate(dim)) for d, dim in enumerate(dims)]
         names = [f for dim in dims for f in dim]
         whole |= {f for f in names if f.startswith("_") or names.count(f) > 1}
-        terms.append(dims)
+        terms.append(tuple(dim if size != 1 else () for dim, size in zip(dims, shape, strict=True)))
+        pairs += zip(dims, shape, strict=True)
 
-    pairs = [
-        (dim, size) for dims, shape in zip(terms, shapes, strict=True) for dim, size in zip(dims, shape, strict=True)
-    ]
     sizes = {name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", rule.text)}
     _solve_sizes(sizes, pairs)
     for dim, size in pairs:
@@ -138,14 +137,10 @@ def bind(rule: Rule, operands: Sequence[Shape], results: Sequence[Shape]) -> Fac
             sizes |= {f: 1 for f in dim if f not in sizes}
         elif any(f not in sizes for f in dim) or math.prod(sizes[f] for f in dim) != size:
             raise fail(f"({' '.join(dim)}) cannot be {size}")
-    bound = [
-        tuple(dim if size != 1 else () for dim, size in zip(dims, shape, strict=True))
-        for dims, shape in zip(terms, shapes, strict=True)
-    ]
     count = len(operands)
     if rule.local is None:  # then nothing tells the operator to make only a part of a new dimension
-        whole |= sizes.keys() - {f for term in bound[:count] for dim in term for f in dim}
-    return Factors(rule, tuple(bound[:count]), tuple(bound[count:]), sizes, frozenset(whole), addends)
+        whole |= sizes.keys() - {f for term in terms[:count] for dim in term for f in dim}
+    return Factors(rule, tuple(terms[:count]), tuple(terms[count:]), sizes, frozenset(whole), addends)
 
 
 def _solve_sizes(sizes: dict[str, int], pairs: list[tuple[tuple[str, ...], int]]) -> None:
@@ -186,10 +181,7 @@ def factor_split(term: Term, factors: Factors, reading: int, split: Split) -> Fa
         before, after = math.prod(sizes[:at]), math.prod(sizes[at + 1 :])
         if split.outer % before == 0 and split.inner % after == 0:
             outer, inner = split.outer // before, split.inner // after
-            if (
-                sizes[at] > outer * inner
-                and name not in factors.whole
-                and (outer == 1 or name not in factors.rule.ranged)
-            ):
+            allowed = name not in factors.whole and (outer == 1 or name not in factors.rule.ranged)
+            if allowed and sizes[at] > outer * inner:
                 return FactorSplit(reading, name, outer, inner)
     return None

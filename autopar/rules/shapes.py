@@ -154,10 +154,8 @@ def pad(x: TensorType, widths: Sequence[int], value: float = 0) -> str:
 def repeat(x: TensorType, counts: Sequence[int]) -> str:
     result = [name if count == 1 else f"(_ {name})" for name, count in zip(dims(len(counts)), counts, strict=True)]
     new = len(counts) - x.ndim
-    return line(
-        [dims(len(counts))[new:]],
-        [["_"] * new + [r if size > 1 else "_" for r, size in zip(result[new:], x.shape, strict=True)]],
-    )
+    kept = [name if size > 1 else "_" for name, size in zip(result[new:], x.shape, strict=True)]
+    return line([dims(len(counts))[new:]], [["_"] * new + kept])
 
 
 register(aten.flip.default)(lambda x, flipped: along(x, flipped))

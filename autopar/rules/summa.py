@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from autopar.ir.layout import REPLICATED, Split, local_shape
 from autopar.ir.operators import AlgorithmUse, Hole, OpSharding
-from autopar.rules.algorithm import Algorithm, Site
+from autopar.rules.algorithm import Algorithm, Site, num_passes
 from autopar.rules.rule import Call, Factors, call, split_of
 from autopar.runtime.kernels.summa import summa
 
@@ -63,7 +63,7 @@ class Summa(Algorithm):
         """Each step broadcasts a block of both operands. All but the first step's traffic can hide behind products."""
         assert sharding.algorithm
         (rows, columns), product, hardware = sharding.algorithm.axes, _as_product(site.factors), time_model.hardware
-        steps, passes = site.mesh[rows], 1 + min(sum(site.signature.flows), 2)
+        steps, passes = site.mesh[rows], num_passes(site.signature)
         blocks = (columns, sizes[product.x]), (rows, sizes[product.w])
         step = sum(time_model.collective((axis,), size * (steps - 1) / steps) for axis, size in blocks)
         hidden = min(passes * (steps - 1) * step * hardware.overlap, plain)
