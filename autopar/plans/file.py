@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
+from collections.abc import Callable
 from typing import Any
 
 from autopar.cost.dry_run import Collective, Span, Usage
@@ -28,6 +29,7 @@ from autopar.search.strategies import STRATEGIES
 from autopar.util.documents import Field, PathLike, read_document, write_document
 
 VERSION, MAX_FILE_BYTES = 1, 128 << 20
+Reader = Callable[[Field], Any]
 
 
 def write_plan(plan: Plan, path: PathLike) -> None:
@@ -71,23 +73,35 @@ def _texts(field: Field) -> list[str]:
     return [item.text() for item in field.items()]
 
 
+def _counts(field: Field) -> tuple[int, ...]:
+    return tuple(item.count() for item in field.items())
+
+
+def _rows(table: Field, *columns: Reader) -> list[list[Any]]:
+    """A list of lists, with a reader for each column."""
+    rows = (row.items(len(columns)) for row in table.items())
+    return [[read(cell) for read, cell in zip(columns, row, strict=True)] for row in rows]
+
+
+def _records(table: Field, **columns: Reader) -> list[dict[str, Any]]:
+    """A list of objects, with a reader for each key."""
+    return [{key: read(row[key]) for key, read in columns.items()} for row in table.items()]
+
+
 def _layout(field: Field, shape: Shape, mesh: Shape, stored: bool) -> Layout:
     layout = parse_layout(field.text())
     if layout is None or len(layout) != len(mesh) or any(isinstance(p, Split) and p.dim >= len(shape) for p in layout):
         raise field.error(f"must give a placement such as S(0) or R for each of {len(mesh)} axes")
     owner = owner_of(layout)
-    if stored and (
-        PARTIAL in layout
-        or not is_storable(layout, shape, mesh)
-        or (owner and (not shape or owner[1] >= mesh[owner[0]]))
-    ):
+    no_such_owner = owner and (not shape or owner[1] >= mesh[owner[0]])
+    if stored and (PARTIAL in layout or not is_storable(layout, shape, mesh) or no_such_owner):
         raise field.error(f"is no way to store a tensor of shape {shape}")
     return layout
 
 
 def _stages(field: Field, mesh: Shape, names: list[str]) -> Stages:
     count = mesh[axis := field["axis"].count(0, len(mesh) - 1)]
-    edges = tuple(edge.count() for edge in field["edges"].items())
+    edges = _counts(field["edges"])
     if len(edges) < 2 or edges[0] or (len(edges) - 1) % count or any(a > b for a, b in itertools.pairwise(edges)):
         raise field["edges"].error(f"must rise from 0, in a multiple of {count} chunks")
     owners = {name: field["owners"][name].count(0, count - 1) for name in names}
@@ -98,12 +112,12 @@ def _stages(field: Field, mesh: Shape, names: list[str]) -> Stages:
 def _decisions(root: Field) -> dict[str, Any]:
     if root.optional("graph", Field.text) is None:
         return {}
-    reruns, fused = [row.items(4) for row in root["reruns"].items()], root.optional("fused", _texts)
+    fused = root.optional("fused", _texts)
     return {
         "graph": root["graph"].text(),
         "operators": {name: _texts(axes) for name, axes in root["operators"].entries()},
         "hubs": {name: layout.text() for name, layout in root["hubs"].entries()},
-        "reruns": [[label.text(), whole.flag(), _texts(a), _texts(b)] for label, whole, a, b in reruns],
+        "reruns": _rows(root["reruns"], Field.text, Field.flag, _texts, _texts),
         "regathered": _texts(root["regathered"]),
         "tight": root["tight"].flag(),
     } | ({} if fused is None else {"fused": fused})
@@ -111,65 +125,39 @@ def _decisions(root: Field) -> dict[str, Any]:
 
 def read_plan(path: PathLike) -> Plan:
     root = read_document(path, "plan", VERSION, MAX_FILE_BYTES)
+    text, flag, number, count = Field.text, Field.flag, Field.number, Field.count
     mesh, parameters, named = _mesh(root["mesh"]), dict(root["parameters"].entries()), root["strategy"]
-
-    def rows(key: str, length: int) -> list[list[Field]]:
-        return [row.items(length) for row in root[key].items()]
-
-    shapes = {name: tuple(size.count() for size in x["shape"].items()) for name, x in parameters.items()}
+    shapes = {name: _counts(x["shape"]) for name, x in parameters.items()}
     usage = Usage(
-        tuple(
-            Collective(module.text(), phase.text(), kind.text(), tuple(x.count() for x in axes.items()), sent.count())
-            for module, phase, kind, axes, sent in rows("collectives", 5)
-        ),
+        tuple(Collective(*row) for row in _rows(root["collectives"], text, text, text, _counts, count)),
         {purpose: size.count() for purpose, size in sorted(root["memory"].entries())},
         root["peak_with_outputs"].count(),
-        tuple(Span(a.text(), b.text(), c.number(), d.count()) for a, b, c, d in rows("timeline", 4)),
+        tuple(Span(*row) for row in _rows(root["timeline"], text, text, number, count)),
     )
-    alternatives = tuple(
-        Alternative(
-            x["strategy"].text(),
-            _mesh(x["mesh"], 0),
-            x["step_seconds"].number(),
-            x["peak_bytes"].count(),
-            x["wire_bytes"].count(),
-        )
-        for x in root["alternatives"].items()
-    )
-    decisions, outcomes = _decisions(root), root.optional("optimizations", lambda _: rows("optimizations", 3))
+    figures: dict[str, Reader] = {"step_seconds": number, "peak_bytes": count, "wire_bytes": count}
+    alternatives = _records(root["alternatives"], strategy=text, mesh=lambda field: _mesh(field, 0), **figures)
+    decisions, outcomes = _decisions(root), root.optional("optimizations", lambda table: _rows(table, text, flag, text))
+    unsplit = _records(root["unsplit"], module=text, operator=text, reason=text, flops=number, input_bytes=count)
+    computed = {name: x["computed"] for name, x in parameters.items() if x["computed"].value is not None}
+    per_axis = isinstance(named.value, list)
     return Plan(
         model=root["model"].text(),
         mesh=mesh,
-        strategy=tuple(x.text(*STRATEGIES) for x in named.items())
-        if isinstance(named.value, list)
-        else named.text(*STRATEGIES),
+        strategy=tuple(x.text(*STRATEGIES) for x in named.items()) if per_axis else named.text(*STRATEGIES),
         hardware=Hardware.read(root["hardware"]),
         step_seconds=root["step_seconds"].number(),
         shapes=shapes,
         stored={name: _layout(x["stored"], shapes[name], mesh, stored=True) for name, x in parameters.items()},
-        computed={
-            name: _layout(x["computed"], shapes[name], mesh, stored=False)
-            for name, x in parameters.items()
-            if x["computed"].value is not None
-        },
+        computed={name: _layout(field, shapes[name], mesh, stored=False) for name, field in computed.items()},
         regathered=tuple(name for name, x in parameters.items() if x["regathered"].flag()),
-        recomputed=tuple((label.text(), whole.flag()) for label, whole in rows("recomputed", 2)),
+        recomputed=tuple(map(tuple, _rows(root["recomputed"], text, flag))),
         memory_limit=root["memory_limit"].count(1),
-        unsplit=tuple(
-            Unsplit(
-                x["module"].text(),
-                x["operator"].text(),
-                x["reason"].text(),
-                x["flops"].number(),
-                x["input_bytes"].count(),
-            )
-            for x in root["unsplit"].items()
-        ),
-        breaks=tuple((module.text(), why.text()) for module, why in rows("breaks", 2)),
+        unsplit=tuple(Unsplit(**row) for row in unsplit),
+        breaks=tuple(map(tuple, _rows(root["breaks"], text, text))),
         module=None,
         measure=lambda: usage,
         stages=root.optional("stages", lambda field: _stages(field, mesh, [*shapes])),
         decisions=lambda: decisions,
-        compare=lambda: alternatives,
-        optimizations=tuple(Outcome(a.text(), b.flag(), c.text()) for a, b, c in outcomes or ()),
+        compare=lambda: tuple(Alternative(**row) for row in alternatives),
+        optimizations=tuple(Outcome(*row) for row in outcomes or ()),
     )

@@ -151,7 +151,7 @@ class Plan:
 
 
 def join(pieces: Sequence[Plan], rest: Plan) -> Plan:
-    """The plan of a call that runs `pieces` one after another. `rest` has all that they do not say."""
+    """The plan of a call that runs the subgraphs `pieces` one after another. `rest` has all that they do not say."""
     root, graph = torch.nn.Module(), Graph()
     for number, piece in enumerate(pieces):
         root.add_module(f"piece_{number}", piece.graph)
@@ -159,7 +159,7 @@ def join(pieces: Sequence[Plan], rest: Plan) -> Plan:
     graph.output(None)
 
     def measure() -> Usage:
-        """Each piece's activations are still alive at the peak, but only one piece's buffers."""
+        """Each subgraph's activations are still alive at the peak, but only one subgraph's buffers."""
         usages = [piece.usage for piece in (*pieces, rest)]
         memory = dict(rest.memory)
         for purpose in ("activations", "gathered weights", "backward buffers"):

@@ -55,9 +55,8 @@ def sizes(shape: Sequence[int]) -> str:
 
 
 def summary(plan: Plan) -> list[str]:
-    memory = ", ".join(
-        f"{what} {format_bytes(size)}" for what, size in sorted(plan.memory.items(), key=lambda x: (-x[1], x[0]))
-    )
+    uses = sorted(plan.memory.items(), key=lambda use: (-use[1], use[0]))
+    memory = ", ".join(f"{what} {format_bytes(size)}" for what, size in uses)
     lines = [
         f"Plan for {plan.model} on a mesh of {sizes(plan.mesh)} ({plan.hardware.name}), strategy {plan.strategy!r}",
         f"Predicted per rank and step: {format_seconds(plan.step_seconds)}, {format_bytes(plan.wire_bytes)} sent, "
@@ -66,7 +65,7 @@ def summary(plan: Plan) -> list[str]:
     ]
     if stages := plan.stages:
         why = f", because {stages.whole_batch_because}" if stages.whole_batch_because else ""
-        how = f"{stages.schedule} over {stages.microbatches} microbatch{'es' * (stages.microbatches > 1)}{why}"
+        how = f"{stages.schedule} over {stages.microbatches} microbatch{'es' if stages.microbatches > 1 else ''}{why}"
         how = how if stages.stepping else "one stage after another; autopar.train_step would overlap them"
         lines.append(f"Pipeline of {stages.count} stages on axis {stages.axis}: {how}")
     return lines
@@ -76,14 +75,13 @@ def comparison(plan: Plan) -> Table:
     def row(x: Alternative) -> Sequence[str]:
         if not x.mesh:
             return x.strategy, "none fits", "", "", ""
-        memory = format_bytes(x.peak_bytes) + " (over the limit)" * (x.peak_bytes > plan.memory_limit)
+        memory = format_bytes(x.peak_bytes) + (" (over the limit)" if x.peak_bytes > plan.memory_limit else "")
         return x.strategy, sizes(x.mesh), format_seconds(x.step_seconds), memory, format_bytes(x.wire_bytes)
 
     own = Alternative("this plan", plan.mesh, plan.step_seconds, plan.peak_bytes, plan.wire_bytes)
     rows = [*map(row, (own, *plan.alternatives))] if plan.alternatives else []
-    return Table(
-        "Beside the named strategies, which get no memory limit", ["strategy", "mesh", "step", "peak", "sent"], rows
-    )
+    title = "Beside the named strategies, which get no memory limit"
+    return Table(title, ["strategy", "mesh", "step", "peak", "sent"], rows)
 
 
 def parameters(plan: Plan) -> Table:
@@ -91,7 +89,7 @@ def parameters(plan: Plan) -> Table:
 
     def facts(name: str) -> tuple[str, str, str]:
         computed = plan.computed.get(name)
-        used = "unused" if computed is None else format_layout(computed) + ", gathered again" * (name in again)
+        used = "unused" if computed is None else format_layout(computed) + (", gathered again" if name in again else "")
         return sizes(plan.shapes[name]), re.sub(r"stage \d+", "stage", format_layout(plan.stored[name])), used
 
     rows = [(name, *found) for name, found, _ in fold((name, facts(name)) for name in plan.stored)]
@@ -104,9 +102,8 @@ def collectives(plan: Plan) -> Table:
         (name, phase, kind, ",".join(map(str, axes)), count, format_bytes(sent))
         for name, (phase, kind, axes, sent), count in sorted(folded, key=lambda row: -row[1][3] * row[2])
     ]
-    return Table(
-        "Collectives, the most bytes first", ["for", "pass", "kind", "axis", "count", "bytes sent by each"], rows
-    )
+    columns = ["for", "pass", "kind", "axis", "count", "bytes sent by each"]
+    return Table("Collectives, the most bytes first", columns, rows)
 
 
 def details(plan: Plan) -> list[Table]:

@@ -24,9 +24,8 @@ def _show(parts: Iterable[str | Table]) -> str:
         if isinstance(part, str):
             console.print(Text(printable(part)), soft_wrap=True)
         elif part.rows:
-            table = rich_table.Table(
-                *(rich_table.Column(x, overflow="fold") for x in part.columns), box=None, pad_edge=False
-            )
+            columns = (rich_table.Column(title, overflow="fold") for title in part.columns)
+            table = rich_table.Table(*columns, box=None, pad_edge=False)
             for row in part.rows[:_MAX_ROWS]:
                 table.add_row(*(Text(printable(str(cell))) for cell in row))
             console.print(f"\n{part.title}")
@@ -62,9 +61,7 @@ def difference(a: Plan, b: Plan) -> str:
     first, second = facts(a), facts(b)
     pairs = [(name, (first.get(name, "absent"), second.get(name, "absent"))) for name in first | second]
     rows = [(name, *pair) for name, pair, _ in tables.fold(pairs) if pair[0] != pair[1]]
-    same = (
-        "The plans are the same."
-        if a.decisions() == b.decisions()
-        else "The plans differ only in activations' layouts."
-    )
-    return _show([Table("Differences", ["", "first", "second"], rows)]).lstrip() if rows else same
+    if rows:
+        return _show([Table("Differences", ["", "first", "second"], rows)]).lstrip()
+    same = a.decisions() == b.decisions()
+    return "The plans are the same." if same else "The plans differ only in activations' layouts."
