@@ -33,9 +33,7 @@ class SavedTensors:
     def _run(self, node: Node) -> Saved:
         if not needs_gradient(node):
             return Saved()
-        if is_opaque(node):
-            return Saved(frozenset(range(len(operands(node)))))
-        if node.target is torch.ops.aten.rms_norm.default:  # as its fused forms do
+        if is_opaque(node) or node.target is torch.ops.aten.rms_norm.default:  # as the norm's fused forms do
             return Saved(frozenset(range(len(operands(node)))))
         saved: list[torch.Tensor] = []
         with _torch.fake_step(self._device), saved_tensors_hooks(saved.append, lambda x: x):

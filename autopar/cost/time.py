@@ -48,10 +48,8 @@ class TimeModel:
         if kind == "view":
             return hardware.op_seconds * (0.5 + bool(num_gradients))
         passes = 3 if kind == "loss" else 1
-        forward = (
-            hardware.op_seconds + flops / hardware.rate(itemsize) + passes * moved_bytes / hardware.memory_bandwidth
-        )
-        return forward * (1 + min(num_gradients, 2))
+        traffic = passes * moved_bytes / hardware.memory_bandwidth
+        return (hardware.op_seconds + flops / hardware.rate(itemsize) + traffic) * (1 + min(num_gradients, 2))
 
     def optimizer(self, local_bytes: float, offload: bool = False) -> float:
         if offload and self.hardware.device != "cpu":  # there for forward and for backward, and the gradient back
@@ -152,10 +150,14 @@ class TimeModel:
         return fixed, per_byte
 
 
+def split_axes(layouts: Sequence[Layout]) -> np.ndarray:
+    """For each layout and axis, whether it is split."""
+    return np.array([[isinstance(placement, Split) for placement in layout] for layout in layouts])
+
+
 def gathers(sources: Sequence[Layout], targets: Sequence[Layout]) -> np.ndarray:
     """For each source and target, whether the source has a split that the target lacks."""
-    a, b = (np.array([[isinstance(p, Split) for p in layout] for layout in side]) for side in (sources, targets))
-    return (a[:, None] & ~b[None]).any(-1)
+    return (split_axes(sources)[:, None] & ~split_axes(targets)[None]).any(-1)
 
 
 @functools.lru_cache(maxsize=1 << 14)

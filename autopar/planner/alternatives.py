@@ -23,13 +23,12 @@ if TYPE_CHECKING:
     from autopar.planner.planner import Planner
 
 STRATEGIES = ("dp", "zero3", "1d", "2d", "2.5d", "pipeline")
-_MAX_OPERATORS, _MAX_OPTIONS = 4, 6
+_MAX_OPERATORS, _MAX_SHARDINGS = 4, 6
 
 
 def compare(planner: Planner, captured: Captured) -> tuple[Alternative, ...]:
     """Each named strategy on as many devices, with no pins and no memory limit."""
     found, count = [], math.prod(planner.mesh)
-    num_products = sum(captured.analysis.kind(node) == "matmul" for node in captured.analysis.operators)
     for name in STRATEGIES if count > 1 else ():
         try:
             try:
@@ -37,9 +36,8 @@ def compare(planner: Planner, captured: Captured) -> tuple[Alternative, ...]:
             except OptionError:
                 options = dataclasses.replace(planner.options, strategy=name, pins=None)
                 other = planner.on(options.mesh_shapes(count, count, count)[0], strategy=name, plan=None)
-            if (name == "pipeline" and count > num_products) or (
-                captured.needs_this_mesh and other.mesh != planner.mesh
-            ):
+            too_deep = name == "pipeline" and count > captured.analysis.num_products
+            if too_deep or (captured.needs_this_mesh and other.mesh != planner.mesh):
                 raise PlanError("does not suit the model")
             other.pins, other.saved, other.memory_limit = {}, None, 1 << 62
             usage = other.measure(captured, solution := other.solve(captured, {}))
@@ -54,7 +52,7 @@ def compare(planner: Planner, captured: Captured) -> tuple[Alternative, ...]:
 def explain(planner: Planner, captured: Captured, solution: Solution, name: str) -> str:
     """Each layout is priced by a whole search with that one operator held to it."""
     analysis = captured.analysis
-    module = captured.parameters[name].meta["module"] if name in captured.parameters else name
+    module = analysis.parameters[name].meta["module"] if name in analysis.parameters else name
     inside = [node for node in analysis.operators if f"{node.meta['module']}.".startswith(f"{module}.") or not module]
     if not inside:
         near = difflib.get_close_matches(name, {node.meta["module"] for node in analysis.operators}, cutoff=0)
@@ -64,19 +62,18 @@ def explain(planner: Planner, captured: Captured, solution: Solution, name: str)
     problem = free.problem(captured, {})
     lines = ["Step times with one operator held to a layout and all else free, without a memory limit or stages."]
     for node in nodes[:_MAX_OPERATORS]:
-        (variable, options), chosen = problem.operators[node], solution.shardings[node.name]
-        order = sorted(
-            range(len(options)), key=lambda at: (options[at] != chosen, problem.forward_seconds(node, options[at]))
-        )
+        (variable, shardings), chosen = problem.operators[node], solution.shardings[node.name]
+        ranks = [(each != chosen, problem.forward_seconds(node, each)) for each in shardings]
+        order = sorted(range(len(shardings)), key=ranks.__getitem__)
         rows = []
-        for at in dict.fromkeys([*order[: _MAX_OPTIONS - 1], 0]):
-            held = Table((variable,), np.where(np.arange(len(options)) == at, 0, np.inf))
+        for at in dict.fromkeys([*order[: _MAX_SHARDINGS - 1], 0]):
+            held = Table((variable,), np.where(np.arange(len(shardings)) == at, 0, np.inf))
             rows.append((search(problem, [held]).seconds, at))
         lines.append(f"\n{node.meta['module'] or '(model)'}: {operator_name(node)}")
         for seconds, at in sorted(rows):
-            layouts = " -> ".join(", ".join(map(format_layout, side)) for side in options[at][:2])
-            how = options[at].fusion or (options[at].algorithm or [""])[0]
-            notes = (how and f" by {how}") + ("   <- chosen" if options[at] == chosen else "")
+            layouts = " -> ".join(", ".join(map(format_layout, side)) for side in shardings[at][:2])
+            how = shardings[at].fusion or (shardings[at].algorithm or [""])[0]
+            notes = (how and f" by {how}") + ("   <- chosen" if shardings[at] == chosen else "")
             lines.append(f"  {format_seconds(seconds):>9} {seconds / min(rows)[0] - 1:>+7.1%}   {layouts}{notes}")
     if len(nodes) > _MAX_OPERATORS:
         lines.append(f"\nName a part of {name or 'the model'} for its other {len(nodes) - _MAX_OPERATORS} operators.")

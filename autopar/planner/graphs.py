@@ -89,22 +89,20 @@ class Graphs:
             gather = LocalReshard([Move.between(layout, final, shape, mesh)], name)
             return Result(name, shape, layout, gather, exit.form, exit.lazy, program.contiguous[number])
 
-        found = []
-        for number, (value, layout, exit) in enumerate(
-            zip(operands(program.graph.output_node()), layouts, exits, strict=False)
-        ):
+        found, values = [], operands(program.graph.output_node())
+        for number, (value, layout, exit) in enumerate(zip(values, layouts, exits, strict=False)):
             kind = symbolic_type(value)
             ends = [self.symbolic(kind, each) for each in (layout, exit.final_layout(layout, mesh))]
             found.append(binder.with_layouts(kind, ends, functools.partial(result, number)))
         return found
 
     def measure(self) -> Usage:
-        module, program = lower(self._graph, self.binder(), CodeCache()), self.captured.program
-        return dry_run(module, self.target.mesh, *self.environment, program.num_results, program.loss)
+        program = self.captured.program
+        return self.dry_run(self._graph, num_results=program.num_results, loss=program.loss)
 
-    @property
-    def environment(self) -> tuple[Any, Any, bool]:
-        return self.target.device, self.target.hardware, self.target.offload
+    def dry_run(self, graph: ShardedGraph, **step: Any) -> Usage:
+        module, target = lower(graph, self.binder(), CodeCache()), self.target
+        return dry_run(module, graph.mesh, target.device, target.hardware, target.offload, **step)
 
     def serves(self, plan: Plan, planned: Sizes) -> PerShape[bool]:
         """Whether the plan suits a call of other sizes. One that it does not suit is planned for itself."""

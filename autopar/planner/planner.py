@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn import Module
 
 from autopar import _torch
 from autopar.capture.program import Call, capture
@@ -62,12 +63,7 @@ class Planner:
     """Captures, searches and lowers the graphs of one model."""
 
     def __init__(
-        self,
-        model: torch.nn.Module,
-        meshes: Sequence[Shape],
-        options: Options,
-        hardware: Hardware,
-        device: torch.device,
+        self, model: Module, meshes: Sequence[Shape], options: Options, hardware: Hardware, device: torch.device
     ) -> None:
         """Plans for one of `meshes`, and takes the first until then. `device` is where it traces."""
         self.meshes, self.mesh, self.options, self.device = meshes, meshes[0], options, device
@@ -97,12 +93,7 @@ class Planner:
         return (self.saved and self.saved.stored[name]) or self.pins.get(name) or tuple(layout)
 
     def capture(
-        self,
-        model: torch.nn.Module,
-        forward: Callable[..., Any],
-        call: Call,
-        outputs: str | None = None,
-        **setting: Any,
+        self, model: Module, forward: Callable[..., Any], call: Call, outputs: str | None = None, **setting: Any
     ) -> Captured:
         """`model` may be a part of the `root` in `setting`. `outputs` takes the place of that option."""
         with _collecting_rarely(), warnings.catch_warnings(), _torch.no_dispatch_modes():
@@ -126,7 +117,7 @@ class Planner:
 
     def problem(self, captured: Captured, stored: Mapping[str, Layout]) -> Problem:
         constraints = self.target.constraints(captured.exits, stored)
-        return Problem(captured.analysis, constraints, TimeModel(self.hardware, self.mesh))
+        return Problem(captured, constraints, TimeModel(self.hardware, self.mesh))
 
     def pipeline_axis(self, stored: Mapping[str, Layout]) -> int | None:
         """The axis that has to be a pipeline's: by the strategy, or as parameters are stored already."""
@@ -140,33 +131,27 @@ class Planner:
         `use` is "step" for `train_step`, "call" for a plain call, or "piece" for a subgraph of one.
         """
         if self.saved:
-            stored = {name: x for name, x in self.saved.stored.items() if name in captured.parameters} | dict(stored)
+            saved = {name: x for name, x in self.saved.stored.items() if name in captured.analysis.parameters}
+            stored = saved | dict(stored)
             if solution := recall(self.saved, captured, stored, use, self.hardware):
                 return solution
         meshes = [self.mesh] if stored or use == "piece" or captured.needs_this_mesh else self.meshes
         return best_of(each for mesh in meshes for each in self.on(mesh).candidates(captured, stored, use))
 
     def candidates(self, captured: Captured, stored: Mapping[str, Layout], use: str) -> Iterator[Candidate]:
-        def here(candidate: Candidate) -> Candidate:
-            return Candidate(candidate.bound, lambda: dataclasses.replace(candidate.finish(), mesh=self.mesh))
-
         if (axis := self.pipeline_axis(stored)) is None:
-            fastest = search(problem := self.problem(captured, stored))
-            measure = functools.partial(self.measure, captured)
-            yield here(
-                Candidate(
-                    fastest.seconds, lambda: fit(problem, fastest, captured.saved_tensors, self.memory_limit, measure)
-                )
-            )
+            problem, measure = self.problem(captured, stored), functools.partial(self.measure, captured)
+            fastest = search(problem)
+            yield Candidate(fastest.seconds, functools.partial(fit, problem, fastest, self.memory_limit, measure))
             # The first axis crosses hosts. Without microbatches, only a slow link speaks for stages.
             axis = next((axis for axis, size in enumerate(self.mesh) if size > 1), None)
             if axis is None or not self.roles[axis].is_open or stored or self.pins or captured.program.symbols:
                 return
             slow = self.hardware.link(self.mesh, (axis,)).bandwidth < self.hardware.flops / _SLOW_FLOPS_PER_BYTE
-            products = sum(captured.analysis.kind(node) == "matmul" for node in captured.analysis.operators)
-            if not (use == "step" or (use == "call" and slow)) or self.mesh[axis] > min(products, _MAX_STAGES):
+            most_stages = min(captured.analysis.num_products, _MAX_STAGES)
+            if not (use == "step" or (use == "call" and slow)) or self.mesh[axis] > most_stages:
                 return
-        yield from map(here, Pipeliner(self.target, captured, axis, use == "step").candidates(stored))
+        yield from Pipeliner(self.target, captured, axis, use == "step").candidates(stored)
 
     def storage(self, captured: Captured, solution: Solution) -> dict[str, Layout]:
         return self._pipeliner(captured, solution).storage(solution) if solution.stages else solution.storage
@@ -187,7 +172,8 @@ class Planner:
         return solution.usage or self.graphs(captured, solution).measure()
 
     def describe(self, captured: Captured, solution: Solution, lowered: Lowered) -> Plan:
-        parameters = captured.parameters
+        parameters, hubs = captured.analysis.parameters, solution.hubs
+        reads = dict.fromkeys((at["module"], at["source"]) for at in captured.program.breaks)
         return Plan(
             model=self.name,
             mesh=self.mesh,
@@ -197,21 +183,12 @@ class Planner:
             shapes={name: type_of(node).shape for name, node in parameters.items()},
             stored=self.storage(captured, solution),
             stages=solution.stages,
-            computed={
-                name: solution.hubs[node.name][-len(self.mesh) :]
-                for name, node in parameters.items()
-                if node.name in solution.hubs
-            },
+            computed={name: hubs[x.name][-len(self.mesh) :] for name, x in parameters.items() if x.name in hubs},
             regathered=tuple(name for name, node in parameters.items() if node.name in solution.regathered),
             recomputed=tuple((block.label, block.whole) for block in solution.recomputed),
             memory_limit=self.memory_limit,
             unsplit=self._unsplit(captured.analysis, solution),
-            breaks=tuple(
-                dict.fromkeys(
-                    (at["module"], f"It reads a tensor's value in Python (at {at['source']}).")
-                    for at in captured.program.breaks
-                )
-            ),
+            breaks=tuple((module, f"It reads a tensor's value in Python (at {source}).") for module, source in reads),
             module=lowered.module,
             sharded_graphs=tuple(lowered.graphs),
             optimizations=merge_outcomes([*captured.outcomes, *(x for each in lowered.graphs for x in each.outcomes)]),
@@ -222,15 +199,12 @@ class Planner:
         )
 
     def _unsplit(self, analysis: Analysis, solution: Solution) -> tuple[Unsplit, ...]:
+        if math.prod(self.mesh) == (solution.stages.count if solution.stages else 1):
+            return ()
         found = []
-        for node, readings in analysis.readings.items():
-            sharding = solution.shardings.get(node.name)
-            if (
-                sharding is None
-                or any(sharding.splits[-len(self.mesh) :])
-                or not sharding.results
-                or math.prod(self.mesh) == (solution.stages.count if solution.stages else 1)
-            ):
+        for node in analysis.operators:
+            sharding, readings = solution.shardings[node.name], analysis.readings[node]
+            if any(sharding.splits[-len(self.mesh) :]) or not sharding.results:
                 continue
             if not readings:
                 reason = f"it has no rule ({node.meta['source']})"

@@ -9,17 +9,18 @@ from typing import Any
 
 from torch.fx import Node
 
-from autopar.cost.dry_run import Collective, Usage, dry_run
+from autopar.cost.dry_run import Collective, Usage
 from autopar.ir import nodes as ir
-from autopar.ir.graph import TensorType, ancestors, needs_gradient, stored_type, type_of
+from autopar.ir.graph import TensorType, ancestors, needs_gradient, type_of
 from autopar.ir.layout import Shape, local_shape, without_owner
 from autopar.passes.lower.lowering import lower, lower_reshard
 from autopar.passes.optimize.buckets import fill_buckets, joined
 from autopar.planner.graphs import Graphs, Lowered
 from autopar.runtime.nodes.region import CodeCache
 from autopar.runtime.pipeline.executor import Chunk, Pipeline, Source
-from autopar.search.solve import home
-from autopar.search.stages import chunk_of, crossing_values
+from autopar.search.propagate import is_parameter
+from autopar.search.solve import home, stored_bytes
+from autopar.search.stages import chunk_of, chunks_of, crossing_values, on_axis, reading_stages
 
 
 def _once_a_step(graph: ir.ShardedGraph) -> dict[ir.Value, ir.Reshard]:
@@ -38,13 +39,13 @@ class StageGraphs(Graphs):
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._stages, self._operators = self.solution.stages, self.captured.analysis.operators
-        self._placeholders = self.captured.program.graph.find_nodes(op="placeholder")
-        self._chunks = [self._operators[start:stop] for start, stop in itertools.pairwise(self._stages.edges)]
+        self._placeholders = self.captured.analysis.placeholders
+        self._chunks = chunks_of(self._operators, self._stages.edges)
         self._crossing = [crossing_values(self._operators, edge) for edge in self._stages.edges]
         self._makers = [chunk_of(value, self._operators, self._stages.edges) for value, _ in self.outputs]
 
-    def _part(self, value: Node, coordinate: Shape | None = None, kind: TensorType | None = None) -> TensorType:
-        kind, layout = kind or type_of(value), home(value, self.solution, self.constraints)
+    def _part(self, value: Node, coordinate: Shape | None = None) -> TensorType:
+        kind, layout = type_of(value), home(value, self.solution, self.constraints)
         return kind._replace(shape=local_shape(layout, kind.shape, self.constraints.mesh, coordinate))
 
     def _sides(self, chunk: int | None) -> list[list[Node]]:
@@ -65,28 +66,26 @@ class StageGraphs(Graphs):
     def lower(self, coordinate: Shape, cache: CodeCache, name: str) -> Lowered:
         stages, graphs, chunks = self._stages, [], {}
         once: dict[int, ir.Reshard] = {}
-        place = tuple(0 if axis == stages.axis else at for axis, at in enumerate(coordinate))
+        place = on_axis(coordinate, stages.axis, 0)
         binders = [self.binder((microbatch, *place)) for microbatch in range(stages.microbatches)]
         for chunk in (None, *range(stages.num_chunks)):
             graph, taken = self._partition(chunk)
             hoisted = _once_a_step(graph)
             own = {n: hoisted[x.value] for n, x in zip(taken, graph.inputs, strict=False) if x.value in hoisted}
             graph.nodes = [node for node in graph.nodes if not (node.inputs and hoisted.get(node.inputs[0]) is node)]
-            graph.inputs = [
-                x._replace(value=hoisted[x.value].outputs[0]) if x.value in hoisted else x for x in graph.inputs
-            ]
+            resharded = {stored: reshard.outputs[0] for stored, reshard in hoisted.items()}
+            graph.inputs = [x._replace(value=resharded.get(x.value, x.value)) for x in graph.inputs]
             graphs.append(self.optimize(graph))
             if chunk is None or chunk % stages.count == coordinate[stages.axis]:
                 once |= own
                 each = binders[:1] if chunk is None else binders
-                sides = (
-                    [[self._part(x, b.rank.coordinate) for x in side] for b in each] for side in self._sides(chunk)
-                )
+                ranks = [binder.rank.coordinate for binder in each]
+                sides = ([[self._part(x, rank) for x in side] for rank in ranks] for side in self._sides(chunk))
                 modules = [lower(graph, binder, cache, name) for binder in each]
                 chunks[chunk] = Chunk([(number, number in own) for number in taken], modules, *sides)
         numbers = {reshard: number for number, reshard in once.items()}
         outputs = [(value, layout[1:]) for value, layout in self.outputs if layout]
-        mesh = self.constraints.mesh[1:]
+        mesh, buckets = self.constraints.mesh[1:], fill_buckets([*numbers])
         pipeline = Pipeline(
             stages.axis,
             stages.num_chunks,
@@ -95,10 +94,7 @@ class StageGraphs(Graphs):
             {chunk: each for chunk, each in chunks.items() if chunk is not None},
             chunks[None],
             self._sources(place),
-            [
-                ([numbers[x] for x in each], lower_reshard(joined(each), binders[0]))
-                for each in fill_buckets([*numbers])
-            ],
+            [([numbers[x] for x in each], lower_reshard(joined(each), binders[0])) for each in buckets],
             makers=self._makers[: len(outputs)],
             types=[type_of(x)._replace(shape=local_shape(at, type_of(x).shape, mesh, place)) for x, at in outputs],
             layouts=[without_owner(layout) for _, layout in outputs],
@@ -109,16 +105,12 @@ class StageGraphs(Graphs):
         return Lowered(module, self.results(pipeline.layouts, whole, binders[0]), graphs[1:], pipeline)
 
     def _sources(self, place: Shape) -> list[Source]:
-        count, users, sources = self._stages.count, collections.defaultdict(set), []
-        for chunk, nodes in enumerate(self._chunks):
-            for value in (x for node in nodes for x in node.all_input_nodes):
-                users[value].add(chunk % count)
-        for value, _ in self.outputs:
-            users[value].update(range(count))
+        count, sources = self._stages.count, []
+        readers = reading_stages(self._chunks, count) | {value: [*range(count)] for value, _ in self.outputs}
         for node in self._placeholders:
-            staged = node.meta["role"] == "parameter" and type_of(node).ndim and count > 1
+            staged = is_parameter(node) and type_of(node).ndim and count > 1
             owner = self._stages.owners[node.meta["name"]] if staged else None
-            sources.append(Source(owner, tuple(sorted(users[node])), self._part(node, (0, *place)).shape))
+            sources.append(Source(owner, tuple(sorted({*readers.get(node, ())})), self._part(node, (0, *place)).shape))
         return sources
 
     def _reach(self, value: Node) -> frozenset[int]:
@@ -128,7 +120,7 @@ class StageGraphs(Graphs):
 
     def measure(self) -> Usage:
         """The fullest stage's memory, and the traffic of the stage that sends the most."""
-        stages, binder, usages = self._stages, self.binder(), []
+        stages, usages = self._stages, []
         memories: list[Any] = [collections.Counter() for _ in range(stages.count)]
         traffic: list[list[Collective]] = [[] for _ in range(stages.count)]
 
@@ -138,9 +130,8 @@ class StageGraphs(Graphs):
         for chunk, nodes in enumerate(self._chunks):
             graph, stage, in_flight = self._partition(chunk)[0], chunk % stages.count, stages.in_flight(chunk)
             once = {node.module for node in _once_a_step(graph).values()}
-            module = lower(self.optimize(graph), binder, CodeCache())
             accumulating = stages.microbatches > in_flight
-            usages.append(dry_run(module, graph.mesh, *self.environment, None, None, in_flight, accumulating))
+            usages.append(self.dry_run(self.optimize(graph), in_flight=in_flight, accumulating=accumulating))
             memories[stage].update(usages[-1].memory)
             for each in usages[-1].collectives:
                 repeats = 1 if each.module.partition(" and ")[0] in once else stages.microbatches
@@ -149,8 +140,9 @@ class StageGraphs(Graphs):
             for phase, values in (("backward", filter(needs_gradient, received)), ("forward", sent)):
                 send(stage, f"chunk {chunk}", phase, sum(self._part(x).nbytes for x in values), stages.microbatches)
             for x in dict.fromkeys(x for node in nodes for x in node.all_input_nodes):
-                if x.meta.get("role") == "parameter" and (owner := stages.owners[x.meta["name"]]) != stage:
-                    send(owner, x.meta["name"], "forward", size := self._part(x, kind=stored_type(x)).nbytes)
+                if is_parameter(x) and (owner := stages.owners[x.meta["name"]]) != stage:
+                    size = stored_bytes(x, self.solution, self.constraints)
+                    send(owner, x.meta["name"], "forward", size)
                     send(stage, x.meta["name"], "backward", size)
         memory = max(memories, key=collections.Counter.total)
         busiest = max(traffic, key=lambda each: sum(collective.sent_bytes for collective in each))

@@ -15,20 +15,12 @@ from autopar.ir.graph import fingerprint, operands, type_of
 from autopar.ir.layout import REPLICATED, VARYING, Layout, Shape, format_layout, without_owner
 from autopar.ir.operators import OpSharding
 from autopar.plans.plan import Plan
-from autopar.rules.algorithm import Site
 from autopar.search.captured import Captured
 from autopar.search.fusions import Fusions
-from autopar.search.propagate import results
-from autopar.search.shardings import (
-    Choice,
-    by_algorithms,
-    choice_on,
-    combine,
-    is_runnable,
-    split_choice,
-    unsplit_choices,
-)
+from autopar.search.propagate import Analysis, is_parameter, results
+from autopar.search.shardings import Choice, by_algorithms, choice_on, choices_of, combine, is_runnable
 from autopar.search.solve import Recomputed, Solution
+from autopar.search.stages import on_axis
 
 
 def _digest(captured: Captured) -> str:
@@ -49,78 +41,60 @@ def remember(captured: Captured, solution: Solution) -> dict[str, Any]:
         "graph": _digest(captured),
         "operators": {name: _axes(sharding) for name, sharding in solution.shardings.items()},
         "hubs": {name: format_layout(layout) for name, layout in solution.hubs.items()},
-        "reruns": [
-            [block.label, block.whole, sorted(block.operators), sorted(block.others)] for block in solution.recomputed
-        ],
+        "reruns": [[x.label, x.whole, sorted(x.operators), sorted(x.others)] for x in solution.recomputed],
         "regathered": sorted(solution.regathered),
         "tight": solution.tight,
         "fused": sorted(name for name, sharding in solution.shardings.items() if sharding.fusion),
     }
 
 
-def _site(captured: Captured, node: Node, reading: int, mesh: Shape) -> Site:
-    analysis = captured.analysis
-    return Site(analysis.signatures[node], analysis.readings[node][reading], analysis.splits(node), mesh)
-
-
-def _sharding(captured: Captured, node: Node, wanted: list[str], mesh: Shape) -> OpSharding | None:
-    op, readings = captured.analysis.signatures[node], captured.analysis.readings[node]
-    splits = [split_choice(op, readings[split.reading], split) for split in captured.analysis.splits(node)]
-    choices = {_words(choice): choice for choice in reversed([*unsplit_choices(op, readings), *splits])}
+def _sharding(analysis: Analysis, node: Node, wanted: list[str], mesh: Shape) -> OpSharding | None:
+    unsplit, splits = choices_of(analysis, node)
+    choices = {_words(choice): choice for choice in reversed([*unsplit, *splits])}
     # An algorithm lays out its operands in its own way, so only the results show what such an axis splits.
     by_results = {_words(choice).rpartition("->")[2]: choice for choice in reversed(splits)}
     found = [choices.get(words) or by_results.get(words.rpartition("->")[2]) for words in wanted]
-    if (
-        None in found
-        or len(wanted) != len(mesh)
-        or not is_runnable(plain := combine([*filter(None, found)]), readings, mesh)
-    ):
+    if None in found or len(wanted) != len(mesh):
+        return None
+    plain = combine([*filter(None, found)])
+    if not is_runnable(plain, analysis.readings[node], mesh):
         return None
     if _axes(plain) == wanted:
         return plain
-    return next(
-        (x for x in by_algorithms(plain, _site(captured, node, plain.reading, mesh)) if _axes(x) == wanted), None
-    )
+    return next((x for x in by_algorithms(plain, analysis.site(node, plain.reading, mesh)) if _axes(x) == wanted), None)
 
 
 def recall(
     plan: Plan, captured: Captured, stored: Mapping[str, Layout], use: str, hardware: Hardware
 ) -> Solution | None:
     """The saved solution, if it is for this graph. To another, as at other shapes, only the storage carries over."""
-    decisions, stages = plan.decisions(), plan.stages
+    analysis, decisions, stages = captured.analysis, plan.decisions(), plan.stages
     if decisions.get("graph") != _digest(captured) or (stages and stages.stepping != (use == "step")):
         return None
     mesh, storage = plan.mesh, dict(stored)
     if stages:
-        mesh = stages.microbatches, *(1 if axis == stages.axis else size for axis, size in enumerate(mesh))
-        first = {
-            name: VARYING if type_of(x).requires_grad and mesh[0] > 1 else REPLICATED
-            for name, x in captured.parameters.items()
-        }
-        storage = {name: (first[name], *without_owner(layout)) for name, layout in stored.items()}
-    shardings, layouts = {}, {x.name: {storage[name]} for name, x in captured.parameters.items()}
-    for node in captured.analysis.operators:
-        if (sharding := _sharding(captured, node, decisions["operators"].get(node.name, []), mesh)) is None:
+        mesh = stages.microbatches, *on_axis(mesh, stages.axis, 1)
+        for name, layout in stored.items():
+            accumulates = type_of(analysis.parameters[name]).requires_grad and stages.microbatches > 1
+            storage[name] = VARYING if accumulates else REPLICATED, *without_owner(layout)
+    shardings, layouts = {}, {x: {storage[name]} for name, x in analysis.parameters.items()}
+    for node in analysis.operators:
+        if (sharding := _sharding(analysis, node, decisions["operators"].get(node.name, []), mesh)) is None:
             raise PlanError(
                 f"The plan's layouts for the operator {node.name} are missing, or not ones that its rule allows."
             )
         shardings[node.name] = sharding
         for value, layout in zip([*operands(node), *results(node)], sharding.operands + sharding.results, strict=True):
-            layouts.setdefault(value and value.name, set()).add(layout)  # type: ignore[arg-type]
-    for node, part in Fusions(captured.analysis, captured.exits, hardware, bool(stages)).items():
+            if value is not None:
+                layouts.setdefault(value, set()).add(layout)
+    for node, part in Fusions(analysis, captured.exits, hardware, bool(stages)).items():
         # The first release saved no such list, and fused whatever the layouts allowed.
-        allowed = any(part.shardings(shardings[node.name], _site(captured, node, 0, mesh)))
+        allowed = any(part.shardings(shardings[node.name], analysis.site(node, 0, mesh)))
         if node.name in decisions["fused"] if "fused" in decisions else allowed:
             shardings[node.name] = shardings[node.name]._replace(fusion=part.name)
-    hubs = {
-        name: x for name, found in layouts.items() for x in found if format_layout(x) == decisions["hubs"].get(name)
-    }
-    read = {
-        x.name
-        for node in captured.analysis.operators
-        for x in node.all_input_nodes
-        if x.meta.get("role") == "parameter"
-    }
+    saved = decisions["hubs"]
+    hubs = {x.name: each for x, found in layouts.items() for each in found if format_layout(each) == saved.get(x.name)}
+    read = {x.name for node in analysis.operators for x in node.all_input_nodes if is_parameter(x)}
     if missing := sorted(read - hubs.keys()):
         raise PlanError(f"The plan's hubs give no layout that an operator uses for {missing[0]}.")
     if stages and stages.edges[-1] != len(shardings):

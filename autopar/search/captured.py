@@ -26,11 +26,6 @@ class Captured:
     needs_this_mesh: bool  # an input is sharded over it already
     outcomes: Sequence[Outcome] = ()  # of simplifying it
 
-    @property
-    def parameters(self) -> dict[str, Node]:
-        placeholders = self.program.graph.find_nodes(op="placeholder")
-        return {node.meta["name"]: node for node in placeholders if node.meta["role"] == "parameter"}
-
     @functools.cached_property
     def side_branches(self) -> dict[Node, tuple[int, ...]]:
         """The results that an operator leads to, if it gets no gradient from the loss, or else from the first one."""

@@ -21,7 +21,7 @@ from autopar.ir.operators import OpSharding, Signature
 from autopar.rules.algorithm import Algorithm, Saved, Site
 from autopar.runtime.kernels import head, vocabulary
 from autopar.search.exits import Exit
-from autopar.search.propagate import Analysis
+from autopar.search.propagate import Analysis, is_parameter
 
 aten = torch.ops.aten
 HEAD_LOSS, TIED_EMBEDDING = "head_loss", "tied_embedding"
@@ -129,7 +129,7 @@ class Fusions(dict[Node, Algorithm]):
         linear, logits = chain[-1], type_of(chain[1])
         numbers = linear in self._analysis.signatures and linear_operands(self._analysis.signatures[linear])
         weights = [operands(linear)[number] for number in numbers[1:] if number is not None] if numbers else []
-        if not numbers or any(x.meta.get("role") != "parameter" for x in weights):
+        if not numbers or not all(map(is_parameter, weights)):
             return "the loss does not read a linear layer's result directly, or that layer's input has no gradient"
         if logits.shape[1:] != type_of(linear).shape[-1:]:
             return "the classes are not the last of two dimensions"
@@ -152,7 +152,7 @@ class Fusions(dict[Node, Algorithm]):
 
     def _offer_tie(self, lookup: Node) -> str:
         table = operands(lookup)[0]
-        if table.meta.get("role") != "parameter" or not type_of(lookup).requires_grad:
+        if not is_parameter(table) or not type_of(lookup).requires_grad:
             return "the shared table is not a trained parameter"
         if type_of(lookup).dtype.itemsize < 4:
             return "a 16-bit gradient would be rounded at every row"

@@ -11,55 +11,27 @@ import collections
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from torch.fx import Node
 
-from autopar.cost.time import TimeModel, gathers, lean_buckets
-from autopar.ir.graph import (
-    TensorType,
-    ancestors,
-    has_one_result,
-    is_operator,
-    operands,
-    result_types,
-    stored_type,
-    type_of,
-)
-from autopar.ir.layout import (
-    PARTIAL,
-    REPLICATED,
-    VARYING,
-    Layout,
-    Placement,
-    Shape,
-    Split,
-    cuts,
-    gradient_layout,
-    is_storable,
-    local_shape,
-)
+from autopar.cost.time import TimeModel, gathers, lean_buckets, split_axes
+from autopar.ir.graph import TensorType, ancestors, has_one_result, operands, result_types, stored_type, type_of
+from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Layout, Shape, cuts, gradient_layout, local_shape
 from autopar.ir.operators import OpSharding, are_equivalent
 from autopar.ir.route import LOCAL_KINDS, route
-from autopar.rules.algorithm import Algorithm, Site
+from autopar.rules.algorithm import Algorithm, Saved, num_passes
 from autopar.rules.registry import algorithms_of
+from autopar.search.captured import Captured
 from autopar.search.eliminate import Table
 from autopar.search.exits import Exit
 from autopar.search.fusions import Fusions
-from autopar.search.propagate import HEAVY, Analysis, results
-from autopar.search.shardings import (
-    Choice,
-    by_algorithms,
-    leaves_a_rank_idle,
-    shardings,
-    split_choice,
-    unsplit_choices,
-    whole_choice,
-)
-from autopar.search.strategies import AUTO, MICROBATCHES, Offer, Role
+from autopar.search.propagate import HEAVY, is_parameter, results
+from autopar.search.shardings import by_algorithms, choices_of, leaves_a_rank_idle, shardings, whole_choice
+from autopar.search.strategies import AUTO, MICROBATCHES, Offer, Role, storage_layouts
 from autopar.search.target import Constraints
 
 # Costs are whole numbers of these, so that equal blocks tie exactly and get equal layouts.
@@ -77,6 +49,9 @@ class Source:
     fused: tuple[bool, ...] = ()  # whether each is that of a fused operator; empty if none is
 
 
+Reader = tuple[Source, bool]  # the layouts in which an operator takes a value, and whether it sends a gradient back
+
+
 def local_bytes(value: TensorType, layout: Layout, mesh: Shape) -> int:
     return math.prod(local_shape(layout, value.shape, mesh)) * value.dtype.itemsize
 
@@ -84,13 +59,10 @@ def local_bytes(value: TensorType, layout: Layout, mesh: Shape) -> int:
 class Problem:
     """The variables and tables of one search. `times` are predictions, and `penalties` enforce the constraints."""
 
-    def __init__(self, analysis: Analysis, constraints: Constraints, time_model: TimeModel) -> None:
-        self.analysis, self.constraints, self.time_model, self.mesh = (
-            analysis,
-            constraints,
-            time_model,
-            constraints.mesh,
-        )
+    def __init__(self, captured: Captured, constraints: Constraints, time_model: TimeModel) -> None:
+        analysis = captured.analysis
+        self.analysis, self.saved_tensors = analysis, captured.saved_tensors
+        self.constraints, self.time_model, self.mesh = constraints, time_model, constraints.mesh
         self.sizes: list[int] = []
         self.times: list[Table] = []
         self.penalties: list[Table] = []
@@ -102,32 +74,19 @@ class Problem:
         self.fusions = Fusions(analysis, constraints.exits, time_model.hardware, bool(constraints.num_stages))
         self._cache: dict[Any, Any] = {}
         self._pinned: set[Node] = set()
-        # Weights after a cast to a narrower dtype. Their gradients are summed over the ranks before it.
+        # Weights after a cast to a narrower dtype. Their gradients are all-reduced before it.
         self._cast: set[Node] = set()
-        readers: dict[Node, list[tuple[Source, bool]]] = collections.defaultdict(list)
+        readers: dict[Node, list[Reader]] = collections.defaultdict(list)
 
-        nodes = [node for node in analysis.graph.nodes if node in analysis.searched]
-        held = [type_of(node).nbytes for node in nodes if node.meta.get("role") == "parameter"]
+        held = [type_of(node).nbytes for node in analysis.parameters.values()]
         time_model.bucket_bytes = min(time_model.bucket_bytes, sum(held) // lean_buckets(len(held))[0])
-        for node in nodes:
-            if node in analysis.weights and (
-                node.meta.get("name") in constraints.pins or any(x in self._pinned for x in node.all_input_nodes)
-            ):
-                self._pinned.add(node)
-            if node in analysis.weights and has_one_result(node):
-                sources = [x for x in node.all_input_nodes if x in analysis.weights and has_one_result(x)]
-                if any(x in self._cast or type_of(x).dtype.itemsize > type_of(node).dtype.itemsize for x in sources):
-                    self._cast.add(node)
-            if node.op == "placeholder":
+        for node in analysis.graph.nodes:
+            if node in analysis.weights:
+                self._note_weight(node)
+            if node in analysis.searched and node.op == "placeholder":
                 self._add_placeholder(node)
-            elif is_operator(node):
-                variable, found = self._add_operator(node)
-                for number, (value, flows) in enumerate(
-                    zip(operands(node), analysis.signatures[node].flows, strict=True)
-                ):
-                    if value in analysis.searched:
-                        layouts = tuple(each.operands[number] for each in found)
-                        readers[value].append((Source(variable, layouts, self._fused(node, value, found)), flows))
+            elif node in analysis.searched and node in analysis.signatures:
+                self._add_operator(node, readers)
         for value, reading in readers.items():
             self._link(value, reading)
         outputs: Any = analysis.graph.output_node().args[0]
@@ -140,16 +99,27 @@ class Problem:
         pinned = ancestors(x for x in (node, *node.all_input_nodes) if x in self._pinned)
         return [x.meta["name"] for x in pinned if x.meta.get("name") in self.constraints.pins]
 
-    def _fused(self, node: Node, value: Node, found: list[OpSharding]) -> tuple[bool, ...]:
-        fused = node in self.fusions and self.fusions.needs_in_place(node, value)
-        return tuple(bool(each.fusion) for each in found) if fused else ()
-
     def algorithm(self, node: Node, sharding: OpSharding) -> Algorithm:
         """What runs the operator under this sharding."""
         if sharding.fusion:
             return self.fusions[node]
         use = sharding.algorithm
         return algorithms_of(self.analysis.readings[node][sharding.reading].rule)[use.name] if use else Algorithm()
+
+    def saved(self, node: Node, sharding: OpSharding) -> Saved:
+        """What the operator keeps for backward under this sharding, with one rank's share of the `other_bytes`."""
+        saved = self.algorithm(node, sharding).saved(self.saved_tensors[node])
+        if not saved.other_bytes:
+            return saved
+        kind = result_types(node)[0]
+        share = local_bytes(kind, sharding.results[0], self.mesh) / max(kind.nbytes, 1)
+        return saved._replace(other_bytes=saved.other_bytes * share)
+
+    def saved_input_bytes(self, node: Node, sharding: OpSharding) -> float:
+        """A rank's bytes of the activations that the operator reads and keeps. Each is shared among its readers."""
+        values, weights = operands(node), self.analysis.weights
+        kept = [(values[number], sharding.operands[number]) for number in self.saved(node, sharding).operands]
+        return sum(local_bytes(type_of(x), layout, self.mesh) / len(x.users) for x, layout in kept if x not in weights)
 
     def _variable(self, size: int) -> int:
         self.sizes.append(size)
@@ -163,98 +133,86 @@ class Problem:
     def _add_time(self, variables: tuple[int, ...], key: Any, seconds: Any) -> None:
         self.times.append(Table(variables, self.memo(key, lambda: np.round(np.array(seconds()) * TICKS_PER_SECOND))))
 
+    def _add_penalty(self, variables: tuple[int, ...], key: Any, costs: Callable[[], np.ndarray]) -> None:
+        self.penalties.append(Table(variables, self.memo(key, costs)))
+
+    def _note_weight(self, node: Node) -> None:
+        """A weight is pinned, or cast, if one that it is made from is."""
+        if node.meta.get("name") in self.constraints.pins or not self._pinned.isdisjoint(node.all_input_nodes):
+            self._pinned.add(node)
+        if has_one_result(node):
+            sources = [x for x in node.all_input_nodes if x in self.analysis.weights and has_one_result(x)]
+            if any(x in self._cast or type_of(x).dtype.itemsize > type_of(node).dtype.itemsize for x in sources):
+                self._cast.add(node)
+
     def _add_placeholder(self, node: Node) -> None:
-        value = stored_type(node)
-        if node.meta["role"] != "parameter":
-            self.sources[node] = Source(self._variable(1), (self.constraints.arrival(node),))
+        value, constraints = stored_type(node), self.constraints
+        if not is_parameter(node):
+            self.sources[node] = Source(self._variable(1), (constraints.arrival(node),))
             return
-        given = self.constraints.stored.get(node.meta["name"]) or self.constraints.pins.get(node.meta["name"])
+        given = constraints.stored.get(node.meta["name"]) or constraints.pins.get(node.meta["name"])
         splits = tuple(self.analysis.value_splits(node))
-        layouts = (given,) if given else self.memo((value, splits), lambda: self._storages(value, splits))
-        layouts = tuple(self.constraints.arrival(node, layout) for layout in layouts)
+        storages = functools.partial(storage_layouts, value.shape, splits, self.mesh, constraints.roles)
+        allowed = [given] if given else self.memo((value, splits), storages)
+        layouts = tuple(constraints.arrival(node, layout) for layout in allowed)
         source = self.sources[node] = Source(self._variable(len(layouts)), layouts)
+
+        def seconds() -> list[float]:
+            return [self.time_model.optimizer(local_bytes(value, x, self.mesh), constraints.offload) for x in layouts]
+
         if value.requires_grad:
-            self._add_time(
-                (source.variable,),
-                ("optimizer", value, layouts),
-                lambda: [
-                    self.time_model.optimizer(local_bytes(value, x, self.mesh), self.constraints.offload)
-                    for x in layouts
-                ],
-            )
+            self._add_time((source.variable,), ("optimizer", value, layouts), seconds)
 
-    def _storages(self, value: TensorType, useful: Sequence[Split]) -> tuple[Layout, ...]:
-        plain = [Split(dim) for dim, size in enumerate(value.shape) if size > 1]
-        splits = list(dict.fromkeys([*plain[:2], *(Split(split.dim, split.outer) for split in useful)]))
-
-        def allowed(size: int, role: Role) -> Sequence[Placement]:
-            if size == 1 or not splits or role.storage == "whole" or (role.storage == "across" and len(plain) < 2):
-                return [REPLICATED]
-            return splits if role.storage in ("sharded", "across") else [REPLICATED, *splits]
-
-        found = itertools.product(*map(allowed, self.mesh, self.constraints.roles))
-        across = [axis for axis, role in enumerate(self.constraints.roles) if role.storage == "across"]
-        return tuple(x for x in found if is_storable(x, value.shape, self.mesh) and all(_crosses(x, a) for a in across))
-
-    def _add_operator(self, node: Node) -> tuple[int, list[OpSharding]]:
-        readings = self.analysis.readings[node]
-        splits = self.analysis.splits(node)
-        pinned = any(value in self._pinned for value in node.all_input_nodes)
+    def _add_operator(self, node: Node, readers: dict[Node, list[Reader]]) -> None:
+        analysis, constraints, part = self.analysis, self.constraints, self.fusions.get(node)
+        op, readings = analysis.signatures[node], analysis.readings[node]
+        pinned = not self._pinned.isdisjoint(node.all_input_nodes)
+        # Operators that agree in all of this share their shardings and their table.
         rules = tuple(
             (f.rule.text, f.rule.kind, f.rule.linear, f.flops, *f.rule.exchanges, f.rule.runs_empty) for f in readings
         )
-        facts = (
-            pinned,
-            node in self.analysis.weights,
-            tuple(each for factors in readings for each in algorithms_of(factors.rule).values()),
-            self.fusions.get(node),
-            (self.constraints.by_microbatch or {}).get(node),
-        )
-        key = (rules, tuple(map(type_of, operands(node))), result_types(node), tuple(splits.items()), facts)
-        found = self.memo(("options", key), lambda: self._shardings(node, pinned))
+        algorithms = tuple(each for factors in readings for each in algorithms_of(factors.rule).values())
+        context = pinned, node in analysis.weights, part, (constraints.by_microbatch or {}).get(node)
+        key = rules, algorithms, op.operands, op.results, tuple(analysis.splits(node).items()), context
+        found = self.memo(("shardings", key), lambda: self._shardings(node, pinned))
         variable = self._variable(len(found))
-        self._add_time(
-            (variable,),
-            ("time", key),
-            lambda: [self._seconds(node, sharding) * self.constraints.repeats for sharding in found],
-        )
+        self.operators[node] = variable, found
+        self._add_time((variable,), key, lambda: [self._seconds(node, each) * constraints.repeats for each in found])
+
+        def source(value: Node, layouts: list[Layout]) -> Source:
+            in_place = part and self.fusions.needs_in_place(node, value)
+            return Source(variable, tuple(layouts), tuple(bool(each.fusion) for each in found) if in_place else ())
+
         for number, value in enumerate(results(node)):
             if value is not None:
-                self.sources[value] = Source(
-                    variable, tuple(each.results[number] for each in found), self._fused(node, value, found)
-                )
-        self.operators[node] = variable, found
-        return variable, found
+                self.sources[value] = source(value, [each.results[number] for each in found])
+        for number, (value, flows) in enumerate(zip(operands(node), op.flows, strict=True)):
+            if value in analysis.searched:
+                readers[value].append((source(value, [each.operands[number] for each in found]), flows))
 
     def _shardings(self, node: Node, pinned: bool) -> list[OpSharding]:
         """A pin outranks a strategy's name."""
-        op, readings = self.analysis.signatures[node], self.analysis.readings[node]
-        unsplit = unsplit_choices(op, readings)
-        splits = {split_choice(op, readings[s.reading], s): means for s, means in self.analysis.splits(node).items()}
+        op, readings, mesh = self.analysis.signatures[node], self.analysis.readings[node], self.mesh
+        unsplit, splits = choices_of(self.analysis, node)
+        offer, whole = Offer(self.analysis.kind(node), unsplit, splits, node in self.analysis.weights), whole_choice(op)
         roles = [AUTO if pinned and role is not MICROBATCHES else role for role in self.constraints.roles]
-        offer = Offer(self.analysis.kind(node), unsplit, splits, node in self.analysis.weights)
-        per_axis: list[list[Choice]] = [
-            role.narrow(offer) if size > 1 else [whole_choice(op)] for size, role in zip(self.mesh, roles, strict=True)
-        ]
+        per_axis = [role.narrow(offer) if size > 1 else [whole] for size, role in zip(mesh, roles, strict=True)]
         if self.constraints.by_microbatch:
             per_axis[0] = [self.constraints.by_microbatch[node]]
         elif self.constraints.num_stages:
-            silent = [
-                c for c in per_axis[0] if not c.split or c.split.factor not in readings[c.split.reading].rule.exchanges
-            ]
-            per_axis[0] = silent or unsplit
-        found = shardings(op, readings, per_axis, self.mesh)
+            talking = [x for x in splits if x.split and x.split.factor in readings[x.split.reading].rule.exchanges]
+            per_axis[0] = [choice for choice in per_axis[0] if choice not in talking] or unsplit
+        found = shardings(op, readings, per_axis, mesh)
         if not found:
-            return shardings(op, readings, [[*choices, whole_choice(op)] for choices in per_axis], self.mesh)
+            return shardings(op, readings, [[*choices, whole] for choices in per_axis], mesh)
         if offer.kind in HEAVY and AUTO not in roles:
-            found = [
-                o for o in found if not any(leaves_a_rank_idle(o, readings[o.reading], f, self.mesh) for f in o.factors)
-            ] or found
+            busy = [x for x in found if not any(leaves_a_rank_idle(x, readings[x.reading], f, mesh) for f in x.factors)]
+            found = busy or found
         return self._with_algorithms(node, found, roles) if readings else found
 
     def _with_algorithms(self, node: Node, plain: list[OpSharding], roles: Sequence[Role]) -> list[OpSharding]:
         """A strategy that names an algorithm for its axes gets only that. Axes that are left open may use any."""
-        sites = [self._site(node, reading) for reading in range(len(self.analysis.readings[node]))]
+        sites = [self.analysis.site(node, reading, self.mesh) for reading in range(len(self.analysis.readings[node]))]
         offered = [(x, x.algorithm) for each in plain for x in by_algorithms(each, sites[each.reading]) if x.algorithm]
         named = [x for x, use in offered if all(roles[a].algorithm == (use.name, n) for n, a in enumerate(use.axes))]
         found = named or plain + [x for x, use in offered if all(roles[axis] is AUTO for axis in use.axes)]
@@ -262,13 +220,9 @@ class Problem:
             return found + [x for each in found for x in part.shardings(each, sites[each.reading])]
         return found
 
-    def _site(self, node: Node, reading: int) -> Site:
-        analysis = self.analysis
-        return Site(analysis.signatures[node], analysis.readings[node][reading], analysis.splits(node), self.mesh)
-
     def forward_seconds(self, node: Node, sharding: OpSharding) -> float:
         total = self.memo(("seconds", id(sharding)), lambda: (self._seconds(node, sharding), sharding))[0]
-        return total / (1 + min(sum(self.analysis.signatures[node].flows), 2))
+        return total / num_passes(self.analysis.signatures[node])
 
     def _seconds(self, node: Node, sharding: OpSharding) -> float:
         op, time_model = self.analysis.signatures[node], self.time_model
@@ -289,13 +243,13 @@ class Problem:
                 moved = sizes[0] // 2 * bool(num_gradients) + sum(sizes[1:-1]) + result
         plain = time_model.operator(kind, flops, moved, types[-1].dtype.itemsize if types else 4, num_gradients)
         if sharding.algorithm or sharding.fusion:
-            site = self._site(node, sharding.reading)
+            site = self.analysis.site(node, sharding.reading, self.mesh)
             return seconds + self.algorithm(node, sharding).seconds(plain, sharding, site, sizes, time_model)
         return seconds + plain
 
-    def _link(self, value: Node, readers: list[tuple[Source, bool]]) -> None:
+    def _link(self, value: Node, readers: list[Reader]) -> None:
         source = self.sources[value]
-        stored = value.meta.get("role") == "parameter"
+        stored = is_parameter(value)
         if stored or len(readers) > 1:
             sides = [reader.layouts for reader, _ in readers] + ([] if stored else [source.layouts])
             layouts = self.memo(("hub", *sides), lambda: tuple(dict.fromkeys(itertools.chain(*sides))))
@@ -308,24 +262,23 @@ class Problem:
     def _add_edge(self, value: Node, source: Source, target: Source, flows: bool, stored: bool) -> None:
         kind, variables = type_of(value), (source.variable, target.variable)
         key = (source.layouts, target.layouts, kind, flows, self._reading_seconds(value) if stored else None)
-        self._add_time(
-            variables, key, lambda: self.time_model.reshards(*key) * (1 if stored else self.constraints.repeats)
-        )
+        repeats = 1 if stored else self.constraints.repeats
+        self._add_time(variables, key, lambda: self.time_model.reshards(*key) * repeats)
         if stored:
-            sums = self.memo(("sums", key), lambda: self.times[-1].costs * ~gathers(source.layouts, target.layouts))
-            self.overlapped.append(Table(variables, sums))
+            costs = self.memo(("sync", key), lambda: self.times[-1].costs * ~gathers(source.layouts, target.layouts))
+            self.overlapped.append(Table(variables, costs))
         if any(target.fused) or any(source.fused):
             joined = "fused", key, source.fused, target.fused
-            self.penalties.append(Table(variables, self.memo(joined, lambda: self._parts_fusion(source, target, kind))))
+            self._add_penalty(variables, joined, lambda: self._parts_fusion(source, target, kind))
         if self.constraints.repeats > 1:
             self._keep_apart(value, variables, source.layouts, target.layouts, flows)
         axes = tuple(axis for axis, role in enumerate(self.constraints.roles) if role.storage == "computed")
         if flows and not stored and value in self._cast:
-            self.penalties.append(Table(variables, self.memo(("narrow", key), lambda: _sums_gradient(source, target))))
+            self._add_penalty(variables, ("narrow", key), lambda: _all_reduces_gradient(source, target))
         if value in self._pinned:
-            self.penalties.append(Table(variables, self.memo(("pin", key), lambda: self._moves(source, target, kind))))
+            self._add_penalty(variables, ("pin", key), lambda: self._moves(source, target, kind))
         elif value in self.analysis.weights and axes:
-            self.penalties.append(Table(variables, self.memo(("role", key), lambda: _regathers(source, target, axes))))
+            self._add_penalty(variables, ("role", key), lambda: _regathers(source, target, axes))
 
     def _reading_seconds(self, weight: Node) -> float:
         """The forward time of the products that read a weight, if they are split evenly."""
@@ -333,12 +286,8 @@ class Problem:
         if not hardware.overlap:
             return 0
         flops = sum(analysis.readings[x][0].flops for x in weight.users if analysis.readings.get(x))
-        own = (
-            flops
-            * self.constraints.repeats
-            / math.prod(self.mesh)
-            / hardware.rate(result_types(weight)[0].dtype.itemsize)
-        )
+        rate = hardware.rate(result_types(weight)[0].dtype.itemsize)
+        own = flops * self.constraints.repeats / math.prod(self.mesh) / rate
         return own + sum(self._reading_seconds(x) for x in weight.users if x in analysis.weights)
 
     def _keep_apart(
@@ -349,10 +298,9 @@ class Problem:
 
         @functools.cache
         def mixes(a: Layout, b: Layout) -> bool:
-            ways = [(a, b), *[(gradient_layout(b), gradient_layout(a))] * flows]
-            return any(
-                hop.kind not in LOCAL_KINDS for way in ways for hop in route(*(cuts(x, shape, mesh) for x in way))
-            )
+            ways = [(a, b), (gradient_layout(b), gradient_layout(a))] if flows else [(a, b)]
+            routes = (route(cuts(start, shape, mesh), cuts(end, shape, mesh)) for start, end in ways)
+            return any(hop.kind not in LOCAL_KINDS for hops in routes for hop in hops)
 
         def table() -> np.ndarray:
             starts, ends = ([layout[:1] for layout in side] for side in (sources, targets))
@@ -364,7 +312,7 @@ class Problem:
             return np.array(pairs) * 1e3 * _OFF_STRATEGY
 
         key = "apart", len(variables), shape, flows, tuple(sources), tuple(targets)
-        self.penalties.append(Table(variables, self.memo(key, table)))
+        self._add_penalty(variables, key, table)
         self.mixings.append((value, self.penalties[-1]))
 
     def _parts_fusion(self, source: Source, target: Source, kind: TensorType) -> np.ndarray:
@@ -377,44 +325,34 @@ class Problem:
 
     def _moves(self, source: Source, target: Source, value: TensorType) -> np.ndarray:
         """A pinned weight is computed with as it is stored. A bias that is added once still counts as replicated."""
-        a, b = (
-            [
-                tuple(REPLICATED if cut == PARTIAL else cut for cut in cuts(x, value.shape, self.mesh))
-                for x in side.layouts
-            ]
-            for side in (source, target)
-        )
-        return np.array([[0 if x == y else np.inf for y in b] for x in a])
+
+        def held(layout: Layout) -> list[Any]:
+            return [REPLICATED if cut == PARTIAL else cut for cut in cuts(layout, value.shape, self.mesh)]
+
+        starts, ends = ([*map(held, side.layouts)] for side in (source, target))
+        return np.array([[0 if start == end else np.inf for end in ends] for start in starts])
 
     def _add_exit(self, value: Node, exit: Exit) -> None:
         source, kind = self.sources[value], type_of(value)
+        ends = [exit.graph_layout(layout, self.mesh) for layout in source.layouts]
+        flows = kind.requires_grad and not exit.lazy
 
         def seconds() -> list[float]:
-            ends = [exit.graph_layout(layout, self.mesh) for layout in source.layouts]
             distinct = list(dict.fromkeys(ends))
-            table = self.time_model.reshards(source.layouts, distinct, kind, kind.requires_grad and not exit.lazy)
+            table = self.time_model.reshards(source.layouts, distinct, kind, flows)
             return [row[distinct.index(end)] for row, end in zip(table, ends, strict=True)]
 
         self._add_time((source.variable,), (exit, source.layouts, kind), seconds)
         if self.constraints.repeats > 1:
-            ends = [exit.graph_layout(layout, self.mesh) for layout in source.layouts]
-            self._keep_apart(value, (source.variable,), source.layouts, ends, kind.requires_grad and not exit.lazy)
+            self._keep_apart(value, (source.variable,), source.layouts, ends, flows)
 
 
-def _crosses(layout: Layout, axis: int) -> bool:
-    """Whether a grid's two axes, `axis` and the next, split different dimensions."""
-    rows, columns = layout[axis : axis + 2]
-    return not (isinstance(rows, Split) and isinstance(columns, Split) and rows.dim == columns.dim)
-
-
-def _sums_gradient(source: Source, target: Source) -> np.ndarray:
+def _all_reduces_gradient(source: Source, target: Source) -> np.ndarray:
     a, b = (np.array([[p == VARYING for p in layout] for layout in side.layouts]) for side in (source, target))
     return (~a[:, None] & b[None]).sum(-1) * _OFF_STRATEGY
 
 
 def _regathers(source: Source, target: Source, axes: Sequence[int]) -> np.ndarray:
     """Penalises a weight that is stored split and computed with whole, or the other way round."""
-    a, b = (
-        np.array([[isinstance(x[axis], Split) for axis in axes] for x in side.layouts]) for side in (source, target)
-    )
+    a, b = (split_axes(side.layouts)[:, list(axes)] for side in (source, target))
     return (a[:, None] != b[None]).sum(-1) * _OFF_STRATEGY

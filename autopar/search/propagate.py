@@ -15,9 +15,10 @@ from networkx.utils import UnionFind
 from torch.fx import Graph, Node
 
 from autopar.ir.graph import has_one_result, is_operator, operands, type_of
-from autopar.ir.layout import Split
+from autopar.ir.layout import Shape, Split
 from autopar.ir.operators import FactorSplit, Signature
 from autopar.rules import factors_of
+from autopar.rules.algorithm import Site
 from autopar.rules.rule import Term, factor_split, split_of
 
 HEAVY = frozenset({"matmul", "table", "loss"})
@@ -31,18 +32,23 @@ def results(node: Node) -> list[Node | None]:
     return [read.get(index) for index in range(len(node.meta["type"]))]
 
 
+def is_parameter(node: Node) -> bool:
+    return node.meta.get("role") == "parameter"
+
+
 class Analysis:
     """What the search needs to know about a graph, whatever the mesh."""
 
     def __init__(self, graph: Graph) -> None:
-        self.graph = graph
+        self.graph, self.placeholders = graph, graph.find_nodes(op="placeholder")
+        self.parameters = {node.meta["name"]: node for node in self.placeholders if is_parameter(node)}
         self.signatures = {node: Signature.of(node) for node in graph.nodes if is_operator(node)}
         self.readings = {node: factors_of(signature) for node, signature in self.signatures.items()}
         # Masks, positions and the like follow from plain inputs alone. They are left out of the search, and each
         # rank computes the shards that it needs.
         self.searched: set[Node] = set()
         # Parameters, and what is made from them alone at no greater size.
-        self.weights: set[Node] = set()
+        self.weights = set(self.parameters.values())
         self._find_roles()
         self._families = UnionFind()
         self._splits: dict[Node, dict[FactorSplit, tuple[Node, Split]]] = {node: {} for node in self.readings}
@@ -53,6 +59,13 @@ class Analysis:
     def operators(self) -> list[Node]:
         """The operators whose sharding the search chooses, in order."""
         return [node for node in self.readings if node in self.searched]
+
+    @property
+    def num_products(self) -> int:
+        return sum(self.kind(node) == "matmul" for node in self.operators)
+
+    def site(self, node: Node, reading: int, mesh: Shape) -> Site:
+        return Site(self.signatures[node], self.readings[node][reading], self.splits(node), mesh)
 
     def kind(self, node: Node) -> str:
         return self.readings[node][0].rule.kind if self.readings.get(node) else ""
@@ -73,9 +86,7 @@ class Analysis:
         for node in (node for node in self.graph.nodes if node.op != "output"):
             sources = node.all_input_nodes
             if node.op == "placeholder":
-                if node.meta["role"] == "parameter":
-                    self.weights.add(node)
-                elif node.meta["role"] == "input":
+                if node.meta["role"] == "input":
                     from_inputs.add(node)
             elif any(source in from_inputs for source in sources):
                 from_inputs.add(node)
@@ -103,7 +114,7 @@ class Analysis:
                 work += [(node, FactorSplit(reading, name)) for name in free]
 
         self._seen: dict[Node, set[Split]] = collections.defaultdict(set)
-        self._refused: list[tuple[Node, Node, Split]] = []
+        self._refused: list[tuple[Node, Split]] = []  # splits that a product cannot take
         while work:
             node, split = work.pop()
             if split in self._splits[node]:
@@ -121,14 +132,13 @@ class Analysis:
                         if passed := factor_split(term, self.readings[other][reading], reading, part):
                             work.append((other, passed))
                         elif other is not value and self.kind(other) == "matmul":
-                            self._refused.append((other, value, part))
+                            self._refused.append((value, part))
 
     def _classify(self) -> None:
         """A family is useful if it has a contiguous split of a placeholder or a heavy operator, or links heavy ones."""
         family = self._families.__getitem__
         useful, feature, inner_dims = set(), set(), set()
-        made: dict[object, set[Node]] = {}
-        consumed = collections.defaultdict(set)
+        made, consumed = collections.defaultdict(set), collections.defaultdict(set)
         for value, parts in self._seen.items():
             for part in parts:
                 plain = part == Split(part.dim)
@@ -144,7 +154,7 @@ class Analysis:
                 if split.outer == split.inner == 1:
                     useful.add(root)
                 if not factors.is_summed(split.factor):
-                    made.setdefault(root, set()).add(node)
+                    made[root].add(node)
                 if split.factor in factors.rule.exchanges or (kind == "loss" and factors.is_summed(split.factor)):
                     feature.add(root)
                 for number, (value, term) in enumerate(zip(operands(node), factors.operands, strict=True)):
@@ -157,9 +167,9 @@ class Analysis:
 
     def _batch_families(self, feature: set[object]) -> set[object]:
         """An input's batch is its first dimension, or its second if only that stays sharded through attention."""
-        blocked = {self._families[value, split] for _, value, split in self._refused}
+        blocked = {self._families[member] for member in self._refused}
         clear, leading = set(), set()
-        for node in self.graph.find_nodes(op="placeholder"):
+        for node in self.placeholders:
             if node.meta["role"] == "input":
                 roots = [self._families[node, s] for s in (Split(0), Split(1)) if s in self._seen[node]]
                 roots = [root for root in roots if root not in feature]

@@ -6,12 +6,15 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from torch.fx import Node
+
 from autopar.ir.graph import is_differentiable
 from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Placement, Shape, Split, cuts, is_legal
 from autopar.ir.operators import FactorSplit, OpSharding, Signature, are_equivalent
 from autopar.rules.algorithm import Site
 from autopar.rules.registry import algorithms_of
 from autopar.rules.rule import Factors, factor_split, split_of
+from autopar.search.propagate import Analysis
 
 
 class Choice(NamedTuple):
@@ -57,6 +60,13 @@ def split_choice(op: Signature, factors: Factors, split: FactorSplit) -> Choice:
     for result, operand in factors.rule.hands_on.items():
         results[result] = placements[operand]
     return Choice(tuple(placements), tuple(results), split)
+
+
+def choices_of(analysis: Analysis, node: Node) -> tuple[list[Choice], dict[Choice, str]]:
+    """What one axis can do with an operator: the unsplit choices, and the useful splits with their meanings."""
+    op, readings = analysis.signatures[node], analysis.readings[node]
+    splits = {split_choice(op, readings[x.reading], x): meaning for x, meaning in analysis.splits(node).items()}
+    return unsplit_choices(op, readings), splits
 
 
 def combine(choices: Sequence[Choice]) -> OpSharding:

@@ -11,11 +11,12 @@ from torch.fx import Node
 
 from autopar.cost.dry_run import Usage
 from autopar.errors import PlanError
-from autopar.ir.graph import producer
-from autopar.ir.layout import Layout, replicated
+from autopar.ir.graph import producer, stored_type
+from autopar.ir.layout import Layout, Shape, replicated
 from autopar.ir.operators import OpSharding
 from autopar.search.eliminate import Table, minimize
-from autopar.search.problem import TICKS_PER_SECOND, Problem
+from autopar.search.problem import TICKS_PER_SECOND, Problem, Source, local_bytes
+from autopar.search.propagate import is_parameter
 from autopar.search.target import Constraints
 
 _COVER = 0.6  # the share of a step's work that comes after its first gradient and before its optimizer
@@ -42,7 +43,7 @@ class Solution:
     regathered: frozenset[str] = frozenset()
     tight: bool = False  # the memory limit has shaped it
     usage: Usage | None = None
-    mesh: tuple[int, ...] = ()  # where the planner chose it
+    mesh: Shape = ()  # the real one, also for a pipeline
     stages: Any = None  # how a pipeline is cut
 
 
@@ -76,16 +77,16 @@ def _uncovered(problem: Problem, values: Sequence[int]) -> float:
 
 
 def solution(problem: Problem, values: Sequence[int]) -> Solution:
+    def chosen(source: Source) -> Layout:
+        return source.layouts[values[source.variable]]
+
+    ticks = total(problem.times, values) + _uncovered(problem, values)
     return Solution(
         shardings={node.name: found[values[variable]] for node, (variable, found) in problem.operators.items()},
-        hubs={node.name: hub.layouts[values[hub.variable]] for node, hub in problem.hubs.items()},
-        storage={
-            node.meta["name"]: source.layouts[values[source.variable]]
-            for node, source in problem.sources.items()
-            if node.meta.get("role") == "parameter"
-        },
-        seconds=(total(problem.times, values) + _uncovered(problem, values)) / TICKS_PER_SECOND
-        + problem.time_model.step(),
+        hubs={node.name: chosen(hub) for node, hub in problem.hubs.items()},
+        storage={name: chosen(problem.sources[node]) for name, node in problem.analysis.parameters.items()},
+        seconds=ticks / TICKS_PER_SECOND + problem.time_model.step(),
+        mesh=problem.mesh,
     )
 
 
@@ -108,11 +109,10 @@ def home(value: Node, solution: Solution, constraints: Constraints) -> Layout:
     """The layout in which a value is made. A side value counts as whole."""
     node, number = producer(value)
     if node.op == "placeholder":
-        return constraints.arrival(
-            node, solution.storage[node.meta["name"]] if node.meta["role"] == "parameter" else None
-        )
-    return (
-        solution.shardings[node.name].results[number]
-        if node.name in solution.shardings
-        else replicated(constraints.mesh)
-    )
+        return constraints.arrival(node, solution.storage[node.meta["name"]] if is_parameter(node) else None)
+    sharding = solution.shardings.get(node.name)
+    return sharding.results[number] if sharding else replicated(constraints.mesh)
+
+
+def stored_bytes(parameter: Node, solution: Solution, constraints: Constraints) -> int:
+    return local_bytes(stored_type(parameter), home(parameter, solution, constraints), constraints.mesh)

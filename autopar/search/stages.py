@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import collections
+import itertools
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from torch.fx import Node
 
 from autopar.ir.graph import operands, producer
-from autopar.search.propagate import results
+from autopar.search.propagate import is_parameter, results
 
 _MAX_CANDIDATES = 400
 _TOO_FULL = 1e6
@@ -87,7 +90,7 @@ def follow(operators: Sequence[Node], owners: Mapping[str, int], num_stages: int
     """Edges that put each operator on the stage that owns its parameters, as an earlier plan has placed them."""
     edges, seen, previous = [0], set(), 0
     for at, node in enumerate(operators):
-        for name in (x.meta["name"] for x in node.all_input_nodes if x.meta.get("role") == "parameter"):
+        for name in (x.meta["name"] for x in node.all_input_nodes if is_parameter(x)):
             if name in owners and name not in seen:
                 seen.add(name)
                 while (len(edges) - 1) % num_stages != owners[name]:
@@ -96,6 +99,36 @@ def follow(operators: Sequence[Node], owners: Mapping[str, int], num_stages: int
                 previous = at
     last = max(previous + 1, edges[-1]) if len(edges) % num_stages else 0
     return [*edges, *[min(last, len(operators))] * (-len(edges) % num_stages), len(operators)]
+
+
+def on_axis(per_axis: Sequence[Any], axis: int, entry: Any) -> tuple[Any, ...]:
+    """A mesh, layout or coordinate with `entry` for the pipeline's axis."""
+    return *per_axis[:axis], entry, *per_axis[axis + 1 :]
+
+
+def chunks_of(operators: list[Node], edges: Sequence[int]) -> list[list[Node]]:
+    return [operators[start:stop] for start, stop in itertools.pairwise(edges)]
+
+
+def reading_stages(chunks: Sequence[Sequence[Node]], num_stages: int) -> dict[Node, list[int]]:
+    """For any value, the stage of each operator that reads it, in order."""
+    found = collections.defaultdict(list)
+    for chunk, nodes in enumerate(chunks):
+        for value in (x for node in nodes for x in node.all_input_nodes):
+            found[value].append(chunk % num_stages)
+    return found
+
+
+def crossing_costs(operators: Sequence[Node], cost: Callable[[Node], float]) -> np.ndarray:
+    """For each position, the total `cost` of the values made before it that operators from it on still read."""
+    position = {node: at for at, node in enumerate(operators)}
+    steps = np.zeros(len(operators) + 1)
+    for at, node in enumerate(operators):
+        for value in filter(None, results(node)):
+            size, last_read = cost(value), max([at, *(position.get(user, at) for user in value.users)])
+            steps[at + 1] += size
+            steps[last_read + 1] -= size
+    return np.cumsum(steps)
 
 
 def crossing_values(operators: Sequence[Node], edge: int) -> list[Node]:

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from autopar.ir.layout import PARTIAL
+from autopar.ir.layout import PARTIAL, REPLICATED, Layout, Placement, Shape, Split, is_storable
 from autopar.rules.summa import SUMMA
 from autopar.search.propagate import HEAVY
 from autopar.search.shardings import Choice
@@ -100,6 +101,27 @@ class Role:
     @property
     def is_open(self) -> bool:
         return self.storage == "any"
+
+
+def storage_layouts(shape: Shape, useful: Sequence[Split], mesh: Shape, roles: Sequence[Role]) -> list[Layout]:
+    """The ways to store a parameter that the roles allow: split along a leading dimension, or as is `useful`."""
+    plain = [Split(dim) for dim, size in enumerate(shape) if size > 1]
+    splits = list(dict.fromkeys([*plain[:2], *(Split(split.dim, split.outer) for split in useful)]))
+
+    def allowed(size: int, role: Role) -> Sequence[Placement]:
+        if size == 1 or not splits or role.storage == "whole" or (role.storage == "across" and len(plain) < 2):
+            return [REPLICATED]
+        return splits if role.storage in ("sharded", "across") else [REPLICATED, *splits]
+
+    found = itertools.product(*map(allowed, mesh, roles))
+    across = [axis for axis, role in enumerate(roles) if role.storage == "across"]
+    return [x for x in found if is_storable(x, shape, mesh) and all(_crosses(x, axis) for axis in across)]
+
+
+def _crosses(layout: Layout, axis: int) -> bool:
+    """Whether a grid's two axes, `axis` and the next, split different dimensions."""
+    rows, columns = layout[axis : axis + 2]
+    return not (isinstance(rows, Split) and isinstance(columns, Split) and rows.dim == columns.dim)
 
 
 AUTO, DP = Role(_anything, "any"), Role(_by_batch, "whole")

@@ -14,7 +14,8 @@ from torch.fx import Node
 
 from autopar.cost.saved import SavedTensors
 from autopar.ir.graph import ancestors, is_opaque, operands, producer, result_types, type_of
-from autopar.search.propagate import HEAVY, Analysis, results
+from autopar.search.propagate import HEAVY, Analysis, is_parameter, results
+from autopar.search.stages import crossing_costs
 
 _NUMBERED = re.compile(r"(.*?\.)??\d+(?=\.|$)")
 # A block that saves less than this many times the bytes that leave it is too small to be worth a checkpoint.
@@ -61,7 +62,7 @@ class Block:
             flow.add_edges_from(((node, "run"), (value, "made")) for value in results(node) if value is not None)
         rerun = set(cheap)
         for value in [end[0] for end in flow if end[1] == "read"]:
-            free = value not in analysis.searched or value.meta.get("role") == "parameter"
+            free = value not in analysis.searched or is_parameter(value)
             flow.add_edge((value, "made"), (value, "read"), capacity=0 if free else type_of(value).nbytes)
             if producer(value)[0] not in rerun:
                 flow.add_edge("kept", (value, "made"))
@@ -78,7 +79,7 @@ def find_blocks(analysis: Analysis, saved_tensors: SavedTensors) -> list[Block]:
     nodes = analysis.operators
     if not nodes:
         return []
-    crossing = crossing_bytes(nodes, analysis)
+    crossing = crossing_costs(nodes, lambda value: 0 if value in analysis.weights else type_of(value).nbytes)
     saved = np.cumsum([0.0, *(_saved_bytes(node, analysis, saved_tensors) for node in nodes)])
 
     def pays(start: int, cut: int, stop: int) -> bool:
@@ -113,15 +114,3 @@ def _saved_bytes(node: Node, analysis: Analysis, saved_tensors: SavedTensors) ->
     read = [values[n] for n in saved.operands if values[n] in analysis.searched and values[n] not in analysis.weights]
     made = sum(result_types(node)[number].nbytes for number in saved.results)
     return sum(type_of(value).nbytes / len(value.users) for value in read) + made + saved.other_bytes
-
-
-def crossing_bytes(nodes: Sequence[Node], analysis: Analysis) -> np.ndarray:
-    """For each position, the activations made before it that operators from it on still read."""
-    position = {node: at for at, node in enumerate(nodes)}
-    steps = np.zeros(len(nodes) + 1)
-    for at, node in enumerate(nodes):
-        for value in results(node):
-            if value is not None and value not in analysis.weights:
-                steps[at + 1] += type_of(value).nbytes
-                steps[max([at, *(position.get(user, at) for user in value.users)]) + 1] -= type_of(value).nbytes
-    return np.cumsum(steps)

@@ -16,14 +16,13 @@ import numpy as np
 from torch.fx import Node
 
 from autopar.cost.dry_run import Usage
-from autopar.cost.saved import SavedTensors
 from autopar.errors import PlanError
 from autopar.ir.graph import operands, result_types, stored_type, type_of
 from autopar.ir.operators import OpSharding
 from autopar.search.eliminate import Table
 from autopar.search.memory.blocks import find_blocks
 from autopar.search.memory.footprint import Footprint
-from autopar.search.problem import TICKS_PER_SECOND, Problem, local_bytes
+from autopar.search.problem import TICKS_PER_SECOND, Problem, Source, local_bytes
 from autopar.search.solve import Solution, search
 from autopar.util.units import format_bytes
 
@@ -32,7 +31,7 @@ HEADROOM = 1.03
 # The price of all of the fastest plan's memory, in units of its step time.
 _PRICES = (0.02, 0.1, 0.5, 2.5, 12, 1000)
 _MAX_DRY_RUNS = 4
-_COPIES = 4  # of a trained parameter: itself, its gradient and AdamW's two moments
+COPIES = 4  # of a trained parameter: itself, its gradient and AdamW's two moments
 
 
 class Holding(NamedTuple):
@@ -74,17 +73,14 @@ class DoesNotFit(PlanError):
     least_bytes, pipelined = 0, False
 
 
-def fit(
-    problem: Problem, fastest: Solution, saved_tensors: SavedTensors, limit: int, measure: Callable[[Solution], Usage]
-) -> Solution:
+def fit(problem: Problem, fastest: Solution, limit: int, measure: Callable[[Solution], Usage]) -> Solution:
     """`fastest` is the search's answer without a limit."""
     nodes = problem.analysis.graph.nodes
-    roomy = (
-        2 * _COPIES * sum(kind.nbytes for node in nodes if node.op != "output" for kind in result_types(node)) < limit
-    )
+    all_values = sum(kind.nbytes for node in nodes if node.op != "output" for kind in result_types(node))
+    roomy = 2 * COPIES * all_values < limit
     if roomy and not problem.constraints.asks_for_savings and not any("region" in node.meta for node in nodes):
         return fastest
-    fitter = _Fitter(problem, saved_tensors, measure)
+    fitter = _Fitter(problem, measure)
     footprint = fitter.footprint(fastest)
     fastest, estimate = footprint.fastest()
     if roomy or (estimate < 1.5 * limit and fitter.needs(fastest) <= limit):
@@ -93,9 +89,8 @@ def fit(
     footprints = [footprint]
     for price in _PRICES:
         solution = search(problem, fitter.priced(price * fastest.seconds * TICKS_PER_SECOND / estimate), 1 + price)
-        if all(
-            (solution.shardings, solution.storage) != (f.solution.shardings, f.solution.storage) for f in footprints
-        ):
+        known = [(each.solution.shardings, each.solution.storage) for each in footprints]
+        if (solution.shardings, solution.storage) not in known:
             footprints.append(fitter.footprint(solution))
     found = [*fitter.within(footprints, limit)] or [fitter.smallest(footprints)]
     best = fitter.measured(min(found, key=lambda solution: solution.seconds))
@@ -109,13 +104,13 @@ def fit(
 class _Fitter:
     """Prices memory for the search, and checks its answers by dry runs."""
 
-    def __init__(self, problem: Problem, saved_tensors: SavedTensors, measure: Callable[[Solution], Usage]) -> None:
-        self._problem, self._saved_tensors, self._measure = problem, saved_tensors, measure
-        self._blocks = find_blocks(problem.analysis, saved_tensors)
+    def __init__(self, problem: Problem, measure: Callable[[Solution], Usage]) -> None:
+        self._problem, self._measure = problem, measure
+        self._blocks = find_blocks(problem.analysis, problem.saved_tensors)
         self._usages: dict[object, Usage] = {}
 
     def footprint(self, solution: Solution) -> Footprint:
-        return Footprint(self._problem, solution, self._blocks, self._saved_tensors)
+        return Footprint(self._problem, solution, self._blocks)
 
     def measured(self, solution: Solution) -> Solution:
         return dataclasses.replace(solution, usage=self._usages.get(_key(solution)))
@@ -130,11 +125,11 @@ class _Fitter:
         errors: dict[Footprint, float] = {}
         error, tried = limit * (1 - 1 / HEADROOM), set()  # an exact estimate still lacks the headroom
         for _ in range(_MAX_DRY_RUNS):
-            offers = [(f, *f.fastest(limit - errors.get(f, error))) for f in footprints]
-            offers = [offer for offer in offers if offer[2] + errors.get(offer[0], error) <= limit] or [
-                min(offers, key=lambda offer: offer[2] + errors.get(offer[0], error))
-            ]
-            footprint, solution, estimate = min(offers, key=lambda offer: offer[1].seconds)
+            offers = {f: f.fastest(limit - errors.get(f, error)) for f in footprints}
+            peaks = {f: estimate + errors.get(f, error) for f, (_, estimate) in offers.items()}
+            fitting = [f for f in footprints if peaks[f] <= limit] or [min(footprints, key=lambda f: peaks[f])]
+            footprint = min(fitting, key=lambda f: offers[f][0].seconds)
+            solution, estimate = offers[footprint]
             if _key(solution) in tried:
                 return
             tried.add(_key(solution))
@@ -163,41 +158,32 @@ class _Fitter:
         found: list[tuple[tuple[int, ...], Holding]] = []
         for node, (variable, shardings) in problem.operators.items():
             shares = tuple(len(x.users) * (x not in problem.analysis.weights) for x in operands(node))
-            key: Any = "saved", id(shardings), self._saved_tensors[node], shares
-            found.append(((variable,), problem.memo(key, functools.partial(self._saved, node, shardings, shares))))
-        for node, source in problem.sources.items():
-            if node.meta.get("role") == "parameter":
-                hub = problem.hubs.get(node, source)
-                key = "resting", type_of(node), source.layouts, hub.layouts
-                stored, gathered = problem.memo(key, functools.partial(self._resting, node, source, hub))
-                found.append(((source.variable,), stored))
-                found += [((source.variable, hub.variable), gathered)] if hub is not source else []
+            key: Any = "saved", id(shardings), problem.saved_tensors[node], shares
+            found.append(((variable,), problem.memo(key, functools.partial(self._saved, node, shardings))))
+        for node in problem.analysis.parameters.values():
+            source = problem.sources[node]
+            hub = problem.hubs.get(node, source)
+            key = "resting", type_of(node), source.layouts, hub.layouts
+            stored, gathered = problem.memo(key, functools.partial(self._resting, node, source, hub))
+            found.append(((source.variable,), stored))
+            if hub is not source:
+                found.append(((source.variable, hub.variable), gathered))
         return found
 
-    def _saved(self, node: Node, shardings: list[OpSharding], shares: tuple[int, ...]) -> Holding:
-        mesh, kinds, made = self._problem.mesh, [*map(type_of, operands(node))], result_types(node)
+    def _saved(self, node: Node, shardings: list[OpSharding]) -> Holding:
+        problem, kinds, sizes = self._problem, result_types(node), []
+        for sharding in shardings:
+            saved = problem.saved(node, sharding)
+            made = sum(local_bytes(kinds[n], sharding.results[n], problem.mesh) for n in saved.results)
+            sizes.append(problem.saved_input_bytes(node, sharding) + made + saved.other_bytes)
+        ticks = np.array([problem.forward_seconds(node, sharding) * TICKS_PER_SECOND for sharding in shardings])
+        return Holding(np.array(sizes), {"auto": ticks, True: 0, False: np.inf}[problem.constraints.recompute])
 
-        def size(sharding: OpSharding) -> float:
-            saved = self._problem.algorithm(node, sharding).saved(self._saved_tensors[node])
-            total = sum(
-                local_bytes(kinds[n], sharding.operands[n], mesh) / shares[n] for n in saved.operands if shares[n]
-            )
-            total += sum(local_bytes(made[n], sharding.results[n], mesh) for n in saved.results)
-            if saved.other_bytes:
-                total += saved.other_bytes * local_bytes(made[0], sharding.results[0], mesh) / max(made[0].nbytes, 1)
-            return total
-
-        constraints = self._problem.constraints
-        redo = [self._problem.forward_seconds(node, sharding) * TICKS_PER_SECOND for sharding in shardings]
-        return Holding(
-            np.array([*map(size, shardings)]), {"auto": np.array(redo), True: 0, False: np.inf}[constraints.recompute]
-        )
-
-    def _resting(self, node: Node, source: Any, hub: Any) -> tuple[Holding, Holding]:
+    def _resting(self, node: Node, source: Source, hub: Source) -> tuple[Holding, Holding]:
         problem, kind = self._problem, stored_type(node)
         stored, used = (np.array([local_bytes(kind, x, problem.mesh) for x in side.layouts]) for side in (source, hub))
         redo = problem.time_model.reshards(source.layouts, hub.layouts, kind, False, math.inf) * TICKS_PER_SECOND
-        copies = 0 if problem.constraints.offload else _COPIES if kind.requires_grad else 1
+        copies = 0 if problem.constraints.offload else COPIES if kind.requires_grad else 1
         return Holding(stored * copies, np.inf), Holding(used[None] * (used[None] != stored[:, None]), redo)
 
 

@@ -8,21 +8,19 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
 from torch.fx import Node
 
 from autopar.cost.dry_run import optimizer_scratch
-from autopar.cost.saved import SavedTensors
-from autopar.ir.graph import is_operator, operands, producer, result_types, stored_type, type_of
+from autopar.ir.graph import is_operator, operands, producer, type_of
 from autopar.ir.layout import Layout, cuts
 from autopar.ir.route import gathered_axes
 from autopar.search.memory.blocks import Block
 from autopar.search.problem import Problem, local_bytes
-from autopar.search.propagate import results
-from autopar.search.solve import Recomputed, Solution, home
+from autopar.search.propagate import is_parameter, results
+from autopar.search.solve import Recomputed, Solution, home, stored_bytes
 
 
 class Way(NamedTuple):
@@ -35,15 +33,16 @@ class Way(NamedTuple):
     regathered: frozenset[str]
 
 
-def _names(nodes: Iterable[Node]) -> frozenset[str]:
-    return frozenset(node.name for node in nodes)
+def _recomputed(block: Block, rerun: frozenset[Node]) -> Recomputed:
+    names, others = (frozenset(node.name for node in nodes) for nodes in (rerun, {*block.nodes} - rerun))
+    return Recomputed(block.label, rerun == block.everything, names, others)
 
 
 class Footprint:
     """The memory of one choice of layouts, and the cheapest ways to lower it."""
 
-    def __init__(self, problem: Problem, solution: Solution, blocks: list[Block], saved_tensors: SavedTensors) -> None:
-        self._problem, self.solution, self._blocks, self._saved_tensors = problem, solution, blocks, saved_tensors
+    def __init__(self, problem: Problem, solution: Solution, blocks: list[Block]) -> None:
+        self._problem, self.solution, self._blocks = problem, solution, blocks
         self._mesh, self._constraints, self._analysis = problem.mesh, problem.constraints, problem.analysis
         self._ways = [self._hull(block) for block in blocks]
         # Each step saves more in one block. The cheapest per byte come first, and among those the earliest block.
@@ -54,13 +53,12 @@ class Footprint:
         ]
         self._steps = [number for _, number in sorted(steps)]
 
-        gpu_only = self._constraints.offload and problem.time_model.hardware.device != "cpu"
-        parameters = [node for node in problem.sources if node.meta.get("role") == "parameter" and not gpu_only]
-        sizes = {node: local_bytes(stored_type(node), self._home(node), self._mesh) for node in parameters}
+        cpu = problem.time_model.hardware.device == "cpu"
+        resident = [] if self._constraints.offload and not cpu else self._analysis.parameters.values()
+        sizes = {node: stored_bytes(node, solution, self._constraints) for node in resident}
         trained = {node: size for node, size in sizes.items() if type_of(node).requires_grad and node.users}
         self._fixed = sum(sizes.values()) + 2 * sum(trained.values())
-        scratch = optimizer_scratch(list(trained.values()), problem.time_model.hardware.device == "cpu")
-        self._at_step = sum(trained.values()) + scratch
+        self._at_step = sum(trained.values()) + optimizer_scratch(list(trained.values()), cpu)
         new = [sum(trained.pop(x, 0) for node in block.nodes for x in operands(node)) for block in reversed(blocks)]
         self._in_backward = np.cumsum(new)[::-1] + [self._scratch(block) for block in blocks]
 
@@ -79,17 +77,11 @@ class Footprint:
             levels[number] -= 1
             levels[number] += self._peak(levels) > limit
         ways = [ways[level] for ways, level in zip(self._ways, levels, strict=True)]
-        recomputed = [
-            Recomputed(
-                block.label, way.rerun == block.everything, _names(way.rerun), _names({*block.nodes} - way.rerun)
-            )
-            for block, way in zip(self._blocks, ways, strict=True)
-            if way.rerun
-        ]
+        reruns = [(block, way.rerun) for block, way in zip(self._blocks, ways, strict=True) if way.rerun]
         solution = dataclasses.replace(
             self.solution,
             seconds=self.solution.seconds + sum(way.seconds for way in ways) * self._constraints.repeats,
-            recomputed=tuple(recomputed),
+            recomputed=tuple(_recomputed(block, rerun) for block, rerun in reruns),
             regathered=frozenset().union(*(way.regathered for way in ways)),
         )
         return solution, self._peak(levels)
@@ -123,14 +115,10 @@ class Footprint:
         seconds = 0.0
 
         def hold(value: Node, layout: Layout) -> None:
-            node, buffers = producer(value)[0], remade if producer(value)[0] in rerun else kept
-            source, shape = self._source(value, layout), type_of(value).shape
-            before, after = (cuts(x, shape, self._mesh) for x in (source, layout))
-            parameter = value.meta.get("role") == "parameter"
-            if buffers is kept and (
-                (parameter and self._constraints.offload)
-                or self._regathers(value, gathered_axes(before, after), optional)
-            ):
+            node, parameter = producer(value)[0], is_parameter(value)
+            source = self._source(value, layout)
+            before, after = (cuts(x, type_of(value).shape, self._mesh) for x in (source, layout))
+            if node not in rerun and self._regathers(value, gathered_axes(before, after), optional):
                 gathers[value, layout] = self._bytes(value, layout), self._reshard_seconds(value, source, layout)
                 if not parameter:
                     hold(value, source)
@@ -138,11 +126,11 @@ class Footprint:
                 if operands(node)[0] in self._analysis.searched:
                     hold(operands(node)[0], self.solution.shardings[node.name].operands[0])
             elif before != after or not parameter:
-                buffers[value, after] = self._bytes(value, layout)
+                (remade if node in rerun else kept)[value, after] = self._bytes(value, layout)
 
         for node in block.nodes:
             sharding = self.solution.shardings[node.name]
-            saved = self._problem.algorithm(node, sharding).saved(self._saved_tensors[node])
+            saved = self._problem.saved(node, sharding)
             for number, (value, layout) in enumerate(zip(operands(node), sharding.operands, strict=True)):
                 inner = producer(value)[0] in rerun
                 if value in self._analysis.searched and (number in saved.operands or (node in rerun and not inner)):
@@ -153,9 +141,7 @@ class Footprint:
                 if (result := results(node)[number]) is not None:
                     hold(result, sharding.results[number])
             if saved.other_bytes:
-                kind = result_types(node)[0]
-                share = local_bytes(kind, sharding.results[0], self._mesh) / max(kind.nbytes, 1)
-                (remade if node in rerun else kept)[node] = saved.other_bytes * share
+                (remade if node in rerun else kept)[node] = saved.other_bytes
             if node in rerun:
                 seconds += self._problem.forward_seconds(node, sharding)
         sizes = sorted(size for size, _ in gathers.values())
@@ -170,7 +156,7 @@ class Footprint:
     def _regathers(self, value: Node, axes: tuple[int, ...], optional: tuple[str, ...]) -> bool:
         kind = "weights" if value in self._analysis.weights else "activations"
         roles = [self._constraints.roles[axis] for axis in axes]
-        if any(kind in role.regathers for role in roles):
+        if (is_parameter(value) and self._constraints.offload) or any(kind in role.regathers for role in roles):
             return True
         return kind in optional and bool(roles) and all(role.is_open for role in roles)
 
@@ -187,16 +173,14 @@ class Footprint:
         return local_bytes(type_of(value), layout, self._mesh)
 
     def _reshard_seconds(self, value: Node, source: Layout, target: Layout) -> float:
-        return self._problem.time_model.reshard(source, target, type_of(value), value.meta.get("role") == "parameter")
+        return self._problem.time_model.reshard(source, target, type_of(value), is_parameter(value))
 
     def _scratch(self, block: Block) -> float:
         """The gradients that are alive at once in the backward of the block's widest operator."""
         sizes = [0]
         for node in block.nodes:
-            sharding = self.solution.shardings[node.name]
-            pairs = zip(
-                [*map(type_of, operands(node)), *result_types(node)], sharding.operands + sharding.results, strict=True
-            )
+            op, sharding = self._analysis.signatures[node], self.solution.shardings[node.name]
+            pairs = zip(op.operands + op.results, sharding.operands + sharding.results, strict=True)
             gradients = [local_bytes(kind, layout, self._mesh) if kind.requires_grad else 0 for kind, layout in pairs]
             sizes.append(self._problem.algorithm(node, sharding).scratch(gradients))
         return max(sizes)
