@@ -12,7 +12,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Split, gradient_layout, is_legal
 from autopar.runtime.comm.world import World
-from autopar.runtime.nodes.reshard import LocalReshard, Move
+from autopar.runtime.nodes.reshard import LocalReshard, Move, _Wait
 from autopar.runtime.step import Step
 
 SHAPES = [(6, 12), (18, 6)]
@@ -42,8 +42,8 @@ def check_changes(mesh, direct, count):
             moves = moves[:1]
         values, grads = ([torch.randn(shape, dtype=torch.float64) for shape in SHAPES[: len(moves)]] for _ in "vg")
         parts = [part_of(world, value, source).requires_grad_() for value in values]
-        change = LocalReshard(moves, "test")
-        moved = change.end(change.begin(Step(world), *parts))
+        started = LocalReshard(moves, "test").start(Step(world), *parts)
+        moved = _Wait.apply(*started)  # `wait` returns several tensors only for parameters
         torch.autograd.backward(moved, [part_of(world, grad, gradient_layout(target)) for grad in grads])
         for part, result, value, grad in zip(parts, moved, values, grads, strict=True):
             assert_laid_out(world, result, value, target, f"{source} to {target}", 1e-12)
