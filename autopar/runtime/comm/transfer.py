@@ -1,12 +1,13 @@
-"""Moves values between layouts, outside autograd. Tensors that take the same steps share their collectives."""
+"""Reshards values between layouts, outside autograd. Tensors that take the same steps share their collectives."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,7 +29,7 @@ class Piece:
         self.shape = tuple(map(len, part))
         self.numel = math.prod(self.shape)
         self.ranges: list[tuple[int, int, int]] = []
-        self._scattered: dict[int, np.ndarray] = {}
+        self.scattered: dict[int, np.ndarray] = {}
         self._on_device: dict[torch.device, dict[int, Tensor]] = {}
         for dim, (some, every) in enumerate(zip(part, within, strict=True)):
             if len(some) == len(every):
@@ -40,18 +41,17 @@ class Piece:
             elif (at := np.searchsorted(as_array(every), as_array(some)))[-1] - at[0] == len(at) - 1:
                 self.ranges.append((dim, int(at[0]), len(at)))
             else:
-                self._scattered[dim] = at
-        self.is_view = not self._scattered
+                self.scattered[dim] = at
         # Where the piece starts in the flat tensor, if it is one run of it.
         self.offset: int | None = None
-        if not self._scattered and all(math.prod(self.shape[:dim]) == 1 for dim, _, _ in self.ranges):
+        if not self.scattered and all(math.prod(self.shape[:dim]) == 1 for dim, _, _ in self.ranges):
             sizes = list(map(len, within))
             self.offset = sum(start * math.prod(sizes[dim + 1 :]) for dim, start, _ in self.ranges)
 
     def _indices(self, x: Tensor) -> dict[int, Tensor]:
         if type(x) is Tensor and x.device in self._on_device:
             return self._on_device[x.device]
-        indices = {dim: torch.from_numpy(at).to(x.device) for dim, at in self._scattered.items()}
+        indices = {dim: torch.from_numpy(at).to(x.device) for dim, at in self.scattered.items()}
         if type(x) is Tensor:
             self._on_device[x.device] = indices
         return indices
@@ -77,14 +77,32 @@ class Piece:
             x.movedim(tuple(indices), front).index_put_(tuple(grid), value.movedim(tuple(indices), front))
 
 
-class Leg:
+class Side:
+    """The pieces that a rank sends in one hop, or those that it receives: one for each peer."""
+
+    def __init__(self, pieces: Sequence[Piece]) -> None:
+        self.pieces, self.counts = pieces, [piece.numel for piece in pieces]
+        # Whether the pieces, one after another, are the flat tensor.
+        starts = zip(pieces, itertools.accumulate(self.counts, initial=0), strict=False)
+        self.in_order = all(piece.offset == start for piece, start in starts if piece.numel)
+        # The dimension along which the pieces are equal runs, one after another, if there is one.
+        self.even_dim: Any = None
+        if pieces[0].ranges and pieces[0].numel:
+            dim, _, length = pieces[0].ranges[0]
+            if all(not x.scattered and x.ranges == [(dim, at * length, length)] for at, x in enumerate(pieces)):
+                self.even_dim = dim
+
+    def by_peer(self, x: Tensor) -> Tensor:
+        """Given an `even_dim`: a view of the local tensor, whose first dimension picks a peer's piece."""
+        return x.unflatten(self.even_dim, (len(self.pieces), -1)).movedim(self.even_dim, 0)
+
+
+class Leg(NamedTuple):
     """One tensor's part in one hop: what goes to each peer, and where what comes from each peer belongs."""
 
-    def __init__(self, shape: Shape, sends: Sequence[Piece], receives: Sequence[Piece]) -> None:
-        self.shape, self.sends, self.receives = shape, sends, receives
-        self.send_counts, self.receive_counts = ([piece.numel for piece in side] for side in (sends, receives))
-        self.sends_in_order, self.receives_in_order = _in_order(sends), _in_order(receives)
-        self.send_dim, self.receive_dim = _even_dim(sends), _even_dim(receives)
+    shape: Shape  # of the local tensor after the hop
+    sends: Side
+    receives: Side
 
 
 @functools.lru_cache(maxsize=4096)
@@ -96,34 +114,9 @@ def _leg(hop: Hop, shape: Shape, mesh: Shape, me: Shape) -> Leg:
     local = hop.kind in LOCAL_KINDS or hop.kind == "all_reduce"
     peers = [me] if local else [(*me[:axis], at, *me[axis + 1 :]) for at in range(mesh[axis])]
     before, after = held(hop.before, shape, mesh, me), held(hop.after, shape, mesh, me)
-    return Leg(
-        tuple(map(len, after)),
-        tuple(Piece(overlap(me, peer), before) for peer in peers),
-        tuple(Piece(overlap(peer, me), after) for peer in peers),
-    )
-
-
-def _in_order(pieces: Sequence[Piece]) -> bool:
-    """Whether the pieces, one after another, are the flat tensor."""
-    position = 0
-    for piece in pieces:
-        if piece.numel and piece.offset != position:
-            return False
-        position += piece.numel
-    return True
-
-
-def _even_dim(pieces: Sequence[Piece]) -> int | None:
-    """The dimension along which the pieces are equal runs, one after another, if there is one."""
-    if not pieces[0].ranges or not pieces[0].numel:
-        return None
-    dim, _, length = pieces[0].ranges[0]
-    even = all(piece.is_view and piece.ranges == [(dim, at * length, length)] for at, piece in enumerate(pieces))
-    return dim if even else None
-
-
-def _by_peer(x: Tensor, dim: Any, num_peers: int) -> Tensor:
-    return x.unflatten(dim, (num_peers, -1)).movedim(dim, 0)
+    sends = Side([Piece(overlap(me, peer), before) for peer in peers])
+    receives = Side([Piece(overlap(peer, me), after) for peer in peers])
+    return Leg(tuple(map(len, after)), sends, receives)
 
 
 def _pack(parts: Sequence[Tensor]) -> Tensor:
@@ -133,17 +126,17 @@ def _pack(parts: Sequence[Tensor]) -> Tensor:
 
 
 def _pack_by_peer(xs: Sequence[Tensor], legs: Sequence[Leg]) -> Tensor:
-    if len(xs) == 1 and legs[0].sends_in_order:
+    if len(xs) == 1 and legs[0].sends.in_order:
         return _pack(xs)
     if isinstance(xs[0], _torch.FakeTensor):  # a dry run has nothing to copy
-        return xs[0].new_empty(sum(sum(leg.send_counts) for leg in legs))
-    num_peers = len(legs[0].sends)
-    if all(leg.send_dim is not None for leg in legs):
-        flat = xs[0].new_empty(num_peers, sum(leg.send_counts[0] for leg in legs))
-        for x, leg, room in zip(xs, legs, flat.split([leg.send_counts[0] for leg in legs], 1), strict=True):
-            room.view(num_peers, *leg.sends[0].shape).copy_(_by_peer(x, leg.send_dim, num_peers))
+        return xs[0].new_empty(sum(sum(leg.sends.counts) for leg in legs))
+    num_peers = len(legs[0].sends.pieces)
+    if all(leg.sends.even_dim is not None for leg in legs):
+        flat = xs[0].new_empty(num_peers, sum(leg.sends.counts[0] for leg in legs))
+        for x, leg, room in zip(xs, legs, flat.split([leg.sends.counts[0] for leg in legs], 1), strict=True):
+            room.view(num_peers, *leg.sends.pieces[0].shape).copy_(leg.sends.by_peer(x))
         return flat.view(-1)
-    parts = [leg.sends[peer].take(x) for peer in range(len(legs[0].sends)) for x, leg in zip(xs, legs, strict=True)]
+    parts = [leg.sends.pieces[peer].take(x) for peer in range(num_peers) for x, leg in zip(xs, legs, strict=True)]
     flat = parts[0].new_empty(sum(part.numel() for part in parts))
     for part, room in zip(parts, flat.split_with_sizes([part.numel() for part in parts]), strict=True):
         room.view(part.shape).copy_(part)
@@ -158,25 +151,25 @@ def _unpack(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
 
 
 def _unpack_by_peer(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
-    if len(legs) == 1 and legs[0].receives_in_order:
+    if len(legs) == 1 and legs[0].receives.in_order:
         return _unpack(flat, legs)
     if isinstance(flat, _torch.FakeTensor):
         return [flat.new_empty(leg.shape) for leg in legs]
-    num_peers = len(legs[0].receives)
-    if all(leg.receive_dim is not None for leg in legs):
+    num_peers = len(legs[0].receives.pieces)
+    if all(leg.receives.even_dim is not None for leg in legs):
         wholes = [flat.new_empty(leg.shape) for leg in legs]
-        rooms = flat.view(num_peers, -1).split([leg.receive_counts[0] for leg in legs], 1)
+        rooms = flat.view(num_peers, -1).split([leg.receives.counts[0] for leg in legs], 1)
         for x, leg, room in zip(wholes, legs, rooms, strict=True):
-            _by_peer(x, leg.receive_dim, num_peers).copy_(room.view(num_peers, *leg.receives[0].shape))
+            leg.receives.by_peer(x).copy_(room.view(num_peers, *leg.receives.pieces[0].shape))
         return wholes
-    parts = flat.split_with_sizes([leg.receive_counts[peer] for peer in range(num_peers) for leg in legs])
+    parts = flat.split_with_sizes([leg.receives.counts[peer] for peer in range(num_peers) for leg in legs])
     results = []
     for number, leg in enumerate(legs):
-        if leg.receives_in_order:
+        if leg.receives.in_order:
             results.append(torch.cat(parts[number :: len(legs)]).view(leg.shape))
         else:
             results.append(flat.new_empty(leg.shape))
-            for piece, part in zip(leg.receives, parts[number :: len(legs)], strict=True):
+            for piece, part in zip(leg.receives.pieces, parts[number :: len(legs)], strict=True):
                 piece.put(results[-1], part.view(piece.shape))
     return results
 
@@ -184,10 +177,10 @@ def _unpack_by_peer(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
 def _start(kind: str, group: Group, xs: Sequence[Tensor], legs: Sequence[Leg], owned: bool) -> Pending:
     if kind == "all_reduce":
         return group.all_reduce(_pack(xs), owned or len(xs) > 1)
-    sends, receives = legs[0].send_counts, legs[0].receive_counts
+    sends, receives = legs[0].sends.counts, legs[0].receives.counts
     if len(legs) > 1:
-        sends = [*map(sum, zip(*(leg.send_counts for leg in legs), strict=True))]
-        receives = [*map(sum, zip(*(leg.receive_counts for leg in legs), strict=True))]
+        sends = [*map(sum, zip(*(leg.sends.counts for leg in legs), strict=True))]
+        receives = [*map(sum, zip(*(leg.receives.counts for leg in legs), strict=True))]
     if kind == "all_gather" and len(xs) > 1:
         return group.all_gather_joined([x.detach().reshape(-1) for x in xs], receives)
     if kind == "all_gather":
@@ -199,28 +192,27 @@ def _start(kind: str, group: Group, xs: Sequence[Tensor], legs: Sequence[Leg], o
 
 def _locally(kind: str, first: bool, x: Tensor, leg: Leg) -> Tensor:
     if kind == "slice":
-        return leg.sends[0].take(x).clone(memory_format=torch.contiguous_format)
+        return leg.sends.pieces[0].take(x).clone(memory_format=torch.contiguous_format)
     if kind == "mask":
         return x if first else torch.zeros_like(x)
     result = x.new_zeros(leg.shape)
-    leg.receives[0].put(result, x)
+    leg.receives.pieces[0].put(result, x)
     return result
 
 
 @dataclass(frozen=True)
 class Transfer:
-    """The way of one tensor of this whole shape between two layouts."""
+    """The hops that reshard one tensor of this global shape from one layout to another."""
 
     hops: tuple[Hop, ...]
     shape: Shape
     _legs: dict[Shape, list[Leg]] = field(default_factory=dict, compare=False, repr=False)
 
     def legs(self, network: Network) -> list[Leg]:
-        if network.coordinate not in self._legs:
-            self._legs[network.coordinate] = [
-                _leg(hop, self.shape, network.mesh, network.coordinate) for hop in self.hops
-            ]
-        return self._legs[network.coordinate]
+        me = network.coordinate
+        if me not in self._legs:
+            self._legs[me] = [_leg(hop, self.shape, network.mesh, me) for hop in self.hops]
+        return self._legs[me]
 
     @staticmethod
     def between(source: Layout, target: Layout, shape: Shape, mesh: Shape) -> Transfer:
@@ -239,7 +231,7 @@ class Transfer:
 
 
 class PendingTransfer:
-    """Tensors on their way, whose transfers have the same steps. Making one starts the first collective."""
+    """Tensors in flight, whose transfers have the same steps. Making one starts the first collective."""
 
     def __init__(
         self, network: Network, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool = False
@@ -251,8 +243,9 @@ class PendingTransfer:
         self._packs = [[0]]  # the tensors that share each collective
         if len(xs) > 1:
             alone = [network.direct and math.prod(each.shape) >= _ALONE_ELEMENTS for each in transfers]
-            together = [number for number, large in enumerate(alone) if not large]
-            self._packs = [*filter(None, [*([number] for number, large in enumerate(alone) if large), together])]
+            self._packs = [[number] for number, large in enumerate(alone) if large]
+            if not all(alone):
+                self._packs.append([number for number, large in enumerate(alone) if not large])
         self._advance()
 
     def _advance(self) -> None:
