@@ -26,6 +26,7 @@ from autopar.plans.plan import Plan
 from autopar.runtime.comm.world import World, make_mesh, start_process_group
 from autopar.runtime.params import parameters
 from autopar.state.sharding import shard_parameters, share_buffers
+from autopar.util.scopes import temporarily
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -95,12 +96,8 @@ def no_sync(model: nn.Module) -> Iterator[None]:
     The next backward pass outside, or else the optimizer's step, reduces them.
     """
     engine = require_engine(model)
-    before, engine.accumulates = engine.accumulates, True
-    try:
-        with parameters.keeping_gathered(engine.world):
-            yield
-    finally:
-        engine.accumulates = before
+    with temporarily(engine, "accumulates", True), parameters.keeping_gathered(engine.world):
+        yield
 
 
 def require_engine(model: nn.Module) -> Engine:

@@ -20,6 +20,7 @@ from autopar.capture.structure import tensors_in
 from autopar.capture.tracer import Tracer
 from autopar.ir.graph import named, type_of
 from autopar.runtime.kernels.ops import new_leaf
+from autopar.util.scopes import temporarily
 
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 _DATA: Any = Tensor.data
@@ -104,13 +105,11 @@ class PythonCalls(TorchFunctionMode):
         if tracer.inside_function is not None or cls.__module__ == "torch.utils.checkpoint":
             return run(*args, **kwargs)
         inner: list[tuple[Any, list[Tensor]]] = []
-        tracer.inside_function = inner
         try:
-            result = tree_map_only(Tensor, torch.empty_like, run(*args, **kwargs))
+            with temporarily(tracer, "inside_function", inner):
+                result = tree_map_only(Tensor, torch.empty_like, run(*args, **kwargs))
         except (_torch.DataDependentOutputException, _torch.DynamicOutputShapeException) as error:
             raise tracer.error(f"reads a tensor's value inside the custom function {cls.__name__}") from error
-        finally:
-            tracer.inside_function = None
         if any(written for _, written in inner):
             raise tracer.error(f"writes to an argument inside the custom function {cls.__name__}")
         device = tracer.device.type
@@ -129,11 +128,7 @@ class PythonCalls(TorchFunctionMode):
 
     def _reentrant_checkpoint(self, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
         tracer = self._tracer
-        outer, tracer.region = tracer.region, tracer.region or types.SimpleNamespace()
         # As on one device, no gradient enters the region unless one of its arguments needs one.
         flows = torch.is_grad_enabled() and any(self._requires_grad(x) for x in args if isinstance(x, Tensor))
-        try:
-            with torch.set_grad_enabled(flows):
-                return function(*args)
-        finally:
-            tracer.region = outer
+        with temporarily(tracer, "region", tracer.region or types.SimpleNamespace()), torch.set_grad_enabled(flows):
+            return function(*args)

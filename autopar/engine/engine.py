@@ -33,6 +33,7 @@ from autopar.runtime.pipeline.executor import PipelineExecutor
 from autopar.runtime.step import Step
 from autopar.state.hooks import entry_of
 from autopar.state.sharding import require_values, shard_parameters
+from autopar.util.scopes import temporarily
 
 Forward = Callable[..., Any]
 
@@ -92,17 +93,16 @@ class Engine:
             return forward(*args, **kwargs)
         if self.fallback:
             return self.fallback.enter(module, forward, args, kwargs)
-        call = self._accept(args, kwargs)
-        state, hook = self.state_of(module)
+        asked = self.planner.options.outputs
+        outputs = "lazy" if self.reader.in_step and asked == "auto" else asked
+        request = self.module_call(module, forward, self._accept(args, kwargs), outputs, "call")
         if self._expects_steps and torch.is_grad_enabled():
             # `auto` chose a pipeline from example_inputs, expecting train_step, but the script calls the model itself.
             self._expects_steps = False
             self.graph_cache.clear()
             self.graph_cache.placed.clear()
-        asked = self.planner.options.outputs
-        request = ModuleCall(module, forward, call, state, "lazy" if self.reader.in_step and asked == "auto" else asked)
         try:
-            graph, result = self.run(request, hook, self._checksums(call))
+            graph, result = self.run(request)
         except GraphBreak as error:
             reason = copy.copy(error)  # without its traceback, which holds tensors
         else:
@@ -119,8 +119,9 @@ class Engine:
         """Plan for a call without running it, and say how to store the parameters. Only shapes have to agree."""
         call = self._accept(args, kwargs)
         self._require_same_structure(call)
-        request = ModuleCall(self.model, forward, call, ModelState(self.model), self.planner.options.outputs, "step")
-        if any(self.world.gather_objects(hooked_module(self.model))):
+        state, hook = ModelState(self.model), hooked_module(self.model)
+        request = ModuleCall(self.model, forward, call, state, hook, self.planner.options.outputs, "step")
+        if any(self.world.gather_objects(hook)):
             return {}
         try:
             plan = self.graph_cache.build(request, self.world.on_first(rng.peek_seed))[0].plan
@@ -137,15 +138,15 @@ class Engine:
         self.graph_cache.placed = {id(p): p for p in current if placed or id(p) in self.graph_cache.placed}
         install_entries(self.model, self)
 
-    def state_of(self, module: nn.Module) -> tuple[ModelState, str | None]:
-        """A snapshot of the module, and a description of the hook that forces a graph break, if it has one."""
+    def module_call(self, module: nn.Module, forward: Forward, call: Call, outputs: str, use: str) -> ModuleCall:
+        """A call with a snapshot of its module. The snapshot is taken anew only if the module has changed."""
         if (known := self._states.get(module)) is None or not known[0].is_current():
             self._shard_new_parameters()
             known = self._states[module] = ModelState(module), hooked_module(module)
         if self.unset is not None:
             require_values(self.world, self.model, self.unset)
             self.unset = None
-        return known
+        return ModuleCall(module, forward, call, *known, outputs, use)
 
     def _shard_new_parameters(self) -> None:
         """An adapter or a new head may have been attached since wrapping."""
@@ -170,11 +171,9 @@ class Engine:
             place, lambda first, other, rank: f"The ranks {problem}: {first} on the first, but {other} on rank {rank}."
         )
 
-    def run(
-        self, request: ModuleCall, hook: str | None, digests: Sequence[int], place: str = ""
-    ) -> tuple[CachedGraph, Any]:
+    def run(self, request: ModuleCall, place: str = "") -> tuple[CachedGraph, Any]:
         """Run a call as one graph. Raises GraphBreak on every rank if it has to run in Python."""
-        graph, step, sources = self._begin(request, hook, digests, place)
+        graph, step, sources = self._begin(request, place)
         results = graph.executor.run(step, sources, self.reader, request.call.rows)
         return graph, graph.program.finish(results, sources, request.state, request.call, step.sizes)
 
@@ -184,10 +183,9 @@ class Engine:
         stepper.model, stepper.training, self._expects_steps = model, model.training, False
         vars(stepper)["loss_fn"] = loss_fn
         call = self._accept((args, kwargs, target), {})
-        state, hook = self.state_of(stepper)
-        request = ModuleCall(stepper, stepper.forward, call, state, "full", "step")
+        request = self.module_call(stepper, stepper.forward, call, "full", "step")
         try:
-            graph, step, sources = self._begin(request, hook, self._checksums(call), "")
+            graph, step, sources = self._begin(request, "")
         except GraphBreak as error:
             loss = (fallback := PythonFallback(self)).run(request, copy.copy(error))
             self.describe = fallback.describer()
@@ -195,16 +193,15 @@ class Engine:
             self.describe, program = lambda: graph.plan, graph.program
             if isinstance(graph.executor, PipelineExecutor) and graph.trains:
                 loss = graph.executor.train(step, sources, program.loss, scale)
-                return program.finish([loss] * program.num_results, sources, state, call, None)
+                return program.finish([loss] * program.num_results, sources, request.state, call, None)
             results = graph.executor.run(step, sources, self.reader, call.rows)
-            loss = program.finish(results, sources, state, call, step.sizes)
+            loss = program.finish(results, sources, request.state, call, step.sizes)
         (loss * scale).backward()
         return loss.detach()
 
-    def _begin(
-        self, request: ModuleCall, hook: str | None, digests: Sequence[int], place: str
-    ) -> tuple[CachedGraph, Step, list[Tensor]]:
-        call, module = request.call, request.module
+    def _begin(self, request: ModuleCall, place: str) -> tuple[CachedGraph, Step, list[Tensor]]:
+        call, module, hook = request.call, request.module, request.hook
+        digests = checksums(call.tensors) if self.world.size > 1 and request.use != "piece" else []
         reason = hook or self.breaks.get((module, module.training))
         known = [] if reason else self.graph_cache.find(request)
         mine = zlib.crc32(repr((digests, request.numbers, place)).encode()), sum(graph.serial for graph, _ in known)
@@ -237,8 +234,7 @@ class Engine:
             # Ranks with their own rows sample by themselves, and one that has finished reads no more outputs.
             if not self.reader.in_step and self.planner.options.batch == "global":
                 stack.enter_context(rng.in_step(self.world))
-                stack.callback(setattr, self.reader, "in_step", False)
-                self.reader.in_step = True
+                stack.enter_context(temporarily(self.reader, "in_step", True))
             yield
 
     def _accept(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
@@ -250,9 +246,6 @@ class Engine:
             call.rows = Rows(self.world, call.tensors, call.names)
             call.tensors = call.rows.join(call.tensors)
         return call
-
-    def _checksums(self, call: Call) -> list[int]:
-        return checksums(call.tensors) if self.world.size > 1 else []
 
     def _explain_inputs(self, call: Call, digests: Sequence[int], place: str) -> None:
         self._require_same_place(place or "the model's start", DIVERGED)

@@ -6,7 +6,7 @@ import collections
 import contextlib
 import itertools
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -31,6 +31,7 @@ from autopar.runtime.pipeline.executor import PipelineExecutor
 from autopar.search.captured import Captured
 from autopar.search.solve import Solution
 from autopar.search.strategies import STAGES
+from autopar.util.scopes import temporarily
 
 MAX_GRAPHS = 32  # for each module
 _RESTLESS_CAPTURES = 6
@@ -58,20 +59,20 @@ class Family:
     takes_symbols: bool = True
 
 
+@dataclass(eq=False)
 class ModuleCall:
     """One call of one module."""
 
-    def __init__(
-        self,
-        module: nn.Module,
-        forward: Callable[..., Any],
-        call: Call,
-        state: ModelState,
-        outputs: str,
-        use: str = "call",
-    ) -> None:
-        self.module, self.forward, self.call, self.state, self.outputs = module, forward, call, state, outputs
-        self.numbers, self.use = call.numbers, use
+    module: nn.Module
+    forward: Callable[..., Any]
+    call: Call
+    state: ModelState
+    hook: str | None  # describes the hook that forces a graph break, if the module has one
+    outputs: str
+    use: str  # a plain "call", a whole training "step", or a "piece": a subgraph of the Python fallback
+
+    def __post_init__(self) -> None:
+        self.numbers = self.call.numbers
 
 
 class GraphCache:
@@ -88,14 +89,9 @@ class GraphCache:
         self._solutions: dict[Any, Solution] = {}
         self._serials = itertools.count(1)
 
-    @contextlib.contextmanager
-    def passing_through(self) -> Iterator[None]:
+    def passing_through(self) -> contextlib.AbstractContextManager[None]:
         """The model's parts run their own `forward`."""
-        self.tracing = True
-        try:
-            yield
-        finally:
-            self.tracing = False
+        return temporarily(self, "tracing", True)
 
     @property
     def is_pipelined(self) -> bool:
@@ -145,8 +141,7 @@ class GraphCache:
             with torch.inference_mode(False), torch.enable_grad():
                 self._solve(self._capture(request, seed, None, self._planner.options.outputs), request.use)
         captured = None
-        varies = len(set(family.history)) > 1
-        groups = varying(family.history, request.call.likely_to_vary) if varies else {}
+        groups = varying(family.history, request.call.likely_to_vary) if len(set(family.history)) > 1 else {}
         if all(self._world.gather_objects(bool(groups) and family.takes_symbols and not self.is_pipelined)):
             try:
                 captured = self._capture(request, seed, Symbols(request.numbers, self._world.gather_objects(groups)[0]))
@@ -214,23 +209,16 @@ class GraphCache:
         return solution
 
     def _finish(self, request: ModuleCall, captured: Captured, solution: Solution) -> CachedGraph:
-        planner = self._planner
-        lowered = self._world.together(lambda: planner.lower(captured, solution, self._world.coordinate))
-        program, plan = captured.program, planner.describe(captured, solution, lowered)
-        outputs: Any = program.graph.output_node().args[0]
+        planner, world, program = self._planner, self._world, captured.program
+        lowered = world.together(lambda: planner.lower(captured, solution, world.coordinate))
+        plan = planner.describe(captured, solution, lowered)
         roles = [node.meta["role"] for node in program.graph.find_nodes(op="placeholder")]
         kind: Any = PipelineExecutor if lowered.pipeline else Executor
-        return CachedGraph(
-            next(self._serials),
-            request.numbers,
-            program,
-            kind(self._world, lowered.pipeline or lowered.module.forward, roles, lowered.results, program.written),
-            plan,
-            trains=any(type_of(value).requires_grad for value in outputs[: program.num_results]),
-            serves=planner.graphs(captured, solution).serves(plan, program.symbols.planned)
-            if program.symbols
-            else None,
-        )
+        executor = kind(world, lowered.pipeline or lowered.module.forward, roles, lowered.results, program.written)
+        outputs: Any = program.graph.output_node().args[0]
+        trains = any(type_of(value).requires_grad for value in outputs[: program.num_results])
+        serves = planner.graphs(captured, solution).serves(plan, program.symbols.planned) if program.symbols else None
+        return CachedGraph(next(self._serials), request.numbers, program, executor, plan, trains, serves)
 
     def _remember(self, module: nn.Module, key: Any, graph: CachedGraph) -> None:
         graphs = self._graphs.setdefault(module, collections.OrderedDict())

@@ -25,7 +25,7 @@ from autopar.capture.structure import Flattener, unflatten
 from autopar.cost.dry_run import Collective, Usage, optimizer_scratch
 from autopar.engine.graph_cache import ModuleCall
 from autopar.errors import GraphBreak, PlanError, RankError
-from autopar.ir.layout import Split, replicated, to_placements
+from autopar.ir.layout import replicated
 from autopar.ir.sizes import map_nest
 from autopar.plans.plan import Plan, join
 from autopar.runtime import rng
@@ -34,6 +34,7 @@ from autopar.runtime.comm.world import is_shared
 from autopar.runtime.nodes.reshard import Handling, LocalReshard, Move
 from autopar.runtime.params import parameters
 from autopar.runtime.step import Step
+from autopar.util.scopes import temporarily
 
 if TYPE_CHECKING:
     from autopar.engine.engine import Engine
@@ -81,17 +82,15 @@ class PythonFallback(TorchFunctionMode):
     def run(self, request: ModuleCall, reason: GraphBreak) -> Any:
         call, engine = request.call, self._engine
         if engine.graph_cache.is_pipelined:
-            raise PlanError(
-                f"A pipeline is cut from one graph, which cannot hold this model. {reason} Use another strategy."
-            )
+            problem = "A pipeline is cut from one graph, which cannot hold this model."
+            raise PlanError(f"{problem} {reason} Use another strategy.")
         tensors = [whole_input(self._world, x) for x in call.tensors]
         # The caller's own containers are refilled only if they need no other tensors, and are otherwise copied.
         same = all(map(operator.is_, tensors, call.tensors)) and call.rows is None
         refilled = dict(enumerate(call.objects)) if same or engine.reader.in_step else {}
         args, kwargs = call.rebuild(tensors, call.integers, refilled)
         self._breaks[request.module] = reason
-        with rng.in_step(self._world):
-            engine.fallback = self
+        with rng.in_step(self._world), temporarily(engine, "fallback", self):
             try:
                 with self, _torch.intercept_functions(self._call_function):
                     result = request.forward(*args, **kwargs)
@@ -99,8 +98,6 @@ class PythonFallback(TorchFunctionMode):
                 if not is_shared(error) and not isinstance(error, RankError):
                     self._world.report(error)
                 raise
-            finally:
-                engine.fallback = None
         engine.exchange_status("the model's end", DIVERGED)
         for module, why in self._breaks.items():
             if not isinstance(why, HookBreak):  # once Python has run the module, a capture is not tried again
@@ -121,8 +118,7 @@ class PythonFallback(TorchFunctionMode):
             call = Call(args, kwargs)
             named = zip(call.tensors, call.names, strict=True)
             call.tensors = [accept(self._world, self._whole(x), name) for x, name in named]
-            state, hook = self._engine.state_of(module)
-            graph, result = self._engine.run(ModuleCall(module, forward, call, state, "full", "piece"), hook, (), place)
+            graph, result = self._engine.run(self._engine.module_call(module, forward, call, "full", "piece"), place)
             self._plans.append(graph.plan)
             return result
 
@@ -184,17 +180,14 @@ class PythonFallback(TorchFunctionMode):
         return self._copies[id(tensor)][1]
 
     def _deliver(self, result: Any, call: Call, outputs: str) -> Any:
-        mesh, rows = self._world.mesh, call.rows
+        rows = call.rows
         if rows is None and outputs != "sharded":
             return result
 
         def convert(x: Tensor) -> Tensor:
             if outputs == "sharded":
-                return as_dtensor(self._world, x.contiguous(), to_placements(replicated(mesh)), tuple(x.shape))
-            if not x.ndim or len(x) != rows.total:
-                return rows.shared(x)
-            move = Move.between(replicated(mesh), (Split(0),) * len(mesh), tuple(x.shape), mesh)
-            return rows.own(LocalReshard([move], "an output")(self._step, x), 1)
+                return as_dtensor(self._world, x.contiguous(), replicated(self._world.mesh), tuple(x.shape))
+            return rows.own_of_whole(self._step, x, "an output") if x.ndim and len(x) == rows.total else rows.shared(x)
 
         flattener = Flattener()
         spec = flattener.flatten(result)

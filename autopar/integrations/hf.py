@@ -22,6 +22,7 @@ from autopar.runtime.call.outputs import LazyTensor
 from autopar.state.checkpoints import load, save
 from autopar.state.export import export, full_state_dict
 from autopar.state.hf_weights import is_pretrained
+from autopar.util.scopes import temporarily
 
 SHARDS = "autopar"  # the folder within a Trainer's checkpoint that holds ours
 
@@ -110,12 +111,9 @@ class Trainer(transformers.Trainer):
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         """The stock loop weights each batch's loss by the per-device size, and every rank has the whole batch."""
-        size = self.args.per_device_eval_batch_size
-        self.args.per_device_eval_batch_size = size * self._num_ranks
-        try:
+        size = self.args.per_device_eval_batch_size * self._num_ranks
+        with temporarily(self.args, "per_device_eval_batch_size", size):
             return super().evaluation_loop(*args, **kwargs)
-        finally:
-            self.args.per_device_eval_batch_size = size
 
     def floating_point_ops(self, inputs: Any) -> Any:
         return super().floating_point_ops(inputs) / self._num_ranks  # they are summed over the ranks

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
-from autopar.ir.layout import Layout, Shape, to_placements
+from autopar.ir.layout import Layout, Shape
 from autopar.ir.sizes import PerShape
 from autopar.runtime.call.inputs import as_dtensor, local_input
 from autopar.runtime.call.outputs import Reader
@@ -49,16 +49,14 @@ class Result:
     contiguous: bool
 
 
+Results = Sequence[Result | PerShape[Result]]
+
+
 class Executor:
     """Runs one rank's graph for a call of the model."""
 
     def __init__(
-        self,
-        world: World,
-        graph: Callable[..., Any],
-        roles: Sequence[str],
-        results: Sequence[Result | PerShape[Result]],
-        written: Sequence[int],
+        self, world: World, graph: Callable[..., Any], roles: Sequence[str], results: Results, written: Sequence[int]
     ) -> None:
         """`roles` has each placeholder's role, and `written` the placeholders that get new values."""
         self.world, self._graph, self._results, self._written = world, graph, results, written
@@ -87,25 +85,24 @@ class Executor:
     def _deliver(self, step: Step, value: Any, number: int, reader: Reader, rows: Rows | None) -> Tensor:
         result = step.sizes[known] if isinstance(known := self._results[number], PerShape) else known
         if result.form == "sharded":
-            return as_dtensor(self.world, value.contiguous(), to_placements(result.layout), result.shape)
-        gather, per_row = result.gather, result.shape[0] // rows.total if rows and result.form == "rows" else 1
-        moves = bool(gather.moves[0].forward.hops)
+            return as_dtensor(self.world, value.contiguous(), result.layout, result.shape)
+        transfer, shape = result.gather.moves[0].forward, result.shape
+        communicates = transfer.communicates
+        if rows and result.form == "rows":
+            shape, communicates = rows.own_shape(shape), communicates or not rows.is_even
 
         def finish(x: Tensor) -> Tensor:
-            x = gather(step, x) if moves else x
+            x = result.gather(step, x) if transfer.hops else x
             if rows:
-                x = rows.own(x, per_row) if result.form == "rows" else rows.shared(x)
+                x = rows.own(x, result.shape) if result.form == "rows" else rows.shared(x)
             return x.contiguous() if result.contiguous or result.lazy else x
 
-        shape, talks = result.shape, gather.moves[0].forward.communicates
-        if rows and result.form == "rows":
-            shape, talks = (
-                (rows.counts[self.world.index] * per_row, *shape[1:]),
-                talks or not rows.is_even,
-            )
         if isinstance(value, LazyLogits):
-            what = result.name if talks else None
-            return reader.defer(value.operands, lambda *xs: finish(value.make(*xs)), shape, what, None)
-        if result.lazy and talks:
-            return reader.defer([value], finish, shape, result.name, (result.layout, result.shape))
-        return finish(value)
+            what = result.name if communicates else None
+            return reader.defer(value.operands, lambda *xs: finish(value.make(*xs)), shape, what)
+        if not (result.lazy and communicates):
+            return finish(value)
+        lazy = reader.defer([value], finish, shape, result.name)
+        if reader.in_step and not value.requires_grad:
+            lazy.keep_shard(self.world, value, result.layout, result.shape)
+        return lazy

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Placement, Replicate
+from torch.distributed.tensor import DTensor, Replicate
 
 from autopar.errors import OptionError
 from autopar.ir.layout import Layout, Shape, from_placements, gradient_layout, replicated, to_placements
@@ -74,10 +74,10 @@ def local_input(world: World, tensor: Tensor) -> Tensor:
     return tensor.to(world.device)
 
 
-def as_dtensor(world: World, part: Tensor, placements: Sequence[Placement], shape: Shape) -> DTensor:
+def as_dtensor(world: World, part: Tensor, layout: Layout, shape: Shape) -> DTensor:
     """Wrap each rank's shard as a DTensor, differentiably."""
     stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(part, world.device_mesh, placements, shape=torch.Size(shape), stride=stride)
+    return DTensor.from_local(part, world.device_mesh, to_placements(layout), shape=torch.Size(shape), stride=stride)
 
 
 def whole_input(world: World, tensor: Tensor) -> Tensor:

@@ -19,6 +19,7 @@ from autopar.runtime.comm.world import World
 from autopar.runtime.kernels.ops import refuse_double_backward
 
 READ_TIMEOUT = datetime.timedelta(seconds=20)
+Finish = Callable[..., Tensor]  # makes the full output from this rank's parts
 
 
 class Resident(Tensor):
@@ -64,33 +65,17 @@ class Reader:
             store.delete_key(key)
             store.delete_key(f"{key}/verdict")
 
-    def defer(
-        self,
-        parts: Sequence[Tensor],
-        finish: Callable[..., Tensor],
-        shape: Shape,
-        what: str | None,
-        mesh_layout: tuple[Layout, Shape] | None,
-    ) -> Tensor:
-        """A tensor that stands for `finish(*parts)`. `what` names it if that communicates.
-
-        `mesh_layout` is the layout and the global shape, if `parts` is just this rank's shard.
-        """
+    def defer(self, parts: Sequence[Tensor], finish: Finish, shape: Shape, what: str | None) -> LazyTensor:
+        """A tensor that stands for `finish(*parts)`. `what` names it if that communicates."""
         serial, attempts = next(self.serials), itertools.count()
-        lazy = _Defer.apply(finish, shape, lambda: self.wait_for_readers(serial, next(attempts), what), *parts)
-        if mesh_layout and self.in_step and not (part := parts[0]).requires_grad:
-            lazy._resident = resident = _torch.wrapper_tensor(Resident, mesh_layout[1], part)
-            resident.part, resident.mesh_layout, resident.world = part, mesh_layout[0], self._world
-        return lazy
+        return _Defer.apply(finish, shape, lambda: self.wait_for_readers(serial, next(attempts), what), *parts)
 
 
 class _Defer(torch.autograd.Function):
     """Makes a LazyTensor. Its read happens below autograd, so it records a graph of its own for backward to run."""
 
     @staticmethod
-    def forward(
-        ctx: Any, finish: Callable[..., Tensor], shape: Shape, wait_for_readers: Callable[[], None], *parts: Tensor
-    ) -> Any:
+    def forward(ctx: Any, finish: Finish, shape: Shape, wait_for_readers: Callable[[], None], *parts: Tensor) -> Any:
         leaves = [part.detach().requires_grad_(part.requires_grad) for part in parts]
 
         @functools.cache
@@ -122,6 +107,11 @@ class LazyTensor(Tensor):
         if not isinstance(self._whole, Tensor):
             self._whole, self._resident = self._whole(), None
         return self._whole
+
+    def keep_shard(self, world: World, part: Tensor, layout: Layout, shape: Shape) -> None:
+        """Let a later call take `part` as it is, with no all-gather. `shape` is the global one."""
+        self._resident = resident = _torch.wrapper_tensor(Resident, shape, part)
+        resident.part, resident.mesh_layout, resident.world = part, layout, world
 
     def as_input(self, world: World) -> Tensor:
         """Its shards as they are, if nobody has read it and it goes back to the same ranks."""

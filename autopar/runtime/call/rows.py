@@ -10,12 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Shard
+from torch.distributed.tensor import DTensor
 
 from autopar.errors import RankError
-from autopar.ir.layout import Split, local_shape
+from autopar.ir.layout import Shape, Split, local_shape, replicated
 from autopar.runtime.call.inputs import as_dtensor
 from autopar.runtime.comm.world import World
+from autopar.runtime.nodes.reshard import LocalReshard, Move
+from autopar.runtime.step import Step
 
 
 def _has_rows(x: Tensor) -> bool:
@@ -54,7 +56,7 @@ class Rows:
                 x, shape = x.to(world.device), (self.total, *x.shape[1:])
                 if x.is_floating_point() or x.is_complex():
                     part = _Regroup.apply(x, world, self.counts, self._even_counts, world.size)
-                    x = as_dtensor(world, part, [Shard(0)] * len(world.mesh), shape)
+                    x = as_dtensor(world, part, (Split(0),) * len(world.mesh), shape)
                 else:
                     counts = [count * math.prod(shape[1:]) for count in self.counts]
                     x = world.everyone.all_gather(x.reshape(-1), counts).wait().view(shape)
@@ -65,10 +67,23 @@ class Rows:
     def is_even(self) -> bool:
         return self.counts == self._even_counts
 
-    def own(self, part: Tensor, per_row: int) -> Tensor:
-        """This rank's rows of an output that is sharded evenly. Their gradients are averaged over the ranks."""
+    def _per_row(self, shape: Shape) -> int:
+        return shape[0] // self.total if self.total else 1
+
+    def own_shape(self, shape: Shape) -> Shape:
+        return self.counts[self._world.index] * self._per_row(shape), *shape[1:]
+
+    def own(self, part: Tensor, shape: Shape) -> Tensor:
+        """This rank's rows of an evenly sharded output of `shape`. Their gradients are averaged over the ranks."""
+        per_row = self._per_row(shape)
         even, counts = ([count * per_row for count in side] for side in (self._even_counts, self.counts))
         return _Regroup.apply(part, self._world, even, counts, 1 / self._world.size)
+
+    def own_of_whole(self, step: Step, whole: Tensor, name: str) -> Tensor:
+        """As `own`, for an output that is replicated."""
+        mesh, shape = self._world.mesh, tuple(whole.shape)
+        move = Move.between(replicated(mesh), (Split(0, 1, self._per_row(shape)),) * len(mesh), shape, mesh)
+        return self.own(LocalReshard([move], name)(step, whole), shape)
 
     def shared(self, whole: Tensor) -> Tensor:
         """An output without rows, such as the loss. Ranks may use it differently, so its gradient is averaged too."""

@@ -18,6 +18,8 @@ from autopar.ir.layout import Shape
 _TAG = 0xA170  # keeps our sends apart from the user's
 _REDUCE_TAG = _TAG + 1  # for receives that are posted late, and so out of order with the others
 _IN_PLACE_BYTES = 1 << 20  # above this, gloo's all-reduce wins: it needs no second buffer, and adds half as much
+ByPeer = dict[int, Tensor]
+Result = Callable[[], Tensor]  # gives a collective's result, once its messages have arrived
 
 
 def lost(where: str, error: BaseException) -> RankError:
@@ -28,7 +30,7 @@ def lost(where: str, error: BaseException) -> RankError:
 class Pending:
     """A collective in flight. It holds the tensors that the backend is still using."""
 
-    def __init__(self, group: Group, works: list[Any], result: Callable[[], Tensor], *held: Any) -> None:
+    def __init__(self, group: Group, works: list[Any], result: Result, *held: Any) -> None:
         self._group, self._works, self._result, self._held = group, works, result, held
         self._kind = group.kind
 
@@ -80,12 +82,9 @@ class Group:
     def describe(self, kind: str) -> str:
         return f"{kind} on axis {', '.join(map(str, self.axes))}, for {self.label or 'the model'}"
 
-    def _native(
-        self, kind: str, sent: float, out: Tensor, call: Callable[..., Any], *args: Any, **kwargs: Any
-    ) -> Pending:
-        works = self.network.issue(
-            self, kind, sent * out.element_size(), lambda pg: [call(*args, group=pg, async_op=True, **kwargs)]
-        )
+    def _native(self, kind: str, sent: float, out: Tensor, call: Any, *args: Any, **kwargs: Any) -> Pending:
+        num_bytes = sent * out.element_size()
+        works = self.network.issue(self, kind, num_bytes, lambda pg: [call(*args, group=pg, async_op=True, **kwargs)])
         return Pending(self, works, lambda: out, args)
 
     def all_reduce(self, x: Tensor, owned: bool = False) -> Pending:
@@ -118,36 +117,35 @@ class Group:
 
     def broadcast(self, x: Tensor, root: int) -> Pending:
         """The root's `x`. The others' may be overwritten."""
-        sent = len(x) * (self.size - 1) * (self.index == root)
+        sent = len(x) * (self.size - 1) if self.index == root else 0
         return self._native("broadcast", sent, x, dist.broadcast, x, group_src=root)
 
     def reduce(self, x: Tensor, root: int) -> Pending:
         """The sum over ranks, which only the root gets. `x` may be overwritten."""
-        return self._native("reduce", len(x) * (self.index != root), x, dist.reduce, x, group_dst=root)
+        return self._native("reduce", 0 if self.index == root else len(x), x, dist.reduce, x, group_dst=root)
 
-    def pass_on(self, xs: Sequence[Tensor], sender: int, receiver: int) -> Pending:
-        """Copy contiguous tensors from one rank into another's. Only those two call this."""
-        sending, xs = self.index == sender, [x.detach() for x in xs if x.numel()]
+    def send(self, xs: Sequence[Tensor], peer: int) -> None:
+        """Blocks. Only this rank and `peer`, which calls `receive`, take part."""
+        self._point_to_point(dist.isend, [x.contiguous() for x in xs], peer, sum(x.nbytes for x in xs))
+
+    def receive(self, xs: Sequence[Tensor], peer: int) -> None:
+        """Fill contiguous tensors with what `peer` sends."""
+        self._point_to_point(dist.irecv, xs, peer, 0)
+
+    def _point_to_point(self, call: Any, xs: Sequence[Tensor], peer: int, sent: int) -> None:
+        xs = [x.detach() for x in xs if x.numel()]
 
         def launch(pg: Any) -> list[Any]:
-            call, peer = (dist.isend, receiver) if sending else (dist.irecv, sender)
             return dist.batch_isend_irecv([dist.P2POp(call, x, group=pg, group_peer=peer, tag=_TAG) for x in xs])
 
-        works = self.network.issue(self, "send", sending * sum(x.nbytes for x in xs), launch) if xs else []
-        return Pending(self, works, lambda: torch.empty(0), xs)
+        if xs:
+            Pending(self, self.network.issue(self, "send", sent, launch), lambda: xs[0]).wait()
 
 
 class DirectGroup(Group):
     """Collectives built from sends and receives: each rank sends each peer just the bytes that it needs."""
 
-    def _exchange(
-        self,
-        kind: str,
-        sends: dict[int, Tensor],
-        receives: dict[int, Tensor],
-        result: Callable[[], Tensor],
-        tag: int = _TAG,
-    ) -> Pending:
+    def _exchange(self, kind: str, sends: ByPeer, receives: ByPeer, result: Result, tag: int = _TAG) -> Pending:
         going = [(peer, x) for peer, x in sends.items() if peer != self.index and x.numel()]
         coming = [(peer, x) for peer, x in receives.items() if peer != self.index and x.numel()]
 

@@ -7,7 +7,7 @@ import contextlib
 import functools
 import gc
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from autopar.runtime.comm.transfer import PendingTransfer, Transfer
 from autopar.runtime.comm.world import World
 from autopar.runtime.params.staged import Staged, layout_of, own_part, same_layout, set_layout
 from autopar.util import heap
+from autopar.util.scopes import temporarily
 
 _REGISTERS: weakref.WeakSet[Register] = weakref.WeakSet()
 _SUCCESSORS = WeakIdKeyDictionary()  # a parameter from before wrapping -> ours
@@ -94,15 +95,9 @@ def sum_held_gradients(network: Network, parameters: Iterable[Any], label: str) 
             _torch.replace_local(parameter.grad, total.detach(), parameter.placements)
 
 
-@contextlib.contextmanager
-def keeping_gathered(world: World) -> Iterator[None]:
+def keeping_gathered(world: World) -> contextlib.AbstractContextManager[None]:
     """Parameters are all-gathered once, and not in every call, until the block ends or an optimizer steps."""
-    outermost = world.gathered is None
-    world.gathered = {} if outermost else world.gathered
-    try:
-        yield
-    finally:
-        world.gathered = None if outermost else world.gathered
+    return temporarily(world, "gathered", {} if world.gathered is None else world.gathered)
 
 
 @functools.cache

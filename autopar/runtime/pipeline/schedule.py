@@ -56,19 +56,15 @@ class _ChunkModule(torch.nn.Module):
     def forward(self, *arrived: Tensor) -> Any:
         chunk, at = self.chunk, self.microbatch
         anchor, *arrived = _Link.apply(torch.ones(1, device=arrived[0].device, requires_grad=True), *arrived)
-        received = [
-            x if kind.requires_grad else x.detach().to(kind.dtype)
-            for x, kind in zip(arrived, chunk.received[at], strict=False)
-        ]
+        typed = zip(arrived, chunk.received[at], strict=False)
+        received = [x if kind.requires_grad else x.detach().to(kind.dtype) for x, kind in typed]
         outputs, count = self.run.chunk(chunk, at, received), len(chunk.sent[at])
         self.outputs = [x if x is None else x.detach() for x in outputs[count:]]
         if self.loss is not None:
             self.losses.append(self.outputs[self.loss])
             return _Link.apply(anchor, outputs[count + self.loss].sum() * self.scale)[1]
-        sent = [
-            x.to(kind.dtype) for x, kind in zip(outputs[:count] or [anchor], _on_the_wire(chunk.sent[at]), strict=True)
-        ]
-        return _Link.apply(anchor, *sent)[1:]
+        sent = zip(outputs[:count] or [anchor], _on_the_wire(chunk.sent[at]), strict=True)
+        return _Link.apply(anchor, *(x.to(kind.dtype) for x, kind in sent))[1:]
 
 
 class _Stage(pipelining.PipelineStage):
@@ -78,12 +74,20 @@ class _Stage(pipelining.PipelineStage):
     """
 
     submod: _ChunkModule
-    # The interleaved schedule holds all that it sends until the step ends. Here only this many stay in each direction,
-    # which is more than can be in flight, so the wait for an older one is never long.
-    window = 0
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, executor: PipelineExecutor, module: _ChunkModule) -> None:
+        pipeline, world, chunk = executor.pipeline, executor.world, module.chunk
+
+        def examples(kinds: Sequence[TensorType]) -> tuple[Tensor, ...]:
+            dtypes = [kind.dtype for kind in _on_the_wire(kinds)]
+            return tuple(torch.zeros(1, dtype=dtype, device=world.device, requires_grad=True) for dtype in dtypes)
+
+        inputs, outputs = examples(chunk.received[0]), examples(chunk.sent[0])
+        group = world.process_group_of((pipeline.axis,))
+        super().__init__(module, module.number, pipeline.num_chunks, world.device, inputs, outputs, group=group)
+        # The interleaved schedule holds all that it sends until the step ends. Here only this many stay in each
+        # direction, which is more than can be in flight, so the wait for an older one is never long.
+        self.window = 3 * executor.group.size if pipeline.schedule == "interleaved 1F1B" else 0
         self._sent: tuple[collections.deque[list[Any]], ...] = (collections.deque(), collections.deque())
 
     def _send(self, ops: list[Any], backward: bool) -> list[Any]:
@@ -141,42 +145,26 @@ class Schedule:
     """`train_step` for one graph. `loss` is its only result."""
 
     def __init__(self, executor: PipelineExecutor, loss: int) -> None:
-        self._executor, self._loss = executor, loss
-        pipeline, device = executor.pipeline, executor.world.device
-        self._modules, stages = [], []
-        for number, chunk in pipeline.chunks.items():
-            last = number == pipeline.num_chunks - 1
-            position = pipeline.makers[:loss].count(number) if last else None
-            self._modules.append(module := _ChunkModule(chunk, number, position))
-            inputs, outputs = (
-                tuple(
-                    torch.zeros(1, dtype=kind.dtype, device=device, requires_grad=True)
-                    for kind in _on_the_wire(side[0])
-                )
-                for side in (chunk.received, chunk.sent)
-            )
-            group = executor.world.process_group_of((pipeline.axis,))
-            stages.append(_Stage(module, number, pipeline.num_chunks, device, inputs, outputs, group=group))
-            stages[-1].window = 3 * executor.group.size * (pipeline.schedule == "interleaved 1F1B")
-        self._stages = stages
-        self._schedule = _SCHEDULES[pipeline.schedule](
-            stages if len(stages) > 1 else stages[0], pipeline.microbatches, lambda loss, _: loss, scale_grads=False
-        )
+        self._executor, self._loss, pipeline = executor, loss, executor.pipeline
+        last = pipeline.num_chunks - 1
+        position = pipeline.makers[:loss].count(last)  # of the loss, among the last chunk's outputs
+        self._modules = [_ChunkModule(x, at, position if at == last else None) for at, x in pipeline.chunks.items()]
+        self._stages = [_Stage(executor, module) for module in self._modules]
+        stages, kind = self._stages if len(self._stages) > 1 else self._stages[0], _SCHEDULES[pipeline.schedule]
+        self._schedule = kind(stages, pipeline.microbatches, lambda loss, _: loss, scale_grads=False)
 
     def run(self, step: Step, sources: Sequence[Tensor], scale: Any) -> Tensor:
         executor, pipeline = self._executor, self._executor.pipeline
         run = Run(executor, step, sources)
-        made: dict[int | None, Sequence[Tensor]] = {None: run.chunk(pipeline.prelude, 0, ())}
         # The microbatches add into leaves, from which one more backward pass goes on to the parameters.
-        values, run.values = (
-            run.values,
-            {key: x.detach().requires_grad_(x.requires_grad) for key, x in run.values.items()},
-        )
+        values = run.values
+        run.values = {key: x.detach().requires_grad_(x.requires_grad) for key, x in values.items()}
         for module in self._modules:
             module.run, module.scale, module.losses = run, scale, []
         slots = torch.zeros(pipeline.microbatches, device=executor.world.device)
+        inputs = [slots] if 0 in pipeline.chunks else []
         try:
-            self._schedule.step(*[slots] * (0 in pipeline.chunks), target=slots, return_outputs=False)
+            self._schedule.step(*inputs, target=slots, return_outputs=False)
             for stage in self._stages:
                 stage.settle(0)
         except RuntimeError as error:
@@ -189,9 +177,10 @@ class Schedule:
                 module.run = None
         run.used.add(self._loss)
         pairs = [(values[key], leaf.grad) for key, leaf in run.values.items() if leaf.grad is not None]
-        outputs = run.arrange(made | {module.number: module.outputs for module in self._modules})
+        run.made |= {module.number: module.outputs for module in self._modules}
+        outputs = run.outputs()
         run.values.clear()
         torch.autograd.backward([run.token, *(x for x, _ in pairs)], [run.token.detach(), *(grad for _, grad in pairs)])
-        executor.write_back(sources, executor.new_values(outputs, sources))
+        executor.write_back(sources, executor.new_values(outputs))
         losses = self._modules[-1].losses
         return executor.from_maker(torch.stack(losses).sum(0) if losses else outputs[self._loss], self._loss)
