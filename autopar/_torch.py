@@ -8,8 +8,10 @@ import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
+from torch import Tensor
 from torch._library.effects import EffectType
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import (
@@ -42,7 +44,9 @@ __all__ = [
     "tree_map_only",
 ]
 
+Placements = Sequence[Placement]
 _Key = torch._C.DispatchKey
+_has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
@@ -85,9 +89,7 @@ def fake_step(device: torch.device) -> Iterator[None]:
 @contextlib.contextmanager
 def above_autograd() -> Iterator[None]:
     """Record gradients again, from inside `__torch_dispatch__`."""
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.inference_mode(False))
-        stack.enter_context(torch.enable_grad())
+    with torch.inference_mode(False), torch.enable_grad(), contextlib.ExitStack() as stack:
         for key in (_Key.AutogradFunctionality, _Key.ADInplaceOrView):
             stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         yield
@@ -95,10 +97,7 @@ def above_autograd() -> Iterator[None]:
 
 def is_composite(op: OpOverload) -> bool:
     """Whether torch itself defines `op` as a sequence of other operators."""
-    name = op.name()
-    return torch._C._dispatch_has_kernel(name) and torch._C._dispatch_has_kernel_for_dispatch_key(
-        name, _Key.CompositeImplicitAutograd
-    )
+    return torch._C._dispatch_has_kernel(op.name()) and _has_kernel_for(op.name(), _Key.CompositeImplicitAutograd)
 
 
 def run_composite(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], autocast: str | None) -> Any:
@@ -109,7 +108,7 @@ def run_composite(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], a
     with contextlib.ExitStack() as stack:
         if autocast is not None:
             key = getattr(_Key, f"Autocast{autocast.upper()}")
-            if not torch._C._dispatch_has_kernel_for_dispatch_key(op.name(), key):
+            if not _has_kernel_for(op.name(), key):
                 stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
         return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
 
@@ -145,12 +144,12 @@ def compile_whole(function: Callable[..., Any], options: dict[str, Any]) -> Call
     return torch.compile(function, fullgraph=True, dynamic=False, options=options, **limit)
 
 
-def mark_dynamic(tensor: torch.Tensor, dim: int) -> torch.Tensor:
+def mark_dynamic(tensor: Tensor, dim: int) -> Tensor:
     torch._dynamo.maybe_mark_dynamic(tensor, dim)
     return tensor
 
 
-def compiled_backward(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]) -> Any:
+def compiled_backward(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:
     """The autograd node that a compiled call has made, if any. An input that it passes through keeps its own."""
     made = {x.grad_fn for x in outputs} - {x.grad_fn for x in inputs}
     return next((node for node in made if type(node).__name__ == "CompiledFunctionBackward"), None)
@@ -160,13 +159,13 @@ def argument_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
-def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[torch.Tensor]:
+def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that this call writes to."""
     if not op._schema.is_mutable:
         return []
     values = dict(zip(argument_names(op), args, strict=False)) | kwargs
     written = [values.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
-    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor)]
 
 
 def out_of_place(op: OpOverload) -> OpOverload | None:
@@ -241,19 +240,13 @@ def symbolic_dispatch() -> contextlib.AbstractContextManager[Any]:
 @contextlib.contextmanager
 def quiet_fake_tensors() -> Iterator[None]:
     """They log a traceback for each error, though it is raised too."""
-    loggers = [logging.getLogger(name) for name in (FakeTensor.__module__, "torch.fx.experimental.recording")]
-    before = [logger.disabled for logger in loggers]
-    for logger in loggers:
-        logger.disabled = True
-    try:
+    fakes, shapes = map(logging.getLogger, (FakeTensor.__module__, "torch.fx.experimental.recording"))
+    with mock.patch.object(fakes, "disabled", True), mock.patch.object(shapes, "disabled", True):
         yield
-    finally:
-        for logger, disabled in zip(loggers, before, strict=True):
-            logger.disabled = disabled
 
 
 def unscale_everywhere(op: Any, args: Any, kwargs: Any) -> None:
-    """GradScaler must hear of an inf on any rank. DTensor asks only along the axes that split the first gradient."""
+    """GradScaler must hear of an inf on any rank. DTensor asks only along the axes that shard the first gradient."""
     grads, found_inf, *rest = args
     op([*map(local_tensor, grads)], found_inf, *rest, **kwargs)
     for mesh in dict.fromkeys(grad.device_mesh for grad in grads if isinstance(grad, DTensor)):
@@ -267,14 +260,14 @@ def share_found_inf() -> None:
     handlers[unscale] = unscale_everywhere
 
 
-def copy_hooks(old: torch.Tensor, new: torch.Tensor) -> None:
+def copy_hooks(old: Tensor, new: Tensor) -> None:
     for hook in (old._backward_hooks or {}).values():
         new.register_hook(hook)
     for hook in (old._post_accumulate_grad_hooks or {}).values():
         new.register_post_accumulate_grad_hook(hook)
 
 
-def version(tensor: torch.Tensor) -> int:
+def version(tensor: Tensor) -> int:
     """How often the tensor has been written to in place."""
     return 0 if tensor.is_inference() else tensor._version
 
@@ -284,11 +277,11 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def storage_id(tensor: torch.Tensor) -> int:
+def storage_id(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def is_last_use(saved: torch.Tensor) -> bool:
+def is_last_use(saved: Tensor) -> bool:
     """From inside a backward pass: whether no other tensor and no later pass can see this one's memory."""
     storage = saved.untyped_storage()  # counts as one more use
     # Memory that is shared with numpy or with another process cannot be resized.
@@ -296,27 +289,20 @@ def is_last_use(saved: torch.Tensor) -> bool:
     return alone and not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def wrapper_tensor(cls: Any, shape: Sequence[int], like: torch.Tensor) -> Any:
+def wrapper_tensor(cls: Any, shape: Sequence[int], like: Tensor) -> Any:
     """An instance of the tensor subclass `cls` that has a shape and no data."""
-    return torch.Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
 
 
-def wrapper_like(cls: Any, like: torch.Tensor, device: torch.device) -> Any:
+def wrapper_like(cls: Any, like: Tensor, device: torch.device) -> Any:
     """As `wrapper_tensor`, with the shape and strides of `like`."""
-    return torch.Tensor._make_wrapper_subclass(
-        cls, like.shape, like.stride(), like.storage_offset(), dtype=like.dtype, device=device
-    )
+    geometry = like.shape, like.stride(), like.storage_offset()
+    return Tensor._make_wrapper_subclass(cls, *geometry, dtype=like.dtype, device=device)
 
 
-@contextlib.contextmanager
-def intercept_truncated_normal(wrap: Callable[[Any], Any]) -> Iterator[None]:
+def intercept_truncated_normal(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[Any]:
     """Replace the function behind `nn.init.trunc_normal_` and all its aliases with `wrap(function)`."""
-    original = torch.nn.init._no_grad_trunc_normal_
-    torch.nn.init._no_grad_trunc_normal_ = wrap(original)
-    try:
-        yield
-    finally:
-        torch.nn.init._no_grad_trunc_normal_ = original
+    return mock.patch.object(torch.nn.init, "_no_grad_trunc_normal_", wrap(torch.nn.init._no_grad_trunc_normal_))
 
 
 def set_timeout(group: Any, seconds: float) -> None:
@@ -334,19 +320,17 @@ def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def _spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype) -> DTensorSpec:
+def _spec(mesh: DeviceMesh, placements: Placements, shape: Sequence[int], dtype: torch.dtype) -> DTensorSpec:
     stride = torch.empty(shape, device="meta").stride()
     return DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), stride, dtype))
 
 
-def make_dtensor(
-    local: torch.Tensor, mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int]
-) -> DTensor:
+def make_dtensor(local: Tensor, mesh: DeviceMesh, placements: Placements, shape: Sequence[int]) -> DTensor:
     """Wrap `local` with no checks, no communication and no autograd."""
     return DTensor(local, _spec(mesh, placements, shape, local.dtype), requires_grad=False)
 
 
-def dtensor_like(model: DTensor, local: torch.Tensor, cls: type[DTensor] = DTensor) -> DTensor:
+def dtensor_like(model: DTensor, local: Tensor, cls: type[DTensor] = DTensor) -> DTensor:
     return cls(local, model._spec, requires_grad=False)
 
 
@@ -357,8 +341,8 @@ def have_one_layout(a: DTensor, b: DTensor) -> bool:
     return a._spec is b._spec
 
 
-def local_tensor(tensor: torch.Tensor) -> torch.Tensor:
-    """The rank's own part of `tensor`, outside autograd."""
+def local_tensor(tensor: Tensor) -> Tensor:
+    """The rank's own shard of `tensor`, outside autograd."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
@@ -371,7 +355,7 @@ def step_on_local_tensors(optimizer: torch.optim.Optimizer) -> None:
         return
     owner = weakref.ref(optimizer)
 
-    def init_group(group: Any, *lists: list[torch.Tensor]) -> Any:
+    def init_group(group: Any, *lists: list[Tensor]) -> Any:
         result = torch.optim.Adam._init_group(owner(), group, *lists)  # type: ignore[arg-type]
         for tensors in lists:
             tensors[:] = map(local_tensor, tensors)
@@ -380,9 +364,7 @@ def step_on_local_tensors(optimizer: torch.optim.Optimizer) -> None:
     vars(optimizer)["_init_group"] = init_group
 
 
-def replace_local(
-    tensor: DTensor, local: torch.Tensor, placements: Sequence[Placement], mesh: DeviceMesh | None = None
-) -> None:
+def replace_local(tensor: DTensor, local: Tensor, placements: Placements, mesh: DeviceMesh | None = None) -> None:
     """Give `tensor` another layout in place, so that whoever holds it sees the change."""
     tensor._spec = _spec(tensor.device_mesh if mesh is None else mesh, placements, tensor.shape, tensor.dtype)
     tensor._local_tensor = local
@@ -408,12 +390,14 @@ def restore_subclass_dispatch(cls: Any, adopt: Callable[[Any, Any], None]) -> No
         return
 
     class Detour(TorchDispatchMode):
+        """Hands the operators that involve `cls` to its own dispatch."""
+
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return cls.__torch_dispatch__(op, types, args, kwargs) if cls in types else op(*args, **(kwargs or {}))
 
     def torch_function(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         with torch._C.DisableTorchFunctionSubclass():
-            if getattr(function, "__self__", None) is torch.Tensor.grad and function.__name__ == "__get__":
+            if getattr(function, "__self__", None) is Tensor.grad and function.__name__ == "__get__":
                 if type(grad := function(*args)) is DTensor:
                     adopt(grad, args[0])
                 return grad

@@ -57,11 +57,8 @@ class Values:
         needed = sorted(ancestors([node]))
         for source in (n for n in needed if n.op == "placeholder"):
             real = self.known[source]
-            if (
-                (source.meta["role"] == "parameter" and not self._reads_parameters)
-                or type(real) not in _PLAIN
-                or real.is_meta
-            ):
+            allowed = self._reads_parameters or source.meta["role"] != "parameter"
+            if not allowed or type(real) not in _PLAIN or real.is_meta:
                 raise error(f"reads a tensor's value in Python, and that value depends on {source.meta['name']}")
         with _torch.real_tensors(), torch.no_grad():
             for step in needed:

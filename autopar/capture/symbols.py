@@ -49,9 +49,9 @@ class Symbols:
 
     def formula(self, expression: Any) -> Formula:
         source = _torch.python_source(expression)
-        return self._formulas.get(source) or self._formulas.setdefault(
-            source, Formula(source, expression, self.planned)
-        )
+        if source not in self._formulas:
+            self._formulas[source] = Formula(source, expression, self.planned)
+        return self._formulas[source]
 
     def formulate(self, nest: Any) -> Any:
         def convert(value: Any) -> Any:

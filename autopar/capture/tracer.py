@@ -194,9 +194,8 @@ class Tracer(TorchDispatchMode):
             self.inside_function.append((op, [x for x in written if hasattr(x, _SLOT)]))
             return op(*fake_args, **fake_kwargs)
         if kwargs.get("generator") is not None:
-            raise self.error(
-                "draws from its own torch.Generator, which the ranks do not share. Use the default one", CaptureError
-            )
+            what = "draws from its own torch.Generator, which the ranks do not share. Use the default one"
+            raise self.error(what, CaptureError)
         result = self._dispatch(op, fake_args, fake_kwargs, written)
         return args[0] if written and args and result is fake_args[0] else result
 
@@ -225,9 +224,8 @@ class Tracer(TorchDispatchMode):
         except _torch.DynamicOutputShapeException:
             result, by_data = self._shaped_by_data(op, args, kwargs), True
         except _torch.UnsupportedOperatorException as error:
-            raise self.error(
-                f"calls {op}, which cannot give its result's shape. See torch.library.register_fake"
-            ) from error
+            what = f"calls {op}, which cannot give its result's shape. See torch.library.register_fake"
+            raise self.error(what) from error
         if result is None:
             self.assertions.append(self.record(op, args, kwargs, (), False))
         elif tensors_in(result):

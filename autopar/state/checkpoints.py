@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +12,10 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from autopar import _torch
 from autopar.errors import CheckpointError, listed
 from autopar.ir.layout import PARTIAL, from_placements
 from autopar.runtime import rng
 from autopar.runtime.comm.world import World
-from autopar.runtime.params.staged import laid_out_like
 from autopar.state import hf_weights, lazy, optimizers
 from autopar.state.files import open_weights
 from autopar.state.folder import MANIFEST, open_folder, write_folder
@@ -29,6 +26,7 @@ from autopar.util import heap
 from autopar.util.documents import PathLike
 
 _WRAPPERS = ("module.", "_orig_mod.")  # what DDP and torch.compile put before every key
+Entries = dict[str, Any]  # by their keys in a state dict
 
 
 def save(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, extra: Any = None) -> None:
@@ -100,7 +98,7 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, *
             model.load_state_dict(rest, strict=False)
         if optimizer is not None:
             watch_optimizer(optimizer)
-            optimizers.restore(model, optimizer, state["optimizer"], tensors, _read_state)
+            optimizers.restore(model, optimizer, state["optimizer"], tensors)
 
     peers.together(read_all)
     if isinstance(peers, World) and peers.gathered:
@@ -110,9 +108,7 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, *
     return state.get("extra")
 
 
-def _match(
-    model: nn.Module, entries: Mapping[str, Any], found: dict[str, Any], path: Path, strict: bool
-) -> dict[str, Any]:
+def _match(model: nn.Module, entries: Entries, found: Entries, path: Path, strict: bool) -> Entries:
     """What to read for each key. Of tied keys, one is enough."""
     for prefix in _WRAPPERS:
         if found.keys().isdisjoint(entries) and all(key.startswith(prefix) for key in found):
@@ -148,15 +144,3 @@ def _read_into(tensor: Tensor, stored: Stored, device: torch.device | None) -> N
         lazy.load_later(tensor, stored)
     else:
         stored.read(boxes(lazy.value_of(tensor)))
-
-
-def _read_state(stored: Stored, parameter: Tensor) -> Tensor:
-    if stored.shape != parameter.shape:
-        whole = stored.whole()
-        return DTensor.from_local(whole, parameter.device_mesh) if isinstance(parameter, DTensor) else whole
-    if lazy.is_waiting(parameter):
-        return lazy.load_later(lazy.empty_like(parameter, stored.dtype), stored)
-    part = torch.empty_like(_torch.local_tensor(parameter), dtype=stored.dtype)
-    state = laid_out_like(parameter, part) if isinstance(parameter, DTensor) else part
-    stored.read(boxes(state))
-    return state

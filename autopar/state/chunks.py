@@ -38,14 +38,11 @@ def chunk_of(box: Box) -> ChunkStorageMetadata:
 
 
 def write_items(key: str, tensor: Tensor) -> list[dcp.WriteItem]:
-    return [
-        dcp.WriteItem(
-            MetadataIndex(key, box.offsets),
-            WriteItemType.SHARD,
-            tensor_data=TensorWriteData(chunk_of(box), TensorProperties(tensor.dtype), tensor.shape),
-        )
-        for box in boxes(tensor)
-    ]
+    def item(box: Box) -> dcp.WriteItem:
+        data = TensorWriteData(chunk_of(box), TensorProperties(tensor.dtype), tensor.shape)
+        return dcp.WriteItem(MetadataIndex(key, box.offsets), WriteItemType.SHARD, tensor_data=data)
+
+    return [*map(item, boxes(tensor))]
 
 
 def view_at(tensor: Tensor, index: MetadataIndex) -> Tensor:

@@ -6,7 +6,6 @@ import collections
 import contextlib
 import functools
 import json
-import os
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +23,7 @@ from autopar.state.folder import writing
 from autopar.state.hooks import peers_of
 from autopar.state.lazy import value_of
 from autopar.state.progress import progress
-from autopar.util.documents import replacing
+from autopar.util.documents import PathLike, replacing
 
 
 @torch.no_grad()
@@ -62,7 +61,7 @@ def _header(tensors: dict[str, Tensor]) -> bytes:
     return len(text).to_bytes(8, "little") + text
 
 
-def export(path: str | os.PathLike[str], model: nn.Module) -> None:
+def export(path: PathLike, model: nn.Module) -> None:
     """Write `model.safetensors` into the folder `path`, with the config of a transformers model. Call it on every rank.
 
     The file is written here, since the safetensors library needs all tensors in memory at once.

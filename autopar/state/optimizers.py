@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -10,8 +10,11 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from autopar import _torch
 from autopar.errors import CheckpointError, listed
-from autopar.state.parts import Stored
+from autopar.runtime.params.staged import laid_out_like
+from autopar.state import lazy
+from autopar.state.parts import Stored, boxes
 
 # These say how a step is computed and not what it is, so they stay as the running optimizer has them.
 _IMPLEMENTATION = ("foreach", "fused", "capturable", "differentiable")
@@ -55,14 +58,7 @@ def require_fit(model: nn.Module, optimizer: Optimizer, saved: Mapping[str, Any]
         )
 
 
-def restore(
-    model: nn.Module,
-    optimizer: Optimizer,
-    saved: Mapping[str, Any],
-    tensors: Mapping[str, Stored],
-    read: Callable[[Stored, Tensor], Tensor],
-) -> None:
-    """`read` makes a tensor of state for a parameter."""
+def restore(model: nn.Module, optimizer: Optimizer, saved: Mapping[str, Any], tensors: Mapping[str, Stored]) -> None:
     optimizer.state.clear()
     state, groups, count, named = {}, [], 0, _named_groups(model, optimizer)
     for live, group, members in zip(optimizer.param_groups, saved["groups"], named, strict=True):
@@ -71,6 +67,19 @@ def restore(
         for number, (name, parameter) in enumerate(members.items(), count):
             if name in saved["state"]:
                 small, large = saved["state"][name]
-                state[number] = small | {key: read(tensors[f"optimizer/{name}/{key}"], parameter) for key in large}
+                state[number] = small | {key: _read(tensors[f"optimizer/{name}/{key}"], parameter) for key in large}
         count += len(members)
     optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+
+def _read(stored: Stored, parameter: Tensor) -> Tensor:
+    """A tensor of state for a parameter, laid out as the parameter is if it has its shape."""
+    if stored.shape != parameter.shape:
+        whole = stored.whole()
+        return DTensor.from_local(whole, parameter.device_mesh) if isinstance(parameter, DTensor) else whole
+    if lazy.is_waiting(parameter):
+        return lazy.load_later(lazy.empty_like(parameter, stored.dtype), stored)
+    part = torch.empty_like(_torch.local_tensor(parameter), dtype=stored.dtype)
+    state = laid_out_like(parameter, part) if isinstance(parameter, DTensor) else part
+    stored.read(boxes(state))
+    return state

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import itertools
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +19,6 @@ from autopar import _torch
 from autopar.state.parts import Stored
 from autopar.util import heap
 
-_TIMES = itertools.count()
 _MARKS: weakref.WeakValueDictionary[bytes, Entry] = weakref.WeakValueDictionary()
 # The latest draw on each generator. A draw that no tensor keeps still counts for those that follow.
 _LATEST: dict[torch.Generator, Entry] = {}
@@ -50,23 +50,19 @@ class Ref(NamedTuple):
         return torch.empty(0, dtype=self.dtype, device=storage.device).set_(storage, *self.geometry)
 
 
+@dataclass(eq=False, repr=False)
 class Entry:
     """One recorded operator. `parents` wrote what it reads; `before` and `after` are RNG states, if it is random."""
 
-    def __init__(
-        self,
-        run: Callable[..., Any],
-        operands: list[Ref],
-        results: list[Ref | None],
-        parents: Iterable[Entry | None],
-        stored: Stored | None = None,
-    ) -> None:
-        """`run` takes the operands and returns the results. `stored` says that it only reads a file."""
-        self.time, self.run, self.operands, self.results, self.stored = next(_TIMES), run, operands, results, stored
-        self.parents = [parent for parent in parents if parent]
-        self.generator: torch.Generator | None = None
-        self.before: Entry | Tensor | None = None
-        self.after: Tensor | None = None
+    run: Callable[..., Any]  # takes the operands and returns the results
+    operands: list[Ref]
+    results: list[Ref | None]
+    parents: list[Entry | None]
+    stored: Stored | None = None  # set if it only reads a file
+    time: int = field(default_factory=itertools.count().__next__)
+    generator: torch.Generator | None = None
+    before: Entry | Tensor | None = None
+    after: Tensor | None = None
 
     def draws_from(self, generator: torch.Generator) -> None:
         with _torch.real_tensors():
@@ -96,7 +92,7 @@ def _replay(last: Entry | None, wanted: object) -> torch.UntypedStorage | None:
     while stack:
         if (entry := stack.pop()) not in needed:
             needed.add(entry)
-            stack += entry.parents
+            stack += filter(None, entry.parents)
     entries = sorted(needed, key=lambda entry: entry.time)
     last_use = {ref.key: entry for entry in entries for ref in (*entry.operands, *entry.results) if ref}
     storages: dict[object, torch.UntypedStorage] = {}

@@ -38,9 +38,8 @@ def check_rule(op: Any, *args: Any, **kwargs: Any) -> None:
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.manual_seed(0)
         program = capture(model := torch.nn.Module(), function, call, Setting(model, device, keeps_whole))
-        nodes = [
-            n for n in program.graph.nodes if is_operator(n) and getattr(n.target, "function", n.target) in targets
-        ]
+        operators = filter(is_operator, program.graph.nodes)
+        nodes = [node for node in operators if getattr(node.target, "function", node.target) in targets]
         if not nodes or not factors_of(signature := Signature.of(nodes[0])):
             raise OptionError(f"{op!r} has no rule for this call. Give it one with register_rule.")
         interpreter = Interpreter(GraphModule({}, program.graph), garbage_collect_values=False)
@@ -55,15 +54,14 @@ def _shardings(op: Signature, size: int) -> Iterator[OpSharding]:
     readings = factors_of(op)
     choices = unsplit_choices(op, readings)[1:]
     for number, factors in enumerate(readings):
-        free = [
-            name for name, n in factors.sizes.items() if n > 1 and name not in {*factors.whole, *factors.rule.exchanges}
-        ]
+        excluded = {*factors.whole, *factors.rule.exchanges}
+        free = [name for name, length in factors.sizes.items() if length > 1 and name not in excluded]
         choices += [split_choice(op, factors, FactorSplit(number, name)) for name in free]
     return (sharding for choice in choices if is_runnable(sharding := combine([choice]), readings, (size,)))
 
 
 def _parts(tensor: Tensor, layout: Layout, size: int) -> list[Tensor]:
-    """A pending sum gets unequal parts of both signs, or `abs` would pass as linear."""
+    """A partial sum gets unequal parts of both signs, or `abs` would pass as linear."""
     if layout == (PARTIAL,):
         noise = torch.randn(size, *tensor.shape, dtype=tensor.dtype, device=tensor.device)
         return list(tensor / size + noise - noise.mean(0))
@@ -76,9 +74,7 @@ def _parts(tensor: Tensor, layout: Layout, size: int) -> list[Tensor]:
     return parts
 
 
-def _run(
-    op: Signature, sharding: OpSharding, rank: Rank, values: Sequence[Tensor]
-) -> tuple[list[Tensor], list[Tensor]]:
+def _run(op: Signature, sharding: OpSharding, rank: Rank, values: Sequence[Tensor]) -> tuple[list[Tensor], ...]:
     leaves = [x.detach().requires_grad_(kind.requires_grad) for x, kind in zip(values, op.operands, strict=True)]
     no_step: Any = None  # only a call that communicates needs one
     return leaves, tree_leaves(local_call(op, factors_of(op), sharding, rank)(no_step, "", *leaves))
@@ -122,7 +118,5 @@ def _agrees(parts: list[Tensor], whole: Tensor, layout: Layout) -> bool:
         parts = [torch.stack(parts).sum(0, dtype=whole.dtype)]
     precision = torch.finfo(whole.dtype).eps ** 0.6 if whole.is_floating_point() else 0
     bound = precision * max(float(whole.abs().max()), 1) if whole.numel() and precision else 0
-    pairs = zip(parts, wanted, strict=False)
-    return all(
-        a.shape == b.shape and torch.allclose(a.double(), b.double(), 0, bound, equal_nan=True) for a, b in pairs
-    )
+    pairs = ((a.double(), b.double()) for a, b in zip(parts, wanted, strict=False))
+    return all(a.shape == b.shape and torch.allclose(a, b, 0, bound, equal_nan=True) for a, b in pairs)

@@ -63,16 +63,8 @@ class _Norm(torch.autograd.Function):
     """LayerNorm or RMSNorm that saves only its input and two numbers a row."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        eps: float,
-        centre: bool,
-        size: int,
-        group: Group,
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *constants: Any) -> Tensor:
+        eps, centre, size, group = constants
         wide, width = x.to(wide_dtype(x)), x.shape[-1]
         mean = None
         if centre:

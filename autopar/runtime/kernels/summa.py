@@ -35,7 +35,7 @@ def _blocks(group: Group, own: Tensor, dim: int, widths: Sequence[int]) -> Itera
 
 
 class _Sums:
-    """Sums step t's product into rank t, while the next product is computed."""
+    """Reduces step t's product into rank t, while the next product is computed."""
 
     def __init__(self, group: Group) -> None:
         self._group = group
@@ -62,16 +62,8 @@ class _Summa(torch.autograd.Function):
     """Saves only the rank's own blocks, and broadcasts them again in backward."""
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        x: Tensor,
-        w: Tensor,
-        bias: Tensor | None,
-        inputs_dim: int,
-        widths: Sequence[int],
-        rows: Group,
-        columns: Group,
-    ) -> Tensor:
+    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, *constants: Any) -> Tensor:
+        inputs_dim, widths, rows, columns = constants
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, w if ctx.needs_input_grad[0] else None)
         ctx.constants = x.shape, inputs_dim, widths, rows, columns
         result = x.new_empty(*x.shape[:-1], w.shape[1 - inputs_dim])

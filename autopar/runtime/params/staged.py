@@ -18,16 +18,7 @@ from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar._torch import tree_leaves, tree_map_only
-from autopar.ir.layout import (
-    Layout,
-    Shape,
-    from_placements,
-    is_elsewhere,
-    local_shape,
-    owner_of,
-    to_placements,
-    without_owner,
-)
+from autopar.ir.layout import Layout, from_placements, is_elsewhere, local_shape, owner_of, to_placements, without_owner
 
 aten = torch.ops.aten
 _LOCAL = {aten.detach, aten.alias, aten.clone, aten._to_copy, aten.copy_, aten.fill_, aten.zero_}
@@ -47,7 +38,7 @@ def same_layout(a: DTensor, b: DTensor) -> bool:
     return _torch.have_one_layout(a, b) or a.placements == b.placements
 
 
-def laid_out(part: Tensor, mesh: DeviceMesh, layout: Layout, shape: Shape) -> DTensor:
+def laid_out(part: Tensor, mesh: DeviceMesh, layout: Layout, shape: torch.Size) -> DTensor:
     tensor = _torch.make_dtensor(part, mesh, to_placements(layout), shape)
     set_layout(tensor, part, layout)
     return tensor
@@ -76,7 +67,7 @@ def set_layout(tensor: Any, part: Tensor, layout: Layout) -> None:
         del tensor.mesh_layout
 
 
-def _coordinate(mesh: DeviceMesh) -> Shape:
+def _coordinate(mesh: DeviceMesh) -> tuple[int, ...]:
     return tuple(mesh.get_coordinate() or ())
 
 
