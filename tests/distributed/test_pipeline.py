@@ -193,6 +193,17 @@ def test_each_rank_may_bring_its_own_rows():
     on_ranks(2, check)
 
 
+def check_loading_from_another_stage(model, reference):
+    """Two stages' weights have equal placements, and yet their values are on different ranks."""
+    first, last = (f"transformer.h.{at}.mlp.c_fc.weight" for at in (0, len(model.transformer.h) - 1))
+    ours, theirs = (model.get_parameter(name) for name in (first, last))
+    assert ours.placements == theirs.placements and ours.mesh_layout != theirs.mesh_layout
+    for each in (model, reference):
+        state = each.state_dict()
+        each.load_state_dict(state | {first: state[last]})
+    assert_same_state(model, reference, tolerance=0)
+
+
 def test_lazy_weights_and_checkpoints_move_through_a_pipeline(tmp_path):
     def check():
         torch.manual_seed(3)
@@ -203,6 +214,7 @@ def test_lazy_weights_and_checkpoints_move_through_a_pipeline(tmp_path):
         autopar.autoparallelize(model, None, text(0), strategy="pipeline")
         autopar.export(tmp_path / "out", model)
         assert_same_state(type(model).from_pretrained(tmp_path / "out"), reference, tolerance=0)
+        check_loading_from_another_stage(model, reference)
         optimizer, twin = adamw(model), adamw(reference)
         for step, strategy in enumerate(["1d", "pipeline", "zero3"]):
             autopar.train_step(model, **text(step))
