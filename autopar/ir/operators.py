@@ -61,11 +61,11 @@ class FactorSplit(NamedTuple):
 
 
 class AlgorithmUse(NamedTuple):
-    """One of a rule's algorithms, the mesh axes that it communicates over, and a further factor that they split."""
+    """One of a rule's algorithms, the mesh axes that it communicates over, and further factors that they split."""
 
     name: str
     axes: tuple[int, ...]
-    split: FactorSplit
+    splits: tuple[FactorSplit, ...] = ()
 
 
 class OpSharding(NamedTuple):
@@ -80,6 +80,11 @@ class OpSharding(NamedTuple):
     @property
     def reading(self) -> int:
         return next((split.reading for split in self.splits if split), 0)
+
+    @property
+    def method(self) -> str:
+        """The name of its fused operator or its algorithm, if it has one."""
+        return self.fusion or (self.algorithm.name if self.algorithm else "")
 
     @property
     def factors(self) -> list[str]:

@@ -49,8 +49,7 @@ class _Printer:
             case ir.Op(signature=signature, sharding=sharding):
                 args, kwargs = map_nest(signature.arguments(node.inputs), ir.Value, lambda x: self.names([x]))
                 arguments = ", ".join([*map(str, args), *(f"{key}={x}" for key, x in kwargs.items())])
-                how = f" by {sharding.algorithm.name}" if sharding.algorithm else ""
-                how += f" in {sharding.fusion}" if sharding.fusion else ""
+                how = sharding.method and f" {'in' if sharding.fusion else 'by'} {sharding.method}"
                 return f"{signature.target.__name__.split('.')[0]}({arguments.replace(chr(39), '')}){how}"
             case ir.Reshard() | ir.Start():
                 reshard = node.reshard if isinstance(node, ir.Start) else node

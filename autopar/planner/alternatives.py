@@ -72,7 +72,7 @@ def explain(planner: Planner, captured: Captured, solution: Solution, name: str)
         lines.append(f"\n{node.meta['module'] or '(model)'}: {operator_name(node)}")
         for seconds, at in sorted(rows):
             layouts = " -> ".join(", ".join(map(format_layout, side)) for side in shardings[at][:2])
-            how = shardings[at].fusion or (shardings[at].algorithm or [""])[0]
+            how = shardings[at].method
             notes = (how and f" by {how}") + ("   <- chosen" if shardings[at] == chosen else "")
             lines.append(f"  {format_seconds(seconds):>9} {seconds / min(rows)[0] - 1:>+7.1%}   {layouts}{notes}")
     if len(nodes) > _MAX_OPERATORS:

@@ -44,11 +44,11 @@ def remember(captured: Captured, solution: Solution) -> dict[str, Any]:
         "reruns": [[x.label, x.whole, sorted(x.operators), sorted(x.others)] for x in solution.recomputed],
         "regathered": sorted(solution.regathered),
         "tight": solution.tight,
-        "fused": sorted(name for name, sharding in solution.shardings.items() if sharding.fusion),
+        "algorithms": {name: each.method for name, each in solution.shardings.items() if each.method},
     }
 
 
-def _sharding(analysis: Analysis, node: Node, wanted: list[str], mesh: Shape) -> OpSharding | None:
+def _sharding(analysis: Analysis, node: Node, wanted: list[str], method: str | None, mesh: Shape) -> OpSharding | None:
     unsplit, splits = choices_of(analysis, node)
     choices = {_words(choice): choice for choice in reversed([*unsplit, *splits])}
     # An algorithm lays out its operands in its own way, so only the results show what such an axis splits.
@@ -59,9 +59,9 @@ def _sharding(analysis: Analysis, node: Node, wanted: list[str], mesh: Shape) ->
     plain = combine([*filter(None, found)])
     if not is_runnable(plain, analysis.readings[node], mesh):
         return None
-    if _axes(plain) == wanted:
-        return plain
-    return next((x for x in by_algorithms(plain, analysis.site(node, plain.reading, mesh)) if _axes(x) == wanted), None)
+    others = by_algorithms(plain, analysis.site(node, plain.reading, mesh)) if analysis.readings[node] else []
+    matches = [each for each in (plain, *others) if _axes(each) == wanted]
+    return next((each for each in matches if each.method == method), matches[0] if matches else None)
 
 
 def recall(
@@ -79,7 +79,8 @@ def recall(
             storage[name] = VARYING if accumulates else REPLICATED, *without_owner(layout)
     shardings, layouts = {}, {x: {storage[name]} for name, x in analysis.parameters.items()}
     for node in analysis.operators:
-        if (sharding := _sharding(analysis, node, decisions["operators"].get(node.name, []), mesh)) is None:
+        wanted, method = decisions["operators"].get(node.name, []), decisions.get("algorithms", {}).get(node.name)
+        if (sharding := _sharding(analysis, node, wanted, method, mesh)) is None:
             raise PlanError(
                 f"The plan's layouts for the operator {node.name} are missing, or not ones that its rule allows."
             )
@@ -88,9 +89,9 @@ def recall(
             if value is not None:
                 layouts.setdefault(value, set()).add(layout)
     for node, part in Fusions(analysis, captured.exits, hardware, bool(stages)).items():
-        # The first release saved no such list, and fused whatever the layouts allowed.
+        # The first release saved no algorithms, and fused whatever the layouts allowed.
         allowed = any(part.shardings(shardings[node.name], analysis.site(node, 0, mesh)))
-        if node.name in decisions["fused"] if "fused" in decisions else allowed:
+        if decisions["algorithms"].get(node.name) == part.name if "algorithms" in decisions else allowed:
             shardings[node.name] = shardings[node.name]._replace(fusion=part.name)
     saved = decisions["hubs"]
     hubs = {x.name: each for x, found in layouts.items() for each in found if format_layout(each) == saved.get(x.name)}

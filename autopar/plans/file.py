@@ -1,4 +1,4 @@
-"""A plan as JSON. The first release wrote no "optimizations" and no "fused", so both are optional."""
+"""A plan as JSON. The first release wrote no "optimizations" and no "algorithms", so both are optional."""
 
 from __future__ import annotations
 
@@ -112,7 +112,7 @@ def _stages(field: Field, mesh: Shape, names: list[str]) -> Stages:
 def _decisions(root: Field) -> dict[str, Any]:
     if root.optional("graph", Field.text) is None:
         return {}
-    fused = root.optional("fused", _texts)
+    algorithms = root.optional("algorithms", lambda field: {name: x.text() for name, x in field.entries()})
     return {
         "graph": root["graph"].text(),
         "operators": {name: _texts(axes) for name, axes in root["operators"].entries()},
@@ -120,7 +120,7 @@ def _decisions(root: Field) -> dict[str, Any]:
         "reruns": _rows(root["reruns"], Field.text, Field.flag, _texts, _texts),
         "regathered": _texts(root["regathered"]),
         "tight": root["tight"].flag(),
-    } | ({} if fused is None else {"fused": fused})
+    } | ({} if algorithms is None else {"algorithms": algorithms})
 
 
 def read_plan(path: PathLike) -> Plan:

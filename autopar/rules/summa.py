@@ -56,7 +56,7 @@ class Summa(Algorithm):
                     operands = [list(layout) for layout in plain.operands]
                     for number, axis in ((product.x, columns), (product.w, rows)):
                         operands[number][axis] = split_of(factors.operands[number], factors, split) or REPLICATED
-                    use = AlgorithmUse(self.name, (rows, columns), split)
+                    use = AlgorithmUse(self.name, (rows, columns), (split,))
                     yield plain._replace(operands=tuple(map(tuple, operands)), algorithm=use)
 
     def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
@@ -72,7 +72,7 @@ class Summa(Algorithm):
 
     def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
         assert sharding.algorithm
-        (_, (rows, columns), split), product = sharding.algorithm, _as_product(site.factors)
+        (_, (rows, columns), (split,)), product = sharding.algorithm, _as_product(site.factors)
         layout, size, steps = (Split(0, split.outer, split.inner),), site.factors.sizes[split.factor], site.mesh[rows]
         widths = [local_shape(layout, (size,), (steps,), (step,))[0] for step in range(steps)]
         tensors = [None if number is None else operands[number] for number in product[:3]]

@@ -21,7 +21,7 @@ from torch.fx import Node
 from autopar.cost.time import TimeModel, gathers, lean_buckets, split_axes
 from autopar.ir.graph import TensorType, ancestors, has_one_result, operands, result_types, stored_type, type_of
 from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Layout, Shape, cuts, gradient_layout, local_shape
-from autopar.ir.operators import OpSharding, are_equivalent
+from autopar.ir.operators import AlgorithmUse, OpSharding, are_equivalent
 from autopar.ir.route import LOCAL_KINDS, route
 from autopar.rules.algorithm import Algorithm, Saved, num_passes
 from autopar.rules.registry import algorithms_of
@@ -214,7 +214,11 @@ class Problem:
         """A strategy that names an algorithm for its axes gets only that. Axes that are left open may use any."""
         sites = [self.analysis.site(node, reading, self.mesh) for reading in range(len(self.analysis.readings[node]))]
         offered = [(x, x.algorithm) for each in plain for x in by_algorithms(each, sites[each.reading]) if x.algorithm]
-        named = [x for x, use in offered if all(roles[a].algorithm == (use.name, n) for n, a in enumerate(use.axes))]
+
+        def is_named(use: AlgorithmUse) -> bool:
+            return bool(use.axes) and all(roles[axis].algorithm == (use.name, n) for n, axis in enumerate(use.axes))
+
+        named = [x for x, use in offered if is_named(use)]
         found = named or plain + [x for x, use in offered if all(roles[axis] is AUTO for axis in use.axes)]
         if part := self.fusions.get(node):
             return found + [x for each in found for x in part.shardings(each, sites[each.reading])]

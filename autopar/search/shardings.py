@@ -120,7 +120,7 @@ def derive(
 
     Which factor an axis splits is read off the first tensor that it splits, counting from the operand `lead`.
     """
-    if not wanted.factors:
+    if not wanted.factors and not wanted.algorithm:
         return wanted
     if len(readings) <= wanted.reading:
         return None
@@ -137,7 +137,7 @@ def derive(
             choice = split_choice(op, factors, split)
         choices.append(choice)
     plain = combine(choices)
-    for found in by_algorithms(plain, Site(op, factors, [use.split], mesh)) if use else [plain]:
+    for found in by_algorithms(plain, Site(op, factors, use.splits, mesh)) if use else [plain]:
         sides = found.operands + found.results, wanted.operands + wanted.results, op.operands + op.results
         if found.algorithm == use and all(are_equivalent(*each, mesh) for each in zip(*sides, strict=True)):
             return found._replace(fusion=wanted.fusion) if is_runnable(found, readings, mesh) else None

@@ -51,7 +51,7 @@ def gradients(outputs, upstream, inputs):
     pairs = [(out, grad) for out, grad in zip(outputs, upstream, strict=True) if out.requires_grad]
     wanted = [x for x in inputs if x.requires_grad]
     return (
-        torch.autograd.grad([p[0] for p in pairs], wanted, [p[1] for p in pairs], allow_unused=True)
+        torch.autograd.grad([p[0] for p in pairs], wanted, [p[1].clone() for p in pairs], allow_unused=True)
         if pairs and wanted
         else []
     )
@@ -83,7 +83,8 @@ def check_operator(world, node, values, limit):
         parts = [part_of(world, x.detach(), layout) for x, layout in zip(wholes, sharding.operands, strict=True)]
         parts = [part.requires_grad_(x.requires_grad) for part, x in zip(parts, wholes, strict=True)]
         op, rank = Signature.of(node), Rank(world.mesh, world.coordinate, CPU)
-        outputs = tree_leaves(local_call(op, factors_of(op), sharding, rank)(Step(world), "", *parts))
+        with torch.random.fork_rng(devices=[]):  # uneven shards draw unequal amounts
+            outputs = tree_leaves(local_call(op, factors_of(op), sharding, rank)(Step(world), "", *parts))
         for out, reference, layout in zip(outputs, expected, sharding.results, strict=True):
             assert_laid_out(world, out, reference, layout, what, tolerance)
         grads = [

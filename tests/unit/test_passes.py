@@ -462,7 +462,7 @@ def test_the_search_prices_a_fused_operator(builder, anchor):
     assert search(problem).seconds < unfused.seconds
 
 
-def test_a_rule_can_offer_an_algorithm_of_its_own(monkeypatch):
+def test_a_rule_can_offer_an_algorithm_of_its_own(monkeypatch, tmp_path):
     def other_kernel(x):
         return x.sin()
 
@@ -473,7 +473,7 @@ def test_a_rule_can_offer_an_algorithm_of_its_own(monkeypatch):
             self.share = share
 
         def shardings(self, plain, site):
-            return [plain._replace(algorithm=AlgorithmUse(self.name, (), None))]
+            return [plain._replace(algorithm=AlgorithmUse(self.name, ()))]
 
         def seconds(self, plain, *rest):
             return self.share * plain
@@ -483,5 +483,8 @@ def test_a_rule_can_offer_an_algorithm_of_its_own(monkeypatch):
 
     for share in (0.5, 2):
         monkeypatch.setitem(RULES, torch.ops.aten.sin.default, autopar.Rule("... -> ...", algorithms=(Quick(share),)))
-        plan = autopar.make_plan(nn.Sequential(linear(), Lambda(torch.sin)), 2, (torch.ones(6, 4),))
-        assert ("other_kernel" in plan.graph.code) == ("by quick" in str(plan.sharded_graphs[0])) == (share < 1)
+        plan = autopar.make_plan(model := nn.Sequential(linear(), Lambda(torch.sin)), 2, (torch.ones(6, 4),))
+        plan.save(tmp_path / "plan.json")
+        again = autopar.make_plan(model, 2, (torch.ones(6, 4),), plan=tmp_path / "plan.json")
+        for each in (plan, again):
+            assert ("other_kernel" in each.graph.code) == ("by quick" in str(each.sharded_graphs[0])) == (share < 1)

@@ -71,7 +71,7 @@ def local_call(
     factors = readings[sharding.reading] if readings else None
     share, holes = Share(op, factors, sharding, rank), [*map(Hole, range(len(op.operands)))]
     if factors and (use := sharding.algorithm):
-        site = Site(op, factors, [use.split], rank.mesh)
+        site = Site(op, factors, use.splits, rank.mesh)
         return LocalCall(*algorithms_of(factors.rule)[use.name].kernel(sharding, site, holes))
     if factors and not factors.rule.runs_empty and factors.rule.exchanges.keys().isdisjoint(sharding.factors):
         runs = runs and all(map(share.size, sharding.factors))

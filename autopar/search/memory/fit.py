@@ -17,7 +17,7 @@ from torch.fx import Node
 
 from autopar.cost.dry_run import Usage
 from autopar.errors import PlanError
-from autopar.ir.graph import operands, result_types, stored_type, type_of
+from autopar.ir.graph import operands, result_types, stored_type
 from autopar.ir.operators import OpSharding
 from autopar.search.eliminate import Table
 from autopar.search.memory.blocks import find_blocks
@@ -163,7 +163,7 @@ class _Fitter:
         for node in problem.analysis.parameters.values():
             source = problem.sources[node]
             hub = problem.hubs.get(node, source)
-            key = "resting", type_of(node), source.layouts, hub.layouts
+            key = "resting", stored_type(node), source.layouts, hub.layouts
             stored, gathered = problem.memo(key, functools.partial(self._resting, node, source, hub))
             found.append(((source.variable,), stored))
             if hub is not source:
