@@ -181,9 +181,9 @@ class Pipeliner:
         last_cut = max(len(operators) - 1, 0) if loss not in operators else operators.index(loss)
         if owners:
             edges = cutting.follow(operators, owners, count, loads.crossing_seconds)
-            edges[1:-1] = [min(edge, last_cut) for edge in edges[1:-1]]
         else:
             edges = cutting.balance(loads, count * turns, count, microbatches, self._target.memory_limit, last_cut)
+        edges[1:-1] = [min(edge, last_cut) for edge in edges[1:-1]]
         users = collections.defaultdict(set)
         for chunk, nodes in enumerate(self._chunks(edges)):
             for name in (
