@@ -1,116 +1,33 @@
 """Random small programs under random legal plans, with random recomputation and changing shapes."""
 
+import contextlib
 import copy
+import dataclasses
 import math
 import random
 
 import numpy as np
 import pytest
 import torch
-import torch.nn.functional as F
 from harness import assert_close, assert_same_gradients, on_ranks, slow
-from torch import nn
+from programs import Program, TokenProgram
 from torch.distributed.device_mesh import init_device_mesh
 
 import autopar
+from autopar import _torch
+from autopar.cost.hardware import PRESETS, Link
+from autopar.ir import nodes as ir
+from autopar.ir.sizes import formulas_in
+from autopar.passes import manager
+from autopar.passes.optimize import scheduler
+from autopar.rules.algorithm import Algorithm
 from autopar.search import solve as search
-
-SIZES = (1, 2, 3, 4, 5, 6, 7, 12)
-
-
-def labels(x, classes):
-    return (torch.arange(math.prod(x.shape[:-1])) * 5 % (classes + 1) - 1).view(x.shape[:-1])
+from autopar.search.eliminate import Table, minimize
+from autopar.search.problem import _OFF_STRATEGY
 
 
-def attend(x, y, dim, new):
-    heads = x.unflatten(-1, (2, -1)).transpose(-2, -3)
-    return F.scaled_dot_product_attention(
-        heads, heads[..., :1, :, :].cos(), heads[..., 1:, :, :], is_causal=dim > 0, enable_gqa=True
-    )
-
-
-# Each takes two earlier values, a dimension of the first, and a function that makes a parameter of a given shape.
-STEPS = [
-    lambda x, y, dim, new: F.linear(x, w := new(None, x.shape[-1]), new(len(w))),
-    lambda x, y, dim, new: F.linear(x, new(6, x.shape[-1])).chunk(2 + dim % 2, -1)[1],
-    lambda x, y, dim, new: x @ new(x.shape[-1], None),
-    lambda x, y, dim, new: x @ y.mT,
-    lambda x, y, dim, new: x + y,
-    lambda x, y, dim, new: x * y - 0.5,
-    lambda x, y, dim, new: x * new(x.shape[-1]),
-    lambda x, y, dim, new: x.abs() / (2 + y.square()),
-    lambda x, y, dim, new: torch.where(x > 0.1, x, y.detach()),
-    lambda x, y, dim, new: F.gelu(x),
-    lambda x, y, dim, new: x.sum(dim) + 1,
-    lambda x, y, dim, new: x - x.mean(dim, keepdim=True) / 2,
-    lambda x, y, dim, new: x.logsumexp(dim),
-    lambda x, y, dim, new: x.cumsum(dim),
-    lambda x, y, dim, new: x.softmax(dim),
-    lambda x, y, dim, new: x.log_softmax(dim),
-    lambda x, y, dim, new: F.layer_norm(x, x.shape[-1:], new(x.shape[-1]), new(x.shape[-1]), 0.1),
-    lambda x, y, dim, new: F.rms_norm(x, x.shape[-1:], new(x.shape[-1]), 0.1),
-    lambda x, y, dim, new: x.transpose(dim, -1),
-    lambda x, y, dim, new: x.flatten(dim, dim + 1),
-    lambda x, y, dim, new: x.unflatten(dim, (2, -1)),
-    lambda x, y, dim, new: x.unflatten(dim, (-1, 3)),
-    lambda x, y, dim, new: x.unsqueeze(dim).expand(*x.shape[:dim], 3, *x.shape[dim:]),
-    lambda x, y, dim, new: x.narrow(dim, 1, x.shape[dim] - 1),
-    lambda x, y, dim, new: x.select(dim, -1),
-    lambda x, y, dim, new: torch.cat([x, y], dim),
-    lambda x, y, dim, new: torch.stack([x, -y], dim),
-    lambda x, y, dim, new: F.pad(x, (1, 2)).flip(dim),
-    lambda x, y, dim, new: x.index_select(dim, torch.tensor([0, 0])),
-    lambda x, y, dim, new: F.embedding(labels(x, 7) + 1, new(8, x.shape[-1]), padding_idx=2) + x,
-    lambda x, y, dim, new: F.cross_entropy(
-        x.flatten(0, -2), labels(x, x.shape[-1]).flatten(), ignore_index=-1, reduction="none", label_smoothing=0.1
-    ),
-    lambda x, y, dim, new: F.conv1d(x, new(None, x.shape[1], 2), padding=1),
-    attend,
-]
-
-
-class Program(nn.Module):
-    def __init__(self, seed):
-        super().__init__()
-        rng = random.Random(seed)
-        torch.manual_seed(seed)
-        self.weights, self.steps = nn.ParameterList(), []
-        self.shape = [rng.choice(SIZES) for _ in range(rng.choice((2, 3, 3)))]
-        values = [self.example(0)[0]]
-        while len(self.steps) < 3 + seed % 6:
-            made = []
-
-            def new(*shape, made=made):
-                made.append(
-                    nn.Parameter(torch.randn([size or rng.choice(SIZES) for size in shape], dtype=torch.float64) / 2)
-                )
-                return made[-1]
-
-            first = max(rng.randrange(len(values)), len(values) - rng.choice((1, 1, 2)))
-            step = (
-                rng.randrange(len(STEPS)),
-                first,
-                rng.randrange(len(values)),
-                rng.randrange(max(values[first].ndim, 1)),
-            )
-            try:
-                value = STEPS[step[0]](values[step[1]], values[step[2]], step[3], new)
-            except (RuntimeError, IndexError, ValueError):
-                continue
-            if 0 < value.numel() < 4000 and 0 < value.ndim < 5:
-                values.append(value)
-                self.steps.append(step)
-                self.weights.extend(made)
-
-    def example(self, growth):
-        shape = [self.shape[0] + growth, *self.shape[1:]]
-        return (torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).requires_grad_(),)
-
-    def forward(self, x):
-        values, weights = [x], iter(self.weights)
-        for step, first, second, dim in self.steps:
-            values.append(STEPS[step](values[first], values[second], dim, lambda *shape: next(weights)))
-        return values[-1], sum(value.sin().mean() for value in values[1::2])
+def is_split(plan):
+    return bool(plan.stages) or any(word in plan.graph.code for word in ("all_", "reduce"))
 
 
 def check_programs(shape, seeds):
@@ -137,7 +54,7 @@ def check_programs(shape, seeds):
                 assert_same_gradients(model, reference, tolerance=1e-6, floor=1)
         plan = autopar.get_plan(model)
         assert not plan.breaks, seed
-        num_split += any(word in plan.graph.code for word in ("all_", "reduce"))
+        num_split += is_split(plan)
     assert num_split > 0.8 * len(seeds)
 
 
@@ -158,3 +75,195 @@ def test_random_programs_match_one_device(number):
 
 def test_an_idle_rank_recomputes_the_collectives_behind_a_mask():
     on_ranks(6, check_programs, (3, 2), [417])
+
+
+# On a slow core a tiny head is worth chunks, and on a slow link its gradient is worth putting off.
+SLOW_CORE = dataclasses.replace(PRESETS["cpu"], flops=1e7, half_flops=1e7)
+SLOW_LINK = dataclasses.replace(SLOW_CORE, inside=Link(1e-4, 1e4), overlap=0.8)
+ONE_AXIS = ["auto", "sp", "zero3", "1d", "auto", "pipeline", "dp", "zero1", "cp"]
+TWO_AXES = ["2d", "auto", ("zero3", "sp"), ("dp", "1d"), ("pipeline", "auto"), "auto", ("zero1", "pipeline")]
+
+
+@dataclasses.dataclass
+class Trial:
+    """How a token program is planned and called."""
+
+    options: dict
+    shapes: list  # each call's rows and length
+    follows_costs: bool  # the plan is drawn near the fastest, and not from all legal ones
+    steps: bool  # it trains through train_step
+    accumulates: bool  # every other call is inside no_sync
+    reads: list  # for each call, the outputs besides the loss that backward starts from
+
+    @staticmethod
+    def draw(seed, mesh, compile):
+        rng, strategies = random.Random(f"trial {seed}"), ONE_AXIS if len(mesh) == 1 else TWO_AXES
+        strategy = strategies[seed % len(strategies)]
+        options = {
+            "strategy": strategy,
+            "recompute": rng.choice((True, True, "auto", False)),
+            "hardware": rng.choice((SLOW_CORE, SLOW_LINK)),
+            "compile": compile,
+        }
+        if pipelined := "pipeline" in strategy:
+            options["microbatches"] = rng.choice((1, 2, 3))
+        # The first call gets a graph for its own sizes, and the second one with symbols, which may serve the rest.
+        # A fused head needs 512 tokens on a rank.
+        rows, lengths = ((23, 26, 29), (41, 46, 53)) if rng.random() < 0.5 else ((3, 4, 5, 7), (4, 5, 6, 9))
+        shapes = [*zip(rng.sample(rows, 3), rng.sample(lengths, 3), strict=True)]
+        shapes.append((rng.choice((1, 2, 2)), rng.choice((2, 3, 7))))
+        return Trial(
+            options,
+            shapes[::3] if pipelined else shapes,  # a pipeline makes a graph for each shape
+            follows_costs=rng.random() < 0.6,
+            steps=pipelined or rng.random() < 0.15,
+            accumulates=rng.random() < 0.3,
+            reads=[[name for name in ("logits", "hidden") if rng.random() < 0.3] for _ in shapes],
+        )
+
+
+def random_minimize(seed, follows_costs):
+    """A `minimize` that respects the penalties, so its plans are legal. It blurs the times, or ignores them.
+
+    Only blurred times are likely to give a fused operator, for which several operators' choices must agree.
+    """
+    rng = np.random.default_rng(seed)
+
+    def blurred(costs):
+        factors = rng.uniform(0.5, 1, costs.shape) if follows_costs else np.zeros(costs.shape)
+        return costs * np.where(costs < _OFF_STRATEGY, factors, 1)
+
+    def choose(sizes, tables):
+        whims = [Table((variable,), 1000 * rng.random(size)) for variable, size in enumerate(sizes)]
+        return minimize(sizes, [Table(variables, blurred(costs)) for variables, costs in tables] + whims)
+
+    return choose
+
+
+def make_every_pass_report():
+    """Plans then also list the passes that return no outcome, as applied if they have changed what they were given."""
+
+    def reporting(run, snapshot):
+        def wrapper(subject, *context):
+            before = snapshot(subject)
+            return run(subject, *context) or [ir.Outcome(run.__name__, snapshot(subject) != before, "")]
+
+        return wrapper
+
+    for passes in (manager.SIMPLIFY, manager.OPTIMIZE):
+        passes[:] = [each._replace(run=reporting(each.run, str)) for each in passes]
+    scheduler.POLICIES = [reporting(policy, dict) for policy in scheduler.POLICIES]
+
+
+def algorithm_names(base=Algorithm):
+    """Those of the rules' algorithms. A part of a fused operator has no kernel, and counts with its pass."""
+    found = {each.name for each in base.__subclasses__() if each.kernel is not Algorithm.kernel}
+    return found.union(*map(algorithm_names, base.__subclasses__()))
+
+
+def all_nodes(nodes):
+    for node in nodes:
+        yield node
+        yield from all_nodes(getattr(node, "body", ()))
+
+
+SYMBOLIC, RECOMPUTING = "with symbolic sizes", "in a plan that recomputes"
+
+
+def reached_by(plan):
+    """Pairs of an optimization or algorithm that the plan has applied, and a circumstance in which it has."""
+    nodes = [node for graph in plan.sharded_graphs for node in all_nodes(graph.nodes)]
+    applied = {each.name for each in plan.optimizations if each.applied}
+    applied |= {node.sharding.algorithm.name for node in nodes if isinstance(node, ir.Op) and node.sharding.algorithm}
+    circumstances = {
+        SYMBOLIC: any(formulas_in(x.type) for node in nodes for x in node.outputs),
+        RECOMPUTING: any(isinstance(node, ir.Free) and not node.regathers for node in nodes),
+    }
+    return {(name, circumstance) for name in applied for circumstance, holds in circumstances.items() if holds}
+
+
+def train(model, inputs, reads):
+    outputs = model(*inputs)
+    sum((outputs[name].sin().mean() for name in reads), outputs["loss"]).backward()
+    return outputs
+
+
+def check_token_program(mesh, seed, trial):
+    """Returns each call's plan."""
+    search.minimize = random_minimize(seed, trial.follows_costs)
+    reference, plans = TokenProgram(seed), []
+    model = autopar.autoparallelize(copy.deepcopy(reference), mesh, **trial.options)
+    for number, (shape, reads) in enumerate(zip(trial.shapes, trial.reads, strict=False)):
+        inputs, holds = reference.example(*shape), trial.accumulates and number % 2 == 0
+        expected = train(reference, inputs, [] if trial.steps else reads)
+        with autopar.no_sync(model) if holds else contextlib.nullcontext():
+            actual = {"loss": autopar.train_step(model, *inputs)} if trial.steps else train(model, inputs, reads)
+        for name, value in actual.items():
+            assert_close(value, expected[name], f"the {name} of call {number}", floor=1, tolerance=1e-9)
+        if not holds:
+            assert_same_gradients(model, reference, tolerance=1e-6, floor=1)
+            model.zero_grad()
+            reference.zero_grad()
+        plans.append(autopar.get_plan(model))
+        assert not plans[-1].breaks
+    return plans
+
+
+def check_token_programs(shape, seeds, compiled_seeds=(), backend="inductor"):
+    """Returns the names of the optimizations that the plans list, and what they have reached."""
+    make_every_pass_report()
+    if backend != "inductor":
+        _torch.compile_whole = lambda run, options: torch.compile(run, fullgraph=True, dynamic=False, backend=backend)
+    mesh, plans = init_device_mesh("cpu", shape), []
+    for seed, compile in [*((seed, False) for seed in seeds), *((seed, True) for seed in compiled_seeds)]:
+        trial = Trial.draw(seed, shape, compile)
+        try:
+            plans += check_token_program(mesh, seed, trial)
+        except Exception as error:
+            raise AssertionError(f"seed {seed} on {shape}: {trial}") from error
+    assert sum(map(is_split, plans)) > 0.8 * len(plans)
+    return {each.name for plan in plans for each in plan.optimizations}, set().union(*map(reached_by, plans))
+
+
+def run_token_programs(shape, seeds, compiled_seeds=(), backend="inductor"):
+    return on_ranks(math.prod(shape), check_token_programs, shape, seeds, compiled_seeds, backend, timeout=550)[0]
+
+
+# For each mesh, the seeds to run as they are and those to run compiled. Symbolic sizes take seconds to trace, so these
+# are few, and picked to reach everything between them. If a change leaves something unreached, add a seed that
+# reaches it; for a new pass, give the programs its pattern first.
+COVERING_SEEDS = {(2,): ([19, 41, 63, 118], [34]), (3,): ([2], []), (2, 2): ([196], [])}
+# `fuse` erases unused operators as it goes, so no program leaves this pass any.
+IDLE_PASSES = {"drop_dead"}
+
+
+def test_token_programs_reach_every_pass_and_algorithm():
+    names, reached = algorithm_names(), set()
+    assert names, "no algorithm was found"
+    for shape, (seeds, compiled_seeds) in COVERING_SEEDS.items():
+        listed, found = run_token_programs(shape, seeds, compiled_seeds, backend="aot_eager")
+        names, reached = names | listed, reached | found
+    wanted = {(name, circumstance) for name in names - IDLE_PASSES for circumstance in (SYMBOLIC, RECOMPUTING)}
+    assert not wanted - reached, f"never applied: {sorted(wanted - reached)}"
+
+
+@pytest.mark.parametrize("number", [slow(n) for n in range(15)])
+def test_token_programs_match_one_device(number):
+    run_token_programs([(2,), (3,), (2, 2)][number % 3], range(200 + 20 * number, 220 + 20 * number))
+
+
+@pytest.mark.parametrize("seed", [slow(2), slow(34), slow(118)])
+def test_token_programs_match_one_device_under_inductor(seed):
+    _, reached = run_token_programs((2,), [], [seed])
+    assert {("compile", SYMBOLIC), ("compile", RECOMPUTING)} <= reached
+
+
+def test_on_a_slow_link_the_loss_stays_in_a_pipelines_last_chunk():
+    options = {"strategy": "pipeline", "microbatches": 3, "hardware": SLOW_LINK}
+    trial = Trial(options, [(3, 6)], follows_costs=False, steps=True, accumulates=False, reads=[[]])
+
+    def check():
+        (plan,) = check_token_program((3,), 3000, trial)
+        assert plan.stages.num_chunks == 6
+
+    on_ranks(3, check)
