@@ -145,9 +145,9 @@ class Pipeliner:
         last_cut = max(len(operators) - 1, 0) if loss not in operators else operators.index(loss)
         if placed:
             edges = follow(operators, placed, count, loads.crossing_seconds)
-            edges[1:-1] = [min(edge, last_cut) for edge in edges[1:-1]]
         else:
             edges = balance(loads, count * turns, count, microbatches, self._target.memory_limit, last_cut)
+        edges[1:-1] = [min(edge, last_cut) for edge in edges[1:-1]]
         chunks = chunks_of(operators, edges)
         readers = reading_stages(chunks, count)
         owners = {name: placed.get(name, readers[x][0] if readers[x] else 0) for name, x in parameters.items()}
