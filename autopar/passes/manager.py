@@ -12,7 +12,7 @@ from autopar.passes.optimize.fused_operators import fuse_head_loss, tie_embeddin
 from autopar.passes.optimize.scheduler import schedule
 from autopar.passes.simplify.attention import simplify_attention
 from autopar.passes.simplify.fuse import fuse
-from autopar.passes.simplify.normalize import drop_dead, merge_repeats, narrow_parameters, normalize
+from autopar.passes.simplify.normalize import merge_repeats, narrow_parameters, normalize
 
 Check = Callable[[Any], None]  # asserts a property of a graph
 
@@ -28,8 +28,7 @@ class Pass(NamedTuple):
 _LOGICAL, _SHARDED = (is_functional,), (is_well_sharded, is_unscheduled)
 # On the logical graph, before the search. They take the capture's Setting.
 SIMPLIFY = [
-    Pass(run, _LOGICAL, _LOGICAL)
-    for run in (normalize, simplify_attention, fuse, merge_repeats, drop_dead, narrow_parameters)
+    Pass(run, _LOGICAL, _LOGICAL) for run in (normalize, simplify_attention, fuse, merge_repeats, narrow_parameters)
 ]
 # On the sharded graph. They take the Target.
 OPTIMIZE = [

@@ -233,8 +233,6 @@ def run_token_programs(shape, seeds, compiled_seeds=(), backend="inductor"):
 # are few, and picked to reach everything between them. If a change leaves something unreached, add a seed that
 # reaches it; for a new pass, give the programs its pattern first.
 COVERING_SEEDS = {(2,): ([19, 41, 63, 118], [34]), (3,): ([2], []), (2, 2): ([196], [])}
-# `fuse` erases unused operators as it goes, so no program leaves this pass any.
-IDLE_PASSES = {"drop_dead"}
 
 
 def test_token_programs_reach_every_pass_and_algorithm():
@@ -243,7 +241,7 @@ def test_token_programs_reach_every_pass_and_algorithm():
     for shape, (seeds, compiled_seeds) in COVERING_SEEDS.items():
         listed, found = run_token_programs(shape, seeds, compiled_seeds, backend="aot_eager")
         names, reached = names | listed, reached | found
-    wanted = {(name, circumstance) for name in names - IDLE_PASSES for circumstance in (SYMBOLIC, RECOMPUTING)}
+    wanted = {(name, circumstance) for name in names for circumstance in (SYMBOLIC, RECOMPUTING)}
     assert not wanted - reached, f"never applied: {sorted(wanted - reached)}"
 
 

@@ -358,9 +358,8 @@ SIMPLIFICATIONS = {
         "arange reshape le scaled_dot_product_attention(4)",
         "arange reshape le scaled_dot_product_attention(3)",
     ),
-    "fuse": (lambda self, x: gelu(x), "mul pow mul add mul tanh add mul", "gelu"),
+    "fuse": (lambda self, x: (x.cos(), gelu(x))[1], "cos mul pow mul add mul tanh add mul", "gelu"),
     "merge_repeats": (lambda self, x: x.sin() + x.sin(), "sin sin add", "sin add"),
-    "drop_dead": (lambda self, x: (x.sin(), x.cos())[1], "sin cos", "cos"),
     "narrow_parameters": (narrow, "_to_copy _to_copy mul", "_to_copy mul"),
 }
 
@@ -381,8 +380,7 @@ def test_a_simplification_rewrites_the_logical_graph(name):
             each.run(graph, setting)
             assert listing() == after
             break
-        if name != "drop_dead":  # an earlier pass would do its work
-            each.run(graph, setting)
+        each.run(graph, setting)
 
 
 def test_a_causal_mask_is_dropped_only_at_the_lengths_where_it_is_causal():

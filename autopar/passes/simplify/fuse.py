@@ -88,7 +88,7 @@ def _gelu(node: Node) -> Call | None:
 
 
 def fuse(graph: Graph, setting: Setting) -> list[Outcome]:
-    """Goes backwards, so that the longest run wins."""
+    """Goes backwards, so that the longest run wins, and drops every operator that nothing reads on its way."""
     count = 0
     for node in reversed([*graph.nodes]):
         if node.op == "call_function" and not node.users and node.meta["type"]:

@@ -1,4 +1,4 @@
-"""Spells equal things one way, so that few rules cover them, and drops what is dead or repeated.
+"""Spells equal things one way, so that few rules cover them, and drops what is repeated.
 
 loss = cross_entropy_loss(x, t)   ->   rows = cross_entropy(x, t)
                                        loss = sum(rows) / sum(label_weights(t))
@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 from autopar._torch import OpOverload, argument_names
 from autopar.capture.aliases import RESHAPES
 from autopar.capture.tracer import Setting
-from autopar.ir.graph import TensorType, ancestors, emit, has_one_result, is_operator, result_types, type_of
+from autopar.ir.graph import TensorType, emit, has_one_result, is_operator, result_types, type_of
 from autopar.rules.elementwise import ELEMENTWISE_LOSSES
 from autopar.runtime.kernels import vocabulary
 from autopar.runtime.kernels.ops import check_indices
@@ -220,10 +220,3 @@ def merge_repeats(graph: Graph, setting: Setting) -> None:
             if twin is not node:
                 node.replace_all_uses_with(twin)
                 graph.erase_node(node)
-
-
-def drop_dead(graph: Graph, setting: Setting) -> None:
-    alive = ancestors([graph.output_node()])
-    for node in reversed(list(graph.nodes)):
-        if node not in alive and node.op != "placeholder":
-            graph.erase_node(node)
