@@ -31,9 +31,10 @@ Term = tuple[tuple[str, ...], ...]  # a tensor's dimensions, each a product of f
 class Place(Protocol):
     """One rank's share of an operator."""
 
-    result_shapes: Sequence[Shape]
     device: Any
 
+    @property
+    def result_shapes(self) -> Sequence[Shape]: ...
     def is_split(self, factor: str) -> bool: ...
     def size(self, factor: str) -> int: ...
     def offset(self, factor: str) -> int: ...
@@ -60,6 +61,7 @@ class Rule:
     # Sets of operands in which the operator is jointly linear, so that partial sums may pass through it.
     linear: tuple[tuple[int, ...], ...] = ()
     # Gives the call that a rank makes, from its Place and the tensor operands. None keeps the original call.
+    # A built-in one asks the Place for any size that may change, so that lowering knows when to ask it again.
     local: Callable[..., Call | None] | None = None
     # Factors of which a rank must hold one range, since `local` uses its offset.
     ranged: tuple[str, ...] = ()

@@ -17,7 +17,7 @@ from autopar.errors import OptionError, RuleError
 from autopar.ir.graph import is_operator, operands
 from autopar.ir.layout import PARTIAL, Layout, as_array, cuts, gradient_layout, held
 from autopar.ir.operators import FactorSplit, OpSharding, Signature
-from autopar.passes.lower.binder import Rank, local_call
+from autopar.passes.lower.binder import Rank, Share
 from autopar.rules import factors_of, keeps_whole
 from autopar.rules.custom import targets_of
 from autopar.search.shardings import combine, is_runnable, split_choice, unsplit_choices
@@ -77,7 +77,7 @@ def _parts(tensor: Tensor, layout: Layout, size: int) -> list[Tensor]:
 def _run(op: Signature, sharding: OpSharding, rank: Rank, values: Sequence[Tensor]) -> tuple[list[Tensor], ...]:
     leaves = [x.detach().requires_grad_(kind.requires_grad) for x, kind in zip(values, op.operands, strict=True)]
     no_step: Any = None  # only a call that communicates needs one
-    return leaves, tree_leaves(local_call(op, factors_of(op), sharding, rank)(no_step, "", *leaves))
+    return leaves, tree_leaves(Share(op, factors_of(op), sharding, rank).call()(no_step, "", *leaves))
 
 
 def _gradients(leaves: list[Tensor], results: list[Tensor], upstream: Sequence[Tensor]) -> list[Tensor]:

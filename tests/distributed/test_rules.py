@@ -20,7 +20,7 @@ from autopar.errors import OptionError
 from autopar.ir.graph import TensorType, emit, is_operator, operands, result_types, type_of
 from autopar.ir.layout import gradient_layout
 from autopar.ir.operators import FactorSplit, Signature
-from autopar.passes.lower.binder import Rank, local_call
+from autopar.passes.lower.binder import Rank, Share
 from autopar.passes.manager import SIMPLIFY, run_passes
 from autopar.rules import RULES, factors_of, keeps_whole
 from autopar.rules.rule import Rule, bind
@@ -84,7 +84,7 @@ def check_operator(world, node, values, limit):
         parts = [part.requires_grad_(x.requires_grad) for part, x in zip(parts, wholes, strict=True)]
         op, rank = Signature.of(node), Rank(world.mesh, world.coordinate, CPU)
         with torch.random.fork_rng(devices=[]):  # uneven shards draw unequal amounts
-            outputs = tree_leaves(local_call(op, factors_of(op), sharding, rank)(Step(world), "", *parts))
+            outputs = tree_leaves(Share(op, factors_of(op), sharding, rank).call()(Step(world), "", *parts))
         for out, reference, layout in zip(outputs, expected, sharding.results, strict=True):
             assert_laid_out(world, out, reference, layout, what, tolerance)
         grads = [

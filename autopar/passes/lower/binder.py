@@ -20,12 +20,12 @@ from autopar.ir.sizes import PerShape, Sizes, as_planned, formulas_in
 from autopar.rules.algorithm import Site
 from autopar.rules.custom import USER_RULES
 from autopar.rules.registry import algorithms_of, factors_of
-from autopar.rules.rule import Factors, call
+from autopar.rules.rule import Factors
 from autopar.runtime.kernels.ops import nothing
 from autopar.runtime.nodes.local_call import LocalCall
 from autopar.runtime.nodes.reshard import LocalReshard, Move
 from autopar.runtime.step import Step
-from autopar.search.shardings import combine, derive, whole_choice
+from autopar.search.shardings import derive
 
 
 @dataclass(frozen=True)
@@ -41,18 +41,23 @@ class Rank:
 class Share:
     """One rank's share of one operator, as rules see it."""
 
-    def __init__(self, op: Signature, factors: Factors | None, sharding: OpSharding, rank: Rank) -> None:
-        self._sizes, self._sharding = factors.sizes if factors else {}, sharding
+    def __init__(self, op: Signature, readings: Sequence[Factors], sharding: OpSharding, rank: Rank) -> None:
+        self._op, self._factors, self._sharding = op, readings[sharding.reading] if readings else None, sharding
+        self._sizes = self._factors.sizes if self._factors else {}
         self._mesh, self._coordinate, self.device = rank.mesh, rank.coordinate, rank.device
-        self.result_shapes: Sequence[Shape] = [
-            local_shape(layout, result.shape, self._mesh, self._coordinate)
-            for layout, result in zip(sharding.results, op.results, strict=True)
-        ]
+        self.reads_whole_sizes = False  # the call has been built from a size that is not split
+
+    @property
+    def result_shapes(self) -> Sequence[Shape]:
+        self.reads_whole_sizes = True
+        pairs = zip(self._sharding.results, self._op.results, strict=True)
+        return [local_shape(layout, result.shape, self._mesh, self._coordinate) for layout, result in pairs]
 
     def is_split(self, factor: str) -> bool:
         return bool(self._sharding.axes(factor))
 
     def size(self, factor: str) -> int:
+        self.reads_whole_sizes |= not self.is_split(factor)
         return self._sharding.factor_size(self._sizes, factor, self._mesh, self._coordinate)
 
     def offset(self, factor: str) -> int:
@@ -63,25 +68,22 @@ class Share:
     def group(self, factor: str) -> Hole:
         return Hole(self._sharding.axes(factor))
 
-
-def local_call(
-    op: Signature, readings: Sequence[Factors], sharding: OpSharding, rank: Rank, runs: bool = True
-) -> LocalCall:
-    """A rank whose share is empty makes zeros instead, as does any rank unless the operator `runs`."""
-    factors = readings[sharding.reading] if readings else None
-    share, holes = Share(op, factors, sharding, rank), [*map(Hole, range(len(op.operands)))]
-    if factors and (use := sharding.algorithm):
-        site = Site(op, factors, use.splits, rank.mesh)
-        return LocalCall(*algorithms_of(factors.rule)[use.name].kernel(sharding, site, holes))
-    if factors and not factors.rule.runs_empty and factors.rule.exchanges.keys().isdisjoint(sharding.factors):
-        runs = runs and all(map(share.size, sharding.factors))
-    if not runs:
-        shapes = [(shape, result.dtype) for shape, result in zip(share.result_shapes, op.results, strict=True)]
-        linked = [hole for hole, flows in zip(holes, op.flows, strict=True) if flows]
-        unread = [hole for hole in holes if hole not in linked]
-        return LocalCall(*call(nothing, shapes, rank.device, op.single, unread, *linked))
-    special = factors.rule.local(share, *holes) if factors and factors.rule.local else None
-    return LocalCall(*(special or op[:3]))
+    def call(self, runs: bool = True) -> LocalCall:
+        """A rank whose share is empty makes zeros instead, as does any rank unless the operator `runs`."""
+        op, factors, sharding = self._op, self._factors, self._sharding
+        holes = [*map(Hole, range(len(op.operands)))]
+        if factors and (use := sharding.algorithm):
+            site = Site(op, factors, use.splits, self._mesh)
+            return LocalCall(*algorithms_of(factors.rule)[use.name].kernel(sharding, site, holes))
+        if factors and not factors.rule.runs_empty and factors.rule.exchanges.keys().isdisjoint(sharding.factors):
+            runs = runs and all(map(self.size, sharding.factors))
+        if not runs:
+            shapes = [(shape, result.dtype) for shape, result in zip(self.result_shapes, op.results, strict=True)]
+            linked = [hole for hole, flows in zip(holes, op.flows, strict=True) if flows]
+            unread = [hole for hole in holes if hole not in linked]
+            return LocalCall(nothing, (shapes, self.device, op.single, unread, *linked), {})
+        special = factors.rule.local(self, *holes) if factors and factors.rule.local else None
+        return LocalCall(*(special or op[:3]))
 
 
 def _fitted(layout: Layout, shape: Shape) -> Layout:
@@ -98,14 +100,14 @@ def _fitted(layout: Layout, shape: Shape) -> Layout:
 
 
 def _call_at_new_shape(op: Signature, planned: OpSharding, rank: Rank) -> tuple[Callable[..., Any], bool]:
-    """The call, and whether it is the operator's own, which the rule has no say in."""
+    """The call, and whether it depends on more than the sizes that are split."""
     sides = zip(planned[:2], (op.operands, op.results), strict=True)
     operands, results = (tuple(_fitted(x, t.shape) for x, t in zip(*side, strict=True)) for side in sides)
     readings, mesh = factors_of(op), rank.mesh
     if sharding := derive(op, readings, planned._replace(operands=operands, results=results), mesh):
-        found = local_call(op, readings, sharding, rank)
-        return found, found.target is op.target and not any(factors.rule.local for factors in readings)
-    whole = local_call(op, readings, combine([whole_choice(op)] * len(mesh)), rank)
+        share = Share(op, readings, sharding, rank)
+        return share.call(), share.reads_whole_sizes
+    whole = LocalCall(*op[:3])
     gathers = [Move.between(x, replicated(mesh), t.shape, mesh) for x, t in zip(operands, op.operands, strict=True)]
     slices = [Move.between(replicated(mesh), x, t.shape, mesh) for x, t in zip(results, op.results, strict=True)]
 
@@ -115,7 +117,7 @@ def _call_at_new_shape(op: Signature, planned: OpSharding, rank: Rank) -> tuple[
         parts = [LocalReshard([move], label)(step, x) for move, x in pairs]
         return parts[0] if op.single else parts
 
-    return run_whole, False
+    return run_whole, True
 
 
 class Binder:
@@ -153,24 +155,25 @@ class Binder:
         return self._known[key]
 
     def _operator(self, op: Signature, sharding: OpSharding, runs: bool) -> LocalCall | PerShape[Any]:
-        planned, planned_sharding = as_planned((op, sharding))
-        readings = factors_of(planned)
+        """Whether a built-in rule holds depends only on the sizes that are split, and so do most of their calls."""
+        planned = as_planned(op)
+        share = Share(planned, factors_of(planned), as_planned(sharding), self.rank)
+        found, formulas = share.call(runs), self._formulas((op, sharding))
         sides = zip(op.operands + op.results, sharding.operands + sharding.results, strict=True)
         split_sizes = [(kind.shape[p.dim], p) for kind, layout in sides for p in layout if isinstance(p, Split)]
-        # Whether a built-in rule holds, and leaves a rank idle, depends only on the sizes that are split. So a plain
-        # call is derived again only when those change.
-        special: Any = self._formulas(op[1:3]) or getattr(op.target, "function", op.target) in USER_RULES
-        special = special or sharding.algorithm or any(factors.rule.local for factors in readings)
-        if not self._formulas((op, sharding) if special else split_sizes):
-            found = local_call(planned, readings, planned_sharding, self.rank, runs)
-            if found.target is not nothing or not self._formulas(op):
-                return found
-        plain: dict[Any, Any] = {}
+        unknown = sharding.algorithm or getattr(op.target, "function", op.target) in USER_RULES
+        reads_all = unknown or self._formulas(op[1:3])
+        if (reads_all or share.reads_whole_sizes) and runs and not (unknown or sharding.factors):
+            whole = PerShape(formulas, lambda sizes: LocalCall(*sizes.fill(op[:3])))
+            return whole if self._formulas(op[1:3]) else LocalCall(*planned[:3])
+        if not formulas or not (reads_all or share.reads_whole_sizes or self._formulas(split_sizes)):
+            return found
+        by_split_sizes: dict[str, Any] = {}
 
         def bind(sizes: Sizes) -> Callable[..., Any]:
-            if found := plain.get(key := repr(sizes.fill(split_sizes))):
-                return found
-            found, is_plain = _call_at_new_shape(sizes.fill(op), sizes.fill(sharding), self.rank)
-            return plain.setdefault(key, found) if is_plain and not special else found
+            if known := by_split_sizes.get(key := repr(sizes.fill(split_sizes))):
+                return known
+            found, reads_more = _call_at_new_shape(sizes.fill(op), sizes.fill(sharding), self.rank)
+            return found if reads_all or reads_more else by_split_sizes.setdefault(key, found)
 
-        return PerShape(formulas_in((op, sharding)), bind)
+        return PerShape(formulas, bind)

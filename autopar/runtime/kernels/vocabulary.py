@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -85,6 +86,11 @@ def _blocks(x: Tensor, *columns: Tensor) -> Iterator[tuple[Tensor, ...]]:
     return zip(*(each[:length].split(size) for each in (x, *columns)), strict=True) if x.numel() else iter(())
 
 
+def _exp_(x: Tensor) -> Tensor:
+    """On a CPU, torch's `exp` goes through MKL, which on AMD cores takes over twice as long as these two passes."""
+    return x.mul_(math.log2(math.e)).exp2_() if x.is_cpu and type(x) is Tensor else x.exp_()
+
+
 def row_losses(
     x: Tensor,
     target: Tensor,
@@ -121,7 +127,7 @@ def row_losses(
     spent = owned and x.dtype == dtype
     for block, top, summed in _blocks(x, peak.unsqueeze(1), mass):
         torch.clamp(block.amax(1, keepdim=True).to(dtype), min=least, out=top)
-        torch.sum(torch.sub(block, top, out=block if spent else None).exp_(), 1, out=summed)
+        torch.sum(_exp_(torch.sub(block, top, out=block if spent else None)), 1, out=summed)
     own_peak = peak
     if group is not None:
         peaks, masses, linears = gather_statistics(group, peak, mass, linear)
@@ -146,7 +152,7 @@ def logits_gradient(grad: Tensor, x: Tensor, result: Tensor, saved: Sequence[Ten
         if spent:
             block = torch.mul(logits, scale, out=room)
         else:
-            block = torch.sub(logits, top, out=room if in_place else None).exp_().mul_(scale)
+            block = _exp_(torch.sub(logits, top, out=room if in_place else None)).mul_(scale)
         if spread is not None:
             block -= upstream * spread
         block.scatter_add_(1, label, label_grad)
