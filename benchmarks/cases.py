@@ -16,7 +16,7 @@ class Regime:
     length: int  # of a text, or of an image's side
     layers: int = 4
     family: str = "Llama"
-    changing: bool = False  # every step has a new length, by turns above and below `length`
+    lengths: int = 1  # how many take turns, above and below `length`
 
     def model(self):
         torch.manual_seed(0)
@@ -34,8 +34,9 @@ class Regime:
         return transformers.ViTForImageClassification(config)
 
     def length_at(self, step):
-        """The first steps, which only warm up, are the furthest from `length`. No length returns within 32 steps."""
-        return self.length + (-1) ** step * (16 - step % 32 // 2) if self.changing else self.length
+        """They lie evenly within a quarter of `length` either way, and the furthest come first."""
+        distance = self.length // 4 * (self.lengths - step % self.lengths // 2 * 2) // self.lengths
+        return self.length + (-1) ** step * distance if self.lengths > 1 else self.length
 
     def batch(self, step=0):
         generator = torch.Generator().manual_seed(step)

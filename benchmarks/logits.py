@@ -8,7 +8,7 @@ from cases import Regime
 
 REGIME = Regime(64, 32000, 16, 256, layers=2)
 TRIAL = dataclasses.replace(REGIME, rows=2, length=16)
-CHANGING = dataclasses.replace(REGIME, changing=True)
+CHANGING = dataclasses.replace(REGIME, lengths=8)
 # Options, and the regimes of the steps before the one that is measured.
 CASES = {
     "fixed shapes": ({}, [REGIME] * 2),

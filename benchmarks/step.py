@@ -1,6 +1,6 @@
 """Races `auto` against DDP, DDP with ZeroRedundancyOptimizer, FSDP2 and a hand-written DTensor plan.
 
-A second `auto` gets a new length in every step. Its time is given for as many tokens as the others' steps have.
+A second `auto` gets another length in every step. Its time is given for as many tokens as the others' steps have.
 """
 
 import argparse
@@ -19,7 +19,9 @@ def run(regime, args):
     contenders = {name: wrap(regime.model(), args.compile) for name, wrap in PEERS.items()}
     contenders |= {name: common.ours(regime.model(), strategy=name, compile=args.compile) for name in args.strategies}
     contenders[CHANGING] = common.ours(regime.model(), strategy=args.strategies[0], compile=args.compile)
-    seconds = common.race(contenders, regime, args.steps, apart={CHANGING: dataclasses.replace(regime, changing=True)})
+    seconds = common.race(
+        contenders, regime, args.steps, apart={CHANGING: dataclasses.replace(regime, lengths=args.lengths)}
+    )
     best = min(PEERS, key=seconds.get)
     peaks = [common.peak_bytes(contenders[name], regime.batch()) for name in (best, args.strategies[0])]
     contenders.clear()
@@ -33,6 +35,7 @@ def main():
     parser.add_argument("--strategies", nargs="+", default=["auto"], help="the first is compared with the best peer")
     parser.add_argument("--ranks", type=int, default=2)
     parser.add_argument("--steps", type=int, default=8)
+    parser.add_argument("--lengths", type=int, default=8, help="how many the second auto gets in turn")
     parser.add_argument("--compile", action="store_true", help="compile every contender")
     parser.add_argument("--slow-link", action="store_true", help="over 1 Gbit between network namespaces")
     args = parser.parse_args()

@@ -29,7 +29,7 @@ def map_nest(nest: Any, kind: Any, function: Callable[[Any], Any]) -> Any:
     """Apply `function` to each instance of `kind` within tuples, lists and dicts."""
     if isinstance(nest, kind):
         return function(nest)
-    if isinstance(nest, tuple | list):
+    if isinstance(nest, (tuple, list)):
         items = [map_nest(item, kind, function) for item in nest]
         return type(nest)(*items) if hasattr(nest, "_fields") else tuple(items) if isinstance(nest, tuple) else items
     return {key: map_nest(item, kind, function) for key, item in nest.items()} if isinstance(nest, dict) else nest

@@ -5,18 +5,18 @@ attention(q, repeat(k), repeat(v), le(keys, queries))   ->   attention(q, k, v, 
 
 from __future__ import annotations
 
-import functools
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
-from autopar.capture.guards import Values
+from autopar import _torch
 from autopar.capture.symbols import Symbols
 from autopar.capture.tracer import Setting
 from autopar.ir.graph import ancestors, emit, is_opaque, operands, symbolic_type, type_of
 from autopar.ir.nodes import Outcome, counted
-from autopar.ir.sizes import Sizes
+from autopar.ir.sizes import Formula, Sizes, map_nest
 
 aten = torch.ops.aten
 _OPEN, _CAUSAL = "open", "causal"
@@ -28,23 +28,30 @@ _ORDERINGS = (aten.le.Tensor, aten.lt.Tensor, aten.ge.Tensor, aten.gt.Tensor)
 class _Masks:
     """Recognises boolean masks that follow from shapes alone, without building them."""
 
-    def __init__(self, sizes: Sizes | None) -> None:
-        self._sizes, self._values = sizes, Values(0, sizes=sizes)
-        self.pattern = functools.cache(self._pattern)
+    def __init__(self, constants: Collection[Node], sizes: Sizes) -> None:
+        """`constants` are the nodes that follow from shapes alone."""
+        self._constants, self._sizes = constants, sizes
+        self._values: dict[Node, Any] = {}
 
     def _shape(self, node: Node) -> tuple[int, ...]:
-        return type_of(node).shape if self._sizes is None else self._sizes.fill(symbolic_type(node).shape)
+        return self._sizes.fill(symbolic_type(node).shape)
+
+    def _value(self, node: Node) -> Any:
+        if node not in self._values:
+            arguments = node.meta["symbolic"][:2] if "symbolic" in node.meta else (node.args, node.kwargs)
+            args, kwargs = map_nest(arguments, Node | Formula, self._argument)
+            self._values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
+        return self._values[node]
+
+    def _argument(self, x: Node | Formula) -> Any:
+        return self._value(x) if isinstance(x, Node) else self._sizes[x]
 
     def _vector(self, node: Node) -> torch.Tensor | None:
         """The value of a constant that varies along the queries or the keys, but not both."""
-        shape = (1, 1, *self._shape(node))
-        if min(shape[-2:]) > 1 or any(
-            x.op == "placeholder" or "random" in x.meta or is_opaque(x) for x in ancestors([node])
-        ):
-            return None
-        return torch.atleast_2d(self._values.compute(node))
+        is_vector = node in self._constants and min((1, 1, *self._shape(node))[-2:]) <= 1
+        return torch.atleast_2d(self._value(node)) if is_vector else None
 
-    def _pattern(self, node: Node, size: tuple[int, ...]) -> str | None:
+    def pattern(self, node: Node, size: tuple[int, ...]) -> str | None:
         if type_of(node).dtype != torch.bool:
             return None
         if (vector := self._vector(node)) is not None:
@@ -61,22 +68,30 @@ class _Masks:
         if a is None or b is None or a.is_floating_point() or b.is_floating_point():
             return None
         compare: Any = node.target
-        if all(compare(x, y) for x in a.aminmax() for y in b.aminmax()):
+        if compare(torch.stack(a.aminmax())[:, None], torch.stack(b.aminmax())).all():
             return _OPEN
         return _CAUSAL if node.target in _ORDERINGS and _is_causal(compare, a, b, size) else None
 
 
 def _pattern(mask: Node, size: Any, symbols: Symbols | None) -> str | None:
     """With symbolic sizes, the graph then serves only those shapes at which the mask has the same pattern."""
-    if symbols is None:
-        return _Masks(None).pattern(mask, size)
-    graph, twins = Graph(), {}  # type: ignore[var-annotated]
+    graph, copies, constants = Graph(), {}, set()  # type: ignore[var-annotated]
     for node in sorted(ancestors([mask])):
-        twins[node] = graph.node_copy(node, twins.__getitem__)
+        copy = copies[node] = graph.node_copy(node, copies.__getitem__)
+        computed = node.op != "placeholder" and "random" not in node.meta and not is_opaque(node)
+        if computed and constants.issuperset(copy.all_input_nodes):
+            constants.add(copy)
+
+    def pattern_at(sizes: Sizes) -> str | None:
+        with _torch.real_tensors():
+            return _Masks(constants, sizes).pattern(copy, sizes.fill(size))
+
+    if symbols is None:
+        return pattern_at(Sizes({}))
     symbols.lower(graph)
-    copy, size = twins[mask], symbols.formulate(size)
-    if found := _Masks(symbols.planned).pattern(copy, symbols.planned.fill(size)):
-        symbols.checks.append(lambda sizes: _Masks(sizes).pattern(copy, sizes.fill(size)) == found)
+    size = symbols.formulate(size)
+    if found := pattern_at(symbols.planned):
+        symbols.checks.append(lambda sizes: pattern_at(sizes) == found)
     return found
 
 
