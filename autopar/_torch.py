@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import datetime
+import functools
 import logging
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from types import FrameType
 from typing import Any
 from unittest import mock
 
@@ -56,6 +59,10 @@ no_dispatch_modes = _disable_current_modes
 outside_compile: Any = torch._disable_dynamo
 check = torch._check
 assert_async = torch._assert_async
+_PLAIN_ATTRIBUTES = [getattr(Tensor, name) for name in ("grad", "shape", "dtype", "device", "ndim", "requires_grad")]
+backward_pass = torch._C._current_graph_task_id  # its number, or -1 outside one
+no_subclass_dispatch: Any = torch._C._DisableTorchDispatch
+no_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 
@@ -161,11 +168,8 @@ def argument_names(op: OpOverload) -> list[str]:
 
 def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that this call writes to."""
-    if not op._schema.is_mutable:
-        return []
-    values = dict(zip(argument_names(op), args, strict=False)) | kwargs
-    written = [values.get(a.name) for a in op._schema.arguments if a.alias_info and a.alias_info.is_write]
-    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor)]
+    written = [args[at] if at < len(args) else kwargs.get(name) for at, name in written_positions(op)]
+    return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor)] if written else []
 
 
 def out_of_place(op: OpOverload) -> OpOverload | None:
@@ -199,9 +203,26 @@ def checkpoint_region() -> object | None:
     return hooks[0] if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
 
 
+def outside_checkpoint() -> contextlib.AbstractContextManager[Any]:
+    """Keep a `checkpoint` call that is running from counting the tensors that are saved in this block."""
+    hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
+    return hooks if checkpoint_region() else contextlib.nullcontext()
+
+
 def has_backward_hooks(module: torch.nn.Module) -> bool:
-    everywhere = torch.nn.modules.module
-    return any((module._backward_hooks, module._backward_pre_hooks, everywhere._global_backward_hooks))
+    return bool(module._backward_hooks or module._backward_pre_hooks)
+
+
+def global_hooks() -> list[Any]:
+    """Those that run around every module, forward and backward."""
+    module = torch.nn.modules.module
+    forward = *module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()
+    return [*forward, *module._global_backward_pre_hooks.values(), *module._global_backward_hooks.values()]
+
+
+def parts_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The dicts that hold a module's own parameters and its children."""
+    return module._parameters, module._modules
 
 
 def forward_hooks(module: torch.nn.Module) -> list[Any]:
@@ -245,26 +266,63 @@ def quiet_fake_tensors() -> Iterator[None]:
         yield
 
 
-def unscale_everywhere(op: Any, args: Any, kwargs: Any) -> None:
-    """GradScaler must hear of an inf on any rank. DTensor asks only along the axes that shard the first gradient."""
-    grads, found_inf, *rest = args
-    op([*map(local_tensor, grads)], found_inf, *rest, **kwargs)
-    for mesh in dict.fromkeys(grad.device_mesh for grad in grads if isinstance(grad, DTensor)):
-        for group in mesh.get_all_groups():
-            torch.distributed.all_reduce(found_inf, torch.distributed.ReduceOp.MAX, group)
-
-
-def share_found_inf() -> None:
-    unscale = torch.ops.aten._amp_foreach_non_finite_check_and_unscale_.default
-    handlers: Any = DTensor._op_dispatcher._custom_op_handlers
-    handlers[unscale] = unscale_everywhere
-
-
 def copy_hooks(old: Tensor, new: Tensor) -> None:
     for hook in (old._backward_hooks or {}).values():
         new.register_hook(hook)
     for hook in (old._post_accumulate_grad_hooks or {}).values():
         new.register_post_accumulate_grad_hook(hook)
+
+
+def clear_hooks(tensor: Tensor) -> None:
+    for hooks in (tensor._backward_hooks, tensor._post_accumulate_grad_hooks):
+        if hooks:
+            hooks.clear()
+
+
+def hooks_of(tensor: Tensor) -> dict[int, Any]:
+    """The dict that holds the tensor's gradient hooks, also those that are registered later."""
+    Tensor.register_hook(tensor, lambda grad: None).remove()
+    return tensor._backward_hooks  # type: ignore[return-value]
+
+
+def put_hook_first(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> None:
+    """Attaches the earlier hooks anew as well, which `Module.to` leaves behind when it swaps a tensor subclass."""
+    hooks = {key: each for key, each in (tensor._backward_hooks or {}).items() if key != -1}
+    kept: Any = tensor._backward_hooks if tensor._backward_hooks is not None else collections.OrderedDict()
+    kept.clear()
+    kept.update({-1: hook} | hooks)
+    tensor._backward_hooks = kept
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def will_run(node: Any) -> bool:
+    """From inside a backward pass: whether it goes through this autograd node."""
+    return torch._C._will_engine_execute_node(node)
+
+
+def is_faking() -> bool:
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
+
+
+@functools.cache
+def returns_its_arguments(op: OpOverload) -> bool:
+    """Whether the results are just the arguments that `op` writes to."""
+    results = op._schema.returns
+    return len(results) == len(written_positions(op)) and all(result.alias_info for result in results)
+
+
+def returns_tensors(op: OpOverload) -> bool:
+    return all("Tensor" in str(result.type) for result in op._schema.returns)
+
+
+@functools.cache
+def written_positions(op: OpOverload) -> list[tuple[int, str]]:
+    """The position and the name of each argument that `op` writes to."""
+    arguments = enumerate(op._schema.arguments)
+    return [(at, each.name) for at, each in arguments if each.alias_info and each.alias_info.is_write]
 
 
 def version(tensor: Tensor) -> int:
@@ -320,25 +378,47 @@ def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def _spec(mesh: DeviceMesh, placements: Placements, shape: Sequence[int], dtype: torch.dtype) -> DTensorSpec:
+def default_timeout() -> datetime.timedelta:
+    """That of the default process group's gloo backend."""
+    backend: Any = torch.distributed.distributed_c10d._get_default_group()._get_backend(torch.device("cpu"))
+    return backend.options._timeout
+
+
+def named_gloo_group(ranks: Sequence[int], name: str, timeout: datetime.timedelta) -> Any:
+    """`new_group` derives a name from the groups that a rank has joined, which differ if the script has made some."""
+    c10d: Any = torch.distributed.distributed_c10d
+    rank, store = ranks.index(c10d.get_rank()), default_store()
+    group, _ = c10d._new_process_group_helper(len(ranks), rank, list(ranks), "gloo", store, name, timeout=timeout)
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
+
+
+def collective_counts() -> dict[str, int]:
+    """How many collectives this rank has started on each of its process groups, by name."""
+    names: dict[Any, str] = dict(torch.distributed.distributed_c10d._world.pg_names)
+    return {name: group._get_sequence_number_for_group() for group, name in names.items()}
+
+
+def blocking_collective(frame: FrameType) -> tuple[str, str] | None:
+    """The function and the group's name, if `frame` is that of one of torch.distributed's collectives."""
+    c10d: Any = torch.distributed.distributed_c10d
+    name = frame.f_code.co_name
+    if frame.f_globals is not vars(c10d) or name not in c10d.__all__ or "send" in name or "recv" in name:
+        return None
+    if "group" not in (local := frame.f_locals):
+        return None
+    group = c10d._world.pg_names.get(local["group"] or torch.distributed.group.WORLD)
+    return (name, group) if group else None
+
+
+def dtensor_spec(mesh: DeviceMesh, placements: Placements, shape: Sequence[int], dtype: torch.dtype) -> DTensorSpec:
     stride = torch.empty(shape, device="meta").stride()
     return DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), stride, dtype))
 
 
-def make_dtensor(local: Tensor, mesh: DeviceMesh, placements: Placements, shape: Sequence[int]) -> DTensor:
+def make_dtensor(local: Tensor, spec: DTensorSpec) -> DTensor:
     """Wrap `local` with no checks, no communication and no autograd."""
-    return DTensor(local, _spec(mesh, placements, shape, local.dtype), requires_grad=False)
-
-
-def dtensor_like(model: DTensor, local: Tensor, cls: type[DTensor] = DTensor) -> DTensor:
-    return cls(local, model._spec, requires_grad=False)
-
-
-def have_one_layout(a: DTensor, b: DTensor) -> bool:
-    """Equal descriptions become one, so that the next check is quick."""
-    if a._spec is not b._spec and a._spec == b._spec:
-        a._spec = b._spec
-    return a._spec is b._spec
+    return DTensor(local, spec, requires_grad=False)
 
 
 def local_tensor(tensor: Tensor) -> Tensor:
@@ -347,27 +427,32 @@ def local_tensor(tensor: Tensor) -> Tensor:
 
 
 def step_on_local_tensors(optimizer: torch.optim.Optimizer) -> None:
-    """Make a stock Adam or AdamW hand its kernels plain tensors. Its state stays as it is.
+    """Make a stock optimizer hand its kernels plain tensors. Its state stays as it is.
 
-    It works element by element, so DTensor's dispatch adds nothing but time: on a CPU, more than the step itself.
+    These work element by element, so a subclass's dispatch adds nothing but time: on a CPU, more than the step itself.
     """
-    if type(optimizer) not in (torch.optim.Adam, torch.optim.AdamW) or "_init_group" in vars(optimizer):
+    names = ["Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "SGD"]
+    if type(optimizer) not in [getattr(torch.optim, name) for name in names] or "_init_group" in vars(optimizer):
         return
-    owner = weakref.ref(optimizer)
+    owner: Any = weakref.ref(optimizer)
 
     def init_group(group: Any, *lists: list[Tensor]) -> Any:
-        result = torch.optim.Adam._init_group(owner(), group, *lists)  # type: ignore[arg-type]
-        for tensors in lists:
-            tensors[:] = map(local_tensor, tensors)
+        result = type(owner())._init_group(owner(), group, *lists)
+        if not (isinstance(owner(), torch.optim.SGD) and group["momentum"]):  # it would keep its list as its state
+            for tensors in lists:
+                tensors[:] = map(local_tensor, tensors)
         return result
 
     vars(optimizer)["_init_group"] = init_group
 
 
-def replace_local(tensor: DTensor, local: Tensor, placements: Placements, mesh: DeviceMesh | None = None) -> None:
-    """Give `tensor` another layout in place, so that whoever holds it sees the change."""
-    tensor._spec = _spec(tensor.device_mesh if mesh is None else mesh, placements, tensor.shape, tensor.dtype)
-    tensor._local_tensor = local
+def allow_foreach(cls: Any) -> None:
+    """Let optimizers and clipping take their `foreach` path for this subclass, as they do for DTensor."""
+    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
+
+    for_optimizers.append(cls)
+    for_clipping.append(cls)
 
 
 def all_gather(*args: Any, **kwargs: Any) -> Any:
@@ -381,10 +466,10 @@ def reduce_scatter(*args: Any, **kwargs: Any) -> Any:
     return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(*args, **kwargs)
 
 
-def restore_subclass_dispatch(cls: Any, adopt: Callable[[Any, Any], None]) -> None:
+def restore_subclass_dispatch(cls: Any) -> None:
     """Older versions skip the `__torch_dispatch__` of a subclass of DTensor, so calls are led there by a mode.
 
-    Autograd's own calls get past it, and leave a plain DTensor as a gradient. `adopt(grad, tensor)` mends that.
+    Autograd's own calls get past it, and may leave a stock DTensor as a gradient.
     """
     if torch.__version__ >= "2.13":
         return
@@ -396,13 +481,9 @@ def restore_subclass_dispatch(cls: Any, adopt: Callable[[Any, Any], None]) -> No
             return cls.__torch_dispatch__(op, types, args, kwargs) if cls in types else op(*args, **(kwargs or {}))
 
     def torch_function(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            if getattr(function, "__self__", None) is Tensor.grad and function.__name__ == "__get__":
-                if type(grad := function(*args)) is DTensor:
-                    adopt(grad, args[0])
-                return grad
-            with Detour():
-                return function(*args, **(kwargs or {}))
+        is_attribute = getattr(function, "__name__", "") == "__get__" and function.__self__ in _PLAIN_ATTRIBUTES
+        with torch._C.DisableTorchFunctionSubclass(), contextlib.nullcontext() if is_attribute else Detour():
+            return function(*args, **(kwargs or {}))
 
     cls.__torch_function__ = classmethod(torch_function)
 

@@ -13,7 +13,6 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from autopar.capture.model_state import ModelState
 from autopar.capture.program import Call
 from autopar.cost.calibration import detect
 from autopar.cost.hardware import nearest_preset
@@ -25,6 +24,7 @@ from autopar.planner.planner import Planner
 from autopar.plans.plan import Plan
 from autopar.runtime.comm.world import World, make_mesh, start_process_group
 from autopar.runtime.params import parameters
+from autopar.runtime.params.replaced import Replaced
 from autopar.state.sharding import shard_parameters, share_buffers
 from autopar.util.scopes import temporarily
 
@@ -40,9 +40,8 @@ def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: Any = None,
     world, planner = _set_up(model, mesh, options)
     settings = planner.options
     engine = Engine(model, world, planner)
-    undo = ModelState(model).checkpoint()
+    undo = share_buffers(world, model)
     try:
-        share_buffers(world, model)
         # Planning comes first, so that a model that cannot fit is refused before it reaches a device.
         planned = {} if example_inputs is None else engine.prepare(*arguments(example_inputs), model.forward)
         layouts = {name: planner.first_layout(name, p.shape) for name, p in model.named_parameters()}
@@ -125,6 +124,8 @@ def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, Any]) -> tup
     count = dist.get_world_size()
     world = World(mesh if isinstance(mesh, DeviceMesh) else make_mesh((count,), device_type))
 
+    world.exchange_status("calling autoparallelize")
+
     def check() -> tuple[Options, list[Shape]]:
         settings = Options.parse(options)
         if settings.device_type(mesh) == "cuda" and device_type != "cuda":
@@ -153,6 +154,8 @@ def _require_plain(model: nn.Module) -> None:
     for name, parameter in model.named_parameters():
         if isinstance(parameter, DTensor):
             raise OptionError(f"{name} is a DTensor already, as after fully_shard. Pass the plain model instead.")
+        if isinstance(parameter, Replaced) and parameter.requires_grad:
+            raise OptionError(f"{name} belongs to a parallel model too. Put both into one module, and wrap that.")
         if nn.parameter.is_lazy(parameter):
             raise OptionError(f"{name} has no shape yet. Call the lazy module once before autoparallelize.")
 

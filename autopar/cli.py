@@ -11,6 +11,7 @@ import pkgutil
 import re
 import sys
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -92,11 +93,16 @@ def _options(args: argparse.Namespace) -> dict[str, Any]:
     return options
 
 
+def _is_config(model: str) -> bool:
+    return not re.fullmatch(r"[\w.]+:[\w.]+", model) or os.path.exists(model)
+
+
 def _build(args: argparse.Namespace) -> tuple[torch.nn.Module, Any]:
     """A function of the user's returns a model and its example inputs, or just a transformers model."""
     dtype = args.dtype and getattr(torch, args.dtype)
-    if not re.fullmatch(r"[\w.]+:[\w.]+", args.model) or os.path.exists(args.model):
-        return hf_models.build_model(hf_models.read_config(args.model), dtype), None
+    if _is_config(args.model):
+        with hf_models.blaming_config(args.model):
+            return hf_models.build_model(hf_models.read_config(args.model), dtype), None
     sys.path.insert(0, os.getcwd())
     try:
         function = pkgutil.resolve_name(args.model)
@@ -114,22 +120,33 @@ def _inputs(args: argparse.Namespace, model: torch.nn.Module, given: Any) -> Any
     return hf_models.example_batch(model, args.batch, args.seq) if given is None else given
 
 
-def _write(plan: autopar.Plan, path: str | None, suffix: str) -> None:
-    if path:
-        plan.save(path if path.lower().endswith(suffix) else path + suffix)
+def _outputs(args: argparse.Namespace, *inputs: str | None) -> list[Path]:
+    """The files that --json and --html name. None may be one that the command reads."""
+    named = {kind: path for kind in ("json", "html") if (path := getattr(args, kind, None))}
+    paths = {
+        kind: Path(x if x.lower().endswith(f".{kind}") else f"{x}.{kind}").expanduser() for kind, x in named.items()
+    }
+    given = [Path(each).expanduser() for each in inputs if each]
+    read = [file for each in given if (file := each / "config.json" if each.is_dir() else each).exists()]
+    for kind, path in paths.items():
+        if path.exists() and any(map(path.samefile, read)):
+            raise OptionError(f"--{kind} {path} would overwrite a file that this command reads. Name another.")
+    return [*paths.values()]
 
 
 def _plan(args: argparse.Namespace) -> int:
     """Plan a model, with no weights and no devices."""
+    outputs = _outputs(args, args.model, args.hardware, os.environ.get("AUTOPAR_HARDWARE"))
     with _doing("Building the model"), torch.device("meta"):
         model, inputs = _build(args)
-    with _doing("Capturing and searching"):
+    blaming = hf_models.blaming_config(args.model) if _is_config(args.model) else contextlib.nullcontext()
+    with _doing("Capturing and searching"), blaming:
         plan = autopar.make_plan(model, args.mesh, _inputs(args, model, inputs), **_options(args))
     with _doing("Comparing with the named strategies"):
         text = str(plan)
     print(text)
-    _write(plan, args.json, ".json")
-    _write(plan, args.html, ".html")
+    for path in outputs:
+        plan.save(path)
     if args.explain is not None:
         print(f"\n{plan.explain(args.explain)}")
     return 0
@@ -137,8 +154,10 @@ def _plan(args: argparse.Namespace) -> int:
 
 def _show(args: argparse.Namespace) -> int:
     """Print a saved plan."""
+    outputs = _outputs(args, args.file)
     print(plan := autopar.Plan.load(args.file))
-    _write(plan, args.html, ".html")
+    for path in outputs:
+        plan.save(path)
     return 0
 
 

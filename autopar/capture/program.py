@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import random
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -17,16 +18,20 @@ from torch.fx import Graph, Node
 
 from autopar import _torch
 from autopar.capture.guards import Guard, Values
-from autopar.capture.model_state import ModelState
+from autopar.capture.held import HeldTensors, is_users
 from autopar.capture.python_calls import PythonCalls
+from autopar.capture.reads import Reads
+from autopar.capture.recorder import apply_edits
 from autopar.capture.structure import Flattener, Spec, unflatten
 from autopar.capture.symbols import Symbols
 from autopar.capture.tracer import Setting, Tracer
-from autopar.capture.variables import is_users
+from autopar.capture.watching import Watcher
 from autopar.errors import CaptureError, GraphBreak
-from autopar.ir.graph import type_of
+from autopar.ir.graph import has_one_result, type_of
 from autopar.ir.sizes import Sizes
+from autopar.runtime.call.backward import Feeds
 from autopar.runtime.call.inputs import input_layout
+from autopar.runtime.params.replaced import current
 
 aten = torch.ops.aten
 
@@ -42,6 +47,7 @@ class Call:
         )
         self.tensors, self.names, self.objects = flattener.tensors, flattener.paths, flattener.objects
         self.integers: list[int] = flattener.numbers
+        self.passed_along = flattener.passed_along
         self.rows: Any = None  # the `Rows` of this call, with batch="per_rank"
 
     @property
@@ -68,13 +74,17 @@ class Call:
 
 @dataclass(frozen=True)
 class Program:
-    """A captured call. Its placeholders are the model's tensors, the call's tensors and `constants`, in that order.
+    """A captured call. Its placeholders are the model's tensors, the call's tensors and others, in that order.
 
     The graph returns the results, then the new values of the placeholders in `written`, then assertions.
     """
 
     graph: Graph
-    constants: list[Tensor]
+    state: Reads  # the Python values that the call has read. The graph serves only while they hold.
+    # For each of the placeholders before and after the call's: the read that gives it, or else the tensor itself.
+    held: list[int | Tensor]
+    others: list[int | Tensor]
+    constants: list[Tensor]  # the values of `others` at capture, which all ranks must share
     spec: Spec  # of the return value, the edits to the model's attributes, and the call's objects afterwards
     passed_on: dict[int, int]  # tensors in `spec` that are simply a placeholder's tensor, and so are not results
     num_results: int
@@ -82,6 +92,8 @@ class Program:
     loss: int | None  # which result
     contiguous: list[bool]  # per result
     names: list[str]  # per result
+    feeds: Feeds
+    kept: bool  # whether the call stores a tensor that it has computed on the model
     draws: bool  # random numbers, from torch's generator
     guards: list[Guard]
     guard_sources: list[Node]
@@ -90,22 +102,25 @@ class Program:
     symbols: Symbols | None
     breaks: list[dict[str, Any]]
 
+    def sources(self, inputs: Sequence[Tensor]) -> list[Tensor]:
+        """The placeholders' tensors. `state` must have been checked."""
+        values = self.state.values
+        return [values[x] if isinstance(x, int) else current(x) for x in (*self.held, *inputs, *self.others)]
+
     def serves(self, sources: Sequence[Tensor], seed: int, sizes: Sizes | None) -> bool:
         """Whether the guards hold: the model's Python code would take the captured path for these tensors."""
         values = Values(seed, sizes=sizes)
         values.known.update(zip(self.guard_sources, sources, strict=True))
         return all(guard.holds(values.compute(guard.node)) for guard in self.guards)
 
-    def finish(
-        self, results: Sequence[Tensor], sources: Sequence[Tensor], state: ModelState, call: Call, sizes: Any
-    ) -> Any:
+    def finish(self, results: Sequence[Tensor], sources: Sequence[Tensor], call: Call, sizes: Any) -> Any:
         """Do to the model and the arguments what the call does, and build its return value."""
         remaining = iter(results)
         count = self.num_results + len(self.passed_on)
         tensors = [sources[self.passed_on[i]] if i in self.passed_on else next(remaining) for i in range(count)]
         numbers = sizes.fill(self.numbers) if self.numbers else ()
         value, edits, _ = unflatten(self.spec, tensors, dict(enumerate(call.objects)), numbers)
-        state.apply(edits)
+        apply_edits(edits, self.state)
         if self.python_rng:
             _set_python_rng(self.python_rng)
         return value
@@ -122,20 +137,29 @@ def hooked_module(model: torch.nn.Module) -> str | None:
     """Why a graph of `model` would lose a hook, if it would. A user's hook may do anything, so it runs in Python."""
     for name, module in model.named_modules():
         for hook in filter(is_users, _torch.forward_hooks(module) if name else ()):
-            code = getattr(hook, "__code__", None)
-            return f"{name} has a forward hook{f' (at {code.co_filename}:{code.co_firstlineno})' if code else ''}."
+            return f"{name} has a forward hook{_place_of(hook)}."
         if name and _torch.has_backward_hooks(module):
             return f"{name} has a backward hook."
     return None
 
 
+def global_hook(model: torch.nn.Module) -> str | None:
+    """As `hooked_module`, for the hooks on all modules. torch's own only watch, as a FLOP counter's do."""
+    hooks = [hook for hook in _torch.global_hooks() if not getattr(hook, "__module__", "").startswith("torch.")]
+    return f"There is a hook on all modules{_place_of(hooks[0])}." if hooks and [*model.children()] else None
+
+
+def _place_of(hook: Any) -> str:
+    code = getattr(hook, "__code__", None)
+    return f" (at {code.co_filename}:{code.co_firstlineno})" if code else ""
+
+
 def capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, setting: Setting) -> Program:
     """Trace `forward` under the current grad mode and autocast. The model and the arguments are left as they were."""
-    state, tracer, symbols = ModelState(model), Tracer(setting), setting.symbols
-    parameters = {id(parameter): name for name, parameter in setting.root.named_parameters()}
-    for tensor, name in zip(state.tensors, state.names, strict=True):
-        role = "parameter" if id(tensor) in parameters else "state"
-        tracer.add_source(tensor, role, parameters.get(id(tensor), name))
+    held, tracer, symbols = HeldTensors(model), Tracer(setting), setting.symbols
+    for tensor, name in zip(map(current, held.tensors), held.names, strict=True):
+        role = "parameter" if id(tensor) in tracer.parameter_names else "state"
+        tracer.add_source(tensor, role, tracer.parameter_names.get(id(tensor), name))
     numbers = iter(symbols.numbers if symbols else call.numbers)
     integers = [next(numbers) for _ in call.integers]
     fakes = [
@@ -146,15 +170,20 @@ def capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, set
     args, kwargs = call.rebuild(fakes, integers, copies)
     objects = [copies[number] for number in range(len(copies))]
 
-    rng_before = _python_rng()
+    rng_before, watcher = _python_rng(), Watcher(tracer.real)
+    recorder, put_back = watcher.recorder, held.replace(tracer.fake)
     try:
-        with state.borrowed(tracer.fake) as edits, _tracing(tracer):
+        with _tracing(tracer), watcher.watching(model, forward, call.passed_along):
             output = forward(*args, **kwargs)
         rng_after = _python_rng()
     finally:
         _set_python_rng(rng_before)
+        try:
+            edits = recorder.undo(watcher.stored_names)
+        finally:
+            put_back()
 
-    flattener = Flattener(known=objects, opaque=state.seen)
+    flattener = Flattener(known=objects, opaque=recorder.numbers)
     spec = flattener.flatten((output, edits, tuple(objects)))
     _refuse_leaks(tracer, flattener.tensors)
     tensors = [tracer.fake(x) for x in flattener.tensors]
@@ -180,17 +209,31 @@ def capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, set
             symbols.lower(guard_graph)
     for number in written:
         _read_from_copy(tracer, placeholders[number])
-    loss = find_loss(output)
+    loss, first_other = find_loss(output), len(held.tensors) + len(call.tensors)
+
+    def origin(position: int) -> int | Tensor:
+        node = placeholders[position]
+        if (read := recorder.numbers.get(id(real := tracer.real(tracer.sources[node])))) is not None:
+            value = tracer.values.known[node]
+            return read if value is real else value  # a tensor that was built lazily has been computed
+        is_needed = node.users or node.meta["role"] == "parameter" or position in passed_on.values()
+        return tracer.values.known[node] if is_needed else torch.empty(0, dtype=real.dtype)
+
     return Program(
         graph=tracer.graph,
-        constants=[tracer.values.known[node] for node in placeholders[len(state.tensors) + len(call.tensors) :]],
+        state=recorder.finish(None if tracer.holds_objects else set(map(id, flattener.passed_along))),
+        held=[*map(origin, range(len(held.tensors)))],
+        others=[*map(origin, range(first_other, len(placeholders)))],
+        constants=[tracer.values.known[x] for x in placeholders[first_other:] if x.meta["role"] == "state"],
+        feeds=_feeds(tracer.graph.output_node().args[0][: len(results)]),  # type: ignore[index]
         spec=spec,
         passed_on=passed_on,
         num_results=len(results),
         written=written,
+        kept=any(path.startswith("[1]") for i, path in enumerate(flattener.paths) if i not in passed_on),
         loss=next((i for i, x in enumerate(results) if x is loss), None),
         contiguous=[bool(x.is_contiguous()) for x in results],
-        names=[path.removeprefix("[0]").lstrip(".") for i, path in enumerate(flattener.paths) if i not in passed_on],
+        names=[_result_name(path) for i, path in enumerate(flattener.paths) if i not in passed_on],
         draws=any("random" in node.meta for node in tracer.graph.nodes),
         guards=[Guard(copied[guard.node], guard.expected, guard.by_count) for guard in tracer.guards],
         guard_sources=[copied[node] for node in placeholders] if copied else [],
@@ -199,6 +242,22 @@ def capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, set
         symbols=symbols,
         breaks=tracer.breaks,
     )
+
+
+def _result_name(path: str) -> str:
+    """From its path in `spec`: its place in the return value, or the attribute that keeps it."""
+    return re.sub(r"^\[0\]|^\[1\]\.\d+\[1\]", "", path).lstrip(".")
+
+
+def _feeds(results: Any) -> Feeds:
+    numbers = {node: number for number, node in enumerate(results)}
+    nearest: dict[Node, frozenset[int]] = {}
+    for node in results[0].graph.nodes if results else ():
+        if node.op != "output" and (not has_one_result(node) or type_of(node).requires_grad):
+            inputs = (x for x in node.all_input_nodes if x in nearest)
+            nearest[node] = frozenset().union(*({numbers[x]} if x in numbers else nearest[x] for x in inputs))
+    in_order = sorted(enumerate(results), key=lambda pair: pair[1])
+    return {number: sorted(nearest[node]) for number, node in in_order if node in nearest}
 
 
 @contextlib.contextmanager

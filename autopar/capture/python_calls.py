@@ -16,6 +16,7 @@ from torch.utils.hooks import RemovableHandle
 from autopar import _torch
 from autopar._torch import FakeTensor, tree_map_only
 from autopar.capture.aliases import Slot
+from autopar.capture.reads import is_atom
 from autopar.capture.structure import tensors_in
 from autopar.capture.tracer import Tracer
 from autopar.ir.graph import named, type_of
@@ -80,6 +81,7 @@ class PythonCalls(TorchFunctionMode):
             raise tracer.error(f"registers a hook on {node.meta['name']} in every call")
         if not type_of(node).requires_grad:
             raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
+        tracer.holds_objects = True
         hooks: collections.OrderedDict[int, Any] = collections.OrderedDict()
         handle = RemovableHandle(hooks)
         hooks[handle.id] = hook
@@ -104,14 +106,24 @@ class PythonCalls(TorchFunctionMode):
             return self._reentrant_checkpoint(*args)
         if tracer.inside_function is not None or cls.__module__ == "torch.utils.checkpoint":
             return run(*args, **kwargs)
-        inner: list[tuple[Any, list[Tensor]]] = []
+        inner: list[Any] = []
+        args, kwargs = tree_map_only(Tensor, tracer.fake, (args, kwargs))
+        with temporarily(tracer, "inside_function", []):
+            copies = {id(x): torch.empty_like(x) for x in tensors_in((args, kwargs))}
+        copied_args, copied_kwargs = tree_map_only(Tensor, lambda x: copies[id(x)], (args, kwargs))
         try:
             with temporarily(tracer, "inside_function", inner):
-                result = tree_map_only(Tensor, torch.empty_like, run(*args, **kwargs))
+                result = tree_map_only(Tensor, torch.empty_like, run(*copied_args, **copied_kwargs))
         except (_torch.DataDependentOutputException, _torch.DynamicOutputShapeException) as error:
             raise tracer.error(f"reads a tensor's value inside the custom function {cls.__name__}") from error
-        if any(written for _, written in inner):
+        given = set(map(id, copies.values()))
+        if any(id(x) in given or tracer.is_traced(x) for _, _, written in inner for x in written):
             raise tracer.error(f"writes to an argument inside the custom function {cls.__name__}")
+        # The function would get this call's gathered weights as arguments, and meet the model's own by another route.
+        if any(tracer.is_traced(x) and tracer.read(x).meta.get("role") != "state" for _, xs, _ in inner for x in xs):
+            raise tracer.error(f"uses a tensor inside the custom function {cls.__name__} that is not an argument")
+        leaves = _torch.tree_leaves((args, kwargs))
+        tracer.holds_objects |= not all(isinstance(x, Tensor) or is_atom(x) for x in leaves)
         device = tracer.device.type
         autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         contiguous = [x.is_contiguous() for x in tensors_in((args, kwargs))]
@@ -122,7 +134,7 @@ class PythonCalls(TorchFunctionMode):
             with torch.autocast(device, *autocast):
                 return cls.apply(*args, **kwargs)
 
-        random = any(torch.Tag.nondeterministic_seeded in op.tags for op, _ in inner)
+        random = any(torch.Tag.nondeterministic_seeded in op.tags for op, _, _ in inner)
         tracer.record_closure(apply, cls.__name__, args, kwargs, result, random).target.function = cls  # type: ignore[union-attr]
         return result
 

@@ -81,6 +81,12 @@ class Flattener:
         self._seen: dict[int, Spec] = {}
         self._opaque, self._takes_integers = opaque, takes_integers
         self.numbers: list[Any] = []
+        self.passed_along: list[Any] = []  # the objects that it does not look into
+
+    @staticmethod
+    def tensors_of(value: Any) -> list[torch.Tensor]:
+        (flattener := Flattener()).flatten(value)
+        return flattener.tensors
 
     def flatten(self, value: Any, path: str = "") -> Spec:
         symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
@@ -97,10 +103,12 @@ class Flattener:
             self.paths.append(path.lstrip("."))
             return spec
         if isinstance(value, tuple):
-            return ("tuple", type(value), tuple(self.flatten(item, f"{path}[{i}]") for i, item in enumerate(value)))
+            members = enumerate(tuple.__iter__(value))
+            return ("tuple", type(value), tuple(self.flatten(item, f"{path}[{i}]") for i, item in members))
         if isinstance(value, slice):
             return ("slice", self.flatten((value.start, value.stop, value.step), path))
         if id(value) in self._opaque or not (isinstance(value, list | dict) or is_record(value)):
+            self.passed_along.append(value)
             return ("opaque", ByIdentity(value))
         number = self._numbers.get(id(value), len(self.objects))
         if number == len(self.objects):

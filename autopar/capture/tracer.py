@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import os
 import sys
 import weakref
 from collections.abc import Callable, Sequence
@@ -29,15 +28,12 @@ from autopar.capture.symbols import SYMBOLIC, Symbols
 from autopar.errors import CaptureError, GraphBreak
 from autopar.ir.graph import TensorType, ancestors, emit, emit_result, named, type_of
 from autopar.runtime.kernels.experts import grouped_mm
+from autopar.runtime.params.replaced import current
+from autopar.util.frames import is_framework
 
 aten = torch.ops.aten
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep)
 _SLOT = "_autopar_slot"
 MAX_OPERATORS = 200_000
-
-
-def is_framework(file: str) -> bool:
-    return file.startswith(_LIBRARIES)
 
 
 def _is_random(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
@@ -76,9 +72,12 @@ class Tracer(TorchDispatchMode):
         self.made: list[weakref.ref[Tensor]] = []
         self.autocast: str | None = None
         self.region: object | None = None
-        self.inside_function: list[tuple[OpOverload, list[Tensor]]] | None = None
+        self.inside_function: list[tuple[OpOverload, list[Tensor], list[Tensor]]] | None = None  # operands, written
         self._keep, self._value_of = setting.keep, setting.value_of
         self._fakes: dict[int, FakeTensor] = {}
+        self._reals: dict[int, Tensor] = {}
+        self.parameter_names = {id(parameter): name for name, parameter in setting.root.named_parameters()}
+        self.holds_objects = False  # whether a node will use the model's Python objects when it runs
         self._paths = {id(module): path for path, module in setting.root.named_modules()}
         self._buffers = set(map(id, setting.root.buffers()))
         self._regions = itertools.count()
@@ -102,15 +101,25 @@ class Tracer(TorchDispatchMode):
         self.sources[node] = fake
         self.values.known[node] = real if role == "parameter" else self._value_of(real)
         self._fakes.setdefault(id(real), fake)
+        self._reals[id(fake)] = real
         return fake
 
+    def real(self, tensor: Tensor) -> Tensor:
+        """The tensor that a placeholder's fake stands for."""
+        return self._reals.get(id(tensor), tensor)
+
     def fake(self, tensor: Tensor) -> Tensor:
-        if hasattr(tensor, _SLOT) or (isinstance(tensor, FakeTensor) and self.inside_function is not None):
+        if _SLOT in vars(tensor) or (isinstance(tensor, FakeTensor) and self.inside_function is not None):
             return tensor
         if isinstance(tensor, FakeTensor):
             raise self.error("uses a tensor that was made where autopar cannot see, such as inside a custom function")
-        known = self._fakes.get(id(tensor))
-        return self.add_source(tensor, "state", f"constant{len(self.sources)}") if known is None else known
+        if (known := self._fakes.get(id(tensor := current(tensor)))) is not None:
+            return known
+        name = self.parameter_names.get(id(tensor))
+        return self.add_source(tensor, "parameter" if name else "state", name or f"constant{len(self.sources)}")
+
+    def is_traced(self, tensor: Tensor) -> bool:
+        return hasattr(tensor, _SLOT)
 
     def slot(self, tensor: Tensor) -> Slot:
         return getattr(self.fake(tensor), _SLOT)
@@ -183,7 +192,14 @@ class Tracer(TorchDispatchMode):
         return real
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        trace = sys.gettrace()
+        sys.settrace(None)  # it follows the model's code, and would only slow torch's
+        try:
+            return self._on_operator(op, args, kwargs or {})
+        finally:
+            sys.settrace(trace)
+
+    def _on_operator(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
@@ -191,7 +207,7 @@ class Tracer(TorchDispatchMode):
         fake_args, fake_kwargs = tree_map_only(Tensor, self.fake, (args, kwargs))
         written = _torch.written_arguments(op, fake_args, fake_kwargs)
         if self.inside_function is not None:
-            self.inside_function.append((op, [x for x in written if hasattr(x, _SLOT)]))
+            self.inside_function.append((op, tensors_in((fake_args, fake_kwargs)), written))
             return op(*fake_args, **fake_kwargs)
         if kwargs.get("generator") is not None:
             what = "draws from its own torch.Generator, which the ranks do not share. Use the default one"

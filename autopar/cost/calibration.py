@@ -126,7 +126,7 @@ class _Bench:
         times = []
         for _ in range(rounds):
             for probe in probes.values():
-                self.world.gather_numbers([0])
+                self.world.exchange_status("measuring the hardware")
                 times.append(probe())
         slowest = np.max(self.world.gather_objects(times), 0).reshape(rounds, -1)
         return dict(zip(probes, np.sort(slowest, 0)[:kept].mean(0).tolist(), strict=True))

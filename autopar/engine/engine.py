@@ -4,38 +4,45 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import uuid
+import sys
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from autopar import _torch
-from autopar.capture.model_state import ModelState
-from autopar.capture.program import Call, find_loss, hooked_module
+from autopar.capture.held import HeldTensors
+from autopar.capture.program import Call, Program, find_loss, global_hook, hooked_module
+from autopar.engine.batches import Joiner
 from autopar.engine.entries import install_entries
 from autopar.engine.graph_cache import CachedGraph, GraphCache, ModuleCall
 from autopar.engine.python_fallback import DIVERGED, HookBreak, PythonFallback
 from autopar.errors import GraphBreak, OptionError, RankError
+from autopar.ir.graph import type_of
 from autopar.ir.layout import Layout
 from autopar.planner.planner import Planner
 from autopar.plans.plan import Plan
 from autopar.runtime import rng
-from autopar.runtime.call.inputs import accept, checksums
-from autopar.runtime.call.outputs import Reader
+from autopar.runtime.call.backward import with_entries
+from autopar.runtime.call.inputs import accept, input_checksums
+from autopar.runtime.call.outputs import Reader, Unavailable
 from autopar.runtime.call.rows import Rows
-from autopar.runtime.comm.world import World, shared
+from autopar.runtime.comm.control import shared
+from autopar.runtime.comm.world import World
 from autopar.runtime.params import parameters
+from autopar.runtime.params.replaced import current
+from autopar.runtime.params.tensor import ParallelTensor
 from autopar.runtime.pipeline.executor import PipelineExecutor
 from autopar.runtime.step import Step
 from autopar.state.hooks import entry_of
 from autopar.state.sharding import require_values, shard_parameters
+from autopar.util.frames import users_line
 from autopar.util.scopes import temporarily
 
 Forward = Callable[..., Any]
+_BREAKS = (1 << 32) - 1  # a rank sends this, in place of the numbers of its graphs, if it must run the call in Python
 
 
 class _Stepper(nn.Module):
@@ -63,7 +70,7 @@ class Engine:
     def __init__(self, model: nn.Module, world: World, planner: Planner, reader: Reader | None = None) -> None:
         self.model, self.world, self.planner = model, world, planner
         self.graph_cache = GraphCache(model, world, planner)
-        self.reader = reader or Reader(world, world.on_first(lambda: uuid.uuid4().hex))
+        self.reader = reader or Reader(world)
         self.describe: Callable[[], Plan] | None = None
         self.accumulates = False
         self.unset: list[str] | None = []  # parameters that came without values, until a call has checked them
@@ -71,9 +78,11 @@ class Engine:
         self._expects_steps = False
         self._stepper = _Stepper(model)
         self.products: dict[Any, Any] = {}  # torch functions as modules, for the Python fallback
-        self._states: dict[nn.Module, tuple[ModelState, str | None]] = {}
-        self.breaks: dict[tuple[nn.Module, bool], str] = {}  # why a module, in train or eval mode, runs in Python
-        self._register = parameters.Register(world, ())
+        self.breaks: dict[tuple[nn.Module, bool], GraphBreak] = {}  # why a module, in this mode, runs in Python
+        self._last_used = world.control.count  # the same on all ranks, and so tells this model from another like it
+        self._register = parameters.Register(nn.Module())
+        self._joiner = Joiner()
+        self._names: dict[nn.Module, str] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Engine:
         """The copy of a model, or of a submodule, captures its own graphs. Its parameters keep their layouts."""
@@ -95,7 +104,7 @@ class Engine:
             return self.fallback.enter(module, forward, args, kwargs)
         asked = self.planner.options.outputs
         outputs = "lazy" if self.reader.in_step and asked == "auto" else asked
-        request = self.module_call(module, forward, self._accept(args, kwargs), outputs, "call")
+        request = self._request(module, forward, args, kwargs, outputs, "call")
         if self._expects_steps and torch.is_grad_enabled():
             # `auto` chose a pipeline from example_inputs, expecting train_step, but the script calls the model itself.
             self._expects_steps = False
@@ -117,11 +126,10 @@ class Engine:
 
     def prepare(self, args: Sequence[Any], kwargs: dict[str, Any], forward: Forward) -> dict[str, Layout]:
         """Plan for a call without running it, and say how to store the parameters. Only shapes have to agree."""
-        call = self._accept(args, kwargs)
-        self._require_same_structure(call)
-        state, hook = ModelState(self.model), hooked_module(self.model)
-        request = ModuleCall(self.model, forward, call, state, hook, self.planner.options.outputs, "step")
-        if any(self.world.gather_objects(hook)):
+        self.world.exchange_status("planning the model")
+        request = self._request(self.model, forward, args, kwargs, self.planner.options.outputs, "step", wrapped=False)
+        self._require_same_structure(request.call)
+        if any(self.world.gather_objects(global_hook(self.model) or hooked_module(self.model))):
             return {}
         try:
             plan = self.graph_cache.build(request, self.world.on_first(rng.peek_seed))[0].plan
@@ -133,38 +141,67 @@ class Engine:
 
     def adopt(self, placed: bool) -> None:
         """Register the model's current parameters. With `placed`, graphs already rely on their layouts."""
-        current = [*self.model.parameters()]
-        self._register = parameters.Register(self.world, current)
-        self.graph_cache.placed = {id(p): p for p in current if placed or id(p) in self.graph_cache.placed}
+        named = [*self.model.parameters()]
+        self._register = parameters.Register(self.model)
+        self._names = {module: name for name, module in self.model.named_modules()}
+        self.graph_cache.placed = {id(p): p for p in named if placed or id(p) in self.graph_cache.placed}
         install_entries(self.model, self)
-
-    def module_call(self, module: nn.Module, forward: Forward, call: Call, outputs: str, use: str) -> ModuleCall:
-        """A call with a snapshot of its module. The snapshot is taken anew only if the module has changed."""
-        if (known := self._states.get(module)) is None or not known[0].is_current():
-            self._shard_new_parameters()
-            known = self._states[module] = ModelState(module), hooked_module(module)
-        if self.unset is not None:
-            require_values(self.world, self.model, self.unset)
-            self.unset = None
-        return ModuleCall(module, forward, call, *known, outputs, use)
 
     def _shard_new_parameters(self) -> None:
         """An adapter or a new head may have been attached since wrapping."""
+        HeldTensors(self.model).replace(current)
         named = dict(self.model.named_parameters())
-        if [*map(id, named.values())] == [*self._register.parameters]:
-            return
-        if new := {name: p for name, p in named.items() if not isinstance(p, DTensor)}:
-            self.exchange_status(repr([(name, p.shape) for name, p in new.items()]), "hold different new parameters")
+        if new := {name: p for name, p in named.items() if not isinstance(p, ParallelTensor)}:
+            self.world.exchange_status("sharding parameters that are new to the model")
+            self._require_same_place(
+                repr([(name, p.shape) for name, p in new.items()]), "hold different new parameters"
+            )
             layouts = {name: self.planner.first_layout(name, p.shape) for name, p in new.items()}
             with torch.inference_mode(False):
                 self.unset = shard_parameters(self.world, self.model, layouts, self.planner.options.offload)
-        self.graph_cache.clear()
+        if [*map(id, self.model.parameters())] != [*self._register.parameters]:
+            self.graph_cache.clear()
         self.adopt(placed=False)
 
-    def exchange_status(self, place: str, problem: str) -> None:
-        """Raise on all ranks unless all have reached the same `place`."""
-        if len({theirs[0] for theirs in self.world.exchange_status(zlib.crc32(place.encode()))}) > 1:
-            self._require_same_place(place, problem)
+    def _activity(self, module: nn.Module, use: str) -> str:
+        """What a rank is about to do, in words that are the same on all ranks that do the same."""
+        name = self._names.get(module) or "the model"
+        if use == "piece":
+            return "in a part of the model that runs in Python"
+        modes = f"in {'train' if module.training else 'eval'} mode{'' if torch.is_grad_enabled() else ' under no_grad'}"
+        return f"calling {'train_step' if use == 'step' else name} {modes}"
+
+    def _request(
+        self, module: nn.Module, forward: Forward, args: Any, kwargs: Any, outputs: str, use: str, wrapped: bool = True
+    ) -> ModuleCall:
+        call, world = Call(args, kwargs), self.world
+        if any(isinstance(x, _torch.FakeTensor) for x in call.tensors):
+            raise GraphBreak("It calls another parallel model.")
+        if wrapped and not self._register.is_current(self.model):
+            self._shard_new_parameters()
+        if wrapped and self.unset is not None:
+            world.exchange_status(self._activity(module, use))
+            require_values(world, self.model, self.unset)
+            self.unset = None
+        call.tensors = [accept(world, x, name) for x, name in zip(call.tensors, call.names, strict=True)]
+        if self.planner.options.batch == "per_rank" and world.size > 1:
+            rows = Rows(world, call.tensors, call.names, self._activity(module, use))
+
+            def capture(trial: Call) -> Any:
+                if any(world.gather_objects(global_hook(module) or hooked_module(module))):
+                    raise GraphBreak("A trial would run its hooks.")
+                with _torch.outside_checkpoint():
+                    return self.graph_cache.capture(ModuleCall(module, forward, trial, outputs, use), 0, None)
+
+            with world.running_collectives():
+                call = self._joiner.join(call, rows, (module, *call.names, call.kind[1]), capture)
+        return ModuleCall(module, forward, call, outputs, use)
+
+    def exchange_status(self, place: str) -> None:
+        """From Python code within the model: raise on all ranks unless all have reached the same `place`."""
+        everyone = self.world.exchange_status(self._activity(self.model, "piece"), zlib.crc32(place.encode()))
+        if len({theirs[0] for theirs in everyone}) > 1:
+            self._require_same_place(place, DIVERGED)
 
     def _require_same_place(self, place: str, problem: str) -> None:
         self.world.require_same(
@@ -174,16 +211,22 @@ class Engine:
     def run(self, request: ModuleCall, place: str = "") -> tuple[CachedGraph, Any]:
         """Run a call as one graph. Raises GraphBreak on every rank if it has to run in Python."""
         graph, step, sources = self._begin(request, place)
-        results = graph.executor.run(step, sources, self.reader, request.call.rows)
-        return graph, graph.program.finish(results, sources, request.state, request.call, step.sizes)
+        return graph, self._execute(graph, step, sources, request.call)
+
+    def _execute(self, graph: CachedGraph, step: Step, sources: list[Tensor], call: Call) -> Any:
+        program = graph.program
+        with self.world.running_collectives():
+            results = graph.executor.run(step, sources, self.reader, call.rows)
+        if graph.trains:
+            results = with_entries(self.world, results, program.names, program.feeds)
+        return program.finish(results, sources, call, step.sizes)
 
     def train_step(self, model: nn.Module, args: Any, kwargs: Any, loss_fn: Any, target: Any, scale: Any) -> Tensor:
         """The loss function is captured with the model, so that it is sharded and microbatched with the rest."""
         stepper = self._stepper
         stepper.model, stepper.training, self._expects_steps = model, model.training, False
         vars(stepper)["loss_fn"] = loss_fn
-        call = self._accept((args, kwargs, target), {})
-        request = self.module_call(stepper, stepper.forward, call, "full", "step")
+        request = self._request(stepper, stepper.forward, (args, kwargs, target), {}, "full", "step")
         try:
             graph, step, sources = self._begin(request, "")
         except GraphBreak as error:
@@ -192,31 +235,37 @@ class Engine:
         else:
             self.describe, program = lambda: graph.plan, graph.program
             if isinstance(graph.executor, PipelineExecutor) and graph.trains:
-                loss = graph.executor.train(step, sources, program.loss, scale)
-                return program.finish([loss] * program.num_results, sources, request.state, call, None)
-            results = graph.executor.run(step, sources, self.reader, call.rows)
-            loss = program.finish(results, sources, request.state, call, step.sizes)
+                with self.world.running_collectives():
+                    loss = graph.executor.train(step, sources, program.loss, scale)
+                return program.finish(_after_microbatches(program, loss), sources, request.call, None)
+            loss = self._execute(graph, step, sources, request.call)
         (loss * scale).backward()
         return loss.detach()
 
     def _begin(self, request: ModuleCall, place: str) -> tuple[CachedGraph, Step, list[Tensor]]:
-        call, module, hook = request.call, request.module, request.hook
-        digests = checksums(call.tensors) if self.world.size > 1 and request.use != "piece" else []
-        reason = hook or self.breaks.get((module, module.training))
-        known = [] if reason else self.graph_cache.find(request)
-        mine = zlib.crc32(repr((digests, request.numbers, place)).encode()), sum(graph.serial for graph, _ in known)
-        everyone = self.world.exchange_status(*mine, rng.peek_seed(), bool(reason))
-        inputs, serials, (seed, *_), breaks = zip(*everyone, strict=True)
+        call, module = request.call, request.module
+        # Python code that has read an iterator or an RNG of its own may have got other values on each rank.
+        is_trusted = request.use == "piece" and not (self.fallback and self.fallback.may_differ)
+        digests = input_checksums(call.tensors) if self.world.size > 1 and not is_trusted else []
+        hook, reason = global_hook(module), self.breaks.get((module, module.training))
+        known = [] if hook or reason else self.graph_cache.find(request)
+        if not known:  # a graph that holds has read every hook
+            hook = hook or hooked_module(module)
+        described = repr((digests, request.numbers, place, self._last_used))
+        found = _BREAKS if hook or reason else sum(graph.serial for graph, _ in known) % _BREAKS
+        activity = self._activity(module, request.use)
+        everyone = self.world.exchange_status(activity, zlib.crc32(described.encode()), found, rng.peek_seed())
+        inputs, serials, (seed, *_) = zip(*everyone, strict=True)
         if len(set(inputs)) > 1:
             self._explain_inputs(call, digests, place)
+        self._last_used = self.world.control.count
         if reason and not hook:
-            raise GraphBreak(reason)
-        if any(breaks):
+            raise copy.copy(reason)
+        if _BREAKS in serials:
             raise HookBreak(hook or "Another rank has a hook on it.")
-        sources = [*request.state.tensors, *call.tensors]
         for graph, sizes in known if len(set(serials)) == 1 else ():
             program = graph.program
-            if not program.guards or program.serves([*sources, *program.constants], seed, sizes):
+            if not program.guards or program.serves(program.sources(call.tensors), seed, sizes):
                 self.graph_cache.note_hit(module)
                 break
         else:
@@ -224,7 +273,7 @@ class Engine:
             graph, sizes = self.graph_cache.build(request, seed)
         if graph.program.draws:
             rng.advance()
-        return graph, Step(self.world, seed, self.accumulates, sizes), sources + graph.program.constants
+        return graph, Step(self.world, seed, self.accumulates, sizes), graph.program.sources(call.tensors)
 
     @contextlib.contextmanager
     def generating(self) -> Iterator[None]:
@@ -237,18 +286,21 @@ class Engine:
                 stack.enter_context(temporarily(self.reader, "in_step", True))
             yield
 
-    def _accept(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Call:
-        call = Call(args, kwargs)
-        if any(isinstance(x, _torch.FakeTensor) for x in call.tensors):
-            raise GraphBreak("It calls another parallel model.")
-        call.tensors = [accept(self.world, x, name) for x, name in zip(call.tensors, call.names, strict=True)]
-        if self.planner.options.batch == "per_rank" and self.world.size > 1:
-            call.rows = Rows(self.world, call.tensors, call.names)
-            call.tensors = call.rows.join(call.tensors)
-        return call
-
     def _explain_inputs(self, call: Call, digests: Sequence[int], place: str) -> None:
+        self.world.require_same(self._last_used, lambda *_: "The ranks are calling different models.")
         self._require_same_place(place or "the model's start", DIVERGED)
+        if place:
+            problem = (
+                f"The ranks have computed different inputs for {place}, from an iterator or an RNG of the model's."
+            )
+            raise shared(RankError(f"{problem} Seed it alike on every rank."))
+        self.world.require_same(
+            users_line(sys._getframe()),
+            lambda first, other, rank: (
+                f"The ranks are at different calls of the model, with different inputs: the first rank{first}, and "
+                f'rank {rank}{other}. Evaluate on every rank. For rows of each rank\'s own, pass batch="per_rank".'
+            ),
+        )
         self._require_same_structure(call)
 
         def explain(first: dict[str, Any], other: dict[str, Any], rank: int) -> str:
@@ -273,6 +325,18 @@ class Engine:
                 'batch="global" every rank passes the same whole batch; for rows of its own, pass batch="per_rank".'
             ),
         )
+
+
+def _after_microbatches(program: Program, loss: Tensor) -> list[Tensor]:
+    """The results of a pipeline's step, of which only the loss is ever put together."""
+    nodes: Any = program.graph.output_node().args[0]
+    original = nodes[program.loss]
+    return [
+        loss
+        if node is original or (node.target is torch.ops.aten.detach.default and node.args[0] is original)
+        else Unavailable.named(name, type_of(node).shape, type_of(node).dtype, loss.device)
+        for node, name in zip(nodes, program.names, strict=False)
+    ]
 
 
 def engine_of(model: Any) -> Engine | None:

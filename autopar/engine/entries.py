@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from torch import nn
 
 from autopar import _torch
+from autopar.capture.reads import ABSENT, StandIn
 from autopar.errors import OptionError
 from autopar.state.hooks import install_state_hooks
 
@@ -16,15 +17,29 @@ if TYPE_CHECKING:
     from autopar.engine.engine import Engine
 
 
-class _Method:
-    """Wraps a bound method of a module. A deep copy wraps the copy's own."""
+class _Method(StandIn):
+    """Wraps a method of a module. A deep copy wraps the copy's own."""
 
-    def __init__(self, engine: Engine, module: nn.Module, method: Any) -> None:
-        self.engine, self.module, self.__wrapped__ = engine, module, method
-        self.__name__, self.__doc__ = getattr(method, "__name__", "forward"), method.__doc__
+    def __init__(self, engine: Engine, module: nn.Module, name: str, own: Any) -> None:
+        """`own` is what the module has under that name in place of its class's method, if anything."""
+        self.engine, self.module, self.__name__, self._own = engine, module, name, own
+
+    @staticmethod
+    def own_method(module: nn.Module, name: str) -> Any:
+        is_inherited = name not in vars(module) and inspect.isfunction(inspect.getattr_static(module, name))
+        return None if is_inherited else getattr(module, name)
+
+    @property
+    def own(self) -> Any:
+        return ABSENT if self._own is None else self._own
+
+    @property
+    def __wrapped__(self) -> Any:
+        """The class's method is looked up in each call, since a script may patch it."""
+        return getattr(type(self.module), self.__name__).__get__(self.module) if self._own is None else self._own
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        return type(self)(*copy.deepcopy((self.engine, self.module, self.__wrapped__), memo))
+        return type(self)(*copy.deepcopy((self.engine, self.module, self.__name__, self._own), memo))
 
 
 class Entry(_Method):
@@ -70,7 +85,8 @@ def install_entries(model: nn.Module, engine: Engine) -> None:
         if "_autopar" in vars(module):  # it may be the copy of a submodule
             vars(module)["_autopar"].engine = engine
         elif module is model or any(True for _ in module.parameters()):
-            vars(module).update(_autopar=(entry := Entry(engine, module, module.forward)), forward=entry)
-            install_state_hooks(module, is_root=module is model)
+            entry = Entry(engine, module, "forward", Entry.own_method(module, "forward"))
+            vars(module).update(_autopar=entry, forward=entry)
+            install_state_hooks(module)
             if callable(getattr(type(module), "generate", None)):
-                vars(module)["generate"] = _Generate(engine, module, module.generate)
+                vars(module)["generate"] = _Generate(engine, module, "generate", Entry.own_method(module, "generate"))

@@ -13,24 +13,29 @@ from typing import Any
 import torch
 from torch import nn
 
-from autopar.capture.model_state import ModelState
+from autopar import _torch
 from autopar.capture.program import Call, Program
+from autopar.capture.recorder import UncheckableState
 from autopar.capture.symbols import Symbols, varying
-from autopar.capture.tracer import is_framework
+from autopar.engine.batches import require_batch
 from autopar.errors import AutoparError, GraphBreak
 from autopar.ir.graph import fingerprint, type_of
+from autopar.ir.layout import owner_of
 from autopar.ir.sizes import Sizes
 from autopar.planner.planner import Planner
 from autopar.plans.plan import Plan
 from autopar.runtime.call.executor import Executor
-from autopar.runtime.call.inputs import checksums
-from autopar.runtime.comm.world import World, shared
+from autopar.runtime.call.inputs import input_checksums
+from autopar.runtime.call.rows import Rows
+from autopar.runtime.comm.control import shared
+from autopar.runtime.comm.world import World
 from autopar.runtime.params import parameters
-from autopar.runtime.params.staged import Staged
+from autopar.runtime.params.tensor import ParallelTensor, layout_of
 from autopar.runtime.pipeline.executor import PipelineExecutor
 from autopar.search.captured import Captured
 from autopar.search.solve import Solution
 from autopar.search.strategies import STAGES
+from autopar.util.frames import is_framework
 from autopar.util.scopes import temporarily
 
 MAX_GRAPHS = 32  # for each module
@@ -66,10 +71,9 @@ class ModuleCall:
     module: nn.Module
     forward: Callable[..., Any]
     call: Call
-    state: ModelState
-    hook: str | None  # describes the hook that forces a graph break, if the module has one
     outputs: str
     use: str  # a plain "call", a whole training "step", or a "piece": a subgraph of the Python fallback
+    rows: Rows | None = None  # for a piece, those of the call that it is a piece of
 
     def __post_init__(self) -> None:
         self.numbers = self.call.numbers
@@ -95,7 +99,8 @@ class GraphCache:
 
     @property
     def is_pipelined(self) -> bool:
-        return STAGES in self._planner.roles or any(isinstance(p, Staged) for p in self._root.parameters())
+        layouts = (layout_of(p) for p in self._root.parameters() if isinstance(p, ParallelTensor))
+        return STAGES in self._planner.roles or any(map(owner_of, layouts))
 
     def clear(self) -> None:
         self._graphs.clear()
@@ -103,22 +108,29 @@ class GraphCache:
 
     def _kind(self, request: ModuleCall) -> Any:
         device = self._world.device.type
-        modes = torch.is_grad_enabled(), torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        return request.call.kind, modes, request.outputs, request.use, request.module.training
+        autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
+        modes = torch.is_grad_enabled(), autocast, torch.get_default_dtype()
+        joined = request.call.rows and request.call.rows.joined
+        return request.call.kind, modes, request.outputs, request.use, request.module.training, joined
 
     def find(self, request: ModuleCall) -> list[tuple[CachedGraph, Sizes | None]]:
-        """The graphs for a call of these types and sizes. Their guards are still to be checked."""
-        graphs, key = self._graphs.get(request.module), (self._kind(request), request.state.key)
+        """The graphs for these types, sizes and Python values, the latest first. Guards on tensors are still open."""
+        graphs, key = self._graphs.get(request.module), self._kind(request)
         if graphs is None or (known := graphs.get(key)) is None:
             return []
         graphs.move_to_end(key)
         found: list[tuple[CachedGraph, Sizes | None]] = []
         for graph in known:
             if (symbols := graph.program.symbols) is None:
-                if graph.numbers == request.numbers:
-                    found.append((graph, None))
-            elif (sizes := symbols.sizes_for(request.numbers)) is not None and sizes[graph.serves]:
+                sizes, fits = None, graph.numbers == request.numbers
+            else:
+                fits = (sizes := symbols.sizes_for(request.numbers)) is not None and sizes[graph.serves]
+            if fits and graph.program.state.hold():
                 found.append((graph, sizes))
+                if not graph.program.guards:
+                    break
+        if found and found[0][0] is not known[0]:
+            known.sort(key=lambda graph: graph is not found[0][0])
         return found
 
     def note_hit(self, module: nn.Module) -> None:
@@ -126,12 +138,16 @@ class GraphCache:
 
     def build(self, request: ModuleCall, seed: int) -> tuple[CachedGraph, Sizes | None]:
         """Raises GraphBreak on every rank if the module is better run in Python."""
+        with _torch.outside_checkpoint():
+            return self._build(request, seed)
+
+    def _build(self, request: ModuleCall, seed: int) -> tuple[CachedGraph, Sizes | None]:
         module, kind = request.module, self._kind(request)
         family = self._families[module, kind] = self._families.pop((module, kind), Family())
         if len(self._families) > 8 * MAX_GRAPHS + 4 * len(self._graphs):
             self._families.popitem(last=False)
         self._misses[module] += request.numbers in family.history
-        if self._world.gather_numbers([self._misses[module]])[0][0] >= _RESTLESS_CAPTURES:
+        if self._world.gather_objects(self._misses[module])[0] >= _RESTLESS_CAPTURES:
             self.note_hit(module)
             raise shared(GraphBreak("It reads Python values or tensors' values that change from call to call."))
         family.history = [*family.history[:1], *family.history[1:][-_HISTORY:], request.numbers]
@@ -139,21 +155,31 @@ class GraphCache:
         if not torch.is_grad_enabled() and not any(id(p) in self.placed for p in module.parameters()):
             # Parameters are placed once, so place them for training even if the first call only evaluates.
             with torch.inference_mode(False), torch.enable_grad():
-                self._solve(self._capture(request, seed, None, self._planner.options.outputs), request.use)
+                self._solve(
+                    self._checked(request, self.capture(request, seed, None, self._planner.options.outputs)),
+                    request.use,
+                )
         captured = None
         groups = varying(family.history, request.call.likely_to_vary) if len(set(family.history)) > 1 else {}
         if all(self._world.gather_objects(bool(groups) and family.takes_symbols and not self.is_pipelined)):
             try:
-                captured = self._capture(request, seed, Symbols(request.numbers, self._world.gather_objects(groups)[0]))
+                captured = self.capture(request, seed, Symbols(request.numbers, self._world.gather_objects(groups)[0]))
             except GraphBreak:
                 family.takes_symbols = False
-        captured = captured or self._capture(request, seed, None)
+        captured = self._checked(request, captured or self.capture(request, seed, None))
         graph = self._finish(request, captured, self._solve(captured, request.use))
+        if not all(self._world.gather_objects(graph.program.state.hold())):
+            raise shared(UncheckableState("It reads Python values that change by themselves."))
         if not graph.program.python_rng:
-            self._remember(module, (kind, request.state.key), graph)
+            self._remember(module, kind, graph)
         return graph, captured.program.symbols.planned if captured.program.symbols else None
 
-    def _capture(self, request: ModuleCall, seed: int, symbols: Symbols | None, outputs: str | None = None) -> Captured:
+    def _checked(self, request: ModuleCall, captured: Captured) -> Captured:
+        if rows := request.call.rows or request.rows:
+            require_batch(captured, rows, is_part=request.call.rows is None)
+        return captured
+
+    def capture(self, request: ModuleCall, seed: int, symbols: Symbols | None, outputs: str | None = None) -> Captured:
         """What fails on fake tensors on every rank may still work on real ones. If not, those give the true error."""
         self.num_captures += 1
 
@@ -169,9 +195,11 @@ class GraphCache:
 
         result = self._world.together(attempt)
         failure = result if isinstance(result, Exception) else None
-        reasons = self._world.gather_objects((isinstance(failure, GraphBreak), _reason(failure)) if failure else None)
+        kind = type(failure) if isinstance(failure, GraphBreak) else None
+        reasons = self._world.gather_objects((kind, _reason(failure)) if failure else None)
         if all(reasons) or any(reason and reason[0] for reason in reasons):
-            raise shared(GraphBreak(next(filter(None, reasons))[1])) from failure
+            kind, reason = next(filter(None, reasons))
+            raise shared((kind or GraphBreak)(reason)) from failure
 
         def unless_failed() -> Captured:
             if isinstance(result, Exception):
@@ -183,11 +211,11 @@ class GraphCache:
     def _solve(self, captured: Captured, use: str) -> Solution:
         """The first rank searches, and the others take its answer."""
         named = dict(self._root.named_parameters())
-        stored = {name: parameters.layout_of(p) for name, p in named.items() if id(p) in self.placed}  # type: ignore[arg-type]
+        stored = {name: layout_of(p) for name, p in named.items() if id(p) in self.placed}
         sources = [node.meta["name"] for node in captured.program.graph.find_nodes(op="placeholder")]
         key = fingerprint(captured.program.graph), tuple(captured.exits), tuple(sources), use
         self._world.require_same(
-            (key, checksums(captured.program.constants)),
+            (key, input_checksums(captured.program.constants)),
             lambda first, other, rank: (
                 f"The model computes something else on rank {rank} than on the first rank. Check that all ranks pass "
                 "the same arguments, are in the same train and grad mode, and seed `random` and numpy alike."
@@ -199,12 +227,12 @@ class GraphCache:
                 del self._solutions[next(iter(self._solutions))]
         solution = self._solutions[key]
         if solution.mesh != self._world.mesh:
-            with torch.inference_mode(False):
+            with torch.inference_mode(False), self._world.running_collectives():
                 parameters.move_to_mesh(self._world, solution.mesh, named.values())
         self._planner.settle_on(solution.mesh)
         storage = self._planner.storage(captured, solution)
-        with torch.inference_mode(False):
-            parameters.settle(self._world, [(name, named[name]) for name in storage], storage)
+        with torch.inference_mode(False), self._world.running_collectives():
+            parameters.settle(named, storage)
         self.placed |= {id(named[name]): named[name] for name in storage}
         return solution
 
@@ -222,11 +250,11 @@ class GraphCache:
 
     def _remember(self, module: nn.Module, key: Any, graph: CachedGraph) -> None:
         graphs = self._graphs.setdefault(module, collections.OrderedDict())
-        graphs.setdefault(key, []).append(graph)
+        graphs.setdefault(key, []).insert(0, graph)
         graphs.move_to_end(key)
         if sum(map(len, graphs.values())) > MAX_GRAPHS:
             oldest = next(iter(graphs))
-            del graphs[oldest][0]
+            del graphs[oldest][-1]
             if not graphs[oldest]:
                 del graphs[oldest]
 

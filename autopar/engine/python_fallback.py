@@ -21,6 +21,8 @@ from torch.overrides import TorchFunctionMode
 
 from autopar import _torch
 from autopar.capture.program import Call
+from autopar.capture.reads import is_atom
+from autopar.capture.recorder import UncheckableState
 from autopar.capture.structure import Flattener, unflatten
 from autopar.cost.dry_run import Collective, Usage, optimizer_scratch
 from autopar.engine.graph_cache import ModuleCall
@@ -29,10 +31,12 @@ from autopar.ir.layout import replicated
 from autopar.ir.sizes import map_nest
 from autopar.plans.plan import Plan, join
 from autopar.runtime import rng
-from autopar.runtime.call.inputs import accept, as_dtensor, whole_input
-from autopar.runtime.comm.world import is_shared
+from autopar.runtime.call.backward import with_entries
+from autopar.runtime.call.inputs import accept, as_dtensor, input_checksums, whole_input
+from autopar.runtime.comm.control import is_shared
 from autopar.runtime.nodes.reshard import Handling, LocalReshard, Move
-from autopar.runtime.params import parameters
+from autopar.runtime.params.replaced import Replaced, current
+from autopar.runtime.params.tensor import expect_gradients, layout_of
 from autopar.runtime.step import Step
 from autopar.util.scopes import temporarily
 
@@ -74,10 +78,17 @@ class PythonFallback(TorchFunctionMode):
         self._names = {id(parameter): name for name, parameter in engine.model.named_parameters()}
         self._paths = {module: path for path, module in engine.model.named_modules()}
         self._step = Step(engine.world)
-        self._copies: dict[int, tuple[DTensor, Tensor, int]] = {}
+        self._copies: dict[int, tuple[Any, Tensor, int]] = {}
+        self._sources: dict[int, Any] = {}  # the shards behind each copy, which assigning `.data` replaces
         self._plans: list[Plan] = []
+        self._rows: Any = None
         self._breaks: dict[nn.Module, GraphBreak] = {}
         self._suspended, self._trains = False, torch.is_grad_enabled()
+
+    @property
+    def may_differ(self) -> bool:
+        """Whether the Python code reads state that could be another on each rank."""
+        return any(isinstance(reason, UncheckableState) for reason in self._breaks.values())
 
     def run(self, request: ModuleCall, reason: GraphBreak) -> Any:
         call, engine = request.call, self._engine
@@ -89,19 +100,24 @@ class PythonFallback(TorchFunctionMode):
         same = all(map(operator.is_, tensors, call.tensors)) and call.rows is None
         refilled = dict(enumerate(call.objects)) if same or engine.reader.in_step else {}
         args, kwargs = call.rebuild(tensors, call.integers, refilled)
-        self._breaks[request.module] = reason
+        self._breaks[request.module], self._rows = reason, call.rows
         with rng.in_step(self._world), temporarily(engine, "fallback", self):
             try:
                 with self, _torch.intercept_functions(self._call_function):
                     result = request.forward(*args, **kwargs)
             except Exception as error:
                 if not is_shared(error) and not isinstance(error, RankError):
-                    self._world.report(error)
+                    self._world.control.report(error)
                 raise
-        engine.exchange_status("the model's end", DIVERGED)
+        engine.exchange_status("the model's end")
+        if self.may_differ:
+            self._world.require_same(
+                input_checksums(Flattener.tensors_of(result)),
+                lambda *_: f"The ranks have computed different outputs. {reason} Seed it alike on every rank.",
+            )
         for module, why in self._breaks.items():
             if not isinstance(why, HookBreak):  # once Python has run the module, a capture is not tried again
-                engine.breaks[module, module.training] = str(why)
+                engine.breaks[module, module.training] = why
         return self._deliver(result, call, request.outputs)
 
     @contextlib.contextmanager
@@ -118,7 +134,7 @@ class PythonFallback(TorchFunctionMode):
             call = Call(args, kwargs)
             named = zip(call.tensors, call.names, strict=True)
             call.tensors = [accept(self._world, self._whole(x), name) for x, name in named]
-            graph, result = self._engine.run(self._engine.module_call(module, forward, call, "full", "piece"), place)
+            graph, result = self._engine.run(ModuleCall(module, forward, call, "full", "piece", self._rows), place)
             self._plans.append(graph.plan)
             return result
 
@@ -131,6 +147,8 @@ class PythonFallback(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
+        if Replaced in types:
+            args, kwargs = _torch.tree_map_only(Replaced, current, (args, kwargs))
         is_view = name == "__get__" and getattr(func.__self__, "__name__", "") in _VIEWS
         if self._suspended or (name in _METADATA and not is_view):
             return func(*args, **kwargs)
@@ -142,14 +160,20 @@ class PythonFallback(TorchFunctionMode):
             with contextlib.suppress(GraphBreak):
                 rest = [None if at in held else x for at, x in enumerate(args)]
                 return self._subgraph(product, product.forward, rest, kwargs, name)
-        if func == _DATA.__set__ and id(args[0]) in self._names:
-            func, args = Tensor.copy_, (self._whole(args[0]).detach(), args[1].detach())
         # Unlike `.data`, `detach` shares the version counter, by which `_on_whole` notices a write.
         func = Tensor.detach if func == _DATA.__get__ and id(args[0]) in self._names else func
         return self._on_whole(func, args, kwargs)
 
     def _call_function(self, cls: Any, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        return run(*args, **kwargs) if self._suspended else self._on_whole(run, args, kwargs)
+        """A function that is given code may rerun it in backward, and must then find the parameters that it used."""
+        if self._suspended:
+            return run(*args, **kwargs)
+        args, kwargs = _torch.tree_map_only(Replaced, current, (args, kwargs))
+        leaves = _torch.tree_leaves((args, kwargs))
+        if all(isinstance(x, Tensor) or is_atom(x) for x in leaves):
+            return self._on_whole(run, args, kwargs)
+        expect_gradients([x for x in leaves if id(x) in self._names])
+        return run(*args, **kwargs)
 
     def _on_whole(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if any(id(x) in self._names for x in _torch.tree_leaves((args, kwargs))):
@@ -160,22 +184,25 @@ class PythonFallback(TorchFunctionMode):
                 if _torch.version(whole) != version:
                     part = self._gather(parameter).moves[0].backward(self._world, whole.detach())
                     _torch.local_tensor(parameter).data.copy_(part)
+                    self._world.forget_gathered()
                     self._copies[key] = parameter, whole, _torch.version(whole)
         return result
 
     def _gather(self, parameter: DTensor) -> LocalReshard:
         mesh, handling = self._world.mesh, Handling(True, offloaded=self._engine.planner.options.offload)
-        move = Move.between(parameters.layout_of(parameter), replicated(mesh), tuple(parameter.shape), mesh)
+        move = Move.between(layout_of(parameter), replicated(mesh), tuple(parameter.shape), mesh)
         return LocalReshard([move], self._names[id(parameter)], handling)
 
     def _whole(self, tensor: Any) -> Tensor:
-        if id(tensor) not in self._names:
+        if id(tensor := current(tensor)) not in self._names:
             return tensor
-        if id(tensor) not in self._copies:
+        if self._sources.get(id(tensor)) is not tensor.value:
+            self._sources[id(tensor)] = tensor.value
             with self._suspend(), torch.set_grad_enabled(self._trains):
-                self._engine.exchange_status(self._names[id(tensor)], DIVERGED)
+                self._engine.exchange_status(self._names[id(tensor)])
                 self._engine.graph_cache.placed[id(tensor)] = tensor
-                (whole,) = self._gather(tensor)(self._step, tensor)
+                with self._world.running_collectives():
+                    (whole,) = self._gather(tensor)(self._step, tensor)
                 self._copies[id(tensor)] = tensor, whole, _torch.version(whole)
         return self._copies[id(tensor)][1]
 
@@ -191,7 +218,9 @@ class PythonFallback(TorchFunctionMode):
 
         flattener = Flattener()
         spec = flattener.flatten(result)
-        return unflatten(spec, [*map(convert, flattener.tensors)], dict(enumerate(flattener.objects)))
+        feeds: Any = {number: [] for number in range(len(flattener.tensors))}
+        tensors = with_entries(self._world, [*map(convert, flattener.tensors)], flattener.paths, feeds)
+        return unflatten(spec, tensors, dict(enumerate(flattener.objects)))
 
     def describer(self) -> Callable[[], Plan]:
         """A function that makes this call's Plan, and keeps none of its tensors alive."""
@@ -221,7 +250,7 @@ def _describe(engine: Engine, plans: list[Plan], breaks: tuple[tuple[str, str], 
         hardware=planner.hardware,
         step_seconds=0,
         shapes={name: tuple(p.shape) for name, p in named.items()},
-        stored={name: parameters.layout_of(p) for name, p in named.items()},
+        stored={name: layout_of(p) for name, p in named.items()},
         computed=dict.fromkeys(copied, replicated(world.mesh)),
         regathered=(),
         recomputed=(),

@@ -53,7 +53,7 @@ class Trainer(transformers.Trainer):
             )
         if self._num_ranks != self.args.world_size:
             raise OptionError(
-                f"The model lies on {self._num_ranks} ranks, but the Trainer runs on {self.args.world_size}."
+                f"The model is on {self._num_ranks} ranks, but the Trainer runs on {self.args.world_size}."
             )
         self.args.average_tokens_across_devices = False
 

@@ -2,19 +2,74 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from autopar.errors import FileError, OptionError
+from autopar.errors import AutoparError, FileError, OptionError
 from autopar.util.documents import Field, read_json
 
 MAX_CONFIG_BYTES, MAX_LAYERS = 16 << 20, 4096
+# Building a model takes a Python object for each of these, by the end of the field's name.
+_MAX_COUNTS = dict.fromkeys(("layers", "layer", "blocks", "depth", "depths"), MAX_LAYERS)
+_MAX_COUNTS |= {"experts": 1 << 14, "num_labels": 1 << 20}
+_WIDTHS = ["hidden_size", "n_embd", "d_model", "dim"]
+_HEADS = ["num_attention_heads", "n_head", "n_heads", "num_heads", "encoder_attention_heads", "decoder_attention_heads"]
+_POSITIVE = ("vocab_size", *_WIDTHS, *_HEADS)
 
 
-def read_config(name: str) -> Any:
-    """`name` is a config.json, a folder that holds one, or a model on the Hub."""
+def _objects(field: Field, depth: int = 8) -> Iterator[Field]:
+    """A config and those within it, such as `text_config`."""
+    if isinstance(field.value, dict) and depth:
+        yield field
+        for _, inner in field.entries():
+            yield from _objects(inner, depth - 1)
+
+
+def _check_sizes(root: Field) -> None:
+    for config in _objects(root):
+        for key, field in config.entries():
+            limit = next((most for ending, most in _MAX_COUNTS.items() if key.endswith(ending)), None)
+            for number in field.items() if isinstance(field.value, list) else [field]:
+                if type(number.value) is int and limit:
+                    number.count(-limit, limit)
+                elif type(number.value) is int and key in _POSITIVE:
+                    number.count(1, 1 << 31)
+        if problem := _indivisible(config, _HEADS, ("num_key_value_heads",)):
+            raise problem
+
+
+def _indivisible(config: Field, wholes: Sequence[str], parts: Sequence[str]) -> FileError | None:
+    sizes = {key: value for key, value in config.value.items() if type(value) is int and value > 0}
+    for whole, part in itertools.product(wholes, parts):
+        if whole in sizes and part in sizes and sizes[whole] % sizes[part]:
+            return config[part].error(f"is {sizes[part]}, which does not divide {whole}, {sizes[whole]}")
+    return None
+
+
+def _blame(root: Field, error: Exception) -> FileError:
+    """Some models allow heads that do not divide the width, so that is named only once something has failed."""
+    found = (_indivisible(config, _WIDTHS, _HEADS) for config in _objects(root))
+    cause = f"{type(error).__name__}: {' '.join(str(error).split())}"
+    return next(filter(None, found), root.error(f"is not a valid {root['model_type'].value} config: {cause}"))
+
+
+@contextlib.contextmanager
+def blaming_config(name: str) -> Iterator[None]:
+    """An error in transformers' own code means that the config does not make a model that runs."""
+    try:
+        yield
+    except AutoparError:
+        raise
+    except Exception as error:
+        raise _blame(_read(name), error) from error
+
+
+def _read(name: str) -> Field:
     try:
         import transformers
     except ImportError as error:
@@ -29,18 +84,23 @@ def read_config(name: str) -> Any:
             raise FileError(
                 f"{name} is no file or folder, and its config cannot be fetched from the Hub: {error}"
             ) from error
-    root = read_json(path / "config.json" if path.is_dir() else path, MAX_CONFIG_BYTES)
+    return read_json(path / "config.json" if path.is_dir() else path, MAX_CONFIG_BYTES)
+
+
+def read_config(name: str) -> Any:
+    """`name` is a config.json, a folder that holds one, or a model on the Hub."""
+    root = _read(name)
+    import transformers
+
     if (kind := root["model_type"].text()) not in transformers.CONFIG_MAPPING:
         raise root["model_type"].error(f"is {kind!r}, which transformers does not have. Remote code is never run")
-    for key, field in root.entries():
-        if key.endswith(("layers", "layer")) and type(field.value) is int:
-            field.count(-MAX_LAYERS, MAX_LAYERS)
+    _check_sizes(root)
     # An attention or experts implementation may name code on the Hub.
     values = {key: value for key, value in root.value.items() if "implementation" not in key and key != "auto_map"}
     try:
         return transformers.CONFIG_MAPPING[kind].from_dict(values)
     except Exception as error:
-        raise Field(None, root.file).error(f"is not a valid {kind} config: {' '.join(str(error).split())}") from error
+        raise _blame(root, error) from error
 
 
 def build_model(config: Any, dtype: torch.dtype | None) -> torch.nn.Module:
@@ -54,10 +114,7 @@ def build_model(config: Any, dtype: torch.dtype | None) -> torch.nn.Module:
         raise OptionError(f"{config.model_type} is no language model or image classifier. Name it as module:function.")
     build = next((cls for cls in classes if cls.__name__ in (config.architectures or ())), classes[0])
     config.use_cache = False
-    try:
-        return build(config).to(dtype or config.dtype or torch.float32).train()
-    except Exception as error:
-        raise FileError(f"The config does not make a {build.__name__}: {type(error).__name__}: {error}") from error
+    return build(config).to(dtype or config.dtype or torch.float32).train()
 
 
 def example_batch(model: Any, rows: int, length: int) -> dict[str, torch.Tensor]:

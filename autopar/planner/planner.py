@@ -151,6 +151,8 @@ class Planner:
             most_stages = min(captured.analysis.num_products, _MAX_STAGES)
             if not (use == "step" or (use == "call" and slow)) or self.mesh[axis] > most_stages:
                 return
+            if use == "step" and captured.program.kept:  # microbatches could not give the model these tensors
+                return
         yield from Pipeliner(self.target, captured, axis, use == "step").candidates(stored)
 
     def storage(self, captured: Captured, solution: Solution) -> dict[str, Layout]:

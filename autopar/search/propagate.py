@@ -78,6 +78,13 @@ class Analysis:
     def meaning(self, value: Node, split: Split) -> str | None:
         return self._meanings.get(self._families[value, split])
 
+    def family(self, value: Node, split: Split) -> object:
+        return self._families[value, split]
+
+    def families(self, value: Node) -> dict[Split, object]:
+        """Of every split that has reached this value, useful or not."""
+        return {split: self._families[value, split] for split in self._seen[value]}
+
     def value_splits(self, value: Node) -> list[Split]:
         return sorted(split for split in self._seen[value] if self.meaning(value, split))
 

@@ -12,20 +12,25 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
+from autopar.capture.structure import Flattener, unflatten
 from autopar.errors import CheckpointError, listed
-from autopar.ir.layout import PARTIAL, from_placements
 from autopar.runtime import rng
-from autopar.runtime.comm.world import World
+from autopar.runtime.comm.world import Peers, World
+from autopar.runtime.params.replaced import current
+from autopar.runtime.params.tensor import ParallelTensor, shards_of
 from autopar.state import hf_weights, lazy, optimizers
+from autopar.state.export import whole_tensor
 from autopar.state.files import open_weights
 from autopar.state.folder import MANIFEST, open_folder, write_folder
-from autopar.state.hooks import peers_of, watch_optimizer
+from autopar.state.hooks import peers_of
+from autopar.state.newest import have_same_values, newer_weights
 from autopar.state.parts import Stored, boxes
 from autopar.state.progress import progress
 from autopar.util import heap
 from autopar.util.documents import PathLike
 
 _WRAPPERS = ("module.", "_orig_mod.")  # what DDP and torch.compile put before every key
+_EXTRA_STATE = "_extra_state"  # ends the key of what `get_extra_state` returns, which may have any size
 Entries = dict[str, Any]  # by their keys in a state dict
 
 
@@ -35,6 +40,7 @@ def save(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, e
     A checkpoint that is there already stays whole until the new one is.
     """
     peers = peers_of(model)
+    peers.exchange_status("calling autopar.save")
     entries = model.state_dict(keep_vars=True)
     first_keys: dict[int, str] = {}
     sources = {key: first_keys.setdefault(id(x), f"model/{key}") for key, x in entries.items() if torch.is_tensor(x)}
@@ -56,13 +62,23 @@ def save(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, e
         (os.fspath(path), [*tensors]),
         lambda first, other, rank: f"Rank {rank} saves to another path, or another model or optimizer, than the first.",
     )
-    write_folder(Path(path).expanduser(), {key: _savable(x) for key, x in tensors.items()}, state, peers)
+    tensors = {key: _savable(x) for key, x in tensors.items()}
+    write_folder(Path(path).expanduser(), tensors, _gathered(state, peers), peers)
 
 
 def _savable(tensor: Tensor) -> Tensor:
-    if isinstance(tensor, DTensor) and PARTIAL in (from_placements(tensor.placements, tensor.ndim) or (PARTIAL,)):
-        return tensor.full_tensor()
-    return lazy.value_of(tensor)
+    return ParallelTensor.of(shards_of(tensor)) if isinstance(tensor, ParallelTensor) else whole_tensor(tensor)
+
+
+def _gathered(state: Any, peers: Peers) -> Any:
+    """With whole tensors in place of sharded ones, such as another model's in `extra`. The first rank writes it."""
+    flattener = Flattener()
+    spec = flattener.flatten(state)
+    tensors = [*map(current, flattener.tensors)]
+    if not any(isinstance(x, DTensor) for x in tensors):
+        return state
+    wholes = (whole_tensor(x) if isinstance(x, DTensor) else x for x in tensors)
+    return unflatten(spec, [x.to("cpu", copy=True) if peers.is_first else None for x in wholes], {})
 
 
 def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, *, strict: bool = True) -> Any:
@@ -71,11 +87,14 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, *
     Nothing changes unless the keys and shapes fit. Without `strict`, keys that only one side has are left out.
     """
     peers, path = peers_of(model), Path(path).expanduser().absolute()
+    peers.exchange_status("calling autopar.load")
     state: dict[str, Any] = {}
     if peers.on_first((path / MANIFEST).exists):
         tensors, state = open_folder(path, peers)
         tensors |= {key: Stored(shape, dtype, lambda _: None) for key, (shape, dtype) in state["empty"].items()}
         found = {key: tensors[source] for key, source in state["keys"].items()} | state["values"]
+        if newer := _newer_than_checkpoint(path, found, model, peers, wants_optimizer=optimizer is not None):
+            found, state = newer, {}
     else:
         found = peers.together(lambda: open_weights(path))
     entries = model.state_dict(keep_vars=True)
@@ -97,15 +116,35 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, *
         if rest:
             model.load_state_dict(rest, strict=False)
         if optimizer is not None:
-            watch_optimizer(optimizer)
             optimizers.restore(model, optimizer, state["optimizer"], tensors)
 
     peers.together(read_all)
-    if isinstance(peers, World) and peers.gathered:
-        peers.gathered.clear()
+    if isinstance(peers, World):
+        peers.forget_gathered()
     if state:
         rng.set_states(state["rng"][(dist.get_rank() if dist.is_initialized() else 0) % len(state["rng"])])
     return state.get("extra")
+
+
+def _newer_than_checkpoint(
+    path: Path, saved: Entries, model: nn.Module, peers: Peers, wants_optimizer: bool
+) -> Entries | None:
+    """The entries of a file of weights beside the checkpoint, if it is newer and holds other values."""
+    if (newer := peers.on_first(lambda: newer_weights(path))) is None:
+        return None
+    file, is_certain = newer
+    found = peers.together(lambda: open_weights(file))
+    renamed = hf_weights.rename(model, found, model.state_dict()) if hf_weights.is_pretrained(model) else found
+    keys = sorted(saved.keys() & renamed.keys())[peers.index :: peers.size]
+    if all(peers.gather_objects(peers.together(lambda: have_same_values(saved, renamed, keys)))):
+        return None
+    if wants_optimizer or not is_certain:
+        raise CheckpointError(
+            f"{path} holds a checkpoint and also {file.name}, with other weights that "
+            f"{'are' if is_certain else 'may be'} newer. Load that file by its name, or move it away to resume from "
+            "the checkpoint."
+        )
+    return found
 
 
 def _match(model: nn.Module, entries: Entries, found: Entries, path: Path, strict: bool) -> Entries:
@@ -126,7 +165,8 @@ def _match(model: nn.Module, entries: Entries, found: Entries, path: Path, stric
         "Of another shape": [
             f"{key} ({getattr(found[key], 'shape', 'no tensor')} in the file, {tuple(x.shape)} in the model)"
             for key, x in entries.items()
-            if key in found and torch.is_tensor(x) and getattr(found[key], "shape", None) != x.shape
+            if key in found and torch.is_tensor(x) and not key.endswith(_EXTRA_STATE)
+            if getattr(found[key], "shape", None) != x.shape
         ],
     }
     if any(problems.values()):

@@ -12,13 +12,13 @@ from typing import Any
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
-from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
-from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
+from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from autopar.errors import CheckpointError
+from autopar.runtime.params.boxes import Box
 from autopar.state.files import reading
-from autopar.state.parts import Box, Stored, boxes
+from autopar.state.parts import Stored, boxes
 
 _METADATA_NAMES = {
     "torch.distributed.checkpoint.metadata": (
@@ -33,22 +33,6 @@ _METADATA_NAMES = {
 }
 
 
-def chunk_of(box: Box) -> ChunkStorageMetadata:
-    return ChunkStorageMetadata(torch.Size(box.offsets), box.view.shape)
-
-
-def write_items(key: str, tensor: Tensor) -> list[dcp.WriteItem]:
-    def item(box: Box) -> dcp.WriteItem:
-        data = TensorWriteData(chunk_of(box), TensorProperties(tensor.dtype), tensor.shape)
-        return dcp.WriteItem(MetadataIndex(key, box.offsets), WriteItemType.SHARD, tensor_data=data)
-
-    return [*map(item, boxes(tensor))]
-
-
-def view_at(tensor: Tensor, index: MetadataIndex) -> Tensor:
-    return next(box.view for box in boxes(tensor) if box.offsets == index.offset)
-
-
 class _SavePlanner(dcp.DefaultSavePlanner):
     """Writes each of a rank's boxes as a chunk, and reports progress."""
 
@@ -57,11 +41,12 @@ class _SavePlanner(dcp.DefaultSavePlanner):
         self._tensors, self._advance = tensors, advance
 
     def create_local_plan(self) -> dcp.SavePlan:
-        self.plan = dcp.SavePlan([item for key, tensor in self._tensors.items() for item in write_items(key, tensor)])
+        self.plan = dcp.SavePlan([box.write_item(key, x.shape) for key, x in self._tensors.items() for box in boxes(x)])
         return self.plan
 
     def resolve_data(self, write_item: dcp.WriteItem) -> Tensor:
-        view = view_at(self._tensors[write_item.index.fqn], write_item.index)
+        index = write_item.index
+        view = next(box.view for box in boxes(self._tensors[index.fqn]) if box.offsets == index.offset)
         self._advance(view.nbytes)
         return view
 
@@ -114,7 +99,7 @@ def open_chunks(folder: Path) -> dict[str, Stored]:
     reader.set_up_storage_reader(metadata, False)
 
     def read(key: str, targets: Sequence[Box]) -> None:
-        items = create_read_items_for_chunk_list(key, metadata.state_dict_metadata[key], [*map(chunk_of, targets)])
+        items = create_read_items_for_chunk_list(key, metadata.state_dict_metadata[key], [box.chunk for box in targets])
         with reading(folder):
             reader.read_data(dcp.LoadPlan(items), _LoadPlanner(targets)).wait()
 

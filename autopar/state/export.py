@@ -14,32 +14,29 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autopar.errors import CheckpointError, listed
-from autopar.ir.layout import replicated
-from autopar.runtime.comm.world import Peers, World
-from autopar.runtime.params.parameters import part_in
 from autopar.state import hf_weights
 from autopar.state.files import SAFETENSORS_DTYPES
-from autopar.state.folder import writing
+from autopar.state.folder import current_data, writing
 from autopar.state.hooks import peers_of
 from autopar.state.lazy import value_of
+from autopar.state.newest import EXPORTED_AFTER
 from autopar.state.progress import progress
 from autopar.util.documents import PathLike, replacing
 
 
 @torch.no_grad()
-def whole_tensor(peers: Peers, tensor: Tensor) -> Tensor:
-    if not isinstance(tensor, DTensor):
-        return value_of(tensor).detach()
-    return part_in(peers, tensor, replicated(peers.mesh)) if isinstance(peers, World) else tensor.full_tensor()
+def whole_tensor(tensor: Tensor) -> Tensor:
+    return (tensor.full_tensor() if isinstance(tensor, DTensor) else value_of(tensor)).detach()
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Call it on every rank. The first gets a copy of the state dict as plain CPU tensors, and the others nothing."""
     peers, entries = peers_of(model), model.state_dict(keep_vars=True)
+    peers.exchange_status("calling autopar.full_state_dict")
     copies: dict[int, Any] = {}
     for value in entries.values():
         if torch.is_tensor(value) and id(value) not in copies:
-            whole = whole_tensor(peers, value)
+            whole = whole_tensor(value)
             copies[id(value)] = whole.to("cpu", copy=True) if peers.is_first else None
     if not peers.is_first:
         return {}
@@ -48,11 +45,11 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     return result
 
 
-def _header(tensors: dict[str, Tensor]) -> bytes:
+def _header(tensors: dict[str, Tensor], folder: Path) -> bytes:
     names = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
     if odd := [key for key, x in tensors.items() if x.dtype not in names or x.is_meta]:
         raise CheckpointError(f"These tensors have no values, or a dtype that safetensors lacks: {listed(odd)}.")
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", EXPORTED_AFTER: current_data(folder)}}
     end = 0
     for key, x in tensors.items():
         header[key] = {"dtype": names[x.dtype], "shape": list(x.shape), "data_offsets": [end, end := end + x.nbytes]}
@@ -67,11 +64,12 @@ def export(path: PathLike, model: nn.Module) -> None:
     The file is written here, since the safetensors library needs all tensors in memory at once.
     """
     peers, folder = peers_of(model), Path(path).expanduser()
+    peers.exchange_status("calling autopar.export")
     tensors = {key: x for key, x in model.state_dict(keep_vars=True).items() if torch.is_tensor(x)}
     implied = hf_weights.implied_keys(model, tensors)
     # Wide dtypes go first, which keeps every tensor aligned.
     tensors = {key: x for key, x in sorted(tensors.items(), key=lambda item: -item[1].itemsize) if key not in implied}
-    header, files = _header(tensors), []
+    header, files = _header(tensors, folder), []
     with contextlib.ExitStack() as stack:
 
         def begin() -> None:
@@ -93,6 +91,6 @@ def export(path: PathLike, model: nn.Module) -> None:
         peers.on_first(begin)
         with progress("Exporting", sum(x.nbytes for x in tensors.values()), peers.is_first) as advance:
             for tensor in tensors.values():
-                peers.on_first(functools.partial(append, whole_tensor(peers, tensor)))
+                peers.on_first(functools.partial(append, whole_tensor(tensor)))
                 advance(tensor.nbytes)
         peers.on_first(finish)

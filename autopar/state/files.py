@@ -13,9 +13,12 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
+from torch.distributed.tensor import DTensor
 
-from autopar.errors import AutoparError, CheckpointError
-from autopar.state.parts import Box, Stored, copy_boxes
+from autopar.errors import AutoparError, CheckpointError, listed
+from autopar.runtime.params.boxes import Box
+from autopar.runtime.params.shards import SAVED_LAYOUT
+from autopar.state.parts import Stored, copy_boxes
 
 SAFETENSORS_DTYPES = {
     "BOOL": torch.bool,
@@ -61,11 +64,15 @@ def reading(path: Path) -> Iterator[None]:
         raise CheckpointError(f"Cannot read {path}, which is missing, cut short or damaged: {error}") from error
 
 
+def weights_in(folder: Path) -> list[Path]:
+    """The files that could be meant, of the most likely kind."""
+    return next((files for pattern in _FOLDER_ENTRIES if (files := sorted(folder.glob(pattern)))), [])
+
+
 def open_weights(path: Path) -> dict[str, Any]:
     """Each key's Stored tensor, or its value if it is no tensor."""
     if path.is_dir():
-        found = next((files for pattern in _FOLDER_ENTRIES if (files := sorted(path.glob(pattern)))), [])
-        if len(found) != 1:
+        if len(found := weights_in(path)) != 1:
             what = f"several candidates: {', '.join(file.name for file in found)}. Name one" if found else "no weights"
             raise CheckpointError(f"The folder {path} holds {what}.")
         path = found[0]
@@ -118,7 +125,16 @@ class _Pickled:
         if not isinstance(loaded, Mapping) or not all(isinstance(key, str) for key in loaded):
             raise CheckpointError(f"{self._path} holds a {type(loaded).__name__}, not a state dict.")
         inner = [loaded.get(key) for key in ("model", "state_dict", "model_state_dict")]
-        return next((each for each in inner if isinstance(each, Mapping)), loaded)
+        entries = next((each for each in inner if isinstance(each, Mapping)), loaded)
+        distributed = {key: x for key, x in entries.items() if isinstance(x, DTensor)}
+        if shards := [
+            key for key, x in distributed.items() if x.to_local().shape != x.shape or SAVED_LAYOUT in vars(x)
+        ]:
+            raise CheckpointError(
+                f"{self._path} holds only one rank's shards of {listed(shards, 3)}. Use autopar.save, or save "
+                "autopar.full_state_dict(model). A file for each rank loads with load_state_dict."
+            )
+        return {**entries, **{key: x.to_local() for key, x in distributed.items()}}
 
     def open(self) -> dict[str, Any]:
         return {

@@ -99,6 +99,13 @@ def _manifest(path: Path) -> dict[str, Any]:
         return manifest
 
 
+def current_data(path: Path) -> str:
+    """The name of the data folder of the checkpoint at `path`, which is new for each save. Empty if there is none."""
+    with contextlib.suppress(CheckpointError):
+        return _manifest(path)["data"]
+    return ""
+
+
 def _clear(path: Path) -> None:
     """Remove the data of earlier and of broken saves."""
     with contextlib.suppress(CheckpointError):  # under a manifest that cannot be read, any of it may be wanted

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from autopar.state.parts import Box, Stored, copy_boxes
+from autopar.runtime.params.boxes import Box
+from autopar.state.parts import Stored, copy_boxes
 
 
 def is_pretrained(model: Any) -> bool:

@@ -12,7 +12,8 @@ from torch.optim import Optimizer
 
 from autopar import _torch
 from autopar.errors import CheckpointError, listed
-from autopar.runtime.params.staged import laid_out_like
+from autopar.runtime.params.shards import whole_shards
+from autopar.runtime.params.tensor import ParallelTensor, laid_out_like
 from autopar.state import lazy
 from autopar.state.parts import Stored, boxes
 
@@ -76,7 +77,9 @@ def _read(stored: Stored, parameter: Tensor) -> Tensor:
     """A tensor of state for a parameter, laid out as the parameter is if it has its shape."""
     if stored.shape != parameter.shape:
         whole = stored.whole()
-        return DTensor.from_local(whole, parameter.device_mesh) if isinstance(parameter, DTensor) else whole
+        if not isinstance(parameter, ParallelTensor):
+            return whole
+        return ParallelTensor.of(whole_shards(parameter.value.owner, whole.to(parameter.device)))
     if lazy.is_waiting(parameter):
         return lazy.load_later(lazy.empty_like(parameter, stored.dtype), stored)
     part = torch.empty_like(_torch.local_tensor(parameter), dtype=stored.dtype)

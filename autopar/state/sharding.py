@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
-from autopar.capture.model_state import ModelState
+from autopar.capture.held import HeldTensors
 from autopar.errors import AutoparError, listed
-from autopar.ir.layout import Layout, local_shape, replicated, without_owner
-from autopar.runtime.comm.transfer import Transfer
+from autopar.ir.layout import Layout, local_shape
 from autopar.runtime.comm.world import World
 from autopar.runtime.params import parameters
-from autopar.runtime.params.staged import laid_out, own_part
+from autopar.runtime.params.replaced import Replaced, current
+from autopar.runtime.params.shards import own_part, resting
+from autopar.runtime.params.tensor import ParallelTensor, laid_out, layout_of
 from autopar.state.lazy import Deferred, stored_in, value_of, written_at
 from autopar.state.parts import boxes
 from autopar.state.progress import progress
@@ -25,7 +26,8 @@ from autopar.util import heap
 
 
 def _from_first_rank(world: World, tensor: Tensor) -> Tensor:
-    data = world.together(lambda: value_of(tensor))
+    tensor = current(tensor)
+    data = tensor.full_tensor().clone() if isinstance(tensor, DTensor) else world.together(lambda: value_of(tensor))
     data = torch.empty_like(data, device=world.device) if data.is_meta else data.detach().to(world.device)
     data = data.contiguous()
     if world.size > 1 and data.numel():
@@ -33,25 +35,27 @@ def _from_first_rank(world: World, tensor: Tensor) -> Tensor:
     return data
 
 
-def share_buffers(world: World, model: nn.Module) -> None:
-    """Give every rank the first rank's buffers, and materialize lazy tensors that are not parameters."""
-    state, buffers = ModelState(model), dict(model.named_buffers())
+def share_buffers(world: World, model: nn.Module) -> Callable[[], None]:
+    """Give every rank the first rank's buffers, and materialize lazy tensors that are not parameters.
+
+    Returns a function that undoes this.
+    """
+    state, buffers = HeldTensors(model), dict(model.named_buffers())
     unset = world.on_first(lambda: {name for name, buffer in buffers.items() if buffer.is_meta})
     new = {id(x): _from_first_rank(world, x) for name, x in buffers.items() if name not in unset}
     kept = set(map(id, model.parameters())) | new.keys()
     new |= {id(x): value_of(x) for x in state.tensors if id(x) not in kept}
-    state.replace(lambda tensor: new.get(id(tensor), tensor))
+    return state.replace(lambda tensor: new.get(id(tensor), tensor))
 
 
-def _shard(world: World, tensor: Tensor, layout: Layout, offload: bool, origin: str) -> DTensor:
+def _shard(world: World, tensor: Tensor, layout: Layout, offload: bool, origin: str) -> ParallelTensor:
     """`origin` says where the values come from: the first "rank", a "file", or "nowhere"."""
     if origin == "rank":
-        transfer = Transfer.between(replicated(world.mesh), without_owner(layout), tuple(tensor.shape), world.mesh)
-        part = own_part(transfer(world, _from_first_rank(world, tensor)), world.device_mesh, layout)
+        part = own_part(world, _from_first_rank(world, tensor), layout)
     else:
         shape = local_shape(layout, tuple(tensor.shape), world.mesh, world.coordinate)
         part = torch.empty(shape, dtype=tensor.dtype, device=world.device)
-    shard = laid_out(parameters.resting(part, offload), world.device_mesh, layout, tensor.shape)
+    shard = laid_out(world, resting(part, offload), layout, tensor.shape)
     if origin == "file" and (stored := stored_in(tensor)):
         world.together(lambda: stored.read(boxes(shard)))
     elif origin != "rank":
@@ -72,7 +76,9 @@ def shard_parameters(world: World, model: nn.Module, layouts: Mapping[str, Layou
         for name in order:
             parameter, layout = old[name], layouts[name]
             shard = nn.Parameter(_shard(world, parameter, layout, offload, origins[name]), parameter.requires_grad)
-            vars(shard).update({key: value for key, value in vars(parameter).items() if key != "_meta"})
+            vars(shard).update(
+                {key: value for key, value in vars(parameter).items() if key not in ("_meta", "successor")}
+            )
             if parameter.grad is not None:
                 shard.grad = _shard(world, parameter.grad, layout, offload, "rank")
             _torch.copy_hooks(parameter, shard)
@@ -80,15 +86,15 @@ def shard_parameters(world: World, model: nn.Module, layouts: Mapping[str, Layou
             advance(parameter.nbytes)
             heap.release(parameter.nbytes)
     settle_generators(draw="file" not in mine.values())
-    ModelState(model).replace(lambda tensor: new.get(id(tensor), tensor))
+    HeldTensors(model).replace(lambda tensor: new.get(id(tensor), tensor))
 
     def shard_state(value: Any, parameter: DTensor) -> Any:
         """An optimizer that was loaded along with a lazy model has state that is still in the file too."""
         if not isinstance(value, Deferred) or value.shape != parameter.shape or not stored_in(value):
             return value_of(value)
-        return _shard(world, value, parameters.layout_of(parameter), offload, "file")
+        return _shard(world, value, layout_of(parameter), offload, "file")
 
-    parameters.hand_over([(p, new[id(p)]) for p in old.values()], shard_state)
+    parameters.hand_over([(p, new[id(p)]) for p in old.values() if not isinstance(p, Replaced | DTensor)], shard_state)
     return [name for name in old if origins[name] == "nowhere"]
 
 

@@ -25,6 +25,7 @@ import torch
 import torch.distributed as dist
 
 from autopar.errors import OptionError, RankError
+from autopar.runtime.comm.watchdog import script_has_ended
 from autopar.runtime.comm.world import start_process_group
 
 T = TypeVar("T")
@@ -155,6 +156,7 @@ def _rank(job: bytes, rank: int, size: int, port: int, environment: dict[str, st
     sys.stdout.flush()
     sys.stderr.flush()
     pipe.send_bytes(report)
+    script_has_ended.set()
     watcher.join()  # peers may still be reading what this rank sent
 
 

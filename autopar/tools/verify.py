@@ -15,7 +15,6 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node
 
 from autopar import _torch, api
-from autopar.capture.model_state import ModelState
 from autopar.capture.program import Call, find_loss
 from autopar.capture.structure import Flattener
 from autopar.engine.engine import Engine
@@ -127,7 +126,7 @@ def _verify(build: Callable[[], nn.Module], mesh: Any, example_inputs: Any, opti
     errors = {
         "outputs": {name: _error(ours.get(name), x) for name, x in theirs.items()},
         "gradients": {
-            name: _error(None if a.grad is None else whole_tensor(engine.world, a.grad), b.grad, floor)
+            name: _error(None if a.grad is None else whole_tensor(a.grad), b.grad, floor)
             for (name, a), b in zip(model.named_parameters(), reference.parameters(), strict=True)
         },
         "buffers": {name: _error(a, b) for (name, a), b in buffers},
@@ -158,13 +157,15 @@ def _first_difference(engine: Engine, model: nn.Module, example_inputs: Any, tol
     program, stored = captured.program, api.get_plan(engine.model).stored
     solution = world.on_first(lambda: dataclasses.replace(planner.solve(captured, stored, "call"), recomputed=()))
     rewritten = planner.lower(captured, solution, world.coordinate).module
+    program.state.hold()
     runs = [_Recorder(module, garbage_collect_values=False) for module in (GraphModule({}, program.graph), rewritten)]
     for run, each, extra in zip(runs, (model, engine.model), ((), (Step(world),)), strict=True):
         own = dict(each.named_parameters())
-        state = ModelState(model)
-        sources = [own.get(name, x) for name, x in zip(state.names, state.tensors, strict=True)]
-        inputs = [x.to(world.device) for x in call.tensors]
-        outputs = run.run(*extra, *sources, *inputs, *program.constants)[: program.num_results]
+        names = [
+            node.meta["name"] if node.meta["role"] == "parameter" else "" for node in captured.analysis.placeholders
+        ]
+        given = program.sources([x.to(world.device) for x in call.tensors])
+        outputs = run.run(*extra, *map(own.get, names, given))[: program.num_results]
         _objective(None if program.loss is None else outputs[program.loss], outputs).backward()
     origins = {node.name: node for node in captured.analysis.operators if has_one_result(node)}
     named = ((getattr(node.meta.get("value"), "name", ""), node) for node in rewritten.graph.nodes)

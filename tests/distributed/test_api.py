@@ -26,7 +26,6 @@ from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tenso
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autopar
-from autopar.runtime.call import outputs as lazy_outputs
 
 
 def test_the_model_keeps_its_face():
@@ -273,8 +272,6 @@ def test_reading_logits_on_one_rank_is_an_error_and_no_hang():
     def check():
         model, reference = pair(llama, 2, strategy="1d")
         out = model(**text(0))
-        assert lazy_outputs.READ_TIMEOUT.seconds < 25
-        lazy_outputs.READ_TIMEOUT /= 10
         if dist.get_rank() == 0:
             start = time.monotonic()
             with pytest.raises(autopar.AutoparError, match="logits was read on only some ranks"):
@@ -336,6 +333,6 @@ def test_adamw_steps_on_plain_tensors():
             model(**text(0)).loss.backward()
             with watch:
                 optimizer.step()
-        assert DTensor not in seen and all(isinstance(x["exp_avg"], DTensor) for x in optimizer.state.values())
+        assert not seen and all(isinstance(x["exp_avg"], DTensor) for x in optimizer.state.values())
 
     on_ranks(2, check)

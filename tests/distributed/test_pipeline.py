@@ -197,7 +197,7 @@ def check_loading_from_another_stage(model, reference):
     """Two stages' weights have equal placements, and yet their values are on different ranks."""
     first, last = (f"transformer.h.{at}.mlp.c_fc.weight" for at in (0, len(model.transformer.h) - 1))
     ours, theirs = (model.get_parameter(name) for name in (first, last))
-    assert ours.placements == theirs.placements and ours.mesh_layout != theirs.mesh_layout
+    assert ours.placements == theirs.placements and ours.to_local().shape != theirs.to_local().shape
     for each in (model, reference):
         state = each.state_dict()
         each.load_state_dict(state | {first: state[last]})

@@ -119,6 +119,26 @@ def test_the_command_line(tmp_path, capsys, monkeypatch):
     assert "<svg" in Path("a.html").read_text()
 
 
+def test_the_command_line_keeps_its_inputs_and_names_a_bad_field(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    good = llama(num_hidden_layers=1).config.to_dict()
+    Path("config.json").write_text(json.dumps(good))
+    Path("link.json").symlink_to("config.json")
+    sizes = ["--mesh", "2", "--batch", "4", "--seq", "8"]
+    for model, flag, output in [("config.json", "--json", "config.json"), (".", "--json", "link")]:
+        assert main(["plan", model, *sizes, flag, output]) == 2 and output in capsys.readouterr().err
+    assert json.loads(Path("config.json").read_text()) == json.loads(json.dumps(good))
+    for config, field in [
+        (good | {"num_attention_heads": 5, "num_key_value_heads": 5, "head_dim": None}, "num_attention_heads"),
+        (good | {"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"model_type": "gpt2", "n_embd": 32, "n_head": 5}, "n_head"),
+        (good | {"vocab_size": 0}, "vocab_size"),
+        ({"model_type": "gemma3", "text_config": {"num_hidden_layers": 10**9}}, "text_config.num_hidden_layers"),
+    ]:
+        Path("bad.json").write_text(json.dumps(config))
+        assert main(["plan", "bad.json", *sizes]) == 2 and field in capsys.readouterr().err, field
+
+
 @pytest.mark.sweep
 def test_the_report_opens_in_a_browser(tmp_path):
     browser = shutil.which("chromium") or shutil.which("google-chrome")

@@ -148,8 +148,6 @@ def test_optimizers_that_see_whole_matrices(strategy):
             torch.optim.Muon(model.parameters(), lr=0.1).step()
         for ours, theirs, old in zip(*(model.parameters() for model in models), before, strict=True):
             assert_close(whole(ours) - old, theirs - old, tolerance=0.1)  # Muon iterates in bf16
-        with pytest.raises(autopar.AutoparError, match="Adafactor"):
-            torch.optim.Adafactor(models[0].parameters()).step()
 
     on_ranks(2, check)
 

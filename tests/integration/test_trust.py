@@ -93,9 +93,8 @@ def test_a_stalled_rank_ends_the_others_with_the_place(strategy, where):
     def check():
         model = pair(llama, strategy=strategy, timeout=5)[0]
         autopar.train_step(model, **text(0))
-        if dist.get_rank():
-            torch.autograd.backward = lambda *args, **kwargs: time.sleep(99)
-        autopar.train_step(model, **text(0))
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: x, lambda x: time.sleep(99 * dist.get_rank()) or x):
+            autopar.train_step(model, **text(0))
 
     with pytest.raises(AutoparError, match=f"(?s)Rank 0 failed.*died or stalled while rank 0 waited in .*{where}"):
         on_ranks(2, check, timeout=60)

@@ -131,7 +131,7 @@ class Memory(TorchDispatchMode):
         self.live, self.now, self.peak, self.shapes = set(), 0, 0, set()
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if DTensor in types:
+        if any(issubclass(cls, DTensor) for cls in types):
             return NotImplemented
         result = op(*args, **(kwargs or {}))
         given = {id(x.untyped_storage()) for x in tree_leaves((args, kwargs)) if type(x) is torch.Tensor}

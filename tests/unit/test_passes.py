@@ -453,7 +453,7 @@ def test_the_plan_says_why_an_optimization_does_not_apply(options, reason, tmp_p
 def test_the_search_prices_a_fused_operator(builder, anchor):
     """Held to the same layouts without it, the step is predicted to be slower."""
     found = builder()
-    problem = Problem(found.captured.analysis, found.constraints, TimeModel(SLOW, (2,)))
+    problem = Problem(found.captured, found.constraints, TimeModel(SLOW, (2,)))
     variable, shardings = next(x for node, x in problem.operators.items() if operator_name(node) == anchor)
     unfused = search(problem, [Table((variable,), np.array([1e15 * bool(each.fusion) for each in shardings]))])
     assert not any(each.fusion for each in unfused.shardings.values())

@@ -12,7 +12,7 @@ from typing import Any
 from autopar.ir.layout import Layout, Shape, cuts, format_layout, held, is_elsewhere
 from autopar.plans.plan import Plan
 from autopar.plans.report import tables
-from autopar.state.parts import runs
+from autopar.runtime.params.boxes import runs
 from autopar.util.units import format_bytes, format_seconds
 
 _STYLE = """

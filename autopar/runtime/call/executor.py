@@ -79,6 +79,7 @@ class Executor:
             old = sources[number]
             if isinstance(old, DTensor) or (old.requires_grad and old.is_leaf):
                 _torch.local_tensor(old).data.copy_(new.detach())
+                self.world.forget_gathered()
             else:
                 old.copy_(new)
 

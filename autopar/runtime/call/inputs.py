@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
 from collections.abc import Sequence
 
 import torch
@@ -14,9 +13,10 @@ from autopar.ir.layout import Layout, Shape, from_placements, gradient_layout, r
 from autopar.runtime.call.outputs import LazyTensor, Resident
 from autopar.runtime.comm.world import World
 from autopar.runtime.nodes.reshard import LocalReshard, Move
+from autopar.runtime.params.replaced import current
+from autopar.runtime.params.tensor import ParallelTensor
 from autopar.runtime.step import Step
-
-_COLUMNS = 1021
+from autopar.util.checksums import checksums
 
 
 def input_layout(tensor: Tensor) -> Layout | None:
@@ -26,37 +26,21 @@ def input_layout(tensor: Tensor) -> Layout | None:
     return tensor.mesh_layout if isinstance(tensor, Resident) else None
 
 
-def checksums(tensors: Sequence[Tensor]) -> list[int]:
-    """Numbers that differ, short of a rare collision, if any element differs or two change places.
-
-    The host synchronizes with the GPU once, and not for each tensor.
-    """
-    sums = [*map(_checksum, tensors)]
-    pending = [x for x in sums if isinstance(x, Tensor)]
-    read = iter(torch.stack([x.to(pending[0].device) for x in pending]).tolist() if pending else ())
-    return [next(read) if isinstance(x, Tensor) else x for x in sums]
-
-
-def _checksum(tensor: Tensor) -> int | Tensor:
-    if isinstance(tensor, DTensor | Resident) or tensor.is_meta or tensor.numel() == 0:
-        return 0
-    data = tensor.detach().contiguous().view(-1).view(torch.uint8)
-    if data.device.type == "cpu":
-        return zlib.crc32(data.numpy().data)
-    words = torch.nn.functional.pad(data, (0, -len(data) % (8 * _COLUMNS))).view(torch.int64).view(-1, _COLUMNS)
-    sums = torch.cat([words.sum(0), words.sum(1)])
-    weights = torch.arange(1, 2 * len(sums), 2, device=data.device) * 0x2545F4914F6CDD1D
-    return ((sums ^ (sums >> 29)) * weights).sum()
+def input_checksums(tensors: Sequence[Tensor]) -> list[int]:
+    """A sharded input differs between the ranks by design, and counts as an empty one."""
+    return checksums([torch.empty(0) if isinstance(x, DTensor | Resident) else x for x in tensors])
 
 
 def accept(world: World, tensor: Tensor, name: str) -> Tensor:
     """An argument in a form that the graph can take."""
     if isinstance(tensor, LazyTensor):
         return tensor.as_input(world)
+    if isinstance(tensor := current(tensor), ParallelTensor):
+        return tensor.full_tensor()
     if not isinstance(tensor, DTensor):
         return tensor
     if tensor.device_mesh.mesh.tolist() != world.device_mesh.mesh.tolist():
-        raise OptionError(f"The input {name} lies on {tensor.device_mesh}, but the model on {world.device_mesh}.")
+        raise OptionError(f"The input {name} is on {tensor.device_mesh}, but the model on {world.device_mesh}.")
     if from_placements(tensor.placements, tensor.ndim) is None:
         known = [p if from_placements((p,), tensor.ndim) else Replicate() for p in tensor.placements]
         return tensor.redistribute(placements=known)

@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
-import datetime
-import functools
-import itertools
-import time
+import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.errors import RankError
+from autopar.errors import AutoparError, RankError
 from autopar.ir.layout import Layout, Shape
 from autopar.runtime.comm.world import World
 from autopar.runtime.kernels.ops import refuse_double_backward
 
-READ_TIMEOUT = datetime.timedelta(seconds=20)
 Finish = Callable[..., Tensor]  # makes the full output from this rank's parts
 
 
@@ -35,65 +31,84 @@ class Resident(Tensor):
         raise AssertionError(op)
 
 
+class Unavailable(Tensor):
+    """What `forward` would have kept on the model, had it run on the whole batch at once."""
+
+    label: str
+    __torch_function__ = _torch.no_torch_function
+
+    @staticmethod
+    def named(label: str, shape: Shape, dtype: torch.dtype, device: torch.device) -> Unavailable:
+        tensor = _torch.wrapper_tensor(Unavailable, shape, torch.empty(0, dtype=dtype, device=device))
+        tensor.label = label
+        return tensor
+
+    @classmethod
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        next(x for x in _torch.tree_leaves((args, kwargs)) if isinstance(x, cls)).tolist()
+
+    def tolist(self) -> NoReturn:
+        raise AutoparError(
+            f"{self.label} is not kept when train_step runs a pipeline, whose microbatches never form that tensor. "
+            "Call the model and backward yourself, or use another strategy."
+        )
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"Unavailable({self.label})"
+
+
 class Reader:
-    """Gathers one model's lazy outputs, once it knows that every rank is reading the same one.
+    """Gathers one model's lazy outputs, once it knows that every rank is reading the same one."""
 
-    The barrier goes through the store, not a collective, so a rank that times out leaves the process groups usable.
-    """
-
-    def __init__(self, world: World, name: str) -> None:
-        self._world, self._name = world, name
-        self.serials = itertools.count()
+    def __init__(self, world: World) -> None:
+        self._world = world
         self.in_step = False  # the ranks are known to read alike, as inside `generate`
-
-    def wait_for_readers(self, serial: int, attempt: int, what: str | None) -> None:
-        if self.in_step or what is None:
-            return
-        store, size = _torch.default_store(), self._world.size
-        key = f"autopar/read/{self._name}/{serial}/{attempt}"
-        if store.add(key, 1) == size:
-            store.compare_set(f"{key}/verdict", "", "all")
-        deadline, pause = time.monotonic() + READ_TIMEOUT.total_seconds(), 5e-5
-        while not store.check([f"{key}/verdict"]) and time.monotonic() < deadline:
-            time.sleep(pause := min(2 * pause, 0.02))
-        if store.compare_set(f"{key}/verdict", "", "some") != b"all":
-            raise RankError(
-                f"The output {what} was read on only some ranks within {READ_TIMEOUT.seconds} s. It is gathered when "
-                'it is read, so read it on every rank, or pass outputs="full" to gather it in every call.'
-            )
-        if store.add(key, 1) == 2 * size:
-            store.delete_key(key)
-            store.delete_key(f"{key}/verdict")
 
     def defer(self, parts: Sequence[Tensor], finish: Finish, shape: Shape, what: str | None) -> LazyTensor:
         """A tensor that stands for `finish(*parts)`. `what` names it if that communicates."""
-        serial, attempts = next(self.serials), itertools.count()
-        return _Defer.apply(finish, shape, lambda: self.wait_for_readers(serial, next(attempts), what), *parts)
+        world, call = self._world, self._world.control.count
+
+        def gather(*leaves: Tensor) -> Tensor:
+            if self.in_step or what is None:
+                return finish(*leaves)
+            with world.reading(what or "the output", call) as everyone:
+                if all(theirs[0] == call for theirs in everyone):
+                    return finish(*leaves)
+            raise RankError(f"The ranks are reading {what} of different calls of the model.")
+
+        return _Defer.apply(gather, shape, *parts)
 
 
 class _Defer(torch.autograd.Function):
     """Makes a LazyTensor. Its read happens below autograd, so it records a graph of its own for backward to run."""
 
     @staticmethod
-    def forward(ctx: Any, finish: Finish, shape: Shape, wait_for_readers: Callable[[], None], *parts: Tensor) -> Any:
+    def forward(ctx: Any, finish: Finish, shape: Shape, *parts: Tensor) -> Any:
+        ctx.set_materialize_grads(False)
         leaves = [part.detach().requires_grad_(part.requires_grad) for part in parts]
+        recorded: list[Tensor] = []  # the whole tensor and the leaves. Until a read, autograd keeps neither alive.
 
-        @functools.cache
         def read() -> Tensor:
-            with _torch.above_autograd():
-                wait_for_readers()
-                return finish(*leaves)
+            if not recorded:
+                with _torch.above_autograd():
+                    recorded.extend([finish(*leaves), *leaves])
+            return recorded[0].detach()
 
-        ctx.leaves, ctx.read = leaves, read
+        ctx.recorded, ctx.read, ctx.count = recorded, weakref.ref(read), len(parts)
         lazy = _torch.wrapper_tensor(LazyTensor, shape, parts[0])
-        lazy._whole = lambda: read().detach()
+        lazy._whole = read
         return lazy
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * (2 + ctx.count)
         refuse_double_backward()
-        found = iter(torch.autograd.grad(ctx.read(), [x for x in ctx.leaves if x.requires_grad], grad, True))
-        return None, None, None, *(next(found) if x.requires_grad else None for x in ctx.leaves)
+        if not ctx.recorded and (ctx.read() is None or ctx.read()() is None):
+            raise AutoparError('Backward needs an output that was dropped unread. Keep it, or pass outputs="full".')
+        whole, *leaves = ctx.recorded
+        found = iter(torch.autograd.grad(whole, [x for x in leaves if x.requires_grad], grad, True))
+        return None, None, *(next(found) if x.requires_grad else None for x in leaves)
 
 
 class LazyTensor(Tensor):
@@ -107,6 +122,12 @@ class LazyTensor(Tensor):
         if not isinstance(self._whole, Tensor):
             self._whole, self._resident = self._whole(), None
         return self._whole
+
+    def alias(self) -> LazyTensor:
+        """Another tensor object for the same values, which are gathered once for both."""
+        other = _torch.wrapper_tensor(LazyTensor, self.shape, self)
+        other._whole, other._resident = self._whole, self._resident
+        return other
 
     def keep_shard(self, world: World, part: Tensor, layout: Layout, shape: Shape) -> None:
         """Let a later call take `part` as it is, with no all-gather. `shape` is the global one."""

@@ -14,10 +14,12 @@ from torch.distributed.tensor import DTensor
 
 from autopar.errors import RankError
 from autopar.ir.layout import Shape, Split, local_shape, replicated
-from autopar.runtime.call.inputs import as_dtensor
+from autopar.runtime.call.inputs import as_dtensor, input_checksums
 from autopar.runtime.comm.world import World
 from autopar.runtime.nodes.reshard import LocalReshard, Move
 from autopar.runtime.step import Step
+
+_MAX_COMPARED = 1 << 20  # elements; a larger input is taken to differ between the ranks
 
 
 def _has_rows(x: Tensor) -> bool:
@@ -25,43 +27,43 @@ def _has_rows(x: Tensor) -> bool:
 
 
 class Rows:
-    """The batch of one call. An input has rows if, on every rank, it is as long as that rank's first input."""
+    """The batch of one call. An input may hold rows if on every rank it is as long as that rank's batch.
 
-    def __init__(self, world: World, tensors: Sequence[Tensor], names: Sequence[str]) -> None:
+    That length is taken from the first input that differs between the ranks, or else from the first of all.
+    """
+
+    def __init__(self, world: World, tensors: Sequence[Tensor], names: Sequence[str], activity: str) -> None:
         self._world = world
-        mine = next((len(x) for x in tensors if _has_rows(x)), 0)
         types = [f"{x.dtype} {('rows', *x.shape[1:]) if x.ndim else ()}" for x in tensors]
         outline = dict(zip(names, types, strict=True))
-        # A bit for each of the first 62 inputs, set if its length is not this rank's batch size.
-        odd = sum(1 << i for i, x in enumerate(tensors) if i < 62 and _has_rows(x) and len(x) != mine)
-        everyone = world.exchange_status(zlib.crc32(repr(outline).encode()), mine, odd)
-        outlines, self.counts, odds, _ = map(list, zip(*everyone, strict=True))
-        if len(set(outlines)) > 1:
+        if len({theirs[0] for theirs in world.exchange_status(activity, zlib.crc32(repr(outline).encode()))}) > 1:
             world.require_same(outline, _explain)
             raise RankError("The ranks passed their arguments in different orders.")
+        plain = [at for at, x in enumerate(tensors) if _has_rows(x)]
+        small = [at for at in plain if tensors[at].numel() <= _MAX_COMPARED]
+        sums = dict(zip(small, input_checksums([tensors[at] for at in small]), strict=True))
+        mine = [number for at in plain for number in (len(tensors[at]), sums.get(at, world.index) % (1 << 32))]
+        columns = [*zip(*world.control.gather_numbers([*mine, 0]), strict=True)]
+        lengths, digests = (dict(zip(plain, columns[start:-1:2], strict=True)) for start in (0, 1))
+        differing = [at for at in plain if len({*lengths[at]}) > 1 or len({*digests[at]}) > 1]
+        self.counts = [*lengths[(differing or plain)[0]]] if plain else [0] * world.size
         self.total = sum(self.counts)
-        self._batched = [
-            _has_rows(x) and (len(x) == mine if i >= 62 else not any(bits >> i & 1 for bits in odds))
-            for i, x in enumerate(tensors)
-        ]
+        self.candidates = tuple(at for at in plain if [*lengths[at]] == self.counts)  # by position among the inputs
+        self.equal = tuple(at for at in self.candidates if at not in differing)  # on all ranks
+        self.joined = self.candidates
         coordinates = itertools.product(*map(range, world.mesh))
         layout = (Split(0),) * len(world.mesh)
         self._even_counts = [local_shape(layout, (self.total,), world.mesh, at)[0] for at in coordinates]
 
-    def join(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+    def join(self, x: Tensor) -> Tensor:
         """Tokens, labels and masks are small, so every rank gets them whole. Anything else stays sharded."""
-        world, joined = self._world, []
-        for x, batched in zip(tensors, self._batched, strict=True):
-            if batched:
-                x, shape = x.to(world.device), (self.total, *x.shape[1:])
-                if x.is_floating_point() or x.is_complex():
-                    part = _Regroup.apply(x, world, self.counts, self._even_counts, world.size)
-                    x = as_dtensor(world, part, (Split(0),) * len(world.mesh), shape)
-                else:
-                    counts = [count * math.prod(shape[1:]) for count in self.counts]
-                    x = world.everyone.all_gather(x.reshape(-1), counts).wait().view(shape)
-            joined.append(x)
-        return joined
+        world, shape = self._world, (self.total, *x.shape[1:])
+        x = x.to(world.device)
+        if x.is_floating_point() or x.is_complex():
+            part = _Regroup.apply(x, world, self.counts, self._even_counts, world.size)
+            return as_dtensor(world, part, (Split(0),) * len(world.mesh), shape)
+        counts = [count * math.prod(shape[1:]) for count in self.counts]
+        return world.everyone.all_gather(x.reshape(-1), counts).wait().view(shape)
 
     @property
     def is_even(self) -> bool:
@@ -118,12 +120,13 @@ class _Regroup(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, world: World, old: list[int], new: list[int], gradient_scale: float) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.way_back, ctx.scale = (world, new, old), gradient_scale
         return _regroup(x, world, old, new).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return _regroup(grad, *ctx.way_back) * ctx.scale, None, None, None, None
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        return None if grad is None else _regroup(grad, *ctx.way_back) * ctx.scale, None, None, None, None
 
 
 class _Average(torch.autograd.Function):
@@ -131,9 +134,12 @@ class _Average(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, world: World) -> Tensor:
+        ctx.set_materialize_grads(False)
         ctx.group = world.everyone
         return x.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        if grad is None:
+            return None, None
         return ctx.group.all_reduce(grad.contiguous().view(-1)).wait().view(grad.shape) / ctx.group.size, None

@@ -33,13 +33,16 @@ class Pending:
     def __init__(self, group: Group, works: list[Any], result: Result, *held: Any) -> None:
         self._group, self._works, self._result, self._held = group, works, result, held
         self._kind = group.kind
+        if works:
+            group.network.in_flight[id(works)] = works
 
     def wait(self) -> Tensor:
         try:
             for work in self._works:
                 work.wait()
         except RuntimeError as error:
-            raise lost(self._group.describe(self._kind), error) from error
+            raise self._group.network.lost(self._group.describe(self._kind), error) from error
+        self._group.network.in_flight.pop(id(self._works), None)
         self._works, self._held = [], ()
         return self._result()
 
@@ -54,7 +57,12 @@ class Network:
         self.mesh, self.coordinate, self.device, self.direct = mesh, coordinate, device, direct
         # All-gathered parameters, by their LocalReshard, while `keeping_gathered` lets them outlive a call.
         self.gathered: dict[Any, list[Tensor]] | None = None
+        self.in_flight: dict[int, list[Any]] = {}  # the handles of the messages that nobody has waited for yet
         self._groups: dict[tuple[tuple[int, ...], str], Group] = {}
+
+    def lost(self, where: str, error: BaseException) -> RankError:
+        """The error for a collective that has failed."""
+        return lost(where, error)
 
     def group(self, axes: tuple[int, ...], label: str = "") -> Group:
         """The ranks that differ from this one only along `axes`. `label` names the module that they work for."""

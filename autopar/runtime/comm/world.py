@@ -1,4 +1,4 @@
-"""The real ranks behind a mesh: process groups, and the small messages by which ranks agree."""
+"""The real ranks behind a mesh: process groups, and how they succeed or fail together."""
 
 from __future__ import annotations
 
@@ -7,22 +7,22 @@ import contextlib
 import datetime
 import math
 import os
-import pickle
-from collections.abc import Callable, Sequence
-from pathlib import Path
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from autopar import _torch
-from autopar.errors import AutoparError, OptionError, RankError
+from autopar.errors import OptionError, RankError
 from autopar.ir.layout import Shape
 from autopar.runtime.comm.collectives import Group, Network, lost
+from autopar.runtime.comm.control import ControlChannel, Report, Role, portable, shared
+from autopar.runtime.comm.watchdog import Watchdog
 
 T = TypeVar("T")
-FAILED = -1
 
 
 def start_process_group(device_type: str) -> None:
@@ -53,21 +53,6 @@ def make_mesh(shape: Shape, device_type: str) -> DeviceMesh:
     return init_device_mesh(device_type, shape)
 
 
-def calm_gloo_threads() -> None:
-    """Keep gloo's socket threads out of the ranks' way on a machine that has no idle core.
-
-    They spin on a lock that the thread they preempt holds, so each message would lose a whole time slice. And one that
-    wakes on another rank's core waits behind that rank's work.
-    """
-    for name in Path("/proc/self/task").glob("*/comm"):
-        with contextlib.suppress(OSError):
-            if name.read_text().startswith("gloo_tcp_loop"):
-                os.sched_setscheduler(thread := int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
-                cores = sorted(os.sched_getaffinity(0))
-                if os.environ.get("LOCAL_WORLD_SIZE", str(dist.get_world_size())) == str(len(cores)):
-                    os.sched_setaffinity(thread, [cores[dist.get_rank() % len(cores)]])
-
-
 class Peers:
     """Processes that succeed or fail together. This base class is a process by itself."""
 
@@ -80,12 +65,16 @@ class Peers:
     def gather_objects(self, value: T) -> list[T]:
         return [value]
 
+    def exchange_status(self, activity: str, *numbers: int) -> list[list[int]]:
+        """Begin a run of collectives. If all ranks are at `activity`, returns the 32-bit `numbers` of each."""
+        return [[*numbers]]
+
     def together(self, work: Callable[[], T]) -> T:
         """Run local `work` on every rank. If it fails on any, raise on all."""
         try:
             result = work()
         except Exception as error:
-            self.gather_objects(_portable(error))
+            self.gather_objects(portable(error))
             shared(error)
             raise
         self._raise_first(self.gather_objects(None))
@@ -95,10 +84,10 @@ class Peers:
         """Run `work` on the mesh's first rank, and give every rank its result or its error."""
         return self.gather_objects(self.together(lambda: work() if self.is_first else None))[0]  # type: ignore[return-value]
 
-    def _raise_first(self, errors: Sequence[tuple[type[Exception], str] | None]) -> None:
+    def _raise_first(self, errors: Sequence[Report | None]) -> None:
         for rank, error in zip(self.ranks, errors, strict=True):
             if error is not None:
-                raise shared(error[0](f"On rank {rank}: {error[1]}"))
+                raise shared(error.kind(f"On rank {rank}: {error.text}"))
 
     def require_same(self, value: Any, explain: Callable[[Any, Any, int], str]) -> None:
         """Raise on all ranks unless all pass an equal value. `explain` gets the first's, another's, and its rank."""
@@ -111,8 +100,9 @@ class Peers:
 class World(Network, Peers):
     """The running ranks of one model: its device mesh, and a process group for each set of axes."""
 
-    def __init__(self, device_mesh: DeviceMesh) -> None:
-        self.timeout: float | None = None
+    def __init__(self, device_mesh: DeviceMesh, timeout: float | None = None) -> None:
+        self.timeout = timeout
+        self._others: dict[Shape, World] = {}
         self._take(device_mesh)
 
     def _take(self, device_mesh: DeviceMesh) -> None:
@@ -125,7 +115,11 @@ class World(Network, Peers):
         Network.__init__(self, tuple(ranks.shape), tuple(coordinate), device, direct=cpu)
         self.device_mesh = device_mesh
         self.ranks = ranks.flatten().tolist()
+        self.control = ControlChannel.of(tuple(self.ranks), device)
+        self.in_flight = self.control.data.in_flight
+        Watchdog.watch(self.control)
         self._process_groups: dict[tuple[int, ...], Any] = {}
+        self._members: dict[tuple[int, ...], tuple[int, ...]] = {}
         self.everyone = self.group(tuple(range(ranks.ndim)), "the check of the inputs")
         self.index, self.size, self.is_first = self.everyone.index, self.everyone.size, self.everyone.index == 0
         for axes in (self.everyone.axes, *((axis,) for axis in self.everyone.axes)):
@@ -133,27 +127,38 @@ class World(Network, Peers):
 
     def reshape(self, shape: Shape) -> None:
         """Arrange the same ranks in another shape, and apply the timeout."""
+        if shape != self.mesh:
+            self._others[self.mesh] = World(self.device_mesh, self.timeout)
         self._take(self.device_mesh if shape == self.mesh else make_mesh(shape, self.device.type))
         if self.timeout:
             for group in self.device_mesh.get_all_groups():
                 _torch.set_timeout(group, self.timeout)  # for DTensor's own collectives
 
+    def arranged(self, shape: Shape, device_mesh: DeviceMesh | None = None) -> World:
+        """These ranks in the shape that they have, or had when a tensor was made. A new one needs its mesh."""
+        if shape != self.mesh and shape not in self._others:
+            assert device_mesh is not None
+            self._others[shape] = World(device_mesh, self.timeout)
+        return self if shape == self.mesh else self._others[shape]
+
     def __deepcopy__(self, memo: dict[int, Any]) -> World:
         return self
 
     def process_group_of(self, axes: tuple[int, ...]) -> Any:
-        if axes not in self._process_groups:
+        if axes not in self._members:
             mine = tuple(slice(None) if axis in axes else at for axis, at in enumerate(self.coordinate))
-            ranks = torch.tensor(self.ranks).view(self.mesh)[mine].flatten().tolist()
-            # gloo's sends and receives keep the timeout that their group was made with, so a timeout needs new groups.
+            self._members[axes] = tuple(np.reshape(self.ranks, self.mesh)[mine].ravel().tolist())
+        ranks = self._members[axes]
+        if self.control.data_on_gloo:
+            return self.control.data.get(ranks, self.timeout)
+        if axes not in self._process_groups:
             limit = datetime.timedelta(seconds=self.timeout) if self.timeout else None
             if limit is None and len(ranks) == dist.get_world_size():
                 self._process_groups[axes] = dist.group.WORLD
             elif limit is None and len(axes) == 1:
                 self._process_groups[axes] = self.device_mesh.get_group(axes[0])
             else:
-                self._process_groups[axes] = dist.new_group(ranks, limit, use_local_synchronization=True)
-            calm_gloo_threads()
+                self._process_groups[axes] = dist.new_group(list(ranks), limit, use_local_synchronization=True)
         return self._process_groups[axes]
 
     def process_group(self) -> Any:
@@ -164,48 +169,47 @@ class World(Network, Peers):
         try:
             return launch(self.process_group_of(group.axes))
         except RuntimeError as error:
-            raise lost(group.describe(group.kind), error) from error
+            raise self.lost(group.describe(group.kind), error) from error
 
-    def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Every rank's list of integers. All lists have one length."""
-        if self.size == 1:
-            return [list(numbers)]
-        mine = torch.tensor(numbers, dtype=torch.int64, device=self.device)
-        rows = self.everyone.all_gather(mine, [len(numbers)] * self.size).wait()
-        return rows.view(self.size, -1).tolist()
-
-    def exchange_status(self, *numbers: int) -> list[list[int]]:
-        """All-gather up to four numbers. It is always padded to four, so ranks that diverge notice and do not hang."""
-        everyone = self.gather_numbers([*numbers, 0, 0, 0][:4])
-        if numbers[0] != FAILED and any(theirs[0] == FAILED for theirs in everyone):
-            self._raise_first(self.gather_objects(None))
-        return everyone
-
-    def report(self, error: Exception) -> None:
-        """Tell the ranks that wait in `exchange_status` why this one will not come."""
-        self.exchange_status(FAILED)
-        self.gather_objects(_portable(error))
+    def exchange_status(self, activity: str, *numbers: int, role: Role = Role.CALLING) -> list[list[int]]:
+        self.control.timeout = self.timeout
+        try:
+            return self.control.exchange(activity, numbers, role)
+        except RankError:
+            self.forget_gathered()  # a write on only some ranks has done so there
+            raise
 
     def gather_objects(self, value: T) -> list[T]:
-        if self.size == 1:
-            return [value]
-        data = torch.frombuffer(bytearray(pickle.dumps(value)), dtype=torch.uint8).to(self.device)
-        counts = [count for (count,) in self.gather_numbers([len(data)])]
-        parts = self.everyone.all_gather(data, counts).wait().cpu().split(counts)
-        return [pickle.loads(part.numpy().tobytes()) for part in parts]
+        self.control.timeout = self.timeout
+        return self.control.gather_objects(value)
 
+    def forget_gathered(self) -> None:
+        if self.gathered:
+            self.gathered.clear()
 
-def _portable(error: Exception) -> tuple[type[Exception], str]:
-    if isinstance(error, AutoparError):
-        return type(error), str(error)
-    return RankError, f"{type(error).__name__}: {error}"
+    @contextlib.contextmanager
+    def running_collectives(self) -> Iterator[None]:
+        """An exception that leaves this block frees the ranks that wait for this one, and the model stays usable."""
+        control = self.control
+        control.unfinished += 1
+        try:
+            yield
+        except BaseException as error:
+            self.forget_gathered()
+            control.abort(portable(error).text)
+            shared(error)
+            raise
+        finally:
+            control.unfinished -= 1
 
+    @contextlib.contextmanager
+    def reading(self, what: str, *numbers: int) -> Iterator[list[list[int]]]:
+        """For the collectives that give every rank a sharded tensor's value. Yields every rank's `numbers`."""
+        everyone = self.exchange_status(f"reading {what}", *numbers, role=Role.READING)
+        with self.running_collectives():
+            yield everyone
 
-def shared(error: Exception) -> Exception:
-    """Mark an error as raised on every rank, so that it need not be reported to the others."""
-    vars(error)["_autopar_shared"] = True
-    return error
-
-
-def is_shared(error: Exception) -> bool:
-    return "_autopar_shared" in vars(error)
+    def lost(self, where: str, error: BaseException) -> RankError:
+        if reason := self.control.abort_reason():
+            return RankError(f"Another rank has failed while rank {dist.get_rank()} waited in {where}. {reason}")
+        return lost(where, error)

@@ -30,6 +30,7 @@ class _WithValue(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, old: Tensor, new: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
         return new.detach()
 
     @staticmethod

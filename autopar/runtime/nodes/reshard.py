@@ -8,14 +8,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from autopar import _torch
-from autopar.ir.layout import Layout, Shape, gradient_layout, to_placements
+from autopar.ir.layout import Layout, Shape, gradient_layout
 from autopar.ir.nodes import Handling
 from autopar.runtime.comm.transfer import PendingTransfer, Transfer
 from autopar.runtime.kernels.ops import refuse_double_backward
-from autopar.runtime.params.parameters import is_held, layout_of, relocate, sum_held_gradients
+from autopar.runtime.params.parameters import from_start, is_held, sum_held_gradients
+from autopar.runtime.params.tensor import ParallelTensor
 from autopar.runtime.step import Step
 
 
@@ -148,15 +148,16 @@ class ReshardCall:
             grad = grad.contiguous()
         else:
             grad = grad.clone(memory_format=torch.contiguous_format)
-        if not isinstance(parameter, DTensor):
+        if not isinstance(parameter, ParallelTensor):
             return grad
-        if grad.storage_offset():  # a DTensor around such a view cannot be copied or pickled
-            grad = torch.from_dlpack(torch.to_dlpack(grad))
-        if parameter.grad is not None:
-            relocate(self.network, parameter.grad, move.arriving if self._holds else layout_of(parameter))
+        shards = parameter.value.like(from_start(grad))
         if self._holds:
-            return _torch.make_dtensor(grad, parameter.device_mesh, to_placements(move.arriving), parameter.shape)
-        return _torch.dtensor_like(parameter, grad)
+            shards.place(shards.local, move.arriving, shards.mesh)
+        if (earlier := parameter.grad) is not None:
+            earlier.value.relocate(shards.layout)
+            earlier.value.reduced = parameter.value.layout
+        shards.reduced = parameter.value.layout
+        return ParallelTensor.of(shards)
 
 
 class _Whole(_torch.Function):

@@ -35,7 +35,7 @@ class Site:
             self.handle = torch.tensor([serial], device="cpu")
 
 
-def _start(handle: Tensor, x: Tensor, ticket: int, kind: str, axes: list[int], first: Any, second: Any) -> Tensor:
+def _start(handle: Tensor, x: Tensor, number: int, kind: str, axes: list[int], first: Any, second: Any) -> Tensor:
     site = _SITES[int(handle)]
     if kind == "transfer":
         pending = PendingTransfer(site.network, [site.transfers[first[0]]], [x], site.label)
@@ -43,13 +43,13 @@ def _start(handle: Tensor, x: Tensor, ticket: int, kind: str, axes: list[int], f
         pending = getattr(site.network.group(tuple(axes), site.label), kind)(x.clone(), *first)
     else:
         pending = getattr(site.network.group(tuple(axes), site.label), kind)(x, *filter(None, (first, second)))
-    site.in_flight[ticket] = pending, x
+    site.in_flight[number] = pending, x
     return handle.clone()
 
 
-def _finish(handle: Tensor, x: Tensor, ticket: int, shape: list[int]) -> tuple[Tensor, Tensor]:
+def _finish(handle: Tensor, x: Tensor, number: int, shape: list[int]) -> tuple[Tensor, Tensor]:
     """Reading `x` here keeps the compiler from reusing its memory while it is being sent."""
-    pending, sent = _SITES[int(handle)].in_flight.pop(ticket)
+    pending, sent = _SITES[int(handle)].in_flight.pop(number)
     assert x.data_ptr() == sent.data_ptr(), "the compiler has moved a tensor that is in flight"
     result = pending.wait()[0] if isinstance(pending, PendingTransfer) else pending.wait()
     fresh = result.is_contiguous() and _torch.storage_id(result) != _torch.storage_id(x)
@@ -57,14 +57,14 @@ def _finish(handle: Tensor, x: Tensor, ticket: int, shape: list[int]) -> tuple[T
 
 
 _START = _torch.effectful_operator(
-    "start(Tensor handle, Tensor x, int ticket, str kind, int[] axes, SymInt[] first, SymInt[] second) -> Tensor",
+    "start(Tensor handle, Tensor x, int number, str kind, int[] axes, SymInt[] first, SymInt[] second) -> Tensor",
     _start,
     lambda handle, *args: handle.clone(),
 )
 _FINISH = _torch.effectful_operator(
-    "finish(Tensor handle, Tensor x, int ticket, SymInt[] shape) -> (Tensor, Tensor)",
+    "finish(Tensor handle, Tensor x, int number, SymInt[] shape) -> (Tensor, Tensor)",
     _finish,
-    lambda handle, x, ticket, shape: (handle.clone(), x.new_empty(shape)),
+    lambda handle, x, number, shape: (handle.clone(), x.new_empty(shape)),
 )
 
 
@@ -86,17 +86,17 @@ class TracedNetwork(Network):
 
     def __init__(self, real: Network, handle: Tensor) -> None:
         super().__init__(real.mesh, real.coordinate, real.device, direct=False)
-        self._handle, self._tickets = handle, itertools.count()
+        self._handle, self._numbers = handle, itertools.count()
 
     def group(self, axes: tuple[int, ...], label: str = "") -> Group:
         return _TracedGroup(self, tuple(sorted(axes)), label)
 
     def start(self, kind: str, x: Tensor, shape: Any, axes: Any = (), first: Any = (), second: Any = ()) -> Any:
         """Returns the function that waits for the result."""
-        self._handle = _START(self._handle, x, ticket := next(self._tickets), kind, axes, first, second)
+        self._handle = _START(self._handle, x, number := next(self._numbers), kind, axes, first, second)
 
         def finish() -> Tensor:
-            self._handle, result = _FINISH(self._handle, x, ticket, shape)
+            self._handle, result = _FINISH(self._handle, x, number, shape)
             return result
 
         return finish

@@ -1,4 +1,4 @@
-"""Parameters as DTensors: resharding them, and keeping their optimizer state in the same layout."""
+"""Moves parameters between layouts, and keeps their gradients and optimizer state in the same one."""
 
 from __future__ import annotations
 
@@ -6,78 +6,63 @@ import collections
 import contextlib
 import functools
 import gc
+import itertools
+import operator
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim.optimizer import register_optimizer_step_pre_hook
-from torch.utils.weak import WeakIdKeyDictionary
 
 from autopar import _torch
-from autopar.errors import OptionError
-from autopar.ir.layout import REPLICATED, Layout, Split, replicated, to_placements, without_owner
+from autopar.errors import PlanError
+from autopar.ir.layout import Layout, Split, replicated
 from autopar.runtime.comm.collectives import Network
 from autopar.runtime.comm.transfer import PendingTransfer, Transfer
 from autopar.runtime.comm.world import World
-from autopar.runtime.params.staged import Staged, layout_of, own_part, same_layout, set_layout
+from autopar.runtime.params.replaced import Replaced, replace
+from autopar.runtime.params.shards import require_own_shard
+from autopar.runtime.params.tensor import ParallelTensor, layout_of, shards_of, stored_like
 from autopar.util import heap
 from autopar.util.scopes import temporarily
 
 _REGISTERS: weakref.WeakSet[Register] = weakref.WeakSet()
-_SUCCESSORS = WeakIdKeyDictionary()  # a parameter from before wrapping -> ours
 
 
-def resting(part: Tensor, offload: bool) -> Tensor:
-    """The shard where it stays between steps: with `offload`, in pinned host memory."""
-    if not offload or not part.is_cuda:
-        return part
-    return torch.empty_like(part, device="cpu", pin_memory=True).copy_(part)
-
-
-@torch.no_grad()
-def relocate(network: Network, tensor: Any, layout: Layout) -> None:
-    """Reshard a DTensor in place."""
-    if layout != layout_of(tensor):
-        new = own_part(part_in(network, tensor, without_owner(layout)), tensor.device_mesh, layout)
-        set_layout(tensor, resting(new, offload=_torch.local_tensor(tensor).is_cpu).detach(), layout)
-
-
-def part_in(network: Network, tensor: DTensor, layout: Layout) -> Tensor:
-    """This rank's shard of a DTensor in another layout, on its device."""
-    tensor = tensor.shared() if isinstance(tensor, Staged) else tensor
-    transfer = Transfer.between(layout_of(tensor), layout, tuple(tensor.shape), network.mesh)
-    return transfer(network, _torch.local_tensor(tensor).detach().to(network.device))
-
-
-def settle(world: World, parameters: Iterable[tuple[str, Any]], layouts: Mapping[str, Layout]) -> None:
-    for name, parameter in parameters:
+def settle(parameters: Mapping[str, Any], layouts: Mapping[str, Layout]) -> None:
+    """Store the parameters in `layouts`, with their gradients."""
+    everyone = {id(p): p for register in _REGISTERS for p in register.parameters.values()}
+    holders = collections.Counter(p.value for p in everyone.values())
+    for name, layout in layouts.items():
+        parameter = parameters[name]
+        if not isinstance(parameter, ParallelTensor):
+            continue
+        parameter.value.name = name  # `Module.to` may have made new shards
+        if holders[parameter.value] > 1 and layout_of(parameter) != layout:
+            raise PlanError(
+                f"{name} shares its memory with another parameter through .data, and the plan would move it. Tie the "
+                "two by giving both modules one Parameter, or assign a clone."
+            )
         for tensor in (parameter, parameter.grad):
-            if isinstance(tensor, DTensor) and layout_of(tensor) != layouts[name]:
-                relocate(world, tensor, layouts[name])
+            if tensor is not None and layout_of(tensor) != layout:
+                tensor.value.relocate(layout)
                 heap.release(tensor.nbytes)
 
 
-@torch.no_grad()
 def move_to_mesh(world: World, shape: tuple[int, ...], parameters: Iterable[Tensor]) -> None:
     """Give the mesh another shape, before any graph relies on it. Parameters stay sharded on the way."""
     world.reshape(shape)
-    for tensor in (x for parameter in parameters for x in (parameter, parameter.grad) if isinstance(x, DTensor)):
-        _replicate_on_mesh(world, tensor)
-        relocate(world, tensor, (Split(0),) * len(shape) if tensor.ndim else replicated(shape))
+    for tensor in (x for parameter in parameters for x in (parameter, parameter.grad) if isinstance(x, ParallelTensor)):
+        tensor.value.relocate((Split(0),) * len(shape) if tensor.ndim else replicated(shape))
         heap.release(tensor.nbytes)
-
-
-def _replicate_on_mesh(world: World, tensor: DTensor) -> None:
-    whole = resting(tensor.full_tensor().detach(), offload=_torch.local_tensor(tensor).is_cpu)
-    _torch.replace_local(tensor, whole, to_placements(replicated(world.mesh)), world.device_mesh)
 
 
 def is_held(parameter: Any) -> bool:
     """Whether `no_sync` has left the gradient as a partial sum, not yet reduced."""
-    return isinstance(grad := parameter.grad, DTensor) and grad.placements != parameter.placements
+    return isinstance(grad := parameter.grad, ParallelTensor) and grad.value.is_partial
 
 
 @torch.no_grad()
@@ -89,39 +74,59 @@ def sum_held_gradients(network: Network, parameters: Iterable[Any], label: str) 
         transfer = Transfer.between(source, target, tuple(parameter.shape), network.mesh)
         alike[transfer.steps, parameter.dtype].append((parameter, transfer))
     for members in alike.values():
-        parts = [_torch.local_tensor(parameter.grad) for parameter, _ in members]
+        parts = [parameter.grad.value.local for parameter, _ in members]
         sums = PendingTransfer(network, [transfer for _, transfer in members], parts, label, owned=True).wait()
         for (parameter, _), total in zip(members, sums, strict=True):
-            _torch.replace_local(parameter.grad, total.detach(), parameter.placements)
+            parameter.grad.value.place(from_start(total.detach()), layout_of(parameter), network.mesh)
+
+
+def from_start(part: Tensor) -> Tensor:
+    """The same memory, in a storage that begins with it. A view into a bucket would be pickled with all of it."""
+    return torch.from_dlpack(torch.to_dlpack(part)) if part.storage_offset() else part
 
 
 def keeping_gathered(world: World) -> contextlib.AbstractContextManager[None]:
-    """Parameters are all-gathered once, and not in every call, until the block ends or an optimizer steps."""
+    """Parameters are all-gathered once, and not in every call, until the block ends or one of them is written to."""
     return temporarily(world, "gathered", {} if world.gathered is None else world.gathered)
 
 
 @functools.cache
 def _set_up_process() -> None:
     register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: align_optimizer(optimizer))
-    _torch.share_found_inf()
+    _torch.allow_foreach(ParallelTensor)
     _torch.gather_any_stride()
 
 
 class Register:
-    """Lets optimizer hooks find each parameter's World. A weak reference to a parameter would break `Module.to`."""
+    """The parameters of one model, by id. Their shards get their names, and so writes to them are checked."""
 
-    def __init__(self, world: World, parameters: Iterable[Tensor]) -> None:
-        self.world, self.parameters = world, {id(parameter): parameter for parameter in parameters}
+    def __init__(self, model: nn.Module) -> None:
+        parameters: dict[str, Any] = dict(model.named_parameters())
+        self._model, self._holders = model, [x for module in model.modules() for x in _torch.parts_of(module)]
+        self._parts = [*self._current_parts()]
+        self.parameters = {id(parameter): parameter for parameter in parameters.values()}
+        for name, parameter in parameters.items():
+            parameter.value = shards_of(parameter)
+            parameter.value.name = name
         _REGISTERS.add(self)
         _set_up_process()
 
+    def _current_parts(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(map(dict.values, self._holders))
+
+    def is_current(self, model: nn.Module) -> bool:
+        """Whether the model still has the same submodules and parameters."""
+        parts = [*self._current_parts()]
+        return model is self._model and len(parts) == len(self._parts) and all(map(operator.is_, parts, self._parts))
+
 
 def hand_over(pairs: Sequence[tuple[Tensor, Tensor]], convert: Callable[[Any, Any], Any]) -> None:
-    """An optimizer that predates wrapping must hold the new parameters before its next `zero_grad`.
+    """Lead the uses of each old parameter to its new one, also in optimizers that predate wrapping.
 
-    `convert` gets each value of its state, and the new parameter.
+    `convert` gets each value of their state, and the new parameter.
     """
-    _SUCCESSORS.update(pairs)
+    for old, new in pairs:
+        replace(old, new)
     for candidate in gc.get_objects():
         if issubclass(type(candidate), torch.optim.Optimizer) and hasattr(candidate, "param_groups"):
             _adopt_successors(candidate)
@@ -137,8 +142,8 @@ def hand_over(pairs: Sequence[tuple[Tensor, Tensor]], convert: Callable[[Any, An
 def _adopt_successors(optimizer: torch.optim.Optimizer) -> None:
     for group in optimizer.param_groups:
         for position, old in enumerate(group["params"]):
-            if not isinstance(old, DTensor) and old in _SUCCESSORS:
-                new = group["params"][position] = _SUCCESSORS[old]
+            if type(old) is Replaced:
+                new = group["params"][position] = old.successor
                 if old in optimizer.state:
                     optimizer.state[new] = optimizer.state.pop(old)
 
@@ -150,32 +155,35 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
     """
     _adopt_successors(optimizer)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    known = {key: register.world for register in _REGISTERS for key in register.parameters}
-    ours = [parameter for parameter in parameters if id(parameter) in known]
-    for parameter in ours:
-        if (world := known[id(parameter)]).gathered:
-            world.gathered.clear()
-        if is_held(parameter):
-            sum_held_gradients(world, [parameter], "the optimizer")
-        _align_state(world, parameter, optimizer.state.get(parameter, {}))
-    matrices = (layout_of(parameter) for parameter in ours if parameter.ndim > 1)
-    if isinstance(optimizer, torch.optim.Adafactor) and any(set(layout) != {REPLICATED} for layout in matrices):
-        raise OptionError('Adafactor cannot update a matrix that is stored in shards. Use strategy="dp", or AdamW.')
-    if ours and all(id(p) in known or type(p) is nn.Parameter for p in parameters):
+    by_world: dict[World, list[Any]] = collections.defaultdict(list)
+    for parameter in parameters:
+        if type(parameter) is ParallelTensor:
+            by_world[parameter.value.base.owner].append(parameter)
+    rates = [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
+    for world, members in by_world.items():
+        members[0].value.base.note_write("step", rates)
+        held = [*filter(is_held, members)]
+        stray = [(p, name) for p in members for name, x in optimizer.state.get(p, {}).items() if _is_stray(p, name, x)]
+        if held or stray:
+            world.exchange_status("stepping an optimizer")
+            world.together(functools.partial(_require_own_shards, [optimizer.state[p][name] for p, name in stray]))
+            with world.running_collectives():
+                sum_held_gradients(world, held, "the optimizer")
+        for parameter, name in stray:
+            state = optimizer.state[parameter]
+            state[name] = ParallelTensor.of(stored_like(parameter, state[name], layout_of(parameter)))
+    if by_world and all(type(p) in (ParallelTensor, nn.Parameter) for p in parameters):
         _torch.step_on_local_tensors(optimizer)
 
 
-def _align_state(world: World, parameter: DTensor, state: dict[str, Any]) -> None:
-    for name, value in state.items():
-        if isinstance(value, DTensor):
-            if value.device_mesh is not parameter.device_mesh and value.device_mesh.shape != world.mesh:
-                _replicate_on_mesh(world, value)
-            aligned = same_layout(value, parameter)
-        else:
-            aligned = not isinstance(value, Tensor) or name == "step"
-        if not aligned and value.shape == parameter.shape:
-            if not isinstance(value, DTensor):
-                whole = to_placements(replicated(world.mesh))
-                value = _torch.make_dtensor(value.to(parameter.device), world.device_mesh, whole, value.shape)
-            relocate(world, value, layout_of(parameter))
-            state[name] = value
+def _is_stray(parameter: Any, name: str, value: Any) -> bool:
+    """Whether this entry of an optimizer's state belongs in the parameter's layout, and is not there."""
+    if type(value) is ParallelTensor and value.value is value.value.base:
+        return value.value.shape == parameter.value.shape and not value.value.is_like(parameter.value)
+    return isinstance(value, Tensor) and name != "step" and value.ndim > 0 and value.shape == parameter.shape
+
+
+def _require_own_shards(values: Iterable[Tensor]) -> None:
+    for value in values:
+        if type(value) is DTensor:
+            require_own_shard(value, "The optimizer's state")

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
-from autopar.errors import OptionError
+from autopar.errors import OptionError, RankError
 from autopar.ir.graph import TensorType
 from autopar.ir.layout import Layout, Shape, replicated
 from autopar.runtime.call.executor import Executor, Result, Results
@@ -22,7 +22,7 @@ from autopar.runtime.comm.collectives import Group, Network
 from autopar.runtime.comm.world import World
 from autopar.runtime.kernels.ops import refuse_double_backward, with_value
 from autopar.runtime.nodes.reshard import LocalReshard
-from autopar.runtime.params.staged import laid_out_like
+from autopar.runtime.params.tensor import laid_out_like
 from autopar.runtime.step import Step
 
 Kinds = Sequence[TensorType]
@@ -75,7 +75,10 @@ class Microbatch(Network):
     def __init__(self, world: World, axis: int, count: int, index: int) -> None:
         mesh, at = ([*x[:axis], alone, *x[axis + 1 :]] for x, alone in ((world.mesh, 1), (world.coordinate, 0)))
         super().__init__((count, *mesh), (index, *at), world.device, world.direct)
-        self._world = world
+        self._world, self.in_flight = world, world.in_flight
+
+    def lost(self, where: str, error: BaseException) -> RankError:
+        return self._world.lost(where, error)
 
     def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
         assert 0 not in group.axes, "microbatches cannot communicate"
@@ -133,7 +136,7 @@ class PipelineExecutor(Executor):
 
     def train(self, step: Step, sources: Sequence[Tensor], loss: Any, scale: Any) -> Tensor:
         """Forward and backward over all microbatches. `loss` says which result that is, alike in every call."""
-        if self._schedule is None:
+        if self._schedule is None or self._schedule.generation != self.world.control.data.generation:
             from autopar.runtime.pipeline.schedule import Schedule  # slow to import
 
             self._schedule = Schedule(self, loss)

@@ -12,7 +12,6 @@ from torch.distributed import pipelining
 
 from autopar import _torch
 from autopar.ir.graph import TensorType
-from autopar.runtime.comm.collectives import lost
 from autopar.runtime.pipeline.executor import Chunk, PipelineExecutor, Run
 from autopar.runtime.step import Step
 
@@ -146,6 +145,7 @@ class Schedule:
 
     def __init__(self, executor: PipelineExecutor, loss: int) -> None:
         self._executor, self._loss, pipeline = executor, loss, executor.pipeline
+        self.generation = executor.world.control.data.generation  # of the process groups, which the stages hold
         last = pipeline.num_chunks - 1
         position = pipeline.makers[:loss].count(last)  # of the loss, among the last chunk's outputs
         self._modules = [_ChunkModule(x, at, position if at == last else None) for at, x in pipeline.chunks.items()]
@@ -171,7 +171,8 @@ class Schedule:
             # A stage wraps its module's errors, so any other comes from the schedule's own messages.
             if error.__cause__:
                 raise error.__cause__ from None
-            raise lost(executor.group.describe(f"send or receive of stage {executor.group.index}"), error) from error
+            where = executor.group.describe(f"send or receive of stage {executor.group.index}")
+            raise executor.world.lost(where, error) from error
         finally:
             for module in self._modules:
                 module.run = None

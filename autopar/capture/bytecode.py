@@ -1,0 +1,99 @@
+"""What a line of Python code names, from its bytecode."""
+
+from __future__ import annotations
+
+import collections
+import dis
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NamedTuple
+
+_ATTRIBUTE_OPS = {"LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
+_CONSTANT_OPS = {"LOAD_CONST", "LOAD_SMALL_INT"}
+_NO_EFFECT = {"EXTENDED_ARG", "NOP", "PRECALL"}
+
+
+class Access(NamedTuple):
+    """One step of `config.optimizer["rate"]`."""
+
+    is_attribute: bool
+    key: Any
+
+
+Trail = tuple[Access, ...]  # the accesses that are applied to a value at once, before other code can get hold of it
+
+
+@dataclass
+class Line:
+    """The variables that a line starts from, and the names that it mentions."""
+
+    globals: list[tuple[str, Trail]] = field(default_factory=list)
+    cells: list[tuple[str, Trail]] = field(default_factory=list)
+    imports: list[str] = field(default_factory=list)
+    names: set[str] = field(default_factory=set)  # attributes, and strings that may name one
+    stored: set[str] = field(default_factory=set)  # attributes that it assigns to
+
+
+class Outline(NamedTuple):
+    """Of one code object."""
+
+    lines: dict[int, Line]
+    trails: dict[int, tuple[str, Trail]]  # by offset: the attribute that is loaded there, and what is done with it
+
+
+def _is_subscript(step: dis.Instruction) -> bool:
+    return step.opname in ("BINARY_SUBSCR", "STORE_SUBSCR") or (step.opname == "BINARY_OP" and step.argrepr == "[]")
+
+
+def _is_get(steps: Sequence[dis.Instruction]) -> bool:
+    """Whether they begin with `.get(constant)` or `.get(constant, constant)`."""
+    kinds = ["constant" if step.opname in _CONSTANT_OPS else step.opname for step in steps[1:]]
+    is_call = kinds[:2] == ["constant", "CALL"] or kinds[:3] == ["constant", "constant", "CALL"]
+    return steps[0].argval == "get" and is_call and steps[kinds.index("CALL") + 1].arg == kinds.index("CALL")
+
+
+def _trail(steps: Sequence[dis.Instruction], at: int) -> Trail:
+    trail = []
+    while at + 1 < len(steps):
+        step = steps[at]
+        if step.opname in ("LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR"):
+            trail.append(Access(True, step.argval))
+            if _is_get(steps[at : at + 4]):
+                return *trail, Access(False, steps[at + 1].argval)
+            at += 1
+        elif step.opname in _CONSTANT_OPS and _is_subscript(steps[at + 1]):
+            trail.append(Access(False, step.argval))
+            at += 2
+        else:
+            break
+        if steps[at - 1].opname.startswith("STORE"):
+            break
+    return tuple(trail)
+
+
+@functools.lru_cache(maxsize=4096)
+def outline(code: CodeType, file: str) -> Outline:
+    """`file` is there for the cache, since code objects of different files can be equal."""
+    steps = [step for step in dis.get_instructions(code) if step.opname not in _NO_EFFECT]
+    lines: dict[int, Line] = collections.defaultdict(Line)
+    trails = {}
+    for at, step in enumerate(steps):
+        line, name = lines[(step.positions and step.positions.lineno) or code.co_firstlineno], step.argval
+        trail = _trail(steps, at + 1) if step.opname.startswith("LOAD") else ()
+        if step.opname.endswith("_GLOBAL"):
+            line.globals.append((name, trail))
+        elif step.opname.endswith("_DEREF") and name in code.co_freevars:
+            line.cells.append((name, trail))
+        elif step.opname == "IMPORT_NAME":
+            line.imports.append(name)
+        elif step.opname in _ATTRIBUTE_OPS or (step.opname == "LOAD_CONST" and isinstance(name, str)):
+            line.names.add(name)
+            trails[step.offset] = name, trail
+        if step.opname == "STORE_ATTR":
+            line.stored.add(name)
+    for line in lines.values():
+        if any(name == "setattr" for name, _ in line.globals):
+            line.stored |= line.names
+    return Outline(dict(lines), trails)

@@ -1,0 +1,447 @@
+"""Builds the `Reads` of one call, as `watching.py` reports what the running code touches.
+
+A value becomes known when it is read from a known one. What happens next depends on its kind:
+
+    an instance of a Python class    its class reports each attribute that is read from it
+    a dict or a namespace            only `d["key"]` counts, if that is all the code does with it; otherwise all of it
+    a list, a set or an array        all of it counts
+    a class or a Python module       the attributes count that have a name which the running code mentions
+    a function                       its defaults count, and its closure variables on the lines that run
+    an iterator, a file or an RNG    cannot be checked, so the module runs in Python
+"""
+
+from __future__ import annotations
+
+import collections
+import contextvars
+import copy
+import enum
+import functools
+import pickle
+import random
+import sys
+import threading
+import types
+import weakref
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+
+from autopar.capture import reads
+from autopar.capture.bytecode import Access, Trail
+from autopar.capture.reads import ABSENT, Match, Read, Reader, Reads, is_atom
+from autopar.capture.structure import refill
+from autopar.errors import GraphBreak
+from autopar.util.frames import is_framework, is_library, is_standard_library
+
+# A change to a dict or list: the read that gives it, and either the new items, or new entries and deleted keys.
+Edit = tuple[int, Any, tuple[Any, ...]]
+
+_IS_PYTHON_CLASS, _IS_IMMUTABLE = 1 << 9, 1 << 8  # flags of a type
+_RNGS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
+_SHARED_RNGS = [function.__self__ for function in (random.random, np.random.rand)]  # type: ignore[attr-defined]
+_CONTAINERS = (dict, list, set, collections.deque)
+_WRAPPED = {
+    types.MethodType: ("__func__", "__self__"),
+    functools.partial: ("func", "args", "keywords"),
+    property: ("fget",),
+    staticmethod: ("__func__",),
+    classmethod: ("__func__",),
+    functools.cached_property: ("func",),
+}
+# Objects of these packages hold no state that decides what a model computes.
+_IGNORED = ("logging", "autopar.runtime", "torch._", "torch.distributed.", "torch.fx", "torch.utils", "torch.autograd")
+_MODULE_DICTS = ("_parameters", "_buffers", "_modules")
+
+
+class UncheckableState(GraphBreak):
+    """The model reads something that may differ between calls, and between ranks, without a sign."""
+
+
+@dataclass
+class Known:
+    """What the recorder keeps for one read."""
+
+    value: Any
+    path: str
+    in_library: bool  # it belongs to an installed library, whose caches may fill as they like
+    before: Any = None  # a copy of a container or an array, as the call found it
+    is_open: bool = False  # any code may have got hold of it
+
+
+def is_python_class(cls: type) -> bool:
+    return cls.__flags__ & (_IS_PYTHON_CLASS | _IS_IMMUTABLE) == _IS_PYTHON_CLASS
+
+
+def file_of(value: Any) -> str:
+    """Where a function, a class or a Python module is defined."""
+    if isinstance(value, types.FunctionType):
+        return value.__code__.co_filename
+    module = value if isinstance(value, types.ModuleType) else sys.modules.get(value.__module__)
+    if module is None or module.__name__ == "__main__":
+        return "<script>"
+    is_built_in = module.__name__ in sys.builtin_module_names
+    return reads.raw_attribute(module, "__dict__").get("__file__") or ("<frozen>" if is_built_in else "<script>")
+
+
+class Recorder:
+    """`on_instance` makes an object's class report reads. `on_function` announces code whose closure is known."""
+
+    def __init__(
+        self, real: Callable[[Tensor], Tensor], on_instance: Callable[[Any], None], on_function: Callable[[int], None]
+    ) -> None:
+        """`real` gives the tensor that a fake one stands for."""
+        self._real, self._on_instance, self._on_function = real, on_instance, on_function
+        self._reads: list[Read] = []
+        self.known: list[Known] = []
+        self.numbers: dict[int, int] = {}  # of the first read of each object, by its id
+        self._made: dict[tuple[int, Any, Any], int] = {}
+        self._class_dicts: dict[type, int] = {}
+        self._by_name: list[int] = []
+        self._names: set[str] = set()
+        self.unchecked: UncheckableState | None = None
+
+    def root(self, value: Any, path: str, in_library: bool = False) -> int:
+        """A value that is the same object in every call."""
+        if id(value) in self.numbers:
+            return self.numbers[id(value)]
+        return self._add(-1, None, value, value, path, in_library)
+
+    def read(self, owner: int, reader: Reader, key: Any = None) -> int | None:
+        """The number of the first read of the object that this one gives. None if the call has put it there itself."""
+        known = self.known[owner]
+        is_snapshot = known.before is not None
+        if (
+            reader is reads.item
+            and is_snapshot
+            and known.before.get(key, ABSENT) is not dict.get(known.value, key, ABSENT)
+        ):
+            return None
+        if (owner, reader, key) not in self._made:
+            value = reads.take(reader, known.before if is_snapshot and reader is reads.contents else known.value, key)
+            path = known.path if key is None or key == "__dict__" or key in _MODULE_DICTS else f"{known.path}.{key}"
+            self._made[owner, reader, key] = self._add(owner, reader, key, value, path.lstrip("."), known.in_library)
+        return self._made[owner, reader, key]
+
+    def _add(self, owner: int, reader: Reader | None, key: Any, value: Any, path: str, in_library: bool) -> int:
+        value, number = reads.unwrapped(value), len(self._reads)
+        cls = type(value)
+        value = self._real(value) if issubclass(cls, Tensor) else value
+        if (first := self.numbers.get(id(value))) is not None:
+            self._reads.append(Read(owner, reader, key, Match.EARLIER, first))
+            self.known.append(Known(value, path, in_library))
+            self.known[first].in_library &= in_library or issubclass(cls, type | types.FunctionType | types.ModuleType)
+            return first
+        if issubclass(cls, type | types.FunctionType | types.ModuleType):
+            in_library = is_library(file_of(value))
+        match, expected = (Match.EQUAL, value) if reader is reads.digest else _expectation(value)
+        self._reads.append(Read(owner, reader, key, match, expected))
+        self.known.append(known := Known(value, path, in_library))
+        if match not in (Match.EQUAL, Match.TUPLE):
+            self.numbers[id(value)] = number
+        if issubclass(cls, _CONTAINERS) and reader is not None and not self._is_module_dict(owner, key):
+            known.before = _copy(value)
+        return number
+
+    def _is_module_dict(self, owner: int, key: Any) -> bool:
+        return key == "__dict__" and isinstance(self.known[owner].value, types.ModuleType)
+
+    def _attributes(self, number: int) -> int:
+        """The read that gives an object's or a class's own attributes."""
+        value, known = self.known[number].value, self.known[number]
+        if not issubclass(type(value), type):
+            found = self.read(number, reads.raw_attribute, "__dict__")
+            assert found is not None
+            return found
+        if value not in self._class_dicts:
+            self._class_dicts[value] = self.root(vars(value), value.__name__, known.in_library)
+        return self._class_dicts[value]
+
+    def _from_class(self, cls: type, name: str) -> int | None:
+        for base in filter(is_python_class, cls.__mro__):
+            found = self.read(self._attributes(self.root(base, base.__name__)), reads.class_item, name)
+            if name in vars(base):
+                return found
+        return None
+
+    def follow(self, number: int | None, trail: Trail) -> None:
+        """The running code has this value, and applies `trail` to it."""
+        while number is not None and trail:
+            value, (access, *rest) = self.known[number].value, trail
+            cls = type(value)
+            is_dict = cls in (dict, collections.OrderedDict, collections.defaultdict)
+            if is_dict and access == Access(True, "get") and rest and not rest[0].is_attribute:
+                number, rest = self.read(number, reads.item, rest[0].key), []
+            elif is_dict and not access.is_attribute:
+                number = self.read(number, reads.item, access.key)
+            elif not access.is_attribute or access.key.startswith("__"):
+                break
+            elif issubclass(cls, type):
+                number = self._from_class(value, access.key)
+            elif issubclass(cls, types.ModuleType) and is_standard_library(file_of(value)):
+                is_environment = value.__name__ == "os" and access.key in ("environ", "getenv")
+                number, rest = self.root(value.environ, "os.environ") if is_environment else None, []
+            elif issubclass(cls, types.ModuleType | types.FunctionType) or cls is types.SimpleNamespace:
+                number = self.read(self._attributes(number), reads.item, access.key)
+            else:
+                break
+            trail = tuple(rest)
+        self.open(number)
+
+    def read_attribute(self, number: int, name: str, trail: Trail) -> None:
+        """From an instance whose class reports its reads."""
+        value = self.known[number].value
+        cls, has_dict = type(value), hasattr(type(value), "__dictoffset__") and type(value).__dictoffset__ != 0
+        own = self.read(self._attributes(number), reads.item, name) if has_dict and name != "__dict__" else None
+        if name == "__dict__":
+            return self.follow(self._attributes(number) if has_dict else None, trail)
+        is_own = has_dict and (own is None or self.known[own].value is not ABSENT)
+        self.follow(own, trail)
+        inherited = (
+            None if is_own and not any(name in vars(base) for base in cls.__mro__) else self._from_class(cls, name)
+        )
+        if inherited is not None and type(self.known[inherited].value) is types.MemberDescriptorType:
+            return self.follow(self.read(number, reads.attribute, name), trail)
+        is_plain = inherited is not None and not hasattr(type(self.known[inherited].value), "__get__")
+        self.follow(inherited, trail if is_plain else ())
+        if not is_own and inherited is None and issubclass(cls, nn.Module):
+            for holder in self._module_dicts(number):
+                if name in self.known[holder].value:
+                    return self.open(self.read(holder, reads.item, name))
+            for holder in self._module_dicts(number):
+                self.read(holder, reads.item, name)
+
+    def _module_dicts(self, number: int) -> list[int]:
+        found = (self.read(self._attributes(number), reads.item, name) for name in _MODULE_DICTS)
+        return [each for each in found if each is not None and isinstance(self.known[each].value, dict)]
+
+    def mention(self, names: Collection[str]) -> None:
+        new = sorted(set(names) - self._names)
+        self._names.update(new)
+        for number in [*self._by_name] if new else ():
+            self._read_names(number, new)
+
+    def _read_names(self, number: int, names: Collection[str]) -> None:
+        value = self.known[number].value
+        if isinstance(value, threading.local):
+            for name in names:
+                self.open(self.read(number, reads.attribute, name) if name in vars(value) else None)
+            return
+        holder, reader = self._attributes(number), reads.class_item if isinstance(value, type) else reads.item
+        for name in names:
+            if name in self.known[holder].value and name not in ("__getattribute__", "__dict__"):
+                self.open(self.read(holder, reader, name))
+
+    def open(self, number: int | None) -> None:
+        """Any code may get hold of this value, so whatever it could see in there counts."""
+        if number is None or (known := self.known[number]).is_open or is_atom(value := known.value):
+            return
+        known.is_open, cls = True, type(value)
+        if issubclass(cls, Tensor | enum.Enum) or (cls.__module__ or "").startswith(_IGNORED):
+            return
+        if issubclass(cls, tuple):
+            for at, x in enumerate(tuple.__iter__(value)):
+                self.open(None if is_atom(x) else self.read(number, tuple.__getitem__, at))
+        elif issubclass(cls, _CONTAINERS):
+            known.before = _copy(value) if known.before is None else known.before
+            self.open(self.read(number, reads.contents))
+        elif issubclass(cls, type | types.ModuleType | threading.local):
+            return self._open_by_name(number)
+        elif cls is types.FunctionType:
+            return self._on_function(number)
+        elif cls is types.SimpleNamespace:
+            return self.open(self._attributes(number))
+        elif not self._open_builtin(number):
+            return
+        if is_python_class(cls) and (cls.__dictoffset__ or hasattr(cls, "__slots__")):
+            self._open_instance(number)
+
+    def _open_by_name(self, number: int) -> None:
+        value = self.known[number].value
+        if isinstance(value, type):
+            for base in filter(is_python_class, value.__mro__[1:]):
+                self.open(self.root(base, base.__name__))
+        if isinstance(value, threading.local):
+            is_followed = True
+        elif isinstance(value, type):
+            is_followed = is_python_class(value) and not is_standard_library(file_of(value))
+        else:
+            is_followed = not is_framework(file := file_of(value)) and not is_standard_library(file)
+        if is_followed:
+            self._by_name.append(number)
+            # `getattr` may be given any name, and special methods are looked up unseen.
+            is_users = not self.known[number].in_library and not isinstance(value, threading.local)
+            any_name = [name for name, x in vars(value).items() if is_atom(x)] if is_users else []
+            dynamic = any_name if "getattr" in self._names else []
+            self._read_names(number, sorted({*self._names, *dynamic, "__call__", "__getitem__"}))
+
+    def _open_builtin(self, number: int) -> bool:
+        """For what keeps state in C. Returns whether the value may have Python attributes as well."""
+        known = self.known[number]
+        value, cls = known.value, type(known.value)
+        for name in next((names for wrapper, names in _WRAPPED.items() if issubclass(cls, wrapper)), ()):
+            self.open(self.read(number, reads.attribute, name))
+        if any(value is rng for rng in _SHARED_RNGS):  # a capture notices by itself if these have advanced
+            return False
+        if issubclass(cls, _RNGS) or (hasattr(cls, "__next__") and not isinstance(cls.__next__, types.FunctionType)):
+            self.refuse(f"{known.path}, a {cls.__name__}")
+        elif issubclass(cls, np.ndarray | bytearray | memoryview) or (
+            cls.__hash__ is None and not is_python_class(cls)
+        ):
+            try:
+                known.before = copy.copy(value) if isinstance(value, np.ndarray | bytearray) else None
+                self.read(number, reads.digest)
+            except (TypeError, pickle.PicklingError):
+                self.refuse(f"{known.path}, a {cls.__name__}")
+        elif cls is contextvars.ContextVar:
+            self.open(self.read(number, reads.context_value))
+        elif issubclass(cls, weakref.ref):
+            self.open(self.root(value(), known.path, known.in_library))
+        elif callable(value) and not is_python_class(cls) and cls not in _WRAPPED:  # it may be a method written in C
+            owner = getattr(value, "__self__", None)
+            self.open(None if isinstance(owner, types.ModuleType) else self.root(owner, known.path, known.in_library))
+        return not issubclass(cls, tuple(_WRAPPED))
+
+    def _open_instance(self, number: int) -> None:
+        value = self.known[number].value
+        self.open(self.read(number, reads.raw_attribute, "__class__"))
+        if type(value).__dictoffset__:
+            self._attributes(number)
+        if isinstance(value, nn.Module):
+            self._module_dicts(number)
+        self._on_instance(value)
+
+    def refuse(self, what: str) -> None:
+        self.unchecked = UncheckableState(f"It reads {what}, which may give another value in each call.")
+        raise self.unchecked
+
+    def undo(self, stored_names: Collection[str]) -> list[Edit]:
+        """Put back what the call has changed. Returns the changes to repeat after each call, or raises a GraphBreak.
+
+        A call may store the very value that an attribute had. That leaves no edit, so the value has to be guarded.
+        """
+        edits: list[Edit] = []
+        lost: list[str] = []
+        for number, read in enumerate([*self._reads]):
+            known = self.known[number]
+            if read.reader is not None and self._has_changed(read, known.value):
+                lost += self._undo_variable(number, read)
+            if known.before is None or not _differs(known.value, known.before):
+                pass
+            elif known.in_library:
+                self._forget_reads_from(number)
+            elif isinstance(known.value, dict | list):
+                edits.append(_edit(number, known.value, known.before))
+                refill(known.value, known.before)
+            else:
+                _restore(known.value, known.before)
+                lost.append(known.path)
+            if read.key == "__dict__" and isinstance(known.before, dict):
+                changed = edits[-1][1] if edits and edits[-1][0] == number else ()
+                for name in sorted(known.before.keys() & stored_names):
+                    if name not in changed:
+                        self.read(number, reads.item, name)
+        if lost:
+            raise GraphBreak(f"The model changes {lost[0]}, which a graph cannot repeat.")
+        return edits
+
+    def _has_changed(self, read: Read, value: Any) -> bool:
+        """For variables that are not in a copied dict: globals, closure cells, slots and class attributes."""
+        owner = self.known[read.owner]
+        if owner.before is not None or read.reader not in (reads.item, reads.class_item, reads.attribute):
+            return False
+        now = reads.unwrapped(reads.take(read.reader, owner.value, read.key))
+        now = self._real(now) if issubclass(type(now), Tensor) else now
+        return now is not value and not (is_atom(now) and type(now) is type(value) and now == value)
+
+    def _undo_variable(self, number: int, read: Read) -> list[str]:
+        known, owner = self.known[number], self.known[read.owner]
+        if owner.in_library and type(known.value) not in (int, float):
+            self._reads[number] = read._replace(reader=None, key=known.value)
+            return []
+        target: Any = next((cls for cls, at in self._class_dicts.items() if at == read.owner), owner.value)
+        base: Any = type if isinstance(target, type) else object
+        put, remove = (
+            (dict.__setitem__, dict.pop) if read.reader is reads.item else (base.__setattr__, base.__delattr__)
+        )
+        if known.value is ABSENT:
+            remove(target, read.key)
+        else:
+            put(target, read.key, known.value)
+        return ["a variable of an enclosing function" if read.key == "cell_contents" else known.path]
+
+    def _forget_reads_from(self, owner: int) -> None:
+        for number, read in enumerate(self._reads):
+            if read.owner == owner and read.reader is not None:
+                self._reads[number] = read._replace(reader=None, key=self.known[number].value)
+
+    def finish(self, pinned: Collection[int] | None) -> Reads:
+        """The graph holds on to the objects with these ids, so no equal one can take their place. None pins all."""
+        for number, (read, known) in enumerate(zip(self._reads, self.known, strict=True)):
+            if read.match in (Match.CLASS, Match.FUNCTION) and (pinned is None or id(known.value) in pinned):
+                self._reads[number] = read._replace(match=Match.IDENTICAL, expected=known.value)
+        return Reads(self._reads)
+
+
+def _expectation(value: Any) -> tuple[Match, Any]:
+    cls = type(value)
+    if is_atom(value):
+        return Match.EQUAL, value
+    if issubclass(cls, Tensor):
+        return Match.TENSOR, (value if isinstance(value, nn.Parameter) else None, reads.tensor_type(value))
+    if issubclass(cls, tuple) and not cls.__dictoffset__:
+        items = tuple(tuple.__iter__(value))
+        return Match.TUPLE, (cls, len(items), {at: x for at, x in enumerate(items) if is_atom(x)})
+    if cls is types.FunctionType:
+        return Match.FUNCTION, value.__code__
+    is_replaceable = (*_CONTAINERS, np.ndarray, types.CellType, types.SimpleNamespace, *_WRAPPED)
+    is_plain = is_python_class(cls) and cls.__new__ is object.__new__ and not issubclass(cls, nn.Module)
+    is_ignored = (cls.__module__ or "").startswith(_IGNORED)
+    return (
+        (Match.CLASS, cls)
+        if (issubclass(cls, is_replaceable) or is_plain) and not is_ignored
+        else (Match.IDENTICAL, value)
+    )
+
+
+def _copy(container: Any) -> Any:
+    items = reads.contents(container)
+    if isinstance(container, dict):
+        return dict(zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True))
+    return [*items]
+
+
+def _differs(value: Any, before: Any) -> bool:
+    if not isinstance(value, _CONTAINERS):
+        return reads.digest(value) != reads.digest(before)
+    return [*map(id, reads.contents(value))] != [*map(id, reads.contents(before))]
+
+
+def _edit(number: int, holder: Any, before: Any) -> Edit:
+    now = _copy(holder)
+    if isinstance(now, list):
+        return number, now, ()
+    changed = {key: x for key, x in now.items() if before.get(key, ABSENT) is not x}
+    return number, changed, tuple(key for key in before if key not in now)
+
+
+def _restore(value: Any, before: Any) -> None:
+    if isinstance(value, set | collections.deque):
+        value.clear()
+        value.update(before) if isinstance(value, set) else value.extend(before)
+    else:
+        value[... if isinstance(value, np.ndarray) else slice(None)] = before
+
+
+def apply_edits(edits: list[Edit], state: Reads) -> None:
+    for number, new, lost in edits:
+        holder = state.values[number]
+        if isinstance(holder, dict):
+            holder.update(new)
+            for field in lost:
+                holder.pop(field, None)
+        else:
+            holder[:] = new

@@ -1,0 +1,222 @@
+"""Tells a `Recorder` what the running code reads. Both hooks last for one capture.
+
+A trace function sees each line that runs, and so the globals and closure variables that it uses. And the class of each
+object that the code can reach gets a `__getattribute__` that sees its attributes being read, by whatever route.
+"""
+
+from __future__ import annotations
+
+import collections
+import contextlib
+import datetime
+import enum
+import functools
+import os
+import sys
+import time
+import types
+import uuid
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+
+from autopar.capture import reads
+from autopar.capture.bytecode import Line, Trail, outline
+from autopar.capture.recorder import Recorder, is_python_class
+from autopar.errors import GraphBreak
+from autopar.util.frames import TORCH, is_framework, is_library, is_standard_library, users_line
+
+_LAYERS = os.path.join(TORCH, "nn", "modules", "")
+_MODULE_BOOKKEEPING = {each.__code__ for each in (nn.Module.__getattr__, nn.Module.__setattr__, nn.Module.__delattr__)}
+_NO_MODEL_CODE = tuple(f"{os.sep}{name}{os.sep}" for name in ("sympy", "mpmath", "numpy"))
+_SETUP_CODE = ("<frozen importlib", f"{os.sep}importlib{os.sep}", f"{os.sep}logging{os.sep}")
+_CLOCKS = [getattr(time, name) for name in dir(time) if name.startswith(("time", "perf_counter", "monotonic"))]
+_OUTSIDE_WORLD = [*_CLOCKS, datetime.datetime.now, datetime.date.today, os.urandom, uuid.uuid4, open, input]
+
+
+class Treatment(enum.Enum):
+    """Of the lines of one file."""
+
+    FOLLOW = enum.auto()
+    SKIP = enum.auto()
+    SKIP_WITH_CALLEES = enum.auto()
+
+
+@functools.cache
+def _treatment(file: str) -> Treatment:
+    if is_standard_library(file):
+        return Treatment.SKIP_WITH_CALLEES if any(part in file for part in _SETUP_CODE) else Treatment.SKIP
+    if file.startswith(_LAYERS) and os.path.basename(file) != "module.py":
+        return Treatment.FOLLOW
+    is_skipped = is_framework(file) or (is_library(file) and any(part in file for part in _NO_MODEL_CODE))
+    return Treatment.SKIP if is_skipped else Treatment.FOLLOW
+
+
+def _codes_within(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes_within(constant)
+
+
+class Watcher:
+    """Use it as a context around the model's code."""
+
+    def __init__(self, real: Callable[[Tensor], Tensor]) -> None:
+        self.recorder = Recorder(real, self._watch_instance, self._watch_function)
+        self.stored_names: set[str] = set()
+        self._instances: set[int] = set()
+        self._patched: dict[type, Any] = {}
+        self._functions: dict[int, list[int]] = collections.defaultdict(
+            list
+        )  # the reads that give each code's closures
+        self._ran: dict[int, dict[int, Line]] = collections.defaultdict(dict)  # by the id of the code, and by line
+        self._codes: list[types.CodeType] = []  # so that no id is used again
+        self._busy = False  # in our own code, or below code that is no part of the model
+
+    @contextlib.contextmanager
+    def watching(self, module: nn.Module, forward: Callable[..., Any], arguments: list[Any]) -> Iterator[None]:
+        """`arguments` are those that reach `forward` as they are, such as arrays and functions."""
+        recorder, outer = self.recorder, sys.gettrace()
+        try:
+            with self._recording():
+                recorder.open(root := recorder.root(module, ""))
+                recorder.read_attribute(root, "forward", ())
+                for value in (forward, *arguments):
+                    recorder.open(recorder.root(value, "an argument"))
+            sys.settrace(trace := self._on_call)
+            yield
+            if sys.gettrace() is not trace and not recorder.unchecked:
+                raise GraphBreak("A debugger has taken over the tracing of its code.")
+        finally:
+            if getattr(sys.gettrace(), "__self__", self) is self:
+                sys.settrace(outer)
+            for cls, original in self._patched.items():
+                type.__setattr__(cls, "__getattribute__", original) if original else type.__delattr__(
+                    cls, "__getattribute__"
+                )
+            self._instances.clear()
+        if recorder.unchecked:  # the model has caught it
+            raise recorder.unchecked
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        self._busy = True
+        try:
+            yield
+        finally:
+            self._busy = False
+
+    def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        if self._busy or (treatment := _treatment(frame.f_code.co_filename)) is Treatment.SKIP:
+            return None
+        if treatment is Treatment.FOLLOW:
+            return self._on_line
+        self._busy, frame.f_trace_lines = True, False
+        return self._on_return
+
+    def _on_return(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        self._busy = event != "return"
+        return self._on_return
+
+    def _on_line(self, frame: types.FrameType, event: str, _: Any) -> Any:
+        code = frame.f_code
+        if event == "line" and frame.f_lineno not in (ran := self._ran[id(code)]):
+            self._codes.append(code)
+            line = ran[frame.f_lineno] = outline(code, code.co_filename).lines.get(frame.f_lineno) or Line()
+            with self._recording():
+                self._read_line(frame, line)
+        return self._on_line
+
+    def _read_line(self, frame: types.FrameType, line: Line) -> None:
+        recorder, in_library = self.recorder, is_library(frame.f_code.co_filename)
+        self.stored_names |= line.stored
+        scope = recorder.root(frame.f_globals, "", in_library)
+        for name, trail in line.globals:
+            if not in_library:
+                self._refuse_outside_world(frame, name, trail)
+            if name in frame.f_globals or not hasattr(sys.modules["builtins"], name):
+                recorder.follow(recorder.read(scope, reads.item, name), trail)
+        for name in line.imports:
+            for module in filter(None, (sys.modules.get(name), sys.modules.get(name.partition(".")[0]))):
+                recorder.open(recorder.root(module, module.__name__))
+        recorder.mention([*line.names, *(name for name, _ in line.globals if name == "getattr" and not in_library)])
+        for function in [*self._functions[id(frame.f_code)]]:
+            self._read_cells(function, line)
+
+    def _refuse_outside_world(self, frame: types.FrameType, name: str, trail: Trail) -> None:
+        value = frame.f_globals.get(name, frame.f_builtins.get(name))
+        for access in trail:
+            if not (access.is_attribute and type(value) in (types.ModuleType, type)):
+                break
+            value, name = getattr(value, access.key, None), f"{name}.{access.key}"
+        if type(value) in (types.BuiltinFunctionType, types.FunctionType) and value in _OUTSIDE_WORLD:
+            self.recorder.refuse(f"{name}(){users_line(frame)}")
+
+    def _watch_function(self, number: int) -> None:
+        recorder, function = self.recorder, self.recorder.known[number].value
+        if _treatment(function.__code__.co_filename) is not Treatment.FOLLOW:  # it may be a decorator of torch's
+            for name in function.__code__.co_freevars:
+                cell = self._cell(number, name)
+                if cell is not None and isinstance(recorder.known[cell].value.cell_contents, types.FunctionType):
+                    recorder.open(recorder.read(cell, reads.attribute, "cell_contents"))
+            return
+        if not recorder.known[number].in_library:
+            for name in ("__code__", "__defaults__", "__kwdefaults__"):
+                recorder.open(recorder.read(number, reads.attribute, name))
+        for code in _codes_within(function.__code__) if function.__closure__ else ():
+            self._functions[id(code)].append(number)
+            for line in [*self._ran[id(code)].values()]:
+                self._read_cells(number, line)
+
+    def _cell(self, function: int, name: str) -> int | None:
+        recorder, value = self.recorder, self.recorder.known[function].value
+        if name not in (names := value.__code__.co_freevars):
+            return None
+        if value.__closure__[names.index(name)] == types.CellType():  # it is empty
+            return None
+        closure = recorder.read(function, reads.attribute, "__closure__")
+        assert closure is not None
+        return recorder.read(closure, tuple.__getitem__, names.index(name))
+
+    def _read_cells(self, function: int, line: Line) -> None:
+        for name, trail in line.cells:
+            if (cell := self._cell(function, name)) is not None:
+                self.recorder.follow(self.recorder.read(cell, reads.attribute, "cell_contents"), trail)
+
+    def _watch_instance(self, value: Any) -> None:
+        self._instances.add(id(value))
+        if (cls := type(value)) in self._patched:
+            return
+        original = self._patched[cls] = vars(cls).get("__getattribute__")
+        bases = [base for base in cls.__mro__ if is_python_class(base)]
+        is_custom = any(self._patched.get(base, vars(base).get("__getattribute__")) for base in bases)
+
+        def report(instance: Any, name: str) -> Any:
+            is_watched = not self._busy and type(instance) is cls and id(instance) in self._instances
+            if is_watched and name != "__class__":
+                self._on_attribute(instance, name, sys._getframe(1))
+            result = original(instance, name) if original else super(cls, instance).__getattribute__(name)
+            if is_watched and is_custom:
+                self._on_computed_attribute(instance, name, result)
+            return result
+
+        type.__setattr__(cls, "__getattribute__", report)
+
+    def _on_attribute(self, instance: Any, name: str, frame: types.FrameType) -> None:
+        code = frame.f_code
+        if name == "__dict__" and code in _MODULE_BOOKKEEPING:  # `read_attribute` knows where these look
+            if code.co_name == "__setattr__":
+                self.stored_names.add(frame.f_locals["name"])
+            return
+        with self._recording():
+            loaded, trail = outline(code, code.co_filename).trails.get(frame.f_lasti, (None, ()))
+            self.recorder.read_attribute(self.recorder.numbers[id(instance)], name, trail if loaded == name else ())
+
+    def _on_computed_attribute(self, instance: Any, name: str, result: Any) -> None:
+        """A class with its own `__getattribute__` may have found the result under another name."""
+        with self._recording():
+            own = getattr(instance, "__dict__", {})
+            if own.get(name, reads.ABSENT) is not result and any(result is x for x in own.values()):
+                self.recorder.open(self.recorder.read(self.recorder.numbers[id(instance)], reads.attribute, name))

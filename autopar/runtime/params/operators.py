@@ -1,0 +1,332 @@
+"""Runs any of torch's operators on parameters and gradients, with the result that one device would give.
+
+One way is always right: gather the operands, run the operator on every rank, and write each rank's shard back. Three
+shortcuts spare the gather: elementwise operators run on the shards, reductions to a number combine the shards' results,
+and views wait until they are used.
+
+A result that is made from parameters alone is again a `Value`. One that a plain tensor has gone into is plain, since it
+may differ between the ranks. So the gradient of a plain tensor is plain too.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar import _torch
+from autopar.errors import AutoparError
+from autopar.runtime.comm.world import World
+from autopar.runtime.params.reductions import REDUCTIONS, to_scalars
+from autopar.runtime.params.shards import Shards, Value, View, agreed, own_part, same_on_all_ranks, whole_shards
+
+aten = torch.ops.aten
+_VALUES = (Shards, View)
+_BLANKS = {aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like, aten.zero_, aten.fill_}
+_ELEMENTWISE = {aten.clone, aten._to_copy, aten.copy_, aten.fill, aten.masked_fill, aten.masked_fill_, *_BLANKS}
+_NEW = {aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full}
+_DRAWS_ANEW = {aten.normal_, aten.uniform_, aten.random_, aten.rand_like, aten.randn_like, aten.randint_like}
+# A partial sum stays one under these, if all their operands are partial or numbers.
+_SCALINGS = {aten.clone, aten.zero_, aten.zeros_like, aten.empty_like, aten.mul, aten.mul_, aten.neg}
+_ADDITIONS = {aten.add.Tensor, aten.add_.Tensor, aten.copy_.default}
+_LIST_PREFIXES = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
+_NOT_ELEMENTWISE_LISTS = {"_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm"}
+
+
+def map_operands(function: Callable[[Any], Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """An operator's arguments nest no deeper than a list, and this is several times as fast as a pytree."""
+
+    def each(x: Any) -> Any:
+        return [*map(function, x)] if type(x) in (list, tuple) else function(x)
+
+    return [*map(each, args)], {name: each(x) for name, x in kwargs.items()} if kwargs else kwargs
+
+
+def flat(items: Any) -> list[Any]:
+    return [x for item in items for x in (item if type(item) in (list, tuple) else (item,))]
+
+
+def map_results(function: Callable[[Any], Any], result: Any) -> Any:
+    if isinstance(result, list | tuple) and not isinstance(result, View):
+        return type(result)([map_results(function, x) for x in result])
+    return function(result)
+
+
+class Operation:
+    """One call of an operator, in which `Value`s stand for the parallel tensors."""
+
+    def __init__(self, op: Any, args: Any, kwargs: dict[str, Any], records: bool) -> None:
+        """`records` says that autograd will give a gradient to some operand."""
+        self.op, self.args, self.kwargs, self.records = op, args, kwargs, records
+        self.operands = flat([*args, *kwargs.values()])
+        self.values: list[Value] = [x for x in self.operands if isinstance(x, _VALUES)]
+        self.plain: list[Tensor] = [x for x in self.operands if isinstance(x, Tensor)]
+        written = (args[at] if at < len(args) else kwargs.get(name) for at, name in _torch.written_positions(op))
+        self.written = [x for x in flat(written) if x is not None]
+
+    @property
+    def world(self) -> World:
+        return self.values[0].base.owner
+
+    def call(self, convert: Callable[[Any], Any]) -> Any:
+        args, kwargs = map_operands(convert, self.args, self.kwargs)
+        return self.op(*args, **kwargs)
+
+    @property
+    def has_only_constants(self) -> bool:
+        """Whether the plain operands are just numbers, such as a learning rate, with no gradient in play."""
+        if not self.plain:
+            return True
+        return not (self.records or any(x.ndim for x in self.plain) or _torch.backward_pass() >= 0)
+
+    def note_writes(self) -> None:
+        if named := [x.base for x in self.written if isinstance(x, _VALUES) and x.base.name]:
+            scalars = (x.local if isinstance(x, Shards) and not x.shape else x for x in self.operands)
+            numbers = [number for x in scalars if (number := _number(x)) is not None]
+            named[0].note_write(len(named), self.op.__name__, numbers)
+
+    def agree_on_written_values(self) -> None:
+        """What goes into a weight or a sharded tensor must be the same on every rank."""
+        bases = [x.base for x in self.written if isinstance(x, _VALUES)]
+        if not (target := next((x for x in bases if x.name or not x.is_whole), None)):
+            return
+
+        def agree(x: Any) -> Any:
+            if any(x is each for each in self.written):
+                return x
+            if isinstance(x, _VALUES) and x.base.per_rank:
+                x = x.read()
+            return agreed(target.owner, x, target.label) if isinstance(x, Tensor) and x.ndim else x
+
+        if any(x.ndim for x in self.plain) or any(x.base.per_rank for x in self.values):
+            self.__init__(self.op, *map_operands(agree, self.args, self.kwargs), self.records)  # type: ignore[misc]
+
+
+def _number(x: Any) -> Any:
+    if isinstance(x, Tensor):
+        return x.item() if x.is_cpu and not x.ndim else None  # a GPU would have to be waited for
+    return x if isinstance(x, int | float) else None
+
+
+@functools.cache
+def handler_of(op: Any) -> Callable[[Operation], Any]:
+    packet, name = op.overloadpacket, op.overloadpacket.__name__
+    if op.namespace == "c10d":
+        return _collective
+    if op.is_view:
+        return _view
+    if op is aten._amp_foreach_non_finite_check_and_unscale_.default:
+        return _unscale
+    if op in REDUCTIONS or op is aten._foreach_norm.Scalar:
+        return _reduction
+    if packet in _NEW:
+        return _new
+    if name.startswith(_LIST_PREFIXES) and name not in _NOT_ELEMENTWISE_LISTS:
+        return _on_lists
+    tags = {*op.tags, *getattr(_torch.out_of_place(op), "tags", ())}
+    is_pointwise = torch.Tag.pointwise in tags and torch.Tag.nondeterministic_seeded not in tags
+    return _elementwise if packet in _ELEMENTWISE or (is_pointwise and _torch.returns_tensors(op)) else _gathering
+
+
+def _view(call: Operation) -> Any:
+    op, (source, *args), kwargs = call.op, call.args, call.kwargs
+    if not isinstance(source, _VALUES):
+        return _gathering(call)
+    if isinstance(source, View):
+        steps, meta = source.steps, source.meta
+    else:
+        steps, meta = (), torch.empty(source.shape, dtype=source.local.dtype, device="meta")
+    result = op(meta, *args, **kwargs)
+    if not isinstance(result, Tensor):
+        return [View(source.base, (*steps, (op, tuple(args), kwargs, at)), x) for at, x in enumerate(result)]
+    if op is aten.view.default and result.shape == meta.shape:
+        return source
+    return View(source.base, (*steps, (op, tuple(args), kwargs, None)), result)
+
+
+def _new(call: Operation) -> Any:
+    """`new_zeros` and the like, which read no values. A tensor of the source's own shape gets its layout."""
+    source, shape, *rest = call.args
+    if isinstance(source, Shards) and tuple(shape) == source.shape and not source.is_partial:
+        op, rest = (aten.new_empty.default, []) if call.op is aten.new_empty_strided.default else (call.op, rest)
+        return source.like(op(source.local, source.local.shape, *rest, **call.kwargs))
+    local = source.base.local
+    local = local.new_empty(0, dtype=source.meta.dtype) if isinstance(source, View) else local
+    return whole_shards(call.world, call.op(local, shape, *rest, **call.kwargs))
+
+
+def _keeps_partial(call: Operation, target: Shards) -> bool:
+    others = [x for x in call.operands if not (isinstance(x, Shards) and x.is_like(target))]
+    if call.op in _ADDITIONS:
+        return all(isinstance(x, Shards) and x.is_like(target) for x in call.args[:2])
+    numbers = not any(isinstance(x, (*_VALUES, Tensor)) for x in others)
+    return call.op.overloadpacket in _SCALINGS and len(call.values) == 1 and numbers
+
+
+def _elementwise(call: Operation) -> Any:
+    if call.written:
+        call.agree_on_written_values()
+    candidates = call.written or [x for x in call.values if isinstance(x, Shards) and not x.is_whole] or call.values
+    target = candidates[0]
+    if not isinstance(target, Shards) or call.kwargs.get("device") == torch.device("meta"):
+        return _gathering(call, agreed=True)
+    if not (target.is_partial and _keeps_partial(call, target)):
+        for value in call.values:
+            value.base.reduce()
+    unlike = [x for x in call.values if x is not target and not (isinstance(x, Shards) and x.is_like(target))]
+    shapes = [x.shape for x in (*unlike, *call.plain) if x.shape]
+    if shapes and torch.broadcast_shapes(target.shape, *shapes) != target.shape:
+        return _gathering(call, agreed=True)
+    if any(x is each for x in unlike for each in call.written):
+        return _gathering(call, agreed=True)
+    may_differ = not call.has_only_constants or any(x.base.per_rank for x in call.values)
+    if may_differ and (target.is_whole or not (call.written or _may_stay_sharded(call, target))):
+        return _gathering(call, agreed=True)
+
+    def local(x: Any) -> Any:
+        if isinstance(x, Shards) and (x is target or x.is_like(target)):
+            return x.local
+        if isinstance(x, Shards) and (x.shape, x.mesh, x.owner.control) == (target.shape, target.mesh, control):
+            return x.read(target.layout)
+        x = x.read() if isinstance(x, _VALUES) else x
+        if isinstance(x, Tensor) and x.ndim:
+            return own_part(target.world, x.expand(target.shape), target.layout).to(target.local.device)
+        return x
+
+    control = target.owner.control
+    result = call.call(local)
+    if call.written:
+        call.note_writes()
+        return result
+    return map_results(lambda x: target.like(x.contiguous()), result)
+
+
+def _may_stay_sharded(call: Operation, target: Shards) -> bool:
+    """Whether each rank may work on its shard of the plain operands, as for a mask or the gradient of a penalty."""
+    if any(x.base.per_rank for x in call.values) or (call.records and any(x.requires_grad for x in call.plain)):
+        return False
+    return same_on_all_ranks(target.owner, call.plain, target.label)
+
+
+def _on_lists(call: Operation) -> Any:
+    """A `foreach` or fused operator: at once where its lists are laid out alike, or else tensor by tensor."""
+    lists = [x for x in call.args if isinstance(x, list) and x]
+    if any(isinstance(x, (*_VALUES, Tensor)) and x.shape for x in (*call.args, *call.kwargs.values())):
+        return _gathering(call)
+
+    def is_aligned(first: Any, *others: Any) -> bool:
+        if not isinstance(first, Shards) or first.is_partial:
+            return False
+        return all(
+            x.is_like(first) and not x.per_rank if isinstance(x, Shards) else not getattr(x, "shape", ())
+            for x in others
+        )
+
+    if not call.records and all(map(is_aligned, *lists)):
+        results = call.call(lambda x: x.local if isinstance(x, Shards) else x.read() if isinstance(x, View) else x)
+        call.note_writes()
+        return results and [x.like(result) for x, result in zip(lists[0], results, strict=True)]
+    results = []
+    for at in range(len(lists[0])):
+        args = [x[at : at + 1] if isinstance(x, list) else x for x in call.args]
+        one = Operation(call.op, args, call.kwargs, call.records)
+        results += (_elementwise(one) if one.values else call.op(*args, **call.kwargs)) or ()
+    return None if call.written else results
+
+
+def _unscale(call: Operation) -> None:
+    """GradScaler must hear of an inf on any rank."""
+    grads, found_inf, inverse_scale = call.args
+    for value in call.values:
+        value.base.reduce()
+    call.op([x.local if isinstance(x, Shards) else x for x in grads], found_inf, inverse_scale)
+    with call.world.reading("the gradients that are unscaled"):
+        if call.world.size > 1:
+            found_inf.copy_(call.world.everyone.all_reduce(found_inf.to(call.world.device).view(1)).wait()[0] > 0)
+
+
+def _reduction(call: Operation) -> Any:
+    op, (first, *args) = call.op, call.args
+    single = not isinstance(first, list)
+    op, xs = (op, [first]) if single else (aten.linalg_vector_norm.default, first)
+    control = call.world.control
+    sharded = [x for x in xs if isinstance(x, Shards) and not x.is_whole and x.owner.control is control]
+    found = dict(zip(map(id, sharded), (sharded and to_scalars(op, sharded, args, call.kwargs)) or (), strict=False))
+
+    def reduce(x: Any) -> Any:
+        if id(x) in found:
+            return whole_shards(call.world, found[id(x)])
+        one = Operation(op, [x, *args], call.kwargs, call.records)
+        return _gathering(one) if one.values else op(x, *args, **call.kwargs)
+
+    return reduce(first) if single else [*map(reduce, xs)]
+
+
+def _collective(call: Operation) -> Any:
+    for value in call.values:
+        if not value.base.is_whole:
+            raise AutoparError(
+                f"torch.distributed cannot send {value.base.label}, which is sharded. The ranks already agree on "
+                "weights and gradients. Use .to_local() for this rank's shard, or .full_tensor() for a whole copy."
+            )
+    return call.call(lambda x: x.read() if isinstance(x, _VALUES) else x)
+
+
+@contextlib.contextmanager
+def _drawing_alike(call: Operation) -> Iterator[None]:
+    """Every rank draws what the first would. One that was seeded differently then gets its own state back."""
+    generator, device = call.kwargs.get("generator"), call.values[0].base.local.device
+    if generator is None:
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+    own = generator.get_state()
+    digest = zlib.crc32(own.numpy().data)
+    with call.world.reading(f"random numbers for {call.values[0].base.label}", digest) as everyone:
+        if any(theirs[0] != digest for theirs in everyone):
+            generator.set_state(call.world.on_first(lambda: own))
+    try:
+        yield
+    finally:
+        if everyone[0][0] != digest:
+            generator.set_state(own)
+
+
+def _gathering(call: Operation, agreed: bool = False) -> Any:
+    if call.written and not agreed:
+        call.agree_on_written_values()
+    op, packet = call.op, call.op.overloadpacket
+    draws = torch.Tag.nondeterministic_seeded in op.tags
+    wholes: dict[Shards, Tensor] = {}
+    for value in call.values:
+        if (base := value.base) not in wholes:
+            base.reduce()
+            unread = value is base and not base.is_whole and packet in _DRAWS_ANEW
+            wholes[base] = base.local.new_empty(base.shape) if unread else base.read()
+    args, kwargs = map_operands(lambda x: x.on(wholes[x.base]) if isinstance(x, _VALUES) else x, call.args, call.kwargs)
+    is_common = call.has_only_constants and not any(base.per_rank for base in wholes)
+    targets = [x for x in call.written if isinstance(x, _VALUES)]
+    with _drawing_alike(call) if draws and (is_common or targets) else contextlib.nullcontext():
+        result = op(*args, **kwargs)
+    if targets and [tuple(x.shape) for x in _torch.written_arguments(op, args, kwargs)] != [
+        tuple(x.shape) for x in call.written
+    ]:
+        raise AutoparError(f"{op} would resize {targets[0].base.label}. Leave out its out= argument.")
+    for base in {x.base: None for x in targets}:
+        if not base.is_whole:
+            base.local.copy_(own_part(base.world, wholes[base], base.layout))
+        elif not base.name and not is_common:
+            base.per_rank = True
+    call.note_writes()
+
+    def wrap(x: Any) -> Any:
+        if not (is_common and type(x) is Tensor and x.layout is torch.strided) or x.is_meta or x.is_quantized:
+            return x
+        if packet in _DRAWS_ANEW and isinstance(source := call.values[0], Shards):
+            return source.like(own_part(source.world, x, source.layout))
+        return whole_shards(call.world, x)
+
+    return map_results(wrap, result)

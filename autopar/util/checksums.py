@@ -1,0 +1,40 @@
+"""Checksums by which ranks compare tensors without sending them."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_COLUMNS = 1021
+
+
+def checksums(tensors: Sequence[Tensor]) -> list[int]:
+    """Numbers that differ, short of a rare collision, if any element differs or two change places.
+
+    The host synchronizes with the GPU once, and not for each tensor.
+    """
+    sums = [*map(_checksum, tensors)]
+    pending = [x for x in sums if isinstance(x, Tensor)]
+    read = iter(torch.stack([x.to(pending[0].device) for x in pending]).tolist() if pending else ())
+    return [next(read) if isinstance(x, Tensor) else x for x in sums]
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """The elements in order, in a dtype that every backend can send."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous().view(-1)
+    return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a lone element may have any stride
+
+
+def _checksum(tensor: Tensor) -> int | Tensor:
+    if tensor.is_meta or tensor.numel() == 0:
+        return 0
+    data = as_bytes(tensor if tensor.layout is torch.strided else tensor.to_dense())
+    if data.device.type == "cpu":
+        return zlib.crc32(data.numpy().data)
+    words = torch.nn.functional.pad(data, (0, -len(data) % (8 * _COLUMNS))).view(torch.int64).view(-1, _COLUMNS)
+    sums = torch.cat([words.sum(0), words.sum(1)])
+    weights = torch.arange(1, 2 * len(sums), 2, device=data.device) * 0x2545F4914F6CDD1D
+    return ((sums ^ (sums >> 29)) * weights).sum()
