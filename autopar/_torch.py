@@ -438,12 +438,23 @@ def step_on_local_tensors(optimizer: torch.optim.Optimizer) -> None:
 
     def init_group(group: Any, *lists: list[Tensor]) -> Any:
         result = type(owner())._init_group(owner(), group, *lists)
-        if not (isinstance(owner(), torch.optim.SGD) and group["momentum"]):  # it would keep its list as its state
-            for tensors in lists:
-                tensors[:] = map(local_tensor, tensors)
+        if isinstance(owner(), torch.optim.SGD) and group["momentum"]:
+            if any(buffer is None for buffer in lists[-1]):
+                return result
+            # It stores the buffers in its state again, under the tensors in the first list.
+            stepped.extend(map(local_tensor, lists[0]))
+        for tensors in lists:
+            tensors[:] = map(local_tensor, tensors)
         return result
 
+    def drop_stepped(*_: Any) -> None:
+        while stepped:
+            owner().state.pop(stepped.pop(), None)
+
+    stepped: list[Tensor] = []
     vars(optimizer)["_init_group"] = init_group
+    optimizer._optimizer_step_post_hooks[-1] = drop_stepped
+    optimizer._optimizer_step_post_hooks.move_to_end(-1, last=False)
 
 
 def allow_foreach(cls: Any) -> None:

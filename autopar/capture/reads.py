@@ -173,14 +173,16 @@ def _identity_check(reads: Sequence[Read], raw: Sequence[Any], values: Sequence[
         if read.reader is not None and read.reader is not tuple.__getitem__:
             for column, entry in zip(columns[read.reader], (values[read.owner], read.key, value), strict=True):
                 column.append(entry)
-    containers, _, held = columns.pop(contents, ([], [], []))
-    filled, lengths = [*itertools.compress(containers, held)], [*map(_length, containers)]
-    items_before = [*itertools.chain(*held)]
+    containers, _, _ = columns.pop(contents, ([], [], []))
+    plain = [x for x in containers if type(x) in (dict, list, set, collections.OrderedDict)]
+    odd = [x for x in containers if type(x) not in (dict, list, set, collections.OrderedDict)]
+    # A dict's views follow it, and so can be made once.
+    views = [*filter(None, plain), *(x.values() for x in plain if x and isinstance(x, dict))]
+    lengths, items_before, odd_before = [*map(len, plain)], [*itertools.chain(*views)], [*map(contents, odd)]
     arrays, _, digests = columns.pop(digest, ([], [], []))
     variables, _, settings = columns.pop(context_value, ([], [], []))
     tensors = [x for read, x in zip(reads, values, strict=True) if read.match is Match.TENSOR]
     kinds, default = [*map(_TYPE, tensors)], itertools.repeat(ABSENT)
-    is_plain = all(type(x) in (dict, list, set, collections.OrderedDict) for x in containers)
 
     def same(now: Iterable[Any], before: Iterable[Any]) -> bool:
         return all(map(operator.is_, now, before))
@@ -191,15 +193,14 @@ def _identity_check(reads: Sequence[Read], raw: Sequence[Any], values: Sequence[
             if not same(now, before):
                 return False
         return (
-            [*map(len if is_plain else _length, containers)] == lengths
-            and same(itertools.chain(*map(contents, filled)), items_before)
+            [*map(len, plain)] == lengths
+            and same(itertools.chain(*views), items_before)
+            and all(
+                len(now := contents(x)) == len(old) and same(now, old) for x, old in zip(odd, odd_before, strict=True)
+            )
             and same(map(context_value, variables), settings)
             and [*map(_TYPE, tensors)] == kinds
             and [*map(digest, arrays)] == digests
         )
 
     return check
-
-
-def _length(container: Any) -> int:
-    return dict.__len__(container) if isinstance(container, dict) else len(contents(container))

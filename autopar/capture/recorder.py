@@ -53,7 +53,17 @@ _WRAPPED = {
     functools.cached_property: ("func",),
 }
 # Objects of these packages hold no state that decides what a model computes.
-_IGNORED = ("logging", "autopar.runtime", "torch._", "torch.distributed.", "torch.fx", "torch.utils", "torch.autograd")
+_IGNORED: tuple[str, ...] = (
+    "logging",
+    "autopar.runtime",
+    "torch._",
+    "torch.distributed.",
+    "torch.fx",
+    "torch.utils",
+    "torch.autograd",
+)
+_IGNORED += ("dataclasses",)
+_NO_STATE = ("__getattribute__", "__dict__", "__dataclass_fields__")
 _MODULE_DICTS = ("_parameters", "_buffers", "_modules")
 
 
@@ -232,7 +242,7 @@ class Recorder:
             return
         holder, reader = self._attributes(number), reads.class_item if isinstance(value, type) else reads.item
         for name in names:
-            if name in self.known[holder].value and name not in ("__getattribute__", "__dict__"):
+            if name in self.known[holder].value and name not in _NO_STATE:
                 self.open(self.read(holder, reader, name))
 
     def open(self, number: int | None) -> None:
@@ -244,7 +254,10 @@ class Recorder:
             return
         if issubclass(cls, tuple):
             for at, x in enumerate(tuple.__iter__(value)):
-                self.open(None if is_atom(x) else self.read(number, tuple.__getitem__, at))
+                item = None if is_atom(x) else self.read(number, tuple.__getitem__, at)
+                # A library's registry may list hundreds of its classes, of which the call makes no use.
+                is_listed = known.in_library and isinstance(x, type) and is_library(file_of(x))
+                self.open(None if is_listed else item)
         elif issubclass(cls, _CONTAINERS):
             known.before = _copy(value) if known.before is None else known.before
             self.open(self.read(number, reads.contents))

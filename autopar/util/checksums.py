@@ -33,7 +33,7 @@ def _checksum(tensor: Tensor) -> int | Tensor:
         return 0
     data = as_bytes(tensor if tensor.layout is torch.strided else tensor.to_dense())
     if data.device.type == "cpu":
-        return zlib.crc32(data.numpy().data)
+        return zlib.crc32(data.numpy(force=True).data)
     words = torch.nn.functional.pad(data, (0, -len(data) % (8 * _COLUMNS))).view(torch.int64).view(-1, _COLUMNS)
     sums = torch.cat([words.sum(0), words.sum(1)])
     weights = torch.arange(1, 2 * len(sums), 2, device=data.device) * 0x2545F4914F6CDD1D

@@ -1,7 +1,7 @@
 """The status messages by which ranks check that they are about to do the same thing.
 
 Every run of collectives, such as a forward pass, a backward pass or a save, begins with one exchange of status. These
-messages have one size and a process group of their own, so none can be taken for data, whatever each rank is doing.
+messages have one size and connections of their own, so none can be taken for data, whatever each rank is doing.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import contextlib
 import datetime
 import enum
 import pickle
+import struct
 import sys
 import threading
 import zlib
@@ -26,11 +27,13 @@ from autopar import _torch
 from autopar.errors import AutoparError, RankError
 from autopar.runtime.comm.collectives import Group, Network, lost
 from autopar.runtime.comm.groups import DataGroups, gloo_group
+from autopar.runtime.comm.sockets import HostSockets
 from autopar.util.frames import users_line
 
 T = TypeVar("T")
 E = TypeVar("E", bound=BaseException)
 NUMBERS = 3  # of 32 bits each, which a status message carries for its sender
+_STATUS = struct.Struct(f"{1 + NUMBERS}I")
 _MAX_DIRECT_RANKS = 16  # up to here a rank sends its status to each of the others by itself
 _SAME_CALLS = (
     "Call the model, backward, save, load, export and full_state_dict on every rank, in the same order and in the "
@@ -102,8 +105,12 @@ class ControlChannel(Network):
         self.unfinished = 0  # runs of collectives that have begun and not ended
         self.timeout: float | None = None
         self._process_group: Any = None
+        self._sockets: HostSockets | None = None
         if len(ranks) > 1 and self.on_gloo:
             self._process_group = gloo_group(ranks, f"{self.name}/control", None)
+            self._default_timeout = _torch.default_timeout().total_seconds()
+            if direct:
+                self._sockets = HostSockets.connect(self.coordinate[0], len(ranks), self._gather_numbers)
         elif len(ranks) > 1:
             self._process_group = dist.new_group(list(ranks), use_local_synchronization=True)
 
@@ -119,12 +126,23 @@ class ControlChannel(Network):
             work.wait(datetime.timedelta(seconds=self.timeout)) if self.timeout and self.on_gloo else work.wait()
         return []
 
+    def _lost(self, error: Exception) -> RankError:
+        return shared(lost(f"the status check before {self.activity}, which must happen on every rank", error))
+
     def _all_gather(self, x: Tensor, counts: Sequence[int]) -> Tensor:
         try:
             return self.group((0,)).all_gather(x.to(self.device), counts).wait()
         except RuntimeError as error:
-            where = f"the status check before {self.activity}, which must happen on every rank"
-            raise shared(lost(where, error)) from error
+            raise self._lost(error) from error
+
+    def _gather_statuses(self, numbers: Sequence[int]) -> Sequence[Sequence[int]]:
+        if self._sockets is None:
+            return self._gather_numbers(numbers)
+        try:
+            messages = self._sockets.all_gather(_STATUS.pack(*numbers), self.timeout or self._default_timeout)
+        except OSError as error:
+            raise self._lost(error) from error
+        return [*_STATUS.iter_unpack(messages)]
 
     def _gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
         mine, size = torch.from_numpy(np.array(numbers, dtype=np.uint32).view(np.int32)), len(self.ranks)
@@ -140,7 +158,7 @@ class ControlChannel(Network):
         """One exchange, under the lock. Unless all ranks are there for the same thing, they add their reports."""
         mine = Status(activity, role, self.aborted, self.writes)
         digest = zlib.crc32(f"{activity} {role:d} {self.aborted} {self.writes}".encode())
-        rows = self._gather_numbers([digest, *numbers, *[0] * (NUMBERS - len(numbers))])
+        rows = self._gather_statuses([digest, *numbers, *[0] * (NUMBERS - len(numbers))])
         statuses, reports = [mine] * len(rows), []
         if role >= Role.AWAY or any(row[0] != digest for row in rows):
             data = pickle.dumps((mine, report or Report(activity + users_line(sys._getframe()))))
@@ -149,7 +167,7 @@ class ControlChannel(Network):
             if role >= Role.AWAY or any(theirs[:2] != mine[:2] for theirs in statuses):
                 reports = [report for _, report in everyone]
         self.count += 1
-        return statuses, [row[1:] for row in rows], reports
+        return statuses, [[*row[1:]] for row in rows], reports
 
     def exchange(self, activity: str, numbers: Sequence[int], role: Role = Role.CALLING) -> list[list[int]]:
         """Every rank's numbers, once all are about to do `activity`. Otherwise an error that says what each does."""

@@ -34,6 +34,9 @@ _DRAWS_ANEW = {aten.normal_, aten.uniform_, aten.random_, aten.rand_like, aten.r
 # A partial sum stays one under these, if all their operands are partial or numbers.
 _SCALINGS = {aten.clone, aten.zero_, aten.zeros_like, aten.empty_like, aten.mul, aten.mul_, aten.neg}
 _ADDITIONS = {aten.add.Tensor, aten.add_.Tensor, aten.copy_.default}
+# torch ignores a lazy conjugation or negation below the dispatcher, so these views are read as copies.
+_COPYING_VIEWS = {aten._conj.default: aten.conj_physical.default, aten._neg_view.default: aten.neg.default}
+_UPDATE_STATISTICS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default}  # their schemas do not say so
 _LIST_PREFIXES = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 _NOT_ELEMENTWISE_LISTS = {"_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm"}
 
@@ -67,7 +70,8 @@ class Operation:
         self.values: list[Value] = [x for x in self.operands if isinstance(x, _VALUES)]
         self.plain: list[Tensor] = [x for x in self.operands if isinstance(x, Tensor)]
         written = (args[at] if at < len(args) else kwargs.get(name) for at, name in _torch.written_positions(op))
-        self.written = [x for x in flat(written) if x is not None]
+        statistics = args[3:5] if op in _UPDATE_STATISTICS and args[5] else ()
+        self.written = [x for x in (*flat(written), *statistics) if x is not None]
 
     @property
     def world(self) -> World:
@@ -134,7 +138,7 @@ def handler_of(op: Any) -> Callable[[Operation], Any]:
 
 
 def _view(call: Operation) -> Any:
-    op, (source, *args), kwargs = call.op, call.args, call.kwargs
+    op, (source, *args), kwargs = _COPYING_VIEWS.get(call.op, call.op), call.args, call.kwargs
     if not isinstance(source, _VALUES):
         return _gathering(call)
     if isinstance(source, View):
@@ -309,11 +313,12 @@ def _gathering(call: Operation, agreed: bool = False) -> Any:
     args, kwargs = map_operands(lambda x: x.on(wholes[x.base]) if isinstance(x, _VALUES) else x, call.args, call.kwargs)
     is_common = call.has_only_constants and not any(base.per_rank for base in wholes)
     targets = [x for x in call.written if isinstance(x, _VALUES)]
+    if any(step[0] in _COPYING_VIEWS.values() for x in targets if isinstance(x, View) for step in x.steps):
+        raise AutoparError(f"{targets[0].base.label} cannot be written to through a conjugated view.")
     with _drawing_alike(call) if draws and (is_common or targets) else contextlib.nullcontext():
         result = op(*args, **kwargs)
-    if targets and [tuple(x.shape) for x in _torch.written_arguments(op, args, kwargs)] != [
-        tuple(x.shape) for x in call.written
-    ]:
+    pairs = zip(call.operands, flat([*args, *kwargs.values()]), strict=True)
+    if targets and any(isinstance(x, _VALUES) and x.shape != whole.shape for x, whole in pairs):
         raise AutoparError(f"{op} would resize {targets[0].base.label}. Leave out its out= argument.")
     for base in {x.base: None for x in targets}:
         if not base.is_whole:

@@ -165,6 +165,10 @@ class View(NamedTuple):
     meta: Tensor
 
     @property
+    def name(self) -> None:
+        return None
+
+    @property
     def shape(self) -> Shape:
         return tuple(self.meta.shape)
 

@@ -90,7 +90,7 @@ class ParallelTensor(DTensor):
         return map_results(lambda x: cls.of(x) if isinstance(x, Shards | View) else x, result)
 
     def _reshape_in_place(self, op: Any, args: Any, kwargs: dict[str, Any]) -> ParallelTensor:
-        view = _torch.out_of_place(op)
+        view = aten.transpose.int if op is aten.transpose_.default else _torch.out_of_place(op)
         if view is None or not view.is_view or isinstance(self, nn.Parameter):
             raise AutoparError(f"{op} cannot change {self.value.base.label} in place. Assign to its .data instead.")
         self.value = handler_of(view)(Operation(view, [self.value, *args], kwargs, False))
@@ -163,7 +163,7 @@ class ParallelTensor(DTensor):
     @property
     def grad(self) -> Any:
         grad = _GRAD.__get__(self)
-        if grad is None or not isinstance(self.value, Shards):
+        if grad is None or type(self.value) is not Shards or (type(grad) is ParallelTensor and grad.value.name):
             return grad
         if type(grad) is not ParallelTensor or type(grad.value) is not Shards:
             _GRAD.__set__(self, grad := ParallelTensor.of(stored_like(self, grad, layout_of(self))))
