@@ -6,7 +6,10 @@ import collections
 import contextlib
 import datetime
 import functools
+import itertools
 import logging
+import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from types import FrameType
@@ -199,7 +202,7 @@ def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
 
 def checkpoint_region() -> object | None:
     """An object that stands for the non-reentrant `checkpoint` call that is running, if there is one."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = saved_tensor_hooks()
     return hooks[0] if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
 
 
@@ -292,6 +295,48 @@ def put_hook_first(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> N
     kept.clear()
     kept.update({-1: hook} | hooks)
     tensor._backward_hooks = kept
+
+
+def gradient_hooks(tensor: Tensor) -> list[Any]:
+    return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
+
+
+def accumulate_gradient(leaf: Tensor, grad: Tensor) -> None:
+    """Add to `.grad` as a backward pass does, with the leaf's hooks."""
+    torch.autograd.graph._engine_run_backward(
+        (leaf,), (grad,), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def accumulates_everywhere() -> bool:
+    """From inside a backward pass: whether it is one of `backward()`, and not for chosen inputs."""
+    return torch.autograd._is_checkpoint_valid()
+
+
+def captures_gradients(node: Any) -> bool:
+    """From inside a backward pass: whether `autograd.grad` has asked for one of the leaves right behind `node`."""
+    try:
+        for leaf, _ in () if accumulates_everywhere() else node.next_functions:
+            _ = leaf and will_run(leaf)
+    except RuntimeError:  # torch refuses the question in just that case
+        return True
+    return False
+
+
+def run_first(node: Any) -> None:
+    """Autograd is to run this node as soon as its gradients are there, as it does a leaf's."""
+    node._set_sequence_nr(2**63 - 1)
+
+
+def saved_tensor_hooks() -> Any:
+    """The functions that pack and unpack saved tensors at present, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_under_compile() -> bool:
+    """Whether `torch.compile` has been put around one of the nearest callers."""
+    frames = itertools.islice(traceback.walk_stack(sys._getframe()), 12)
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in frames)
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -453,8 +498,9 @@ def step_on_local_tensors(optimizer: torch.optim.Optimizer) -> None:
 
     stepped: list[Tensor] = []
     vars(optimizer)["_init_group"] = init_group
-    optimizer._optimizer_step_post_hooks[-1] = drop_stepped
-    optimizer._optimizer_step_post_hooks.move_to_end(-1, last=False)
+    hooks: Any = optimizer._optimizer_step_post_hooks
+    hooks[-1] = drop_stepped
+    hooks.move_to_end(-1, last=False)
 
 
 def allow_foreach(cls: Any) -> None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import torch
@@ -17,16 +17,17 @@ from autopar.capture.program import Call
 from autopar.cost.calibration import detect
 from autopar.cost.hardware import nearest_preset
 from autopar.engine.engine import Engine, engine_of
+from autopar.engine.local import add_module_attribute
 from autopar.errors import AutoparError, OptionError
 from autopar.ir.layout import Shape
+from autopar.planner.local import LocalPlanner, estimator
 from autopar.planner.options import MeshLike, Options
 from autopar.planner.planner import Planner
 from autopar.plans.plan import Plan
 from autopar.runtime.comm.world import World, make_mesh, start_process_group
-from autopar.runtime.params import parameters
 from autopar.runtime.params.replaced import Replaced
+from autopar.state.quantized import pack_quantized, require_packable
 from autopar.state.sharding import shard_parameters, share_buffers
-from autopar.util.scopes import temporarily
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -43,13 +44,21 @@ def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: Any = None,
     undo = share_buffers(world, model)
     try:
         # Planning comes first, so that a model that cannot fit is refused before it reaches a device.
-        planned = {} if example_inputs is None else engine.prepare(*arguments(example_inputs), model.forward)
+        if engine.is_local:
+            local = LocalPlanner(planner, model)
+            planned = local.storage(local.fitting(lambda recomputes: 0))
+        else:
+            planned = {} if example_inputs is None else engine.prepare(*arguments(example_inputs), model.forward)
         layouts = {name: planner.first_layout(name, p.shape) for name, p in model.named_parameters()}
         engine.unset = shard_parameters(world, model, layouts | planned, settings.offload)
     except Exception:
         undo()
         raise
     engine.adopt(placed=bool(planned))
+    if engine.local:
+        add_module_attribute(model)
+        if example_inputs is not None:
+            engine.local.plan(model, vars(model)["_autopar"].__wrapped__, Call(*arguments(example_inputs)))
     return model
 
 
@@ -63,6 +72,11 @@ def make_plan(model: nn.Module, mesh: MeshLike, example_inputs: Any, **options: 
     meshes = settings.mesh_shapes(mesh, world_size, hardware.devices_per_host)
     engine, planner = engine_of(model), Planner(model, meshes, settings, hardware, device)
     with engine.graph_cache.passing_through() if engine else contextlib.nullcontext():
+        if settings.batch == "local":
+            local = LocalPlanner(planner, model)
+            estimate = estimator(planner, model, model, model.forward, Call(*arguments(example_inputs)))
+            choice = local.fitting(lambda recomputes: estimate(recomputes).activation_bytes)
+            return local.describe(choice, estimate(choice.recomputes))
         captured = planner.capture(model, model.forward, Call(*arguments(example_inputs)), reads_parameters=True)
     solution = planner.solve(captured, {})
     planner.settle_on(solution.mesh)
@@ -88,15 +102,12 @@ def train_step(
     return require_engine(model).train_step(model, args, kwargs, loss_fn, target, loss_scale)
 
 
-@contextlib.contextmanager
-def no_sync(model: nn.Module) -> Iterator[None]:
+def no_sync(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     """Calls made inside accumulate their gradients without reducing them over the ranks, where the plan allows.
 
     The next backward pass outside, or else the optimizer's step, reduces them.
     """
-    engine = require_engine(model)
-    with temporarily(engine, "accumulates", True), parameters.keeping_gathered(engine.world):
-        yield
+    return require_engine(model).no_sync()
 
 
 def require_engine(model: nn.Module) -> Engine:
@@ -131,12 +142,14 @@ def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, Any]) -> tup
         if settings.device_type(mesh) == "cuda" and device_type != "cuda":
             raise OptionError('device="cuda" was asked for, but there is no GPU. autopar.make_plan needs none.')
         _require_plain(model)
+        require_packable(model)
         given = settings.hardware
         per_host = given.devices_per_host if given else int(os.environ.get("LOCAL_WORLD_SIZE", count))
         return settings, settings.mesh_shapes(mesh, count, per_host)
 
     settings, meshes = world.together(check)
     _require_same_setup(world, model, settings, meshes[0])
+    pack_quantized(model)
     world.timeout = settings.timeout
     world.reshape(meshes[0])
     hardware = settings.hardware or detect(world)

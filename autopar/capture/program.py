@@ -59,12 +59,16 @@ class Call:
     def numbers(self) -> tuple[int, ...]:
         return *self.integers, *[size for x in self.tensors for size in x.shape]
 
-    @property
-    def likely_to_vary(self) -> list[int | None]:
-        """For each number, its dimension if it looks like a batch size or a sequence length."""
-        counts = [1 + (x.ndim == 3 or not x.is_floating_point()) for x in self.tensors]
-        dims = [d if d < count else None for x, count in zip(self.tensors, counts, strict=True) for d in range(x.ndim)]
-        return [*[None] * len(self.integers), *dims]
+    def likely_to_vary(self, generates: bool) -> list[int | None]:
+        """For each number, a label if it looks like a batch size or a sequence length. Equal ones may share a symbol.
+
+        When it `generates`, a cache has the shape (batch, heads, length, features), and integers count its tokens.
+        """
+        labels: list[int | None] = [1 if generates else None] * len(self.integers)
+        for x in self.tensors:
+            is_cache, count = generates and x.ndim == 4, 1 + (x.ndim == 3 or not x.is_floating_point())
+            labels += [0, None, 1, None] if is_cache else [dim if dim < count else None for dim in range(x.ndim)]
+        return labels
 
     def rebuild(self, tensors: Sequence[Any], integers: Sequence[Any], objects: dict[int, Any]) -> tuple[Any, Any]:
         """The arguments and keywords, with these tensors. `objects` holds those to refill, and gains the new ones."""

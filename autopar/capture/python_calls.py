@@ -20,6 +20,7 @@ from autopar.capture.reads import is_atom
 from autopar.capture.structure import tensors_in
 from autopar.capture.tracer import Tracer
 from autopar.ir.graph import named, type_of
+from autopar.runtime.kernels.opaque import EMPTY_RESULTS, Pretend
 from autopar.runtime.kernels.ops import new_leaf
 from autopar.util.scopes import temporarily
 
@@ -113,7 +114,8 @@ class PythonCalls(TorchFunctionMode):
         copied_args, copied_kwargs = tree_map_only(Tensor, lambda x: copies[id(x)], (args, kwargs))
         try:
             with temporarily(tracer, "inside_function", inner):
-                result = tree_map_only(Tensor, torch.empty_like, run(*copied_args, **copied_kwargs))
+                result = EMPTY_RESULTS.get(cls, run)(*copied_args, **copied_kwargs)
+                result = tree_map_only(Tensor, torch.empty_like, result)
         except (_torch.DataDependentOutputException, _torch.DynamicOutputShapeException) as error:
             raise tracer.error(f"reads a tensor's value inside the custom function {cls.__name__}") from error
         given = set(map(id, copies.values()))
@@ -131,8 +133,9 @@ class PythonCalls(TorchFunctionMode):
         def apply(*args: Any, **kwargs: Any) -> Any:
             flags = iter(contiguous)
             args, kwargs = tree_map_only(Tensor, lambda x: x.contiguous() if next(flags) else x, (args, kwargs))
+            pretends = cls in EMPTY_RESULTS and isinstance(tensors_in(args)[0], FakeTensor)
             with torch.autocast(device, *autocast):
-                return cls.apply(*args, **kwargs)
+                return Pretend.apply(cls, *args) if pretends else cls.apply(*args, **kwargs)
 
         random = any(torch.Tag.nondeterministic_seeded in op.tags for op, _, _ in inner)
         tracer.record_closure(apply, cls.__name__, args, kwargs, result, random).target.function = cls  # type: ignore[union-attr]

@@ -196,7 +196,7 @@ def _identity_check(reads: Sequence[Read], raw: Sequence[Any], values: Sequence[
             [*map(len, plain)] == lengths
             and same(itertools.chain(*views), items_before)
             and all(
-                len(now := contents(x)) == len(old) and same(now, old) for x, old in zip(odd, odd_before, strict=True)
+                len(new := contents(x)) == len(old) and same(new, old) for x, old in zip(odd, odd_before, strict=True)
             )
             and same(map(context_value, variables), settings)
             and [*map(_TYPE, tensors)] == kinds

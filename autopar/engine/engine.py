@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import sys
+import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -18,6 +19,7 @@ from autopar.capture.program import Call, Program, find_loss, global_hook, hooke
 from autopar.engine.batches import Joiner
 from autopar.engine.entries import install_entries
 from autopar.engine.graph_cache import CachedGraph, GraphCache, ModuleCall
+from autopar.engine.local import LocalRunner
 from autopar.engine.python_fallback import DIVERGED, HookBreak, PythonFallback
 from autopar.errors import GraphBreak, OptionError, RankError
 from autopar.ir.graph import type_of
@@ -42,6 +44,7 @@ from autopar.util.frames import users_line
 from autopar.util.scopes import temporarily
 
 Forward = Callable[..., Any]
+_COMPILE_INSTEAD = "torch.compile compiles nothing of a parallel model. Pass compile=True to autoparallelize instead."
 _BREAKS = (1 << 32) - 1  # a rank sends this, in place of the numbers of its graphs, if it must run the call in Python
 
 
@@ -73,7 +76,7 @@ class Engine:
         self.reader = reader or Reader(world)
         self.describe: Callable[[], Plan] | None = None
         self.accumulates = False
-        self.unset: list[str] | None = []  # parameters that came without values, until a call has checked them
+        self.unset: list[str] | None = None  # tensors that came without values, until a call has checked them
         self.fallback: PythonFallback | None = None
         self._expects_steps = False
         self._stepper = _Stepper(model)
@@ -82,6 +85,7 @@ class Engine:
         self._last_used = world.control.count  # the same on all ranks, and so tells this model from another like it
         self._register = parameters.Register(nn.Module())
         self._joiner = Joiner()
+        self.local: LocalRunner | None = None  # with batch="local"
         self._names: dict[nn.Module, str] = {}
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Engine:
@@ -102,6 +106,10 @@ class Engine:
             return forward(*args, **kwargs)
         if self.fallback:
             return self.fallback.enter(module, forward, args, kwargs)
+        if self.is_local:
+            return self.ready_local(module).call(module, forward, args, kwargs)
+        if not self.planner.options.compile and _torch.is_under_compile():
+            warnings.warn(_COMPILE_INSTEAD, stacklevel=1)
         asked = self.planner.options.outputs
         outputs = "lazy" if self.reader.in_step and asked == "auto" else asked
         request = self._request(module, forward, args, kwargs, outputs, "call")
@@ -123,6 +131,23 @@ class Engine:
         if self.describe is None or torch.is_grad_enabled():
             self.describe = fallback.describer()
         return result
+
+    @property
+    def is_local(self) -> bool:
+        return self.planner.options.batch == "local"
+
+    def ready_local(self, module: nn.Module) -> LocalRunner:
+        if self.local is None or (self.local.is_idle and _torch.backward_pass() < 0):
+            if not self.planner.options.compile and _torch.is_under_compile():
+                warnings.warn(_COMPILE_INSTEAD, stacklevel=1)
+            self._check_parameters(module, "call")
+        assert self.local is not None
+        return self.local
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        with temporarily(self, "accumulates", True), parameters.keeping_gathered(self.world):
+            yield
 
     def prepare(self, args: Sequence[Any], kwargs: dict[str, Any], forward: Forward) -> dict[str, Layout]:
         """Plan for a call without running it, and say how to store the parameters. Only shapes have to agree."""
@@ -146,6 +171,15 @@ class Engine:
         self._names = {module: name for name, module in self.model.named_modules()}
         self.graph_cache.placed = {id(p): p for p in named if placed or id(p) in self.graph_cache.placed}
         install_entries(self.model, self)
+        self.local = LocalRunner(self) if self.is_local else None
+
+    def _check_parameters(self, module: nn.Module, use: str) -> None:
+        if not self._register.is_current(self.model):
+            self._shard_new_parameters()
+        if self.unset:
+            self.world.exchange_status(self.activity(module, use))
+            require_values(self.world, self.model, self.unset)
+        self.unset = None
 
     def _shard_new_parameters(self) -> None:
         """An adapter or a new head may have been attached since wrapping."""
@@ -163,7 +197,7 @@ class Engine:
             self.graph_cache.clear()
         self.adopt(placed=False)
 
-    def _activity(self, module: nn.Module, use: str) -> str:
+    def activity(self, module: nn.Module, use: str) -> str:
         """What a rank is about to do, in words that are the same on all ranks that do the same."""
         name = self._names.get(module) or "the model"
         if use == "piece":
@@ -177,15 +211,11 @@ class Engine:
         call, world = Call(args, kwargs), self.world
         if any(isinstance(x, _torch.FakeTensor) for x in call.tensors):
             raise GraphBreak("It calls another parallel model.")
-        if wrapped and not self._register.is_current(self.model):
-            self._shard_new_parameters()
-        if wrapped and self.unset is not None:
-            world.exchange_status(self._activity(module, use))
-            require_values(world, self.model, self.unset)
-            self.unset = None
+        if wrapped:
+            self._check_parameters(module, use)
         call.tensors = [accept(world, x, name) for x, name in zip(call.tensors, call.names, strict=True)]
         if self.planner.options.batch == "per_rank" and world.size > 1:
-            rows = Rows(world, call.tensors, call.names, self._activity(module, use))
+            rows = Rows(world, call.tensors, call.names, self.activity(module, use))
 
             def capture(trial: Call) -> Any:
                 if any(world.gather_objects(global_hook(module) or hooked_module(module))):
@@ -199,7 +229,7 @@ class Engine:
 
     def exchange_status(self, place: str) -> None:
         """From Python code within the model: raise on all ranks unless all have reached the same `place`."""
-        everyone = self.world.exchange_status(self._activity(self.model, "piece"), zlib.crc32(place.encode()))
+        everyone = self.world.exchange_status(self.activity(self.model, "piece"), zlib.crc32(place.encode()))
         if len({theirs[0] for theirs in everyone}) > 1:
             self._require_same_place(place, DIVERGED)
 
@@ -226,6 +256,10 @@ class Engine:
         stepper = self._stepper
         stepper.model, stepper.training, self._expects_steps = model, model.training, False
         vars(stepper)["loss_fn"] = loss_fn
+        if self.is_local:
+            loss = stepper(args, kwargs, target)
+            (loss * scale).backward()
+            return loss.detach()
         request = self._request(stepper, stepper.forward, (args, kwargs, target), {}, "full", "step")
         try:
             graph, step, sources = self._begin(request, "")
@@ -253,7 +287,7 @@ class Engine:
             hook = hook or hooked_module(module)
         described = repr((digests, request.numbers, place, self._last_used))
         found = _BREAKS if hook or reason else sum(graph.serial for graph, _ in known) % _BREAKS
-        activity = self._activity(module, request.use)
+        activity = self.activity(module, request.use)
         everyone = self.world.exchange_status(activity, zlib.crc32(described.encode()), found, rng.peek_seed())
         inputs, serials, (seed, *_) = zip(*everyone, strict=True)
         if len(set(inputs)) > 1:
@@ -280,6 +314,9 @@ class Engine:
         """Outputs stay sharded until they are read, weights are all-gathered once, and the ranks sample alike."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(parameters.keeping_gathered(self.world))
+            stack.enter_context(temporarily(self.graph_cache, "generates", True))
+            if self.is_local:  # one call for all tokens, so a rank that has finished serves the others
+                stack.enter_context(self.ready_local(self.model).calling(self.model))
             # Ranks with their own rows sample by themselves, and one that has finished reads no more outputs.
             if not self.reader.in_step and self.planner.options.batch == "global":
                 stack.enter_context(rng.in_step(self.world))
@@ -310,7 +347,7 @@ class Engine:
                 return f"{problem}, and they have no rows to join."
             return (
                 f'{problem}. With batch="global" every rank passes the same whole batch. If each rank loads its own '
-                'rows, pass batch="per_rank".'
+                'rows, pass batch="per_rank", or batch="local" for DDP\'s meaning.'
             )
 
         values = {**dict(zip(call.names, digests, strict=False)), "integer arguments": call.integers}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import inspect
 from typing import TYPE_CHECKING, Any
@@ -12,6 +13,7 @@ from autopar import _torch
 from autopar.capture.reads import ABSENT, StandIn
 from autopar.errors import OptionError
 from autopar.state.hooks import install_state_hooks
+from autopar.state.pretrained import save_pretrained
 
 if TYPE_CHECKING:
     from autopar.engine.engine import Engine
@@ -49,6 +51,13 @@ class Entry(_Method):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self.engine.call(self.module, self.__wrapped__, args, kwargs)
 
+    def step_aside(self, attributes: dict[str, Any]) -> None:
+        """Give the module, whose `vars` these are, the `forward` that it had."""
+        if self._own is None:
+            del attributes["forward"]
+        else:
+            attributes["forward"] = self._own
+
 
 class _Generate(_Method):
     """A model's `generate`: a loop of calls that feeds each one's outputs to the next."""
@@ -65,13 +74,36 @@ class _Generate(_Method):
             return self.__wrapped__(*args, **kwargs)
 
 
+class _SavePretrained(_Method):
+    """The `save_pretrained` of transformers, peft and diffusers, which expects plain tensors."""
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return save_pretrained(self.module, self.__wrapped__, args, kwargs)
+
+
+class _NoSync(StandIn):
+    """`model.no_sync()`, as DDP has it."""
+
+    own = ABSENT
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+
+    def __call__(self) -> contextlib.AbstractContextManager[None]:
+        return self._engine.no_sync()
+
+
 class _NoSecondWrapper:
     """Set on the attributes that DDP and Accelerate read before they wrap a model, so that they raise instead."""
 
     def __bool__(self) -> Any:
         raise OptionError(
-            "This model is parallel already, and cannot go into DistributedDataParallel or Accelerator.prepare. In "
-            "place of transformers' Trainer, use autopar.integrations.hf.Trainer."
+            "This model is parallel already. Remove DistributedDataParallel, or in place of a stock trainer write:\n"
+            "  for transformers: autopar.integrations.hf.Trainer(...)\n"
+            "  for trl and other subclasses: autopar.integrations.hf.parallel(SFTTrainer)(...)\n"
+            "  for accelerate: autopar.integrations.accelerate.Accelerator(...)\n"
+            "  for Lightning: Trainer(strategy=autopar.integrations.lightning.Strategy())\n"
+            "  for Fabric: Fabric(strategy=autopar.integrations.lightning.FabricStrategy())"
         )
 
     __iter__ = __bool__
@@ -81,12 +113,26 @@ def install_entries(model: nn.Module, engine: Engine) -> None:
     """Any submodule that has parameters can be called by itself."""
     for name in ("_ddp_params_and_buffers_to_ignore", "_is_accelerate_prepared"):
         vars(model)[name] = _NoSecondWrapper()
+    if not hasattr(model, "no_sync"):
+        vars(model)["no_sync"] = _NoSync(engine)
     for module in model.modules():
         if "_autopar" in vars(module):  # it may be the copy of a submodule
             vars(module)["_autopar"].engine = engine
         elif module is model or any(True for _ in module.parameters()):
-            entry = Entry(engine, module, "forward", Entry.own_method(module, "forward"))
-            vars(module).update(_autopar=entry, forward=entry)
+            _install_entry(module, engine)
             install_state_hooks(module)
-            if callable(getattr(type(module), "generate", None)):
-                vars(module)["generate"] = _Generate(engine, module, "generate", Entry.own_method(module, "generate"))
+            for name, method in (("generate", _Generate), ("save_pretrained", _SavePretrained)):
+                if callable(getattr(type(module), name, None)):
+                    vars(module)[name] = method(engine, module, name, Entry.own_method(module, name))
+
+
+def _install_entry(module: nn.Module, engine: Engine) -> None:
+    entry = Entry(engine, module, "forward", Entry.own_method(module, "forward"))
+    vars(module).update(_autopar=entry, forward=entry)
+
+
+def cover_patches(model: nn.Module) -> None:
+    """Where something has replaced a module's `forward` since wrapping, make the replacement a part of the graph."""
+    for module in model.modules():
+        if (entry := vars(module).get("_autopar")) and vars(module).get("forward") is not entry:
+            _install_entry(module, entry.engine)

@@ -86,6 +86,7 @@ class GraphCache:
         self._root, self._world, self._planner = root, world, planner
         self.num_captures = 0
         self.tracing = False
+        self.generates = False  # inside `generate`, whose lengths are sure to change
         self.placed: dict[int, nn.Parameter] = {}  # by id: the parameters whose layouts some graph relies on
         self._graphs: dict[nn.Module, collections.OrderedDict[Any, list[CachedGraph]]] = {}
         self._families: collections.OrderedDict[Any, Family] = collections.OrderedDict()
@@ -160,7 +161,8 @@ class GraphCache:
                     request.use,
                 )
         captured = None
-        groups = varying(family.history, request.call.likely_to_vary) if len(set(family.history)) > 1 else {}
+        likely = request.call.likely_to_vary(self.generates)
+        groups = varying(family.history, likely) if len(set(family.history)) > 1 or self.generates else {}
         if all(self._world.gather_objects(bool(groups) and family.takes_symbols and not self.is_pipelined)):
             try:
                 captured = self.capture(request, seed, Symbols(request.numbers, self._world.gather_objects(groups)[0]))
@@ -213,7 +215,9 @@ class GraphCache:
         named = dict(self._root.named_parameters())
         stored = {name: layout_of(p) for name, p in named.items() if id(p) in self.placed}
         sources = [node.meta["name"] for node in captured.program.graph.find_nodes(op="placeholder")]
-        key = fingerprint(captured.program.graph), tuple(captured.exits), tuple(sources), use
+        # A solution goes by the nodes' names, which may differ between equal graphs.
+        names = tuple(node.name for node in captured.analysis.operators)
+        key = fingerprint(captured.program.graph), tuple(captured.exits), (*sources, *names), use
         self._world.require_same(
             (key, input_checksums(captured.program.constants)),
             lambda first, other, rank: (

@@ -1,34 +1,62 @@
-"""transformers' Trainer for a parallel model."""
+"""transformers' Trainer and its subclasses, such as trl's, for a parallel model."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import os
+import types
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import accelerate
 import torch
 import transformers
-from accelerate.data_loader import prepare_data_loader
-from accelerate.utils import recursively_apply
 from transformers.trainer import TRAINING_ARGS_NAME
 
-from autopar.api import autoparallelize, no_sync, require_engine
+from autopar.api import autoparallelize, no_sync, require_engine, train_step
 from autopar.engine.engine import engine_of
+from autopar.engine.entries import cover_patches
 from autopar.errors import OptionError
-from autopar.runtime.call.outputs import LazyTensor
+from autopar.integrations.accelerate import add_mixed_precision, gathering_no_objects, prepare_whole_batches
+from autopar.integrations.trl import as_in_one_process
+from autopar.integrations.whole_batches import for_all_ranks, unchanged
 from autopar.state.checkpoints import load, save
 from autopar.state.export import export, full_state_dict
 from autopar.state.hf_weights import is_pretrained
+from autopar.state.pretrained import is_peft, save_on_first
 from autopar.util.scopes import temporarily
 
 SHARDS = "autopar"  # the folder within a Trainer's checkpoint that holds ours
 
 
-class Trainer(transformers.Trainer):
-    """Trains as the stock Trainer does in one process, with a batch of `per_device_train_batch_size` times the ranks.
+class _OneProcess(accelerate.Accelerator):
+    """Keeps mixed precision, accumulation and the roles of the ranks in saving, and sees one process for all else."""
+
+    num_processes, process_index = 1, 0
+    no_sync = staticmethod(no_sync)
+    pad_across_processes = staticmethod(unchanged)
+
+    def gather(self, tensor: Any) -> Any:
+        return tensor
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        with gathering_no_objects():
+            return super().gather_for_metrics(input_data, use_gather_object)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        return accelerate.utils.recursively_apply(torch.clone, tensor)
+
+    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+        if getattr(data_loader, "_is_accelerate_prepared", False):
+            return data_loader
+        return prepare_whole_batches(self, for_all_ranks(data_loader, 1), on_device=True)
+
+
+class _Parallel(transformers.Trainer):
+    """Trains as the stock class does in one process, with a batch of `per_device_train_batch_size` times the ranks.
 
     Every rank loads that whole batch. So padding, token counts, custom losses and metrics are exactly one process's.
     A model that is not parallel yet is wrapped with `mesh` and the options in `autopar_options`.
@@ -36,87 +64,96 @@ class Trainer(transformers.Trainer):
 
     model: Any
 
-    def __init__(
-        self,
-        model: Any = None,
-        *args: Any,
-        mesh: Any = None,
-        autopar_options: Mapping[str, Any] | None = None,
-        **kwargs: Any,
-    ) -> None:
-        self._mesh, self._options = mesh, dict(autopar_options or {})
-        super().__init__(None if model is None else self._wrapped(model), *args, **kwargs)
-        self._num_ranks = require_engine(self.model).world.size
+    def _set_up(self, construct: Any, mesh: Any, options: Mapping[str, Any] | None) -> None:
+        """A subclass may attach adapters and replace `forward` in its constructor, so the model is wrapped after it."""
+        self._mesh, self._options = mesh, dict(options or {})
+        with as_in_one_process(type(self)):
+            construct()
+        self._wrapped(self.model, self._options)
+        self.args.average_tokens_across_devices = False
+
+    def _wrapped(self, model: Any, options: Mapping[str, Any]) -> Any:
+        engine = engine_of(model) or require_engine(
+            autoparallelize(model, self._mesh, **{**options, "batch": "global"})
+        )
+        if engine.world.size != self.args.world_size:
+            raise OptionError(
+                f"The model is on {engine.world.size} ranks, but the Trainer runs on {self.args.world_size}."
+            )
+        engine.planner.options = dataclasses.replace(engine.planner.options, batch="global")
+        if "_original_forward" not in vars(model):
+            cover_patches(model)
+        return model
+
+    def call_model_init(self, trial: Any = None) -> Any:
+        return self._wrapped(super().call_model_init(trial), self._options)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
         if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.args.n_gpu > 1:
             raise OptionError(
                 "autopar takes the place of DeepSpeed, FSDP and DataParallel. Start it with plain torchrun."
             )
-        if self._num_ranks != self.args.world_size:
-            raise OptionError(
-                f"The model is on {self._num_ranks} ranks, but the Trainer runs on {self.args.world_size}."
-            )
-        self.args.average_tokens_across_devices = False
-
-    def _wrapped(self, model: Any) -> Any:
-        engine = engine_of(model) or require_engine(autoparallelize(model, self._mesh, **self._options))
-        engine.planner.options = dataclasses.replace(engine.planner.options, batch="global")
-        return model
-
-    def call_model_init(self, trial: Any = None) -> Any:
-        return self._wrapped(super().call_model_init(trial))
-
-    def create_accelerator_and_postprocess(self) -> None:
-        """Accelerate keeps mixed precision and gradient accumulation, and sees one process for all else."""
-        super().create_accelerator_and_postprocess()
-        vars(self.accelerator).update(
-            prepare_model=self._prepare_model,
-            prepare_data_loader=self._prepare_data_loader,
-            no_sync=no_sync,
-            gather=_unchanged,
-            pad_across_processes=_unchanged,
-        )
+        self.accelerator.__class__ = _OneProcess
+        vars(self.accelerator)["prepare_model"] = self._prepare_model
+        self.gather_function = self.accelerator.gather_for_metrics
 
     def _prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
-        if self.accelerator.native_amp and "_original_forward" not in vars(model):
-            model._original_forward = forward = model.forward
-
-            @functools.wraps(forward)
-            def mixed(*args: Any, **kwargs: Any) -> Any:
-                with self.accelerator.autocast():
-                    return recursively_apply(torch.Tensor.float, forward(*args, **kwargs), test_type=_needs_upcast)
-
-            model.forward = mixed
+        """Another model than the trained one, such as a reference model, only evaluates. So it is sharded."""
+        options = self._options
+        if model is not self.model and not engine_of(model):
+            options = {key: value for key, value in options.items() if key not in ("plan", "pins", "memory_limit")}
+            options["strategy"] = "zero3" if options.get("strategy", "auto") == "auto" else options["strategy"]
+            if kwargs.get("evaluation_mode"):
+                model.requires_grad_(False)
+        add_mixed_precision(self.accelerator, self._wrapped(model, options))
         return model
 
-    def _prepare_data_loader(self, loader: Any, *args: Any, **kwargs: Any) -> Any:
-        if getattr(loader, "_is_accelerate_prepared", False):
-            return loader
-        if isinstance(seeding := loader.worker_init_fn, functools.partial) and "rank" in seeding.keywords:
-            loader.worker_init_fn = functools.partial(seeding, rank=0)
-        settings = self.accelerator.dataloader_config
-        return prepare_data_loader(
-            loader,
-            self.accelerator.device,
-            num_processes=1,
-            process_index=0,
-            put_on_device=True,
-            dispatch_batches=False,
-            use_seedable_sampler=settings.use_seedable_sampler,
-            data_seed=settings.data_seed,
-            non_blocking=settings.non_blocking,
-        )
-
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
-        return super()._get_dataloader(dataset, description, batch_size * self._num_ranks, *args, **kwargs)
+        return super()._get_dataloader(dataset, description, batch_size * self.args.world_size, *args, **kwargs)
+
+    def _whole_batch_size(self, name: str) -> contextlib.AbstractContextManager[None]:
+        """For code that takes the size of the batch at hand from the arguments."""
+        return temporarily(self.args, name, getattr(self.args, name) * self.args.world_size)
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        with as_in_one_process(type(self)):
+            return super().train(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        """The stock loop weights each batch's loss by the per-device size, and every rank has the whole batch."""
-        size = self.args.per_device_eval_batch_size * self._num_ranks
-        with temporarily(self.args, "per_device_eval_batch_size", size):
+        with as_in_one_process(type(self)), self._whole_batch_size("per_device_eval_batch_size"):
             return super().evaluation_loop(*args, **kwargs)
 
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        with self._whole_batch_size("per_device_train_batch_size"):
+            if not self._takes_the_models_loss(inputs):
+                return super().training_step(model, inputs, num_items_in_batch)
+            model.train()
+            getattr(self.optimizer, "train", lambda: None)()
+            inputs = dict(self._prepare_inputs(inputs))
+        is_counted = self.model_accepts_loss_kwargs and num_items_in_batch is not None
+        if is_counted:
+            inputs["num_items_in_batch"] = num_items_in_batch
+        is_scaled = is_counted if self.loss_is_scaled_for_ga is None else self.loss_is_scaled_for_ga
+        share, scaler = 1 if is_scaled else 1 / self.current_gradient_accumulation_steps, self.accelerator.scaler
+        scale = share if scaler is None else scaler.scale(torch.tensor(float(share), device=self.args.device))
+        require_engine(model).planner.expects_new_shapes = "attention_mask" in inputs
+        with self.compute_loss_context_manager():
+            return train_step(model, loss_scale=scale, **inputs) * share
+
+    def _takes_the_models_loss(self, inputs: Any) -> bool:
+        """Whether a step is nothing but the model's own loss and its backward pass, which `train_step` can run."""
+        own = [name for name in ("training_step", "compute_loss") if name in vars(self)]
+        subclasses = [
+            cls for cls in type(self).__mro__ if cls is not _Parallel and issubclass(cls, transformers.Trainer)
+        ]
+        own += [name for cls in subclasses[:-1] for name in ("training_step", "compute_loss") if name in vars(cls)]
+        is_plain = not (own or self.label_smoother or self.compute_loss_func or "lomo" in self.args.optim)
+        returns_a_dict = is_pretrained(self.model) or is_peft(self.model)
+        return is_plain and returns_a_dict and self.model.config.return_dict and "return_dict" not in inputs
+
     def floating_point_ops(self, inputs: Any) -> Any:
-        return super().floating_point_ops(inputs) / self._num_ranks  # they are summed over the ranks
+        return super().floating_point_ops(inputs) / self.args.world_size  # they are summed over the ranks
 
     def _move_model_to_device(self, model: Any, device: Any) -> None:
         """Does nothing: the mesh and `offload` decide where the shards are."""
@@ -126,27 +163,37 @@ class Trainer(transformers.Trainer):
         folder = Path(output_dir or self.args.output_dir or ".")
         if is_pretrained(self.model) or not hasattr(self.model, "save_pretrained"):
             export(folder, self.model)
-            if self.args.should_save:
-                if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
-                    processor.save_pretrained(folder)
-                torch.save(self.args, folder / TRAINING_ARGS_NAME)
-        else:  # such as peft, which picks its own part of the weights
-            whole = full_state_dict(self.model)
-            if whole and self.args.should_save:
-                self._save(os.fspath(folder), whole)
+        elif is_peft(self.model):
+            save_on_first(self.model, folder)
+        elif whole := full_state_dict(self.model):
+            self._save(os.fspath(folder), whole)
+        if self.args.should_save and folder.exists():
+            if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
+                processor.save_pretrained(folder)
+            torch.save(self.args, folder / TRAINING_ARGS_NAME)
         self.accelerator.wait_for_everyone()
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self.lr_scheduler
-        save(Path(output_dir, SHARDS), self.model, self._own_optimizer, self.lr_scheduler.state_dict())
+        state = self.lr_scheduler.state_dict()
+        save(Path(output_dir, SHARDS), self.model, self._own_optimizer, state, frozen=not is_peft(self.model))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        super()._load_optimizer_and_scheduler(checkpoint)  # it finds files only in a stock trainer's checkpoint
         if checkpoint and self.lr_scheduler and Path(checkpoint, SHARDS).exists():
             self.lr_scheduler.load_state_dict(load(Path(checkpoint, SHARDS), self.model, self._own_optimizer))
-        else:
-            super()._load_optimizer_and_scheduler(checkpoint)
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        """The ranks have the same generators, so the first's file serves any number of them."""
+        files = [Path(checkpoint or "", name) for name in ("rng_state_0.pth", "rng_state.pth")]
+        if checkpoint and any(file.exists() for file in files):
+            arguments = types.SimpleNamespace(
+                world_size=1 + files[0].exists(), process_index=0, parallel_mode=self.args.parallel_mode
+            )
+            with temporarily(self, "args", arguments):
+                super()._load_rng_state(checkpoint)
 
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
         shards = Path(resume_from_checkpoint, SHARDS)
@@ -166,11 +213,22 @@ class Trainer(transformers.Trainer):
         return getattr(self.optimizer, "optimizer", self.optimizer)
 
 
-def _unchanged(value: Any, *args: Any, **kwargs: Any) -> Any:
-    return value
+@functools.cache
+def parallel(cls: type) -> Any:
+    """A subclass of a Trainer class that trains a parallel model. It takes `mesh` and `autopar_options` as well."""
+    if not (isinstance(cls, type) and issubclass(cls, transformers.Trainer)):
+        raise OptionError(f"parallel takes a subclass of transformers.Trainer, such as trl.SFTTrainer, not {cls!r}.")
+    if issubclass(cls, _Parallel):
+        return cls
+
+    def __init__(self: Any, *args: Any, mesh: Any = None, autopar_options: Any = None, **kwargs: Any) -> None:
+        self._set_up(functools.partial(super(subclass, self).__init__, *args, **kwargs), mesh, autopar_options)
+
+    bases = (_Parallel,) if cls is transformers.Trainer else (_Parallel, cls)
+    subclass: Any = type(
+        cls.__name__, bases, {"__init__": __init__, "__doc__": _Parallel.__doc__, "__module__": __name__}
+    )
+    return subclass
 
 
-def _needs_upcast(value: Any) -> bool:
-    """Whether to upcast an output. Lazy logits stay in 16 bits, or each step would all-gather them."""
-    eager = torch.is_tensor(value) and not isinstance(value, LazyTensor)
-    return eager and value.dtype in (torch.float16, torch.bfloat16)
+Trainer = parallel(transformers.Trainer)

@@ -23,9 +23,10 @@ from autopar.search.strategies import COLUMNS, ROWS, STRATEGIES, Role
 from autopar.util.units import parse_bytes
 
 MeshLike = DeviceMesh | Sequence[int] | int | None
+_LOCAL_STRATEGIES = ("auto", "dp", "zero1", "zero2", "zero3")
 _CHOICES = {
     "compile": (False, True),
-    "batch": ("global", "per_rank"),
+    "batch": ("global", "per_rank", "local"),
     "outputs": ("auto", "full", "sharded"),
     "device": (None, "cpu", "cuda"),
     "recompute": ("auto", True, False),
@@ -88,7 +89,24 @@ class Options:
             raise OptionError("Only one axis can be a pipeline. Give it the product of their sizes.")
         if options.pins is not None and not isinstance(options.pins, Mapping):
             raise OptionError('pins is a dict, such as {"*.weight": [Shard(0)]}.')
+        if options.batch == "local":
+            options._require_whole_computation()
         return options
+
+    def _require_whole_computation(self) -> None:
+        """With batch="local" the ranks have nothing in common but the weights."""
+        asked = [f"strategy={name!r}" for name in self.names if name not in _LOCAL_STRATEGIES]
+        asked += [f"the pin {pattern!r}" for pattern, each in (self.pins or {}).items() if "Shard" in repr(each)]
+        if self.outputs == "sharded":
+            asked.append('outputs="sharded"')
+        if self.plan and self.plan.stages:
+            asked.append("this plan")
+        if asked:
+            raise OptionError(
+                f'{asked[0]} splits one batch\'s computation, but with batch="local" each rank has a computation of '
+                f"its own. Use one of {', '.join(_LOCAL_STRATEGIES)}, or pass the whole batch on every rank, with "
+                'batch="global".'
+            )
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -116,6 +134,8 @@ class Options:
             return [self.plan.mesh]
         if self.pins:
             raise OptionError(f"pins give one placement per axis, so they need the mesh's shape, such as ({count},).")
+        if self.strategy == "auto" and self.batch == "local":
+            return [(count,)]
         if self.strategy == "auto":
             hosts = [] if count % devices_per_host else [(count // devices_per_host, devices_per_host)]
             grids = [Options(name).shapes_for(count)[0] for name in ("2d", "2.5d")]

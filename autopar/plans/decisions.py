@@ -71,6 +71,9 @@ def recall(
     analysis, decisions, stages = captured.analysis, plan.decisions(), plan.stages
     if decisions.get("graph") != _digest(captured) or (stages and stages.stepping != (use == "step")):
         return None
+    names = {node.name for node in analysis.operators}
+    if len(names) == len(decisions["operators"]) and names != decisions["operators"].keys():
+        return None  # an equal graph, whose nodes the capture has numbered otherwise
     mesh, storage = plan.mesh, dict(stored)
     if stages:
         mesh = stages.microbatches, *on_axis(mesh, stages.axis, 1)

@@ -75,7 +75,9 @@ class Plan:
     def graph(self) -> GraphModule:
         """What this rank runs. Under a pipeline, its first chunk."""
         if self.module is None:
-            raise PlanError("A loaded plan carries no code. Pass it as plan= to make_plan to get its graph.")
+            raise PlanError(
+                'A loaded plan carries no code: pass it as plan= to make_plan. One for batch="local" has none.'
+            )
         return self.module
 
     @functools.cached_property

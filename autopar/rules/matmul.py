@@ -14,6 +14,7 @@ from autopar.rules.rule import Call, Place, Rule, call
 from autopar.rules.summa import SUMMA
 from autopar.runtime.kernels import attention as kernels
 from autopar.runtime.kernels import experts
+from autopar.runtime.kernels.quantized import QuantizedLinear
 
 aten = torch.ops.aten
 
@@ -128,3 +129,8 @@ def grouped_mm(x: TensorType, weights: TensorType, ends: TensorType) -> Rule:
 
     flops = 2.0 * x.numel * weights.shape[2]
     return Rule("m k, g k n, _ -> m n", kind="matmul", flops=flops, local=local, ranged=("m", "g"))
+
+
+@register(QuantizedLinear)
+def _quantized_linear(x: Any, packed: Any, format: Any) -> Rule:
+    return Rule("... _, _ -> ... _", kind="matmul", flops=2.0 * math.prod(x.shape) * format.shape[0])

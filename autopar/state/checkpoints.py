@@ -3,29 +3,28 @@
 from __future__ import annotations
 
 import os
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from autopar.capture.structure import Flattener, unflatten
 from autopar.errors import CheckpointError, listed
 from autopar.runtime import rng
 from autopar.runtime.comm.world import Peers, World
-from autopar.runtime.params.replaced import current
 from autopar.runtime.params.tensor import ParallelTensor, shards_of
-from autopar.state import hf_weights, lazy, optimizers
-from autopar.state.export import whole_tensor
+from autopar.state import background, hf_weights, lazy, optimizers
 from autopar.state.files import open_weights
-from autopar.state.folder import MANIFEST, open_folder, write_folder
+from autopar.state.folder import MANIFEST, encode, open_folder, write_folder
 from autopar.state.hooks import peers_of
+from autopar.state.hub import resolve
 from autopar.state.newest import have_same_values, newer_weights
 from autopar.state.parts import Stored, boxes
 from autopar.state.progress import progress
+from autopar.state.whole import whole_on_first, whole_tensor
 from autopar.util import heap
 from autopar.util.documents import PathLike
 
@@ -34,14 +33,27 @@ _EXTRA_STATE = "_extra_state"  # ends the key of what `get_extra_state` returns,
 Entries = dict[str, Any]  # by their keys in a state dict
 
 
-def save(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, extra: Any = None) -> None:
+def save(
+    path: PathLike,
+    model: nn.Module,
+    optimizer: Optimizer | None = None,
+    extra: Any = None,
+    *,
+    wait: bool = True,
+    frozen: bool = True,
+) -> Future[None] | None:
     """Write the model, the optimizer, the RNG states and `extra` to the folder `path`. Call it on every rank.
 
-    A checkpoint that is there already stays whole until the new one is.
+    A checkpoint that is there already stays whole until the new one is. Without `wait`, this returns a future once the
+    state is copied aside. Without `frozen`, parameters that need no gradient are left out.
     """
     peers = peers_of(model)
     peers.exchange_status("calling autopar.save")
+    background.finish_saves()
     entries = model.state_dict(keep_vars=True)
+    left_out = [key for key, x in entries.items() if not frozen and isinstance(x, nn.Parameter) and not x.requires_grad]
+    for key in left_out:
+        del entries[key]
     first_keys: dict[int, str] = {}
     sources = {key: first_keys.setdefault(id(x), f"model/{key}") for key, x in entries.items() if torch.is_tensor(x)}
     tensors = {source: entries[key] for key, source in sources.items()}
@@ -51,6 +63,7 @@ def save(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, e
         "optimizer": None,
         "rng": peers.gather_objects(rng.get_states()),
         "extra": extra,
+        "left_out": left_out,
     }
     if optimizer is not None:
         more, state["optimizer"] = optimizers.take_apart(model, optimizer)
@@ -59,35 +72,32 @@ def save(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, e
     if unset := [key for key, x in tensors.items() if x.is_meta]:
         raise CheckpointError(f"These tensors are on the meta device, and have no values to save: {listed(unset)}.")
     peers.require_same(
-        (os.fspath(path), [*tensors]),
+        (os.fspath(path), [*tensors], wait),
         lambda first, other, rank: f"Rank {rank} saves to another path, or another model or optimizer, than the first.",
     )
     tensors = {key: _savable(x) for key, x in tensors.items()}
-    write_folder(Path(path).expanduser(), tensors, _gathered(state, peers), peers)
+    state, folder = whole_on_first(state, peers), Path(path).expanduser().absolute()
+    encoded = peers.together(lambda: encode(state) if peers.is_first else b"")
+    if not wait:
+        return background.start_save(folder, tensors, encoded, peers)
+    write_folder(folder, tensors, encoded, peers)
+    return None
 
 
 def _savable(tensor: Tensor) -> Tensor:
     return ParallelTensor.of(shards_of(tensor)) if isinstance(tensor, ParallelTensor) else whole_tensor(tensor)
 
 
-def _gathered(state: Any, peers: Peers) -> Any:
-    """With whole tensors in place of sharded ones, such as another model's in `extra`. The first rank writes it."""
-    flattener = Flattener()
-    spec = flattener.flatten(state)
-    tensors = [*map(current, flattener.tensors)]
-    if not any(isinstance(x, DTensor) for x in tensors):
-        return state
-    wholes = (whole_tensor(x) if isinstance(x, DTensor) else x for x in tensors)
-    return unflatten(spec, [x.to("cpu", copy=True) if peers.is_first else None for x in wholes], {})
-
-
 def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, *, strict: bool = True) -> Any:
-    """Read a checkpoint, a Hugging Face folder, a `.safetensors` file or a `.pt` state dict. Returns the saved `extra`.
+    """Read a checkpoint, a Hugging Face folder or name, a `.safetensors` file or a `.pt` state dict.
 
-    Nothing changes unless the keys and shapes fit. Without `strict`, keys that only one side has are left out.
+    Returns the saved `extra`. Nothing changes unless the keys and shapes fit. Without `strict`, keys that only one
+    side has are left out.
     """
-    peers, path = peers_of(model), Path(path).expanduser().absolute()
+    peers = peers_of(model)
     peers.exchange_status("calling autopar.load")
+    background.finish_saves()
+    path = resolve(path, peers)
     state: dict[str, Any] = {}
     if peers.on_first((path / MANIFEST).exists):
         tensors, state = open_folder(path, peers)
@@ -98,6 +108,8 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, *
     else:
         found = peers.together(lambda: open_weights(path))
     entries = model.state_dict(keep_vars=True)
+    for key in state.get("left_out", ()):
+        entries.pop(key, None)
     matched = peers.together(lambda: _match(model, entries, found, path, strict))
     if optimizer is not None:
         optimizers.require_fit(model, optimizer, state.get("optimizer"), path)

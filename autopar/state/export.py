@@ -6,27 +6,26 @@ import collections
 import contextlib
 import functools
 import json
+import os
+import shutil
+import sys
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 
 from autopar.errors import CheckpointError, listed
 from autopar.state import hf_weights
 from autopar.state.files import SAFETENSORS_DTYPES
 from autopar.state.folder import current_data, writing
 from autopar.state.hooks import peers_of
-from autopar.state.lazy import value_of
 from autopar.state.newest import EXPORTED_AFTER
+from autopar.state.pretrained import is_peft, save_on_first
 from autopar.state.progress import progress
+from autopar.state.quantized import is_packed, unpacked
+from autopar.state.whole import whole_tensor
 from autopar.util.documents import PathLike, replacing
-
-
-@torch.no_grad()
-def whole_tensor(tensor: Tensor) -> Tensor:
-    return (tensor.full_tensor() if isinstance(tensor, DTensor) else value_of(tensor)).detach()
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -40,7 +39,9 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
             copies[id(value)] = whole.to("cpu", copy=True) if peers.is_first else None
     if not peers.is_first:
         return {}
-    result = collections.OrderedDict((key, copies.get(id(value), value)) for key, value in entries.items())
+    result: dict[str, Any] = collections.OrderedDict()
+    for key, value in entries.items():
+        result |= unpacked(key, value, copies.get(id(value), value))
     vars(result).update(vars(entries))  # the modules' versions
     return result
 
@@ -59,13 +60,17 @@ def _header(tensors: dict[str, Tensor], folder: Path) -> bytes:
 
 
 def export(path: PathLike, model: nn.Module) -> None:
-    """Write `model.safetensors` into the folder `path`, with the config of a transformers model. Call it on every rank.
+    """Write `model.safetensors` into the folder `path`, and what `from_pretrained` needs. Call it on every rank.
 
     The file is written here, since the safetensors library needs all tensors in memory at once.
     """
     peers, folder = peers_of(model), Path(path).expanduser()
     peers.exchange_status("calling autopar.export")
     tensors = {key: x for key, x in model.state_dict(keep_vars=True).items() if torch.is_tensor(x)}
+    if any(map(is_packed, tensors.values())):
+        if not is_peft(model):
+            raise CheckpointError("Quantized weights cannot be exported. Save autopar.full_state_dict(model).")
+        return save_on_first(model, folder)
     implied = hf_weights.implied_keys(model, tensors)
     # Wide dtypes go first, which keeps every tensor aligned.
     tensors = {key: x for key, x in sorted(tensors.items(), key=lambda item: -item[1].itemsize) if key not in implied}
@@ -87,6 +92,11 @@ def export(path: PathLike, model: nn.Module) -> None:
                 stack.close()
                 if hf_weights.is_pretrained(model):
                     hf_weights.save_config(model, folder)
+                elif "diffusers" in sys.modules and isinstance(model, sys.modules["diffusers"].ModelMixin):
+                    model.save_config(folder)
+                    _link(
+                        folder / "model.safetensors", folder / sys.modules["diffusers"].utils.SAFETENSORS_WEIGHTS_NAME
+                    )
 
         peers.on_first(begin)
         with progress("Exporting", sum(x.nbytes for x in tensors.values()), peers.is_first) as advance:
@@ -94,3 +104,14 @@ def export(path: PathLike, model: nn.Module) -> None:
                 peers.on_first(functools.partial(append, whole_tensor(tensor)))
                 advance(tensor.nbytes)
         peers.on_first(finish)
+    if is_peft(model):
+        save_on_first(model, folder)
+    return None
+
+
+def _link(file: Path, second_name: Path) -> None:
+    second_name.unlink(missing_ok=True)
+    try:
+        os.link(file, second_name)
+    except OSError:  # not every file system has links
+        shutil.copyfile(file, second_name)

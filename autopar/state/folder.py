@@ -18,6 +18,7 @@ import pathlib
 import pickle
 import re
 import shutil
+import threading
 import uuid
 import zlib
 from collections import ChainMap
@@ -72,7 +73,7 @@ def _decode(file: Any) -> Any:
         return torch.load(file, map_location="cpu", weights_only=True)
 
 
-def _encode(state: Any) -> bytes:
+def encode(state: Any) -> bytes:
     try:
         torch.save(state, buffer := io.BytesIO())
         _decode(io.BytesIO(buffer.getvalue()))
@@ -115,11 +116,12 @@ def _clear(path: Path) -> None:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
-def write_folder(path: Path, tensors: Mapping[str, Tensor], state: Any, peers: Peers) -> None:
+def write_folder(path: Path, tensors: Mapping[str, Tensor], encoded: bytes, peers: Peers) -> None:
+    """`encoded` is the rest of the state, on the first rank."""
     with contextlib.ExitStack() as stack:
 
         def begin() -> Path:
-            data, encoded = path / f"data-{uuid.uuid4().hex}", _encode(state)
+            data = path / f"data-{uuid.uuid4().hex}"
             with writing(path):
                 path.mkdir(parents=True, exist_ok=True)
                 stack.callback(os.close, lock := os.open(path, os.O_RDONLY))
@@ -149,7 +151,8 @@ def write_folder(path: Path, tensors: Mapping[str, Tensor], state: Any, peers: P
         data = peers.on_first(begin)
         peers.together(require_shared)
         own_bytes = sum(box.view.nbytes for x in tensors.values() for box in boxes(x))
-        with progress("Saving", own_bytes, peers.is_first) as advance:
+        shows = peers.is_first and threading.current_thread() is threading.main_thread()
+        with progress("Saving", own_bytes, shows) as advance:
             write_chunks(data, tensors, peers.process_group(), advance)
         files = dict(ChainMap(*peers.gather_objects(peers.together(describe_own))))
         peers.on_first(commit)

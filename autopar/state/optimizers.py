@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 from autopar import _torch
 from autopar.errors import CheckpointError, listed
 from autopar.runtime.params.shards import whole_shards
-from autopar.runtime.params.tensor import ParallelTensor, laid_out_like
+from autopar.runtime.params.tensor import ParallelTensor, laid_out_like, layout_of, stored_like
 from autopar.state import lazy
 from autopar.state.parts import Stored, boxes
 
@@ -38,11 +38,47 @@ def take_apart(model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, Tensor
         groups.append(group | {"params": members})
         for number, name in zip(group["params"], members, strict=True):
             if number in saved["state"]:
-                state = saved["state"][number]
+                state = _flattened(saved["state"][number])
                 large = {k: x for k, x in state.items() if isinstance(x, DTensor) or (torch.is_tensor(x) and x.ndim)}
                 tensors |= {f"optimizer/{name}/{key}": x for key, x in large.items()}
                 small[name] = {key: x for key, x in state.items() if key not in large}, list(large)
     return tensors, {"class": type(optimizer).__name__, "groups": groups, "state": small}
+
+
+def _flattened(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    """Some optimizers keep tensors in an inner dict. Their keys become pairs."""
+    inner = {key: x for key, x in state.items() if isinstance(x, dict) and any(map(torch.is_tensor, x.values()))}
+    own = {key: x for key, x in state.items() if key not in inner}
+    return own | {(key, name): x for key, entries in inner.items() for name, x in entries.items()}
+
+
+def _nested(state: Mapping[Any, Any]) -> dict[Any, Any]:
+    result: dict[Any, Any] = {}
+    for key, x in state.items():
+        if isinstance(key, tuple):
+            result.setdefault(key[0], {})[key[1]] = x
+        else:
+            result[key] = x
+    return result
+
+
+def shard_on_loading(optimizer: Optimizer) -> None:
+    """Let `load_state_dict` shard whole state at once. It would otherwise put all of it on the device."""
+
+    def shard(optimizer: Optimizer, loaded: dict[str, Any]) -> dict[str, Any]:
+        numbers = (number for group in loaded["param_groups"] for number in group["params"])
+        parameters = dict(zip(numbers, (p for group in optimizer.param_groups for p in group["params"]), strict=False))
+
+        def fit(parameter: Any, x: Any) -> Any:
+            fits = type(x) is Tensor and isinstance(parameter, ParallelTensor) and x.ndim and x.shape == parameter.shape
+            return ParallelTensor.of(stored_like(parameter, x, layout_of(parameter))) if fits else x
+
+        def convert(number: Any, state: Mapping[Any, Any]) -> dict[Any, Any]:
+            return _nested({key: fit(parameters.get(number), x) for key, x in _flattened(state).items()})
+
+        return loaded | {"state": {number: convert(number, state) for number, state in loaded["state"].items()}}
+
+    optimizer.register_load_state_dict_pre_hook(shard)
 
 
 def require_fit(model: nn.Module, optimizer: Optimizer, saved: Mapping[str, Any] | None, path: object) -> None:
@@ -68,7 +104,8 @@ def restore(model: nn.Module, optimizer: Optimizer, saved: Mapping[str, Any], te
         for number, (name, parameter) in enumerate(members.items(), count):
             if name in saved["state"]:
                 small, large = saved["state"][name]
-                state[number] = small | {key: _read(tensors[f"optimizer/{name}/{key}"], parameter) for key in large}
+                read = {key: _read(tensors[f"optimizer/{name}/{key}"], parameter) for key in large}
+                state[number] = _nested(small | read)
         count += len(members)
     optimizer.load_state_dict({"state": state, "param_groups": groups})
 

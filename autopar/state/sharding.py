@@ -64,7 +64,7 @@ def _shard(world: World, tensor: Tensor, layout: Layout, offload: bool, origin: 
 
 
 def shard_parameters(world: World, model: nn.Module, layouts: Mapping[str, Layout], offload: bool) -> list[str]:
-    """Make the parameters in `layouts` DTensors. Returns the names of those without values, as in a meta model."""
+    """Make the parameters in `layouts` DTensors. Returns the names of the tensors that have no values yet."""
     old = {name: parameter for name, parameter in model.named_parameters() if name in layouts}
     mine = {name: "file" if stored_in(p) else "nowhere" if p.is_meta else "rank" for name, p in old.items()}
     everyone = world.gather_objects((mine, sorted(old, key=lambda name: written_at(old[name]))))
@@ -95,7 +95,10 @@ def shard_parameters(world: World, model: nn.Module, layouts: Mapping[str, Layou
         return _shard(world, value, layout_of(parameter), offload, "file")
 
     parameters.hand_over([(p, new[id(p)]) for p in old.values() if not isinstance(p, Replaced | DTensor)], shard_state)
-    return [name for name in old if origins[name] == "nowhere"]
+    buffers = (
+        name for theirs in world.gather_objects([n for n, x in model.named_buffers() if x.is_meta]) for name in theirs
+    )
+    return [*(name for name in old if origins[name] == "nowhere"), *buffers]
 
 
 def _blank(dtype: torch.dtype) -> Any:

@@ -27,6 +27,7 @@ import torch.distributed as dist
 from autopar.errors import OptionError, RankError
 from autopar.runtime.comm.watchdog import script_has_ended
 from autopar.runtime.comm.world import start_process_group
+from autopar.state.background import finish_saves
 
 T = TypeVar("T")
 _LOOPBACK = "127.0.0.1"
@@ -151,6 +152,7 @@ def _rank(job: bytes, rank: int, size: int, port: int, environment: dict[str, st
         dist.init_process_group(backend, store=dist.TCPStore(_LOOPBACK, port), rank=rank, world_size=size)
         fn, args = cloudpickle.loads(job)
         report = cloudpickle.dumps((None, fn(*args)))
+        finish_saves()
     except BaseException:
         report = cloudpickle.dumps((time.monotonic(), traceback.format_exc()))
     sys.stdout.flush()

@@ -26,7 +26,7 @@ from autopar.rules.custom import USER_RULES
 from autopar.rules.registry import RULES
 from autopar.runtime.comm.transfer import Transfer
 from autopar.runtime.step import Step
-from autopar.state.export import whole_tensor
+from autopar.state.whole import whole_tensor
 from autopar.tools.launch import launch
 from autopar.util.units import printable
 

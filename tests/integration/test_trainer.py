@@ -8,23 +8,10 @@ import torch
 import transformers
 from harness import assert_same_state, on_ranks, slow
 from models import LLAMA, llama
+from trainers import collate, examples
 
 import autopar
 from autopar.integrations.hf import Trainer
-
-
-def examples(count):
-    generator = torch.Generator().manual_seed(count)
-    rows = [
-        torch.randint(1, 101, (int(torch.randint(4, 14, (), generator=generator)),), generator=generator)
-        for _ in range(count)
-    ]
-    return [{"input_ids": row, "labels": row, "unused": 1} for row in rows]
-
-
-def collate(rows):
-    ids = torch.nn.utils.rnn.pad_sequence([row["input_ids"] for row in rows], batch_first=True)
-    return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
 
 
 def accuracy(prediction):
@@ -38,7 +25,7 @@ def accuracy(prediction):
 def train(kind, folder, ranks, lora=False, resume=None, **options):
     os.environ.update(MASTER_ADDR="127.0.0.1")
     torch.manual_seed(0)
-    model = llama(use_cache=False)
+    model = llama(use_cache=False, num_hidden_layers=1)
     model = (
         peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["v_proj"], task_type="CAUSAL_LM"))
         if lora
@@ -86,7 +73,9 @@ def test_the_loss_curve_and_metrics_are_the_stock_trainers_also_after_a_resume(l
     def opened(name):
         torch.manual_seed(0)
         return (
-            peft.PeftModel.from_pretrained(llama(), tmp_path / name) if lora else LLAMA.from_pretrained(tmp_path / name)
+            peft.PeftModel.from_pretrained(llama(num_hidden_layers=1), tmp_path / name)
+            if lora
+            else LLAMA.from_pretrained(tmp_path / name)
         )
 
     assert_same_state(opened("resumed/final"), opened("stock/final"))

@@ -20,6 +20,8 @@ from autopar.runtime.comm.world import World
 
 # For each differentiable result, in the order in which they are computed: the nearest others that it is computed from.
 Feeds = dict[int, list[int]]
+# The modules whose hooks on outputs do not look at the gradient: a FLOP counter's, and Fabric's check of its caller.
+_BLIND_HOOKS = ("torch.", "lightning.fabric.wrappers")
 
 
 class _Bypassed(NamedTuple):
@@ -34,13 +36,13 @@ class _Bypassed(NamedTuple):
 
     @property
     def is_watched(self) -> bool:
-        """torch's own hooks, such as a FLOP counter's, do not look at the gradient."""
         if (tensor := self.tensor()) is not None and tensor.retains_grad:
             return True
-        return any(not getattr(hook, "__module__", "").startswith("torch.") for hook in self.hooks.values())
+        functions = (getattr(hook, "func", hook) for hook in self.hooks.values())
+        return any(not getattr(function, "__module__", "").startswith(_BLIND_HOOKS) for function in functions)
 
 
-class _OpenPass:
+class OpenPass:
     """Autograd calls it when a backward pass ends, and drops it uncalled if the pass raises."""
 
     def __init__(self, world: World) -> None:
@@ -81,7 +83,7 @@ class _Enter(_torch.Function):
             activity = f"running backward from {name or 'the output'}"
             if len({theirs[0] for theirs in world.exchange_status(activity, call)}) > 1:
                 world.require_same(call, lambda *_: f"The ranks are {activity} of different calls of the model.")
-            _torch.after_backward(_OpenPass(world))
+            _torch.after_backward(OpenPass(world))
         if bypassed:
             is_asked = not _torch.will_run(ctx.next_functions[0][0])
             if watched := [each.name for each in bypassed if is_asked or each.is_watched]:

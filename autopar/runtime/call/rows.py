@@ -98,7 +98,8 @@ def _explain(first: dict[str, str], other: dict[str, str], rank: int) -> str:
     name = next(name for name in first if first[name] != other[name])
     return (
         f"{name} is {first[name]} on the first rank, but {other[name]} on rank {rank}. Only the number of rows may "
-        'differ: pad every rank\'s batch to one length, for example with padding="max_length".'
+        'differ: pad every rank\'s batch to one length, for example with padding="max_length", or pass '
+        'batch="local".'
     )
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import itertools
 import math
@@ -272,3 +273,24 @@ class PendingTransfer:
             self._xs = [arrived.pop(number) for number in range(len(arrived))]
             self._advance()
         return self._xs
+
+
+class PendingBatch:
+    """Any tensors in flight. Those with the same steps and dtype share their collectives."""
+
+    def __init__(
+        self, network: Network, transfers: Sequence[Transfer], xs: Sequence[Tensor], label: str, owned: bool = False
+    ) -> None:
+        alike = collections.defaultdict(list)
+        for number, (transfer, x) in enumerate(zip(transfers, xs, strict=True)):
+            alike[transfer.steps, x.dtype].append(number)
+        self._pending = [
+            (numbers, PendingTransfer(network, [transfers[n] for n in numbers], [xs[n] for n in numbers], label, owned))
+            for numbers in alike.values()
+        ]
+
+    def wait(self) -> list[Tensor]:
+        arrived: dict[int, Tensor] = {}
+        for numbers, pending in self._pending:
+            arrived.update(zip(numbers, pending.wait(), strict=True))
+        return [arrived[number] for number in range(len(arrived))]

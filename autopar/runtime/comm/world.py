@@ -7,6 +7,7 @@ import contextlib
 import datetime
 import math
 import os
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
@@ -102,6 +103,8 @@ class World(Network, Peers):
 
     def __init__(self, device_mesh: DeviceMesh, timeout: float | None = None) -> None:
         self.timeout = timeout
+        self.num_writes = 0  # after which gathered copies of the weights were out of date
+        self.averagers: weakref.WeakSet[Any] = weakref.WeakSet()  # with batch="local": those that hold gradients back
         self._others: dict[Shape, World] = {}
         self._take(device_mesh)
 
@@ -184,6 +187,7 @@ class World(Network, Peers):
         return self.control.gather_objects(value)
 
     def forget_gathered(self) -> None:
+        self.num_writes += 1
         if self.gathered:
             self.gathered.clear()
 

@@ -21,7 +21,7 @@ from autopar import _torch
 from autopar.errors import PlanError
 from autopar.ir.layout import Layout, Split, replicated
 from autopar.runtime.comm.collectives import Network
-from autopar.runtime.comm.transfer import PendingTransfer, Transfer
+from autopar.runtime.comm.transfer import PendingBatch, Transfer
 from autopar.runtime.comm.world import World
 from autopar.runtime.params.replaced import Replaced, replace
 from autopar.runtime.params.shards import require_own_shard
@@ -68,16 +68,11 @@ def is_held(parameter: Any) -> bool:
 @torch.no_grad()
 def sum_held_gradients(network: Network, parameters: Iterable[Any], label: str) -> None:
     """Reduce what `no_sync` has left partial. Gradients that need the same collectives share a bucket."""
-    alike = collections.defaultdict(list)
-    for parameter in filter(is_held, parameters):
-        source, target = layout_of(parameter.grad), layout_of(parameter)
-        transfer = Transfer.between(source, target, tuple(parameter.shape), network.mesh)
-        alike[transfer.steps, parameter.dtype].append((parameter, transfer))
-    for members in alike.values():
-        parts = [parameter.grad.value.local for parameter, _ in members]
-        sums = PendingTransfer(network, [transfer for _, transfer in members], parts, label, owned=True).wait()
-        for (parameter, _), total in zip(members, sums, strict=True):
-            parameter.grad.value.place(from_start(total.detach()), layout_of(parameter), network.mesh)
+    held = [*filter(is_held, parameters)]
+    transfers = [Transfer.between(layout_of(p.grad), layout_of(p), tuple(p.shape), network.mesh) for p in held]
+    sums = PendingBatch(network, transfers, [p.grad.value.local for p in held], label, owned=True).wait()
+    for parameter, total in zip(held, sums, strict=True):
+        parameter.grad.value.place(from_start(total.detach()), layout_of(parameter), network.mesh)
 
 
 def from_start(part: Tensor) -> Tensor:
@@ -166,6 +161,10 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
         stray = [(p, name) for p in members for name, x in optimizer.state.get(p, {}).items() if _is_stray(p, name, x)]
         if held or stray:
             world.exchange_status("stepping an optimizer")
+            world.require_same(
+                [p.value.name for p in held],
+                lambda *_: "The ranks hold other unsummed gradients. End with a backward pass outside no_sync.",
+            )
             world.together(functools.partial(_require_own_shards, [optimizer.state[p][name] for p, name in stray]))
             with world.running_collectives():
                 sum_held_gradients(world, held, "the optimizer")

@@ -193,6 +193,16 @@ class ParallelTensor(DTensor):
 
         return super().register_hook(fitted)
 
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> Any:
+        """With batch="local", autograd passes the parameter before the ranks' average has arrived."""
+
+        @functools.wraps(hook)
+        def once_averaged(parameter: ParallelTensor) -> None:
+            if parameter.grad is not None and not parameter.value.base.owner.averagers:
+                hook(parameter)
+
+        return super().register_post_accumulate_grad_hook(once_averaged)
+
     def _plain(self) -> Tensor:
         return self.value.read().detach().requires_grad_(self.requires_grad)
 
@@ -347,6 +357,11 @@ class _GradientFitter:
         return ParallelTensor.of(
             like.like(part.to(like.local.device, memory_format=torch.contiguous_format, copy=True))
         )
+
+
+def has_own_hooks(tensor: Tensor) -> bool:
+    """Whether the script has put a hook on its gradient."""
+    return any(not isinstance(hook, _GradientFitter) for hook in _torch.gradient_hooks(tensor))
 
 
 def _as_plain(grad: Tensor | None) -> Tensor | None:

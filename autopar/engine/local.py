@@ -1,0 +1,195 @@
+"""Runs the calls of a model with batch="local", which has DDP's meaning."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import zlib
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from autopar import _torch
+from autopar.capture.program import Call
+from autopar.capture.structure import Flattener, unflatten
+from autopar.planner.local import Choice, Estimator, LocalPlanner, estimator
+from autopar.runtime.call.inputs import accept, whole_input
+from autopar.runtime.local.lender import Lender
+from autopar.runtime.params import parameters
+from autopar.util.checksums import as_bytes
+
+if TYPE_CHECKING:
+    from autopar.engine.engine import Engine
+
+
+class LocalRunner:
+    """For one set of parameters. It takes the place of the graph cache."""
+
+    def __init__(self, engine: Engine) -> None:
+        self._engine, self._world, self._model = engine, engine.world, engine.model
+        self._planner = LocalPlanner(engine.planner, engine.model)
+        self._has_trained = False
+        self._compiled: dict[Any, Callable[..., Any]] = {}
+        self._take(self._planner.fitting(lambda recomputes: 0))
+
+    def _take(self, choice: Choice) -> None:
+        """Call it on every rank."""
+        world, units = self._world, self._planner.units
+        with torch.inference_mode(False), world.running_collectives():
+            parameters.settle(dict(self._model.named_parameters()), self._planner.storage(choice))
+        self._choice, self._lender = choice, Lender(world, units.all, choice.regathers, self._share_buffers)
+        by_block = self._lender.is_sharded or (self._engine.planner.options.offload and choice.regathers)
+        self._needs = units.find_needs(self._model, by_block)
+        self._acts_on_blocks = by_block or choice.recomputes or self._engine.planner.options.compile
+        self._within: dict[nn.Module, list[dict[str, Any]]] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return self._lender.is_idle
+
+    def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        if not self.is_idle or _torch.backward_pass() >= 0:
+            if self.is_idle and self._lender.is_sharded:  # a checkpoint runs it again
+                self._lender.begin_backward()
+            return self._run(module, forward, args, kwargs)
+        args, kwargs = self._on_device((args, kwargs))
+        if self._engine.describe is None or (torch.is_grad_enabled() and not self._has_trained):
+            self.plan(module, forward, Call(args, kwargs))
+        with self.calling(module):
+            result = self._run(module, forward, args, kwargs)
+        self.expect_backward(result)
+        return result
+
+    def calling(self, module: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """Within it, each rank may call any parts of the model, as often as it likes."""
+        if not self.is_idle:
+            return contextlib.nullcontext()
+        if torch.is_grad_enabled():
+            is_asked = self._engine.accumulates or not vars(self._model).get("require_backward_grad_sync", True)
+            self._lender.holds = is_asked and all(role.holds_gradients for role in self._choice.roles)
+        return self._lender.calling(self._engine.activity(module, "call"))
+
+    def expect_backward(self, result: Any) -> None:
+        if torch.is_grad_enabled():
+            self._lender.expect_backward(Flattener.tensors_of(result))
+
+    def _on_device(self, nest: Any) -> Any:
+        spec, world = (flattener := Flattener()).flatten(nest), self._world
+        if all(type(x) is Tensor and x.device == world.device for x in flattener.tensors):
+            return nest
+        named = zip(flattener.tensors, flattener.paths, strict=True)
+        return unflatten(spec, [whole_input(world, accept(world, x, name)) for x, name in named], {})
+
+    def plan(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> None:
+        engine, world = self._engine, self._world
+        call.tensors = [x.detach().requires_grad_(x.requires_grad) for x in call.tensors]
+        estimate = passing_through(engine, estimator(engine.planner, self._model, module, forward, call))
+        if torch.is_grad_enabled() and self._planner.may_be_tight:
+            world.exchange_status(engine.activity(module, "call"))
+            most = functools.cache(lambda recomputes: max(world.gather_objects(estimate(recomputes).activation_bytes)))
+            self._take(self._planner.fitting(most))
+        self._has_trained, choice = torch.is_grad_enabled(), self._choice
+        engine.describe = functools.cache(lambda: self._planner.describe(choice, estimate(choice.recomputes)))
+
+    def _run(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        is_block = module in self._planner.units.blocks
+        if is_block and self._engine.planner.options.compile:
+            forward = self._compiled.get(forward) or self._compiled.setdefault(forward, torch.compile(forward))
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            if self.is_idle and self._lender.is_sharded:  # backward is recomputing the block
+                self._lender.begin_backward()
+            with self._lender.lending(self._needs[module]), self._without_entries(module):
+                return forward(*args, **kwargs)
+
+        recomputes = is_block and self._choice.recomputes and torch.is_grad_enabled() and not _torch.checkpoint_region()
+        if recomputes and _torch.backward_pass() < 0:
+            return checkpoint(_replayable(module, run, args, kwargs), use_reentrant=False)
+        return run(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _without_entries(self, module: nn.Module) -> Iterator[None]:
+        """The modules within it, whose weights are lent already, run their own `forward`. So they can be compiled."""
+        if module not in self._within:
+            self._within[module] = [vars(inner) for inner in self._inside(module) if "_autopar" in vars(inner)]
+        entries = [(own, own["_autopar"]) for own in self._within[module] if own.get("forward") is own["_autopar"]]
+        for own, entry in entries:
+            entry.step_aside(own)
+        try:
+            yield
+        finally:
+            for own, entry in entries:
+                own["forward"] = entry
+
+    def _inside(self, module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            if not (self._acts_on_blocks and child in self._planner.units.blocks):
+                yield child
+                yield from self._inside(child)
+
+    def _share_buffers(self) -> None:
+        """The first rank's buffers win, as under DDP. It sends them before the next call, and this right away."""
+        world, buffers = self._world, dict(self._model.named_buffers())
+        mine = {name: (x.dtype, tuple(x.shape)) for name, x in buffers.items()}
+        digests = world.exchange_status("ending a backward pass", zlib.crc32(repr(mine).encode()))
+        everyone = [mine] if len({theirs[0] for theirs in digests}) == 1 else world.gather_objects(mine)
+        common = [
+            x for name, x in buffers.items() if all(each.get(name) == mine[name] for each in everyone) and x.numel()
+        ]
+        if common and world.size > 1:
+            data = world.everyone.broadcast(torch.cat([as_bytes(x).to(world.device) for x in common]), 0).wait()
+            for x, part in (
+                zip(common, data.split([x.nbytes for x in common]), strict=True) if not world.is_first else ()
+            ):
+                x.data.copy_(part.clone().view(x.dtype).view(x.shape))
+
+
+def _replayable(block: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any]:
+    """A call of the block that may be repeated: it meets its arguments as they were, and updates buffers only once."""
+    spec, calls = (flattener := Flattener()).flatten((args, kwargs)), list[None]()
+
+    def call() -> Any:
+        calls.append(None)
+        if len(calls) == 1:
+            return run(*args, **kwargs)
+        own_args, own_kwargs = unflatten(spec, flattener.tensors, {})
+        buffers = [(x, x.clone()) for x in block.buffers()]
+        try:
+            return run(*own_args, **own_kwargs)
+        finally:
+            for x, before in buffers:
+                x.data.copy_(before)
+
+    return call
+
+
+def passing_through(engine: Engine, estimate: Estimator) -> Estimator:
+    def passing(recomputes: bool) -> Any:
+        with engine.graph_cache.passing_through(), _torch.outside_checkpoint():
+            return estimate(recomputes)
+
+    return passing
+
+
+def add_module_attribute(model: nn.Module) -> None:
+    """DDP scripts reach the model as `.module`. That is the same model, less the attribute, so unwrapping it ends."""
+
+    def absent(self: Any) -> Any:
+        raise AttributeError("module")
+
+    def twin_of(original: nn.Module) -> nn.Module:
+        def deep_copy(self: Any, memo: dict[int, Any]) -> nn.Module:
+            return twin_of(copy.deepcopy(original, memo))
+
+        cls = type(original)
+        members = {"module": property(absent), "__deepcopy__": deep_copy, "__module__": cls.__module__}
+        twin: nn.Module = object.__new__(type(cls.__name__, (cls,), members))
+        object.__setattr__(twin, "__dict__", vars(original))
+        return twin
+
+    if not hasattr(model, "module"):
+        vars(model)["module"] = twin_of(model)

@@ -1,0 +1,142 @@
+"""Averages the ranks' gradients in one backward pass, as DDP does, also where they have used different parameters.
+
+Units are reduced from the last to the first, so all ranks start the same collectives in the same order. A rank that has
+no gradient for a parameter sends zeros, and one that arrives too late goes into a second reduction at the end.
+"""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from autopar import _torch
+from autopar.ir.layout import PARTIAL, REPLICATED
+from autopar.runtime.comm.transfer import PendingBatch, Transfer
+from autopar.runtime.comm.world import World
+from autopar.runtime.local.units import Unit
+from autopar.runtime.params.parameters import from_start, is_held
+from autopar.runtime.params.shards import resting
+from autopar.runtime.params.tensor import ParallelTensor, has_own_hooks, laid_out, laid_out_like, layout_of
+
+
+class Averager:
+    """The gradients of one backward pass. With `holds`, as under `no_sync`, they stay on their rank."""
+
+    def __init__(self, world: World, units: Sequence[Unit], holds: bool, lean: bool) -> None:
+        """With `lean`, each reduction ends when the next begins, so that few whole gradients are alive at once."""
+        self._world, self.holds, self._lean = world, holds, lean
+        self._order = [unit for unit in reversed(units) if any(p.requires_grad for p in unit.parameters)]
+        self._parameters = [p for unit in self._order for p in unit.parameters if p.requires_grad]
+        self._complete = {unit for unit in self._order if not unit.was_used}
+        self._partial = (PARTIAL,) * len(world.mesh)
+        self._waiting: dict[int, Tensor] = {}  # this rank's own, by the id of the parameter
+        self._used: set[int] = set()
+        self._num_started = 0
+        self._in_flight: list[tuple[list[Any], PendingBatch]] = []
+        self._averages: dict[int, Tensor] = {}
+        if not holds:
+            world.averagers.add(self)
+
+    @property
+    def digest(self) -> int:
+        """It differs between ranks that train different parameters."""
+        return zlib.crc32(repr([p.value.name for p in self._parameters]).encode())
+
+    @property
+    def num_complete(self) -> int:
+        """How many units, in the order of their reductions, expect no more gradients on this rank."""
+        pending = (at for at, unit in enumerate(self._order) if unit not in self._complete)
+        return 0 if self.holds else next(pending, len(self._order))
+
+    def add(self, unit: Unit, grads: Sequence[Tensor | None], is_complete: bool) -> None:
+        for parameter, grad in zip(unit.parameters, grads, strict=True):
+            if grad is not None and parameter.requires_grad:
+                grad, earlier = grad.detach().to_dense(), self._waiting.get(id(parameter))
+                self._waiting[id(parameter)] = grad if earlier is None else earlier + grad
+                self._used.add(id(parameter))
+                if self.holds:
+                    self._hold(parameter)
+        if is_complete:
+            self._complete.add(unit)
+
+    def _hold(self, parameter: Any) -> None:
+        grad, size = self._waiting.pop(id(parameter)), self._world.size
+        if not is_held(parameter):
+            earlier = self._take_earlier(parameter, always=True)
+            share = torch.zeros_like(grad, memory_format=torch.contiguous_format) if earlier is None else earlier / size
+            parameter.grad = laid_out(self._world, share, self._partial, parameter.shape)
+            parameter.grad.value.reduced = layout_of(parameter)
+        parameter.grad.value.local.add_(grad, alpha=1 / size)
+
+    def _take_earlier(self, parameter: Any, always: bool = False) -> Tensor | None:
+        """Remove `.grad`, and return it as this rank's term of an average.
+
+        Where the gradient has replicas, all have to give theirs, since one of them may have done so under `no_sync`.
+        """
+        world, grad = self._world, parameter.grad
+        if grad is None:
+            return None
+        shards = grad.value
+        replicas = math.prod(size for size, each in zip(world.mesh, shards.layout, strict=True) if each == REPLICATED)
+        if not (always or shards.is_partial or replicas > 1):
+            return None
+        parameter.grad = None
+        self._used.add(id(parameter))
+        padded = tuple(each if each == REPLICATED else PARTIAL for each in shards.layout)
+        return shards.part_in(padded) * (world.size / replicas)
+
+    def reduce_up_to(self, count: int) -> None:
+        for unit in self._order[self._num_started : count]:
+            self._start([p for p in unit.parameters if p.requires_grad], unit.label, adds_earlier=True)
+            self._num_started += 1
+
+    def _start(self, parameters: list[Any], label: str, adds_earlier: bool) -> None:
+        world, terms = self._world, []
+        if self._lean:
+            self._wait()
+        for p in parameters:
+            own, earlier = self._waiting.pop(id(p), None), self._take_earlier(p) if adds_earlier else None
+            if earlier is not None:
+                own = earlier if own is None else earlier.add_(own)
+            terms.append(torch.zeros(p.shape, dtype=p.dtype, device=world.device) if own is None else own)
+        transfers = [Transfer.between(self._partial, layout_of(p), tuple(p.shape), world.mesh) for p in parameters]
+        terms = terms if world.size > 1 else [x.clone() for x in terms]  # autograd may give two parameters one tensor
+        self._in_flight.append((parameters, PendingBatch(world, transfers, terms, label)))
+
+    def _wait(self) -> None:
+        while self._in_flight:
+            parameters, pending = self._in_flight.pop(0)
+            for parameter, total in zip(parameters, pending.wait(), strict=True):
+                average = resting(total.contiguous().div_(self._world.size), offload=parameter.is_cpu)
+                earlier = self._averages.get(id(parameter))
+                self._averages[id(parameter)] = average if earlier is None else earlier.add_(average)
+
+    def finish(self) -> None:
+        """Call it on every rank. A parameter that no rank has used keeps the gradient that it had."""
+        self.reduce_up_to(len(self._order))
+        mine = [[at for at, p in enumerate(self._parameters) if id(p) in ids] for ids in (self._used, self._waiting)]
+        digests = self._world.exchange_status("ending a backward pass", zlib.crc32(repr(mine).encode()))
+        everyone = [mine] if len({theirs[0] for theirs in digests}) == 1 else self._world.gather_objects(mine)
+        used, late = (
+            [self._parameters[at] for at in sorted(set().union(*lists))] for lists in zip(*everyone, strict=True)
+        )
+        if late:
+            self._start(late, "gradients that came late", adds_earlier=False)
+        self._wait()
+        self._world.averagers.discard(self)
+        for parameter in used:
+            _accumulate(parameter, laid_out_like(parameter, from_start(self._averages.pop(id(parameter)))))
+
+
+def _accumulate(parameter: ParallelTensor, grad: ParallelTensor) -> None:
+    if has_own_hooks(parameter):
+        _torch.accumulate_gradient(parameter, grad)
+    elif parameter.grad is None:
+        parameter.grad = grad
+    else:
+        parameter.grad.value.local.add_(grad.value.local)

@@ -1,0 +1,94 @@
+"""Groups a model's parameters into units, each of which is gathered and reduced in one go."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import nn
+
+from autopar import _torch
+
+_SMALL_BYTES = 1 << 20  # outside the blocks, neighbouring modules share a unit up to this size
+_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+@dataclass(eq=False)
+class Unit:
+    """The parameters of one block, or of neighbouring modules outside the blocks."""
+
+    number: int
+    label: str
+    is_block: bool
+    parameters: list[Any] = field(default_factory=list)
+    places: list[tuple[dict[str, Any], str, int]] = field(default_factory=list)  # a module's dict, a key, which one
+    nodes: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # autograd's, which will bring its gradients
+    was_used: bool = False  # since the last backward pass
+
+    @property
+    def nbytes(self) -> int:
+        return sum(parameter.nbytes for parameter in self.parameters)
+
+    def put(self, tensors: Any) -> None:
+        for holder, name, position in self.places:
+            holder[name] = tensors[position]
+
+
+def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
+    """The outermost members of lists of modules. A member that holds most of the weights is looked into instead."""
+    total = sum(parameter.numel() for parameter in module.parameters())
+    for child in module.children():
+        size = sum(parameter.numel() for parameter in child.parameters())
+        is_callable = type(child).forward is not nn.Module.forward
+        inner = [*_blocks_in(child)] if size else []
+        if isinstance(module, _LISTS) and is_callable and size and not (inner and 2 * size > total):
+            yield child
+        else:
+            yield from inner
+
+
+class Units:
+    """Numbered in the order of the model's modules, which is the same on every rank."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.all: list[Unit] = []
+        self.blocks = dict.fromkeys(_blocks_in(model))
+        self._homes: dict[int, tuple[Unit, int]] = {}
+        block: tuple[str, Unit] | None = None
+        for name, module in model.named_modules():
+            if module in self.blocks:
+                block = f"{name}.", self._new(name, True)
+            elif block and not name.startswith(block[0]):
+                block = None
+            self._add(name, module, block and block[1])
+
+    def _new(self, label: str, is_block: bool) -> Unit:
+        self.all.append(Unit(len(self.all), label or "the model", is_block))
+        return self.all[-1]
+
+    def _add(self, path: str, module: nn.Module, unit: Unit | None) -> None:
+        own = _torch.parts_of(module)[0]
+        for name, parameter in own.items():
+            if parameter is None:
+                continue
+            if id(parameter) not in self._homes:
+                if unit is None:
+                    last = self.all[-1] if self.all else None
+                    joins = last and not last.is_block and last.nbytes + parameter.nbytes <= _SMALL_BYTES
+                    unit = last if last and joins else self._new(path, False)
+                self._homes[id(parameter)] = unit, len(unit.parameters)
+                unit.parameters.append(parameter)
+            home, position = self._homes[id(parameter)]
+            home.places.append((own, name, position))
+
+    def find_needs(self, module: nn.Module, by_block: bool) -> dict[nn.Module, list[Unit]]:
+        """The units that a call of each module starts with. With `by_block`, the blocks within it fetch their own."""
+        needs: dict[nn.Module, list[Unit]] = {}
+        found = {self._homes[id(parameter)][0] for parameter in module.parameters(recurse=False)}
+        for child in module.children():
+            needs |= self.find_needs(child, by_block)
+            if not (by_block and child in self.blocks):
+                found.update(needs[child])
+        return needs | {module: sorted(found, key=lambda unit: unit.number)}

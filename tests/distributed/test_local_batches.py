@@ -1,0 +1,211 @@
+"""batch="local" has DDP's meaning, whatever each rank does and however the weights are stored."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from harness import Memory, Meter, adamw, assert_close, assert_same_gradients, assert_same_state, on_ranks, pair, slow
+from models import gpt2, llama, text
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.checkpoint import checkpoint
+
+import autopar
+from autopar import AutoparError
+
+STRATEGIES = ["dp", "zero1", "zero3"]
+
+
+def beside_ddp(build, mesh=None, **options):
+    model, reference = pair(build, mesh, batch="local", **options)
+    return model, DistributedDataParallel(reference, find_unused_parameters=True)
+
+
+def assert_sharded(model, strategy):
+    share = sum(p.to_local().numel() for p in model.parameters()) / sum(p.numel() for p in model.parameters())
+    assert share == 1 if strategy == "dp" else share < 0.6
+
+
+def train_beside_ddp(model, ddp, loss_of, steps=3, pieces=2):
+    """Each step accumulates `pieces` batches."""
+    optimizers = adamw(model), adamw(ddp)
+    for step in range(steps):
+        losses = [], []
+        for each, optimizer, found in zip((model, ddp), optimizers, losses, strict=True):
+            optimizer.zero_grad(set_to_none=step != 1)
+            for piece in range(pieces):
+                with each.no_sync() if piece < pieces - 1 else contextlib.nullcontext():
+                    torch.manual_seed(step)
+                    found.append(loss_of(each, pieces * step + piece))
+                    found[-1].backward()
+        assert_close(*map(torch.stack, losses), f"the losses of step {step}")
+        assert_same_gradients(model, ddp.module)
+        for optimizer in optimizers:
+            optimizer.step()
+
+
+def own_text(model, step):
+    """With DDP's recipe for a mean over the tokens of all ranks."""
+    rank = dist.get_rank()
+    batch = text(10 * step + rank, rows=1 + (step + rank) % 3, length=5 + 3 * rank + step)
+    dist.all_reduce(count := (batch["labels"][:, 1:] != -100).sum())
+    return model(**batch, num_items_in_batch=count).loss * dist.get_world_size()
+
+
+@pytest.mark.parametrize(
+    ("mesh", "options"),
+    [
+        *(((2,), {"strategy": name}) for name in STRATEGIES),
+        ((2,), {"strategy": "zero3", "recompute": True, "offload": True}),
+        slow((3,), {"strategy": "zero2"}),
+        slow((2, 2), {"strategy": ("dp", "zero3")}),
+        slow((2,), {"strategy": "zero3", "compile": True}),
+    ],
+    ids=str,
+)
+def test_ranks_with_their_own_lengths_get_ddps_numbers(mesh, options):
+    def check():
+        for build in (lambda: gpt2(dropout=0.0 if "compile" in options else 0.1), llama):
+            model, ddp = beside_ddp(build, mesh, **options)
+            train_beside_ddp(model, ddp, own_text)
+            assert_same_state(model, ddp.module)
+            assert_sharded(model, options["strategy"])
+            with Meter() as meter:
+                own_text(model, 0).backward()
+            assert meter.sent == pytest.approx(autopar.get_plan(model).wire_bytes, rel=0.35)
+
+    on_ranks(torch.Size(mesh).numel(), check, timeout=400)
+
+
+class Mixed(nn.Module):
+    """Runs its layers in an order that the call gives, and its image tower only if there are images."""
+
+    def __init__(self):
+        super().__init__()
+        self.tower = nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(16, 8))
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(4))
+        self.layers[2][0].weight = self.layers[0][0].weight
+        self.scale, self.unused = nn.Parameter(torch.tensor(2.0)), nn.Linear(8, 8)
+
+    def forward(self, x, order, images=None, reentrant=None):
+        self.scale.data.clamp_(max=1.5)
+        if images is not None:
+            x = x + self.tower(images).mean(0)
+        for at in order:
+            x = self.layers[at](x) if reentrant is None else checkpoint(self.layers[at], x, use_reentrant=reentrant)
+        return {"loss": (self.scale * x).square().mean()}
+
+
+def own_path(model, step, reentrant=None):
+    rank = dist.get_rank()
+    generator = torch.Generator().manual_seed(10 * step + rank)
+    images = torch.randn(3, 1, 4, 4, generator=generator) if (step // 3 + rank) % 2 == 0 else None
+    order = torch.randint(4, ((step + 2 * rank) % 5,), generator=generator).tolist()
+    return model(torch.randn(2 + rank, 8, generator=generator).requires_grad_(), order, images, reentrant)["loss"]
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_ranks_may_use_different_parameters(strategy):
+    def check():
+        for reentrant in (None, False, True):
+            model, ddp = beside_ddp(Mixed, strategy=strategy)
+
+            def loss_of(each, step, model=model, reentrant=reentrant):
+                return own_path(each, step, reentrant if each is model else None)
+
+            train_beside_ddp(model, ddp, loss_of, steps=4)
+            assert model.unused.weight.grad is None
+            assert_sharded(model, strategy)
+            with torch.no_grad():
+                assert_close(*(own_path(each.eval(), 0) for each in (model, ddp)))
+            assert_same_state(model, ddp.module)
+
+    on_ranks(2, check)
+
+
+def test_a_ddp_script_needs_no_other_change(tmp_path):
+    def check():
+        model, ddp = beside_ddp(gpt2)
+        for each in (model, ddp):
+            for piece in range(3):
+                each.require_backward_grad_sync = piece == 2
+                with Meter() as meter:
+                    each(**text(piece + 5 * dist.get_rank())).loss.backward()
+                assert each is ddp or bool(meter.sent) == (piece == 2)
+        assert_same_gradients(model, ddp.module)
+        assert not hasattr(model.module, "module") and isinstance(model.module, type(ddp.module))
+        if dist.get_rank() == 0:
+            with torch.no_grad():
+                assert_close(*(each.module.eval()(**text(0)).logits for each in (model, ddp)))
+            assert not model.training and "zero3" not in repr(autopar.get_plan(model))
+            torch.save(model.module.state_dict(), tmp_path / "weights.pt")
+            torch.testing.assert_close(torch.load(tmp_path / "weights.pt"), ddp.module.state_dict())
+            model.save_pretrained(tmp_path / "pretrained")
+            assert_same_state(type(ddp.module).from_pretrained(tmp_path / "pretrained"), ddp.module)
+        dist.barrier()
+        twin = copy.deepcopy(model)
+        assert twin.module.lm_head is twin.lm_head is not model.lm_head
+        assert_close(autopar.train_step(twin.train(), **text(3)), ddp.module.train()(**text(3)).loss)
+
+    on_ranks(2, check)
+
+
+@pytest.mark.parametrize("strategy", ["dp", "zero3"])
+def test_hooks_second_derivatives_generation_and_errors(strategy):
+    def penalized(model, step):
+        x = torch.ones(2, 8, requires_grad=True) * (1 + dist.get_rank())
+        (slope,) = torch.autograd.grad(model(x, [0, 1])["loss"], x, create_graph=True)
+        return slope.square().sum()
+
+    def check():
+        rank = dist.get_rank()
+        model, reference = pair(Mixed, batch="local", strategy=strategy)
+        seen = []
+        model.layers[1][0].weight.register_post_accumulate_grad_hook(lambda p: seen.append(p.grad.norm().item()))
+        for each in (model, reference):
+            penalized(each, 0).backward()
+        for p in reference.parameters():
+            if p.grad is not None:
+                dist.all_reduce(p.grad.div_(2))
+        assert_same_gradients(model, reference)
+        assert seen == [pytest.approx(reference.layers[1][0].weight.grad.norm().item(), rel=1e-4)]
+
+        model, ddp = beside_ddp(llama, strategy=strategy)
+        prompt = {"input_ids": text(rank, rows=1 + rank)["input_ids"], "max_new_tokens": 2 + 3 * rank}
+        assert torch.equal(model.generate(**prompt), ddp.module.generate(**prompt))
+        with pytest.raises(IndexError):
+            model(torch.tensor([[1, 101 * rank]]), labels=torch.tensor([[1, 101]]))  # each fails at another place
+        train_beside_ddp(model, ddp, own_text, steps=1)
+
+    on_ranks(2, check)
+
+
+def test_auto_shards_only_to_fit_and_zero3_holds_few_whole_weights(tmp_path):
+    def build():
+        return nn.Sequential(*(nn.Linear(256, 256) for _ in range(16)))
+
+    def check():
+        whole, x = 16 * 257 * 256 * 4, torch.ones(4 + dist.get_rank(), 256)
+        for limit, share in ((6 * whole, 1), (int(2.6 * whole), 0.5)):
+            model, ddp = beside_ddp(build, memory_limit=limit)
+            train_beside_ddp(model, ddp, lambda each, step: each(x).square().mean(), steps=1, pieces=1)
+            plan = autopar.get_plan(model)
+            assert model[0].weight.to_local().numel() == share * 256 * 256 and plan.peak_bytes <= limit
+        assert plan.regathered and "each rank runs the model's own code" in str(plan)
+        model.zero_grad()
+        with Memory() as memory:
+            model(x).sum().backward()
+        assert memory.peak < (0.5 + 0.4) * whole
+        plan.save(tmp_path / f"{dist.get_rank()}.json")
+        again = autopar.autoparallelize(build(), None, (x,), batch="local", plan=tmp_path / f"{dist.get_rank()}.json")
+        assert autopar.get_plan(again).stored == plan.stored
+        with pytest.raises(AutoparError, match="No plan fits"):
+            autopar.autoparallelize(build(), batch="local", memory_limit=whole)
+        with pytest.raises(AutoparError, match=r"strategy='1d' splits one batch.*batch=\"global\""):
+            autopar.autoparallelize(build(), batch="local", strategy="1d")
+        with pytest.raises(AutoparError, match="different calls"), torch.set_grad_enabled(bool(dist.get_rank())):
+            model(x)
+
+    on_ranks(2, check)

@@ -1,0 +1,152 @@
+"""What fine-tuning does to a model: new tokens, DoRA, quantized bases and optimizers that save memory."""
+
+import peft
+import pytest
+import torch
+import transformers
+from harness import assert_close, assert_same_state, on_ranks, pair, slow, train_both
+from models import LLAMA, gpt2, llama, text
+
+import autopar
+from autopar.api import require_engine
+
+OPTIONS = [
+    {"strategy": "zero3"},
+    slow({"strategy": "1d"}),
+    slow({"strategy": "pipeline"}),
+    slow({"strategy": "zero3", "recompute": True}),
+    slow({"strategy": "zero3", "batch": "local"}),
+]
+
+
+def held(model):
+    return sum(p.to_local().nbytes for p in model.parameters()) / sum(p.nbytes for p in model.parameters())
+
+
+def assert_split(model, flops, options):
+    assert held(model) < 0.8 and (flops < 0.85 or "batch" in options)
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_new_tokens_and_dora_after_wrapping(options):
+    def check():
+        for build, targets in ((gpt2, ["c_attn"]), (llama, ["v_proj", "down_proj"])):
+            models = pair(build, **options)
+            train_both(*models, text, steps=1)
+            for each in models:
+                torch.manual_seed(1)
+                each.resize_token_embeddings(111)
+            assert_same_state(*models)
+            train_both(*models, lambda step: text(step, vocabulary=111), steps=2)
+            adapted = []
+            for each in models:
+                torch.manual_seed(2)
+                each.zero_grad()
+                adapted.append(peft.get_peft_model(each, peft.LoraConfig(r=4, target_modules=targets, use_dora=True)))
+            assert_split(adapted[0], train_both(*adapted, text)[0], options)
+
+    on_ranks(2, check)
+
+
+def quantized(kind, folder):
+    if kind.startswith("bitsandbytes"):
+        settings = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": "nested" in kind}
+        config = transformers.BitsAndBytesConfig(load_in_4bit=True, **settings)
+        return LLAMA.from_pretrained(folder, quantization_config=config, device_map="cpu").train()
+    from torchao import quantization
+
+    model = LLAMA.from_pretrained(folder).train().requires_grad_(False)
+    if kind == "int8":
+        quantization.quantize_(model.model.layers, quantization.Int8WeightOnlyConfig())
+        return model
+    for layer in model.model.layers.modules():
+        if isinstance(layer, torch.nn.Linear):
+            layer.weight = torch.nn.Parameter(quantization.to_nf4(layer.weight.data, 32, 8), requires_grad=False)
+    return model
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("kind", ["bitsandbytes nested", slow("bitsandbytes"), "int8", slow("nf4")])
+def test_lora_on_a_quantized_base_that_is_sharded(kind, options, tmp_path):
+    def check():
+        def build():
+            torch.manual_seed(0)
+            config = peft.LoraConfig(r=4, target_modules=["q_proj", "down_proj"], init_lora_weights=False)
+            return peft.get_peft_model(quantized(kind, tmp_path / "base"), config)
+
+        model, reference = autopar.autoparallelize(build(), **options), build()
+        base = [p for name, p in model.named_parameters() if "proj" in name and not p.requires_grad]
+        assert sum(p.nbytes for p in base) < 0.4 * 4 * 2 * (3 * 64 * 128 + 3 * 64 * 64)
+        optimizers = [torch.optim.SGD(each.parameters(), 0.5) for each in (model, reference)]
+        for step in range(3):
+            losses = [each(**text(step, length=8 + step)).loss for each in (model, reference)]
+            assert_close(*losses)
+            for loss, optimizer in zip(losses, optimizers, strict=True):
+                loss.backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        if options["strategy"] == "zero3":
+            assert sum(p.to_local().nbytes for p in base) < 0.55 * sum(p.nbytes for p in base)
+        autopar.save(tmp_path / "checkpoint", model)
+        autopar.load(tmp_path / "checkpoint", model)
+        model.save_pretrained(tmp_path / "adapter")
+        saved = peft.load_peft_weights(str(tmp_path / "adapter"))
+        torch.testing.assert_close(saved, peft.get_peft_model_state_dict(reference), atol=1e-5, rtol=2e-4)
+        assert set(autopar.full_state_dict(model)) in (set(), set(reference.state_dict()))
+
+    llama(hidden_size=64, intermediate_size=128).save_pretrained(tmp_path / "base")
+    on_ranks(2, check)
+
+
+def eight_bit_adamw(model):
+    import bitsandbytes
+
+    return bitsandbytes.optim.AdamW8bit(model.parameters(), 1e-2, eps=1e-3, min_8bit_size=1024)
+
+
+OPTIMIZERS = {
+    "8-bit AdamW": eight_bit_adamw,
+    "transformers' Adafactor": lambda model: transformers.Adafactor(model.parameters()),
+    "torch's Adafactor": lambda model: torch.optim.Adafactor(model.parameters()),
+}
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+@pytest.mark.parametrize("name", OPTIMIZERS)
+def test_optimizers_that_save_memory_step_and_resume_on_sharded_weights(name, options, tmp_path):
+    def check():
+        model, reference = pair(llama, **options)
+        optimizers = [OPTIMIZERS[name](each) for each in (model, reference)]
+        for step in range(4):
+            if step == 2:
+                autopar.save(tmp_path, model, optimizers[0])
+                optimizers[0] = OPTIMIZERS[name](model)
+                autopar.load(tmp_path, model, optimizers[0])
+            model(**text(step)).loss.backward()
+            # A last bit of a gradient can move a moment to the next of its 256 codes, so both get the same gradients.
+            for ours, theirs in zip(model.parameters(), reference.parameters(), strict=True):
+                theirs.grad = ours.grad.full_tensor().clone()
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+            assert_same_state(model, reference)
+        assert held(model) < 0.8
+        if name == "8-bit AdamW":
+            moments = [optimizers[0].state[p]["state1"] for p in model.parameters() if p.numel() >= 1024]
+            assert {x.dtype for x in moments} == {torch.uint8}
+            assert sum(x.to_local().numel() for x in moments) < 0.8 * sum(x.numel() for x in moments)
+
+    on_ranks(2, check)
+
+
+def test_compiling_after_wrapping_warns_and_generate_plans_once_for_all_lengths():
+    def check():
+        model, reference = pair(lambda: llama().eval(), strategy="1d")
+        for rows, length in ((2, 5), (2, 9), (3, 7)):
+            prompt = {"input_ids": text(length, rows, length)["input_ids"], "max_new_tokens": 4, "min_new_tokens": 4}
+            assert torch.equal(model.generate(**prompt), reference.generate(**prompt))
+            assert require_engine(model).graph_cache.num_captures == 3  # the first places the weights for training
+        with pytest.warns(UserWarning, match="Pass compile=True"):
+            assert_close(torch.compile(model)(**text(0)).loss, reference(**text(0)).loss)
+
+    on_ranks(2, check)

@@ -1,0 +1,138 @@
+"""Our strategies for Lightning's Trainer and Fabric on several ranks, against the stock ones in one process."""
+
+import lightning as L
+import pytest
+import torch
+import torch.distributed as dist
+from harness import adamw, on_ranks, slow
+from lightning.fabric.plugins.environments import TorchElasticEnvironment
+from models import llama
+from torch.utils.data import DataLoader
+from trainers import assert_same_run, collate, examples, outcome
+
+import autopar
+from autopar.integrations.lightning import FabricStrategy, Strategy
+
+
+def loaders(rows):
+    return DataLoader(examples(15), rows, collate_fn=collate), DataLoader(examples(7), rows, collate_fn=collate)
+
+
+def devices():
+    """The ranks are running already, as under torchrun."""
+    plugins = [TorchElasticEnvironment()] if dist.get_world_size() > 1 else None
+    return {"accelerator": "cpu", "devices": dist.get_world_size(), "plugins": plugins}
+
+
+class Module(L.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.numbers = llama(use_cache=False, num_hidden_layers=1), []
+
+    def training_step(self, batch, number):
+        self.log("loss", loss := self.net(**batch).loss, sync_dist=True)
+        return loss
+
+    def validation_step(self, batch, number):
+        self.log("held_out", self.net(**batch).loss, sync_dist=True, batch_size=len(batch["labels"]))
+
+    def on_train_batch_end(self, *args):
+        self.numbers.append(self.trainer.callback_metrics["loss"].item())
+
+    def on_validation_end(self):
+        self.numbers.append(self.trainer.callback_metrics["held_out"].item())
+
+    def configure_optimizers(self):
+        return [optimizer := adamw(self)], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
+
+
+def fit(strategy, folder, rows, resume, precision):
+    module, saving = Module(), L.pytorch.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
+    trainer = L.Trainer(
+        **devices(),
+        strategy=strategy,
+        precision=precision,
+        max_epochs=2,
+        accumulate_grad_batches=2,
+        gradient_clip_val=0.5,
+        callbacks=[saving],
+        num_sanity_val_steps=0,
+        logger=False,
+        enable_progress_bar=False,
+    )
+    trainer.fit(module, *loaders(rows), ckpt_path=resume and resume / "epoch=0.ckpt")
+    trainer.validate(module, loaders(rows)[1], ckpt_path=folder / "epoch=1.ckpt", verbose=False)
+    return outcome(module.net, module.numbers)
+
+
+def weave(strategy, folder, rows, resume, precision):
+    fabric, numbers = L.Fabric(**devices(), strategy=strategy, precision=precision), []
+    fabric.launch()
+    net = llama(use_cache=False, num_hidden_layers=1)
+    model, optimizer = fabric.setup(net, adamw(net))
+    training, held_out = fabric.setup_dataloaders(*loaders(rows))
+    state = {"model": model, "optimizer": optimizer, "epoch": 0}
+    if resume:
+        fabric.load(resume / "1.ckpt", state)
+    while state["epoch"] < 2:
+        for number, batch in enumerate(training):
+            with fabric.no_backward_sync(model, enabled=number % 2 == 0):
+                fabric.backward(loss := model(**batch).loss)
+            numbers.append(fabric.all_reduce(loss.detach()).item())
+            if number % 2:
+                numbers.append(fabric.clip_gradients(model, optimizer, max_norm=0.5).item())
+                optimizer.step()
+                optimizer.zero_grad()
+        with torch.no_grad():
+            numbers += [fabric.all_gather(model(**batch).loss).mean().item() for batch in held_out]
+        state["epoch"] += 1
+        fabric.save(folder / f"{state['epoch']}.ckpt", state)
+    return outcome(net, numbers)
+
+
+RUNS = {"trainer": (fit, Strategy), "fabric": (weave, FabricStrategy)}
+
+
+def run(name, ranks, folder, options, resume=None, precision="32-true"):
+    """`options` are ours, or the name of a stock strategy."""
+
+    def on_rank():
+        torch.manual_seed(0)
+        function, kind = RUNS[name]
+        return function(options if isinstance(options, str) else kind(**options), folder, 4 // ranks, resume, precision)
+
+    return on_ranks(ranks, on_rank)[-1]
+
+
+@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(
+    ("strategy", "resumes_on", "precision"),
+    [("zero3", 1, "32-true"), slow("auto", 4, "32-true"), slow("zero3", 2, "bf16-mixed")],
+)
+def test_a_run_is_the_stock_one_also_after_a_resume_on_other_ranks(name, strategy, resumes_on, precision, tmp_path):
+    stock = run(name, 1, tmp_path / "stock", "auto", None, precision)
+    options, tolerance = {"strategy": strategy}, 2e-4 if precision == "32-true" else 5e-2  # bf16 keeps 8 bits
+    assert_same_run(run(name, 2, tmp_path / "ours", options, None, precision), stock, strategy, tolerance)
+    resumed = run(name, resumes_on, tmp_path / "resumed", options, tmp_path / "ours", precision)
+    assert_same_run(resumed, stock, "auto", tolerance)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", RUNS)
+def test_with_local_batches_a_run_is_the_stock_one_under_ddp(name, tmp_path):
+    stock, options = run(name, 2, tmp_path / "stock", "ddp"), {"strategy": "zero3", "batch": "local"}
+    for resume in (None, tmp_path / "stock"):
+        assert_same_run(ours := run(name, 2, tmp_path / str(bool(resume)), options, resume), stock, "auto")
+        assert ours["held"] < 0.6 * stock["held"]
+
+
+def test_the_stock_strategies_name_the_line_to_write():
+    def check():
+        module = autopar.autoparallelize(Module())
+        with pytest.raises(autopar.AutoparError, match=r"lightning\.Strategy"):
+            L.Trainer(**devices(), strategy="ddp", logger=False, enable_checkpointing=False).fit(module, *loaders(2))
+        (fabric := L.Fabric(**devices(), strategy="ddp")).launch()
+        with pytest.raises(autopar.AutoparError, match=r"lightning\.FabricStrategy"):
+            fabric.setup(module)
+
+    on_ranks(2, check)

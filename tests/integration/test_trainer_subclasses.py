@@ -1,0 +1,140 @@
+"""`parallel(cls)` for Seq2SeqTrainer and trl's trainers on two ranks, against the stock class in one process."""
+
+import random
+
+import peft
+import pytest
+import tokenizers
+import torch
+import transformers
+from harness import on_ranks, slow
+from models import llama
+from trainers import assert_same_run, collate, examples, outcome
+
+from autopar.integrations.hf import parallel
+
+TIMES = ("runtime", "per_second", "time")
+
+
+def tokenizer():
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{number}": number for number in range(101)}, "w1"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w2")
+
+
+def dataset(count, *columns):
+    import datasets
+
+    draw = random.Random(count)
+
+    def sentence():
+        return "".join(f" w{draw.randrange(3, 101)}" for _ in range(draw.randrange(2, 9)))
+
+    return datasets.Dataset.from_list([{column: sentence() for column in columns} for _ in range(count)])
+
+
+def of_trl(name, columns, settings, **arguments):
+    """A function that gives the trainer's class and its arguments."""
+
+    def set_up(base, common):
+        import trl
+
+        return getattr(trl, f"{name}Trainer"), {
+            "model": str(base),
+            "args": getattr(trl, f"{name}Config")(**common, bf16=False, **settings),
+            "train_dataset": dataset(29, *columns),
+            "eval_dataset": dataset(7, *columns),
+            "processing_class": tokenizer(),
+            **arguments,
+        }
+
+    return set_up
+
+
+def seq2seq(base, common):
+    sizes = {"d_model": 32, "d_kv": 8, "d_ff": 64, "num_layers": 1, "num_heads": 4, "vocab_size": 101}
+    config = transformers.T5Config(**sizes, dropout_rate=0.0, decoder_start_token_id=0)
+    return transformers.Seq2SeqTrainer, {
+        "model": transformers.T5ForConditionalGeneration(config),
+        "args": transformers.Seq2SeqTrainingArguments(**common, predict_with_generate=True, generation_max_length=6),
+        "train_dataset": examples(29),
+        "eval_dataset": examples(7),
+        "data_collator": collate,
+        "compute_metrics": lambda found: {"sum": found.predictions.sum(), "rows": len(found.predictions)},
+    }
+
+
+def reward(completions, **columns):
+    return [float(sum(map(ord, completion)) % 7) for completion in completions]
+
+
+LORA = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+GRPO = {"num_generations": 2, "max_completion_length": 5, "beta": 0.1}
+TRAINERS = {
+    "seq2seq": seq2seq,
+    "sft": of_trl("SFT", ["prompt", "completion"], {}),
+    "sft with LoRA": of_trl("SFT", ["text"], {}, peft_config=LORA),
+    "sft packed": of_trl("SFT", ["text"], {"packing": True, "max_length": 16}),
+    "dpo": of_trl("DPO", ["prompt", "chosen", "rejected"], {}),
+    "dpo with LoRA": of_trl("DPO", ["prompt", "chosen", "rejected"], {}, peft_config=LORA),
+    "dpo precomputed": of_trl("DPO", ["prompt", "chosen", "rejected"], {"precompute_ref_log_probs": True}),
+    "grpo": of_trl("GRPO", ["prompt"], GRPO, reward_funcs=reward),
+}
+
+
+def train(name, base, folder, ranks, strategy=None, resume=None):
+    torch.manual_seed(0)
+    common = {
+        "output_dir": folder,
+        "per_device_train_batch_size": 4 // ranks,
+        "per_device_eval_batch_size": 4 // ranks,
+        "gradient_accumulation_steps": 2,
+        "max_steps": 4,
+        "learning_rate": 1e-2,
+        "adam_epsilon": 1e-3,
+        "max_grad_norm": 0.5,
+        "logging_steps": 1,
+        "eval_strategy": "steps",
+        "eval_steps": 2,
+        "save_steps": 2,
+        "use_cpu": True,
+        "report_to": [],
+        "disable_tqdm": True,
+    }
+    cls, arguments = TRAINERS[name](base, common)
+    trainer = parallel(cls)(**arguments, autopar_options={"strategy": strategy}) if strategy else cls(**arguments)
+    trainer.train(resume)
+    trainer.save_model(folder / "final")
+    logged = [
+        (key, value)
+        for entry in trainer.state.log_history[:-1]
+        for key, value in entry.items()
+        if not key.endswith(TIMES)
+    ]
+    if strategy and getattr(trainer, "ref_model", None):
+        assert trainer.ref_model.lm_head.weight.to_local().numel() < 0.6 * trainer.ref_model.lm_head.weight.numel()
+    return outcome(trainer.model, [value for _, value in logged]) | {"keys": [key for key, _ in logged]}
+
+
+@pytest.mark.parametrize(
+    ("name", "strategy", "resumes"),
+    [
+        ("sft with LoRA", "zero3", False),
+        *(slow(name, strategy, True) for name in TRAINERS for strategy in ("zero3", "auto")),
+        slow("sft", "1d", False),
+        slow("sft", "pipeline", False),
+        slow("seq2seq", "pipeline", False),
+    ],
+)
+def test_every_logged_number_and_weight_is_the_stock_trainers(name, strategy, resumes, tmp_path):
+    torch.manual_seed(0)
+    llama(pad_token_id=0, num_hidden_layers=1).save_pretrained(base := tmp_path / "base")
+    for resume in (None, "checkpoint-2")[: 1 + resumes]:
+
+        def run(kind, ranks, strategy=None, resume=resume):
+            checkpoint = resume and str(tmp_path / kind / resume)
+            return on_ranks(ranks, train, name, base, tmp_path / kind, ranks, strategy, checkpoint, timeout=400)[0]
+
+        stock, ours = run("stock", 1), run("ours", 2, strategy)
+        assert ours["keys"] == stock["keys"]
+        assert_same_run(ours, stock, strategy)

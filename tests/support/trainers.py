@@ -1,0 +1,50 @@
+"""What the tests of the trainers share: data of uneven length, and the comparison with the stock run."""
+
+import os
+
+import pytest
+import torch
+from harness import Meter, assert_close, whole
+
+os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
+
+
+def examples(count):
+    generator = torch.Generator().manual_seed(count)
+    rows = [
+        torch.randint(1, 101, (int(torch.randint(4, 14, (), generator=generator)),), generator=generator)
+        for _ in range(count)
+    ]
+    return [{"input_ids": row, "labels": row, "unused": 1} for row in rows]
+
+
+def collate(rows):
+    ids = torch.nn.utils.rnn.pad_sequence([row["input_ids"] for row in rows], batch_first=True)
+    return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
+
+
+def outcome(model, numbers):
+    """What a run has logged, its weights, and the FLOPs and the weights that this rank has of a call."""
+    with Meter() as meter, torch.no_grad():
+        batch = collate(examples(8))
+        model.eval()(input_ids=batch["input_ids"], labels=batch["input_ids"])
+    return {
+        "numbers": numbers,
+        "weights": {name: whole(p).detach().clone() for name, p in model.named_parameters()},
+        "flops": meter.flops,
+        "held": sum(getattr(p, "to_local", p.detach)().numel() for p in model.parameters()),
+    }
+
+
+def assert_same_run(ours, stock, strategy, tolerance=2e-4):
+    """`ours` ran on two ranks or more. A resumed run may have logged only the last numbers."""
+    assert ours["numbers"]
+    expected = stock["numbers"][-len(ours["numbers"]) :]
+    assert ours["numbers"] == pytest.approx(expected, rel=tolerance, abs=2e-5), f"{ours['numbers']}\n{expected}"
+    assert list(ours["weights"]) == list(stock["weights"])
+    for name, expected in stock["weights"].items():
+        assert_close(ours["weights"][name], expected, name, 1e-2, tolerance)
+    if strategy != "auto":  # which may well leave so small a model whole
+        assert ours["flops"] < 0.7 * stock["flops"]
+    if strategy == "zero3":
+        assert ours["held"] < 0.6 * stock["held"]
