@@ -97,18 +97,26 @@ def race(contenders, regime, steps, warmup=3, device="cpu", apart=None):
     return {name: statistics.median(row) for name, row in zip(contenders, times.tolist(), strict=True)}
 
 
-def peak_bytes(contender, batch):
-    """Weights, buffers and optimizer state, plus the most that the allocator hands out during a step."""
-    contender.step(batch)
-    optimizer = getattr(contender.optimizer, "optim", contender.optimizer)
-    state = [x for each in optimizer.state.values() for x in each.values()]
-    tensors = [*contender.model.parameters(), *contender.model.buffers(), *state]
+def resting_bytes(model, optimizer):
+    """Weights, buffers and optimizer state."""
+    state = [x for each in getattr(optimizer, "optim", optimizer).state.values() for x in each.values()]
+    tensors = [*model.parameters(), *model.buffers(), *state]
     storages = [(x.to_local() if isinstance(x, DTensor) else x).untyped_storage() for x in tensors]
+    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values())
+
+
+def most_allocated(profile):
+    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
+    return max(itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())))
+
+
+def peak_bytes(contender, batch):
+    """What rests between steps, plus the most that the allocator hands out during one."""
+    contender.step(batch)
+    resting = resting_bytes(contender.model, contender.optimizer)
     with torch.profiler.profile(profile_memory=True) as profile:
         contender.step(batch)
-    events = [event for event in profile.profiler.kineto_results.events() if event.name() == "[memory]"]
-    levels = itertools.accumulate(event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return sum({storage.data_ptr(): storage.nbytes() for storage in storages}.values()) + max(levels)
+    return resting + most_allocated(profile)
 
 
 def print_row(*cells):

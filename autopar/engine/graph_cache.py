@@ -87,6 +87,7 @@ class GraphCache:
         self.num_captures = 0
         self.tracing = False
         self.generates = False  # inside `generate`, whose lengths are sure to change
+        self.expects_new_shapes = False  # a trainer pads its batches, so even the first is captured with symbols
         self.placed: dict[int, nn.Parameter] = {}  # by id: the parameters whose layouts some graph relies on
         self._graphs: dict[nn.Module, collections.OrderedDict[Any, list[CachedGraph]]] = {}
         self._families: collections.OrderedDict[Any, Family] = collections.OrderedDict()
@@ -162,7 +163,8 @@ class GraphCache:
                 )
         captured = None
         likely = request.call.likely_to_vary(self.generates)
-        groups = varying(family.history, likely) if len(set(family.history)) > 1 or self.generates else {}
+        changes = len(set(family.history)) > 1 or self.generates or self.expects_new_shapes
+        groups = varying(family.history, likely) if changes else {}
         if all(self._world.gather_objects(bool(groups) and family.takes_symbols and not self.is_pipelined)):
             try:
                 captured = self.capture(request, seed, Symbols(request.numbers, self._world.gather_objects(groups)[0]))

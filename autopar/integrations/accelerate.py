@@ -17,7 +17,7 @@ from accelerate.utils import DistributedType, recursively_apply
 from autopar.api import autoparallelize, no_sync, require_engine
 from autopar.engine.engine import engine_of
 from autopar.errors import OptionError
-from autopar.integrations.whole_batches import for_all_ranks, share_random_state, unchanged
+from autopar.integrations.whole_batches import for_all_ranks, has_been_called, share_random_state, unchanged
 from autopar.runtime.call.outputs import LazyTensor
 from autopar.runtime.comm.world import Peers
 from autopar.state.checkpoints import load
@@ -37,6 +37,8 @@ class Accelerator(accelerate.Accelerator):
     loads its own rows instead, and all is as under DDP.
     """
 
+    _has_whole_batches = False
+
     def __init__(
         self, *args: Any, mesh: Any = None, autopar_options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
@@ -49,6 +51,14 @@ class Accelerator(accelerate.Accelerator):
         self._has_whole_batches = self._options.get("batch", "global") == "global"
 
     @property
+    def num_processes(self) -> int:
+        """The ranks while the script sets up, and 1 once it holds whole batches, as for scaling a sum over tokens."""
+        has_begun = self._has_whole_batches and (
+            self.gradient_state.in_dataloader or any(map(has_been_called, self._models))
+        )
+        return 1 if has_begun else self.state.num_processes
+
+    @property
     def _peers(self) -> Peers:
         return peers_of(self._models[0]) if self._models else Peers()
 
@@ -56,9 +66,9 @@ class Accelerator(accelerate.Accelerator):
         if any(model is known for known in self._models):
             return model
         engine = engine_of(model) or require_engine(autoparallelize(model, self._mesh, **self._options))
-        if engine.world.size != self.num_processes:
+        if engine.world.size != self.state.num_processes:
             raise OptionError(
-                f"The model is on {engine.world.size} ranks, but accelerate runs on {self.num_processes}."
+                f"The model is on {engine.world.size} ranks, but accelerate runs on {self.state.num_processes}."
             )
         if not self._models:
             self._has_whole_batches = engine.planner.options.batch == "global"
@@ -71,7 +81,7 @@ class Accelerator(accelerate.Accelerator):
     def prepare_data_loader(self, data_loader: Any, device_placement: Any = None, *args: Any, **kwargs: Any) -> Any:
         if not self._has_whole_batches or getattr(data_loader, "_is_accelerate_prepared", False):
             return super().prepare_data_loader(data_loader, device_placement, *args, **kwargs)
-        loader = for_all_ranks(data_loader, 1 if self.split_batches else self.num_processes)
+        loader = for_all_ranks(data_loader, 1 if self.split_batches else self.state.num_processes)
         on_device = self.device_placement if device_placement is None else device_placement
         self._dataloaders.append(prepared := prepare_whole_batches(self, loader, on_device))
         return prepared
@@ -93,7 +103,7 @@ class Accelerator(accelerate.Accelerator):
 
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         if self._has_whole_batches:
-            return recursively_apply(torch.clone, tensor)
+            return recursively_apply(torch.clone, tensor)  # one process ignores `scale` too
         return super().reduce(tensor, reduction, scale)
 
     def get_state_dict(self, model: Any, unwrap: bool = True) -> Any:

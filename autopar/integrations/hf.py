@@ -125,6 +125,7 @@ class _Parallel(transformers.Trainer):
             return super().evaluation_loop(*args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        require_engine(model).graph_cache.expects_new_shapes = "attention_mask" in inputs
         with self._whole_batch_size("per_device_train_batch_size"):
             if not self._takes_the_models_loss(inputs):
                 return super().training_step(model, inputs, num_items_in_batch)
@@ -137,7 +138,6 @@ class _Parallel(transformers.Trainer):
         is_scaled = is_counted if self.loss_is_scaled_for_ga is None else self.loss_is_scaled_for_ga
         share, scaler = 1 if is_scaled else 1 / self.current_gradient_accumulation_steps, self.accelerator.scaler
         scale = share if scaler is None else scaler.scale(torch.tensor(float(share), device=self.args.device))
-        require_engine(model).planner.expects_new_shapes = "attention_mask" in inputs
         with self.compute_loss_context_manager():
             return train_step(model, loss_scale=scale, **inputs) * share
 

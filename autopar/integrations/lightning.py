@@ -11,6 +11,7 @@ import contextlib
 from typing import Any
 
 import torch
+import torchmetrics
 from lightning.fabric import strategies as fabric
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from lightning.pytorch import strategies
@@ -18,19 +19,24 @@ from torch import Tensor, nn
 
 from autopar.api import autoparallelize, no_sync, require_engine
 from autopar.engine.engine import engine_of
-from autopar.integrations.whole_batches import for_all_ranks, share_random_state
+from autopar.integrations.whole_batches import for_all_ranks, has_been_called, share_random_state
 from autopar.runtime.comm.world import Peers
 from autopar.state.hooks import peers_of
 from autopar.state.optimizers import shard_on_loading
 from autopar.state.whole import whole_on_first
+from autopar.util.scopes import temporarily
 
 _LAUNCH_OPTIONS = ("cluster_environment", "checkpoint_io", "process_group_backend", "start_method")
+
+
+def _is_distributed() -> bool:
+    """A metric has seen all rows already, and would count each once for every rank."""
+    return False
 
 
 class _Parallel:
     """What the two strategies share. It comes before Lightning's DDPStrategy, which starts the ranks."""
 
-    world_size: int
     root_device: torch.device
 
     def __init__(self, mesh: Any = None, **options: Any) -> None:
@@ -38,6 +44,7 @@ class _Parallel:
         super().__init__(**{name: options.pop(name) for name in _LAUNCH_OPTIONS if name in options})
         self._mesh, self._options, self._peers = mesh, options, Peers()
         self._has_whole_batches = options.get("batch", "global") == "global"
+        self._modules: list[nn.Module] = []
 
     def _wrap(self, module: nn.Module) -> nn.Module:
         if engine_of(module) is None:
@@ -45,14 +52,27 @@ class _Parallel:
         self._peers = peers_of(module)
         if self._has_whole_batches:
             share_random_state(self._peers)
+            for metric in (each for each in module.modules() if isinstance(each, torchmetrics.Metric)):
+                metric.distributed_available_fn = _is_distributed
+        self._modules.append(module)
         return module
+
+    @property
+    def _holds_a_batch(self) -> bool:
+        return any(map(has_been_called, self._modules))
+
+    @property
+    def world_size(self) -> int:
+        """1 where the script holds whole batches, as for scaling a sum over tokens."""
+        return 1 if self._has_whole_batches and self._holds_a_batch else super().world_size  # type: ignore[misc]
 
     @property
     def distributed_sampler_kwargs(self) -> Any:
         return None if self._has_whole_batches else super().distributed_sampler_kwargs  # type: ignore[misc]
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        return for_all_ranks(dataloader, self.world_size) if self._has_whole_batches else dataloader
+        num_ranks = super().world_size  # type: ignore[misc]
+        return for_all_ranks(dataloader, num_ranks) if self._has_whole_batches else dataloader
 
     def all_gather(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self._has_whole_batches:
@@ -62,6 +82,8 @@ class _Parallel:
 
 class Strategy(_Parallel, strategies.DDPStrategy):
     """For `Trainer(strategy=Strategy())`."""
+
+    _holds_a_batch = False  # only within a step, since a DataModule may divide its batch size by the ranks at any time
 
     def setup(self, trainer: Any) -> None:
         assert self.accelerator and self.model
@@ -93,7 +115,8 @@ class Strategy(_Parallel, strategies.DDPStrategy):
         assert module is not None
         engine = require_engine(module)
         if not (engine.is_local and module.automatic_optimization):
-            return super().training_step(*args, **kwargs)
+            with temporarily(self, "_holds_a_batch", True):
+                return super().training_step(*args, **kwargs)
         with self.precision_plugin.train_step_context():
             return engine.call(module, module.training_step, args, kwargs)
 

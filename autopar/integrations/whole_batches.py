@@ -5,18 +5,32 @@ from __future__ import annotations
 import copy
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from torch import nn
 from torch.utils.data import BatchSampler, DataLoader
 
+from autopar.engine.engine import engine_of
 from autopar.errors import OptionError
 from autopar.runtime import rng
 from autopar.runtime.comm.world import Peers
 
 
+class _Larger(BatchSampler):
+    """Takes the place of a stock batch sampler."""
+
+    has_begun = False
+
+    def __iter__(self) -> Iterator[list[int]]:
+        self.has_begun = True
+        return super().__iter__()
+
+
 class _Merged:
     """Joins each `count` batches of a batch sampler."""
+
+    has_begun = False
 
     def __init__(self, batches: Any, count: int) -> None:
         self.batch_sampler, self._count = batches, count
@@ -25,7 +39,7 @@ class _Merged:
         return -(-len(self.batch_sampler) // self._count)
 
     def __iter__(self) -> Iterator[list[Any]]:
-        batches = iter(self.batch_sampler)
+        batches, self.has_begun = iter(self.batch_sampler), True
         while rows := [*itertools.chain(*itertools.islice(batches, self._count))]:
             yield rows
 
@@ -49,7 +63,7 @@ def for_all_ranks(loader: Any, num_ranks: int) -> Any:
             'size and a collate_fn, or pass the option batch="local".'
         )
     if type(batches) is BatchSampler:
-        own["batch_sampler"] = BatchSampler(batches.sampler, batches.batch_size * num_ranks, batches.drop_last)
+        own["batch_sampler"] = _Larger(batches.sampler, batches.batch_size * num_ranks, batches.drop_last)
         own["batch_size"] = loader.batch_size and loader.batch_size * num_ranks
     else:
         own["batch_sampler"] = _Merged(batches, num_ranks)
@@ -59,6 +73,13 @@ def for_all_ranks(loader: Any, num_ranks: int) -> Any:
 def share_random_state(peers: Peers) -> None:
     """The ranks have to shuffle and augment alike, however the script has seeded them."""
     rng.set_states(peers.on_first(rng.get_states))
+
+
+def has_begun(models: Iterable[nn.Module], loaders: Iterable[Any]) -> bool:
+    """Whether the script has held a batch. From then on it must not scale by the ranks, and is told of one process."""
+    samplers = (getattr(loader, "batch_sampler", None) for loader in loaders)
+    engines = filter(None, map(engine_of, models))
+    return any(getattr(x, "has_begun", False) for x in samplers) or any(x.graph_cache.num_captures for x in engines)
 
 
 def unchanged(value: Any, *args: Any, **kwargs: Any) -> Any:

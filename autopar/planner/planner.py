@@ -72,7 +72,6 @@ class Planner:
         self.pins = options.pinned(model, self.mesh)
         self.memory_limit = self.hardware.memory if options.memory_limit is None else options.memory_limit
         self._code_cache = CodeCache()
-        self.expects_new_shapes = False  # then `auto` avoids pipelines, which plan again for each
         self.saved: Plan | None = options.plan
         if self.saved:
             self.saved.require_fit(self.name, {name: tuple(p.shape) for name, p in model.named_parameters()}, self.mesh)
@@ -151,8 +150,6 @@ class Planner:
             slow = self.hardware.link(self.mesh, (axis,)).bandwidth < self.hardware.flops / _SLOW_FLOPS_PER_BYTE
             most_stages = min(captured.analysis.num_products, _MAX_STAGES)
             if not (use == "step" or (use == "call" and slow)) or self.mesh[axis] > most_stages:
-                return
-            if self.expects_new_shapes and not slow:
                 return
             if use == "step" and captured.program.kept:  # microbatches could not give the model these tensors
                 return

@@ -25,6 +25,8 @@ SETUPS = [
     (2, {"strategy": "zero2", "offload": True}),
     (3, {"strategy": "zero3"}),
     ((2, 2), {"strategy": ("dp", "1d")}),
+    (2, {"strategy": "zero3", "batch": "local"}),
+    (2, {"strategy": "dp", "batch": "local", "recompute": True}),
 ]
 LENGTH, QUICK, PER_SWEEP, SWEEPS = 10, 4, 50, 40
 ACTIONS = []
@@ -138,9 +140,8 @@ def change_a_setting(script, draw):
 
 @action
 def save(script, draw):
-    by_autopar = draw.random() < 0.5 and script.is_parallel
-    if by_autopar:
-        autopar.save(script.folder, script.model, script.optimizer)
+    if (chance := draw.random()) < 0.5 and script.is_parallel:
+        autopar.save(script.folder, script.model, script.optimizer, wait=chance < 0.25)
         script.saved = script.folder
     else:
         script.saved = io.BytesIO()

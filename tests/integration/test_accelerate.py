@@ -31,7 +31,11 @@ def train(kind, folder, rows, resume=None, precision="no", **options):
     for epoch in range(bool(resume), 2):
         for batch in training:
             with accelerator.accumulate(model.train()):
-                accelerator.backward(loss := model(**batch).loss)
+                loss = model(**batch).loss
+                if epoch:  # accelerate's recipe for a mean over the tokens of all ranks
+                    count = (batch["labels"][:, 1:] != -100).sum()
+                    loss = loss * count / accelerator.gather(count).sum() * accelerator.num_processes
+                accelerator.backward(loss)
                 if accelerator.sync_gradients:
                     numbers.append(accelerator.clip_grad_norm_(model.parameters(), 0.5).item())
                 optimizer.step()

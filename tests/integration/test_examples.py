@@ -64,6 +64,25 @@ def test_the_lora_script_trains_and_generates():
     assert re.search(r"(?s)step 3: loss.*A function\W+\w+", run(EXAMPLES / "lora.py", "--steps=3", torchrun=True))
 
 
+@pytest.mark.sweep
+def test_the_ddp_script_gives_the_weights_of_its_stock_form(tmp_path):
+    stock = re.sub(r"= .*  # stock: ", "= ", (EXAMPLES / "ddp_script.py").read_text())
+    assert "autopar." not in stock
+    (tmp_path / "stock.py").write_text(stock)
+    scripts = {"ours.pt": EXAMPLES / "ddp_script.py", "stock.pt": tmp_path / "stock.py"}
+    printed = {
+        run(script, "--steps=3", f"--output={tmp_path / name}", torchrun=True) for name, script in scripts.items()
+    }
+    assert len(printed) == 1
+    torch.testing.assert_close(*(torch.load(tmp_path / name) for name in scripts), atol=1e-4, rtol=0)
+
+
+@pytest.mark.sweep
+def test_the_trl_script_saves_an_adapter(tmp_path):
+    assert "train_loss" in run(EXAMPLES / "trl_lora.py", f"--output={tmp_path}", "--steps=2", torchrun=True)
+    assert (tmp_path / "adapter_model.safetensors").exists()
+
+
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )

@@ -4,6 +4,7 @@ import lightning as L
 import pytest
 import torch
 import torch.distributed as dist
+import torchmetrics
 from harness import adamw, on_ranks, slow
 from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from models import llama
@@ -28,19 +29,24 @@ class Module(L.LightningModule):
     def __init__(self):
         super().__init__()
         self.net, self.numbers = llama(use_cache=False, num_hidden_layers=1), []
+        self.rows = torchmetrics.SumMetric()
 
     def training_step(self, batch, number):
-        self.log("loss", loss := self.net(**batch).loss, sync_dist=True)
+        count = (batch["labels"][:, 1:] != -100).sum()
+        share = count / self.all_gather(count).sum() * self.trainer.world_size
+        self.log("loss", loss := self.net(**batch).loss * share, sync_dist=True)
         return loss
 
     def validation_step(self, batch, number):
+        self.rows.update(len(batch["labels"]))
+        self.log("rows", self.rows)
         self.log("held_out", self.net(**batch).loss, sync_dist=True, batch_size=len(batch["labels"]))
 
     def on_train_batch_end(self, *args):
         self.numbers.append(self.trainer.callback_metrics["loss"].item())
 
     def on_validation_end(self):
-        self.numbers.append(self.trainer.callback_metrics["held_out"].item())
+        self.numbers += [self.trainer.callback_metrics[name].item() for name in ("held_out", "rows")]
 
     def configure_optimizers(self):
         return [optimizer := adamw(self)], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
@@ -77,7 +83,9 @@ def weave(strategy, folder, rows, resume, precision):
     while state["epoch"] < 2:
         for number, batch in enumerate(training):
             with fabric.no_backward_sync(model, enabled=number % 2 == 0):
-                fabric.backward(loss := model(**batch).loss)
+                count = (batch["labels"][:, 1:] != -100).sum()
+                loss = model(**batch).loss * count / fabric.all_gather(count).sum() * fabric.world_size
+                fabric.backward(loss)
             numbers.append(fabric.all_reduce(loss.detach()).item())
             if number % 2:
                 numbers.append(fabric.clip_gradients(model, optimizer, max_norm=0.5).item())
