@@ -17,7 +17,7 @@ from accelerate.utils import DistributedType, recursively_apply
 from autopar.api import autoparallelize, no_sync, require_engine
 from autopar.engine.engine import engine_of
 from autopar.errors import OptionError
-from autopar.integrations.whole_batches import for_all_ranks, has_been_called, share_random_state, unchanged
+from autopar.integrations.whole_batches import for_all_ranks, has_begun, share_random_state, unchanged
 from autopar.runtime.call.outputs import LazyTensor
 from autopar.runtime.comm.world import Peers
 from autopar.state.checkpoints import load
@@ -53,10 +53,9 @@ class Accelerator(accelerate.Accelerator):
     @property
     def num_processes(self) -> int:
         """The ranks while the script sets up, and 1 once it holds whole batches, as for scaling a sum over tokens."""
-        has_begun = self._has_whole_batches and (
-            self.gradient_state.in_dataloader or any(map(has_been_called, self._models))
-        )
-        return 1 if has_begun else self.state.num_processes
+        is_loading = self._has_whole_batches and self.gradient_state.in_dataloader
+        holds_all = is_loading or (self._has_whole_batches and has_begun(self._models, self._dataloaders))
+        return 1 if holds_all else self.state.num_processes
 
     @property
     def _peers(self) -> Peers:

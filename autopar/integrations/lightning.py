@@ -8,6 +8,7 @@ under DDP. Checkpoints are the stock files, and load on any number of ranks.
 from __future__ import annotations
 
 import contextlib
+import weakref
 from typing import Any
 
 import torch
@@ -16,10 +17,11 @@ from lightning.fabric import strategies as fabric
 from lightning.fabric.strategies.strategy import _BackwardSyncControl
 from lightning.pytorch import strategies
 from torch import Tensor, nn
+from torch.utils.data import DataLoader
 
 from autopar.api import autoparallelize, no_sync, require_engine
 from autopar.engine.engine import engine_of
-from autopar.integrations.whole_batches import for_all_ranks, has_been_called, share_random_state
+from autopar.integrations.whole_batches import for_all_ranks, has_begun, share_random_state
 from autopar.runtime.comm.world import Peers
 from autopar.state.hooks import peers_of
 from autopar.state.optimizers import shard_on_loading
@@ -45,6 +47,7 @@ class _Parallel:
         self._mesh, self._options, self._peers = mesh, options, Peers()
         self._has_whole_batches = options.get("batch", "global") == "global"
         self._modules: list[nn.Module] = []
+        self._loaders: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
 
     def _wrap(self, module: nn.Module) -> nn.Module:
         if engine_of(module) is None:
@@ -59,7 +62,7 @@ class _Parallel:
 
     @property
     def _holds_a_batch(self) -> bool:
-        return any(map(has_been_called, self._modules))
+        return has_begun(self._modules, self._loaders)
 
     @property
     def world_size(self) -> int:
@@ -71,8 +74,9 @@ class _Parallel:
         return None if self._has_whole_batches else super().distributed_sampler_kwargs  # type: ignore[misc]
 
     def process_dataloader(self, dataloader: Any) -> Any:
-        num_ranks = super().world_size  # type: ignore[misc]
-        return for_all_ranks(dataloader, num_ranks) if self._has_whole_batches else dataloader
+        if self._has_whole_batches and isinstance(dataloader, DataLoader):
+            self._loaders.add(dataloader := for_all_ranks(dataloader, super().world_size))  # type: ignore[misc]
+        return dataloader
 
     def all_gather(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if self._has_whole_batches:

@@ -171,7 +171,8 @@ def catch_an_error(script, draw):
 def part_ways(script, draw):
     if script.is_parallel:
         with pytest.raises(AutoparError, match="different calls"):
-            script.model(*tokens()) if dist.get_rank() else autopar.full_state_dict(script.model)
+            # A backward pass, since with batch="local" a call by itself may send no message.
+            script.model(*tokens()).backward() if dist.get_rank() else autopar.full_state_dict(script.model)
 
 
 def run_sequences(mesh, options, seeds, folder):

@@ -69,8 +69,8 @@ def test_a_run_is_the_stock_one_also_after_a_resume_on_other_ranks(strategy, res
 @pytest.mark.parametrize("strategy", [slow("dp"), slow("zero3")])
 def test_with_local_batches_a_run_is_the_stock_one_under_ddp(strategy, tmp_path):
     options = {"autopar_options": {"strategy": strategy, "batch": "local"}}
-    stock = on_ranks(2, train, accelerate.Accelerator, tmp_path / "stock", 2)[0]
-    for resume in (None, tmp_path / "ours", tmp_path / "stock"):
+    for resume in (None, tmp_path / "ours", tmp_path / "stock"):  # on several ranks, a resume shuffles anew
+        stock = on_ranks(2, train, accelerate.Accelerator, tmp_path / "stock", 2, resume and tmp_path / "stock")[0]
         ours = on_ranks(2, lambda resume=resume: train(Accelerator, tmp_path / "ours", 2, resume, **options))[0]
         assert_same_run(ours, stock, "auto")
         assert ours["held"] / stock["held"] == pytest.approx(1 if strategy == "dp" else 0.5, abs=0.05)

@@ -84,7 +84,7 @@ def weave(strategy, folder, rows, resume, precision):
         for number, batch in enumerate(training):
             with fabric.no_backward_sync(model, enabled=number % 2 == 0):
                 count = (batch["labels"][:, 1:] != -100).sum()
-                loss = model(**batch).loss * count / fabric.all_gather(count).sum() * fabric.world_size
+                loss = fabric.world_size * count / fabric.all_gather(count).sum() * model(**batch).loss
                 fabric.backward(loss)
             numbers.append(fabric.all_reduce(loss.detach()).item())
             if number % 2:
