@@ -6,7 +6,6 @@ import torch
 import torch.distributed as dist
 import torchmetrics
 from harness import adamw, on_ranks, slow
-from lightning.fabric.plugins.environments import TorchElasticEnvironment
 from models import llama
 from torch.utils.data import DataLoader
 from trainers import assert_same_run, collate, examples, outcome
@@ -20,9 +19,7 @@ def loaders(rows):
 
 
 def devices():
-    """The ranks are running already, as under torchrun."""
-    plugins = [TorchElasticEnvironment()] if dist.get_world_size() > 1 else None
-    return {"accelerator": "cpu", "devices": dist.get_world_size(), "plugins": plugins}
+    return {"accelerator": "cpu", "devices": dist.get_world_size()}
 
 
 class Module(L.LightningModule):

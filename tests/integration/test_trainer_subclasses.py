@@ -1,5 +1,6 @@
 """`parallel(cls)` for Seq2SeqTrainer and trl's trainers on two ranks, against the stock class in one process."""
 
+import functools
 import random
 
 import peft
@@ -8,9 +9,10 @@ import tokenizers
 import torch
 import transformers
 from harness import on_ranks, slow
-from models import llama
+from models import LLAMA, llama
 from trainers import assert_same_run, collate, examples, outcome
 
+import autopar
 from autopar.integrations.hf import parallel
 
 TIMES = ("runtime", "per_second", "time")
@@ -22,7 +24,8 @@ def tokenizer():
     return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w2")
 
 
-def dataset(count, *columns):
+def dataset(folder, count, *columns):
+    """On disk, since the ranks share trl's precomputed values through a file beside it."""
     import datasets
 
     draw = random.Random(count)
@@ -30,7 +33,8 @@ def dataset(count, *columns):
     def sentence():
         return "".join(f" w{draw.randrange(3, 101)}" for _ in range(draw.randrange(2, 9)))
 
-    return datasets.Dataset.from_list([{column: sentence() for column in columns} for _ in range(count)])
+    rows = [{column: sentence() for column in columns} for _ in range(count)]
+    return datasets.Dataset.from_generator(lambda: iter(rows), cache_dir=str(folder / "data"))
 
 
 def of_trl(name, columns, settings, **arguments):
@@ -42,8 +46,8 @@ def of_trl(name, columns, settings, **arguments):
         return getattr(trl, f"{name}Trainer"), {
             "model": str(base),
             "args": getattr(trl, f"{name}Config")(**common, bf16=False, **settings),
-            "train_dataset": dataset(29, *columns),
-            "eval_dataset": dataset(7, *columns),
+            "train_dataset": dataset(common["output_dir"], 29, *columns),
+            "eval_dataset": dataset(common["output_dir"], 7, *columns),
             "processing_class": tokenizer(),
             **arguments,
         }
@@ -68,7 +72,8 @@ def reward(completions, **columns):
     return [float(sum(map(ord, completion)) % 7) for completion in completions]
 
 
-LORA = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
+# Adapters that start at zero would give DPO a margin of zero but for rounding, whose sign it logs.
+LORA = peft.LoraConfig(r=2, init_lora_weights=False, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
 GRPO = {"num_generations": 2, "max_completion_length": 5, "beta": 0.1}
 TRAINERS = {
     "seq2seq": seq2seq,
@@ -138,3 +143,29 @@ def test_every_logged_number_and_weight_is_the_stock_trainers(name, strategy, re
         stock, ours = run("stock", 1), run("ours", 2, strategy)
         assert ours["keys"] == stock["keys"]
         assert_same_run(ours, stock, strategy)
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("case", ["wrapped before", "quantized"])
+def test_trl_takes_a_wrapped_or_a_quantized_model_under_mixed_precision(case, tmp_path):
+    def run(ranks):
+        import trl
+
+        torch.manual_seed(0)
+        four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
+        options = {"quantization_config": four_bits, "device_map": "cpu"} if case == "quantized" else {}
+        model, cls = LLAMA.from_pretrained(tmp_path / "base", **options), trl.SFTTrainer
+        if ranks > 1:
+            cls = functools.partial(parallel(cls), autopar_options={"strategy": "zero3"})
+            model = model if options else autopar.autoparallelize(model, strategy="zero3")
+        settings = {"max_steps": 3, "logging_steps": 1, "learning_rate": 1e-2, "use_cpu": True, "bf16": True}
+        arguments = trl.SFTConfig(tmp_path / str(ranks), per_device_train_batch_size=4 // ranks, **settings)
+        trainer = cls(
+            model, arguments, None, dataset(tmp_path, 12, "text"), processing_class=tokenizer(), peft_config=LORA
+        )
+        trainer.train()
+        assert all(p.to_local().numel() < p.numel() for p in trainer.model.parameters() if ranks > 1)
+        return [entry[key] for entry in trainer.state.log_history[:-1] for key in ("loss", "grad_norm")]
+
+    llama(pad_token_id=0, num_hidden_layers=1, hidden_size=64).save_pretrained(tmp_path / "base")
+    assert on_ranks(2, run, 2, timeout=300)[0] == pytest.approx(on_ranks(1, run, 1)[0], rel=2e-2)  # bf16 keeps 8 bits
