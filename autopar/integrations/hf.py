@@ -55,6 +55,12 @@ class _OneProcess(accelerate.Accelerator):
         return prepare_whole_batches(self, for_all_ranks(data_loader, 1), on_device=True)
 
 
+def _hook_embeddings_once(model: Any) -> None:
+    """Each `gradient_checkpointing_enable` would add a hook, and so need a new graph. trl calls it in every step."""
+    if not getattr(model, "_require_grads_hooks", None):
+        type(model).enable_input_require_grads(model)
+
+
 class _Parallel(transformers.Trainer):
     """Trains as the stock class does in one process, with a batch of `per_device_train_batch_size` times the ranks.
 
@@ -83,6 +89,8 @@ class _Parallel(transformers.Trainer):
         engine.planner.options = dataclasses.replace(engine.planner.options, batch="global")
         if "_original_forward" not in vars(model):
             cover_patches(model)
+        for part in filter(is_pretrained, model.modules()):
+            vars(part)["enable_input_require_grads"] = functools.partial(_hook_embeddings_once, part)
         return model
 
     def call_model_init(self, trial: Any = None) -> Any:
@@ -125,7 +133,10 @@ class _Parallel(transformers.Trainer):
             return super().evaluation_loop(*args, **kwargs)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        require_engine(model).graph_cache.expects_new_shapes = "attention_mask" in inputs
+        is_padded = not isinstance(inputs, Mapping) or "attention_mask" in inputs  # raw rows are padded later
+        for each in (model, getattr(self, "ref_model", None)):
+            if each is not None and (engine := engine_of(each)):
+                engine.graph_cache.expects_new_shapes = is_padded
         with self._whole_batch_size("per_device_train_batch_size"):
             if not self._takes_the_models_loss(inputs):
                 return super().training_step(model, inputs, num_items_in_batch)

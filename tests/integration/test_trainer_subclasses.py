@@ -13,6 +13,7 @@ from models import LLAMA, llama
 from trainers import assert_same_run, collate, examples, outcome
 
 import autopar
+from autopar.engine.engine import engine_of
 from autopar.integrations.hf import parallel
 
 TIMES = ("runtime", "per_second", "time")
@@ -87,6 +88,16 @@ TRAINERS = {
 }
 
 
+class Captures(transformers.TrainerCallback):
+    """Counts the graphs captured up to the end of each step."""
+
+    def __init__(self):
+        self.counts = []
+
+    def on_step_end(self, args, state, control, model, **parts):
+        self.counts.append((engine := engine_of(model)) and engine.graph_cache.num_captures)
+
+
 def train(name, base, folder, ranks, strategy=None, resume=None):
     torch.manual_seed(0)
     common = {
@@ -108,7 +119,10 @@ def train(name, base, folder, ranks, strategy=None, resume=None):
     }
     cls, arguments = TRAINERS[name](base, common)
     trainer = parallel(cls)(**arguments, autopar_options={"strategy": strategy}) if strategy else cls(**arguments)
+    trainer.add_callback(captures := Captures())
     trainer.train(resume)
+    if strategy not in (None, "pipeline") and not resume:
+        assert captures.counts[3] - captures.counts[2] <= 1, captures.counts  # one may be for a batch of one row
     trainer.save_model(folder / "final")
     logged = [
         (key, value)
