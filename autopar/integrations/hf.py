@@ -224,6 +224,20 @@ class _Parallel(transformers.Trainer):
         return getattr(self.optimizer, "optimizer", self.optimizer)
 
 
+class Trainer(_Parallel):
+    """In place of `transformers.Trainer`. It takes `mesh` and `autopar_options` as well."""
+
+    def __init__(
+        self,
+        model: Any = None,
+        *args: Any,
+        mesh: Any = None,
+        autopar_options: Mapping[str, Any] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        self._set_up(functools.partial(super().__init__, model, *args, **kwargs), mesh, autopar_options)
+
+
 @functools.cache
 def parallel(cls: type) -> Any:
     """A subclass of a Trainer class that trains a parallel model. It takes `mesh` and `autopar_options` as well."""
@@ -231,15 +245,12 @@ def parallel(cls: type) -> Any:
         raise OptionError(f"parallel takes a subclass of transformers.Trainer, such as trl.SFTTrainer, not {cls!r}.")
     if issubclass(cls, _Parallel):
         return cls
+    if cls is transformers.Trainer:
+        return Trainer
 
     def __init__(self: Any, *args: Any, mesh: Any = None, autopar_options: Any = None, **kwargs: Any) -> None:
         self._set_up(functools.partial(super(subclass, self).__init__, *args, **kwargs), mesh, autopar_options)
 
-    bases = (_Parallel,) if cls is transformers.Trainer else (_Parallel, cls)
-    subclass: Any = type(
-        cls.__name__, bases, {"__init__": __init__, "__doc__": _Parallel.__doc__, "__module__": __name__}
-    )
+    members = {"__init__": __init__, "__doc__": _Parallel.__doc__, "__module__": __name__}
+    subclass: Any = type(cls.__name__, (_Parallel, cls), members)
     return subclass
-
-
-Trainer = parallel(transformers.Trainer)

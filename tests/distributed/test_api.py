@@ -62,6 +62,7 @@ def test_a_pinned_row_linear_adds_its_bias_once():
     on_ranks(4, check)
 
 
+@pytest.mark.sweep
 def test_pins_outrank_the_search_and_the_strategy():
     def check():
         pins = {"*.up_proj.weight": [Shard(1)], "*.q_proj.weight": [Replicate()]}
@@ -155,7 +156,7 @@ def test_replicas_stay_identical_under_dropout():
     assert all(torch.equal(first, other) for other in others) and not bool((first == 1).all())
 
 
-@pytest.mark.parametrize(("mesh", "strategy"), [((2,), "1d"), slow((2, 2), ("dp", "1d"))], ids=str)
+@pytest.mark.parametrize(("mesh", "strategy"), [slow((2,), "1d"), slow((2, 2), ("dp", "1d"))], ids=str)
 def test_evaluation_clipping_and_stock_optimizers(mesh, strategy):
     def check():
         makers = [
@@ -238,7 +239,7 @@ def test_gradient_sums_are_bucketed_and_overlap_the_backward_pass():
     on_ranks(2, check)
 
 
-@pytest.mark.parametrize("strategy", ["dp", "1d"])
+@pytest.mark.parametrize("strategy", [slow("dp"), "1d"])
 def test_logits_are_gathered_only_if_read(strategy):
     def check():
         model, reference = pair(llama, 2, strategy=strategy)

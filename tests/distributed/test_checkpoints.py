@@ -46,10 +46,10 @@ def trained(steps):
     ("first", "second", "fused", "at"),
     [
         (((2,), "1d"), ((3,), "zero3"), True, 2),
-        (((2, 2), "2d"), ((2,), "1d"), False, 2),
-        (((2,), "zero3"), ((2, 2), ("dp", "1d")), True, 0),
+        slow(((2, 2), "2d"), ((2,), "1d"), False, 2),
+        slow(((2,), "zero3"), ((2, 2), ("dp", "1d")), True, 0),
         (((2,), "1d"), None, True, 2),
-        (None, ((2,), "auto"), False, 2),
+        slow(None, ((2,), "auto"), False, 2),
     ],
     ids=str,
 )

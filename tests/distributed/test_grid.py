@@ -73,7 +73,7 @@ def test_each_rank_holds_the_right_block_of_stock_layers(shape, strategy):
     on_ranks(math.prod(shape), check, timeout=240)
 
 
-@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("name", [name if name == "llama" else slow(name) for name in MODELS])
 @pytest.mark.parametrize(("mesh", "strategy"), [((2, 2), "2d"), slow((2, 2, 2), "2.5d")], ids=str)
 def test_transformers_match_one_device_on_a_grid(name, mesh, strategy):
     parity(*MODELS[name], mesh, 1.15, strategy=strategy)

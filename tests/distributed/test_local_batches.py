@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import autopar
 from autopar import AutoparError
 
-STRATEGIES = ["dp", "zero1", "zero3"]
+STRATEGIES = ["dp", "zero3"]
 
 
 def beside_ddp(build, mesh=None, **options):
@@ -59,6 +59,7 @@ def own_text(model, step):
     [
         *(((2,), {"strategy": name}) for name in STRATEGIES),
         ((2,), {"strategy": "zero3", "recompute": True, "offload": True}),
+        slow((2,), {"strategy": "zero1"}),
         slow((3,), {"strategy": "zero2"}),
         slow((2, 2), {"strategy": ("dp", "zero3")}),
         slow((2,), {"strategy": "zero3", "compile": True}),
@@ -106,7 +107,7 @@ def own_path(model, step, reentrant=None):
     return model(torch.randn(2 + rank, 8, generator=generator).requires_grad_(), order, images, reentrant)["loss"]
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", [*STRATEGIES, slow("zero1")])
 def test_ranks_may_use_different_parameters(strategy):
     def check():
         for reentrant in (None, False, True):

@@ -111,7 +111,7 @@ def measure(model, batch):
     return kept, meter.flops
 
 
-@pytest.mark.parametrize("strategy", ["dp", "1d"])
+@pytest.mark.parametrize("strategy", [slow("dp"), "1d"])
 def test_recomputation_trades_flops_for_memory_with_the_same_masks(strategy):
     def check():
         # Untied, since a tied table's rows are added in another order where nothing is recomputed.
@@ -142,6 +142,7 @@ def test_recomputation_updates_buffers_once():
     on_ranks(2, check)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("reentrant", [False, slow(True)])
 def test_regions_that_the_model_marks_are_honoured(reentrant):
     def build():

@@ -177,7 +177,13 @@ def copy_and_convert(model):
 
 @pytest.mark.parametrize(
     ("mesh", "strategy"),
-    [*((2, name) for name in STRATEGIES), slow(3, "zero3"), slow((2, 2), ("pipeline", "1d")), slow((2, 2), "2d")],
+    [
+        (2, "zero3"),
+        *(slow(2, name) for name in STRATEGIES if name != "zero3"),
+        slow(3, "zero3"),
+        slow((2, 2), ("pipeline", "1d")),
+        slow((2, 2), "2d"),
+    ],
     ids=str,
 )
 def test_scripts_get_one_devices_results(mesh, strategy):

@@ -3,7 +3,7 @@ from functools import partial
 
 import pytest
 import torch
-from harness import parity
+from harness import parity, slow
 from models import MODELS, gpt2, images, llama, text, vit
 
 from autopar.cost.hardware import PRESETS
@@ -12,7 +12,7 @@ from autopar.cost.hardware import PRESETS
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize(
     ("mesh", "strategy", "share"),
-    [((2,), "dp", 1.2), ((2,), "1d", 1.2), ((2,), "auto", None), ((2, 2), ("dp", "1d"), 1.2)],
+    [((2,), "dp", 1.2), ((2,), "1d", 1.2), ((2,), "auto", None), slow((2, 2), ("dp", "1d"), 1.2)],
     ids=str,
 )
 def test_transformers_match_one_device(name, mesh, strategy, share):

@@ -86,7 +86,7 @@ def test_parity(build, batch, stages):
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [
-        ((2, 2, 2), {"strategy": ("pipeline", "zero3", "1d"), "recompute": True}),
+        slow((2, 2, 2), {"strategy": ("pipeline", "zero3", "1d"), "recompute": True}),
         slow((2, 2, 2), {"strategy": ("pipeline", "2d")}),
         slow((2, 2), {"strategy": ("dp", "pipeline"), "offload": True}),
     ],
@@ -204,6 +204,7 @@ def check_loading_from_another_stage(model, reference):
     assert_same_state(model, reference, tolerance=0)
 
 
+@pytest.mark.sweep
 def test_lazy_weights_and_checkpoints_move_through_a_pipeline(tmp_path):
     def check():
         torch.manual_seed(3)
@@ -232,7 +233,7 @@ def test_lazy_weights_and_checkpoints_move_through_a_pipeline(tmp_path):
     on_ranks(2, check)
 
 
-@pytest.mark.parametrize(("schedule", "counts"), [("1F1B", (4, 16)), ("interleaved 1F1B", (8, 16))])
+@pytest.mark.parametrize(("schedule", "counts"), [("1F1B", (4, 16)), slow("interleaved 1F1B", (8, 16))])
 def test_activation_memory_does_not_grow_with_the_microbatches(schedule, counts):
     def check():
         peaks, free = [], dataclasses.replace(PRESETS["cpu"], op_seconds=0, flops=1e6, inside=Link(0, 1e15))
@@ -250,6 +251,7 @@ def test_activation_memory_does_not_grow_with_the_microbatches(schedule, counts)
     on_ranks(2, check)
 
 
+@pytest.mark.sweep
 def test_a_pipeline_that_auto_chose_ahead_gives_way_to_plain_calls():
     def check():
         hardware = dataclasses.replace(SLOW, inside=Link(1e-3, 1e6))

@@ -16,7 +16,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import assert_close, assert_same_gradients, on_ranks, pair
+from harness import assert_close, assert_same_gradients, on_ranks, pair, slow
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 from twins import STRATEGIES, Tagger, assert_split, backward, collect, named, run_on_both, tokens
@@ -162,7 +162,7 @@ def in_an_optimizer():
     return lambda _: optimizer.param_groups[0]["lr"], lambda x: optimizer.param_groups[0].update(lr=x)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", [name if name == "1d" else slow(name) for name in STRATEGIES])
 def test_a_changed_setting_is_followed_wherever_it_is_kept(strategy):
     def check():
         model, reference = pair(Scaled, strategy=strategy)
@@ -258,7 +258,7 @@ def test_a_parameter_gets_its_gradient_by_any_route(strategy):
     on_ranks(2, check)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", [name if name == "1d" else slow(name) for name in STRATEGIES])
 def test_generators_iterators_and_clocks_give_new_values_or_are_refused(strategy):
     def check():
         for make, read in [

@@ -7,7 +7,7 @@ import random
 import pytest
 import torch
 from geometry import assert_laid_out, part_of
-from harness import on_ranks
+from harness import on_ranks, slow
 from torch.distributed.device_mesh import init_device_mesh
 
 from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Split, gradient_layout, is_legal
@@ -51,6 +51,6 @@ def check_changes(mesh, direct, count):
 
 
 @pytest.mark.parametrize("direct", [True, False], ids=["direct", "native"])
-@pytest.mark.parametrize("mesh", [(4,), (2, 2), (2, 2, 2)], ids=str)
+@pytest.mark.parametrize("mesh", [(4,), (2, 2), slow((2, 2, 2))], ids=str)
 def test_any_layout_reaches_any_other(mesh, direct):
     on_ranks(math.prod(mesh), check_changes, mesh, direct, 100)

@@ -99,7 +99,7 @@ BUILDERS |= {
     ),
 }
 BUILDERS |= {build.__name__: build for build in (whisper, clip, unet, transformer, lstm)}
-IN_CI = {"mixtral", "t5", "bloom", "resnet", "lstm"}
+IN_CI = {"mixtral", "bloom", "lstm"}
 
 
 @pytest.mark.parametrize("name", [n if n in IN_CI else slow(n) for n in BUILDERS])
@@ -130,6 +130,7 @@ def test_a_rank_holds_only_its_share_of_the_experts(ranks, options):
     on_ranks(ranks, check)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("strategy", [slow("dp"), "1d"])
 def test_experts_in_a_python_loop_are_split_too(strategy):
     def build():

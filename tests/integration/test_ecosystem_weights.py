@@ -21,7 +21,7 @@ def with_lora(model=None, **options):
     return peft.get_peft_model(model or llama(), config)
 
 
-@pytest.mark.parametrize("strategy", ["dp", "zero3", slow("1d"), slow("pipeline")])
+@pytest.mark.parametrize("strategy", [slow("dp"), "zero3", slow("1d"), slow("pipeline")])
 def test_save_pretrained_and_export_open_in_the_library(strategy, tmp_path):
     def check():
         model, reference = pair(gpt2, strategy=strategy)

@@ -34,7 +34,7 @@ def assert_both_runs_agree(printed):
     assert float(re.search(r"differ by at most (\S+)", printed)[1]) < 2e-4
 
 
-@pytest.mark.parametrize("torchrun", [False, slow(True)])
+@pytest.mark.parametrize("torchrun", [slow(False), slow(True)])
 def test_the_demo_matches_one_device(torchrun):
     assert_both_runs_agree(run(EXAMPLES / "demo.py", "--steps=4", torchrun=torchrun))
 

@@ -27,6 +27,7 @@ def assert_split(model, flops, options):
     assert held(model) < 0.8 and (flops < 0.85 or "batch" in options)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_new_tokens_and_dora_after_wrapping(options):
     def check():
@@ -66,7 +67,7 @@ def quantized(kind, folder):
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-@pytest.mark.parametrize("kind", ["bitsandbytes nested", slow("bitsandbytes"), "int8", slow("nf4")])
+@pytest.mark.parametrize("kind", ["bitsandbytes nested", slow("bitsandbytes"), slow("int8"), slow("nf4")])
 def test_lora_on_a_quantized_base_that_is_sharded(kind, options, tmp_path):
     def check():
         def build():

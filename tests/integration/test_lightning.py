@@ -112,14 +112,15 @@ def run(name, ranks, folder, options, resume=None, precision="32-true"):
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.parametrize(
     ("strategy", "resumes_on", "precision"),
-    [("zero3", 1, "32-true"), slow("auto", 4, "32-true"), slow("zero3", 2, "bf16-mixed")],
+    [("zero3", 0, "32-true"), slow("zero3", 1, "32-true"), slow("auto", 4, "32-true"), slow("zero3", 2, "bf16-mixed")],
 )
 def test_a_run_is_the_stock_one_also_after_a_resume_on_other_ranks(name, strategy, resumes_on, precision, tmp_path):
     stock = run(name, 1, tmp_path / "stock", "auto", None, precision)
     options, tolerance = {"strategy": strategy}, 2e-4 if precision == "32-true" else 5e-2  # bf16 keeps 8 bits
     assert_same_run(run(name, 2, tmp_path / "ours", options, None, precision), stock, strategy, tolerance)
-    resumed = run(name, resumes_on, tmp_path / "resumed", options, tmp_path / "ours", precision)
-    assert_same_run(resumed, stock, "auto", tolerance)
+    if resumes_on:
+        resumed = run(name, resumes_on, tmp_path / "resumed", options, tmp_path / "ours", precision)
+        assert_same_run(resumed, stock, "auto", tolerance)
 
 
 @pytest.mark.sweep

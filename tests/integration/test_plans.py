@@ -25,7 +25,7 @@ from autopar.cost.hardware import Hardware
     ("mesh", "options"),
     [
         slow((2, 2), {"strategy": "2d"}),
-        ((2,), {"strategy": "zero3", "recompute": True}),
+        slow((2,), {"strategy": "zero3", "recompute": True}),
         ((2,), {"strategy": "pipeline"}),
     ],
     ids=str,

@@ -152,7 +152,7 @@ def test_optimizers_that_see_whole_matrices(strategy):
     on_ranks(2, check)
 
 
-@pytest.mark.parametrize("strategy", ["1d", "zero3", slow("pipeline")])
+@pytest.mark.parametrize("strategy", [slow("1d"), "zero3", slow("pipeline")])
 def test_freezing_inference_mode_submodules_and_copies(strategy):
     def check():
         models = model, reference = pair(gpt2, strategy=strategy)
@@ -181,7 +181,7 @@ def test_freezing_inference_mode_submodules_and_copies(strategy):
     on_ranks(2, check)
 
 
-@pytest.mark.parametrize("strategy", ["dp", "1d", "zero3"])
+@pytest.mark.parametrize("strategy", [slow("dp"), "1d", slow("zero3")])
 @pytest.mark.parametrize("attached", ["before", "after"])
 def test_lora(strategy, attached):
     def adapt(model):
@@ -215,7 +215,7 @@ def mistral():
 @pytest.mark.parametrize(
     ("build", "strategy"),
     [
-        (gpt2, "1d"),
+        slow(gpt2, "1d"),
         slow(llama, "dp"),
         slow(mistral, "1d"),
         slow(lambda: shrunk("sequence-to-sequence models", "t5")[0], "1d"),

@@ -58,7 +58,7 @@ def train(kind, folder, ranks, lora=False, resume=None, **options):
     return [entry[key] for entry in trainer.state.log_history for key in keys if key in entry]
 
 
-@pytest.mark.parametrize("lora", [False, slow(True)])
+@pytest.mark.parametrize("lora", [slow(False), slow(True)])
 def test_the_loss_curve_and_metrics_are_the_stock_trainers_also_after_a_resume(lora, tmp_path):
     (expected,) = on_ranks(1, train, transformers.Trainer, tmp_path / "stock", 1, lora)
     first = on_ranks(2, train, Trainer, tmp_path / "ours", 2, lora, timeout=300)[0]

@@ -116,6 +116,7 @@ def train_until(folder, strategy, steps, kill=None):
     return autopar.full_state_dict(model)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("strategy", [slow("1d"), slow("zero3"), "pipeline"])
 @pytest.mark.parametrize("moments", [1, slow(20)])
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(strategy, moments, tmp_path):

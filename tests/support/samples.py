@@ -3,6 +3,8 @@
 import torch
 import torch.nn.functional as F
 
+from autopar.runtime.kernels.quantized import Format, QuantizedLinear, pack
+
 aten = torch.ops.aten
 
 
@@ -20,6 +22,13 @@ def labels(high, *shape):
 
 def mask(*shape):
     return lambda: (torch.rand(shape) < 0.6).index_fill(-1, torch.tensor(0), True)
+
+
+CODES = Format((3, 6), [(torch.Size((3, 6)), torch.int8)], lambda parts: parts[0] / 64, dict)
+
+
+def packed_codes():
+    return pack([torch.randint(-128, 128, CODES.shape, dtype=torch.int8)])
 
 
 def recurrent(op, gates, batch_first):
@@ -125,6 +134,7 @@ SAMPLES = {
         (3, 4, 8),
         lambda: torch.tensor([2, 2, 7], dtype=torch.int32),
     ),
+    "quantized linear": (lambda x, packed: QuantizedLinear.apply(x, packed, CODES), X, packed_codes),
     "group norm": (lambda x, w, b: F.group_norm(x, 2, w, b), X, (4,), (4,)),
     "batch norm": (lambda x, m, v, w: F.batch_norm(x, m, v, w), X, fixed(4), fixed(4, low=0.1), (4,)),
     "1d": (lambda x: [F.pad(x, (1, 1), m) for m in ("reflect", "replicate")], X),

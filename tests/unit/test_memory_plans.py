@@ -18,6 +18,7 @@ deep = partial(llama, num_hidden_layers=4, use_cache=False)
 long = partial(text, length=64, padded=False)
 
 
+@pytest.mark.sweep
 def test_only_as_much_is_recomputed_as_the_limit_needs():
     model, batch = deep(), long(0)
     options = {"strategy": "dp", "hardware": dataclasses.replace(PRESETS["cpu"], flops=1e9)}
