@@ -142,7 +142,7 @@ def test_every_way_to_split_matches_the_real_operator(mesh, limit):
 
 def test_the_samples_use_every_rule():
     used = {
-        node.target
+        getattr(node.target, "function", node.target)  # a custom function's rule goes by its class
         for name in SAMPLES
         for node in traced(name)[2].graph.nodes
         if is_operator(node) and factors_of(Signature.of(node))
