@@ -116,7 +116,9 @@ class LocalRunner:
         """The modules within it, whose weights are lent already, run their own `forward`. So they can be compiled."""
         if module not in self._within:
             self._within[module] = [vars(inner) for inner in self._inside(module) if "_autopar" in vars(inner)]
-        entries = [(own, own["_autopar"]) for own in self._within[module] if own.get("forward") is own["_autopar"]]
+        entries: list[tuple[dict[str, Any], Any]] = [
+            (own, own["_autopar"]) for own in self._within[module] if own.get("forward") is own["_autopar"]
+        ]
         for own, entry in entries:
             entry.step_aside(own)
         try:
