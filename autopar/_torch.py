@@ -392,6 +392,27 @@ def is_last_use(saved: Tensor) -> bool:
     return alone and not torch._C._autograd._get_current_graph_task_keep_graph()
 
 
+def copy_on_write(x: Tensor) -> Tensor:
+    """A copy that shares its memory until either tensor is written to. Memory that numpy or a file owns cannot."""
+    if isinstance(x, FakeTensor):
+        return x.detach()
+    return torch._lazy_clone(x) if x.untyped_storage().resizable() else x.clone()
+
+
+def has_varlen_attention(query: Tensor, value: Tensor) -> bool:
+    """Whether FlashAttention can take these tensors of tokens, heads and features."""
+    width = query.shape[-1]
+    suits = query.is_cuda and query.itemsize == 2 and width == value.shape[-1] and width % 8 == 0 and width <= 128
+    is_on = suits and torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()
+    return is_on and torch.cuda.get_device_capability(query.device) >= (8, 0)
+
+
+def varlen_attention(*args: Any) -> Tensor:
+    """Takes query, key and value, their sequences' edges and greatest lengths, dropout, causality and the scale."""
+    *leading, scale = args
+    return torch.ops.aten._flash_attention_forward(*leading, False, scale=scale)[0]
+
+
 def wrapper_tensor(cls: Any, shape: Sequence[int], like: Tensor) -> Any:
     """An instance of the tensor subclass `cls` that has a shape and no data."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)

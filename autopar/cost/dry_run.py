@@ -177,6 +177,7 @@ def dry_run(
     loss: int | None = None,
     in_flight: int = 1,
     accumulating: bool = False,
+    arrangement: Any = None,
 ) -> Usage:
     """One step of the first rank, with AdamW's state in place.
 
@@ -202,7 +203,9 @@ def dry_run(
         for parameter in trained if accumulating else ():
             parameter.grad = torch.empty_like(parameter)
         ledger.timeline.clear()
-        outputs = (runner := _Runner(module, ledger)).run(Step(network), *sources)[:num_results]
+        outputs = (runner := _Runner(module, ledger)).run(Step(network, arrangement=arrangement), *sources)[
+            :num_results
+        ]
         runner.env.clear()
         ends = outputs if loss is None else [outputs[loss]]
         roots = [x for x in ends if isinstance(x, torch.Tensor) and x.requires_grad]

@@ -12,6 +12,7 @@ from autopar import _torch
 from autopar.ir.graph import is_opaque, needs_gradient, operands, type_of
 from autopar.ir.operators import Signature
 from autopar.rules.algorithm import Saved
+from autopar.runtime.kernels.packed_attention import packed_attention
 
 
 class SavedTensors:
@@ -33,6 +34,8 @@ class SavedTensors:
     def _run(self, node: Node) -> Saved:
         if not needs_gradient(node):
             return Saved()
+        if node.target is packed_attention:  # as the fused kernels do
+            return Saved(frozenset(range(3)), frozenset([0]))
         if is_opaque(node) or node.target is torch.ops.aten.rms_norm.default:  # as the norm's fused forms do
             return Saved(frozenset(range(len(operands(node)))))
         saved: list[torch.Tensor] = []

@@ -111,7 +111,7 @@ class Engine:
         if not self.planner.options.compile and _torch.is_under_compile():
             warnings.warn(_COMPILE_INSTEAD, stacklevel=1)
         asked = self.planner.options.outputs
-        outputs = "lazy" if self.reader.in_step and asked == "auto" else asked
+        outputs = "lazy" if self.reader.in_step and asked in ("auto", "unpadded") else asked
         request = self._request(module, forward, args, kwargs, outputs, "call")
         if self._expects_steps and torch.is_grad_enabled():
             # `auto` chose a pipeline from example_inputs, expecting train_step, but the script calls the model itself.
@@ -307,7 +307,11 @@ class Engine:
             graph, sizes = self.graph_cache.build(request, seed)
         if graph.program.draws:
             rng.advance()
-        return graph, Step(self.world, seed, self.accumulates, sizes), graph.program.sources(call.tensors)
+        sources, arrangement = graph.program.sources(call.tensors), None
+        if graph.pack:
+            arrangement, sizes, indices = graph.pack(sources, sizes)
+            sources += indices
+        return graph, Step(self.world, seed, self.accumulates, sizes, arrangement), sources
 
     @contextlib.contextmanager
     def generating(self) -> Iterator[None]:

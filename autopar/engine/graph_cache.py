@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import functools
 import itertools
 import traceback
 from collections.abc import Callable
@@ -54,6 +55,7 @@ class CachedGraph:
     plan: Plan
     trains: bool
     serves: Any  # for a graph with symbolic sizes, a PerShape: whether its plan suits a call
+    pack: Callable[..., Any] | None = None  # for a packed graph: `Packer.begin`, for this plan
 
 
 @dataclass
@@ -220,6 +222,7 @@ class GraphCache:
         # A solution goes by the nodes' names, which may differ between equal graphs.
         names = tuple(node.name for node in captured.analysis.operators)
         key = fingerprint(captured.program.graph), tuple(captured.exits), (*sources, *names), use
+        key += (captured.packer and (captured.packer.pays, captured.packer.is_required),)
         self._world.require_same(
             (key, input_checksums(captured.program.constants)),
             lambda first, other, rank: (
@@ -246,13 +249,14 @@ class GraphCache:
         planner, world, program = self._planner, self._world, captured.program
         lowered = world.together(lambda: planner.lower(captured, solution, world.coordinate))
         plan = planner.describe(captured, solution, lowered)
-        roles = [node.meta["role"] for node in program.graph.find_nodes(op="placeholder")]
+        roles = [node.meta["role"] for node in captured.solved_by(solution).analysis.placeholders]
         kind: Any = PipelineExecutor if lowered.pipeline else Executor
         executor = kind(world, lowered.pipeline or lowered.module.forward, roles, lowered.results, program.written)
         outputs: Any = program.graph.output_node().args[0]
         trains = any(type_of(value).requires_grad for value in outputs[: program.num_results])
-        serves = planner.graphs(captured, solution).serves(plan, program.symbols.planned) if program.symbols else None
-        return CachedGraph(next(self._serials), request.numbers, program, executor, plan, trains, serves)
+        serves, packer = planner.serves(captured, solution, plan) if program.symbols else None, captured.packer
+        pack = functools.partial(packer.begin, num_bins=packer.num_bins(solution)) if solution.packed else None
+        return CachedGraph(next(self._serials), request.numbers, program, executor, plan, trains, serves, pack)
 
     def _remember(self, module: nn.Module, key: Any, graph: CachedGraph) -> None:
         graphs = self._graphs.setdefault(module, collections.OrderedDict())

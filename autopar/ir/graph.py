@@ -14,6 +14,8 @@ Each node's `meta` holds:
     stored    on a parameter that is only ever read in a narrower dtype, which `type` then has: its own type
     symbolic  on a node that depends on sizes that vary: its Template
     layout    on a placeholder that arrives as a DTensor: its layout
+    tokens    on a placeholder of a packed graph that says where tokens go
+    lazy      on an operator of a packed graph that runs only if an output is read
 
 The graph is functional: no node writes to its operands.
 """

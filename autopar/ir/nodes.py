@@ -71,6 +71,7 @@ class Op(Node):
     sharding: OpSharding
     is_view: bool = False
     is_opaque: bool = False  # it needs real data to run
+    is_lazy: bool = False  # it runs only if an output is read
     random: int | None = None  # its serial number, if it draws numbers
     saves: frozenset[int] = frozenset()  # the inputs that autograd keeps; filled in only where a plan frees some
     branch: tuple[int, ...] = ()  # the model's outputs that it leads to, if no gradient reaches it from the loss

@@ -13,12 +13,14 @@ from autopar.ir.graph import TensorType, operands, symbolic_type, type_of
 from autopar.ir.layout import REPLICATED, Layout, Shape, Split, cuts, gradient_layout, local_shape
 from autopar.ir.sizes import map_nest
 
+ARRANGEMENT = "arrangement"
+
 
 @dataclass(frozen=True)
 class Hole:
-    """Stands in a call for an operand, by its number, or for the process group of some mesh axes."""
+    """Stands in a call for an operand by its number, for the process group of some mesh axes, or for the ARRANGEMENT."""
 
-    key: int | tuple[int, ...]
+    key: int | tuple[int, ...] | str
 
 
 class Signature(NamedTuple):

@@ -50,6 +50,7 @@ class Sizes(dict[Any, Any]):
     """Maps a Formula to its value, and a PerShape to what it makes. Each is worked out at its first use."""
 
     def __init__(self, symbols: dict[str, int]) -> None:
+        self.symbols = symbols
         self._names = {"math": math, "torch": torch, **symbols}
 
     def __missing__(self, key: Formula | PerShape[Any]) -> Any:

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from autopar.ir.nodes import Outcome
 from autopar.passes.checks import is_functional, is_unscheduled, is_well_sharded
 from autopar.passes.optimize.fused_operators import fuse_head_loss, tie_embeddings
+from autopar.passes.optimize.lazy_outputs import defer_outputs
 from autopar.passes.optimize.scheduler import schedule
 from autopar.passes.simplify.attention import simplify_attention
 from autopar.passes.simplify.fuse import fuse
@@ -32,6 +33,7 @@ SIMPLIFY = [
 ]
 # On the sharded graph. They take the Target.
 OPTIMIZE = [
+    Pass(defer_outputs, _SHARDED, _SHARDED),
     Pass(fuse_head_loss, _SHARDED, _SHARDED),
     Pass(tie_embeddings, _SHARDED, _SHARDED),
     Pass(schedule, _SHARDED, (is_well_sharded,)),

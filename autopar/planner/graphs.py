@@ -51,7 +51,7 @@ class Graphs:
     """Builds the graph of a solution that has no pipeline."""
 
     def __init__(self, target: Target, captured: Captured, solution: Solution, constraints: Constraints) -> None:
-        if captured.program.symbols:
+        if captured.program.symbols or captured.arrangement:
             solution = follow_producers(captured.analysis, solution, constraints)
         self.target, self.captured, self.solution, self.constraints = target, captured, solution, constraints
         self.outputs = leaving(captured.program, solution, constraints)
@@ -98,7 +98,9 @@ class Graphs:
 
     def measure(self) -> Usage:
         program = self.captured.program
-        return self.dry_run(self._graph, num_results=program.num_results, loss=program.loss)
+        return self.dry_run(
+            self._graph, num_results=program.num_results, loss=program.loss, arrangement=self.captured.arrangement
+        )
 
     def dry_run(self, graph: ShardedGraph, **step: Any) -> Usage:
         module, target = lower(graph, self.binder(), CodeCache()), self.target

@@ -27,7 +27,7 @@ _LOCAL_STRATEGIES = ("auto", "dp", "zero1", "zero2", "zero3")
 _CHOICES = {
     "compile": (False, True),
     "batch": ("global", "per_rank", "local"),
-    "outputs": ("auto", "full", "sharded"),
+    "outputs": ("auto", "full", "sharded", "unpadded"),
     "device": (None, "cpu", "cuda"),
     "recompute": ("auto", True, False),
     "offload": (False, True),
@@ -97,8 +97,8 @@ class Options:
         """With batch="local" the ranks have nothing in common but the weights."""
         asked = [f"strategy={name!r}" for name in self.names if name not in _LOCAL_STRATEGIES]
         asked += [f"the pin {pattern!r}" for pattern, each in (self.pins or {}).items() if "Shard" in repr(each)]
-        if self.outputs == "sharded":
-            asked.append('outputs="sharded"')
+        if self.outputs in ("sharded", "unpadded"):
+            asked.append(f'outputs="{self.outputs}"')
         if self.plan and self.plan.stages:
             asked.append("this plan")
         if asked:

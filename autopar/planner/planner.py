@@ -24,11 +24,14 @@ from autopar.cost.saved import SavedTensors
 from autopar.cost.time import TimeModel
 from autopar.ir.graph import operator_name, type_of
 from autopar.ir.layout import REPLICATED, Layout, Shape, Split, owner_of
-from autopar.ir.nodes import merge_outcomes
+from autopar.ir.nodes import Outcome, merge_outcomes
+from autopar.ir.sizes import Formula, PerShape
 from autopar.passes.manager import SIMPLIFY, run_passes
 from autopar.planner.alternatives import compare, explain
 from autopar.planner.graphs import Graphs, Lowered
 from autopar.planner.options import Options
+from autopar.planner.packed_plans import solve_packed
+from autopar.planner.packing import TITLE, Packer, Unpackable
 from autopar.planner.pipelines import Pipeliner
 from autopar.plans.decisions import recall, remember
 from autopar.plans.plan import Plan, Unsplit
@@ -105,9 +108,20 @@ class Planner:
             program.symbols.lower(program.graph)
             program.symbols.close()
         analysis, num_rows = Analysis(program.graph), call.rows.total if call.rows else None
-        exits = choose_exits(analysis, program.num_results, program.loss, outputs or self.options.outputs, num_rows)
+        outputs = outputs or self.options.outputs
+        exits = choose_exits(analysis, program.num_results, program.loss, outputs, num_rows)
         needs_this_mesh = bool(call.rows) or any("layout" in x.meta for x in program.graph.nodes)
-        return Captured(program, analysis, exits, SavedTensors(self.device), needs_this_mesh, outcomes)
+        captured = Captured(program, analysis, exits, SavedTensors(self.device), needs_this_mesh, outcomes)
+        return captured if self.options.batch == "local" else self._with_packer(captured, call, outputs == "unpadded")
+
+    def _with_packer(self, dense: Captured, call: Call, unpadded: bool) -> Captured:
+        try:
+            with _collecting_rarely():
+                splits_sequences = "cp" in self.options.names and not unpadded
+                packer = Packer(dense, call.tensors, math.prod(self.mesh), self.device, splits_sequences, unpadded)
+        except Unpackable as error:
+            return dataclasses.replace(dense, outcomes=[*dense.outcomes, Outcome(TITLE, False, str(error))])
+        return dataclasses.replace(dense, packer=packer)
 
     @property
     def target(self) -> Target:
@@ -136,13 +150,25 @@ class Planner:
             if solution := recall(self.saved, captured, stored, use, self.hardware):
                 return solution
         meshes = [self.mesh] if stored or use == "piece" or captured.needs_this_mesh else self.meshes
-        return best_of(each for mesh in meshes for each in self.on(mesh).candidates(captured, stored, use))
+        planners = [self.on(mesh) for mesh in meshes]
+        if captured.packer and captured.packer.pays:
+            return solve_packed(planners, captured, stored, use)
+        return best_of(
+            x
+            for each in planners
+            for x in (*each.unpipelined(captured, stored), *each.pipelines(captured, stored, use))
+        )
 
-    def candidates(self, captured: Captured, stored: Mapping[str, Layout], use: str) -> Iterator[Candidate]:
-        if (axis := self.pipeline_axis(stored)) is None:
-            problem, measure = self.problem(captured, stored), functools.partial(self.measure, captured)
+    def unpipelined(
+        self, captured: Captured, stored: Mapping[str, Layout], measure: Callable[[Solution], Usage] | None = None
+    ) -> Iterator[Candidate]:
+        if self.pipeline_axis(stored) is None:
+            problem, measure = self.problem(captured, stored), measure or functools.partial(self.measure, captured)
             fastest = search(problem)
             yield Candidate(fastest.seconds, functools.partial(fit, problem, fastest, self.memory_limit, measure))
+
+    def pipelines(self, captured: Captured, stored: Mapping[str, Layout], use: str) -> Iterator[Candidate]:
+        if (axis := self.pipeline_axis(stored)) is None:
             # The first axis crosses hosts. Without microbatches, only a slow link speaks for stages.
             axis = next((axis for axis, size in enumerate(self.mesh) if size > 1), None)
             if axis is None or not self.roles[axis].is_open or stored or self.pins or captured.program.symbols:
@@ -164,6 +190,7 @@ class Planner:
     def graphs(self, captured: Captured, solution: Solution) -> Graphs:
         if solution.stages:
             return self._pipeliner(captured, solution).graphs(solution)
+        captured = captured.solved_by(solution)
         return Graphs(self.target, captured, solution, self.target.constraints(captured.exits, {}))
 
     @_collecting_rarely()
@@ -173,7 +200,22 @@ class Planner:
     def measure(self, captured: Captured, solution: Solution) -> Usage:
         return solution.usage or self.graphs(captured, solution).measure()
 
-    def describe(self, captured: Captured, solution: Solution, lowered: Lowered) -> Plan:
+    def serves(self, captured: Captured, solution: Solution, plan: Plan) -> PerShape[bool]:
+        """Whether the plan of a graph with symbolic sizes suits a call. A packed one must suit its fullest batch."""
+        assert captured.program.symbols
+        planned, packer = captured.program.symbols.planned, captured.packer
+        if not solution.packed:
+            return self.graphs(captured, solution).serves(plan, planned)
+        graphs, num_bins = self.graphs(packer.captured(solution, fullest=True), solution), packer.num_bins(solution)
+        suits = graphs.serves(
+            dataclasses.replace(plan, measure=graphs.measure), packer.fullest_sizes(planned, num_bins)
+        )
+        symbols = [Formula(name, None, planned) for name in planned.symbols]
+        return PerShape(symbols, lambda sizes: packer.fullest_sizes(sizes, num_bins)[suits])
+
+    def describe(self, dense: Captured, solution: Solution, lowered: Lowered) -> Plan:
+        captured = dense.solved_by(solution)
+        outcomes = [*dense.outcomes, *([dense.packer.outcome(solution)] if dense.packer else [])]
         parameters, hubs = captured.analysis.parameters, solution.hubs
         reads = dict.fromkeys((at["module"], at["source"]) for at in captured.program.breaks)
         return Plan(
@@ -193,9 +235,9 @@ class Planner:
             breaks=tuple((module, f"It reads a tensor's value in Python (at {source}).") for module, source in reads),
             module=lowered.module,
             sharded_graphs=tuple(lowered.graphs),
-            optimizations=merge_outcomes([*captured.outcomes, *(x for each in lowered.graphs for x in each.outcomes)]),
-            decisions=functools.partial(remember, captured, solution),
-            compare=functools.partial(compare, self, captured),
+            optimizations=merge_outcomes([*outcomes, *(x for each in lowered.graphs for x in each.outcomes)]),
+            decisions=functools.partial(remember, dense, solution),
+            compare=functools.partial(compare, self, dense),
             explainer=functools.partial(explain, self, captured, solution),
             measure=functools.partial(self.measure, captured, solution),
         )
@@ -206,7 +248,7 @@ class Planner:
         found = []
         for node in analysis.operators:
             sharding, readings = solution.shardings[node.name], analysis.readings[node]
-            if any(sharding.splits[-len(self.mesh) :]) or not sharding.results:
+            if any(sharding.splits[-len(self.mesh) :]) or not sharding.results or "lazy" in node.meta:
                 continue
             if not readings:
                 reason = f"it has no rule ({node.meta['source']})"

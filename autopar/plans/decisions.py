@@ -45,7 +45,7 @@ def remember(captured: Captured, solution: Solution) -> dict[str, Any]:
         "regathered": sorted(solution.regathered),
         "tight": solution.tight,
         "algorithms": {name: each.method for name, each in solution.shardings.items() if each.method},
-    }
+    } | ({"packed": True} if solution.packed else {})
 
 
 def _sharding(analysis: Analysis, node: Node, wanted: list[str], method: str | None, mesh: Shape) -> OpSharding | None:
@@ -68,9 +68,16 @@ def recall(
     plan: Plan, captured: Captured, stored: Mapping[str, Layout], use: str, hardware: Hardware
 ) -> Solution | None:
     """The saved solution, if it is for this graph. To another, as at other shapes, only the storage carries over."""
-    analysis, decisions, stages = captured.analysis, plan.decisions(), plan.stages
+    decisions, stages = plan.decisions(), plan.stages
     if decisions.get("graph") != _digest(captured) or (stages and stages.stepping != (use == "step")):
         return None
+    if packed := decisions.get("packed", False):
+        if not captured.packer:
+            return None
+        captured = captured.packer.captured()
+    elif captured.packer and captured.packer.is_required:
+        return None
+    analysis = captured.analysis
     names = {node.name for node in analysis.operators}
     if len(names) == len(decisions["operators"]) and names != decisions["operators"].keys():
         return None  # an equal graph, whose nodes the capture has numbered otherwise
@@ -105,4 +112,4 @@ def recall(
         raise PlanError(f"The plan's stages cover {stages.edges[-1]} operators, and the graph has {len(shardings)}.")
     reruns = [Recomputed(label, whole, frozenset(a), frozenset(b)) for label, whole, a, b in decisions["reruns"]]
     solution = Solution(shardings, hubs, storage, plan.step_seconds, tuple(reruns), frozenset(decisions["regathered"]))
-    return dataclasses.replace(solution, tight=decisions["tight"], stages=stages, mesh=plan.mesh)
+    return dataclasses.replace(solution, tight=decisions["tight"], stages=stages, mesh=plan.mesh, packed=packed)

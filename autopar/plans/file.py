@@ -1,4 +1,4 @@
-"""A plan as JSON. The first release wrote no "optimizations" and no "algorithms", so both are optional."""
+"""A plan as JSON. The first release wrote no "optimizations", "algorithms" or "packed", so those are optional."""
 
 from __future__ import annotations
 
@@ -113,6 +113,7 @@ def _decisions(root: Field) -> dict[str, Any]:
     if root.optional("graph", Field.text) is None:
         return {}
     algorithms = root.optional("algorithms", lambda field: {name: x.text() for name, x in field.entries()})
+    optional = {"algorithms": algorithms, "packed": root.optional("packed", Field.flag)}
     return {
         "graph": root["graph"].text(),
         "operators": {name: _texts(axes) for name, axes in root["operators"].entries()},
@@ -120,7 +121,7 @@ def _decisions(root: Field) -> dict[str, Any]:
         "reruns": _rows(root["reruns"], Field.text, Field.flag, _texts, _texts),
         "regathered": _texts(root["regathered"]),
         "tight": root["tight"].flag(),
-    } | ({} if algorithms is None else {"algorithms": algorithms})
+    } | {key: value for key, value in optional.items() if value is not None}
 
 
 def read_plan(path: PathLike) -> Plan:

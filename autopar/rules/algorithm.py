@@ -41,6 +41,7 @@ class Algorithm:
     """
 
     name = ""
+    suits_any_strategy = False  # otherwise it is offered only on axes that are left open, or that name it
 
     def shardings(self, plain: OpSharding, site: Site) -> Iterable[OpSharding]:
         """Those that it derives from one of the rule's own, each marked with the algorithm's name."""

@@ -26,6 +26,8 @@ def _reshape_terms(old: Shape, new: Shape) -> list[list[str]]:
     """Cut the flat index wherever either shape does. Cuts that do not nest, as in 4 x 6 to 6 x 4, stay whole."""
     edges = [[math.prod(shape[:dim]) for dim in range(len(shape) + 1)] for shape in (old, new)]
     shared = sorted(set(edges[0]) & set(edges[1]))
+    # The names go by order, and not by size, so that a sharding holds at other sizes too.
+    names = {edge: f"f{number}" for number, edge in enumerate(sorted({*edges[0], *edges[1]}))}
     terms: list[list[str]] = [["_"] * len(old), ["_"] * len(new)]
     for low, high in itertools.pairwise(shared):
         points = sorted({edge for side in edges for edge in side if low <= edge <= high})
@@ -35,9 +37,9 @@ def _reshape_terms(old: Shape, new: Shape) -> list[list[str]]:
             for dim, (start, stop) in enumerate(itertools.pairwise(side)):
                 if nested and low <= start < stop <= high:
                     spans = itertools.pairwise(points)
-                    term[dim] = "(" + " ".join(f"f{a}={b // a}" for a, b in spans if start <= a < stop) + ")"
+                    term[dim] = "(" + " ".join(f"{names[a]}={b // a}" for a, b in spans if start <= a < stop) + ")"
                 elif low == start < stop:
-                    term[dim] = f"(f{low}={math.gcd(*firsts)} _)"
+                    term[dim] = f"({names[low]}={math.gcd(*firsts)} _)"
     return terms
 
 

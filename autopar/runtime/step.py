@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from autopar import _torch
-from autopar.runtime.comm.collectives import Group, Network
+from autopar.runtime.comm.collectives import Network
 from autopar.runtime.rng import seeded
 
 
@@ -19,10 +19,12 @@ class Step:
     seed: int = 0
     accumulates: bool = False  # inside `no_sync`
     sizes: Any = None  # where a graph that serves many shapes looks up what depends on them
+    arrangement: Any = None  # of the live tokens, for a packed graph
     watched: int = field(default_factory=_torch.count_dispatch_modes)  # a dispatch mode, such as a FLOP counter, is on
 
-    def group(self, axes: tuple[int, ...], label: str) -> Group:
-        return self.network.group(axes, label)
+    def fill(self, key: tuple[int, ...] | str, label: str) -> Any:
+        """What a Hole that is not for an operand stands for."""
+        return self.arrangement if isinstance(key, str) else self.network.group(key, label)
 
 
 def drawing(function: Callable[..., Any], salt: tuple[int, ...]) -> Callable[..., Any]:

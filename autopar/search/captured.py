@@ -2,8 +2,9 @@
 
 import collections
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from torch.fx import Node
 
@@ -25,6 +26,14 @@ class Captured:
     saved_tensors: SavedTensors
     needs_this_mesh: bool  # an input is sharded over it already
     outcomes: Sequence[Outcome] = ()  # of simplifying it
+    packer: Any = None  # makes its packed twin, if it has one
+    # A packed graph has these: the tokens' places at its sizes, and the share of filler that so many bins add.
+    arrangement: Any = None
+    filler_share: Callable[[int], float] = lambda num_bins: 0
+
+    def solved_by(self, solution: Any) -> "Captured":
+        """This graph or its packed twin, whichever a Solution is for."""
+        return self.packer.captured(solution) if solution.packed and self.packer else self
 
     @functools.cached_property
     def side_branches(self) -> dict[Node, tuple[int, ...]]:

@@ -25,6 +25,7 @@ from autopar.ir.operators import AlgorithmUse, OpSharding, are_equivalent
 from autopar.ir.route import LOCAL_KINDS, route
 from autopar.rules.algorithm import Algorithm, Saved, num_passes
 from autopar.rules.registry import algorithms_of
+from autopar.runtime.kernels.packed_attention import packed_attention
 from autopar.search.captured import Captured
 from autopar.search.eliminate import Table
 from autopar.search.exits import Exit
@@ -38,6 +39,8 @@ from autopar.search.target import Constraints
 TICKS_PER_SECOND = 1e10
 # What it costs to go against a strategy's name: more than any step, yet finite, as a model may leave no other way.
 _OFF_STRATEGY = 1e12
+# How much of its time counts for what runs only if an output is read: just enough to choose among equals.
+_LAZY_SHARE = 1e-3
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,7 @@ class Source:
     variable: int
     layouts: tuple[Layout, ...]
     fused: tuple[bool, ...] = ()  # whether each is that of a fused operator; empty if none is
+    lazy: bool = False  # its operator runs only if an output is read
 
 
 Reader = tuple[Source, bool]  # the layouts in which an operator takes a value, and whether it sends a gradient back
@@ -63,6 +67,7 @@ class Problem:
         analysis = captured.analysis
         self.analysis, self.saved_tensors = analysis, captured.saved_tensors
         self.constraints, self.time_model, self.mesh = constraints, time_model, constraints.mesh
+        self._filler_share = captured.filler_share
         self.sizes: list[int] = []
         self.times: list[Table] = []
         self.penalties: list[Table] = []
@@ -108,6 +113,8 @@ class Problem:
 
     def saved(self, node: Node, sharding: OpSharding) -> Saved:
         """What the operator keeps for backward under this sharding, with one rank's share of the `other_bytes`."""
+        if "lazy" in node.meta:
+            return Saved()
         saved = self.algorithm(node, sharding).saved(self.saved_tensors[node])
         if not saved.other_bytes:
             return saved
@@ -172,16 +179,26 @@ class Problem:
             (f.rule.text, f.rule.kind, f.rule.linear, f.flops, *f.rule.exchanges, f.rule.runs_empty) for f in readings
         )
         algorithms = tuple(each for factors in readings for each in algorithms_of(factors.rule).values())
-        context = pinned, node in analysis.weights, part, (constraints.by_microbatch or {}).get(node)
+        context = (
+            pinned,
+            node in analysis.weights,
+            part,
+            (constraints.by_microbatch or {}).get(node),
+            "lazy" in node.meta,
+        )
+        repeats = _LAZY_SHARE if "lazy" in node.meta else constraints.repeats
         key = rules, algorithms, op.operands, op.results, tuple(analysis.splits(node).items()), context
         found = self.memo(("shardings", key), lambda: self._shardings(node, pinned))
         variable = self._variable(len(found))
         self.operators[node] = variable, found
-        self._add_time((variable,), key, lambda: [self._seconds(node, each) * constraints.repeats for each in found])
+        self._add_time((variable,), key, lambda: [self._seconds(node, each) * repeats for each in found])
+        if node.target is packed_attention:
+            self._add_time((variable,), ("filler", key), lambda: [*map(self._filler_seconds, found)])
 
         def source(value: Node, layouts: list[Layout]) -> Source:
             in_place = part and self.fusions.needs_in_place(node, value)
-            return Source(variable, tuple(layouts), tuple(bool(each.fusion) for each in found) if in_place else ())
+            fused = tuple(bool(each.fusion) for each in found) if in_place else ()
+            return Source(variable, tuple(layouts), fused, "lazy" in node.meta)
 
         for number, value in enumerate(results(node)):
             if value is not None:
@@ -189,6 +206,15 @@ class Problem:
         for number, (value, flows) in enumerate(zip(operands(node), op.flows, strict=True)):
             if value in analysis.searched:
                 readers[value].append((source(value, [each.operands[number] for each in found]), flows))
+
+    def _filler_seconds(self, attention: OpSharding) -> float:
+        """Sequences that do not share out evenly cost filler in every layer. Each attention bears a part of that."""
+        analysis, ways = self.analysis, math.prod(self.mesh[axis] for axis in attention.axes("t"))
+        layers = [x for x in analysis.operators if analysis.kind(x) == "matmul" and "lazy" not in x.meta]
+        attentions = [x for x in layers if x.target is packed_attention]
+        flops = 3 * sum(analysis.readings[x][0].flops for x in layers if x <= attentions[-1]) / math.prod(self.mesh)
+        rate = self.time_model.hardware.rate(type_of(attentions[0]).dtype.itemsize)
+        return self._filler_share(ways) * flops / rate / len(attentions)
 
     def _shardings(self, node: Node, pinned: bool) -> list[OpSharding]:
         """A pin outranks a strategy's name."""
@@ -219,7 +245,11 @@ class Problem:
             return bool(use.axes) and all(roles[axis].algorithm == (use.name, n) for n, axis in enumerate(use.axes))
 
         named = [x for x, use in offered if is_named(use)]
-        found = named or plain + [x for x, use in offered if all(roles[axis] is AUTO for axis in use.axes)]
+
+        def is_allowed(sharding: OpSharding, use: AlgorithmUse) -> bool:
+            return self.algorithm(node, sharding).suits_any_strategy or all(roles[axis] is AUTO for axis in use.axes)
+
+        found = named or plain + [x for x, use in offered if is_allowed(x, use)]
         if part := self.fusions.get(node):
             return found + [x for each in found for x in part.shardings(each, sites[each.reading])]
         return found
@@ -257,7 +287,7 @@ class Problem:
         if stored or len(readers) > 1:
             sides = [reader.layouts for reader, _ in readers] + ([] if stored else [source.layouts])
             layouts = self.memo(("hub", *sides), lambda: tuple(dict.fromkeys(itertools.chain(*sides))))
-            hub = self.hubs[value] = Source(self._variable(len(layouts)), layouts)
+            hub = self.hubs[value] = Source(self._variable(len(layouts)), layouts, lazy=source.lazy)
             self._add_edge(value, source, hub, any(flows for _, flows in readers), stored)
             source = hub
         for reader, flows in readers:
@@ -266,8 +296,8 @@ class Problem:
     def _add_edge(self, value: Node, source: Source, target: Source, flows: bool, stored: bool) -> None:
         kind, variables = type_of(value), (source.variable, target.variable)
         key = (source.layouts, target.layouts, kind, flows, self._reading_seconds(value) if stored else None)
-        repeats = 1 if stored else self.constraints.repeats
-        self._add_time(variables, key, lambda: self.time_model.reshards(*key) * repeats)
+        repeats = 1 if stored else _LAZY_SHARE if target.lazy else self.constraints.repeats
+        self._add_time(variables, (key, repeats), lambda: self.time_model.reshards(*key) * repeats)
         if stored:
             costs = self.memo(("sync", key), lambda: self.times[-1].costs * ~gathers(source.layouts, target.layouts))
             self.overlapped.append(Table(variables, costs))
@@ -289,7 +319,9 @@ class Problem:
         hardware, analysis = self.time_model.hardware, self.analysis
         if not hardware.overlap:
             return 0
-        flops = sum(analysis.readings[x][0].flops for x in weight.users if analysis.readings.get(x))
+        flops = sum(
+            analysis.readings[x][0].flops for x in weight.users if analysis.readings.get(x) and "lazy" not in x.meta
+        )
         rate = hardware.rate(result_types(weight)[0].dtype.itemsize)
         own = flops * self.constraints.repeats / math.prod(self.mesh) / rate
         return own + sum(self._reading_seconds(x) for x in weight.users if x in analysis.weights)

@@ -177,10 +177,11 @@ class Analysis:
         blocked = {self._families[member] for member in self._refused}
         clear, leading = set(), set()
         for node in self.placeholders:
-            if node.meta["role"] == "input":
+            if node.meta["role"] == "input" and "tokens" not in node.meta:
                 roots = [self._families[node, s] for s in (Split(0), Split(1)) if s in self._seen[node]]
                 roots = [root for root in roots if root not in feature]
                 if Split(0) in self._seen[node]:
                     clear.update([root for root in roots if root not in blocked][:1])
                     leading.update(roots[:1])
-        return clear or leading
+        packed = {self._families[node, Split(0)] for node in self.placeholders if "tokens" in node.meta}
+        return (clear or leading) | packed

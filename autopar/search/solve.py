@@ -45,6 +45,7 @@ class Solution:
     usage: Usage | None = None
     mesh: Shape = ()  # the real one, also for a pipeline
     stages: Any = None  # how a pipeline is cut
+    packed: bool = False  # it is for the graph's packed twin
 
 
 def total(tables: Sequence[Table], values: Sequence[int]) -> float:

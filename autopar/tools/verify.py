@@ -153,7 +153,7 @@ class _Recorder(Interpreter):
 def _first_difference(engine: Engine, model: nn.Module, example_inputs: Any, tolerance: float) -> str | None:
     """Runs the captured graph and the rewritten one side by side: values in order, then gradients in reverse."""
     planner, world, call = engine.planner, engine.world, Call(*api.arguments(example_inputs))
-    captured = planner.capture(model, model.forward, call, "full")
+    captured = dataclasses.replace(planner.capture(model, model.forward, call, "full"), packer=None)
     program, stored = captured.program, api.get_plan(engine.model).stored
     solution = world.on_first(lambda: dataclasses.replace(planner.solve(captured, stored, "call"), recomputed=()))
     rewritten = planner.lower(captured, solution, world.coordinate).module

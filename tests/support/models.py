@@ -57,3 +57,14 @@ class Lambda(torch.nn.Module):
 
     def forward(self, *args):
         return self.function(self, *args) if self.bound else self.function(*args)
+
+
+def chat(step, rows=6, length=24, vocabulary=101, side="right"):
+    """Rows of a third to all of `length`, of which the first half is a prompt with no labels."""
+    generator = torch.Generator().manual_seed(step)
+    ids = torch.randint(3, vocabulary, (rows, length), generator=generator)
+    lengths = torch.randint(length // 3, length + 1, (rows, 1), generator=generator)
+    positions = torch.arange(length) - (length - lengths if side == "left" else 0)
+    mask = (positions >= 0) & (positions < lengths)
+    labels = ids.masked_fill(~mask | (positions < lengths // 2), -100)
+    return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}

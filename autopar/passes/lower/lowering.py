@@ -19,10 +19,10 @@ from autopar.ir import nodes as ir
 from autopar.ir.graph import named
 from autopar.ir.layout import local_shape
 from autopar.ir.operators import Hole
-from autopar.ir.route import hop_kinds
-from autopar.ir.sizes import map_nest
+from autopar.ir.route import communicates, hop_kinds
+from autopar.ir.sizes import formulas_in, map_nest
 from autopar.passes.lower.binder import Binder
-from autopar.runtime.call.executor import lazy_logits
+from autopar.runtime.call.executor import lazy_output
 from autopar.runtime.nodes.local_call import LocalCall
 from autopar.runtime.nodes.products import products, weight_gradients
 from autopar.runtime.nodes.region import CodeCache, Region
@@ -141,12 +141,16 @@ class _Lowering:
                 return self._region(node), (step, *xs), {}
         assert isinstance(node, ir.Lazy)
         body = self.module([*dict.fromkeys(node.inputs)], node.body, node.outputs).forward
-        return _method(functools.partial(lazy_logits, body), "lazy_logits"), (step, *dict.fromkeys(xs)), {}
+        frozen = [x.is_weight and not x.type.requires_grad for x in dict.fromkeys(node.inputs)]
+        defer = functools.partial(
+            lazy_output, body, frozen, node.outputs[0].type.dtype, any(map(_communicates, node.body))
+        )
+        return _method(defer, "lazy_output"), (step, *dict.fromkeys(xs)), {}
 
     def _operator(self, node: ir.Op, step: Node, xs: list[Node]) -> Call:
         def fill(hole: Hole) -> Node:
             is_operand = isinstance(hole.key, int)
-            return xs[hole.key] if is_operand else step.graph.call_method("group", (step, hole.key, node.module))  # type: ignore[index]
+            return xs[hole.key] if is_operand else step.graph.call_method("fill", (step, hole.key, node.module))  # type: ignore[index]
 
         key, name = self._key(self._binder.operator(node)), node.signature.target.__name__.split(".")[0]
         if isinstance(key, LocalCall):
@@ -167,6 +171,13 @@ class _Lowering:
 def _reshard_name(node: ir.Reshard) -> str:
     forward, backward = ("_".join(hop_kinds(hops)) for hops in node.routes)
     return forward or (f"backward_{backward}" if backward else "local")
+
+
+def _communicates(node: ir.Node) -> bool:
+    """An operator is taken to if it is split at all, since its kernel may exchange statistics or tokens."""
+    if isinstance(node, ir.Reshard):
+        return communicates(node.routes[0]) or bool(formulas_in(node.outputs[0].type))
+    return isinstance(node, ir.Op) and bool(node.sharding.factors)
 
 
 def _is_tuple(node: ir.Node) -> bool:

@@ -113,6 +113,7 @@ class Partitioner:
                 sharding=sharding._replace(operands=layouts, results=tuple(x.layout for x in outputs)),
                 is_view=self._analysis.kind(node) == "view",
                 is_opaque=is_opaque(node),
+                is_lazy="lazy" in node.meta,
                 random=node.meta.get("random"),
                 saves=self._captured.saved_tensors[node].operands if frees else frozenset(),
                 branch=self._captured.side_branches.get(node, ()),

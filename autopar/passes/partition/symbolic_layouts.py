@@ -21,7 +21,7 @@ from autopar.capture.program import Program
 from autopar.ir.graph import TensorType, operands, symbolic_type, type_of
 from autopar.ir.layout import Layout, Split
 from autopar.ir.operators import are_equivalent
-from autopar.ir.sizes import Formula
+from autopar.ir.sizes import Formula, formulas_in
 from autopar.search.propagate import Analysis, results
 from autopar.search.shardings import derive
 from autopar.search.solve import Solution, home
@@ -74,7 +74,8 @@ class SymbolicLayouts:
             (symbolic_type(operands(x)[0]).shape, symbolic_type(x).shape) for x in reshapes if "symbolic" in x.meta
         )
         for shapes in dict.fromkeys(pairs):
-            self._learn(*shapes)
+            if all(size.expression is not None for size in formulas_in(shapes)):  # a count of tokens has no factors
+                self._learn(*shapes)
 
     def _value(self, expression: Any) -> Any:
         return self._symbols.planned[self._symbols.formula(expression)]

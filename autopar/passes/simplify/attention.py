@@ -106,7 +106,7 @@ def _is_causal(compare: Any, a: torch.Tensor, b: torch.Tensor, size: tuple[int, 
     return bool((keys.diff() > 0).all() and sees(keys, queries).all() and not beyond.any())
 
 
-def _unrepeated(heads: Node) -> Node | None:
+def unrepeated(heads: Node) -> Node | None:
     """`x`, if `heads` repeats each head of `x`."""
     wide: Any = heads.args[0] if heads.target is aten.reshape.default else None
     while wide is not None and wide.target is aten.clone.default:
@@ -150,7 +150,7 @@ def simplify_attention(graph: Graph, setting: Setting) -> list[Outcome]:
                 never = emit(graph, aten.full.default, ([], -torch.inf), dict(zero.kwargs), type_of(zero), meta)
                 node.update_arg(3, emit(graph, aten.where.self, (mask, zero, never), {}, kind, meta))
             continue
-        narrow = _unrepeated(key), _unrepeated(value)
+        narrow = unrepeated(key), unrepeated(value)
         # On a GPU only the kernels for 16 bits take grouped heads.
         fast = device.type == "cpu" or type_of(query).dtype.itemsize == 2
         if fast and narrow[0] and narrow[1] and type_of(narrow[0]).shape[1] == type_of(narrow[1]).shape[1]:

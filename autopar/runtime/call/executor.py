@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -21,19 +22,31 @@ from autopar.runtime.nodes.reshard import LocalReshard
 from autopar.runtime.step import Step
 
 
-class LazyLogits(NamedTuple):
+class Deferred(NamedTuple):
     """An output that is `make(*operands)`, if anybody reads it. The operands are copies, so it keeps its value."""
 
     operands: Sequence[Tensor]
     make: Callable[..., Tensor]
+    dtype: torch.dtype
+    communicates: bool
 
 
-def lazy_logits(graph: Callable[..., Sequence[Tensor]], step: Step, *operands: Tensor) -> LazyLogits:
+def lazy_output(
+    graph: Callable[..., Sequence[Tensor]],
+    frozen: Sequence[bool],
+    dtype: torch.dtype,
+    communicates: bool,
+    step: Step,
+    *operands: Tensor,
+) -> Deferred:
+    """An operand that is a `frozen` weight is copied only if something writes to it."""
+
     def make(*copies: Tensor) -> Tensor:
         with without_autocast(step.network.device.type):
             return graph(step, *copies)[0]
 
-    return LazyLogits([x.clone() for x in operands], make)
+    pairs = zip(operands, frozen, strict=True)
+    return Deferred([_torch.copy_on_write(x) if rests else x.clone() for x, rests in pairs], make, dtype, communicates)
 
 
 @dataclass(frozen=True)
@@ -98,12 +111,12 @@ class Executor:
                 x = rows.own(x, result.shape) if result.form == "rows" else rows.shared(x)
             return x.contiguous() if result.contiguous or result.lazy else x
 
-        if isinstance(value, LazyLogits):
-            what = result.name if communicates else None
-            return reader.defer(value.operands, lambda *xs: finish(value.make(*xs)), shape, what)
+        if isinstance(value, Deferred):
+            what = result.name if communicates or value.communicates else None
+            return reader.defer(value.operands, lambda *xs: finish(value.make(*xs)), shape, value.dtype, what)
         if not (result.lazy and communicates):
             return finish(value)
-        lazy = reader.defer([value], finish, shape, result.name)
+        lazy = reader.defer([value], finish, shape, value.dtype, result.name)
         if reader.in_step and not value.requires_grad:
             lazy.keep_shard(self.world, value, result.layout, result.shape)
         return lazy

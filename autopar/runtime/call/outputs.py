@@ -64,7 +64,9 @@ class Reader:
         self._world = world
         self.in_step = False  # the ranks are known to read alike, as inside `generate`
 
-    def defer(self, parts: Sequence[Tensor], finish: Finish, shape: Shape, what: str | None) -> LazyTensor:
+    def defer(
+        self, parts: Sequence[Tensor], finish: Finish, shape: Shape, dtype: torch.dtype, what: str | None
+    ) -> LazyTensor:
         """A tensor that stands for `finish(*parts)`. `what` names it if that communicates."""
         world, call = self._world, self._world.control.count
 
@@ -76,14 +78,14 @@ class Reader:
                     return finish(*leaves)
             raise RankError(f"The ranks are reading {what} of different calls of the model.")
 
-        return _Defer.apply(gather, shape, *parts)
+        return _Defer.apply(gather, shape, dtype, *parts)
 
 
 class _Defer(torch.autograd.Function):
     """Makes a LazyTensor. Its read happens below autograd, so it records a graph of its own for backward to run."""
 
     @staticmethod
-    def forward(ctx: Any, finish: Finish, shape: Shape, *parts: Tensor) -> Any:
+    def forward(ctx: Any, finish: Finish, shape: Shape, dtype: torch.dtype, *parts: Tensor) -> Any:
         ctx.set_materialize_grads(False)
         leaves = [part.detach().requires_grad_(part.requires_grad) for part in parts]
         recorded: list[Tensor] = []  # the whole tensor and the leaves. Until a read, autograd keeps neither alive.
@@ -95,20 +97,20 @@ class _Defer(torch.autograd.Function):
             return recorded[0].detach()
 
         ctx.recorded, ctx.read, ctx.count = recorded, weakref.ref(read), len(parts)
-        lazy = _torch.wrapper_tensor(LazyTensor, shape, parts[0])
+        lazy = _torch.wrapper_tensor(LazyTensor, shape, parts[0].new_empty(0, dtype=dtype))
         lazy._whole = read
         return lazy
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
-            return (None,) * (2 + ctx.count)
+            return (None,) * (3 + ctx.count)
         refuse_double_backward()
         if not ctx.recorded and (ctx.read() is None or ctx.read()() is None):
             raise AutoparError('Backward needs an output that was dropped unread. Keep it, or pass outputs="full".')
         whole, *leaves = ctx.recorded
         found = iter(torch.autograd.grad(whole, [x for x in leaves if x.requires_grad], grad, True))
-        return None, None, *(next(found) if x.requires_grad else None for x in leaves)
+        return None, None, None, *(next(found) if x.requires_grad else None for x in leaves)
 
 
 class LazyTensor(Tensor):

@@ -24,6 +24,6 @@ class LocalCall:
         if self._constants is not None and len(xs) == self._count:
             return self.target(*xs, *self._constants, **self.kwargs)
         args, kwargs = map_nest(
-            (self.args, self.kwargs), Hole, lambda x: xs[x.key] if isinstance(x.key, int) else step.group(x.key, label)
+            (self.args, self.kwargs), Hole, lambda x: xs[x.key] if isinstance(x.key, int) else step.fill(x.key, label)
         )
         return self.target(*args, **kwargs)

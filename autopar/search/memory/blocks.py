@@ -76,7 +76,7 @@ def find_blocks(analysis: Analysis, saved_tensors: SavedTensors) -> list[Block]:
     With blocks that save `s` bytes of a total `t` and output `c`, the peak is about `s + c t / s`. So halving them
     pays where `c t < s s / 2`.
     """
-    nodes = analysis.operators
+    nodes = [node for node in analysis.operators if "lazy" not in node.meta]
     if not nodes:
         return []
     crossing = crossing_costs(nodes, lambda value: 0 if value in analysis.weights else type_of(value).nbytes)

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from autopar.cost.dry_run import Usage
 from autopar.errors import PlanError
@@ -73,11 +73,19 @@ class DoesNotFit(PlanError):
     least_bytes, pipelined = 0, False
 
 
+def is_roomy(graph: Graph, limit: int) -> bool:
+    """Whether any plan fits, by a wide margin."""
+    return 2 * COPIES * sum(kind.nbytes for x in graph.nodes if x.op != "output" for kind in result_types(x)) < limit
+
+
+def needed_bytes(usage: Usage) -> int:
+    return max(math.ceil(usage.peak_bytes * HEADROOM), usage.with_outputs)
+
+
 def fit(problem: Problem, fastest: Solution, limit: int, measure: Callable[[Solution], Usage]) -> Solution:
     """`fastest` is the search's answer without a limit."""
     nodes = problem.analysis.graph.nodes
-    all_values = sum(kind.nbytes for node in nodes if node.op != "output" for kind in result_types(node))
-    roomy = 2 * COPIES * all_values < limit
+    roomy = is_roomy(problem.analysis.graph, limit)
     if roomy and not problem.constraints.asks_for_savings and not any("region" in node.meta for node in nodes):
         return fastest
     fitter = _Fitter(problem, measure)
@@ -118,7 +126,7 @@ class _Fitter:
     def needs(self, solution: Solution) -> int:
         if (key := _key(solution)) not in self._usages:
             self._usages[key] = self._measure(solution)
-        return max(math.ceil(self._usages[key].peak_bytes * HEADROOM), self._usages[key].with_outputs)
+        return needed_bytes(self._usages[key])
 
     def within(self, footprints: list[Footprint], limit: int) -> Iterator[Solution]:
         """Each dry run corrects the estimates of its own footprint, and of those that have had none yet."""

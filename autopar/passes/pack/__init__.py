@@ -1,0 +1,1 @@
+"""Rewrites the logical graph to compute only the tokens that count."""

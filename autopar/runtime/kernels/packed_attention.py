@@ -1,0 +1,107 @@
+"""Attention on packed tokens, each sequence by itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+
+from autopar import _torch
+from autopar.ir.tokens import Mask
+from autopar.runtime.comm.collectives import Group
+from autopar.runtime.kernels.ops import nothing
+from autopar.runtime.kernels.packed import on_device
+from autopar.runtime.packing.arrangement import Arrangement, Run
+
+
+def packed_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    leaves: Sequence[Tensor],
+    mask_number: int,
+    dim: int,
+    dropout: float,
+    length: int,
+    group: Group,
+    arrangement: Arrangement,
+) -> Tensor:
+    """The operands have their tokens in `dim`, 0 or 2, and one entry in the other of the two.
+
+    `group` shares the tokens. `leaves` are those of the mask's recipe. The `length` of a row only serves for pricing.
+    """
+    mask, runs = arrangement.packing.masks[mask_number], arrangement.runs(mask_number, group.index, group.size)
+    query, key, value = (x.squeeze(2) if dim == 0 else x.squeeze(0).transpose(0, 1) for x in (query, key, value))
+    query_sizes = [run.num_sequences * run.num_queries for run in runs]
+    key_sizes = [run.num_sequences * run.num_keys for run in runs]
+    if len(key) > sum(key_sizes):  # it has every rank's keys
+        key, value = (x.chunk(group.size)[group.index] for x in (key, value))
+    patterns = {run.pattern for run in runs} - {"filler"}
+    if not patterns or not query.numel():
+        shapes = [((*query.shape[:2], value.shape[-1]), query.dtype)]
+        result = nothing(shapes, query.device, True, (), query, key, value, *leaves) + 1
+    elif len(patterns) == 1 and patterns != {"masked"} and _torch.has_varlen_attention(query, value):
+        result = _in_one_call(query, key, value, runs, mask, dropout, patterns == {"causal"})
+    else:
+        parts = zip(runs, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True)
+        results = [_attend(run, q, k, v, leaves, mask, dropout) for run, q, k, v in parts]
+        result = torch.cat(results) if len(results) > 1 else results[0]
+    return result.unsqueeze(2) if dim == 0 else result.transpose(0, 1).unsqueeze(0)
+
+
+def _in_one_call(
+    query: Tensor, key: Tensor, value: Tensor, runs: Sequence[Run], mask: Mask, dropout: float, causal: bool
+) -> Tensor:
+    """The filler counts as one more sequence."""
+    lengths = np.repeat([run[2:4] for run in runs], [run.num_sequences for run in runs], 0).T
+    edges = on_device(np.pad(lengths, ((0, 0), (1, 0))).cumsum(1).astype(np.int32, order="C"), query.device)
+    return _torch.varlen_attention(query, key, value, *edges, *lengths.max(1).tolist(), dropout, causal, mask.scale)
+
+
+def _attend(run: Run, q: Tensor, k: Tensor, v: Tensor, leaves: Sequence[Tensor], mask: Mask, dropout: float) -> Tensor:
+    """Operands and result have tokens, heads and features."""
+    if run.pattern == "filler":  # zeros could be divided by their norm
+        return q.new_ones(*q.shape[:2], v.shape[-1])
+    q, k, v = (x.unflatten(0, (run.num_sequences, -1)).transpose(1, 2) for x in (q, k, v))
+    if run.origin and mask.spelt_out:
+        assert mask.recipe
+        scores = mask.recipe.run(q @ _for_each_head(k, q).mT, _of_sequence(leaves, run))
+        weights = torch.dropout(scores.softmax(-1, mask.softmax_dtype).to(v.dtype), dropout, dropout > 0)
+        result = weights @ _for_each_head(v, q)
+    else:
+        given = _explicit_mask(mask, run, leaves, q.device) if run.origin else None
+        causal, grouped = run.pattern == "causal", q.shape[1] != k.shape[1]
+        result = scaled_dot_product_attention(q, k, v, given, dropout, causal, scale=mask.scale, enable_gqa=grouped)
+    return result.transpose(1, 2).flatten(0, 1)
+
+
+def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
+    return x if x.shape[1] == query.shape[1] else x.repeat_interleave(query.shape[1] // x.shape[1], 1)
+
+
+def _explicit_mask(mask: Mask, run: Run, leaves: Sequence[Tensor], device: torch.device) -> Tensor | None:
+    assert run.origin
+    if mask.recipe:
+        return mask.recipe.run(None, _of_sequence(leaves, run))
+    _, queries, keys = run.origin
+    return on_device(np.greater_equal.outer(queries, keys), device) if mask.causal else None
+
+
+def _of_sequence(leaves: Sequence[Tensor], run: Run) -> list[Tensor]:
+    """Each leaf's entries for one sequence's queries and keys."""
+    assert run.origin
+    row, *positions = run.origin
+
+    def cut(leaf: Tensor) -> Tensor:
+        leaf = leaf[row : row + 1] if len(leaf) > 1 else leaf
+        for dim, kept in enumerate(positions, 2):
+            if leaf.shape[dim] > 1 and kept[-1] - kept[0] + 1 == len(kept):
+                leaf = leaf.narrow(dim, int(kept[0]), len(kept))
+            elif leaf.shape[dim] > 1:
+                leaf = leaf.index_select(dim, on_device(kept, leaf.device))
+        return leaf
+
+    return [cut(leaf) if leaf.ndim else leaf for leaf in leaves]

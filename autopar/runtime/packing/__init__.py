@@ -1,0 +1,1 @@
+"""Finds the live tokens of one batch, and gives each a place."""

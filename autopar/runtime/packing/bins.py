@@ -1,0 +1,48 @@
+"""Shares sequences out so that the ranks get equally many tokens."""
+
+from __future__ import annotations
+
+import heapq
+
+import numpy as np
+
+# A count is rounded up to this many leading bits. That costs under 2% in filler, and lets steps share their shapes.
+_SIGNIFICANT_BITS = 7
+_MAX_SWAPS = 16
+
+
+def fill_bins(lengths: np.ndarray, num_bins: int, as_dense: np.ndarray) -> np.ndarray:
+    """Each sequence's bin. `as_dense` has those in which a split by rows puts them, and wins a tie."""
+    if num_bins == 1 or not len(lengths):
+        return as_dense
+    bins, lightest = np.empty_like(as_dense), [(0, number) for number in range(num_bins)]
+    for sequence in np.argsort(-lengths, kind="stable"):
+        load, bins[sequence] = lightest[0]
+        heapq.heapreplace(lightest, (load + int(lengths[sequence]), lightest[0][1]))
+    for _ in range(_MAX_SWAPS):
+        if not _swap(lengths, bins, num_bins):
+            break
+    return min(as_dense, bins, key=lambda each: np.bincount(each, lengths).max())
+
+
+def _swap(lengths: np.ndarray, bins: np.ndarray, num_bins: int) -> bool:
+    """Trades the two sequences that best even out the fullest bin and the emptiest, if any do."""
+    loads = np.bincount(bins, lengths, num_bins)
+    full, empty = (np.flatnonzero(bins == at) for at in (loads.argmax(), loads.argmin()))
+    gaps = np.abs(np.ptp(loads) - 2 * np.subtract.outer(lengths[full], lengths[empty]))
+    if not gaps.size or gaps.min() >= np.ptp(loads):
+        return False
+    row, column = np.unravel_index(gaps.argmin(), gaps.shape)
+    pair = [full[row], empty[column]]
+    bins[pair] = bins[pair[::-1]]
+    return True
+
+
+def capacity(load: int, most: int, multiple: int) -> int:
+    """The size of a bin that has to hold `load` tokens, and in the fullest batch `most`.
+
+    It is at least two `multiple`s, since a dimension of one entry broadcasts, and so cannot be split.
+    """
+    step = 1 << max(load.bit_length() - _SIGNIFICANT_BITS, 0)
+    rounded = min(-(-load // step) * step, most)
+    return max(-(-rounded // multiple), 2) * multiple

@@ -1,0 +1,154 @@
+"""Reads a batch's labels and masks on the device, and brings a few numbers for each token to the host in one copy."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from autopar.ir.sizes import Sizes
+from autopar.ir.tokens import Grid, Mask, Need, Packing
+
+# A score this far down gets a weight of exactly zero, unless its query has none above `_FAINT`. Masks use -10,000 and
+# less, which 16 bits round to -9,984.
+_HIDDEN, _FAINT = -9000.0, -4000.0
+_CHUNK_ENTRIES = 1 << 22  # of a mask, which is built a few rows at a time
+
+Evaluate = Callable[[Node], Tensor]
+
+
+class Reach(NamedTuple):
+    """What each query of a mask sees. All but `visible` have the shape of the queries' grid."""
+
+    first: np.ndarray  # position of a key
+    last: np.ndarray
+    seen: np.ndarray  # how many keys
+    plain: np.ndarray  # its heads see the same keys, and nothing is added to their scores
+    blind: np.ndarray  # all keys are hidden from it. If by a finite amount, softmax spreads over them all the same.
+    visible: np.ndarray  # for each key, whether any query sees it
+
+
+@dataclass(frozen=True)
+class Survey:
+    """One batch's answer to a Packing. A need has a flag for each token of its grid."""
+
+    sizes: Sizes
+    needs: dict[Need, np.ndarray]
+    reaches: dict[Mask, Reach]
+
+    def shape(self, grid: Grid) -> tuple[int, int]:
+        return self.sizes.fill((grid.rows, grid.length))
+
+
+def take_survey(packing: Packing, sizes: Sizes, evaluate: Evaluate) -> Survey:
+    survey = Survey(sizes, {}, {})
+    needs = [need for need in packing.needs if need.values]
+    masks = [mask for mask in packing.masks if mask.recipe]
+    tensors = [_needed(need, sizes, evaluate) for need in needs]
+    tensors += [x for mask in masks for x in _reach(mask, survey, evaluate)]
+    arrays = _to_host(tensors)
+    found = {need: next(arrays) > 0 for need in needs}
+    for mask in packing.masks:
+        if mask.recipe:
+            first, last, seen, *flags = (next(arrays) for _ in Reach._fields)
+            survey.reaches[mask] = Reach(first, last, seen, *(x > 0 for x in flags))
+        else:
+            survey.reaches[mask] = _unmasked(mask, survey)
+    for need in packing.needs:
+        flags = survey.needs[need] = np.zeros(survey.shape(need.grid), bool)
+        start, length = sizes.fill(need.window)
+        if need.kind == "visible":
+            flags |= np.any(
+                [x.visible for mask, x in survey.reaches.items() if mask.queries == mask.keys == need.grid], 0
+            )
+        elif need.kind == "position":
+            flags[:, start + need.constant % length] = True
+        else:
+            flags[:, start : start + length] = found[need]
+    return survey
+
+
+def fullest_survey(packing: Packing, sizes: Sizes) -> Survey:
+    """That of a batch of these sizes in which every token is live."""
+    survey = Survey(sizes, {}, {})
+    survey.needs.update({need: np.ones(survey.shape(need.grid), bool) for need in packing.needs})
+    survey.reaches.update({mask: _unmasked(mask, survey) for mask in packing.masks})
+    return survey
+
+
+def _to_host(tensors: list[Tensor]) -> Iterator[np.ndarray]:
+    if tensors:
+        joined = torch.cat([x.flatten().to(tensors[0].device, torch.int32) for x in tensors]).cpu()
+        for part, x in zip(joined.split([x.numel() for x in tensors]), tensors, strict=True):
+            yield part.numpy().reshape(x.shape)
+
+
+def _needed(need: Need, sizes: Sizes, evaluate: Evaluate) -> Tensor:
+    shape, values = sizes.fill((need.grid.rows, need.window.length)), [*map(evaluate, need.values)]
+    if need.kind == "indexed":
+        flags = values[0].new_zeros(shape, dtype=torch.bool)
+        return flags.index_put_(tuple(values), flags.new_ones(()))
+    tokens_first = values[0].movedim(need.dims, tuple(range(len(need.dims))))
+    return (tokens_first != need.constant).reshape(*shape, -1).any(-1)
+
+
+def _unmasked(mask: Mask, survey: Survey) -> Reach:
+    shape, keys = survey.shape(mask.queries), survey.shape(mask.keys)
+    first = np.zeros(shape, np.int32)
+    last = first + (np.minimum(np.arange(shape[1]), keys[1] - 1) if mask.causal else keys[1] - 1)
+    return Reach(first, last, last + 1, np.full(shape, mask.only_hides), np.zeros(shape, bool), np.ones(keys, bool))
+
+
+def _reach(mask: Mask, survey: Survey, evaluate: Evaluate) -> list[Tensor]:
+    """Scores and learnt biases are left at zero: they cannot make up for a hidden key's distance."""
+    assert mask.recipe
+    (rows, num_queries), (_, num_keys) = survey.shape(mask.queries), survey.shape(mask.keys)
+    given = {
+        leaf: evaluate(leaf.value).reshape(survey.sizes.fill(leaf.shape))
+        for leaf in mask.recipe.leaves
+        if not leaf.learnt
+    }
+    zero = next(iter(given.values()), torch.empty(0)).new_zeros((1, 1, 1, 1), dtype=torch.float32)
+    leaves = [given.get(leaf, zero) for leaf in mask.recipe.leaves]
+    num_heads = max(x.shape[1] for x in (zero, *leaves) if x.ndim)
+    at_once, chunks = max(1, _CHUNK_ENTRIES // (num_heads * num_queries * num_keys)), []
+    for start in range(0, rows, at_once):
+        some = [x[start : start + at_once] if x.ndim and len(x) > 1 else x for x in leaves]
+        count = min(at_once, rows - start)
+        *of_queries, visible = _summarize(mask, zero, some, num_keys)
+        chunks.append([*(x.expand(count, num_queries) for x in of_queries), visible.expand(count, num_keys)])
+    return [torch.cat(parts) for parts in zip(*chunks, strict=True)]
+
+
+def _summarize(mask: Mask, zero: Tensor, leaves: list[Tensor], num_keys: int) -> list[Tensor]:
+    """The fields of a Reach, for some rows. They may still have to be broadcast."""
+    assert mask.recipe
+    made = mask.recipe.run(zero, leaves)
+    made = made.reshape((1,) * (4 - made.ndim) + made.shape).expand(-1, -1, -1, num_keys)
+    shown = made if made.dtype == torch.bool else made > _HIDDEN
+    sees = (shown[:, 0] if shown.shape[1] == 1 else shown.any(1)).contiguous()
+    visible = sees.view(torch.uint8).amax(1)
+    plain = torch.full_like(sees[..., 0], mask.only_hides)
+    if shown.shape[1] > 1:
+        plain &= (shown == sees[:, None]).all(-1).all(1)
+    blind = torch.zeros_like(plain)
+    if made.dtype != torch.bool:
+        untouched = made == 0
+        if mask.spelt_out:  # a score that the recipe has replaced by zero is not untouched
+            untouched = untouched & mask.recipe.run(zero + torch.nan, leaves).isnan()
+        blind = (made.amax(-1) <= _FAINT).any(1)
+        plain &= (untouched == shown).all(-1).all(1)
+        sees = sees | (blind[..., None] & (made > -torch.inf).any(1))
+    flags = sees.view(torch.uint8)
+    seen, positions = (
+        flags.sum(-1, dtype=torch.int32),
+        torch.arange(1, num_keys + 1, dtype=torch.int32, device=sees.device),
+    )
+    first, last = num_keys - (flags * positions.flip(0)).amax(-1), (flags * positions).amax(-1) - 1
+    blind = blind | (seen == 0)
+    return [first, last, seen, plain & ~blind, blind, visible]

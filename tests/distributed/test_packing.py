@@ -1,0 +1,270 @@
+"""Only the tokens that count are computed, and the numbers stay one device's."""
+
+import functools
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+import transformers as T
+from support.harness import Memory, Meter, adamw, assert_close, assert_same_gradients, on_ranks, pair, slow
+from support.models import SMALL, bert, chat, gpt2, llama
+from torch import nn
+
+import autopar
+from autopar.engine.engine import engine_of
+from autopar.planner.packing import TITLE
+
+
+def outcome(model):
+    return next(each for each in autopar.get_plan(model).optimizations if each.name == TITLE)
+
+
+def step_both(model, reference, batch, plain=False):
+    """Compares a step's loss and gradients. Returns this rank's share of one device's FLOPs."""
+    model.zero_grad(), reference.zero_grad()
+    with Meter() as theirs:
+        expected = reference(**batch).loss
+        expected.backward()
+    with Meter() as ours:
+        loss = model(**batch).loss if plain else autopar.train_step(model, **batch)
+        if plain:
+            loss.backward()
+    if expected.isnan():
+        assert loss.isnan()
+    else:
+        assert_close(loss, expected, "the loss")
+    assert_same_gradients(model, reference)
+    return ours.flops / theirs.flops
+
+
+def changed(batch, **changes):
+    batch = {name: x.clone() for name, x in batch.items()}
+    for name, (where, value) in changes.items():
+        batch[name][where] = value
+    return batch
+
+
+def untidy(side):
+    """Batches at the edges of what packing meets."""
+    batch = chat(9, side=side)
+    everywhere = slice(None)
+    yield changed(batch, labels=(slice(1, None), -100))  # a rank has no live token
+    yield changed(batch, labels=(everywhere, -100))
+    yield changed(batch, labels=(everywhere, 7))  # on padding too
+    yield changed(batch, attention_mask=((everywhere, 11), 0))
+    yield changed(batch, attention_mask=(2, 0))
+    yield changed(batch, attention_mask=(everywhere, 1), labels=(everywhere, 7))
+
+
+def t5():
+    config = T.T5Config(vocab_size=101, d_model=32, d_kv=8, d_ff=64, num_layers=2, num_heads=4, dropout_rate=0.0)
+    config.decoder_start_token_id = 0
+    return T.T5ForConditionalGeneration(config)
+
+
+def with_targets(batch):
+    return batch | {"labels": batch["labels"].flip(0)[:, 4:18].contiguous()}
+
+
+def checkpointed():
+    model = llama()
+    model.gradient_checkpointing_enable()
+    return model
+
+
+def windowed():
+    return T.MistralForCausalLM(T.MistralConfig(**SMALL, num_key_value_heads=2, vocab_size=101, sliding_window=3))
+
+
+BUILDS = {
+    "llama": llama,
+    "gpt2": gpt2,
+    "bert": bert,
+    "t5": t5,
+    "spelt out": functools.partial(llama, attn_implementation="eager"),
+    "alibi": lambda: T.BloomForCausalLM(T.BloomConfig(vocab_size=101, hidden_size=32, n_layer=2, n_head=4)),
+    "windowed": windowed,
+    "checkpointed": checkpointed,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "mesh", "strategy", "side"),
+    [
+        ("llama", (2,), "dp", "right"),
+        ("llama", (2, 2), ("zero3", "1d"), "left"),
+        ("gpt2", (3,), "zero3", "left"),
+        ("bert", (2,), "auto", "right"),
+        ("t5", (2,), "dp", "right"),
+        ("spelt out", (2,), "dp", "left"),
+        ("alibi", (2,), "1d", "left"),
+        ("windowed", (2,), "sp", "right"),
+        ("checkpointed", (2,), "zero3", "right"),
+        slow("t5", (2, 2), ("dp", "1d"), "left"),
+        slow("llama", (2, 2), "2d", "right"),
+        slow("bert", (2, 2), "dp", "left"),
+        slow("alibi", (3,), "dp", "right"),
+    ],
+)
+def test_a_step_computes_only_the_live_tokens(name, mesh, strategy, side):
+    def check():
+        model, reference = pair(BUILDS[name], mesh, strategy=strategy)
+        prepare = with_targets if name == "t5" else dict
+        share = step_both(model, reference, prepare(chat(0, side=side)))
+        captures = engine_of(model).graph_cache.num_captures
+        for batch in (chat(1, side=side), *untidy(side)):
+            step_both(model, reference, prepare(batch))
+        assert "attended" in outcome(model).detail
+        assert engine_of(model).graph_cache.num_captures <= captures + 1  # for a mask of ones
+        for step, (rows, length) in enumerate([(5, 19), (7, 30), (2, 21)]):
+            step_both(model, reference, prepare(chat(step, rows, length, side=side)))
+        return share
+
+    count = torch.Size(mesh).numel()
+    shares = on_ranks(count, check)
+    assert sum(shares) < (1.7 if strategy == "auto" else 0.85), shares
+
+
+def test_ranks_get_equally_many_tokens_from_unequal_rows():
+    def check():
+        model, reference = pair(llama, (2,), strategy="dp")
+        batch = changed(chat(0, 4, 32), attention_mask=(slice(None), 1), labels=(slice(None), 5))
+        return step_both(model, reference, changed(batch, attention_mask=(short := (slice(2, 4), slice(8, None)), 0), labels=(short, -100)))
+
+    first, second = on_ranks(2, check)
+    assert first == pytest.approx(second, rel=0.02) and first < 0.33  # 40 of 128 tokens
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_documents_in_one_row_attend_to_themselves(rows):
+    def check():
+        model, reference = pair(llama, (2,), strategy="dp")
+        for step, lengths in enumerate([(7, 9, 3, 13), (16, 2, 14), (30, 2)]):
+            positions = torch.cat([*map(torch.arange, lengths)]).expand(rows, -1)
+            ids = chat(step, rows, 32)["input_ids"]
+            batch = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions < 2, -100)}
+            share = step_both(model, reference, batch | {"use_cache": False})
+            assert step or share < 0.46
+        assert "attended" in outcome(model).detail
+
+    on_ranks(2, check)
+
+
+@pytest.mark.parametrize(("build", "strategy"), [(llama, "dp"), (bert, "1d"), slow(gpt2, "zero3"), slow(checkpointed, "auto")])
+def test_a_plain_call_skips_unlabelled_rows_and_keeps_its_logits(build, strategy):
+    def check():
+        model, reference = pair(functools.partial(build) if build is checkpointed else functools.partial(build, vocab_size=2000), (2,), strategy=strategy)
+        share = step_both(model, reference, chat(0), plain=True)
+        ours, theirs = model(**chat(1)), reference(**chat(1))
+        for each, output in ((model, ours), (reference, theirs)):
+            each.zero_grad()
+            (output.loss + output.logits.square().mean()).backward()
+        assert_same_gradients(model, reference)
+        ours, theirs = model(**chat(2)), reference(**chat(2))
+        adamw(model).step()
+        assert_close(ours.logits, theirs.logits, "logits that are read after the weights have changed")
+        assert "needed" in outcome(model).detail and "attended" not in outcome(model).detail
+        return share
+
+    assert build is checkpointed or sum(on_ranks(2, check)) < 0.6
+
+
+@pytest.mark.parametrize(("build", "strategy", "side"), [(llama, "dp", "left"), (bert, "1d", "right")])
+def test_unpadded_outputs_are_zero_where_the_mask_hides(build, strategy, side):
+    def check():
+        model, reference = pair(build, (2,), strategy=strategy, outputs="unpadded")
+        assert step_both(model, reference, chat(0, side=side), plain=True) < 0.42
+        batch = changed(chat(1, side=side), labels=((0, slice(None)), 5)) | {"output_hidden_states": True}
+        shown = batch["attention_mask"][..., None]
+        for mode in (torch.enable_grad, torch.no_grad):
+            with mode():
+                ours, theirs = model(**batch), reference(**batch)
+            assert_close(ours.loss, theirs.loss)
+            for actual, expected in zip((ours.logits, *ours.hidden_states), (theirs.logits, *theirs.hidden_states), strict=True):
+                assert_close(actual, expected * shown)
+
+    on_ranks(2, check)
+
+
+class Mixer(nn.Module):
+    """Attention under a padding mask, then `mix`, then a loss on the labelled tokens."""
+
+    def __init__(self, mix):
+        super().__init__()
+        self.table, self.qkv, self.mlp, self.head = nn.Embedding(101, 16), nn.Linear(16, 48), nn.Linear(16, 16), nn.Linear(16, 101)
+        self.norm, self.conv, self.mix = nn.BatchNorm1d(16), nn.Conv1d(16, 16, 3, padding=1), mix
+
+    def forward(self, input_ids, attention_mask, labels):
+        q, k, v = self.qkv(x := self.table(input_ids)).unflatten(-1, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        seen = F.scaled_dot_product_attention(q, k, v, attention_mask.bool()[:, None, None])
+        x, more = self.mix(self, self.mlp(x + seen.transpose(1, 2).flatten(2)), attention_mask)
+        loss = F.cross_entropy(self.head(x)[:, :-1].flatten(0, 1), labels[:, 1:].flatten()) + more
+        return T.modeling_outputs.CausalLMOutput(loss)
+
+
+MIXES = {
+    "batch norm": (lambda m, x, mask: (m.norm(x.mT).mT, 0), False),
+    "convolution": (lambda m, x, mask: (m.conv(x.mT).mT, 0), False),
+    "balance loss": (lambda m, x, mask: (x, x.softmax(-1).mean((0, 1)).square().sum()), False),
+    "neighbours": (lambda m, x, mask: (x, (x[:, 1:] - x[:, :-1]).square().mean()), False),
+    "masked mean": (lambda m, x, mask: (x, (x * mask[..., None]).sum(1).square().mean()), True),
+    "filled": (lambda m, x, mask: (x, x.masked_fill(mask[..., None] == 0, -9).amax(1).mean()), True),
+    "first": (lambda m, x, mask: (x, x[:, 0].square().mean() + x[:, -1].mean()), True),
+    "last": (lambda m, x, mask: (x, x[torch.arange(len(x)), mask.sum(1) - 1].square().mean()), True),
+}
+
+
+def test_padding_stays_live_where_it_reaches_the_loss_or_a_buffer():
+    def check():
+        for name, (mix, drops) in MIXES.items():
+            model, reference = pair(functools.partial(Mixer, mix), (2,), strategy="dp")
+            for step in range(2):
+                step_both(model, reference, chat(step))
+            assert_close(model.norm.running_var, reference.norm.running_var, name)
+            assert ("attended" in outcome(model).detail) == drops, (name, outcome(model))
+
+    on_ranks(2, check)
+
+
+def test_the_memory_limit_holds_for_a_batch_with_no_padding():
+    def check():
+        build, full = functools.partial(llama, num_hidden_layers=4), changed(chat(0, 8, 96), attention_mask=(slice(None), 1), labels=(slice(None), 5))
+        sparse = changed(full, attention_mask=(tail := (slice(None), slice(9, None)), 0), labels=(tail, -100))
+        full["attention_mask"][0, -1] = 0
+        peaks = []
+        for share in (None, 0.7):
+            model, reference = pair(build, (2,), strategy="dp", memory_limit=share and int(share * peaks[0]))
+            step_both(model, reference, sparse)
+            with Memory() as memory:
+                autopar.train_step(model, **full)
+            peaks.append(torch.tensor(memory.peak))
+            dist.all_reduce(peaks[-1], dist.ReduceOp.MAX)
+        assert peaks[1] <= 0.7 * peaks[0] and outcome(model).applied and autopar.get_plan(model).recomputed
+
+    on_ranks(2, check)
+
+
+def test_the_plan_says_where_packing_does_not_apply(tmp_path):
+    def check():
+        model, reference = pair(llama, (2,), strategy="pipeline")
+        step_both(model, reference, chat(0))
+        assert not outcome(model).applied and "pipeline" in outcome(model).detail
+        model, reference = pair(llama, (2,), strategy="dp")
+        assert step_both(model, reference, changed(chat(0, 1), attention_mask=((0, slice(-2)), 1), labels=((0, slice(-2)), 5))) < 0.6
+        model, _ = pair(llama, (2,), strategy="pipeline", outputs="unpadded")
+        with pytest.raises(autopar.OptionError, match="cannot apply to a pipeline"):
+            model(**chat(0))
+
+    on_ranks(2, check)
+
+
+def test_a_saved_plan_of_a_packed_graph_skips_the_search(tmp_path, monkeypatch):
+    options = {"strategy": "dp", "outputs": "unpadded"}
+    plan = autopar.make_plan(llama(), (2,), chat(0), **options)
+    full = changed(chat(0), attention_mask=((slice(None), slice(-1)), 1), labels=(slice(None), 5))
+    assert plan.step_seconds < autopar.make_plan(llama(), (2,), full, **options).step_seconds
+    plan.save(tmp_path / "plan.json")
+    monkeypatch.setattr("autopar.planner.planner.search", None)
+    again = autopar.make_plan(llama(), (2,), chat(1), plan=tmp_path / "plan.json", **options)
+    assert again.decisions() == plan.decisions() and again.decisions()["packed"]
