@@ -100,8 +100,8 @@ def print_table(rows):
             print(f"| {row['name']} | {' | '.join(cells)} | {', '.join(notes)} |")
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+def command_line(description, cases, run, print_table):
+    parser = argparse.ArgumentParser(description=description)
     parser.add_argument("results", type=Path)
     parser.add_argument("names", nargs="*", help="model types to run again; by default, all that have no result")
     parser.add_argument("--table", action="store_true")
@@ -113,13 +113,14 @@ def main():
     os.environ.update(OMP_NUM_THREADS="1", TRANSFORMERS_VERBOSITY="critical", HF_HUB_OFFLINE="1")
     os.environ["PYTHONPATH"] = os.pathsep.join([TESTS, *filter(None, [os.getenv("PYTHONPATH")])])
     multiprocessing.set_forkserver_preload(["autopar", "harness", "models", "zoo", "torch._dynamo", "sympy"])
-    for task, name in architectures():
+    for task, name in cases:
         if name in args.names or not (args.names or (task, name) in done):
             row = {"task": task, "name": name} | run(task, name)
-            print(name, [row[s]["outcome"] for s in STRATEGIES if s in row] or "does not run unwrapped", flush=True)
+            outcomes = [each["outcome"] for each in row.values() if isinstance(each, dict)]
+            print(name, outcomes or "does not run unwrapped", flush=True)
             with args.results.open("a") as file:
                 print(json.dumps(row), file=file)
 
 
 if __name__ == "__main__":
-    main()
+    command_line(__doc__, architectures(), run, print_table)

@@ -36,7 +36,8 @@ class Contender:
     def __init__(self, model, own_rows=False, context=contextlib.nullcontext):
         self.model, self.own_rows, self.context = model, own_rows, context
         # A fused optimizer cannot mix plain tensors and DTensors in one group.
-        kinds = [[p for p in model.parameters() if isinstance(p, DTensor) == sharded] for sharded in (True, False)]
+        trained = [p for p in model.parameters() if p.requires_grad]
+        kinds = [[p for p in trained if isinstance(p, DTensor) == sharded] for sharded in (True, False)]
         self.optimizer = torch.optim.AdamW([{"params": kind} for kind in kinds if kind], lr=1e-4, fused=True)
 
     def unfused(self):
@@ -69,7 +70,7 @@ class Stepper(Contender):
         return loss
 
 
-def race(contenders, regime, steps, warmup=3, device="cpu", apart=None):
+def race(contenders, regime, steps, warmup=3, device="cpu", apart=None, tolerance=2e-4):
     """Each contender's median seconds a step, taking turns step by step. Stops if their losses disagree.
 
     `apart` gives some contenders a regime of their own. Their times are scaled to as many tokens as the others'.
@@ -90,7 +91,7 @@ def race(contenders, regime, steps, warmup=3, device="cpu", apart=None):
             dist.all_reduce(loss)
             if own is regime:
                 losses[name] = float(loss) / dist.get_world_size()
-        if max(losses.values()) - min(losses.values()) > 2e-4 * min(losses.values()):
+        if max(losses.values()) - min(losses.values()) > tolerance * min(losses.values()):
             raise AssertionError(f"The losses of step {step} disagree: {losses}")
     times = torch.tensor([seconds[name][warmup:] for name in contenders])
     dist.all_reduce(times, dist.ReduceOp.MAX)

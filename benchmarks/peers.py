@@ -15,7 +15,8 @@ def _mesh(model):
 
 
 def _blocks(model):
-    return model.transformer.h if hasattr(model, "transformer") else model.model.layers
+    """The members of the model's first list of modules."""
+    return next(module for module in model.modules() if isinstance(module, torch.nn.ModuleList))
 
 
 def alone(model, compile=False):
@@ -59,6 +60,29 @@ def _llama_plan():
     return plan | {f"model.layers.*.{name}_proj": tp.RowwiseParallel() for name in ("self_attn.o", "mlp.down")}
 
 
+def _with_adapters(plan):
+    """An adapter's wide matrix is split as its base layer is, and its other one as far as that needs."""
+    adapted = {}
+    for path, style in plan.items():
+        if not path.endswith("_proj"):
+            adapted[path] = style
+        elif isinstance(style, tp.ColwiseParallel):
+            first = tp.ColwiseParallel(output_layouts=Replicate())
+            adapted |= {f"{path}.base_layer": style, f"{path}.lora_A.*": first, f"{path}.lora_B.*": style}
+        else:
+            adapted |= {f"{path}.base_layer": style, f"{path}.lora_A.*": style}
+    return adapted
+
+
+def _bert_plan():
+    plan = {"bert.embeddings.word_embeddings": tp.RowwiseParallel(input_layouts=Replicate())}
+    layers = "bert.encoder.layer.*"
+    plan[f"{layers}.attention.self"] = tp.PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Replicate())
+    for name in ("attention.self.query", "attention.self.key", "attention.self.value", "intermediate.dense"):
+        plan[f"{layers}.{name}"] = tp.ColwiseParallel()
+    return plan | {f"{layers}.{name}.dense": tp.RowwiseParallel() for name in ("attention.output", "output")}
+
+
 def _gpt2_plan(model):
     """Its products become linears, and the fused QKV is reordered so that a rank's rows are its own heads of each."""
     ranks = dist.get_world_size()
@@ -77,12 +101,16 @@ def _gpt2_plan(model):
 
 def dtensor(model, compile=False, gathers_logits=False):
     """Megatron's plan, with a loss that never gathers the logits."""
-    tied = model.lm_head.weight is model.get_input_embeddings().weight
-    plan = _gpt2_plan(model) if hasattr(model, "transformer") else _llama_plan()
+    if is_adapted := hasattr(model, "peft_config"):
+        model = model.get_base_model()
+    layer = model.get_output_embeddings()
+    tied = layer.weight is model.get_input_embeddings().weight
+    plan = _gpt2_plan(model) if hasattr(model, "transformer") else _bert_plan() if hasattr(model, "bert") else _llama_plan()
     head = {"output_layouts": Replicate() if gathers_logits else Shard(-1), "use_local_output": gathers_logits}
-    tp.parallelize_module(model, _mesh(model), plan | {"lm_head": tp.ColwiseParallel(**head)})
+    plan[next(name for name, module in model.named_modules() if module is layer)] = tp.ColwiseParallel(**head)
+    tp.parallelize_module(model, _mesh(model), _with_adapters(plan) if is_adapted else plan)
     if tied:
-        model.lm_head.weight = model.get_input_embeddings().weight
+        layer.weight = model.get_input_embeddings().weight
     if compile:  # block by block, its backward pass fails in torch 2.13
         model.base_model.compile(dynamic=False)
     return Contender(model, context=tp.loss_parallel)

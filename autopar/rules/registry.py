@@ -63,7 +63,7 @@ def factors_of(signature: Signature) -> tuple[Factors, ...]:
     shapes = [x.shape for x in signature.operands], [x.shape for x in signature.results]
     if entry is elementwise and len(shapes[1]) != 1:
         return ()
-    if found is None or any(0 in shape for side in shapes for shape in side):
+    if found is None or (any(0 in shape for side in shapes for shape in side) and not getattr(found, "takes_empty", 0)):
         return ()
     rules = [found] if isinstance(found, Rule | str) else found
     return tuple(bind(Rule(rule) if isinstance(rule, str) else rule, *shapes) for rule in rules)

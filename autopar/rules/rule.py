@@ -80,6 +80,9 @@ class Rule:
     # Results that are an operand handed on unchanged, and so keep its layout: {result: operand}.
     hands_on: Mapping[int, int] = field(default_factory=dict)
 
+    # Whether it holds although a tensor has no entries, since only dimensions that stay whole are empty.
+    takes_empty: bool = False
+
     def __str__(self) -> str:
         return self.text
 

@@ -100,7 +100,7 @@ def slice_(x: TensorType, dim: int = 0, start: int | None = None, end: int | Non
         return call(aten.narrow.default, x, dim, kept.start // block * place.size("c"), place.size("c"))
 
     term = _in_blocks(x, dim, block)
-    return _view(term, term, local=local)
+    return _view(term, term, local=local, takes_empty=x.numel > 0)
 
 
 @register(aten.split_with_sizes.default)
@@ -116,11 +116,11 @@ def split(x: TensorType, sizes: Sequence[int], dim: int = 0) -> Rule:
 
 @register(aten.cat.default)
 def cat(xs: Sequence[TensorType], dim: int = 0) -> Rule | None:
-    if any(x.numel == 0 for x in xs):
+    if len({x.ndim for x in xs}) > 1 or not any(x.numel for x in xs):  # torch lets a flat empty tensor join any
         return None
     sizes = {x.shape[dim] for x in xs}
     term = _in_blocks(xs[0], dim, min(sizes) if len(sizes) == 1 else 1)
-    return Rule(line([term] * len(xs), [term]), linear=(tuple(range(len(xs))),))
+    return Rule(line([term] * len(xs), [term]), linear=(tuple(range(len(xs))),), takes_empty=True)
 
 
 @register(aten.stack.default)

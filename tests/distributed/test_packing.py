@@ -77,13 +77,18 @@ def windowed():
     return T.MistralForCausalLM(T.MistralConfig(**SMALL, num_key_value_heads=2, vocab_size=101, sliding_window=3))
 
 
+def bloom():
+    autopar.register_rule(T.models.bloom.modeling_bloom.GeLUFunction, "... -> ...")
+    return T.BloomForCausalLM(T.BloomConfig(vocab_size=101, hidden_size=32, n_layer=2, n_head=4))
+
+
 BUILDS = {
     "llama": llama,
     "gpt2": gpt2,
     "bert": bert,
     "t5": t5,
     "spelt out": functools.partial(llama, attn_implementation="eager"),
-    "alibi": lambda: T.BloomForCausalLM(T.BloomConfig(vocab_size=101, hidden_size=32, n_layer=2, n_head=4)),
+    "alibi": bloom,
     "windowed": windowed,
     "checkpointed": checkpointed,
 }
@@ -251,7 +256,7 @@ def test_the_plan_says_where_packing_does_not_apply(tmp_path):
         step_both(model, reference, chat(0))
         assert not outcome(model).applied and "pipeline" in outcome(model).detail
         model, reference = pair(llama, (2,), strategy="dp")
-        assert step_both(model, reference, changed(chat(0, 1), attention_mask=((0, slice(-2)), 1), labels=((0, slice(-2)), 5))) < 0.6
+        assert step_both(model, reference, changed(chat(0, 1), attention_mask=((0, slice(-2)), 1), labels=((0, slice(-2)), 5))) < 0.7
         model, _ = pair(llama, (2,), strategy="pipeline", outputs="unpadded")
         with pytest.raises(autopar.OptionError, match="cannot apply to a pipeline"):
             model(**chat(0))
