@@ -17,7 +17,9 @@ import autopar
 
 STRATEGIES = ("dp", "zero3", "1d", "auto")
 LENGTHS, WIDTH = (20, 7, 13, 9), 20
-_MIXES_OTHERWISE = re.compile(r"(?i)expert|moe|mamba|mixer|conv1d$|conv2d|lstm|rwkv|recurrent|deltanet|lightning|fourier")
+_MIXES_OTHERWISE = re.compile(
+    r"(?i)expert|moe|mamba|mixer|conv1d$|conv2d|lstm|rwkv|recurrent|deltanet|lightning|fourier"
+)
 
 
 def is_attention_only(model):

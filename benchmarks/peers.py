@@ -77,7 +77,9 @@ def _with_adapters(plan):
 def _bert_plan():
     plan = {"bert.embeddings.word_embeddings": tp.RowwiseParallel(input_layouts=Replicate())}
     layers = "bert.encoder.layer.*"
-    plan[f"{layers}.attention.self"] = tp.PrepareModuleInput(input_layouts=Replicate(), desired_input_layouts=Replicate())
+    plan[f"{layers}.attention.self"] = tp.PrepareModuleInput(
+        input_layouts=Replicate(), desired_input_layouts=Replicate()
+    )
     for name in ("attention.self.query", "attention.self.key", "attention.self.value", "intermediate.dense"):
         plan[f"{layers}.{name}"] = tp.ColwiseParallel()
     return plan | {f"{layers}.{name}.dense": tp.RowwiseParallel() for name in ("attention.output", "output")}
@@ -105,7 +107,13 @@ def dtensor(model, compile=False, gathers_logits=False):
         model = model.get_base_model()
     layer = model.get_output_embeddings()
     tied = layer.weight is model.get_input_embeddings().weight
-    plan = _gpt2_plan(model) if hasattr(model, "transformer") else _bert_plan() if hasattr(model, "bert") else _llama_plan()
+    plan = (
+        _gpt2_plan(model)
+        if hasattr(model, "transformer")
+        else _bert_plan()
+        if hasattr(model, "bert")
+        else _llama_plan()
+    )
     head = {"output_layouts": Replicate() if gathers_logits else Shard(-1), "use_local_output": gathers_logits}
     plan[next(name for name, module in model.named_modules() if module is layer)] = tp.ColwiseParallel(**head)
     tp.parallelize_module(model, _mesh(model), _with_adapters(plan) if is_adapted else plan)

@@ -21,6 +21,11 @@ class Formula:
         self.source, self.expression, self.planned = source, expression, planned
         self.code = compile(source, "<size>", "eval")
 
+    @property
+    def counts_tokens(self) -> bool:
+        """It is the length of a packed tensor, which follows from a batch's values, and so has no sympy expression."""
+        return self.expression is None
+
     def __repr__(self) -> str:
         return f"<{self.source}>"
 

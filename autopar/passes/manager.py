@@ -10,6 +10,7 @@ from autopar.ir.nodes import Outcome
 from autopar.passes.checks import is_functional, is_unscheduled, is_well_sharded
 from autopar.passes.optimize.fused_operators import fuse_head_loss, tie_embeddings
 from autopar.passes.optimize.lazy_outputs import defer_outputs
+from autopar.passes.optimize.scales import scale_inputs
 from autopar.passes.optimize.scheduler import schedule
 from autopar.passes.simplify.attention import simplify_attention
 from autopar.passes.simplify.fuse import fuse
@@ -36,6 +37,7 @@ OPTIMIZE = [
     Pass(defer_outputs, _SHARDED, _SHARDED),
     Pass(fuse_head_loss, _SHARDED, _SHARDED),
     Pass(tie_embeddings, _SHARDED, _SHARDED),
+    Pass(scale_inputs, _SHARDED, _SHARDED),
     Pass(schedule, _SHARDED, (is_well_sharded,)),
 ]
 

@@ -14,9 +14,12 @@ from autopar.rules.rule import Call, Place, Rule, call
 from autopar.rules.summa import SUMMA
 from autopar.runtime.kernels import attention as kernels
 from autopar.runtime.kernels import experts
+from autopar.runtime.kernels.depthwise import depthwise
+from autopar.runtime.kernels.fused import scaled_linear
 from autopar.runtime.kernels.quantized import QuantizedLinear
 
 aten = torch.ops.aten
+_TILE = 32  # channels
 
 
 def _product(text: str) -> Rule:
@@ -32,6 +35,9 @@ def linear(x: TensorType, weight: TensorType, bias: TensorType | None = None) ->
     if weight.ndim != 2 or (bias and bias.ndim != 1):
         return None
     return _product("... k, n k, +n -> ... n")
+
+
+register(scaled_linear)(Rule("... k, n k -> ... n", kind="matmul", runs_empty=True))
 
 
 @register(aten.addmm.default)
@@ -71,11 +77,17 @@ def convolution(
         text = f"n i{space}, {'i o' if transposed else 'o i'}{space}, +o -> n o{space}"
         return Rule(text, kind="matmul", flops=flops)
 
+    is_plain = not transposed and {*stride, *dilation} == {1} and x.dtype == torch.float32 and weight.requires_grad
+    is_wide_depthwise = is_plain and weight.shape[:2] == (groups, 1) and weight.ndim == 4 and max(weight.shape[2:]) > 3
+
     def local(place: Place, x: Any, weight: Any, bias: Any = None) -> Call:
+        if is_wide_depthwise and place.device.type == "cpu":
+            return call(depthwise, x, weight, bias, [*padding, *padding][:2])
         return call(aten.convolution.default, x, weight, bias, *settings, place.size("g"))
 
     text = f"n (g={groups} _){space}, (g _) _{space}, (g _) -> n (g _){space}"
-    return Rule(text, kind="matmul", flops=flops, local=local)
+    # A narrow group, as in a depthwise convolution, cannot fill a product kernel's tiles.
+    return Rule(text, kind="matmul", flops=flops, efficiency=min(weight.shape[1] / _TILE, 1), local=local)
 
 
 @register(aten.scaled_dot_product_attention.default)

@@ -44,11 +44,14 @@ def chunk_rows(linear: Signature, sharding: OpSharding, mesh: Shape, hardware: H
 
     A chunk has at least as many rows as the head has inputs, so it is as large as the head, whose copy and gradient
     are alive beside it. That pays from four chunks on, or eight for a 16-bit head, whose gradient is held in fp32.
+    A frozen head has neither, so a single chunk pays.
     """
     (kind,), width = linear.results, linear.operands[linear.target is aten.addmm.default].shape[-1]
     *rows, classes = local_shape(sharding.results[0], kind.shape, mesh, tuple(size - 1 for size in mesh))
     seconds = _OPERATORS * hardware.op_seconds + _COLLECTIVES * hardware.inside.latency
     least = max(width, 128, math.ceil(seconds * hardware.rate(kind.dtype.itemsize) / max(6 * classes * width, 1)))
+    if not linear.operands[1 + (linear.target is aten.addmm.default)].requires_grad:
+        return least, math.prod(rows)
     return least, math.prod(rows) / least / (4 if kind.dtype.itemsize >= 4 else 8)
 
 
@@ -86,7 +89,9 @@ class _ChunkedHead(Algorithm):
 
     def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
         """Each chunk adds to the weight's gradient, and the weight is copied for logits that may be read later."""
-        weight = sizes[1 + (site.signature.target is aten.addmm.default)]
+        weight = sizes[number := 1 + (site.signature.target is aten.addmm.default)]
+        if not site.signature.operands[number].requires_grad:
+            return plain + min(sizes[-1] // weight, head.MAX_CHUNKS) * weight / self._hardware.memory_bandwidth
         return plain + (min(sizes[-1] / weight, head.MAX_CHUNKS) + 2) * weight / self._hardware.memory_bandwidth
 
     def scratch(self, sizes: Sequence[int]) -> int:

@@ -266,7 +266,9 @@ class Problem:
         if readings := self.analysis.readings[node]:
             factors = readings[sharding.reading]
             kept = {f: sharding.factor_size(factors.sizes, f, self.mesh) for f in sharding.factors}
-            flops = factors.flops * math.prod(size / factors.sizes[f] for f, size in kept.items())
+            flops = (
+                factors.flops / factors.rule.efficiency * math.prod(size / factors.sizes[f] for f, size in kept.items())
+            )
             for factor in kept.keys() & factors.rule.exchanges.keys():
                 forward, backward = factors.rule.exchanges[factor]
                 axes, rows = sharding.axes(factor), sizes[0] / types[0].dtype.itemsize / kept[factor]

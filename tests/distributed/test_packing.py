@@ -135,7 +135,11 @@ def test_ranks_get_equally_many_tokens_from_unequal_rows():
     def check():
         model, reference = pair(llama, (2,), strategy="dp")
         batch = changed(chat(0, 4, 32), attention_mask=(slice(None), 1), labels=(slice(None), 5))
-        return step_both(model, reference, changed(batch, attention_mask=(short := (slice(2, 4), slice(8, None)), 0), labels=(short, -100)))
+        return step_both(
+            model,
+            reference,
+            changed(batch, attention_mask=(short := (slice(2, 4), slice(8, None)), 0), labels=(short, -100)),
+        )
 
     first, second = on_ranks(2, check)
     assert first == pytest.approx(second, rel=0.02) and first < 0.33  # 40 of 128 tokens
@@ -156,10 +160,16 @@ def test_documents_in_one_row_attend_to_themselves(rows):
     on_ranks(2, check)
 
 
-@pytest.mark.parametrize(("build", "strategy"), [(llama, "dp"), (bert, "1d"), slow(gpt2, "zero3"), slow(checkpointed, "auto")])
+@pytest.mark.parametrize(
+    ("build", "strategy"), [(llama, "dp"), (bert, "1d"), slow(gpt2, "zero3"), slow(checkpointed, "auto")]
+)
 def test_a_plain_call_skips_unlabelled_rows_and_keeps_its_logits(build, strategy):
     def check():
-        model, reference = pair(functools.partial(build) if build is checkpointed else functools.partial(build, vocab_size=2000), (2,), strategy=strategy)
+        model, reference = pair(
+            functools.partial(build) if build is checkpointed else functools.partial(build, vocab_size=2000),
+            (2,),
+            strategy=strategy,
+        )
         share = step_both(model, reference, chat(0), plain=True)
         ours, theirs = model(**chat(1)), reference(**chat(1))
         for each, output in ((model, ours), (reference, theirs)):
@@ -186,7 +196,9 @@ def test_unpadded_outputs_are_zero_where_the_mask_hides(build, strategy, side):
             with mode():
                 ours, theirs = model(**batch), reference(**batch)
             assert_close(ours.loss, theirs.loss)
-            for actual, expected in zip((ours.logits, *ours.hidden_states), (theirs.logits, *theirs.hidden_states), strict=True):
+            for actual, expected in zip(
+                (ours.logits, *ours.hidden_states), (theirs.logits, *theirs.hidden_states), strict=True
+            ):
                 assert_close(actual, expected * shown)
 
     on_ranks(2, check)
@@ -197,7 +209,12 @@ class Mixer(nn.Module):
 
     def __init__(self, mix):
         super().__init__()
-        self.table, self.qkv, self.mlp, self.head = nn.Embedding(101, 16), nn.Linear(16, 48), nn.Linear(16, 16), nn.Linear(16, 101)
+        self.table, self.qkv, self.mlp, self.head = (
+            nn.Embedding(101, 16),
+            nn.Linear(16, 48),
+            nn.Linear(16, 16),
+            nn.Linear(16, 101),
+        )
         self.norm, self.conv, self.mix = nn.BatchNorm1d(16), nn.Conv1d(16, 16, 3, padding=1), mix
 
     def forward(self, input_ids, attention_mask, labels):
@@ -234,7 +251,10 @@ def test_padding_stays_live_where_it_reaches_the_loss_or_a_buffer():
 
 def test_the_memory_limit_holds_for_a_batch_with_no_padding():
     def check():
-        build, full = functools.partial(llama, num_hidden_layers=4), changed(chat(0, 8, 96), attention_mask=(slice(None), 1), labels=(slice(None), 5))
+        build, full = (
+            functools.partial(llama, num_hidden_layers=4),
+            changed(chat(0, 8, 96), attention_mask=(slice(None), 1), labels=(slice(None), 5)),
+        )
         sparse = changed(full, attention_mask=(tail := (slice(None), slice(9, None)), 0), labels=(tail, -100))
         full["attention_mask"][0, -1] = 0
         peaks = []
@@ -256,7 +276,12 @@ def test_the_plan_says_where_packing_does_not_apply(tmp_path):
         step_both(model, reference, chat(0))
         assert not outcome(model).applied and "pipeline" in outcome(model).detail
         model, reference = pair(llama, (2,), strategy="dp")
-        assert step_both(model, reference, changed(chat(0, 1), attention_mask=((0, slice(-2)), 1), labels=((0, slice(-2)), 5))) < 0.7
+        assert (
+            step_both(
+                model, reference, changed(chat(0, 1), attention_mask=((0, slice(-2)), 1), labels=((0, slice(-2)), 5))
+            )
+            < 0.7
+        )
         model, _ = pair(llama, (2,), strategy="pipeline", outputs="unpadded")
         with pytest.raises(autopar.OptionError, match="cannot apply to a pipeline"):
             model(**chat(0))

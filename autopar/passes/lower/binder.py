@@ -16,7 +16,7 @@ from autopar.ir import nodes as ir
 from autopar.ir.graph import TensorType
 from autopar.ir.layout import Cut, Layout, Shape, Split, cut_range, cuts, is_legal, local_shape, replicated
 from autopar.ir.operators import Hole, OpSharding, Signature
-from autopar.ir.sizes import PerShape, Sizes, as_planned, formulas_in
+from autopar.ir.sizes import Formula, PerShape, Sizes, as_planned, formulas_in
 from autopar.rules.algorithm import Site
 from autopar.rules.custom import USER_RULES
 from autopar.rules.registry import algorithms_of, factors_of
@@ -120,6 +120,18 @@ def _call_at_new_shape(op: Signature, planned: OpSharding, rank: Rank) -> tuple[
     return run_whole, True
 
 
+def _for_any_count(
+    op: Signature, sharding: OpSharding, formulas: Sequence[Formula], call: LocalCall
+) -> LocalCall | None:
+    """The planned call, if only counts of packed tokens change. They always split evenly, and merge with nothing."""
+    if sharding.algorithm or call.target is nothing or not all(each.counts_tokens for each in formulas):
+        return None
+    if op.target in (torch.ops.aten.reshape.default, torch.ops.aten.expand.default):
+        shape = [-1 if isinstance(whole, Formula) else own for whole, own in zip(op.args[1], call.args[1], strict=True)]
+        return LocalCall(op.target, (Hole(0), shape), {})
+    return None if formulas_in(op[1:3]) else call
+
+
 class Binder:
     """Gives a call or a move, or else a PerShape of one. Equal nodes, as in repeated blocks, share it."""
 
@@ -159,6 +171,8 @@ class Binder:
         planned = as_planned(op)
         share = Share(planned, factors_of(planned), as_planned(sharding), self.rank)
         found, formulas = share.call(runs), self._formulas((op, sharding))
+        if formulas and (lasting := _for_any_count(op, sharding, formulas, found)):
+            return lasting
         sides = zip(op.operands + op.results, sharding.operands + sharding.results, strict=True)
         split_sizes = [(kind.shape[p.dim], p) for kind, layout in sides for p in layout if isinstance(p, Split)]
         unknown = sharding.algorithm or getattr(op.target, "function", op.target) in USER_RULES

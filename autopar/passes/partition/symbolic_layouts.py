@@ -74,7 +74,7 @@ class SymbolicLayouts:
             (symbolic_type(operands(x)[0]).shape, symbolic_type(x).shape) for x in reshapes if "symbolic" in x.meta
         )
         for shapes in dict.fromkeys(pairs):
-            if all(size.expression is not None for size in formulas_in(shapes)):  # a count of tokens has no factors
+            if not any(size.counts_tokens for size in formulas_in(shapes)):
                 self._learn(*shapes)
 
     def _value(self, expression: Any) -> Any:

@@ -75,6 +75,10 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return _Rotate.apply(x, cos, sin)
 
 
+def scaled_linear(x: Tensor, weight: Tensor, factor: float) -> Tensor:
+    return torch.nn.functional.linear(x if factor == 1 else x * factor, weight)
+
+
 def plain_rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     return torch.nn.functional.rms_norm(x, x.shape[-1:], weight, eps)
 

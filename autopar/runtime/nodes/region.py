@@ -19,7 +19,7 @@ from torch.autograd.graph import get_gradient_edge
 from autopar import _torch
 from autopar.ir.sizes import PerShape, map_nest
 from autopar.runtime.comm.collectives import Network
-from autopar.runtime.kernels import fused
+from autopar.runtime.kernels import depthwise, fused
 from autopar.runtime.nodes.local_call import LocalCall
 from autopar.runtime.nodes.reshard import Move
 from autopar.runtime.nodes.traced import Site, TracedNetwork, TracedTransfer
@@ -29,7 +29,11 @@ Graph = Callable[..., Sequence[Tensor]]
 # This reordering would move the work that hides a collective out from between its start and its finish.
 _OPTIONS: dict[str, Any] = {"reorder_for_peak_memory": False}
 # Inductor fuses these better when they are spelt out.
-_SPELT_OUT: dict[Any, Any] = {fused.rms_norm: fused.plain_rms_norm, fused.rotate: fused.plain_rotate}
+_SPELT_OUT: dict[Any, Any] = {
+    depthwise.depthwise: depthwise.plain_depthwise,
+    fused.rms_norm: fused.plain_rms_norm,
+    fused.rotate: fused.plain_rotate,
+}
 
 
 def _map_sizes(nest: Any, function: Callable[[int], Any]) -> Any:

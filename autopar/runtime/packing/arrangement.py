@@ -14,6 +14,7 @@ from autopar.runtime.packing.sequences import linked_grids, live_tokens, sequenc
 from autopar.runtime.packing.survey import Survey
 
 FILLER = -1
+_UNEVEN = 1.04  # up to this many times an even share, a rank's extra tokens cost less than an all-to-all
 Pattern = Literal["full", "causal", "masked", "filler"]
 
 
@@ -76,11 +77,16 @@ class Arrangement:
             self._lay_out(Selection(grid, attended=True), parts, rows_per_bin * live[grid].shape[1])
 
     def _spread_tokens(self, selection: Selection) -> None:
-        """They keep the order that attention has them in, so that few change ranks."""
+        """They keep the order that attention has them in, so that few change ranks. None does if that is nearly even."""
         wanted = np.any([self.survey.needs[need] for need in selection.needs], 0).ravel()
-        order = self._tokens.get(Selection(selection.grid, attended=True), np.arange(len(wanted)))
-        tokens = order[(order != FILLER) & wanted[order]]
-        self._lay_out(selection, np.array_split(tokens, self._num_ranks), -(-len(wanted) // self._num_ranks))
+        most, attended = -(-len(wanted) // self._num_ranks), Selection(selection.grid, attended=True)
+        order = self._tokens.get(attended, np.arange(len(wanted)))
+        shares = np.array_split(order, self.num_bins if attended in self._tokens else self._num_ranks)
+        parts = [share[(share != FILLER) & wanted[share]] for share in shares]
+        even = min(_UNEVEN * sum(map(len, parts)), most * self._num_ranks) / len(parts)
+        if len(parts) == 1 or max(map(len, parts)) > even:
+            parts = np.array_split(np.concatenate(parts), self._num_ranks)
+        self._lay_out(selection, parts, most * self._num_ranks // len(parts))
 
     def _lay_out(self, selection: Selection, parts: list[np.ndarray], most: int) -> None:
         places = np.full((len(parts), capacity(max(map(len, parts)), most, self._num_ranks // len(parts))), FILLER)
