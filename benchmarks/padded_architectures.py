@@ -16,6 +16,7 @@ from zoo import TASKS, VOCABULARY, architectures, shrunk
 import autopar
 
 STRATEGIES = ("dp", "zero3", "1d", "auto")
+PLAIN = "zero3"  # under this strategy, the first batch goes through a plain call as well
 LENGTHS, WIDTH = (20, 7, 13, 9), 20
 _MIXES_OTHERWISE = re.compile(
     r"(?i)expert|moe|mamba|mixer|conv1d$|conv2d|lstm|rwkv|recurrent|deltanet|lightning|fourier"
@@ -52,8 +53,8 @@ def alone(model, **batch):
     return loss
 
 
-def compare(model, reference, batch, expected):
-    loss, flops = step(model, batch, autopar.train_step)
+def compare(model, reference, batch, expected, run=autopar.train_step):
+    loss, flops = step(model, batch, run)
     if expected.isnan():
         assert loss.isnan(), "the loss of a batch with no label"
     else:
@@ -77,11 +78,15 @@ def attempt(task, name):
         return {"unwrapped": f"{type(error).__name__}: {error}"[:200]}
     found = {s: {"outcome": "matches", "attention_only": is_attention_only(reference)} for s in STRATEGIES}
     for number, batch in enumerate(cases):
+        before = [x.clone() for x in reference.buffers()]
         expected, flops = step(reference, batch, alone)
+        same_buffers = all(map(torch.equal, before, reference.buffers()))
         for strategy, model in models.items():
             if not number:
                 autopar.autoparallelize(model, None, strategy=strategy)
             try:
+                if strategy == PLAIN and not number and same_buffers:
+                    compare(model, reference, batch, expected, alone)
                 share = compare(model, reference, batch, expected) / max(flops, 1)
             except AssertionError as error:
                 found[strategy] |= {"outcome": "differs", "why": f"batch {number}: {error}"[:300]}

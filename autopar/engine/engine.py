@@ -298,8 +298,7 @@ class Engine:
         if _BREAKS in serials:
             raise HookBreak(hook or "Another rank has a hook on it.")
         for graph, sizes in known if len(set(serials)) == 1 else ():
-            program = graph.program
-            if not program.guards or program.serves(program.sources(call.tensors), seed, sizes):
+            if graph.suits(call.tensors, seed, sizes):
                 self.graph_cache.note_hit(module)
                 break
         else:

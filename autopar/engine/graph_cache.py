@@ -7,7 +7,7 @@ import contextlib
 import functools
 import itertools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -56,6 +56,15 @@ class CachedGraph:
     trains: bool
     serves: Any  # for a graph with symbolic sizes, a PerShape: whether its plan suits a call
     pack: Callable[..., Any] | None = None  # for a packed graph: `Packer.begin`, for this plan
+    should_pack: Callable[..., bool] | None = None  # for one that is dense because of its example's counts
+
+    def suits(self, inputs: Sequence[torch.Tensor], seed: int, sizes: Sizes | None) -> bool:
+        """Whether it serves a call with these tensors' values."""
+        if not (self.program.guards or self.should_pack):
+            return True
+        sources = self.program.sources(inputs)
+        holds = not self.program.guards or self.program.serves(sources, seed, sizes)
+        return holds and not (self.should_pack and self.should_pack(sources, sizes))
 
 
 @dataclass
@@ -256,7 +265,9 @@ class GraphCache:
         trains = any(type_of(value).requires_grad for value in outputs[: program.num_results])
         serves, packer = planner.serves(captured, solution, plan) if program.symbols else None, captured.packer
         pack = functools.partial(packer.begin, num_bins=packer.num_bins(solution)) if solution.packed else None
-        return CachedGraph(next(self._serials), request.numbers, program, executor, plan, trains, serves, pack)
+        watches = packer and not (packer.pays or solution.packed or solution.stages or planner.saved)
+        packing = pack, packer.has_come_to_pay if watches else None
+        return CachedGraph(next(self._serials), request.numbers, program, executor, plan, trains, serves, *packing)
 
     def _remember(self, module: nn.Module, key: Any, graph: CachedGraph) -> None:
         graphs = self._graphs.setdefault(module, collections.OrderedDict())

@@ -57,7 +57,7 @@ def explain(planner: Planner, captured: Captured, solution: Solution, name: str)
     if not inside:
         near = difflib.get_close_matches(name, {node.meta["module"] for node in analysis.operators}, cutoff=0)
         raise OptionError(f"No operator of the plan belongs to {name!r}. The nearest modules: {', '.join(near)}.")
-    nodes = [node for node in inside if analysis.kind(node) in (*HEAVY, "norm")] or inside
+    nodes = [node for node in inside if analysis.kind(node) in (*HEAVY, "norm") and "lazy" not in node.meta] or inside
     (free := planner.on(planner.mesh, strategy="auto")).pins = {}
     problem = free.problem(captured, {})
     lines = ["Step times with one operator held to a layout and all else free, without a memory limit or stages."]

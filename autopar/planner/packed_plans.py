@@ -24,10 +24,11 @@ _MOST_FILLER = 0.25
 def solve_packed(planners: Sequence[Planner], dense: Captured, stored: Mapping[str, Layout], use: str) -> Solution:
     """There is a planner for each mesh. Time is priced at the example's counts, and memory at the fullest batch's."""
     packer = dense.packer
+    priced = packer.captured(fullest=not packer.is_typical)
     packed = [
         Candidate(candidate.bound, functools.partial(_for_any_batch, planner, dense, stored, candidate.finish))
         for planner in planners
-        for candidate in planner.unpipelined(packer.captured(), stored, functools.partial(_measure, planner, dense))
+        for candidate in planner.unpipelined(priced, stored, functools.partial(_measure, planner, dense))
     ]
     if packer.is_required:
         if not packed:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from autopar.capture.guards import Values
 from autopar.ir.graph import ancestors
 from autopar.ir.nodes import Outcome
 from autopar.ir.sizes import MAX_SHAPES, Sizes
+from autopar.ir.tokens import Index
 from autopar.passes.pack.attention import find_attention
 from autopar.passes.pack.liveness import Liveness
 from autopar.passes.pack.rewrite import Rewriter
@@ -31,6 +32,8 @@ from autopar.search.solve import Solution
 
 TITLE = "compute only the live tokens"
 _LEAST_DEAD = 0.1  # the share of the example's tokens from which packing pays
+_LEAST_LIVE = 0.03
+_LOOKS_EVERY = 64  # calls, and before that at each power of two
 
 
 class Unpackable(Exception):
@@ -65,7 +68,8 @@ class Packer:
         self._planned = dense.program.symbols.planned if dense.program.symbols else Sizes({})
         self._example = self._survey(dense.program.sources(inputs), self._planned)
         self._at: dict[tuple[int, ...], Captured] = {}
-        self._indices: Sequence[Any] = ()
+        self._indices: Sequence[Index] = ()
+        self._calls = itertools.count(1)
         self._arranged = functools.cache(self._arrange_planned)
         self._sizes = functools.lru_cache(MAX_SHAPES)(lambda symbols: Sizes(dict(symbols)))
 
@@ -87,14 +91,28 @@ class Packer:
     def _arrange_planned(self, num_bins: int, fullest: bool) -> Arrangement:
         return self._arrange(fullest_survey(self.packing, self._planned) if fullest else self._example, num_bins)
 
-    @property
+    @functools.cached_property
     def pays(self) -> bool:
         """A mask that is an input will hide padding in later batches, even if it hides none in the example."""
         leaves = [leaf.value for x in self.packing.masks if x.recipe for leaf in x.recipe.leaves if not leaf.learnt]
-        if self.is_required or any(x.meta.get("role") == "input" for x in ancestors(leaves)):
-            return True
-        example, levels = self._arranged(1, False), filter(None, map(self._liveness.levels.get, self._layers))
-        return any(example.num_live(x) <= (1 - _LEAST_DEAD) * math.prod(self._example.shape(x.grid)) for x in levels)
+        has_mask = any(x.meta.get("role") == "input" for x in ancestors(leaves))
+        return self.is_required or has_mask or self._is_sparse(self._arranged(1, False))
+
+    @property
+    def is_typical(self) -> bool:
+        """An example with next to no labels says little about later batches, so the search prices the fullest."""
+        return all(flags.mean() >= _LEAST_LIVE for need, flags in self._example.needs.items() if need.kind == "unequal")
+
+    def _is_sparse(self, arrangement: Arrangement) -> bool:
+        levels, shape = {*filter(None, map(self._liveness.levels.get, self._layers))}, arrangement.survey.shape
+        return any(arrangement.num_live(x) <= (1 - _LEAST_DEAD) * math.prod(shape(x.grid)) for x in levels)
+
+    def has_come_to_pay(self, sources: Sequence[Tensor], sizes: Sizes | None) -> bool:
+        """For a call of the dense graph, after an example that did not pay. It looks at ever fewer batches."""
+        count = next(self._calls)
+        if count % _LOOKS_EVERY and count.bit_count() > 1:
+            return False
+        return self._is_sparse(self._arrange(self._survey(sources, self._planned if sizes is None else sizes), 1))
 
     def num_bins(self, solution: Solution | None) -> int:
         """Enough that every attention's share of the tokens consists of whole bins."""

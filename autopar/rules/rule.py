@@ -71,8 +71,6 @@ class Rule:
     # rows, and a "view" moves no data.
     kind: str = ""
     flops: float | None = None
-    # The share of a large matrix product's speed at which its FLOPs run.
-    efficiency: float = 1.0
     # Whether the real operator, and not a stand-in, must run on empty operands, as it has an addend to apply.
     runs_empty: bool = False
     # Short for offering SUMMA: the operator is nothing but a matrix product plus its addend.
@@ -84,6 +82,8 @@ class Rule:
 
     # Whether it holds although a tensor has no entries, since only dimensions that stay whole are empty.
     takes_empty: bool = False
+    # The share of a large matrix product's speed at which its FLOPs run.
+    efficiency: float = 1.0
 
     def __str__(self) -> str:
         return self.text

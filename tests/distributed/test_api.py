@@ -315,7 +315,9 @@ def test_a_lone_process_runs_on_one_device():
         dist.destroy_process_group()
         model, reference = gpt2(), gpt2()
         reference.load_state_dict(model.state_dict())
-        assert train_both(autopar.autoparallelize(model, strategy="1d"), reference, text) == (1, 0)
+        assert train_both(
+            autopar.autoparallelize(model, strategy="1d"), reference, lambda step: text(step, padded=False)
+        ) == (1, 0)
 
     on_ranks(1, check)
 

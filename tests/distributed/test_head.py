@@ -18,7 +18,7 @@ SLOW_CORE = dataclasses.replace(PRESETS["cpu"], flops=1e8, half_flops=1e8)  # so
 def test_the_gradient_takes_the_place_of_logits_that_nobody_kept():
     def check():
         model, reference = pair(lambda: gpt2(vocab_size=8000, n_embd=8, n_layer=1), 2, strategy="1d")
-        batch, peaks = text(0, length=64), []
+        batch, peaks = text(0, length=64, padded=False), []
         expected = reference(**batch)
         (2 * expected.loss).backward()
         for keep, retain in [(True, False), (False, True), (False, False)]:

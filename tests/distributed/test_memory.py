@@ -197,9 +197,9 @@ def test_no_sync_accumulates(mesh, strategy, quiet):
                 optimizer.zero_grad(set_to_none=step != 0)
         assert_same_state(model, reference)
         with autopar.no_sync(model):
-            model(**text(0, rows=6)).loss.backward()
-            with Meter() as meter:
-                model(**text(1, rows=6)).loss.backward()
+            model(**text(0, rows=6, padded=False)).loss.backward()
+            with Meter() as meter:  # with labels on every token, none changes ranks
+                model(**text(1, rows=6, padded=False)).loss.backward()
             assert (meter.sent < 200) == quiet
             reference(**text(0, rows=6)).loss.backward()
             reference(**text(1, rows=6)).loss.backward()

@@ -7,8 +7,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 import transformers as T
-from support.harness import Memory, Meter, adamw, assert_close, assert_same_gradients, on_ranks, pair, slow
-from support.models import SMALL, bert, chat, gpt2, llama
+from harness import Memory, Meter, adamw, assert_close, assert_same_gradients, on_ranks, pair, slow
+from models import SMALL, bert, chat, gpt2, llama
 from torch import nn
 
 import autopar
@@ -67,8 +67,8 @@ def with_targets(batch):
     return batch | {"labels": batch["labels"].flip(0)[:, 4:18].contiguous()}
 
 
-def checkpointed():
-    model = llama()
+def checkpointed(**config):
+    model = llama(**config)
     model.gradient_checkpointing_enable()
     return model
 
@@ -131,6 +131,18 @@ def test_a_step_computes_only_the_live_tokens(name, mesh, strategy, side):
     assert sum(shares) < (1.7 if strategy == "auto" else 0.85), shares
 
 
+def test_a_dense_graph_gives_way_once_labels_turn_sparse():
+    def check():
+        model, reference = pair(llama, (2,), strategy="dp")
+        batches = [{name: x for name, x in chat(step).items() if name != "attention_mask"} for step in range(4)]
+        assert step_both(model, reference, changed(batches[0], labels=(slice(None), 5))) > 0.49
+        assert not outcome(model).applied
+        assert all(step_both(model, reference, batch) < 0.42 for batch in batches[1:])
+        assert engine_of(model).graph_cache.num_captures == 2
+
+    on_ranks(2, check)
+
+
 def test_ranks_get_equally_many_tokens_from_unequal_rows():
     def check():
         model, reference = pair(llama, (2,), strategy="dp")
@@ -166,7 +178,7 @@ def test_documents_in_one_row_attend_to_themselves(rows):
 def test_a_plain_call_skips_unlabelled_rows_and_keeps_its_logits(build, strategy):
     def check():
         model, reference = pair(
-            functools.partial(build) if build is checkpointed else functools.partial(build, vocab_size=2000),
+            functools.partial(build, vocab_size=2000),
             (2,),
             strategy=strategy,
         )
@@ -182,7 +194,7 @@ def test_a_plain_call_skips_unlabelled_rows_and_keeps_its_logits(build, strategy
         assert "needed" in outcome(model).detail and "attended" not in outcome(model).detail
         return share
 
-    assert build is checkpointed or sum(on_ranks(2, check)) < 0.6
+    assert sum(on_ranks(2, check)) < 0.6
 
 
 @pytest.mark.parametrize(("build", "strategy", "side"), [(llama, "dp", "left"), (bert, "1d", "right")])
@@ -270,7 +282,7 @@ def test_the_memory_limit_holds_for_a_batch_with_no_padding():
     on_ranks(2, check)
 
 
-def test_the_plan_says_where_packing_does_not_apply(tmp_path):
+def test_the_plan_says_where_packing_does_not_apply():
     def check():
         model, reference = pair(llama, (2,), strategy="pipeline")
         step_both(model, reference, chat(0))
@@ -283,7 +295,7 @@ def test_the_plan_says_where_packing_does_not_apply(tmp_path):
             < 0.7
         )
         model, _ = pair(llama, (2,), strategy="pipeline", outputs="unpadded")
-        with pytest.raises(autopar.OptionError, match="cannot apply to a pipeline"):
+        with pytest.raises(autopar.AutoparError, match="cannot apply to a pipeline"):
             model(**chat(0))
 
     on_ranks(2, check)

@@ -116,7 +116,7 @@ class Trial:
             options,
             shapes[::3] if pipelined else shapes,  # a pipeline makes a graph for each shape
             follows_costs=rng.random() < 0.6,
-            steps=pipelined or rng.random() < 0.15,
+            steps=pipelined or rng.random() < 0.4,
             accumulates=rng.random() < 0.3,
             reads=[[name for name in ("logits", "hidden") if rng.random() < 0.3] for _ in shapes],
         )

@@ -25,7 +25,8 @@ from autopar.passes.manager import SIMPLIFY, run_passes
 from autopar.rules import RULES, factors_of, keeps_whole
 from autopar.rules.rule import Rule, bind
 from autopar.runtime.comm.world import World
-from autopar.runtime.kernels import head, vocabulary
+from autopar.runtime.kernels import fused, head, packed, vocabulary
+from autopar.runtime.kernels.packed_attention import packed_attention
 from autopar.runtime.step import Step
 from autopar.search.shardings import combine, is_runnable, split_choice, unsplit_choices
 
@@ -110,6 +111,9 @@ def fused_operators():
         (head.head_loss, (x[0], weight.T, None, labels[:6], None, True, 2, -1, 0.0, 12)),
         (vocabulary.tied_embedding, (weight, labels.view(4, 6) % 12, 0, 7)),
         (vocabulary.tied_embedding, (weight[:2], labels % 2, 0, -1)),
+        (fused.scaled_linear, (x, weight, 0.5)),
+        (packed.take, (x, labels[:10, None] % 24, (0, 1), None, 0)),
+        (packed.take, (x[:, :1], labels.view(4, 6) % 5 - 1, (0, 1), 0, 0)),
     ]:
         graph, values = Graph(), {}
 
@@ -147,7 +151,8 @@ def test_the_samples_use_every_rule():
         for node in traced(name)[2].graph.nodes
         if is_operator(node) and factors_of(Signature.of(node))
     }
-    assert RULES.keys() - used == {node.target for node, _ in fused_operators()}
+    # Packed attention needs a batch's arrangement, so test_packing.py and the random programs check its rule.
+    assert RULES.keys() - used == {packed_attention, *(node.target for node, _ in fused_operators())}
 
 
 @pytest.mark.parametrize("name", SAMPLES)

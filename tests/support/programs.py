@@ -182,15 +182,34 @@ class Attention(nn.Module):
         self.out = Projection(rng, groups * self.repeats * self.size, width)
 
     def forward(self, x, real):
-        query, key, value = (
-            each(x).unflatten(-1, (-1, self.size)).transpose(1, 2) for each in (self.query, self.key, self.value)
-        )
+        other = x.flip(1) if self.crosses else x  # other tokens than the queries', as an encoder's are
+        layers = (self.query, x), (self.key, other), (self.value, other)
+        query, key, value = (each(y).unflatten(-1, (-1, self.size)).transpose(1, 2) for each, y in layers)
         if self.rotates:
             query, key = spelt_out_rotation(query), spelt_out_rotation(key)
         key, value = (each[:, :, None].expand(-1, -1, self.repeats, -1, -1).flatten(1, 2) for each in (key, value))
         positions = torch.arange(x.shape[1])
         mask = self.mask(positions[:, None], positions[None], real)
-        return self.out(F.scaled_dot_product_attention(query, key, value, mask).transpose(1, 2).flatten(2))
+        attend = spelt_out_attention if self.spells_out else F.scaled_dot_product_attention
+        return self.out(attend(query, key, value, mask).transpose(1, 2).flatten(2))
+
+
+def spelt_out_attention(query, key, value, mask):
+    scores = query @ key.mT / 3
+    if mask is not None:
+        scores = scores + mask if mask.is_floating_point() else scores.masked_fill(~mask, -1e9)
+    return scores.softmax(-1) @ value
+
+
+class Adapter(nn.Module):
+    """Of LoRA's form."""
+
+    def __init__(self, width):
+        super().__init__()
+        self.down, self.up = nn.Linear(width, 1, bias=False), nn.Linear(1, width, bias=False)
+
+    def forward(self, x):
+        return x + self.up(self.down(x)) * 1.5
 
 
 class FeedForward(nn.Module):
@@ -266,6 +285,9 @@ class TokenProgram(nn.Module):
             label_smoothing=rng.choice((0, 0, 0.1)),
         )
         self.penalizes_logits = rng.random() < 0.1
+        self.adapter = Adapter(width) if rng.random() < 0.3 else nn.Identity()
+        for attention in (module for module in self.modules() if isinstance(module, Attention)):
+            attention.spells_out, attention.crosses = rng.random() < 0.3, rng.random() < 0.25
         self.double()
 
     def example(self, rows, length):
@@ -279,6 +301,6 @@ class TokenProgram(nn.Module):
         x = self.table(tokens)
         for block in self.blocks:
             x = block(x, real)
-        logits = self.head(self.norm(x))
+        logits = self.head(self.adapter(self.norm(x)))
         loss = self.loss(logits.flatten(0, 1), targets.flatten())
         return {"loss": loss + logits.square().mean() if self.penalizes_logits else loss, "logits": logits, "hidden": x}

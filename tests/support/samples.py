@@ -135,6 +135,13 @@ SAMPLES = {
         lambda: torch.tensor([2, 2, 7], dtype=torch.int32),
     ),
     "quantized linear": (lambda x, packed: QuantizedLinear.apply(x, packed, CODES), X, packed_codes),
+    "depthwise": (
+        lambda x, w, b: F.conv2d(x.float(), w.float(), b.float(), 1, (2, 1), 1, 4).double(),
+        (3, 4, 6, 7),
+        (4, 1, 5, 4),
+        (4,),
+    ),
+    "empty part": (lambda x: torch.cat([x.sin(), x[..., 6:]], -1), X),
     "group norm": (lambda x, w, b: F.group_norm(x, 2, w, b), X, (4,), (4,)),
     "batch norm": (lambda x, m, v, w: F.batch_norm(x, m, v, w), X, fixed(4), fixed(4, low=0.1), (4,)),
     "1d": (lambda x: [F.pad(x, (1, 1), m) for m in ("reflect", "replicate")], X),

@@ -96,6 +96,8 @@ class _RecipeWriter:
         suits = "random" not in node.meta and (target in _BOUNDED or node not in self._analysis.searched)
         if (is_constant or (is_pointwise and is_matrix)) and suits and not _has_changing_arguments(node):
             self._require_plain_condition(node)
+            if _SCALES.get(target) == -1 and node.args[1] in self._analysis.searched:
+                raise _Unsuited  # a learnt tensor is taken to be zero when the mask is read
             args, kwargs = map_arg((node.args, node.kwargs), lambda x: self._visit(x, merged))
             return self._step(target, *args, **kwargs)
         return self._leaf(node, merged)

@@ -143,10 +143,11 @@ class Liveness:
         if view is None or node.target in IGNORING:
             return None
         by_row = len(view.dims) == 2 or view.grid.rows == 1
+        leading = symbolic_type(values[number]).shape[0] if view.dims in ((0, 1), (1,)) and by_row else None
         if node.target is aten.select.int and by_row and node.args[1] % type_of(values[0]).ndim == view.dims[-1]:  # type: ignore[operator]
             is_fixed = "symbolic" not in node.meta or isinstance(node.meta["symbolic"].args[2], int)
             return Need("position", view.grid, view.window, constant=node.args[2]) if is_fixed else None  # type: ignore[arg-type]
-        if node.target is aten.index.Tensor and number == 0 and by_row and view.dims[-1] == 1:
+        if node.target is aten.index.Tensor and number == 0 and view.dims[-1] == 1 and leading == view.grid.rows:
             indices: Any = node.args[1][:2]  # type: ignore[index]
             known = all(x and type_of(x).dtype == torch.int64 and is_repeatable(x, self._analysis) for x in indices)
             return Need("indexed", view.grid, view.window, tuple(indices)) if known and len(indices) == 2 else None

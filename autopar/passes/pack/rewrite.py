@@ -109,7 +109,7 @@ class Rewriter:
             fills = {1: node.args[IGNORING[node.target]]} if node.target in IGNORING else {}
             pairs = enumerate(zip(values, self._tokens.readings[node], strict=True))
             inputs = [self._operand(x, reading, view, level, fills.get(at)) for at, (x, reading) in pairs]
-            if node.target is aten.slice.Tensor and self._tokens.views.get(values[0], view).window != view.window:
+            if node in self._tokens.windows:
                 self._made[node] = inputs[0]
             else:
                 self._copy(node, inputs, self._made, level)

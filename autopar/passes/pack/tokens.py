@@ -84,6 +84,7 @@ class Tokens:
         self.own_views: dict[Node, View] = {}  # of the token-wise operators' first results
         self.result_dims: dict[Node, list[Dims]] = {}  # of all their results, also those that nothing reads
         self.readings: dict[Node, list[Reading | None]] = {}
+        self.windows: set[Node] = set()  # the slices of each row's positions, which leave packed tokens as they are
         self.attentions: dict[Node, Attention] = {}  # those whose operands have their tokens in the right places
         shapes = [symbolic_type(x).shape[:2] for x in analysis.placeholders if x.meta["role"] == "input"]
         shapes += [symbolic_type(each.query).shape[0:3:2] for each in attentions.values()]
@@ -123,7 +124,8 @@ class Tokens:
     def _follow(self, node: Node) -> None:
         values, made = operands(node), symbolic_type(node)
         kinds = [made] if has_one_result(node) else made
-        found = self._rearranged(node)
+        if (found := self._rearranged(node)) and node.target is aten.slice.Tensor:
+            self.windows.add(node)
         for at, value in enumerate(values):
             if not found and value in self.views:
                 found = self._by_rule(node, at, self.views[value])
@@ -163,6 +165,8 @@ class Tokens:
         readings: list[Reading | None] = []
         for value, dims in zip(values, places, strict=False):
             if all(dim is None for dim in dims):
+                if rule.kind == "matmul" and value in self.views:  # attention of one row, which needs a whole mask
+                    return None
                 readings.append(None)
             elif None not in dims:
                 readings.append(Reading(dims, value in self.views and self.views[value].matches(view.at(dims))))

@@ -130,7 +130,7 @@ def _summarize(mask: Mask, zero: Tensor, leaves: list[Tensor], num_keys: int) ->
     assert mask.recipe
     made = mask.recipe.run(zero, leaves)
     made = made.reshape((1,) * (4 - made.ndim) + made.shape).expand(-1, -1, -1, num_keys)
-    shown = made if made.dtype == torch.bool else made > _HIDDEN
+    shown = made if made.dtype == torch.bool else ~(made <= _HIDDEN)
     sees = (shown[:, 0] if shown.shape[1] == 1 else shown.any(1)).contiguous()
     visible = sees.view(torch.uint8).amax(1)
     plain = torch.full_like(sees[..., 0], mask.only_hides)

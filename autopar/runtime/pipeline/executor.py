@@ -188,7 +188,7 @@ class PipelineExecutor(Executor):
         if not result.lazy or reader.in_step:
             return finish(value)
         shape = rows.own_shape(result.shape) if rows and result.form == "rows" else result.shape
-        return reader.defer([value], finish, shape, result.name)
+        return reader.defer([value], finish, shape, value.dtype, result.name)
 
 
 def _empty(kind: TensorType, device: torch.device) -> Tensor:
