@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 from harness import Meter, adamw, assert_close, assert_same_gradients, on_nccl, on_ranks, pair, train_both
-from models import MODELS, Lambda, llama, text
+from models import MODELS, Lambda, chat, llama, text
 from torch import nn
 
 import autopar
@@ -86,6 +86,24 @@ def test_narrow_attention_kernels_match_one_device():
                 assert_close(*losses, tolerance=2e-3)
                 assert_same_gradients(model, reference, tolerance=5e-2)
             assert autopar.get_plan(model).usage.peak_bytes < autopar.make_plan(reference, 1, batch).peak_bytes
+
+    on_ranks(2, on_nccl, check)
+
+
+def test_packed_tokens_match_one_device_in_16_bits():
+    """On a GPU, the variable-length kernel runs."""
+
+    def check():
+        for build, strategy in ((partial(llama, hidden_size=128), "dp"), (MODELS["bert"][0], "1d")):
+            model, reference = pair(build, strategy=strategy, hardware=HARDWARE)
+            for step, side in enumerate(("left", "right")):
+                batch = moved(chat(step, side=side))
+                with torch.autocast(DEVICE, torch.bfloat16):
+                    loss, expected = autopar.train_step(model, **batch), reference.to(DEVICE)(**batch).loss
+                expected.backward()
+                assert_close(loss, expected, tolerance=2e-3)
+                assert_same_gradients(model, reference, tolerance=5e-2)
+            assert "packed_attention" in str(autopar.get_plan(model).sharded_graphs[0])
 
     on_ranks(2, on_nccl, check)
 
