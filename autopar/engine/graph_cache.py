@@ -230,8 +230,8 @@ class GraphCache:
         sources = [node.meta["name"] for node in captured.program.graph.find_nodes(op="placeholder")]
         # A solution goes by the nodes' names, which may differ between equal graphs.
         names = tuple(node.name for node in captured.analysis.operators)
-        key = fingerprint(captured.program.graph), tuple(captured.exits), (*sources, *names), use
-        key += (captured.packer and (captured.packer.pays, captured.packer.is_required),)
+        packing = captured.packer and (captured.packer.pays, captured.packer.is_required)
+        key = fingerprint(captured.program.graph), tuple(captured.exits), (*sources, *names), use, packing
         self._world.require_same(
             (key, input_checksums(captured.program.constants)),
             lambda first, other, rank: (

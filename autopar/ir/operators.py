@@ -18,7 +18,7 @@ ARRANGEMENT = "arrangement"
 
 @dataclass(frozen=True)
 class Hole:
-    """Stands in a call for an operand by its number, for the process group of some mesh axes, or for the ARRANGEMENT."""
+    """Stands in a call for an operand by its number, the process group of some mesh axes, or the ARRANGEMENT."""
 
     key: int | tuple[int, ...] | str
 

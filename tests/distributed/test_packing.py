@@ -2,6 +2,7 @@
 
 import functools
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
@@ -12,8 +13,10 @@ from models import SMALL, bert, chat, gpt2, llama
 from torch import nn
 
 import autopar
+from autopar import _torch
 from autopar.engine.engine import engine_of
 from autopar.planner.packing import TITLE
+from autopar.runtime.packing import survey
 
 
 def outcome(model):
@@ -139,6 +142,60 @@ def test_a_dense_graph_gives_way_once_labels_turn_sparse():
         assert not outcome(model).applied
         assert all(step_both(model, reference, batch) < 0.42 for batch in batches[1:])
         assert engine_of(model).graph_cache.num_captures == 2
+
+    on_ranks(2, check)
+
+
+@pytest.mark.parametrize(
+    ("strategy", "backend"), [("dp", "aot_eager"), slow("sp", "aot_eager"), slow("dp", "inductor")]
+)
+def test_changing_counts_compile_nothing_new(strategy, backend):
+    def check():
+        compiled = []
+
+        def compile_whole(run, options):
+            compiled.append(run)
+            return torch.compile(run, fullgraph=True, dynamic=False, backend=backend)
+
+        _torch.compile_whole = compile_whole
+        model, reference = pair(functools.partial(llama, num_hidden_layers=1), (2,), strategy=strategy, compile=True)
+        counts = []
+        for step in range(4):
+            loss, expected = autopar.train_step(model, **chat(step)), reference(**chat(step)).loss
+            expected.backward()
+            assert_close(loss, expected)
+            counts.append((len(compiled), torch._dynamo.utils.counters["stats"]["unique_graphs"]))
+        assert_same_gradients(model, reference)
+        assert len(set(counts)) == 1 and compiled and outcome(model).applied, counts
+
+    on_ranks(2, check, timeout=400)
+
+
+def test_a_long_mask_is_read_in_parts():
+    def check():
+        survey._CHUNK_ENTRIES["cpu"] = 100
+        model, reference = pair(windowed, (2,), strategy="dp")
+        assert all(step_both(model, reference, chat(0, side=side)) < 0.42 for side in ("left", "right"))
+
+    on_ranks(2, check)
+
+
+def test_a_frozen_weight_is_neither_sent_nor_copied():
+    def build():
+        config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+        return peft.get_peft_model(llama(vocab_size=4000), config)
+
+    def check():
+        model, reference = pair(build, (2,), strategy="dp")
+        batch, head = chat(0, 2, 8), model.get_output_embeddings().weight
+        step_both(model, reference, batch, plain=True)
+        with Meter() as meter:
+            (output := model(**batch)).loss.backward()
+        assert meter.sent < 2 * sum(p.nbytes for p in reference.parameters() if p.requires_grad)
+        assert torch._C._is_cow_tensor(_torch.local_tensor(head))
+        with torch.no_grad():
+            head.mul_(2)
+        assert_close(output.logits, reference(**batch).logits, "logits that are read after the head has changed")
 
     on_ranks(2, check)
 

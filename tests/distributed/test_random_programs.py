@@ -232,7 +232,7 @@ def run_token_programs(shape, seeds, compiled_seeds=(), backend="inductor"):
 # For each mesh, the seeds to run as they are and those to run compiled. Symbolic sizes take seconds to trace, so these
 # are few, and picked to reach everything between them. If a change leaves something unreached, add a seed that
 # reaches it; for a new pass, give the programs its pattern first.
-COVERING_SEEDS = {(2,): ([19, 41, 63, 118], [34]), (3,): ([2], []), (2, 2): ([196], [])}
+COVERING_SEEDS = {(2,): ([4, 10, 29, 30, 41], [29]), (3,): ([2], []), (2, 2): ([196, 199], [])}
 
 
 def test_token_programs_reach_every_pass_and_algorithm():
@@ -250,7 +250,7 @@ def test_token_programs_match_one_device(number):
     run_token_programs([(2,), (3,), (2, 2)][number % 3], range(200 + 20 * number, 220 + 20 * number))
 
 
-@pytest.mark.parametrize("seed", [slow(2), slow(34), slow(118)])
+@pytest.mark.parametrize("seed", [slow(29), slow(30)])
 def test_token_programs_match_one_device_under_inductor(seed):
     _, reached = run_token_programs((2,), [], [seed])
     assert {("compile", SYMBOLIC), ("compile", RECOMPUTING)} <= reached

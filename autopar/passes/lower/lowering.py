@@ -68,11 +68,15 @@ class _Lowering:
 
     def _make_region(self, node: ir.Compiled) -> Region:
         slots: list[Any] = []
-        graph = _Lowering(self._binder, self._cache, slots).module(node.inputs, node.body, node.outputs)
+        inner = _Lowering(self._binder, self._cache, slots)
+        graph = inner.module(node.inputs, node.body, node.outputs)
+        reshards = [x for each in node.body if isinstance(x := getattr(each, "reshard", each), ir.Reshard)]
+        moved = {inner.reshard(x).moves[0]: x.outputs[0].type.shape for x in reshards}
+        shapes = [x.type.shape for x in node.inputs], moved
         numbers = {x: n for n, x in enumerate([*node.inputs, *ir.producers(node.body)])}
         links = [(type(x), [*map(numbers.get, x.inputs)], getattr(x, "flipped", 0)) for x in node.body]
         wiring = repr((links, [x.type[1:] for x in node.inputs], [*map(numbers.get, node.outputs)]))
-        return Region(graph.forward, slots, wiring, node.module, node.sources, self._cache)
+        return Region(graph.forward, slots, wiring, node.module, node.sources, shapes, self._cache)
 
     def _segments(self, frees: Sequence[ir.Free]) -> dict[ir.Node, Segment]:
         segments: dict[Any, Segment] = {}

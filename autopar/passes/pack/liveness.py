@@ -14,7 +14,8 @@ from torch.fx import Node
 
 from autopar.ir.graph import ancestors, has_one_result, is_operator, operands, producer, symbolic_type, type_of
 from autopar.ir.tokens import Mask, Need, Packing, Selection, Window
-from autopar.passes.pack.attention import Attention, is_repeatable
+from autopar.passes.pack.attention import Attention
+from autopar.passes.pack.recipes import is_repeatable
 from autopar.passes.pack.tokens import Tokens, View
 from autopar.runtime.kernels import vocabulary
 from autopar.search.captured import Captured
@@ -23,7 +24,7 @@ aten = torch.ops.aten
 DENSE: Final = None
 Level = Selection | None  # the tokens at which a value is computed
 # Losses that are zero where the label is ignored, and the position of that argument.
-IGNORING = {vocabulary.cross_entropy: 3, vocabulary.pick: 2}
+IGNORING: dict[Any, int] = {vocabulary.cross_entropy: 3, vocabulary.pick: 2}
 _MASKING = (aten.mul.Tensor, aten.bitwise_and.Tensor, aten.logical_and.default)
 _FILLING = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 
@@ -116,7 +117,7 @@ class Liveness:
             self.levels[node] = DENSE
             for number, value in enumerate(operands(node)):
                 need = self._read_in_part(node, number)
-                self._want(value, need and self._select(need))
+                self._want(value, self._select(need) if need else DENSE)
 
     def _visit_attention(self, node: Node, attention: Attention) -> None:
         self.levels[node] = Selection(self.tokens.views[node].grid, attended=True)

@@ -15,11 +15,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Graph, Node, map_arg
+from torch.fx import Graph, Node
 
 from autopar.capture.symbols import Template
 from autopar.ir.graph import TensorType, has_one_result, is_operator, operands, producer, symbolic_type, type_of
-from autopar.ir.sizes import Formula, Sizes, as_planned, formulas_in
+from autopar.ir.sizes import Formula, Sizes, as_planned, formulas_in, map_nest
 from autopar.ir.tokens import Index, Need, Packing, Selection, Size
 from autopar.passes.pack.liveness import DENSE, IGNORING, Level, Liveness, covers
 from autopar.passes.pack.tokens import Reading, View
@@ -121,14 +121,14 @@ class Rewriter:
     def _copy(self, node: Node, inputs: Sequence[Node], into: dict[Node, Node], level: Level = DENSE) -> None:
         given, kind = iter(inputs), symbolic_type(node)
         arguments = node.meta["symbolic"][:2] if "symbolic" in node.meta else (node.args, node.kwargs)
-        args, kwargs = map_arg(tuple(arguments), lambda _: next(given))
+        args, kwargs = map_nest(tuple(arguments), Node, lambda _: next(given))
         if level:
             kinds = [kind] if has_one_result(node) else kind
             dims = self._tokens.result_dims[node]
             kinds = [self._packed_type(each, own, level) for each, own in zip(kinds, dims, strict=True)]
             kind = kinds[0] if has_one_result(node) else tuple(kinds)
             if node.target in (aten.reshape.default, aten.expand.default):
-                args = args[0], [*kind.shape]
+                args = args[0], [*kinds[0].shape]
         meta = {key: x for key, x in node.meta.items() if key not in ("symbolic", "type", *_PLACE)}
         into[node] = new = self._add(node.target, args, kwargs, kind, node.name, **meta)
         for user in node.users:

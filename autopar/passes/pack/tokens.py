@@ -64,7 +64,7 @@ class Reading:
     linked: bool
 
 
-def _is_product(size: Size, factors: Sequence[Size]) -> bool:
+def _is_product(size: Any, factors: Sequence[Any]) -> bool:
     """Whether that holds at every shape."""
     difference = getattr(size, "expression", size) - math.prod(getattr(x, "expression", x) for x in factors)
     return (difference if isinstance(difference, int) else difference.expand()) == 0
@@ -216,8 +216,8 @@ def _reshaped(node: Node, view: View) -> View | None:
 
 
 def _sliced(node: Node, view: View) -> View | None:
-    given = node.meta["symbolic"].args if "symbolic" in node.meta else node.args
-    _, dim, start, _, step = *given, *(None, 0, None, None, 1)[len(given) :]
+    given: Any = node.meta["symbolic"].args if "symbolic" in node.meta else node.args
+    _, dim, start, _, step = given + (None, 0, None, None, 1)[len(given) :]
     dim, start = dim % type_of(node).ndim, start or 0
     if view.is_flattened or view.grid.length == 1 or dim != view.dims[-1] or step != 1 or type_of(node).shape[dim] < 2:
         return None

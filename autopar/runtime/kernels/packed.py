@@ -55,8 +55,8 @@ class _Exchange(_torch.Function):
 
 def _all_to_all(rows: Tensor, group: Group, sends: list[int], receives: list[int]) -> Tensor:
     width = math.prod(rows.shape[1:])
-    counts = ([count * width for count in side] for side in (sends, receives))
-    return group.all_to_all(rows.contiguous().view(-1), *counts).wait().view(sum(receives), *rows.shape[1:])
+    going, coming = ([count * width for count in side] for side in (sends, receives))
+    return group.all_to_all(rows.contiguous().view(-1), going, coming).wait().view(sum(receives), *rows.shape[1:])
 
 
 def take_across_ranks(

@@ -17,7 +17,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from autopar import _torch
-from autopar.ir.sizes import PerShape, map_nest
+from autopar.ir.sizes import Formula, PerShape, map_nest
 from autopar.runtime.comm.collectives import Network
 from autopar.runtime.kernels import depthwise, fused
 from autopar.runtime.nodes.local_call import LocalCall
@@ -34,6 +34,22 @@ _SPELT_OUT: dict[Any, Any] = {
     fused.rms_norm: fused.plain_rms_norm,
     fused.rotate: fused.plain_rotate,
 }
+
+
+class _Count(int):
+    """A number of packed tokens. It is sure to change, so it is a symbol from the first compilation on."""
+
+    name = ""
+
+
+def _with_counts(shape: Sequence[int], whole: Sequence[Any]) -> tuple[int, ...]:
+    """A rank's shape, with a _Count wherever the `whole` shape counts tokens."""
+    marked = [*shape]
+    for dim, size in enumerate(whole):
+        if isinstance(size, Formula) and size.counts_tokens:
+            marked[dim] = count = _Count(shape[dim])
+            count.name = size.source
+    return tuple(marked)
 
 
 def _map_sizes(nest: Any, function: Callable[[int], Any]) -> Any:
@@ -99,7 +115,8 @@ class CodeCache:
         key = region.wiring, network.mesh, repr(_map_sizes(outline, lambda size: sizes.append(size) or 2))  # type: ignore[func-returns-value]
         # Sizes that have been equal in all of this module's calls share a symbol.
         symbols: dict[tuple[int | str, int], str] = {}
-        pairs = zip(self._patterns.get((region.label, key), sizes), sizes, strict=True)
+        first = [getattr(size, "name", size) for size in sizes]
+        pairs = zip(self._patterns.get((region.label, key), first), map(int, sizes), strict=True)
         pattern = tuple(new if old == new else symbols.setdefault((old, new), f"s{len(symbols)}") for old, new in pairs)
         self._patterns[region.label, key] = pattern
         if (key, pattern) not in self._codes:
@@ -128,13 +145,22 @@ class Region:
 
     `graph` finds the call or the move of each of its nodes by position in `bindings`. `wiring` is equal for regions
     whose nodes are connected alike. `sources` holds, for each output, the positions of the inputs that it depends on.
+    `shapes` has the inputs' symbolic shapes, and those of the moves' tensors by position.
     """
 
     def __init__(
-        self, graph: Graph, bindings: Sequence[Any], wiring: Any, label: str, sources: Any, cache: CodeCache
+        self,
+        graph: Graph,
+        bindings: Sequence[Any],
+        wiring: Any,
+        label: str,
+        sources: Any,
+        shapes: Any,
+        cache: CodeCache,
     ) -> None:
         self.graph, self.wiring, self.label = graph, wiring, label
         self._bindings, self._sources, self._cache = bindings, sources, cache
+        self._input_shapes, self._moved_shapes = shapes
         self._fixed: dict[Region, Any] = {}  # stands in for the step's sizes, in a graph that serves one shape
         self.__name__, self.__module__ = "region", "autopar"
 
@@ -146,16 +172,17 @@ class Region:
         network = step.network
         calls: list[Any] = []
         transfers: list[Any] = []
-        for each in self._bound(step):
+        for position, each in enumerate(self._bound(step)):
             if isinstance(each, Move):
-                shapes = [way.legs(network)[-1].shape if way.hops else None for way in (each.forward, each.backward)]
+                whole, ways = self._moved_shapes[position], (each.forward, each.backward)
+                shapes = [_with_counts(way.legs(network)[-1].shape, whole) if way.hops else None for way in ways]
                 calls.append((*enumerate(shapes, len(transfers)),))
                 transfers += [each.forward, each.backward]
             elif isinstance(each, LocalCall):
                 calls.append((_SPELT_OUT.get(each.target, each.target), each.args, each.kwargs))
             else:
                 return None
-        outline = [tuple(x.shape) for x in inputs], calls
+        outline = [*map(_with_counts, (x.shape for x in inputs), self._input_shapes)], calls
         return *self._cache.find(self, network, outline), Site(network, self.label, transfers)
 
     def __call__(self, step: Step, *inputs: Tensor) -> Sequence[Tensor]:

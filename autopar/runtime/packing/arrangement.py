@@ -77,7 +77,7 @@ class Arrangement:
             self._lay_out(Selection(grid, attended=True), parts, rows_per_bin * live[grid].shape[1])
 
     def _spread_tokens(self, selection: Selection) -> None:
-        """They keep the order that attention has them in, so that few change ranks. None does if that is nearly even."""
+        """They keep the order that attention has them in, so few change ranks. None does if that is nearly even."""
         wanted = np.any([self.survey.needs[need] for need in selection.needs], 0).ravel()
         most, attended = -(-len(wanted) // self._num_ranks), Selection(selection.grid, attended=True)
         order = self._tokens.get(attended, np.arange(len(wanted)))

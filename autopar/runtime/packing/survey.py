@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from autopar.ir.tokens import Grid, Mask, Need, Packing
 # A score this far down gets a weight of exactly zero, unless its query has none above `_FAINT`. Masks use -10,000 and
 # less, which 16 bits round to -9,984.
 _HIDDEN, _FAINT = -9000.0, -4000.0
-_CHUNK_ENTRIES = 1 << 22  # of a mask, which is built a few rows at a time
+_CHUNK_ENTRIES = {"cpu": 1 << 19, "cuda": 1 << 24}  # of a mask, which is built for some queries at a time
 
 Evaluate = Callable[[Node], Tensor]
 
@@ -55,8 +56,8 @@ def take_survey(packing: Packing, sizes: Sizes, evaluate: Evaluate) -> Survey:
     found = {need: next(arrays) > 0 for need in needs}
     for mask in packing.masks:
         if mask.recipe:
-            first, last, seen, *flags = (next(arrays) for _ in Reach._fields)
-            survey.reaches[mask] = Reach(first, last, seen, *(x > 0 for x in flags))
+            first, last, seen, plain, blind, visible = (next(arrays) for _ in Reach._fields)
+            survey.reaches[mask] = Reach(first, last, seen, plain > 0, blind > 0, visible > 0)
         else:
             survey.reaches[mask] = _unmasked(mask, survey)
     for need in packing.needs:
@@ -116,13 +117,30 @@ def _reach(mask: Mask, survey: Survey, evaluate: Evaluate) -> list[Tensor]:
     zero = next(iter(given.values()), torch.empty(0)).new_zeros((1, 1, 1, 1), dtype=torch.float32)
     leaves = [given.get(leaf, zero) for leaf in mask.recipe.leaves]
     num_heads = max(x.shape[1] for x in (zero, *leaves) if x.ndim)
-    at_once, chunks = max(1, _CHUNK_ENTRIES // (num_heads * num_queries * num_keys)), []
-    for start in range(0, rows, at_once):
-        some = [x[start : start + at_once] if x.ndim and len(x) > 1 else x for x in leaves]
-        count = min(at_once, rows - start)
-        *of_queries, visible = _summarize(mask, zero, some, num_keys)
-        chunks.append([*(x.expand(count, num_queries) for x in of_queries), visible.expand(count, num_keys)])
-    return [torch.cat(parts) for parts in zip(*chunks, strict=True)]
+    lines = max(1, _CHUNK_ENTRIES[zero.device.type] // (num_heads * num_keys))
+    chunks = []
+    for some_rows in _ranges(rows, max(1, lines // num_queries)):
+        blocks = []
+        for queries in _ranges(num_queries, lines):
+            some = [_part(_part(x, 0, some_rows), 2, queries) for x in leaves]
+            *of_queries, visible = _summarize(mask, zero, some, num_keys)
+            blocks.append([*(x.expand(len(some_rows), len(queries)) for x in of_queries), visible])
+        *fields, visibles = zip(*blocks, strict=True)
+        visible = functools.reduce(torch.maximum, visibles).expand(len(some_rows), num_keys)
+        chunks.append([*(_joined(parts, 1) for parts in fields), visible])
+    return [_joined(parts, 0) for parts in zip(*chunks, strict=True)]
+
+
+def _ranges(count: int, size: int) -> list[range]:
+    return [range(count)[start : start + size] for start in range(0, count, size)]
+
+
+def _part(leaf: Tensor, dim: int, kept: range) -> Tensor:
+    return leaf.narrow(dim, kept.start, len(kept)) if leaf.ndim and leaf.shape[dim] > len(kept) else leaf
+
+
+def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
+    return torch.cat(list(parts), dim) if len(parts) > 1 else parts[0]
 
 
 def _summarize(mask: Mask, zero: Tensor, leaves: list[Tensor], num_keys: int) -> list[Tensor]:
