@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 import transformers as T
 from harness import Memory, Meter, adamw, assert_close, assert_same_gradients, on_ranks, pair, slow
-from models import SMALL, bert, chat, gpt2, llama
+from models import QUIET, SMALL, bert, chat, gpt2, llama
 from torch import nn
 
 import autopar
@@ -367,3 +367,71 @@ def test_a_saved_plan_of_a_packed_graph_skips_the_search(tmp_path, monkeypatch):
     monkeypatch.setattr("autopar.planner.planner.search", None)
     again = autopar.make_plan(llama(), (2,), chat(1), plan=tmp_path / "plan.json", **options)
     assert again.decisions() == plan.decisions() and again.decisions()["packed"]
+
+
+def classified(build, **config):
+    def make_batch(step):
+        return chat(step, 5 + step, 20 + step) | {"labels": torch.arange(5 + step) % 2}
+
+    return lambda: build(build.config_class(**SMALL | config, vocab_size=101, pad_token_id=0)), make_batch
+
+
+def embedded(step):
+    batch = chat(step, 5 + step, 20 + step)
+    return {"inputs_embeds": batch.pop("input_ids")[..., None].mul(torch.arange(32)).sin(), **batch}
+
+
+def with_whole_mask(step):
+    batch = chat(step, 5 + step, 20 + step, side="left")
+    shown = batch["attention_mask"].bool()[:, None, None] & torch.ones(20 + step, 20 + step).tril().bool()
+    return batch | {"attention_mask": torch.zeros(shown.shape).masked_fill(~shown, -1e4)}
+
+
+CALLS = {
+    "a decoder's last token": classified(T.LlamaForSequenceClassification),
+    "an encoder's first token": classified(T.BertForSequenceClassification, **QUIET),
+    "embeddings as inputs": (llama, embedded),
+    "a mask of four dimensions": (llama, with_whole_mask),
+    "one row": (gpt2, lambda step: chat(step, 1, 20 + step, side="left")),
+    "a loss on shifted logits": (lambda: Mixer(lambda m, x, mask: (x, 0)), lambda step: chat(step, 5 + step, 20 + step)),
+}
+
+
+@pytest.mark.parametrize("name", [name if "token" in name or "four" in name else slow(name) for name in CALLS])
+def test_other_calls_drop_their_padding(name):
+    def check():
+        build, make_batch = CALLS[name]
+        model, reference = pair(build, (2,), strategy="1d" if name == "one row" else "dp")
+        for step in range(3):
+            step_both(model, reference, make_batch(step), plain="token" in name and "encoder" in name)
+            assert "attended" in outcome(model).detail
+
+    on_ranks(2, check)
+
+
+def test_ranks_that_bring_their_own_rows_get_their_own_unpadded_outputs():
+    def check():
+        model, reference = pair(llama, (2,), strategy="dp", batch="per_rank", outputs="unpadded")
+        batch, rows = chat(0), slice(2) if dist.get_rank() else slice(2, None)
+        joined = {name: torch.cat([x[2:], x[:2]]) for name, x in batch.items()}
+        output = model(**{name: x[rows] for name, x in batch.items()})
+        for loss in (output.loss, reference(**joined).loss):
+            loss.backward()
+        assert_same_gradients(model, reference)
+        assert_close(output.logits, (reference(**batch).logits * batch["attention_mask"][..., None])[rows])
+
+    on_ranks(2, check)
+
+
+def test_recomputation_draws_the_same_dropout_on_packed_tokens():
+    def check():
+        models = [pair(lambda: gpt2(dropout=0.3), (2,), strategy="dp", recompute=again)[0] for again in (False, True)]
+        for model in models:
+            torch.manual_seed(1)
+            autopar.train_step(model, **chat(0))
+            assert "attended" in outcome(model).detail
+        for first, second in zip(*(model.parameters() for model in models), strict=True):
+            assert_close(first.grad, second.grad.full_tensor(), floor=1e-3)
+        assert autopar.train_step(model, **chat(0)) != autopar.train_step(model, **chat(0))
+
+    on_ranks(2, check)

@@ -89,13 +89,14 @@ TRAINERS = {
 
 
 class Captures(transformers.TrainerCallback):
-    """Counts the graphs captured up to the end of each step."""
+    """Counts the graphs captured up to the end of each step, and keeps its plan."""
 
     def __init__(self):
-        self.counts = []
+        self.counts, self.plans = [], []
 
     def on_step_end(self, args, state, control, model, **parts):
         self.counts.append((engine := engine_of(model)) and engine.graph_cache.num_captures)
+        self.plans.append(engine and autopar.get_plan(model))
 
 
 def train(name, base, folder, ranks, strategy=None, resume=None):
@@ -123,6 +124,8 @@ def train(name, base, folder, ranks, strategy=None, resume=None):
     trainer.train(resume)
     if strategy not in (None, "pipeline") and not resume:
         assert captures.counts[3] - captures.counts[2] <= 1, captures.counts  # one may be for a batch of one row
+    if strategy in ("zero3", "1d") and name.startswith(("sft", "dpo")):
+        assert "packed_attention" in str(captures.plans[0].sharded_graphs[0]), str(captures.plans[0])
     trainer.save_model(folder / "final")
     logged = [
         (key, value)
