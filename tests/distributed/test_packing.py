@@ -301,6 +301,7 @@ MIXES = {
     "neighbours": (lambda m, x, mask: (x, (x[:, 1:] - x[:, :-1]).square().mean()), False),
     "masked mean": (lambda m, x, mask: (x, (x * mask[..., None]).sum(1).square().mean()), True),
     "filled": (lambda m, x, mask: (x, x.masked_fill(mask[..., None] == 0, -9).amax(1).mean()), True),
+    "expanded weight": (lambda m, x, mask: (x + m.mlp.bias.expand(x.shape), 0), True),
     "first": (lambda m, x, mask: (x, x[:, 0].square().mean() + x[:, -1].mean()), True),
     "last": (lambda m, x, mask: (x, x[torch.arange(len(x)), mask.sum(1) - 1].square().mean()), True),
 }

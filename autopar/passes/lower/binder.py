@@ -126,7 +126,7 @@ def _for_any_count(
     """The planned call, if only counts of packed tokens change. They always split evenly, and merge with nothing."""
     if sharding.algorithm or call.target is nothing or not all(each.counts_tokens for each in formulas):
         return None
-    if op.target in (torch.ops.aten.reshape.default, torch.ops.aten.expand.default):
+    if op.target in (torch.ops.aten.reshape.default, torch.ops.aten.expand.default) and formulas_in(op.operands):
         shape = [-1 if isinstance(whole, Formula) else own for whole, own in zip(op.args[1], call.args[1], strict=True)]
         return LocalCall(op.target, (Hole(0), shape), {})
     return None if formulas_in(op[1:3]) else call
