@@ -7,6 +7,7 @@ import copy
 import dataclasses
 import functools
 import gc
+import itertools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -153,11 +154,8 @@ class Planner:
         planners = [self.on(mesh) for mesh in meshes]
         if captured.packer and captured.packer.pays:
             return solve_packed(planners, captured, stored, use)
-        return best_of(
-            x
-            for each in planners
-            for x in (*each.unpipelined(captured, stored), *each.pipelines(captured, stored, use))
-        )
+        ways = ((*each.unpipelined(captured, stored), *each.pipelines(captured, stored, use)) for each in planners)
+        return best_of(itertools.chain(*ways))
 
     def unpipelined(
         self, captured: Captured, stored: Mapping[str, Layout], measure: Callable[[Solution], Usage] | None = None

@@ -44,9 +44,8 @@ def choose_exits(
     exits = []
     for value in values[:num_results]:
         kind = type_of(value)
-        lazy = (trains and outputs in ("auto", "unpadded") and kind.numel > EAGER_ELEMENTS) or (
-            outputs == "lazy" and kind.ndim > 0
-        )
+        can_wait = trains and outputs in ("auto", "unpadded") and kind.numel > EAGER_ELEMENTS
+        lazy = can_wait or (outputs == "lazy" and kind.ndim > 0)
         exit = Exit("sharded") if outputs == "sharded" else Exit("whole", lazy)
         if num_rows and kind.ndim and kind.numel and kind.shape[0] % num_rows == 0 and outputs != "sharded":
             per_row = kind.shape[0] // num_rows

@@ -179,14 +179,9 @@ class Problem:
             (f.rule.text, f.rule.kind, f.rule.linear, f.flops, *f.rule.exchanges, f.rule.runs_empty) for f in readings
         )
         algorithms = tuple(each for factors in readings for each in algorithms_of(factors.rule).values())
-        context = (
-            pinned,
-            node in analysis.weights,
-            part,
-            (constraints.by_microbatch or {}).get(node),
-            "lazy" in node.meta,
-        )
-        repeats = _LAZY_SHARE if "lazy" in node.meta else constraints.repeats
+        lazy = "lazy" in node.meta
+        context = pinned, node in analysis.weights, part, (constraints.by_microbatch or {}).get(node), lazy
+        repeats = _LAZY_SHARE if lazy else constraints.repeats
         key = rules, algorithms, op.operands, op.results, tuple(analysis.splits(node).items()), context
         found = self.memo(("shardings", key), lambda: self._shardings(node, pinned))
         variable = self._variable(len(found))
@@ -198,7 +193,7 @@ class Problem:
         def source(value: Node, layouts: list[Layout]) -> Source:
             in_place = part and self.fusions.needs_in_place(node, value)
             fused = tuple(bool(each.fusion) for each in found) if in_place else ()
-            return Source(variable, tuple(layouts), fused, "lazy" in node.meta)
+            return Source(variable, tuple(layouts), fused, lazy)
 
         for number, value in enumerate(results(node)):
             if value is not None:
@@ -266,9 +261,8 @@ class Problem:
         if readings := self.analysis.readings[node]:
             factors = readings[sharding.reading]
             kept = {f: sharding.factor_size(factors.sizes, f, self.mesh) for f in sharding.factors}
-            flops = (
-                factors.flops / factors.rule.efficiency * math.prod(size / factors.sizes[f] for f, size in kept.items())
-            )
+            share = math.prod(size / factors.sizes[f] for f, size in kept.items())
+            flops = share * factors.flops / factors.rule.efficiency
             for factor in kept.keys() & factors.rule.exchanges.keys():
                 forward, backward = factors.rule.exchanges[factor]
                 axes, rows = sharding.axes(factor), sizes[0] / types[0].dtype.itemsize / kept[factor]

@@ -394,7 +394,10 @@ CALLS = {
     "embeddings as inputs": (llama, embedded),
     "a mask of four dimensions": (llama, with_whole_mask),
     "one row": (gpt2, lambda step: chat(step, 1, 20 + step, side="left")),
-    "a loss on shifted logits": (lambda: Mixer(lambda m, x, mask: (x, 0)), lambda step: chat(step, 5 + step, 20 + step)),
+    "a loss on shifted logits": (
+        lambda: Mixer(lambda m, x, mask: (x, 0)),
+        lambda step: chat(step, 5 + step, 20 + step),
+    ),
 }
 
 
@@ -420,6 +423,19 @@ def test_ranks_that_bring_their_own_rows_get_their_own_unpadded_outputs():
             loss.backward()
         assert_same_gradients(model, reference)
         assert_close(output.logits, (reference(**batch).logits * batch["attention_mask"][..., None])[rows])
+
+    on_ranks(2, check)
+
+
+def test_a_rank_alone_may_read_the_logits_of_its_own_rows():
+    def check():
+        model, reference = pair(llama, (2,), strategy="dp", batch="per_rank")
+        own = {name: x.chunk(2)[dist.get_rank()] for name, x in chat(0).items()}
+        output = model(**own)
+        if dist.get_rank():
+            assert_close(output.logits, reference(**own).logits)
+        output.loss.backward()
+        assert outcome(model).applied
 
     on_ranks(2, check)
 

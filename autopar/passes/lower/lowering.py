@@ -17,11 +17,12 @@ from torch.fx import Graph, GraphModule, Node
 
 from autopar.ir import nodes as ir
 from autopar.ir.graph import named
-from autopar.ir.layout import local_shape
+from autopar.ir.layout import Split, local_shape
 from autopar.ir.operators import Hole
 from autopar.ir.route import communicates, hop_kinds
-from autopar.ir.sizes import formulas_in, map_nest
+from autopar.ir.sizes import as_planned, map_nest
 from autopar.passes.lower.binder import Binder
+from autopar.rules import factors_of
 from autopar.runtime.call.executor import lazy_output
 from autopar.runtime.nodes.local_call import LocalCall
 from autopar.runtime.nodes.products import products, weight_gradients
@@ -146,9 +147,8 @@ class _Lowering:
         assert isinstance(node, ir.Lazy)
         body = self.module([*dict.fromkeys(node.inputs)], node.body, node.outputs).forward
         frozen = [x.is_weight and not x.type.requires_grad for x in dict.fromkeys(node.inputs)]
-        defer = functools.partial(
-            lazy_output, body, frozen, node.outputs[0].type.dtype, any(map(_communicates, node.body))
-        )
+        dtype, needs_all_ranks = node.outputs[0].type.dtype, any(map(_communicates, node.body))
+        defer = functools.partial(lazy_output, body, frozen, dtype, needs_all_ranks)
         return _method(defer, "lazy_output"), (step, *dict.fromkeys(xs)), {}
 
     def _operator(self, node: ir.Op, step: Node, xs: list[Node]) -> Call:
@@ -178,10 +178,14 @@ def _reshard_name(node: ir.Reshard) -> str:
 
 
 def _communicates(node: ir.Node) -> bool:
-    """An operator is taken to if it is split at all, since its kernel may exchange statistics or tokens."""
+    """Whether it may at any sizes. Two splits that agree at the planned ones may part at others."""
     if isinstance(node, ir.Reshard):
-        return communicates(node.routes[0]) or bool(formulas_in(node.outputs[0].type))
-    return isinstance(node, ir.Op) and bool(node.sharding.factors)
+        pairs = zip(node.inputs[0].layout, node.outputs[0].layout, strict=True)
+        return communicates(node.routes[0]) or any(a != b and type(a) is type(b) is Split for a, b in pairs)
+    assert isinstance(node, ir.Op)
+    readings = factors_of(as_planned(node.signature)) if node.sharding.factors else ()
+    exchanged = readings[node.sharding.reading].rule.exchanges if readings else {}
+    return bool(node.sharding.algorithm) or not exchanged.keys().isdisjoint(node.sharding.factors)
 
 
 def _is_tuple(node: ir.Node) -> bool:
