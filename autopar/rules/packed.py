@@ -41,7 +41,9 @@ class _TakeAcrossRanks(Algorithm):
             yield plain._replace(operands=operands, algorithm=AlgorithmUse(self.name, axes))
 
     def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
-        """About half of the tokens are taken to stay where they are."""
+        """About half of the tokens are taken to stay where they are, and all of them if none is left out."""
+        if site.signature.operands[0].shape == site.signature.results[0].shape:
+            return plain
         exchange = time_model.collective(sharding.axes("t"), min(sizes[0], sizes[-1]) / 2)
         return plain + (1 + site.signature.flows[0]) * (exchange + 5 * time_model.hardware.op_seconds)
 
