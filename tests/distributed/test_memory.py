@@ -201,8 +201,8 @@ def test_no_sync_accumulates(mesh, strategy, quiet):
             with Meter() as meter:  # with labels on every token, none changes ranks
                 model(**text(1, rows=6, padded=False)).loss.backward()
             assert (meter.sent < 200) == quiet
-            reference(**text(0, rows=6)).loss.backward()
-            reference(**text(1, rows=6)).loss.backward()
+            reference(**text(0, rows=6, padded=False)).loss.backward()
+            reference(**text(1, rows=6, padded=False)).loss.backward()
             for optimizer in optimizers:
                 optimizer.step()
             assert_close(model(**text(2, rows=6)).loss, reference(**text(2, rows=6)).loss)

@@ -1,5 +1,6 @@
 """Only the tokens that count are computed, and the numbers stay one device's."""
 
+import dataclasses
 import functools
 
 import peft
@@ -14,6 +15,7 @@ from torch import nn
 
 import autopar
 from autopar import _torch
+from autopar.cost.hardware import PRESETS
 from autopar.engine.engine import engine_of
 from autopar.planner.packing import TITLE
 from autopar.runtime.packing import survey
@@ -360,7 +362,8 @@ def test_the_plan_says_where_packing_does_not_apply():
 
 
 def test_a_saved_plan_of_a_packed_graph_skips_the_search(tmp_path, monkeypatch):
-    options = {"strategy": "dp", "outputs": "unpadded"}
+    slow_core = dataclasses.replace(PRESETS["cpu"], flops=1e8)  # so that a tiny model's time is in its products
+    options = {"strategy": "dp", "outputs": "unpadded", "hardware": slow_core}
     plan = autopar.make_plan(llama(), (2,), chat(0), **options)
     full = changed(chat(0), attention_mask=((slice(None), slice(-1)), 1), labels=(slice(None), 5))
     assert plan.step_seconds < autopar.make_plan(llama(), (2,), full, **options).step_seconds
