@@ -232,7 +232,7 @@ def test_documents_in_one_row_attend_to_themselves(rows):
 
 
 @pytest.mark.parametrize(
-    ("build", "strategy"), [(llama, "dp"), (bert, "1d"), slow(gpt2, "zero3"), slow(checkpointed, "auto")]
+    ("build", "strategy"), [(llama, "dp"), (bert, "1d"), slow(gpt2, "zero3"), slow(checkpointed, "dp")]
 )
 def test_a_plain_call_skips_unlabelled_rows_and_keeps_its_logits(build, strategy):
     def check():
