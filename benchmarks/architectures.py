@@ -75,7 +75,7 @@ def run(task, name):
         ranks = autopar.launch(attempt, 2, task, name, False, timeout=300)
         # BatchNorm over few values can magnify fp32's rounding past the tolerance. A fault would still show in fp64.
         if any(rank.get(s, {}).get("outcome") == "differs" for rank in ranks for s in STRATEGIES):
-            ranks = autopar.launch(attempt, 2, task, name, True, timeout=300)
+            ranks = autopar.launch(attempt, 2, task, name, True, timeout=900)
     except autopar.AutoparError as error:
         return dict.fromkeys(STRATEGIES, {"outcome": "fails", "why": str(error)[-1500:]})  # noqa: RUF024
     if "unwrapped" in ranks[0]:
