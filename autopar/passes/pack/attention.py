@@ -16,7 +16,7 @@ from torch.fx import Node
 from autopar.ir.graph import is_operator, operands, symbolic_type, type_of
 from autopar.ir.tokens import Recipe
 from autopar.passes.pack.recipes import BOUNDED, PRODUCTS, RecipeWriter, Unsuited, constant, has_changing_arguments
-from autopar.passes.simplify.attention import unrepeated
+from autopar.passes.simplify.attention import grouped_heads
 from autopar.search.propagate import Analysis
 
 aten = torch.ops.aten
@@ -124,15 +124,7 @@ def find_attention(end: Node, analysis: Analysis, num_ranks: int, device: torch.
     (key_rows, key_heads), of_values = (symbolic_type(x).shape[:2] for x in (found.key, found.value))
     if (key_rows, key_heads) != of_values or key_rows != rows or not isinstance(heads, int):
         return None
-    key, value = unrepeated(found.key), unrepeated(found.value)
-    # On a GPU only the kernels for 16 bits take grouped heads. And every rank should get key heads of its own.
-    fast = device.type == "cpu" or type_of(end).dtype.itemsize == 2
-    if (
-        key
-        and value
-        and fast
-        and type_of(key).shape[1] == type_of(value).shape[1]
-        and type_of(key).shape[1] % num_ranks == 0
-    ):
-        return dataclasses.replace(found, key=key, value=value)
+    narrow = grouped_heads(found.key, found.value, type_of(end).dtype, device)
+    if narrow and type_of(narrow[0]).shape[1] % num_ranks == 0:  # every rank should get key heads of its own
+        return dataclasses.replace(found, key=narrow[0], value=narrow[1])
     return found

@@ -9,7 +9,7 @@ import torch
 from torch.fx import Node
 
 from autopar._torch import OpOverload
-from autopar.ir.graph import ancestors, operands, symbolic_type, type_of
+from autopar.ir.graph import ancestors, is_opaque, operands, symbolic_type, type_of
 from autopar.ir.operators import Hole
 from autopar.ir.sizes import formulas_in, map_nest
 from autopar.ir.tokens import Leaf, Recipe, Size, Step
@@ -35,9 +35,7 @@ class Unsuited(Exception):
 
 def is_repeatable(value: Node, analysis: Analysis) -> bool:
     """Whether a value follows from plain inputs alone, so that it can be worked out ahead of the graph."""
-    return value not in analysis.searched and not any(
-        "random" in x.meta or hasattr(x.target, "constants") or "by_data" in x.meta for x in ancestors([value])
-    )
+    return value not in analysis.searched and not any("random" in x.meta or is_opaque(x) for x in ancestors([value]))
 
 
 class RecipeWriter:

@@ -94,8 +94,8 @@ class Rewriter:
             self._moved[key] = self._add(aten.reshape.default, (x, [*shape]), {}, kind)
         return self._moved[key]
 
-    def _packed_type(self, kind: TensorType, dims: Sequence[int], level: Level) -> TensorType:
-        return kind._replace(shape=_with_sizes(kind.shape, dims, (self._counts[level], 1))) if level else kind  # type: ignore[arg-type]
+    def _packed_type(self, kind: TensorType, dims: Sequence[int], level: Selection) -> TensorType:
+        return kind._replace(shape=_with_sizes(kind.shape, dims, (self._counts[level], 1)))  # type: ignore[arg-type]
 
     def _level(self, value: Node) -> Level:
         return self._liveness.levels.get(producer(value)[0], DENSE)

@@ -106,7 +106,7 @@ def _is_causal(compare: Any, a: torch.Tensor, b: torch.Tensor, size: tuple[int, 
     return bool((keys.diff() > 0).all() and sees(keys, queries).all() and not beyond.any())
 
 
-def unrepeated(heads: Node) -> Node | None:
+def _unrepeated(heads: Node) -> Node | None:
     """`x`, if `heads` repeats each head of `x`."""
     wide: Any = heads.args[0] if heads.target is aten.reshape.default else None
     while wide is not None and wide.target is aten.clone.default:
@@ -120,6 +120,14 @@ def unrepeated(heads: Node) -> Node | None:
     repeats = type_of(heads).shape[1] // count
     expected = [(rows, count, 1, *rest), (rows, count, repeats, *rest), (rows, count * repeats, *rest)]
     return x if [type_of(step).shape for step in (wide.args[0], wide, heads)] == expected else None
+
+
+def grouped_heads(key: Node, value: Node, dtype: torch.dtype, device: torch.device) -> tuple[Node, Node] | None:
+    """The key and value before their heads were repeated, if attention's fast kernels can take them so."""
+    keys, values = _unrepeated(key), _unrepeated(value)
+    # On a GPU only the kernels for 16 bits take grouped heads.
+    fast = device.type == "cpu" or dtype.itemsize == 2
+    return (keys, values) if fast and keys and values and type_of(keys).shape[1] == type_of(values).shape[1] else None
 
 
 def simplify_attention(graph: Graph, setting: Setting) -> list[Outcome]:
@@ -150,10 +158,7 @@ def simplify_attention(graph: Graph, setting: Setting) -> list[Outcome]:
                 never = emit(graph, aten.full.default, ([], -torch.inf), dict(zero.kwargs), type_of(zero), meta)
                 node.update_arg(3, emit(graph, aten.where.self, (mask, zero, never), {}, kind, meta))
             continue
-        narrow = unrepeated(key), unrepeated(value)
-        # On a GPU only the kernels for 16 bits take grouped heads.
-        fast = device.type == "cpu" or type_of(query).dtype.itemsize == 2
-        if fast and narrow[0] and narrow[1] and type_of(narrow[0]).shape[1] == type_of(narrow[1]).shape[1]:
+        if narrow := grouped_heads(key, value, type_of(query).dtype, device):
             key, value = narrow
             node.update_kwarg("enable_gqa", True)
         node.args = (query, key, value, None, dropout, pattern == _CAUSAL)
