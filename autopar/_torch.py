@@ -58,6 +58,20 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
 # The function behind `set_state_dict(broadcast_from_rank0=True)`, which ignores strided placements.
 COPIES_ONE_BOX = "_distribute_tensors"
+SPARSE_METHODS: tuple[str, ...] = (
+    "to_dense",
+    "to_sparse",
+    "coalesce",
+    "is_coalesced",
+    "indices",
+    "values",
+    "sparse_dim",
+    "dense_dim",
+)
+SPARSE_METHODS += ("_indices", "_values", "_nnz", "new")
+ZERO_TENSOR = torch.ops.aten._efficientzerotensor.default
+PAD_PACKED = torch._pad_packed_sequence
+ITEM = torch.ops.aten._local_scalar_dense.default
 no_dispatch_modes = _disable_current_modes
 outside_compile: Any = torch._disable_dynamo
 check = torch._check
@@ -169,6 +183,12 @@ def argument_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
+def argument_values(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A call's arguments by name, defaults included."""
+    defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
+    return defaults | dict(zip(defaults, args, strict=False)) | kwargs
+
+
 def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The tensors that this call writes to."""
     written = [args[at] if at < len(args) else kwargs.get(name) for at, name in written_positions(op)]
@@ -238,12 +258,15 @@ def without_mode(mode: torch.overrides.TorchFunctionMode) -> contextlib.Abstract
     return torch.overrides._pop_mode_temporarily() if innermost else contextlib.nullcontext()
 
 
-def symbolic_size(env: Any, hint: int, name: str) -> torch.SymInt:
-    """A size of at least 2 that fake tensors treat as unknown."""
+def symbolic_number(env: Any, hint: float, name: str) -> Any:
+    """A float, or a size of at least 2, that fake tensors treat as unknown."""
     from torch._dynamo.source import ConstantSource
     from torch.fx.experimental.symbolic_shapes import DimDynamic
 
     source = ConstantSource(name)
+    if isinstance(hint, float):
+        symbol = env.create_unspecified_symbol(hint, source, DimDynamic.DYNAMIC)
+        return env.create_symfloatnode(symbol, hint=hint, source=source)
     return env.create_symintnode(env.create_symbol(hint, source, DimDynamic.DYNAMIC), hint=hint, source=source)
 
 
@@ -581,3 +604,94 @@ def gather_any_stride() -> None:
             return self.generate_greedy_transform_infos(source, target)
 
     Planner.generate_graph_based_transform_infos = generate  # type: ignore[method-assign, assignment]
+
+
+def is_transforming() -> bool:
+    """Whether a `torch.func` transform or forward-mode AD is running."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def batch_statistics(x: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and variance, in the dtype of `like`."""
+    if type(x) is Tensor and x.dtype == like.dtype:  # it is several times as fast, and has no fake kernel
+        return torch.batch_norm_update_stats(x, None, None, 0)
+    return torch.var_mean(x.to(like.dtype), [0, *range(2, x.ndim)], correction=0)[::-1]
+
+
+@contextlib.contextmanager
+def outside_transforms() -> Iterator[None]:
+    """Suspend the `torch.func` transforms and the forward-mode AD that are running."""
+    from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
+
+    no_hooks = torch._C._autograd._saved_tensors_hooks_get_disabled_error_message()
+    torch._C._autograd._saved_tensors_hooks_enable()
+    try:
+        with temporarily_clear_interpreter_stack(), mock.patch.object(torch.autograd.forward_ad, "_current_level", -1):
+            yield
+    finally:
+        if no_hooks is not None:
+            torch._C._autograd._saved_tensors_hooks_disable(no_hooks)
+
+
+def is_in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0
+
+
+def layers_of(tensor: Tensor) -> list[Tensor]:
+    """A tensor as each running transform sees it, the innermost first. The last is the plain one."""
+    layers = [tensor]
+    while torch._C._functorch.is_functorch_wrapped_tensor(layers[-1]):
+        layers.append(torch._C._functorch.get_unwrapped(layers[-1]))
+    return layers
+
+
+def is_vmapped(tensor: Tensor) -> bool:
+    return any(map(torch._C._functorch.is_batchedtensor, layers_of(tensor)))
+
+
+def step_sparse_adam_on_local_tensors(cls: type) -> None:
+    """As `step_on_local_tensors`. SparseAdam has no such hook, so its functional form is wrapped."""
+    from torch.optim import _functional
+
+    step = _functional.sparse_adam
+
+    def on_local_tensors(*lists: list[Any], **settings: Any) -> None:
+        local = [[local_tensor(x) if type(x) is cls else x for x in each] for each in lists]
+        step(*local, **settings)
+
+    _functional.sparse_adam = on_local_tensors  # type: ignore[assignment]
+
+
+def sparse_parts(x: Tensor) -> tuple[Tensor, ...]:
+    """The plain tensors that a sparse one is stored in: its indices, and last its values."""
+    if x.is_sparse:
+        return x._indices(), x._values()
+    by_rows = x.layout in (torch.sparse_csr, torch.sparse_bsr)
+    return *((x.crow_indices(), x.col_indices()) if by_rows else (x.ccol_indices(), x.row_indices())), x.values()
+
+
+def num_stored(x: Tensor) -> int:
+    """How many entries a sparse tensor holds."""
+    with real_tensors():
+        return x._nnz()
+
+
+def spelt_out(op: OpOverload) -> Callable[..., Any]:
+    """torch's own definition of `op` by other operators. Its table is slow to import, so that waits for the call."""
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        from torch._decomp import decomposition_table
+
+        return decomposition_table[op](*args, **kwargs)
+
+    return run
+
+
+def python_code_of(op: OpOverload, device_type: str) -> Callable[..., Any] | None:
+    """What a `custom_op` runs on this device, or else torch's definition of `op` by other operators."""
+    from torch._decomp import decomposition_table
+    from torch._library.custom_ops import OPDEFS
+
+    if (custom := OPDEFS.get(op.name())) is None:
+        return decomposition_table.get(op)
+    return custom._backend_fns.get(device_type) or custom._backend_fns.get(None)

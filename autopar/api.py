@@ -13,7 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from autopar.capture.program import Call
+from autopar.capture.call import Call
 from autopar.cost.calibration import detect
 from autopar.cost.hardware import nearest_preset
 from autopar.engine.engine import Engine, engine_of

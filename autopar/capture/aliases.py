@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from autopar._torch import tree_map_only
 from autopar.ir.graph import TensorType, emit_result, named, type_of
-from autopar.runtime.kernels.ops import with_value
+from autopar.runtime.kernels.ops import with_value, write_into
 
 aten = torch.ops.aten
 Emit = Callable[..., Node]
@@ -74,6 +74,12 @@ def _written_base(base: Slot, view: View, new: Node, emit: Emit) -> Node:
     if view.op is aten.permute.default:
         order = [dim % whole.ndim for dim in view.args[0]]
         return emit(view.op, (new, [order.index(dim) for dim in range(whole.ndim)]), {}, whole)
+    if view.op in (aten.select.int, aten.slice.Tensor) and whole.dtype.is_complex:
+        return emit(write_into, (old, new, view.op.overloadpacket.__name__, *view.args), {}, whole)
+    if view.op is aten.view_as_real.default:
+        return emit(aten.view_as_complex.default, (new,), {}, whole)
+    if view.op is aten.view_as_complex.default:
+        return emit(aten.view_as_real.default, (new,), {}, whole)
     if view.op is aten.select.int:
         return emit(aten.select_scatter.default, (old, new, *view.args), {}, whole)
     if view.op is aten.slice.Tensor:

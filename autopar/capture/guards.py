@@ -23,16 +23,23 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 @dataclass(frozen=True)
 class Guard:
-    """A value that Python has read. With `by_count`, only its number of nonzero entries mattered."""
+    """What Python has read of a value, as `measure` gives it. It has to be `expected`, unless it has become a symbol."""
 
     node: Node
-    expected: torch.Tensor
-    by_count: bool
+    measure: Callable[[Any], Any]
+    expected: Any
+    is_symbol: bool = False
 
-    def holds(self, actual: torch.Tensor) -> bool:
-        if self.by_count:
-            return bool(actual.count_nonzero() == self.expected.count_nonzero())
-        return torch.equal(actual, self.expected)
+    @property
+    def can_be_symbol(self) -> bool:
+        return not isinstance(self.expected, bool)
+
+    def holds(self, measured: Any) -> bool:
+        return torch.equal(measured, self.expected) if isinstance(measured, torch.Tensor) else measured == self.expected
+
+
+def count(mask: torch.Tensor) -> int:
+    return int(mask.count_nonzero())
 
 
 class Values:
@@ -42,19 +49,19 @@ class Values:
         self, seed: int, symbols: Symbols | None = None, sizes: Sizes | None = None, reads_parameters: bool = False
     ) -> None:
         """While `symbols` are being traced, their planned sizes apply."""
-        self._symbols, self._sizes, self._reads_parameters = symbols, sizes, reads_parameters
+        self._symbols, self.sizes, self._reads_parameters = symbols, sizes, reads_parameters
         self.known: dict[Node, Any] = {}
         self._seed = seed
 
     def _arguments(self, node: Node) -> Any:
         if self._symbols:
             return self._symbols.planned.fill(self._symbols.formulate((node.args, node.kwargs)))
-        if self._sizes is not None and "symbolic" in node.meta:
-            return self._sizes.fill(node.meta["symbolic"][:2])
+        if self.sizes is not None and "symbolic" in node.meta:
+            return self.sizes.fill(node.meta["symbolic"][:2])
         return node.args, node.kwargs
 
     def compute(self, node: Node, error: Callable[[str], Exception] = AssertionError) -> Any:
-        needed = sorted(ancestors([node]))
+        needed = sorted(ancestors([node], lambda x: x.op == "placeholder" or x not in self.known))
         for source in (n for n in needed if n.op == "placeholder"):
             real = self.known[source]
             allowed = self._reads_parameters or source.meta["role"] != "parameter"

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import inspect
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -25,6 +26,11 @@ def is_users(value: Any) -> bool:
         value = value.func if isinstance(value, functools.partial) else value.__func__
     value = inspect.unwrap(value) if isinstance(value, types.FunctionType) else value
     return not is_library(file_of(value if isinstance(value, types.FunctionType | type) else type(value)))
+
+
+def own_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Without the tensors that `torch.func.functional_call` has put in their places."""
+    return {name: x for name, x in model.named_parameters() if isinstance(x, nn.Parameter)}
 
 
 class HeldTensors:
@@ -58,7 +64,8 @@ class HeldTensors:
 
     def _visit_holder(self, holder: Any, name: str, depth: int) -> None:
         for field, value in holder.items() if isinstance(holder, dict) else enumerate(list.__iter__(holder)):
-            if isinstance(value, Tensor):
+            # torch's recurrent layers watch their weights through weak references.
+            if isinstance(value, Tensor) or (type(value) is weakref.ref and isinstance(value(), Tensor)):
                 self._places.append((holder, field))
             if value is not None and type(value) not in (bool, int, float, str, torch.dtype):
                 self._visit(
@@ -69,11 +76,12 @@ class HeldTensors:
         """Put `new(tensor)` wherever the model holds a tensor. Returns a function that puts the old ones back."""
         old = [_base(holder).__getitem__(holder, field) for holder, field in self._places]
 
-        def put(tensors: list[Tensor]) -> None:
+        def put(tensors: list[Any]) -> None:
             for (holder, field), tensor in zip(self._places, tensors, strict=True):
                 _base(holder).__setitem__(holder, field, tensor)
 
-        put([*map(new, old)])
+        referents = {id(x): new(x()) for x in old if type(x) is weakref.ref}
+        put([weakref.ref(referents[id(x)]) if id(x) in referents else new(x) for x in old])
         return functools.partial(put, old)
 
 

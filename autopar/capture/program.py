@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import gc
 import random
 import re
@@ -17,63 +18,24 @@ from torch.distributed.tensor import DTensor
 from torch.fx import Graph, Node
 
 from autopar import _torch
+from autopar.capture.call import Call
 from autopar.capture.guards import Guard, Values
 from autopar.capture.held import HeldTensors, is_users
-from autopar.capture.python_calls import PythonCalls
+from autopar.capture.python_calls import PythonCalls, TakesDerivatives
 from autopar.capture.reads import Reads
 from autopar.capture.recorder import apply_edits
 from autopar.capture.structure import Flattener, Spec, unflatten
 from autopar.capture.symbols import Symbols
 from autopar.capture.tracer import Setting, Tracer
+from autopar.capture.unread import Unread, watching_unread
 from autopar.capture.watching import Watcher
 from autopar.errors import CaptureError, GraphBreak
 from autopar.ir.graph import has_one_result, type_of
-from autopar.ir.sizes import Sizes
 from autopar.runtime.call.backward import Feeds
 from autopar.runtime.call.inputs import input_layout
 from autopar.runtime.params.replaced import current
 
 aten = torch.ops.aten
-
-
-class Call:
-    """A call's arguments, flattened into tensors, integers and a hashable spec."""
-
-    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
-        flattener = Flattener(takes_integers=True)
-        self.spec = (
-            flattener.flatten(tuple(args), "args"),
-            tuple((name, flattener.flatten(value, name)) for name, value in kwargs.items()),
-        )
-        self.tensors, self.names, self.objects = flattener.tensors, flattener.paths, flattener.objects
-        self.integers: list[int] = flattener.numbers
-        self.passed_along = flattener.passed_along
-        self.rows: Any = None  # the `Rows` of this call, with batch="per_rank"
-
-    @property
-    def kind(self) -> tuple[Any, ...]:
-        """All that a graph depends on, but for `numbers`."""
-        return self.spec, tuple([(x.ndim, x.dtype, x.requires_grad, input_layout(x)) for x in self.tensors])
-
-    @property
-    def numbers(self) -> tuple[int, ...]:
-        return *self.integers, *[size for x in self.tensors for size in x.shape]
-
-    def likely_to_vary(self, generates: bool) -> list[int | None]:
-        """For each number, a label if it looks like a batch size or a sequence length. Equal ones may share a symbol.
-
-        When it `generates`, a cache has the shape (batch, heads, length, features), and integers count its tokens.
-        """
-        labels: list[int | None] = [1 if generates else None] * len(self.integers)
-        for x in self.tensors:
-            is_cache, count = generates and x.ndim == 4, 1 + (x.ndim == 3 or not x.is_floating_point())
-            labels += [0, None, 1, None] if is_cache else [dim if dim < count else None for dim in range(x.ndim)]
-        return labels
-
-    def rebuild(self, tensors: Sequence[Any], integers: Sequence[Any], objects: dict[int, Any]) -> tuple[Any, Any]:
-        """The arguments and keywords, with these tensors. `objects` holds those to refill, and gains the new ones."""
-        args = unflatten(self.spec[0], tensors, objects, integers)
-        return args, {name: unflatten(spec, tensors, objects, integers) for name, spec in self.spec[1]}
 
 
 @dataclass(frozen=True)
@@ -98,6 +60,7 @@ class Program:
     names: list[str]  # per result
     feeds: Feeds
     kept: bool  # whether the call stores a tensor that it has computed on the model
+    has_edits: bool  # whether it changes any Python object that outlives it
     draws: bool  # random numbers, from torch's generator
     guards: list[Guard]
     guard_sources: list[Node]
@@ -105,17 +68,31 @@ class Program:
     numbers: list[Any]  # the formulas of the sizes in `spec`
     symbols: Symbols | None
     breaks: list[dict[str, Any]]
+    need_gradients: list[int]  # the placeholders on which `forward` calls `requires_grad_`
+    edition: int  # of the rewrites
 
     def sources(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The placeholders' tensors. `state` must have been checked."""
         values = self.state.values
         return [values[x] if isinstance(x, int) else current(x) for x in (*self.held, *inputs, *self.others)]
 
-    def serves(self, sources: Sequence[Tensor], seed: int, sizes: Sizes | None) -> bool:
-        """Whether the guards hold: the model's Python code would take the captured path for these tensors."""
-        values = Values(seed, sizes=sizes)
+    def check_guards(self, sources: Sequence[Tensor], seed: int, numbers: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        """None unless the model's Python code would take the captured path for these tensors.
+
+        Otherwise the call's `numbers`, followed by those that are measured on its data.
+        """
+        values = Values(seed, sizes=self.symbols and self.symbols.sizes_for(numbers))
         values.known.update(zip(self.guard_sources, sources, strict=True))
-        return all(guard.holds(values.compute(guard.node)) for guard in self.guards)
+        for guard in self.guards:
+            measured = guard.measure(values.compute(guard.node))
+            if guard.is_symbol and self.symbols:
+                numbers = *numbers, measured
+                if (sizes := self.symbols.sizes_for(numbers)) is None:
+                    return None
+                values.sizes = sizes
+            elif not guard.holds(measured):
+                return None
+        return numbers
 
     def finish(self, results: Sequence[Tensor], sources: Sequence[Tensor], call: Call, sizes: Any) -> Any:
         """Do to the model and the arguments what the call does, and build its return value."""
@@ -123,7 +100,7 @@ class Program:
         count = self.num_results + len(self.passed_on)
         tensors = [sources[self.passed_on[i]] if i in self.passed_on else next(remaining) for i in range(count)]
         numbers = sizes.fill(self.numbers) if self.numbers else ()
-        value, edits, _ = unflatten(self.spec, tensors, dict(enumerate(call.objects)), numbers)
+        value, edits, _ = unflatten(self.spec, tensors, dict(enumerate(call.objects)), numbers, call.given)
         apply_edits(edits, self.state)
         if self.python_rng:
             _set_python_rng(self.python_rng)
@@ -160,37 +137,49 @@ def _place_of(hook: Any) -> str:
 
 def capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, setting: Setting) -> Program:
     """Trace `forward` under the current grad mode and autocast. The model and the arguments are left as they were."""
+    try:
+        return _capture(model, forward, call, setting)
+    except TakesDerivatives:
+        pass
+    return _capture(model, forward, call, setting._replace(differentiates=True))
+
+
+def _capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, setting: Setting) -> Program:
     held, tracer, symbols = HeldTensors(model), Tracer(setting), setting.symbols
     for tensor, name in zip(map(current, held.tensors), held.names, strict=True):
         role = "parameter" if id(tensor) in tracer.parameter_names else "state"
         tracer.add_source(tensor, role, tracer.parameter_names.get(id(tensor), name))
     numbers = iter(symbols.numbers if symbols else call.numbers)
-    integers = [next(numbers) for _ in call.integers]
+    scalars = [next(numbers) for _ in call.scalars]
     fakes = [
         tracer.add_source(x, "input", name, [next(numbers) for _ in x.shape])
         for x, name in zip(call.tensors, call.names, strict=True)
     ]
     copies: dict[int, Any] = {}
-    args, kwargs = call.rebuild(fakes, integers, copies)
+    args, kwargs = call.rebuild(fakes, scalars, copies, given := call.stand_ins(fakes))
     objects = [copies[number] for number in range(len(copies))]
 
     rng_before, watcher = _python_rng(), Watcher(tracer.real)
     recorder, put_back = watcher.recorder, held.replace(tracer.fake)
-    try:
-        with _tracing(tracer), watcher.watching(model, forward, call.passed_along):
-            output = forward(*args, **kwargs)
-        rng_after = _python_rng()
-    finally:
-        _set_python_rng(rng_before)
+    with call.holding(scalars):
         try:
-            edits = recorder.undo(watcher.stored_names)
+            with watching_unread(given), _tracing(tracer), watcher.watching(model, forward, call.passed_along):
+                output = forward(*args, **kwargs)
+            rng_after = _python_rng()
         finally:
-            put_back()
+            _set_python_rng(rng_before)
+            try:
+                edits = recorder.undo(watcher.stored_names)
+            finally:
+                put_back()
+    if tracer.holds_objects and any(type(x) is Unread for x in given):
+        raise GraphBreak("A hook or a custom function may read the arguments that change from call to call.")
 
-    flattener = Flattener(known=objects, opaque=recorder.numbers)
+    flattener = Flattener(known=objects, opaque=recorder.numbers, given=given)
     spec = flattener.flatten((output, edits, tuple(objects)))
     _refuse_leaks(tracer, flattener.tensors)
     tensors = [tracer.fake(x) for x in flattener.tensors]
+    pinned = {*map(id, flattener.passed_along), *(id(holder) for holder, _ in call.variables)}
     placeholders = list(tracer.sources)
     position = {id(fake): number for number, fake in enumerate(tracer.sources.values())}
     passed_on = {i: position[id(x)] for i, x in enumerate(tensors) if id(x) in position}
@@ -202,6 +191,8 @@ def capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, set
         real, role, name = tracer.values.known[node], node.meta["role"], node.meta["name"]
         if isinstance(real, DTensor) and role == "state" and node.users:
             raise GraphBreak(f"The model uses a DTensor that is neither a parameter nor an argument: {name}.")
+        if node.users and len(_torch.layers_of(real)) > 1:
+            raise GraphBreak("The model uses a tensor of a torch.func transform that is not an argument.")
         if role == "input" and (layout := input_layout(real)):
             node.meta["layout"] = layout
 
@@ -225,12 +216,17 @@ def capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, set
 
     return Program(
         graph=tracer.graph,
-        state=recorder.finish(None if tracer.holds_objects else set(map(id, flattener.passed_along))),
+        state=recorder.finish(None if tracer.holds_objects else pinned),
         held=[*map(origin, range(len(held.tensors)))],
         others=[*map(origin, range(first_other, len(placeholders)))],
-        constants=[tracer.values.known[x] for x in placeholders[first_other:] if x.meta["role"] == "state"],
+        constants=[
+            tracer.values.known[x]
+            for x in placeholders[first_other:]
+            if x.meta["role"] == "state" and len(_torch.layers_of(tracer.values.known[x])) == 1
+        ],
         feeds=_feeds(tracer.graph.output_node().args[0][: len(results)]),  # type: ignore[index]
         spec=spec,
+        has_edits=bool(edits),
         passed_on=passed_on,
         num_results=len(results),
         written=written,
@@ -239,12 +235,14 @@ def capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, set
         contiguous=[bool(x.is_contiguous()) for x in results],
         names=[_result_name(path) for i, path in enumerate(flattener.paths) if i not in passed_on],
         draws=any("random" in node.meta for node in tracer.graph.nodes),
-        guards=[Guard(copied[guard.node], guard.expected, guard.by_count) for guard in tracer.guards],
+        guards=[dataclasses.replace(guard, node=copied[guard.node]) for guard in tracer.guards],
         guard_sources=[copied[node] for node in placeholders] if copied else [],
         python_rng=None if rng_after == rng_before else rng_after,
         numbers=symbols.formulate(flattener.numbers) if symbols else [],
         symbols=symbols,
         breaks=tracer.breaks,
+        need_gradients=[at for at, node in enumerate(placeholders) if "sets_requires_grad" in node.meta],
+        edition=setting.edition,
     )
 
 
@@ -269,8 +267,9 @@ def _tracing(tracer: Tracer) -> Iterator[None]:
     calls, caches_casts = PythonCalls(tracer), torch.is_autocast_cache_enabled()
     intercepting = _torch.intercept_functions(calls.call_function)
     torch.set_autocast_cache_enabled(False)
+    autograd = contextlib.nullcontext() if tracer.differentiates else _torch.below_autograd()
     try:
-        with intercepting, _torch.quiet_fake_tensors(), _torch.below_autograd(), tracer.fake_mode, tracer, calls:
+        with intercepting, _torch.quiet_fake_tensors(), autograd, tracer.fake_mode, tracer, calls:
             yield
     finally:
         torch.set_autocast_cache_enabled(caches_casts)

@@ -3,22 +3,29 @@
 from __future__ import annotations
 
 import collections
+import functools
+import math
 import types
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import CheckpointFunction
 from torch.utils.hooks import RemovableHandle
 
 from autopar import _torch
 from autopar._torch import FakeTensor, tree_map_only
+from autopar.capture import kernels
 from autopar.capture.aliases import Slot
 from autopar.capture.reads import is_atom
+from autopar.capture.sparse import call_on_sparse
 from autopar.capture.structure import tensors_in
-from autopar.capture.tracer import Tracer
+from autopar.capture.symbols import SYMBOLIC
+from autopar.capture.tracer import Tracer, pinned
+from autopar.capture.unread import Unread
 from autopar.ir.graph import named, type_of
 from autopar.runtime.kernels.opaque import EMPTY_RESULTS, Pretend
 from autopar.runtime.kernels.ops import new_leaf
@@ -27,12 +34,24 @@ from autopar.util.scopes import temporarily
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 _DATA: Any = Tensor.data
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
-_AUTOGRAD = (Tensor.backward, torch.autograd.backward, torch.autograd.grad)
+_DETACHES = (Tensor.detach, torch.detach, _DATA.__get__)
+_SETS_REQUIRES_GRAD = (Tensor.requires_grad_, _REQUIRES_GRAD.__set__)
+_CONSTRUCTORS = (torch.tensor, torch.as_tensor)
+_NUMBERS = (int, float, torch.SymInt, torch.SymFloat)
+_MOST_SYMBOLS = 64  # for the entries of one tensor
 _REFUSED: dict[Any, str] = {
-    **dict.fromkeys(_AUTOGRAD, "runs autograd inside its forward pass"),
+    **dict.fromkeys((Tensor.backward, torch.autograd.backward), "calls backward inside its forward pass"),
     Tensor.retain_grad: "calls retain_grad",
     _DATA.__set__: "assigns to a tensor's .data",
 }
+
+
+def _entry(position: int, x: Tensor) -> Any:
+    return x.reshape(-1)[position].item()
+
+
+class TakesDerivatives(BaseException):
+    """`forward` does, so it has to be captured again with autograd running. The model's `except` must not catch this."""
 
 
 class PythonCalls(TorchFunctionMode):
@@ -44,22 +63,81 @@ class PythonCalls(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, kwargs = self._tracer, kwargs or {}
-        if tracer.inside_function is None and args:
-            if func in _REFUSED:
-                raise tracer.error(_REFUSED[func])
-            if func == _REQUIRES_GRAD.__get__:
-                return self._requires_grad(args[0])
-            if func in (Tensor.requires_grad_, _REQUIRES_GRAD.__set__):
-                return self._set_requires_grad(*args, **kwargs)
-            if func is Tensor.register_hook:
-                return self._register_hook(*args, **kwargs)
-            if func in _READS and isinstance(args[0], FakeTensor):
-                real = tracer.value(args[0])
-                with _torch.real_tensors():
-                    return func(real.detach(), *args[1:], **kwargs)
+        if tracer.inside_function is None and (args or kwargs):
+            if not tracer.differentiates and (func is torch.autograd.grad or _torch.is_transforming()):
+                raise TakesDerivatives
+            if (result := self._intercept(func, args, kwargs)) is not NotImplemented:
+                return result
         # Inside the dispatcher autocast always reads as disabled, so the tracer gets its state from here.
         tracer.autocast = tracer.device.type if torch.is_autocast_enabled(tracer.device.type) else None
         return func(*args, **kwargs)
+
+    def _intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        tracer = self._tracer
+        if func in _REFUSED:
+            raise tracer.error(_REFUSED[func])
+        if tracer.sparse and (result := call_on_sparse(tracer, func, args, kwargs)) is not NotImplemented:
+            return result
+        if func in _CONSTRUCTORS and args:
+            return self._construct(*args, **kwargs)
+        if func in _READS and isinstance(args[0], FakeTensor):
+            return self._read(func, *args, **kwargs)
+        if tracer.differentiates:
+            return self._beside_autograd(func, args, kwargs)
+        if func in kernels.BY_FUNCTION:
+            return kernels.BY_FUNCTION[func](tracer, *args, **kwargs)
+        if func == _REQUIRES_GRAD.__get__:
+            return self._requires_grad(args[0])
+        if func in _SETS_REQUIRES_GRAD:
+            return self._set_requires_grad(*args, **kwargs)
+        return self._register_hook(*args, **kwargs) if func is Tensor.register_hook else NotImplemented
+
+    def _read(self, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+        tracer = self._tracer
+        if func is Tensor.tolist and tracer.symbols and tracer.symbols.measures and x.numel() <= _MOST_SYMBOLS:
+            node, shape = tracer.read(x), pinned([*x.shape])
+            numbers = [tracer.read_data(node, functools.partial(_entry, at)) for at in range(math.prod(shape))]
+            for size in reversed(shape[1:]) if numbers else ():
+                numbers = [numbers[at : at + size] for at in range(0, len(numbers), size)]
+            if numbers:
+                return numbers if shape else numbers[0]
+        real = tracer.value(x)
+        with _torch.real_tensors():
+            return func(real, *args, **kwargs)
+
+    def _construct(self, data: Any, *args: Any, **options: Any) -> Any:
+        """A tensor from a Python value that changes is an input of the graph, or is made from its symbols."""
+        if args or options.keys() - {"dtype", "device"}:
+            return NotImplemented
+        if type(data) is Unread:
+            return Unread.as_tensor(data, **options)
+        numbers = [*data] if type(data) in (list, tuple) else [data]
+        if not any(isinstance(x, SYMBOLIC) for x in numbers) or not all(isinstance(x, _NUMBERS) for x in numbers):
+            return NotImplemented
+        is_float = any(isinstance(x, float | torch.SymFloat) for x in numbers)
+        options["dtype"] = options.get("dtype") or (torch.get_default_dtype() if is_float else torch.int64)
+        scalars = [torch.scalar_tensor(x, **options) for x in numbers]
+        return torch.stack(scalars) if type(data) in (list, tuple) else scalars[0]
+
+    def _beside_autograd(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """Autograd itself knows what needs a gradient, and the graph follows it."""
+        tracer = self._tracer
+        if func is Tensor.register_hook:
+            raise tracer.error("registers a hook, and takes derivatives inside its forward pass")
+        if func in _SETS_REQUIRES_GRAD and tracer.is_traced(args[0]):
+            wanted, node = [*args[1:], *kwargs.values(), True][0], tracer.read(args[0])
+            if node.op == "placeholder" and wanted != args[0].requires_grad:
+                self._set_on_placeholder(node, wanted)
+        if func not in _DETACHES:
+            return NotImplemented
+        with temporarily(tracer, "detaches", True):
+            return func(*args, **kwargs)
+
+    def _set_on_placeholder(self, node: Node, requires_grad: bool) -> None:
+        """Each call will do the same to the caller's tensor."""
+        if node.meta["role"] != "input" or node.users or not requires_grad:
+            raise self._tracer.error(f"changes requires_grad of {node.meta['name']}")
+        node.meta |= {"type": type_of(node)._replace(requires_grad=True), "sets_requires_grad": True}
 
     def _requires_grad(self, tensor: Tensor) -> bool:
         return type_of(self._tracer.read(tensor)).requires_grad
@@ -69,7 +147,8 @@ class PythonCalls(TorchFunctionMode):
         node = tracer.read(tensor)
         if type_of(node).requires_grad != requires_grad:
             if node.op == "placeholder":
-                raise tracer.error(f"changes requires_grad of {node.meta['name']}")
+                self._set_on_placeholder(node, requires_grad)
+                return tensor
             leaf = tracer.emit(new_leaf, (node, requires_grad), {}, tensor)
             leaf.meta["type"] = type_of(leaf)._replace(requires_grad=requires_grad)
             tracer.bind(tensor, Slot(leaf))
@@ -103,6 +182,12 @@ class PythonCalls(TorchFunctionMode):
     def call_function(self, cls: Any, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A custom `autograd.Function` becomes one node, which keeps its own backward."""
         tracer = self._tracer
+        if tracer.inline:
+            return run(*args, **kwargs)
+        if tracer.differentiates and tracer.inside_function is None:
+            raise tracer.error(
+                f"calls the custom function {cls.__name__}, and takes derivatives inside its forward pass"
+            )
         if cls is CheckpointFunction:
             return self._reentrant_checkpoint(*args)
         if tracer.inside_function is not None or cls.__module__ == "torch.utils.checkpoint":
@@ -125,7 +210,8 @@ class PythonCalls(TorchFunctionMode):
         if any(tracer.is_traced(x) and tracer.read(x).meta.get("role") != "state" for _, xs, _ in inner for x in xs):
             raise tracer.error(f"uses a tensor inside the custom function {cls.__name__} that is not an argument")
         leaves = _torch.tree_leaves((args, kwargs))
-        tracer.holds_objects |= not all(isinstance(x, Tensor) or is_atom(x) for x in leaves)
+        holds_objects = not all(isinstance(x, (Tensor, *SYMBOLIC)) or is_atom(x) for x in leaves)
+        tracer.holds_objects |= holds_objects
         device = tracer.device.type
         autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         contiguous = [x.is_contiguous() for x in tensors_in((args, kwargs))]
@@ -138,7 +224,8 @@ class PythonCalls(TorchFunctionMode):
                 return Pretend.apply(cls, *args) if pretends else cls.apply(*args, **kwargs)
 
         random = any(torch.Tag.nondeterministic_seeded in op.tags for op, _, _ in inner)
-        tracer.record_closure(apply, cls.__name__, args, kwargs, result, random).target.function = cls  # type: ignore[union-attr]
+        node = tracer.record_closure(apply, cls.__name__, args, kwargs, result, random)
+        vars(node.target).update(function=cls, holds_objects=holds_objects or cls in EMPTY_RESULTS)
         return result
 
     def _reentrant_checkpoint(self, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:

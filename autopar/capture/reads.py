@@ -25,7 +25,7 @@ from autopar.runtime.params.replaced import current
 
 ABSENT = object()
 _ATOMS = (type(None), int, float, complex, str, bytes, range, frozenset, torch.dtype, torch.device, np.generic)
-_TYPE = operator.attrgetter("shape", "dtype", "requires_grad")
+_TYPE = operator.attrgetter("shape", "dtype", "requires_grad", "layout", "__class__")
 Reader = Callable[..., Any]
 
 # Each of these takes an owner, a key and a default.
@@ -79,6 +79,7 @@ class Match(enum.Enum):
     TENSOR = enum.auto()  # the parameter if it is one, and its shape, dtype and need for a gradient
     TUPLE = enum.auto()  # its class, its length, and its atoms by position. Its other items have reads of their own.
     FUNCTION = enum.auto()  # its code
+    NUMBER = enum.auto()  # its class. The graph takes its value as one of the call's numbers.
     CLASS = enum.auto()  # its class. What was read from it has reads of its own.
 
 
@@ -108,7 +109,7 @@ class Read(NamedTuple):
             return issubclass(type(value), Tensor) and is_same and _TYPE(value) == kind
         if match is Match.FUNCTION:
             return type(value) is types.FunctionType and value.__code__ is expected
-        if match is Match.CLASS:
+        if match is Match.CLASS or match is Match.NUMBER:
             return type(value) is expected
         cls, length, atoms = expected
         items = tuple(tuple.__iter__(value)) if type(value) is cls else None
@@ -148,6 +149,16 @@ class Reads:
         except (AttributeError, ValueError, TypeError, pickle.PicklingError):  # such as an emptied closure cell
             return False
 
+    def changed_numbers(self) -> list[tuple[dict[Any, Any], Any]]:
+        """The dicts and keys of the integers and floats that are no longer what they were."""
+        found = []
+        for read in self._reads if self.values else ():
+            if read.reader is item and read.match is Match.EQUAL and type(read.expected) in (int, float):
+                now = read.take(self.values)
+                if type(now) in (int, float) and now != read.expected:
+                    found.append((self.values[read.owner], read.key))
+        return found
+
     def _read_again(self) -> bool:
         raw: list[Any] = []
         values: list[Any] = []
@@ -170,7 +181,7 @@ def _identity_check(reads: Sequence[Read], raw: Sequence[Any], values: Sequence[
     """A function that says whether every read still gives `raw`. It runs in every call, so its loops are in C."""
     columns: dict[Any, tuple[list[Any], list[Any], list[Any]]] = collections.defaultdict(lambda: ([], [], []))
     for read, value in zip(reads, raw, strict=True):
-        if read.reader is not None and read.reader is not tuple.__getitem__:
+        if read.reader is not None and read.reader is not tuple.__getitem__ and read.match is not Match.NUMBER:
             for column, entry in zip(columns[read.reader], (values[read.owner], read.key, value), strict=True):
                 column.append(entry)
     containers, _, _ = columns.pop(contents, ([], [], []))

@@ -28,6 +28,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor, nn
 
 from autopar.capture import reads
@@ -140,6 +141,8 @@ class Recorder:
         value, number = reads.unwrapped(value), len(self._reads)
         cls = type(value)
         value = self._real(value) if issubclass(cls, Tensor) else value
+        if cls is weakref.ref and issubclass(type(value()), Tensor):  # Python keeps one such reference to each object
+            value = weakref.ref(self._real(value()))
         if (first := self.numbers.get(id(value))) is not None:
             self._reads.append(Read(owner, reader, key, Match.EARLIER, first))
             self.known.append(Known(value, path, in_library))
@@ -150,7 +153,7 @@ class Recorder:
         match, expected = (Match.EQUAL, value) if reader is reads.digest else _expectation(value)
         self._reads.append(Read(owner, reader, key, match, expected))
         self.known.append(known := Known(value, path, in_library))
-        if match not in (Match.EQUAL, Match.TUPLE):
+        if match not in (Match.EQUAL, Match.TUPLE, Match.NUMBER):
             self.numbers[id(value)] = number
         if issubclass(cls, _CONTAINERS) and reader is not None and not self._is_module_dict(owner, key):
             known.before = _copy(value)
@@ -250,7 +253,9 @@ class Recorder:
         if number is None or (known := self.known[number]).is_open or is_atom(value := known.value):
             return
         known.is_open, cls = True, type(value)
-        if issubclass(cls, Tensor | enum.Enum) or (cls.__module__ or "").startswith(_IGNORED):
+        if issubclass(cls, Tensor | enum.Enum | torch.SymInt | torch.SymFloat) or (cls.__module__ or "").startswith(
+            _IGNORED
+        ):
             return
         if issubclass(cls, tuple):
             for at, x in enumerate(tuple.__iter__(value)):
@@ -352,7 +357,7 @@ class Recorder:
             else:
                 _restore(known.value, known.before)
                 lost.append(known.path)
-            if read.key == "__dict__" and isinstance(known.before, dict):
+            if isinstance(known.before, dict) and read.reader is reads.raw_attribute:
                 changed = edits[-1][1] if edits and edits[-1][0] == number else ()
                 for name in sorted(known.before.keys() & stored_names):
                     if name not in changed:
@@ -403,6 +408,8 @@ def _expectation(value: Any) -> tuple[Match, Any]:
     cls = type(value)
     if is_atom(value):
         return Match.EQUAL, value
+    if cls in (torch.SymInt, torch.SymFloat):
+        return Match.NUMBER, int if cls is torch.SymInt else float
     if issubclass(cls, Tensor):
         return Match.TENSOR, (value if isinstance(value, nn.Parameter) else None, reads.tensor_type(value))
     if issubclass(cls, tuple) and not cls.__dictoffset__:

@@ -9,7 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar._torch import ZERO_TENSOR, argument_values, overloads_of, spelt_out, tree_map_only, written_positions
+
 aten = torch.ops.aten
+EDITION = 2
 
 
 def _dropout(x: Tensor, p: float, train: bool) -> Any:
@@ -20,7 +23,106 @@ def _dropout_in_place(x: Tensor, p: float, train: bool) -> Tensor:
     return x.copy_(torch.dropout(x, p, train)) if p and train else x
 
 
-def _batch_norm(
+@torch.no_grad()
+def _update_statistics(x: Tensor, *others: Any) -> None:
+    running_mean, running_var, mean, variance, momentum = others
+    count = x.numel() // x.shape[1]
+    for running, batch, weight_of_batch in (
+        (running_mean, mean, momentum),
+        (running_var, variance, momentum * count / max(count - 1, 1)),
+    ):
+        if running is not None:
+            running.copy_(running * (1 - momentum) + batch.view(-1) * weight_of_batch)
+
+
+def _native_batch_norm(x: Tensor, *others: Any) -> Any:
+    """In training the native operator hides its writes to the buffers. Here they are operators of their own."""
+    weight, bias, running_mean, running_var, training, momentum, eps = others[:7]
+    if not training:
+        result = aten.batch_norm.default(x, weight, bias, running_mean, running_var, False, momentum, eps, False)
+        return result, x.new_empty(0), x.new_empty(0)
+    if x.itemsize < 4:  # the statistics have the weight's dtype
+        weight = x.new_ones(x.shape[1], dtype=torch.float32) if weight is None else weight.float()
+        bias = None if bias is None else bias.float()
+    result, mean, inverse = aten._native_batch_norm_legit.no_stats(x, weight, bias, True, 0.0, eps)
+    if running_mean is not None or running_var is not None:
+        with torch.no_grad():
+            _update_statistics(x, running_mean, running_var, mean, (inverse.pow(-2) - eps).clamp(min=0), momentum)
+    return result, mean, inverse
+
+
+def _batch_norm(x: Tensor, *others: Any) -> Any:
+    return _native_batch_norm(x, *others)[0] if others[4] else NotImplemented
+
+
+def _batch_norm_backward(grad: Tensor, x: Tensor, *others: Any) -> Any:
+    """The statistics are computed again, since the saved ones have no history for a second derivative to follow."""
+    weight, mean, variance, _, _, training, eps, wanted = others
+    dims, per_channel = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
+    wide = x.to(torch.promote_types(x.dtype, torch.float32))
+    centred = wide - (wide.mean(dims) if training else mean).view(per_channel)
+    scale = ((centred.square().mean(dims) if training else variance).view(per_channel) + eps).rsqrt()
+    product, x_grad = grad * centred * scale, grad
+    if training:
+        x_grad = grad - grad.mean(dims, keepdim=True) - centred * scale * product.mean(dims, keepdim=True)
+    x_grad = (x_grad * (scale if weight is None else scale * weight.view(per_channel))).to(x.dtype)
+    return x_grad, *(
+        term.sum(dims).to(weight.dtype) if wants else None
+        for term, wants in zip((product, grad), wanted[1:], strict=True)
+    )
+
+
+def _group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, *others: Any) -> Any:
+    """`inverse` has no history, and eps is not given. So its derivative comes from a variance that is computed again."""
+    weight, rows, channels, _, groups, wanted = others
+    grouped = x.reshape(rows, groups, -1).to(inverse.dtype)
+    centred = grouped - grouped.mean(2, keepdim=True)
+    variance = centred.square().mean(2, keepdim=True)
+    scale = (variance - variance.detach() + inverse[..., None].pow(-2)).rsqrt()
+    normed, grad = centred * scale, grad.reshape(rows, channels, -1)
+    weighed = (grad if weight is None else grad * weight[:, None]).reshape(grouped.shape)
+    x_grad = weighed - weighed.mean(2, keepdim=True) - normed * (weighed * normed).mean(2, keepdim=True)
+    weight_grad = (grad * normed.view(grad.shape)).sum((0, 2)) if wanted[1] else None
+    return (x_grad * scale).reshape(x.shape).to(x.dtype), weight_grad, grad.sum((0, 2)) if wanted[2] else None
+
+
+def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *others: Any) -> Any:
+    """The input's gradient alone is the opposite convolution, which has all of a convolution's ways to be split."""
+    _, stride, padding, dilation, transposed, output_padding, groups, wanted = others
+    if [*wanted] != [True, False, False] or any(output_padding):
+        return NotImplemented
+    stride, padding, dilation = ([*each] * ((x.ndim - 2) // len(each)) for each in (stride, padding, dilation))
+    sizes = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
+    unread = [0 if transposed else (n + 2 * pad - gap * (k - 1) - 1) % step for n, k, step, pad, gap in sizes]
+    return torch.convolution(grad, weight, None, stride, padding, dilation, not transposed, unread, groups), None, None
+
+
+def _without_reduction(op: Any, position: int) -> Callable[..., Any]:
+    """A loss whose argument at `position` is the reduction, as its rows' losses and their mean or sum."""
+
+    def rewrite(*args: Any) -> Any:
+        given = [*argument_values(op, args, {}).values()]
+        if not given[position]:
+            return NotImplemented
+        result = op(*given[:position], 0)
+        rows, *others = [result] if isinstance(result, Tensor) else result
+        total = rows.mean() if given[position] == 1 else rows.sum()
+        return (total, *others) if others else total
+
+    return rewrite
+
+
+def _rrelu(x: Tensor, noise: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False) -> Tensor:
+    if not training:
+        return torch.nn.functional.leaky_relu(x, (lower + upper) / 2)
+    return x * noise.copy_(torch.where(x > 0, 1, torch.rand_like(x) * (upper - lower) + lower))
+
+
+def _copy_of(view: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: tree_map_only(Tensor, Tensor.clone, view(*args, **kwargs))
+
+
+def _spelt_out_batch_norm(
     x: Tensor,
     weight: Tensor | None,
     bias: Tensor | None,
@@ -31,7 +133,7 @@ def _batch_norm(
     eps: float,
     cudnn: bool,
 ) -> Any:
-    """In training the native operator hides both its reductions over the batch and its writes to the buffers."""
+    """The first edition's, which takes twice the passes over memory."""
     if not training:
         return NotImplemented
     dims = [0, *range(2, x.ndim)]
@@ -40,14 +142,7 @@ def _batch_norm(
     mean = wide.mean(dims, keepdim=True)
     centred = wide - mean
     variance = (centred * centred).mean(dims, keepdim=True)
-    count = x.numel() // x.shape[1]
-    with torch.no_grad():
-        for running, batch, weight_of_batch in (
-            (running_mean, mean, momentum),
-            (running_var, variance, momentum * count / max(count - 1, 1)),
-        ):
-            if running is not None:
-                running.copy_(running * (1 - momentum) + batch.view(-1) * weight_of_batch)
+    _update_statistics(x, running_mean, running_var, mean, variance, momentum)
     scale = (variance + eps).rsqrt()
     result = centred * (scale if weight is None else scale * weight.view(per_channel))
     return (result if bias is None else result + bias.view(per_channel)).to(x.dtype)
@@ -87,14 +182,57 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     return torch.cat([x.to(dtype) for x in kept], dim)
 
 
-REWRITES: dict[Any, Callable[..., Any]] = {
+def _functional(name: str) -> list[Any]:
+    return [op for op in overloads_of(getattr(aten, name)) if not written_positions(op)]
+
+
+_FIRST: dict[Any, Callable[..., Any]] = {
     aten.dropout.default: _dropout,
     aten.dropout_.default: _dropout_in_place,
-    aten.batch_norm.default: _batch_norm,
+    aten.batch_norm.default: _spelt_out_batch_norm,
     aten.cross_entropy_loss.default: _cross_entropy,
     aten.addmm.default: _addmm,
     aten.cat.default: _cat,
 }
+
+_VIEWS = ("alias", "diagonal", "expand", "permute", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unfold")
+_SPELT_OUT: tuple[str, ...] = (
+    "addmv",
+    "addr",
+    "nll_loss_forward",
+    "nll_loss2d_forward",
+    "nll_loss_backward",
+    "nll_loss2d_backward",
+)
+_SPELT_OUT += ("select_backward", "slice_backward", "diagonal_backward", "mse_loss_backward", "smooth_l1_loss_backward")
+_SPELT_OUT += ("huber_loss_backward", "glu_backward", "_prelu_kernel_backward", "_chunk_cat")
+_SECOND: dict[Any, Callable[..., Any]] = {
+    aten.batch_norm.default: _batch_norm,
+    aten.native_batch_norm.default: _native_batch_norm,
+    aten._native_batch_norm_legit.default: _native_batch_norm,
+    aten._native_batch_norm_legit_no_training.default: lambda x, w, b, mean, var, *more: _native_batch_norm(
+        x, w, b, mean, var, False, *more
+    ),
+    aten.native_batch_norm_backward.default: _batch_norm_backward,
+    aten.native_group_norm_backward.default: _group_norm_backward,
+    aten.convolution_backward.default: _convolution_backward,
+    aten.multi_margin_loss.default: _without_reduction(aten.multi_margin_loss.default, 5),
+    aten.multilabel_margin_loss_forward.default: _without_reduction(aten.multilabel_margin_loss_forward.default, 2),
+    aten.rrelu_with_noise.default: _rrelu,
+    ZERO_TENSOR: lambda size, **options: torch.zeros(size, **options),  # forward mode's, which has no memory
+    aten.narrow_copy.default: _copy_of(aten.narrow),
+    **{
+        op: _copy_of(getattr(aten, name))
+        for name in (*_VIEWS, "unsqueeze", "view")
+        for op in _functional(f"{name}_copy")
+    },
+    **{getattr(aten, name).default: spelt_out(getattr(aten, name).default) for name in _SPELT_OUT},
+}
+
+
+def rewrites(edition: int) -> dict[Any, Callable[..., Any]]:
+    return _FIRST if edition == 1 else _FIRST | _SECOND
+
 
 # For in-place operators whose out-of-place forms have no derivative: the value that they write.
 WRITTEN_VALUES: dict[Any, Callable[..., Tensor]] = {

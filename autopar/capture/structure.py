@@ -58,7 +58,7 @@ def is_record(value: Any) -> bool:
     return plain and not isinstance(value, _NOT_DATA) and not callable(value)
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes_of(value: Any) -> dict[str, Any]:
     slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()) if name[:2] != "__"]
     if isinstance(value, collections.defaultdict):
         slots.append("default_factory")
@@ -70,10 +70,16 @@ class Flattener:
 
     `known` objects are those of an earlier flattening: they keep their numbers, and `unflatten` refills them in place.
     Objects whose ids are in `opaque` are passed along untouched. Symbolic sizes are collected in `numbers`, and with
-    `takes_integers` plain integers too.
+    `takes_integers` plain integers too. `given` objects stand in the spec by their position, to be filled in anew.
     """
 
-    def __init__(self, known: Sequence[Any] = (), opaque: Collection[int] = (), takes_integers: bool = False) -> None:
+    def __init__(
+        self,
+        known: Sequence[Any] = (),
+        opaque: Collection[int] = (),
+        takes_integers: bool = False,
+        given: Sequence[Any] = (),
+    ) -> None:
         self.tensors: list[torch.Tensor] = []
         self.paths: list[str] = []
         self.objects = list(known)
@@ -81,6 +87,7 @@ class Flattener:
         self._seen: dict[int, Spec] = {}
         self._opaque, self._takes_integers = opaque, takes_integers
         self.numbers: list[Any] = []
+        self._given = {id(value): number for number, value in enumerate(given)}
         self.passed_along: list[Any] = []  # the objects that it does not look into
 
     @staticmethod
@@ -89,6 +96,8 @@ class Flattener:
         return flattener.tensors
 
     def flatten(self, value: Any, path: str = "") -> Spec:
+        if self._given and id(value) in self._given:
+            return ("given", self._given[id(value)])
         symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
         if symbolic or (type(value) is int and self._takes_integers):
             self.numbers.append(value)
@@ -117,7 +126,7 @@ class Flattener:
         items = value.items() if isinstance(value, dict) else enumerate(value) if isinstance(value, list) else ()
         entries, attributes = (
             tuple((key, self.flatten(item, f"{path}.{key}")) for key, item in pairs)
-            for pairs in (items, _attributes(value).items())
+            for pairs in (items, attributes_of(value).items())
         )
         return ("object", number, type(value), entries, attributes)
 
@@ -133,32 +142,36 @@ def refill(holder: Any, contents: Any) -> None:
         base.__setitem__(holder, key, item)
 
 
-def unflatten(spec: Spec, tensors: Sequence[Any], objects: dict[int, Any], numbers: Sequence[Any] = ()) -> Any:
+def unflatten(
+    spec: Spec, tensors: Sequence[Any], objects: dict[int, Any], numbers: Sequence[Any] = (), given: Sequence[Any] = ()
+) -> Any:
     """Build what `spec` describes. `objects` holds the ones to refill, and gains the new ones."""
     match spec:
         case ("value", _, value):
             return value
         case ("tensor", number):
             return tensors[number]
-        case ("number", number):
+        case ("number", number, *_):
             return numbers[number]
+        case ("given", number, *_):
+            return given[number]
         case ("opaque", holder):
             return holder.value
         case ("again", number):
             return objects[number]
         case ("slice", parts):
-            return slice(*unflatten(parts, tensors, objects, numbers))
+            return slice(*unflatten(parts, tensors, objects, numbers, given))
         case ("tuple", cls, children):
-            items = [unflatten(child, tensors, objects, numbers) for child in children]
+            items = [unflatten(child, tensors, objects, numbers, given) for child in children]
             return cls._make(items) if hasattr(cls, "_make") else cls(items)
     _, number, cls, entries, attributes = spec
     if number not in objects:
         objects[number] = cls.__new__(cls)
     value = objects[number]
-    built = [(key, unflatten(child, tensors, objects, numbers)) for key, child in entries]
+    built = [(key, unflatten(child, tensors, objects, numbers, given)) for key, child in entries]
     if isinstance(value, list | dict):
         refill(value, dict(built) if isinstance(value, dict) else [item for _, item in built])
     getattr(value, "__dict__", {}).clear()
     for name, child in attributes:
-        object.__setattr__(value, name, unflatten(child, tensors, objects, numbers))
+        object.__setattr__(value, name, unflatten(child, tensors, objects, numbers, given))
     return value

@@ -2,11 +2,15 @@
 
 The tracer sits below autograd and autocast. So it sees `linear` and attention whole, and casts as operators. Grad mode
 becomes `detach` nodes and writes become new values, which leaves a graph that depends on no ambient state.
+
+Where `forward` takes derivatives itself, autograd runs above the tracer. The operators of its backward formulas then
+become a part of the graph like any others.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import sys
 import weakref
@@ -20,16 +24,19 @@ from torch.fx import Graph, Node
 
 from autopar import _torch
 from autopar._torch import FakeTensor, FakeTensorMode, OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
+from autopar.capture import data_shapes, kernels
 from autopar.capture.aliases import Slot, View
 from autopar.capture.guards import Guard, Values
-from autopar.capture.rewrites import REWRITES, WRITTEN_VALUES
+from autopar.capture.held import own_parameters
+from autopar.capture.rewrites import EDITION, WRITTEN_VALUES, rewrites
 from autopar.capture.structure import template, tensors_in
 from autopar.capture.symbols import SYMBOLIC, Symbols
 from autopar.errors import CaptureError, GraphBreak
 from autopar.ir.graph import TensorType, ancestors, emit, emit_result, named, type_of
-from autopar.runtime.kernels.experts import grouped_mm
+from autopar.runtime.kernels.ops import without_history
 from autopar.runtime.params.replaced import current
 from autopar.util.frames import is_framework
+from autopar.util.scopes import temporarily
 
 aten = torch.ops.aten
 _SLOT = "_autopar_slot"
@@ -53,6 +60,11 @@ class Setting(NamedTuple):
     symbols: Symbols | None = None
     reads_parameters: bool = False  # for `make_plan`: follow Python code that depends on plain parameters' values
     value_of: Callable[[Tensor], Tensor] = lambda tensor: tensor  # computes a tensor that was built lazily
+    edition: int = EDITION  # of the rewrites. A saved plan names its graph as an earlier one captured it.
+    differentiates: bool = False  # autograd runs on the fake tensors, for a `forward` that takes derivatives itself
+    # Gives the code to trace in place of an operator, if any. With it, custom functions are traced through as well.
+    inline: Callable[[OpOverload], Callable[..., Any] | None] | None = None
+    forward_mode: bool = False  # the graph will run under forward-mode AD, which `no_grad` does not stop
 
 
 class Tracer(TorchDispatchMode):
@@ -73,10 +85,15 @@ class Tracer(TorchDispatchMode):
         self.autocast: str | None = None
         self.region: object | None = None
         self.inside_function: list[tuple[OpOverload, list[Tensor], list[Tensor]]] | None = None  # operands, written
-        self._keep, self._value_of = setting.keep, setting.value_of
+        self.differentiates, self.detaches = setting.differentiates, False  # the latter within the model's own `detach`
+        self.sparse: dict[int, Tensor] = {}  # the dense fakes that stand for sparse tensors, by id
+        self._keep, self._value_of, self._rewrites = setting.keep, setting.value_of, rewrites(setting.edition)
+        self._no_grad = without_history if setting.forward_mode else aten.detach.default
+        self.inline = setting.inline
+        self._is_nested = False  # within the handling of another operator
         self._fakes: dict[int, FakeTensor] = {}
         self._reals: dict[int, Tensor] = {}
-        self.parameter_names = {id(parameter): name for name, parameter in setting.root.named_parameters()}
+        self.parameter_names = {id(parameter): name for name, parameter in own_parameters(setting.root).items()}
         self.holds_objects = False  # whether a node will use the model's Python objects when it runs
         self._paths = {id(module): path for path, module in setting.root.named_modules()}
         self._buffers = set(map(id, setting.root.buffers()))
@@ -90,11 +107,19 @@ class Tracer(TorchDispatchMode):
         with _torch.real_tensors(), self.fake_mode:
             fake: Any = torch.empty(real.shape if shape is None else shape, dtype=real.dtype, device=device)
         fake._is_param = role == "parameter"
+        if self.differentiates and real.requires_grad:
+            with _torch.real_tensors(), _torch.outside_transforms():
+                fake.requires_grad_()
         last = next(reversed(self.sources), None)
         with self.graph.inserting_after(last) if last else self.graph.inserting_before():
             node = self.graph.placeholder("p_" + "".join(c if c.isalnum() else "_" for c in name))
         node.target = node.name
         kind = TensorType(tuple(fake.shape), real.dtype, real.requires_grad)
+        if real.layout is not torch.strided:
+            if real.requires_grad:
+                raise GraphBreak(f"{name} is sparse and needs a gradient.")
+            self.sparse[id(fake)], kind = fake, kind._replace(shape=(max(_torch.num_stored(real), 1),))
+            fake.sparse_layout = real.layout
         node.meta = {"type": kind, "role": role, "name": name, "module": name.rpartition(".")[0], "source": ""}
         node.meta["device"] = device
         setattr(fake, _SLOT, Slot(node))
@@ -167,7 +192,7 @@ class Tracer(TorchDispatchMode):
         def operand(tensor: Tensor) -> Node:
             node = self.read(tensor)
             if type_of(node).requires_grad and not torch.is_grad_enabled() and target is not aten.detach.default:
-                return self.emit(aten.detach.default, (node,), {}, type_of(node))
+                return self.emit(self._no_grad, (node,), {}, type_of(node))
             return node
 
         args, kwargs = tree_map_only(Tensor, operand, (args, kwargs))
@@ -179,17 +204,36 @@ class Tracer(TorchDispatchMode):
             self._num_random += 1
         return node
 
-    def value(self, tensor: Tensor, by_count: bool = False) -> Tensor:
-        """The real value of `tensor` in this call.
+    def read_data(self, node: Node, measure: Callable[[Any], Any], may_vary: bool = True) -> Any:
+        """What `measure` gives for the real value of `node` in this call.
 
-        Adds a guard: the graph is valid only for calls with this value, or with `by_count`, as many nonzero entries.
+        Adds a guard: the graph is valid only for calls in which it gives the same, unless that has become a symbol.
         """
-        node = self.read(tensor)
         real = self.values.compute(node, self.error)
         if any(x.meta.get("role") == "parameter" for x in ancestors([node])):
             self.breaks.append(self.location())
-        self.guards.append(Guard(node, _copy(real), by_count))
-        return real
+        with _torch.real_tensors():
+            expected = measure(real)
+        result = self.symbols.measured(expected) if self.symbols and may_vary else expected
+        self.guards.append(
+            Guard(node, measure, _copy(expected) if isinstance(expected, Tensor) else expected, result is not expected)
+        )
+        return result
+
+    def value(self, tensor: Tensor) -> Tensor:
+        return self.read_data(self.read(tensor), Tensor.detach, may_vary=False)
+
+    def call(self, kernel: Any, args: Sequence[Any], result: Any, needs_data: bool = True, random: bool = False) -> Any:
+        """Record one of our own kernels. `result` holds blank tensors of its results' types."""
+        node = self.record(kernel, args, {}, result, random)
+        node.meta |= {"by_data": True} if needs_data else {}
+        self.bind_results(result, node)
+        return result
+
+    def blank(self, shape: Sequence[Any], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+        """A fake tensor that no node makes yet."""
+        with _torch.real_tensors(), self.fake_mode:
+            return torch.empty(shape, dtype=dtype or like.dtype, device=like.device)
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         trace = sys.gettrace()
@@ -212,56 +256,65 @@ class Tracer(TorchDispatchMode):
         if kwargs.get("generator") is not None:
             what = "draws from its own torch.Generator, which the ranks do not share. Use the default one"
             raise self.error(what, CaptureError)
-        result = self._dispatch(op, fake_args, fake_kwargs, written)
+        if self.sparse and any(id(x) in self.sparse for x in tensors_in((fake_args, fake_kwargs))):
+            raise self.error(f"calls {op} on a sparse tensor")
+        if self.differentiates and not self._is_nested:
+            if op is aten.detach.default and not self.detaches:  # autograd saves a tensor, and keeps its history
+                self.bind(result := op(*fake_args), self.slot(fake_args[0]))
+                return result
+            as_seen = functools.partial(self._as_autograd_sees, written)
+            fake_args, fake_kwargs = tree_map_only(Tensor, as_seen, (fake_args, fake_kwargs))
+        with temporarily(self, "_is_nested", True):
+            result = self._dispatch(op, fake_args, fake_kwargs, written)
         return args[0] if written and args and result is fake_args[0] else result
+
+    def _as_autograd_sees(self, written: list[Tensor], x: Tensor) -> Tensor:
+        """A result without a derivative, such as a norm's statistics, passes no gradient on."""
+        is_cut = type_of(self.read(x)).requires_grad and not x.requires_grad and not any(x is each for each in written)
+        return self._view(aten.detach.default, (x,), {}) if is_cut else x
 
     def _dispatch(self, op: OpOverload, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
         with self:
-            if op in REWRITES and (result := REWRITES[op](*args, **kwargs)) is not NotImplemented:
+            if op in self._rewrites and (result := self._rewrites[op](*args, **kwargs)) is not NotImplemented:
+                return result
+            if op in kernels.KERNELS and (result := kernels.KERNELS[op](self, *args, **kwargs)) is not NotImplemented:
                 return result
             if not self._keep(op) and _torch.is_composite(op):
                 return _torch.run_composite(op, args, kwargs, self.autocast)
-        if op is aten._grouped_mm.default and (result := self._grouped_mm(*args, **kwargs)) is not None:
-            return result
+            if self.inline and (code := self.inline(op)) and (result := code(*args, **kwargs)) is not NotImplemented:
+                return result
         if torch.Tag.inplace_view in op.tags:
             return self._reshape_in_place(op, args, kwargs)
         if written:
             return self._write(op, args, kwargs, written)
         if op.is_view:
             return self._view(op, args, kwargs)
-        by_data = False
         try:
             with _torch.symbolic_dispatch() if self.symbols else contextlib.nullcontext():
                 result = _torch.run_on_fakes(op, args, kwargs)
         except _torch.DataDependentOutputException:
+            if op is _torch.ITEM:
+                return self.read_data(self.read(args[0]), Tensor.item)
             real_args, real_kwargs = tree_map_only(Tensor, self.value, (args, kwargs))
             with _torch.real_tensors():
                 return op(*real_args, **real_kwargs)
         except _torch.DynamicOutputShapeException:
-            result, by_data = self._shaped_by_data(op, args, kwargs), True
+            return data_shapes.record(self, op, args, kwargs)
         except _torch.UnsupportedOperatorException as error:
             what = f"calls {op}, which cannot give its result's shape. See torch.library.register_fake"
             raise self.error(what) from error
         if result is None:
             self.assertions.append(self.record(op, args, kwargs, (), False))
+        elif any(x.layout is not torch.strided for x in tensors_in(result)):
+            raise self.error(f"makes a sparse tensor with {op}")
         elif tensors_in(result):
             # A fake kernel may hand back an operand, where the real one makes a copy.
             result = tree_map_only(Tensor, lambda x: x.clone() if hasattr(x, _SLOT) else x, result)
             if isinstance(result, Tensor) or all(isinstance(x, Tensor) for x in result):
-                node = self.record(op, args, kwargs, result, _is_random(op, args, kwargs))
-                if by_data:
-                    node.meta["by_data"] = True
-                self.bind_results(result, node)
+                self.bind_results(result, self.record(op, args, kwargs, result, _is_random(op, args, kwargs)))
             else:
-                self.record_closure(op, op.overloadpacket.__name__, args, kwargs, result, _is_random(op, args, kwargs))
-        return result
-
-    def _grouped_mm(self, x: Tensor, w: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
-        """torch's fake kernel takes only bf16, and its real one only aligned rows, which a shard may not have."""
-        if (x.ndim, w.ndim, bias, out_dtype) != (2, 3, None, None):
-            return None
-        result = grouped_mm(x, w, offs)
-        self.bind_results(result, self.record(grouped_mm, (x, w, offs), {}, result, False))
+                name, random = op.overloadpacket.__name__, _is_random(op, args, kwargs)
+                self.record_closure(op, name, args, kwargs, result, random).target.function = op  # type: ignore[union-attr]
         return result
 
     def bind_results(self, result: Any, node: Node) -> None:
@@ -309,7 +362,7 @@ class Tracer(TorchDispatchMode):
         kind = type_of(base.read(self.emit))
         if kind.requires_grad and not torch.is_grad_enabled():
             detached = View(aten.detach.default, (), {}, kind)
-            base = Slot(self.emit(detached.op, (base.node,), {}, kind), base, detached)
+            base = Slot(self.emit(self._no_grad, (base.node,), {}, kind), base, detached)
         node = self.emit(op, (base.node, *args[1:]), kwargs, result)
         for index, fake in [(None, result)] if isinstance(result, Tensor) else enumerate(result):
             view = View(op, tuple(args[1:]), kwargs, node.meta["type"], index)
@@ -318,6 +371,7 @@ class Tracer(TorchDispatchMode):
 
     def _reshape_in_place(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Tensor:
         functional = _torch.out_of_place(op)
+        functional = aten.transpose.int if op is aten.transpose_.default else functional
         if functional is None or not functional.is_view or any(args[0] is source for source in self.sources.values()):
             raise self.error(f"changes a tensor's shape or storage in place with {op}")
         slot = self.slot(self._view(functional, args, kwargs))
@@ -348,23 +402,6 @@ class Tracer(TorchDispatchMode):
             slot.read(self.emit)
             slot.write(node if torch.is_grad_enabled() else slot.keeping_history(node, self.emit), self.emit)
         return result
-
-    def _shaped_by_data(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        """Fake results for an operator such as `nonzero`, with the shapes that this call's data gives them."""
-
-        def stand_in(x: Tensor) -> Tensor:
-            shape = pinned([*x.shape])
-            # Indexing by a mask takes its shape from the mask alone.
-            if x is args[0] and op in (aten.index.Tensor, aten.masked_select.default):
-                with _torch.real_tensors():
-                    return torch.zeros((), dtype=x.dtype, device=x.device).expand(shape)
-            is_mask = op is aten.nonzero.default or (op is aten.index.Tensor and x.dtype == torch.bool)
-            return self.value(x, by_count=is_mask)
-
-        real_args, real_kwargs = tree_map_only(Tensor, stand_in, pinned((args, kwargs)))
-        with _torch.real_tensors():
-            real = op(*real_args, **real_kwargs)
-        return tree_map_only(Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device=x.device), real)
 
 
 def pinned(nest: Any) -> Any:

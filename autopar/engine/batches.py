@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
-from autopar.capture.program import Call
+from autopar.capture.call import Call
 from autopar.errors import GraphBreak, OptionError
 from autopar.ir.graph import type_of
 from autopar.runtime.call.rows import Rows
@@ -33,8 +32,7 @@ class Joiner:
         joined = functools.cache(lambda position: rows.join(call.tensors[position]))
 
         def variant(positions: tuple[int, ...]) -> Call:
-            other = copy.copy(call)
-            other.tensors = [joined(at) if at in positions else x for at, x in enumerate(call.tensors)]
+            other = call.with_tensors([joined(at) if at in positions else x for at, x in enumerate(call.tensors)])
             other.rows = rows
             return other
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import sys
 import warnings
 import zlib
@@ -14,14 +15,16 @@ import torch
 from torch import Tensor, nn
 
 from autopar import _torch
+from autopar.capture.call import Call
 from autopar.capture.held import HeldTensors
-from autopar.capture.program import Call, Program, find_loss, global_hook, hooked_module
+from autopar.capture.program import Program, find_loss, global_hook, hooked_module
+from autopar.engine import transforms
 from autopar.engine.batches import Joiner
 from autopar.engine.entries import install_entries
 from autopar.engine.graph_cache import CachedGraph, GraphCache, ModuleCall
 from autopar.engine.local import LocalRunner
 from autopar.engine.python_fallback import DIVERGED, HookBreak, PythonFallback
-from autopar.errors import GraphBreak, OptionError, RankError
+from autopar.errors import AutoparError, GraphBreak, OptionError, RankError
 from autopar.ir.graph import type_of
 from autopar.ir.layout import Layout
 from autopar.planner.planner import Planner
@@ -36,7 +39,7 @@ from autopar.runtime.comm.world import World
 from autopar.runtime.params import parameters
 from autopar.runtime.params.replaced import current
 from autopar.runtime.params.tensor import ParallelTensor
-from autopar.runtime.pipeline.executor import PipelineExecutor
+from autopar.runtime.pipeline.executor import NO_OUTSIDE_DERIVATIVES, PipelineExecutor
 from autopar.runtime.step import Step
 from autopar.state.hooks import entry_of
 from autopar.state.sharding import require_values, shard_parameters
@@ -104,6 +107,13 @@ class Engine:
     def call(self, module: nn.Module, forward: Forward, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.graph_cache.tracing:
             return forward(*args, **kwargs)
+        is_outermost = not self.fallback and (self.local is None or self.local.is_idle)
+        if is_outermost and not self._register.is_current(self.model) and transforms.has_substitutes(self.model):
+            with transforms.whole_substitutes(self.model):
+                return self._call(module, forward, args, kwargs)
+        return self._call(module, forward, args, kwargs)
+
+    def _call(self, module: nn.Module, forward: Forward, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         if self.fallback:
             return self.fallback.enter(module, forward, args, kwargs)
         if self.is_local:
@@ -174,7 +184,7 @@ class Engine:
         self.local = LocalRunner(self) if self.is_local else None
 
     def _check_parameters(self, module: nn.Module, use: str) -> None:
-        if not self._register.is_current(self.model):
+        if not self._register.is_current(self.model) and not transforms.has_substitutes(self.model):
             self._shard_new_parameters()
         if self.unset:
             self.world.exchange_status(self.activity(module, use))
@@ -208,14 +218,18 @@ class Engine:
     def _request(
         self, module: nn.Module, forward: Forward, args: Any, kwargs: Any, outputs: str, use: str, wrapped: bool = True
     ) -> ModuleCall:
-        call, world = Call(args, kwargs), self.world
+        call, world = Call(args, kwargs, self.graph_cache.varying(module)), self.world
         if any(isinstance(x, _torch.FakeTensor) for x in call.tensors):
             raise GraphBreak("It calls another parallel model.")
         if wrapped:
             self._check_parameters(module, use)
         call.tensors = [accept(world, x, name) for x, name in zip(call.tensors, call.names, strict=True)]
         if self.planner.options.batch == "per_rank" and world.size > 1:
-            rows = Rows(world, call.tensors, call.names, self.activity(module, use))
+            if _torch.is_transforming():
+                raise OptionError(transforms.NO_JOINED_ROWS)
+            rows = Rows(
+                world, call.tensors[: call.num_passed], call.names[: call.num_passed], self.activity(module, use)
+            )
 
             def capture(trial: Call) -> Any:
                 if any(world.gather_objects(global_hook(module) or hooked_module(module))):
@@ -240,8 +254,22 @@ class Engine:
 
     def run(self, request: ModuleCall, place: str = "") -> tuple[CachedGraph, Any]:
         """Run a call as one graph. Raises GraphBreak on every rank if it has to run in Python."""
+        if _torch.is_transforming():
+            return self._run_transformed(request, place)
         graph, step, sources = self._begin(request, place)
         return graph, self._execute(graph, step, sources, request.call)
+
+    def _run_transformed(self, request: ModuleCall, place: str) -> tuple[CachedGraph, Any]:
+        """The graph is found for plain tensors, and then runs on those that the transform has wrapped."""
+        if self.graph_cache.is_pipelined:
+            raise shared(AutoparError(NO_OUTSIDE_DERIVATIVES))
+        plain = dataclasses.replace(request, outputs="full", use="piece", forward_mode=_torch.is_in_forward_mode())
+        with transforms.unwrapping(request.module, request.call) as (plain.call, wrap):
+            graph, step, sources = self._begin(plain, place)
+        sources = [*map(wrap, sources)]
+        with self.world.running_collectives():
+            results = graph.executor.run(step, sources, self.reader, None)
+        return graph, graph.program.finish(results, sources, plain.call, step.sizes)
 
     def _execute(self, graph: CachedGraph, step: Step, sources: list[Tensor], call: Call) -> Any:
         program = graph.program
@@ -298,7 +326,8 @@ class Engine:
         if _BREAKS in serials:
             raise HookBreak(hook or "Another rank has a hook on it.")
         for graph, sizes in known if len(set(serials)) == 1 else ():
-            if graph.suits(call.tensors, seed, sizes):
+            suits, sizes = graph.suits(call, seed, sizes)
+            if suits:
                 self.graph_cache.note_hit(module)
                 break
         else:
@@ -306,7 +335,9 @@ class Engine:
             graph, sizes = self.graph_cache.build(request, seed)
         if graph.program.draws:
             rng.advance()
-        sources, arrangement = graph.program.sources(call.tensors), None
+        sources, arrangement = graph.program.sources(request.call.tensors), None
+        for number in graph.program.need_gradients:
+            sources[number].requires_grad_()
         if graph.pack:
             arrangement, sizes, indices = graph.pack(sources, sizes)
             sources += indices
@@ -353,7 +384,7 @@ class Engine:
                 'rows, pass batch="per_rank", or batch="local" for DDP\'s meaning.'
             )
 
-        values = {**dict(zip(call.names, digests, strict=False)), "integer arguments": call.integers}
+        values = {**dict(zip(call.names, digests, strict=False)), "numbers": call.scalars}
         self.world.require_same(values, explain)
         raise shared(RankError("The ranks passed their arguments in different orders."))
 

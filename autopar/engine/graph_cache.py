@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import dataclasses
 import functools
 import itertools
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,10 +16,13 @@ import torch
 from torch import nn
 
 from autopar import _torch
-from autopar.capture.program import Call, Program
+from autopar.capture.call import Call, Varying
+from autopar.capture.held import own_parameters
+from autopar.capture.program import Program
 from autopar.capture.recorder import UncheckableState
 from autopar.capture.symbols import Symbols, varying
 from autopar.engine.batches import require_batch
+from autopar.engine.variation import Variation
 from autopar.errors import AutoparError, GraphBreak
 from autopar.ir.graph import fingerprint, type_of
 from autopar.ir.layout import owner_of
@@ -40,7 +44,9 @@ from autopar.util.frames import is_framework
 from autopar.util.scopes import temporarily
 
 MAX_GRAPHS = 32  # for each module
-_RESTLESS_CAPTURES = 6
+# A module runs in Python after so many captures in a row for shapes that it has seen, or for any. It also does once it
+# has needed more graphs than it may keep, twice over.
+_RESTLESS_CAPTURES, _ANY_CAPTURES = 6, 12
 _HISTORY = 4
 
 
@@ -58,21 +64,27 @@ class CachedGraph:
     pack: Callable[..., Any] | None = None  # for a packed graph: `Packer.begin`, for this plan
     should_pack: Callable[..., bool] | None = None  # for one that is dense because of its example's counts
 
-    def suits(self, inputs: Sequence[torch.Tensor], seed: int, sizes: Sizes | None) -> bool:
-        """Whether it serves a call with these tensors' values."""
-        if not (self.program.guards or self.should_pack):
-            return True
-        sources = self.program.sources(inputs)
-        holds = not self.program.guards or self.program.serves(sources, seed, sizes)
-        return holds and not (self.should_pack and self.should_pack(sources, sizes))
+    def suits(self, call: Call, seed: int, sizes: Sizes | None) -> tuple[bool, Sizes | None]:
+        """Whether it serves a call with these tensors' values, and the sizes with those that depend on them."""
+        program = self.program
+        if not (program.guards or self.should_pack):
+            return True, sizes
+        sources = program.sources(call.tensors)
+        if program.guards:
+            if (numbers := program.check_guards(sources, seed, call.numbers)) is None:
+                return False, None
+            sizes = program.symbols and program.symbols.sizes_for(numbers)
+        is_planned_for = sizes is None or sizes[self.serves]
+        return is_planned_for and not (self.should_pack and self.should_pack(sources, sizes)), sizes
 
 
 @dataclass
 class Family:
-    """Calls of a module that differ only in their sizes and integers."""
+    """Calls of a module that differ only in their sizes and numbers."""
 
     history: list[tuple[int, ...]] = field(default_factory=list)
     takes_symbols: bool = True
+    measures: bool | None = None  # whether numbers from the data become symbols; None until one has changed
 
 
 @dataclass(eq=False)
@@ -85,9 +97,11 @@ class ModuleCall:
     outputs: str
     use: str  # a plain "call", a whole training "step", or a "piece": a subgraph of the Python fallback
     rows: Rows | None = None  # for a piece, those of the call that it is a piece of
+    forward_mode: bool = False  # it runs under forward-mode AD
 
-    def __post_init__(self) -> None:
-        self.numbers = self.call.numbers
+    @property
+    def numbers(self) -> tuple[Any, ...]:
+        return self.call.numbers
 
 
 class GraphCache:
@@ -102,7 +116,9 @@ class GraphCache:
         self.placed: dict[int, nn.Parameter] = {}  # by id: the parameters whose layouts some graph relies on
         self._graphs: dict[nn.Module, collections.OrderedDict[Any, list[CachedGraph]]] = {}
         self._families: collections.OrderedDict[Any, Family] = collections.OrderedDict()
-        self._misses: collections.Counter[nn.Module] = collections.Counter()
+        self._misses: dict[nn.Module, list[bool]] = {}  # since the last hit: whether each was at sizes seen before
+        self._num_dropped: collections.Counter[nn.Module] = collections.Counter()
+        self._variations: dict[nn.Module, Variation] = collections.defaultdict(Variation)
         self._solutions: dict[Any, Solution] = {}
         self._serials = itertools.count(1)
 
@@ -122,7 +138,7 @@ class GraphCache:
     def _kind(self, request: ModuleCall) -> Any:
         device = self._world.device.type
         autocast = torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device)
-        modes = torch.is_grad_enabled(), autocast, torch.get_default_dtype()
+        modes = torch.is_grad_enabled(), autocast, torch.get_default_dtype(), request.forward_mode
         joined = request.call.rows and request.call.rows.joined
         return request.call.kind, modes, request.outputs, request.use, request.module.training, joined
 
@@ -133,11 +149,13 @@ class GraphCache:
             return []
         graphs.move_to_end(key)
         found: list[tuple[CachedGraph, Sizes | None]] = []
+        numbers = request.numbers
         for graph in known:
             if (symbols := graph.program.symbols) is None:
-                sizes, fits = None, graph.numbers == request.numbers
+                sizes, fits = None, graph.numbers == numbers
             else:
-                fits = (sizes := symbols.sizes_for(request.numbers)) is not None and sizes[graph.serves]
+                sizes = symbols.sizes_for(numbers)
+                fits = sizes is not None and (symbols.num_measured or sizes[graph.serves])
             if fits and graph.program.state.hold():
                 found.append((graph, sizes))
                 if not graph.program.guards:
@@ -149,9 +167,34 @@ class GraphCache:
     def note_hit(self, module: nn.Module) -> None:
         self._misses.pop(module, None)
 
+    def varying(self, module: nn.Module) -> Varying:
+        return self._variations[module].varying
+
+    def _learn(self, request: ModuleCall, seed: int) -> None:
+        """See whether what has changed since earlier calls can be left out of the graph, or become an input of it."""
+        variation, world = self._variations[request.module], self._world
+        known = self._graphs.get(request.module, {}).get(self._kind(request), ())
+        suspects = None if self.generates else variation.suspects(request.call, (graph.program for graph in known))
+
+        def capture(call: Call, symbols: Symbols | None) -> Program:
+            with self.passing_through():
+                return self._capture(dataclasses.replace(request, call=call), seed, symbols, request.outputs).program
+
+        # A value may have changed on some ranks only. Variables are told apart by their order.
+        everyone = world.gather_objects(suspects and (suspects.arguments, [repr(key) for _, key in suspects.variables]))
+        if any(everyone):
+            uses = {path: use for each in everyone if each for path, use in each[0].items()}
+            is_agreed = all(each and each[1] == everyone[0][1] for each in everyone)
+            suspects = Varying(uses, suspects.variables if suspects and is_agreed else ())
+            found = variation.try_out(request.call, suspects, capture, not self.is_pipelined)
+            outcomes = world.gather_objects((found.arguments, len(found.variables)))
+            if all(each == outcomes[0] for each in outcomes):
+                variation.varying, request.call = found, request.call.under(found)
+
     def build(self, request: ModuleCall, seed: int) -> tuple[CachedGraph, Sizes | None]:
         """Raises GraphBreak on every rank if the module is better run in Python."""
         with _torch.outside_checkpoint():
+            self._learn(request, seed)
             return self._build(request, seed)
 
     def _build(self, request: ModuleCall, seed: int) -> tuple[CachedGraph, Sizes | None]:
@@ -159,10 +202,10 @@ class GraphCache:
         family = self._families[module, kind] = self._families.pop((module, kind), Family())
         if len(self._families) > 8 * MAX_GRAPHS + 4 * len(self._graphs):
             self._families.popitem(last=False)
-        self._misses[module] += request.numbers in family.history
-        if self._world.gather_objects(self._misses[module])[0] >= _RESTLESS_CAPTURES:
-            self.note_hit(module)
-            raise shared(GraphBreak("It reads Python values or tensors' values that change from call to call."))
+        self._end_restless_captures(module, request.numbers in family.history)
+        known = self._graphs.get(module, {}).get(kind, ())
+        if family.measures is None and any(guard.can_be_symbol for x in known for guard in x.program.guards):
+            family.measures = True
         family.history = [*family.history[:1], *family.history[1:][-_HISTORY:], request.numbers]
 
         if not torch.is_grad_enabled() and not any(id(p) in self.placed for p in module.parameters()):
@@ -172,22 +215,43 @@ class GraphCache:
                     self._checked(request, self.capture(request, seed, None, self._planner.options.outputs)),
                     request.use,
                 )
-        captured = None
-        likely = request.call.likely_to_vary(self.generates)
-        changes = len(set(family.history)) > 1 or self.generates or self.expects_new_shapes
-        groups = varying(family.history, likely) if changes else {}
-        if all(self._world.gather_objects(bool(groups) and family.takes_symbols and not self.is_pipelined)):
-            try:
-                captured = self.capture(request, seed, Symbols(request.numbers, self._world.gather_objects(groups)[0]))
-            except GraphBreak:
-                family.takes_symbols = False
-        captured = self._checked(request, captured or self.capture(request, seed, None))
+        captured = self._checked(
+            request, self._capture_with_symbols(request, seed, family) or self.capture(request, seed, None)
+        )
         graph = self._finish(request, captured, self._solve(captured, request.use))
         if not all(self._world.gather_objects(graph.program.state.hold())):
             raise shared(UncheckableState("It reads Python values that change by themselves."))
         if not graph.program.python_rng:
             self._remember(module, kind, graph)
         return graph, captured.program.symbols.planned if captured.program.symbols else None
+
+    def _end_restless_captures(self, module: nn.Module, is_for_values: bool) -> None:
+        """A pipeline cannot run in Python, so only values that keep changing end its captures, with an error."""
+        (misses := self._misses.setdefault(module, [])).append(is_for_values)
+        has_many = len(misses) > _ANY_CAPTURES or self._num_dropped[module] > MAX_GRAPHS
+        if sum(misses) > _RESTLESS_CAPTURES:
+            reason = "It reads Python values or tensors' values that change from call to call."
+        else:
+            reason = "It fixes sizes that change from call to call." if has_many and not self.is_pipelined else ""
+        if reason := self._world.gather_objects(reason)[0]:
+            self.note_hit(module)
+            raise shared(GraphBreak(reason))
+
+    def _capture_with_symbols(self, request: ModuleCall, seed: int, family: Family) -> Captured | None:
+        """None if nothing is known to vary, or if the model's code cannot take symbols."""
+        call, world = request.call, self._world
+        changes = len(set(family.history)) > 1 or self.generates or self.expects_new_shapes or family.measures
+        changes = changes or call.variables or float in map(type, call.scalars)
+        groups = varying(family.history, call.likely_to_vary(self.generates)) if changes else {}
+        while all(
+            world.gather_objects(bool(groups or family.measures) and family.takes_symbols and not self.is_pipelined)
+        ):
+            groups, measures = world.gather_objects((groups, bool(family.measures)))[0]
+            try:
+                return self.capture(request, seed, Symbols(call.numbers, groups, measures))
+            except GraphBreak:
+                family.takes_symbols, family.measures = measures, False
+        return None
 
     def _checked(self, request: ModuleCall, captured: Captured) -> Captured:
         if rows := request.call.rows or request.rows:
@@ -196,13 +260,11 @@ class GraphCache:
 
     def capture(self, request: ModuleCall, seed: int, symbols: Symbols | None, outputs: str | None = None) -> Captured:
         """What fails on fake tensors on every rank may still work on real ones. If not, those give the true error."""
-        self.num_captures += 1
 
         def attempt() -> Captured | Exception:
-            arguments = request.module, request.forward, request.call, outputs or request.outputs
             try:
                 with self.passing_through():
-                    return self._planner.capture(*arguments, root=self._root, seed=seed, symbols=symbols)
+                    return self._capture(request, seed, symbols, outputs or request.outputs)
             except Exception as error:
                 if isinstance(error, AutoparError) and not isinstance(error, GraphBreak):
                     raise
@@ -223,11 +285,18 @@ class GraphCache:
 
         return self._world.together(unless_failed) if any(reasons) else unless_failed()
 
+    def _capture(self, request: ModuleCall, seed: int, symbols: Symbols | None, outputs: str) -> Captured:
+        self.num_captures += 1
+        setting = {"root": self._root, "seed": seed, "symbols": symbols, "forward_mode": request.forward_mode}
+        return self._planner.capture(request.module, request.forward, request.call, outputs, **setting)
+
     def _solve(self, captured: Captured, use: str) -> Solution:
         """The first rank searches, and the others take its answer."""
-        named = dict(self._root.named_parameters())
+        named = own_parameters(self._root)
         stored = {name: layout_of(p) for name, p in named.items() if id(p) in self.placed}
-        sources = [node.meta["name"] for node in captured.program.graph.find_nodes(op="placeholder")]
+        sources = [
+            (node.meta["role"], node.meta["name"]) for node in captured.program.graph.find_nodes(op="placeholder")
+        ]
         # A solution goes by the nodes' names, which may differ between equal graphs.
         names = tuple(node.name for node in captured.analysis.operators)
         packing = captured.packer and (captured.packer.pays, captured.packer.is_required)
@@ -276,6 +345,7 @@ class GraphCache:
         if sum(map(len, graphs.values())) > MAX_GRAPHS:
             oldest = next(iter(graphs))
             del graphs[oldest][-1]
+            self._num_dropped[module] += 1
             if not graphs[oldest]:
                 del graphs[oldest]
 

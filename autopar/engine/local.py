@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from autopar import _torch
-from autopar.capture.program import Call
+from autopar.capture.call import Call
 from autopar.capture.structure import Flattener, unflatten
 from autopar.planner.local import Choice, Estimator, LocalPlanner, estimator
 from autopar.runtime.call.inputs import accept, whole_input
@@ -57,7 +57,8 @@ class LocalRunner:
                 self._lender.begin_backward()
             return self._run(module, forward, args, kwargs)
         args, kwargs = self._on_device((args, kwargs))
-        if self._engine.describe is None or (torch.is_grad_enabled() and not self._has_trained):
+        is_new = self._engine.describe is None or (torch.is_grad_enabled() and not self._has_trained)
+        if is_new and not _torch.is_transforming():
             self.plan(module, forward, Call(args, kwargs))
         with self.calling(module):
             result = self._run(module, forward, args, kwargs)
@@ -135,7 +136,7 @@ class LocalRunner:
 
     def _share_buffers(self) -> None:
         """The first rank's buffers win, as under DDP. It sends them before the next call, and this right away."""
-        world, buffers = self._world, dict(self._model.named_buffers())
+        world, buffers = self._world, {n: x for n, x in self._model.named_buffers() if x.layout is torch.strided}
         mine = {name: (x.dtype, tuple(x.shape)) for name, x in buffers.items()}
         digests = world.exchange_status("ending a backward pass", zlib.crc32(repr(mine).encode()))
         everyone = [mine] if len({theirs[0] for theirs in digests}) == 1 else world.gather_objects(mine)

@@ -20,7 +20,8 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from autopar import _torch
-from autopar.capture.program import Call
+from autopar.capture.call import Call
+from autopar.capture.held import own_parameters
 from autopar.capture.reads import is_atom
 from autopar.capture.recorder import UncheckableState
 from autopar.capture.structure import Flattener, unflatten
@@ -75,7 +76,7 @@ class PythonFallback(TorchFunctionMode):
     def __init__(self, engine: Engine) -> None:
         super().__init__()
         self._engine, self._world = engine, engine.world
-        self._names = {id(parameter): name for name, parameter in engine.model.named_parameters()}
+        self._names = {id(parameter): name for name, parameter in own_parameters(engine.model).items()}
         self._paths = {module: path for path, module in engine.model.named_modules()}
         self._step = Step(engine.world)
         self._copies: dict[int, tuple[Any, Tensor, int]] = {}
@@ -99,7 +100,7 @@ class PythonFallback(TorchFunctionMode):
         # The caller's own containers are refilled only if they need no other tensors, and are otherwise copied.
         same = all(map(operator.is_, tensors, call.tensors)) and call.rows is None
         refilled = dict(enumerate(call.objects)) if same or engine.reader.in_step else {}
-        args, kwargs = call.rebuild(tensors, call.integers, refilled)
+        args, kwargs = call.rebuild(tensors, call.scalars, refilled, call.given)
         self._breaks[request.module], self._rows = reason, call.rows
         with rng.in_step(self._world), temporarily(engine, "fallback", self):
             try:
@@ -131,7 +132,7 @@ class PythonFallback(TorchFunctionMode):
 
     def _subgraph(self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any], place: str) -> Any:
         with self._suspend():
-            call = Call(args, kwargs)
+            call = Call(args, kwargs, self._engine.graph_cache.varying(module))
             named = zip(call.tensors, call.names, strict=True)
             call.tensors = [accept(self._world, self._whole(x), name) for x, name in named]
             graph, result = self._engine.run(ModuleCall(module, forward, call, "full", "piece", self._rows), place)
@@ -231,7 +232,7 @@ class PythonFallback(TorchFunctionMode):
 
 def _describe(engine: Engine, plans: list[Plan], breaks: tuple[tuple[str, str], ...], copied: list[str]) -> Plan:
     planner, world = engine.planner, engine.world
-    named: dict[str, Any] = dict(engine.model.named_parameters())
+    named: dict[str, Any] = own_parameters(engine.model)
     sizes = {name: _torch.local_tensor(p).nbytes for name, p in named.items()}
     trained = [sizes[name] for name, p in named.items() if p.requires_grad]
     memory = {

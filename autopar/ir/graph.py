@@ -8,11 +8,12 @@ Each node's `meta` holds:
     device    where a single result lives, unless it is a view
     random    on an operator that draws numbers: its serial number, from which its seed derives
     region    on an operator inside `torch.utils.checkpoint`: that call's serial number
-    by_data   on an operator whose result's shape depends on its operands' values
+    by_data   on an operator that needs its operands' values, as when they decide its result's shape
     role      on a placeholder: "parameter", "input", or "state" for buffers and other tensors that the model holds
     name      on a placeholder: what the user calls it
     stored    on a parameter that is only ever read in a narrower dtype, which `type` then has: its own type
     symbolic  on a node that depends on sizes that vary: its Template
+    sets_requires_grad   on an input that `forward` makes need a gradient
     layout    on a placeholder that arrives as a DTensor: its layout
     tokens    on a placeholder of a packed graph that says where tokens go
     lazy      on an operator of a packed graph that runs only if an output is read
@@ -121,7 +122,12 @@ def ancestors(values: Iterable[Node], within: Callable[[Node], bool] | None = No
 def _stops_gradients(target: Any) -> bool:
     """`detach`, and operators such as `zeros_like` that take only a shape from their operand."""
     name = target.overloadpacket.__name__ if isinstance(target, OpOverload) and target.namespace == "aten" else ""
-    return name == "detach" or name.endswith("_like") or name.startswith("new_")
+    return (
+        getattr(target, "stops_gradients", False)
+        or name == "detach"
+        or name.endswith("_like")
+        or name.startswith("new_")
+    )
 
 
 def emit(
@@ -129,13 +135,18 @@ def emit(
 ) -> Node:
     """Add an operator with results of these shapes and dtypes. Its operands say whether they need gradients."""
     node = graph.call_function(target, tuple(args), kwargs)
-    flows = not _stops_gradients(target) and any(type_of(x).requires_grad for x in operands(node))
+    node.meta = dict(meta)
+    set_types(node, types)
+    return node
+
+
+def set_types(node: Node, types: Any) -> None:
+    flows = not _stops_gradients(node.target) and any(type_of(x).requires_grad for x in operands(node))
 
     def typed(like: Any) -> TensorType:
         return TensorType(tuple(like.shape), like.dtype, flows and is_differentiable(like.dtype))
 
-    node.meta = meta | {"type": typed(types) if hasattr(types, "shape") else tuple(map(typed, types))}
-    return node
+    node.meta["type"] = typed(types) if hasattr(types, "shape") else tuple(map(typed, types))
 
 
 def emit_result(node: Node, index: int) -> Node:

@@ -54,9 +54,12 @@ def as_planned(nest: Any) -> Any:
 class Sizes(dict[Any, Any]):
     """Maps a Formula to its value, and a PerShape to what it makes. Each is worked out at its first use."""
 
-    def __init__(self, symbols: dict[str, int]) -> None:
+    def __init__(self, symbols: dict[str, Any]) -> None:
         self.symbols = symbols
         self._names = {"math": math, "torch": torch, **symbols}
+
+    def add_symbol(self, name: str, value: Any) -> None:
+        self.symbols[name] = self._names[name] = value
 
     def __missing__(self, key: Formula | PerShape[Any]) -> Any:
         self[key] = eval(key.code, self._names) if isinstance(key, Formula) else key.bind(self)

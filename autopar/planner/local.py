@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from autopar.capture.program import Call
+from autopar.capture.call import Call
 from autopar.cost.dry_run import Collective, Usage, optimizer_scratch
 from autopar.cost.time import TimeModel
 from autopar.errors import CaptureError, PlanError

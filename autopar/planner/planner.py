@@ -17,7 +17,8 @@ import torch
 from torch.nn import Module
 
 from autopar import _torch
-from autopar.capture.program import Call, capture
+from autopar.capture.call import Call
+from autopar.capture.program import capture
 from autopar.capture.tracer import Setting
 from autopar.cost.dry_run import Usage
 from autopar.cost.hardware import Hardware
@@ -37,6 +38,7 @@ from autopar.planner.pipelines import Pipeliner
 from autopar.plans.decisions import recall, remember
 from autopar.plans.plan import Plan, Unsplit
 from autopar.rules import keeps_whole
+from autopar.rules.custom import suggest_rule
 from autopar.runtime.nodes.region import CodeCache
 from autopar.search.captured import Captured
 from autopar.search.exits import choose_exits
@@ -103,6 +105,8 @@ class Planner:
         with _collecting_rarely(), warnings.catch_warnings(), _torch.no_dispatch_modes():
             warnings.filterwarnings("ignore", "Raw SymInt")  # they are gone again before any code is generated
             traced = Setting(setting.pop("root", model), self.device, keeps_whole, value_of=value_of, **setting)
+            if self.saved and (decisions := self.saved.decisions()):
+                traced = traced._replace(edition=decisions.get("edition", 1))
             program = capture(model, forward, call, traced)
             outcomes = run_passes(SIMPLIFY, program.graph, traced)
         if program.symbols:
@@ -249,7 +253,7 @@ class Planner:
             if any(sharding.splits[-len(self.mesh) :]) or not sharding.results or "lazy" in node.meta:
                 continue
             if not readings:
-                reason = f"it has no rule ({node.meta['source']})"
+                reason = f"it has no rule ({node.meta['source']}){suggest_rule(analysis.signatures[node])}"
             elif analysis.kind(node) not in HEAVY and analysis.kind(node) != "norm":
                 continue
             elif not analysis.splits(node):

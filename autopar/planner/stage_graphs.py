@@ -16,6 +16,7 @@ from autopar.ir.layout import Shape, local_shape, without_owner
 from autopar.passes.lower.lowering import lower, lower_reshard
 from autopar.passes.optimize.buckets import fill_buckets, joined
 from autopar.planner.graphs import Graphs, Lowered
+from autopar.rules.tables import has_sparse_gradient
 from autopar.runtime.nodes.region import CodeCache
 from autopar.runtime.pipeline.executor import Chunk, Pipeline, Source
 from autopar.search.propagate import is_parameter
@@ -110,7 +111,8 @@ class StageGraphs(Graphs):
         for node in self._placeholders:
             staged = is_parameter(node) and type_of(node).ndim and count > 1
             owner = self._stages.owners[node.meta["name"]] if staged else None
-            sources.append(Source(owner, tuple(sorted({*readers.get(node, ())})), self._part(node, (0, *place)).shape))
+            users, shape = tuple(sorted({*readers.get(node, ())})), self._part(node, (0, *place)).shape
+            sources.append(Source(owner, users, shape, is_parameter(node) and has_sparse_gradient(node)))
         return sources
 
     def _reach(self, value: Node) -> frozenset[int]:

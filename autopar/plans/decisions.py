@@ -39,6 +39,7 @@ def _axes(sharding: OpSharding) -> list[str]:
 def remember(captured: Captured, solution: Solution) -> dict[str, Any]:
     return {
         "graph": _digest(captured),
+        "edition": captured.program.edition,
         "operators": {name: _axes(sharding) for name, sharding in solution.shardings.items()},
         "hubs": {name: format_layout(layout) for name, layout in solution.hubs.items()},
         "reruns": [[x.label, x.whole, sorted(x.operators), sorted(x.others)] for x in solution.recomputed],
@@ -60,7 +61,8 @@ def _sharding(analysis: Analysis, node: Node, wanted: list[str], method: str | N
     if not is_runnable(plain, analysis.readings[node], mesh):
         return None
     others = by_algorithms(plain, analysis.site(node, plain.reading, mesh)) if analysis.readings[node] else []
-    matches = [each for each in (plain, *others) if _axes(each) == wanted]
+    slides = analysis.readings[node] and not analysis.readings[node][plain.reading].windows.isdisjoint(plain.factors)
+    matches = [each for each in (others if slides else (plain, *others)) if _axes(each) == wanted]
     return next((each for each in matches if each.method == method), matches[0] if matches else None)
 
 

@@ -1,4 +1,4 @@
-"""A plan as JSON. The first release wrote no "optimizations", "algorithms" or "packed", so those are optional."""
+"""A plan as JSON. The first release wrote no "optimizations", "algorithms", "packed" or "edition", so they are optional."""
 
 from __future__ import annotations
 
@@ -114,6 +114,7 @@ def _decisions(root: Field) -> dict[str, Any]:
         return {}
     algorithms = root.optional("algorithms", lambda field: {name: x.text() for name, x in field.entries()})
     optional = {"algorithms": algorithms, "packed": root.optional("packed", Field.flag)}
+    optional["edition"] = root.optional("edition", lambda field: field.count(1))
     return {
         "graph": root["graph"].text(),
         "operators": {name: _texts(axes) for name, axes in root["operators"].entries()},

@@ -1,6 +1,19 @@
 """How each operator can be split: a file per family. The notation is in `rule.py`."""
 
-from autopar.rules import elementwise, indexing, layers, matmul, packed, reductions, shapes
+from autopar.rules import (
+    elementwise,
+    indexing,
+    linalg,
+    losses,
+    matmul,
+    norms,
+    packed,
+    recurrent,
+    reductions,
+    shapes,
+    tables,
+    windows,
+)
 from autopar.rules.registry import RULES, factors_of, keeps_whole
 
 __all__ = [
@@ -9,9 +22,14 @@ __all__ = [
     "factors_of",
     "indexing",
     "keeps_whole",
-    "layers",
+    "linalg",
+    "losses",
     "matmul",
+    "norms",
     "packed",
+    "recurrent",
     "reductions",
     "shapes",
+    "tables",
+    "windows",
 ]

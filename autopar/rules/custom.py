@@ -10,8 +10,9 @@ import torch
 
 from autopar._torch import OpOverload, overloads_of
 from autopar.errors import OptionError
+from autopar.ir.operators import Signature
 from autopar.rules.registry import RULES, Entry
-from autopar.rules.rule import Rule
+from autopar.rules.rule import Rule, line
 
 USER_RULES: dict[Any, Entry] = {}  # for `verify` to hand to its ranks
 
@@ -49,3 +50,17 @@ def targets_of(op: Any) -> list[Any]:
         f"{op!r} is not an autograd.Function, a custom_op or an entry of torch.ops. A plain Python function needs no "
         "rule, since capture sees the operators inside it."
     )
+
+
+def suggest_rule(op: Signature) -> str:
+    """How to register the rule that an operator would have if it treated the rows of its first operand one by one."""
+    function = getattr(op.target, "function", op.target)
+    rows = next((x.shape[0] for x in op.operands if x.ndim), None)
+    if not isinstance(function, type | OpOverload) or not all(x.shape[:1] == (rows,) for x in op.results):
+        return ""
+    terms = (
+        [["n" if (dim, size) == (0, rows) else "_" for dim, size in enumerate(x.shape)] for x in side]
+        for side in op[3:5]
+    )
+    name = function.__name__ if isinstance(function, type) else f"torch.ops.{function}"
+    return f'. If it treats each row alone: autopar.register_rule({name}, "{line(*terms)}")'

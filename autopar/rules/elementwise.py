@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from autopar.ir.graph import TensorType
-from autopar.rules.registry import elementwise, register
+from autopar.rules.registry import Batched, elementwise, register
 from autopar.rules.rule import Rule, call
-from autopar.runtime.kernels import ops
+from autopar.runtime.kernels import fused, ops
 
 aten = torch.ops.aten
 
@@ -17,6 +17,7 @@ register(aten.neg.default, aten.mul.Scalar, aten.div.Scalar, aten.clone.default)
 register(aten.detach.default)(Rule("... -> ...", linear=((0,),), kind="view"))
 register(ops.with_value)(Rule("..., ... -> ...", kind="view"))
 register(aten._to_copy.default, aten.dropout.default, aten.bernoulli.default, ops.new_leaf)(elementwise)
+register(ops.without_history)(elementwise)
 register(aten.floor_divide.default, aten.masked_fill.Tensor, aten.rsub.Tensor)(elementwise)
 register(aten.gelu.default, aten.hardswish.default, aten.softplus.default)(elementwise)
 register(aten.leaky_relu.default, aten._prelu_kernel.default)(elementwise)
@@ -53,3 +54,25 @@ ELEMENTWISE_LOSSES = (
     aten.binary_cross_entropy_with_logits.default,
 )
 register(*ELEMENTWISE_LOSSES)(elementwise)  # normalization takes their reductions out
+
+register(aten.complex.default, aten.polar.default, aten.fill.Scalar, aten.copy.default, aten.poisson.default)(
+    elementwise
+)
+register(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor, aten.binomial.default)(
+    elementwise
+)
+register(aten._conj.default, aten._neg_view.default)(Rule("... -> ...", linear=((0,),), kind="view"))
+register(aten.frexp.Tensor, aten.native_dropout.default, aten.log_sigmoid_forward.default)(Batched(0))
+register(aten.rrelu_with_noise_functional.default)(Batched(0))
+register(aten.bucketize.Tensor)("..., _ -> ...")
+register(aten.isin.Tensor_Tensor)(lambda x, among, **options: f"...,{' _' * among.ndim} -> ...")
+register(fused.rotate)("... _, ... _, ... _ -> ... _")
+
+# These appear where `forward` takes a gradient itself.
+register(aten.leaky_relu_backward.default, aten.elu_backward.default, aten.softplus_backward.default)(elementwise)
+register(aten.hardtanh_backward.default, aten.hardswish_backward.default, aten.hardsigmoid_backward.default)(
+    elementwise
+)
+register(aten.gelu_backward.default, aten.log_sigmoid_backward.default, aten.native_dropout_backward.default)(
+    elementwise
+)

@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from autopar.ir.graph import TensorType
-from autopar.rules.registry import register
-from autopar.rules.rule import dims, line
+from autopar.ir.graph import TensorType, is_differentiable
+from autopar.rules.registry import Batched, register
+from autopar.rules.rule import Call, Place, Rule, call, dims, line
+from autopar.runtime.kernels import ops
 
 aten = torch.ops.aten
 
@@ -29,13 +30,44 @@ def gather(x: TensorType, dim: int, index: TensorType, **options: Any) -> str | 
     return line([source, result], [result])
 
 
-@register(aten.scatter.src, aten.scatter.value, aten.scatter_add.default)
-def scatter(x: TensorType, dim: int, index: TensorType, source: Any) -> str | None:
+@register(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce, aten.scatter_reduce.two)
+def scatter(x: TensorType, dim: int, index: TensorType, source: Any, *reduction: str, **options: Any) -> str | None:
     xs = [x, index, source] if isinstance(source, TensorType) else [x, index]
     if x.ndim == 0 or any(other.ndim != x.ndim for other in xs):
         return None
     names = _matching(dim, *xs)
     return line([names] * len(xs), [names])
+
+
+def _adding(x: TensorType, names: Sequence[str], others: Sequence[Sequence[str]]) -> str:
+    """Entries `e` are added into `x`. A rank may add its own, which leaves a partial sum."""
+    if not is_differentiable(x.dtype):
+        return line([names, *([name.replace("e", "_") for name in term] for term in others)], [names])
+    return "+" + line([names, *others], [names])
+
+
+@register(aten.scatter_add.default)
+def scatter_add(x: TensorType, dim: int, index: TensorType, source: TensorType) -> str | None:
+    if not x.ndim or {index.ndim, source.ndim} != {x.ndim} or index.shape[dim] != source.shape[dim]:
+        return scatter(x, dim, index, source)
+    names = _matching(dim, x, index, source)
+    return _adding(x, names, [_with(names, dim, "e")] * 2)
+
+
+def _with(names: Sequence[str], dim: int, name: str) -> list[str]:
+    return [name if at == dim % len(names) else other for at, other in enumerate(names)]
+
+
+@register(aten.index_add.default)
+def index_add(x: TensorType, dim: int, index: TensorType, source: TensorType, **scale: Any) -> str | None:
+    names = dims(x.ndim, [dim])
+    return _adding(x, names, [["e"], _with(names, dim, "e")]) if x.ndim == source.ndim >= index.ndim == 1 else None
+
+
+@register(aten.index_copy.default, aten.index_reduce.default, aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
+def index_write(x: TensorType, dim: int, index: TensorType, source: Any, *reduction: str, **options: Any) -> str:
+    names = dims(x.ndim, [dim])
+    return line([names, ["_"] * index.ndim, names if getattr(source, "ndim", 0) else []], [names])
 
 
 @register(aten.index_select.default)
@@ -56,3 +88,50 @@ def index(x: TensorType, indices: Sequence[TensorType | None]) -> str | None:
     # The indexed dimensions give way to the indices' shape, which moves to the front unless they are adjacent.
     at = min(given) if max(given) - min(given) == len(given) - 1 else 0
     return line([source, *[["..."]] * len(given)], [[*kept[:at], "...", *kept[at:]]])
+
+
+@register(aten.index_put.default)
+def index_put(
+    x: TensorType, indices: Sequence[TensorType | None], values: TensorType, accumulate: bool = False
+) -> str | None:
+    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+    if any(index.dtype in (torch.bool, torch.uint8) for index in given.values()):
+        (first, mask), *others = given.items()
+        if others or values.numel != 1:
+            return None
+        return line([names := dims(x.ndim), names[first : first + mask.ndim], ["_"] * values.ndim], [names])
+    names, count = dims(x.ndim, list(given)), max(index.ndim for index in given.values())
+    entries = [f"e{dim}" if accumulate and is_differentiable(x.dtype) else "_" for dim in range(count)]
+    kept, at = [name for name in names if name != "_"], min(given) if max(given) - min(given) == len(given) - 1 else 0
+    written = [*["_"] * values.ndim, *kept[:at], *entries, *kept[at:]]
+    terms = [entries[count - index.ndim :] for index in given.values()]
+    return "+" + line([names, *terms, written[len(written) - values.ndim :]], [names])
+
+
+register(aten.searchsorted.Tensor)(Batched(lambda ordered, x, **options: [1, int(ordered.ndim > 1), 1]))
+register(aten.grid_sampler_2d.default, aten.cudnn_grid_sampler.default)("n c _ _, n y x _ -> n c y x")
+register(aten.grid_sampler_3d.default)("n c _ _ _, n z y x _ -> n c z y x")
+
+
+@register(aten.affine_grid_generator.default)
+def affine_grid(theta: TensorType, size: Sequence[int], align_corners: bool) -> Rule:
+    def local(place: Place, theta: Any) -> Call:
+        return call(aten.affine_grid_generator.default, theta, [place.size("n"), *size[1:]], align_corners)
+
+    return Rule(f"n _ _ -> n{' _' * (len(size) - 1)}", local=local)
+
+
+register(aten.take.default)(lambda x, index: f"{' _' * x.ndim}, ... -> ...")
+
+
+@register(aten.masked_scatter.default)
+def masked_scatter(x: TensorType, mask: TensorType, source: TensorType) -> Rule | None:
+    """A rank counts in the whole mask how much of the source the rows before its own take."""
+    if not x.ndim or torch.broadcast_shapes(x.shape, mask.shape) != x.shape:
+        return None
+
+    def local(place: Place, *operands: Any) -> Call | None:
+        return call(ops.masked_scatter_rows, *operands, place.offset("d0")) if place.is_split("d0") else None
+
+    rows = dims(x.ndim, range(1, x.ndim))
+    return Rule(line([rows, ["_"] * mask.ndim, ["_"] * source.ndim], [rows]), local=local, ranged=("d0",))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,12 +13,10 @@ from autopar.rules.rule import Call, Place, Rule, call
 from autopar.rules.summa import SUMMA
 from autopar.runtime.kernels import attention as kernels
 from autopar.runtime.kernels import experts
-from autopar.runtime.kernels.depthwise import depthwise
 from autopar.runtime.kernels.fused import scaled_linear
 from autopar.runtime.kernels.quantized import QuantizedLinear
 
 aten = torch.ops.aten
-_TILE = 32  # channels
 
 
 def _product(text: str) -> Rule:
@@ -55,39 +52,6 @@ def matmul(a: TensorType, b: TensorType) -> Rule:
     left, rows = ("... m k", " m") if a.ndim > 1 else ("k", "")
     right, columns = ("... k n", " n") if b.ndim > 1 else ("k", "")
     return Rule(f"{left}, {right} -> ...{rows}{columns}", kind="matmul", algorithms=(SUMMA,))
-
-
-@register(aten.convolution.default)
-def convolution(
-    x: TensorType,
-    weight: TensorType,
-    bias: TensorType | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Sequence[int],
-    groups: int,
-) -> Rule:
-    space = " _" * (x.ndim - 2)
-    settings = stride, padding, dilation, transposed, output_padding
-    positions = math.prod(x.shape[2:]) / (1 if transposed else math.prod(stride))
-    flops = 2 * x.shape[0] * weight.numel * positions
-    if groups == 1:
-        text = f"n i{space}, {'i o' if transposed else 'o i'}{space}, +o -> n o{space}"
-        return Rule(text, kind="matmul", flops=flops)
-
-    is_plain = not transposed and {*stride, *dilation} == {1} and x.dtype == torch.float32 and weight.requires_grad
-    is_wide_depthwise = is_plain and weight.shape[:2] == (groups, 1) and weight.ndim == 4 and max(weight.shape[2:]) > 3
-
-    def local(place: Place, x: Any, weight: Any, bias: Any = None) -> Call:
-        if is_wide_depthwise and place.device.type == "cpu":
-            return call(depthwise, x, weight, bias, [*padding, *padding][:2])
-        return call(aten.convolution.default, x, weight, bias, *settings, place.size("g"))
-
-    text = f"n (g={groups} _){space}, (g _) _{space}, (g _) -> n (g _){space}"
-    # A narrow group, as in a depthwise convolution, cannot fill a product kernel's tiles.
-    return Rule(text, kind="matmul", flops=flops, efficiency=min(weight.shape[1] / _TILE, 1), local=local)
 
 
 @register(aten.scaled_dot_product_attention.default)
@@ -130,6 +94,14 @@ def attention(
         return [rule("", "")]
     # Split the key heads or their groups; or else split the query heads freely, and hand every rank all the keys.
     return [rule(f"(kv={key.shape[-3]} g)", "kv"), rule("h", "_")]
+
+
+@register(aten._scaled_dot_product_flash_attention_for_cpu.default)
+def cpu_attention(query: TensorType, key: TensorType, *others: Any, attn_mask: Any = None, **options: Any) -> Rule:
+    """The kernel below attention, which a capture meets where `forward` takes a gradient itself."""
+    mask = "" if attn_mask is None else "n _ _ _" if attn_mask.ndim == 4 else "_ _"
+    flops = 4.0 * query.numel * key.shape[-2]
+    return Rule(f"n _ _ _, n _ _ _, n _ _ _, {mask} -> n _ _ _, n _ _", kind="matmul", flops=flops)
 
 
 @register(experts.grouped_mm)

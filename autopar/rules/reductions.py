@@ -31,6 +31,11 @@ def _reduction(x: TensorType, dim: Dims, keepdim: bool, summed: bool, num_result
     return line([dims(x.ndim, [] if summed else list(gone))], [kept] * num_results)
 
 
+@register(aten.nansum.default, aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
+def nonlinear_sum(x: TensorType, dim: Dims = None, keepdim: bool = False, **options: Any) -> str:
+    return _reduction(x, dim, keepdim, summed=True)
+
+
 @register(aten.sum.default, aten.sum.dim_IntList)
 def sum_(x: TensorType, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Rule:
     # A cast to the requested dtype comes before the sum, and rounds or truncates each part.
@@ -53,13 +58,14 @@ def mean(x: TensorType, dim: Dims = None, keepdim: bool = False, *, dtype: torch
 
 
 @register(aten.amax.default, aten.amin.default, aten.argmax.default, aten.argmin.default)
-@register(aten.any.dim, aten.all.dim, aten.logsumexp.default, aten.prod.dim_int)
+@register(aten.any.dim, aten.all.dim, aten.any.dims, aten.all.dims, aten.logsumexp.default, aten.prod.dim_int)
+@register(aten.hash_tensor.default)
 def whole_reduction(x: TensorType, dim: Dims = None, keepdim: bool = False, **options: Any) -> str:
     return _reduction(x, dim, keepdim, summed=False)
 
 
-@register(aten.max.dim, aten.min.dim)
-def extreme(x: TensorType, dim: int, keepdim: bool = False) -> str:
+@register(aten.max.dim, aten.min.dim, aten.median.dim, aten.nanmedian.dim, aten.mode.default)
+def extreme(x: TensorType, dim: int = -1, keepdim: bool = False) -> str:
     return _reduction(x, dim, keepdim, summed=False, num_results=2)
 
 
@@ -68,12 +74,23 @@ def spread(x: TensorType, dim: Dims = None, *, correction: Any = None, keepdim: 
     return _reduction(x, dim, keepdim, summed=False)
 
 
-@register(aten.linalg_vector_norm.default)
+@register(aten.var_mean.correction, aten.std_mean.correction, aten.aminmax.default)
+def two_statistics(x: TensorType, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> str:
+    return _reduction(x, dim, keepdim, summed=False, num_results=2)
+
+
+@register(aten.linalg_vector_norm.default, aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype)
 def vector_norm(x: TensorType, order: Any = 2, dim: Dims = None, keepdim: bool = False, **options: Any) -> str:
     return _reduction(x, dim, keepdim, summed=False)
 
 
-register(aten.cumsum.default, aten.cumprod.default)(lambda x, dim, **options: along(x, [dim]))
+register(aten.kthvalue.default)(lambda x, k, dim=-1, keepdim=False: extreme(x, dim, keepdim))
+register(aten.cumsum.default, aten.cumprod.default, aten.logcumsumexp.default)(
+    lambda x, dim, **options: along(x, [dim])
+)
+register(aten.cummax.default, aten.cummin.default)(lambda x, dim: along(x, [dim], num_results=2))
+register(aten.multinomial.default)(lambda x, *settings: along(x, [-1]))
+register(aten._safe_softmax.default)(lambda x, dim, dtype=None: along(x, [dim]))
 register(aten.topk.default)(lambda x, k, dim=-1, *options: along(x, [dim], num_results=2))
 register(aten.sort.default)(lambda x, dim=-1, descending=False: along(x, [dim], num_results=2))
 register(aten.sort.stable)(lambda x, *, dim=-1, **options: along(x, [dim], num_results=2))
@@ -93,3 +110,19 @@ def _softmax(x: TensorType, dim: int, dtype: torch.dtype | None, log: bool) -> R
 
 register(aten.softmax.int)(lambda x, dim, dtype=None: _softmax(x, dim, dtype, log=False))
 register(aten.log_softmax.int)(lambda x, dim, dtype=None: _softmax(x, dim, dtype, log=True))
+register(aten._softmax.default)(lambda x, dim, widens: _softmax(x, dim, torch.float32 if widens else None, log=False))
+register(aten._log_softmax.default)(
+    lambda x, dim, widens: _softmax(x, dim, torch.float32 if widens else None, log=True)
+)
+
+
+@register(aten._softmax_backward_data.default, aten._log_softmax_backward_data.default)
+def softmax_gradient(grad: TensorType, result: TensorType, dim: int, dtype: torch.dtype) -> str:
+    return line([dims(grad.ndim, [dim])] * 2, [dims(grad.ndim, [dim])])
+
+
+@register(aten.segment_reduce.default)
+def segment_reduce(x: TensorType, reduction: str, *, axis: int = 0, **options: Any) -> str:
+    """The lengths or offsets have the dimensions in front of `axis`, and one for the segments."""
+    names = dims(x.ndim, [axis])
+    return line([names, *[names[: axis % x.ndim + 1]] * 3], [names])

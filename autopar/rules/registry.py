@@ -10,7 +10,7 @@ import torch
 from autopar._torch import OpOverload, is_composite
 from autopar.ir.operators import Signature
 from autopar.rules.algorithm import Algorithm
-from autopar.rules.rule import Factors, Rule, bind
+from autopar.rules.rule import Factors, Rule, bind, line
 from autopar.rules.summa import SUMMA
 
 # A function gets TensorTypes for tensors. It returns None for a call that cannot be split.
@@ -18,6 +18,7 @@ Entry = Rule | str | Callable[..., Rule | str | Sequence[Rule] | None]
 F = TypeVar("F", bound=Entry)
 
 RULES: dict[Any, Entry] = {}
+DERIVED_RULES: dict[Any, Entry] = {}  # of the operators without one that captures have met
 
 
 def register(*ops: Any) -> Callable[[F], F]:
@@ -33,11 +34,44 @@ def elementwise(*args: Any, **kwargs: Any) -> str:
     return ", ".join(["..."] * count) + " -> ..."
 
 
+class BySignature:
+    """An entry that needs the types of the results too."""
+
+    def __call__(self, op: Signature, *args: Any, **kwargs: Any) -> Rule | None:
+        raise NotImplementedError
+
+
+class Batched(BySignature):
+    """The entry of an operator that treats its leading dimensions alike, which broadcast between its operands.
+
+    `cores` has, for each tensor operand, how many of its last dimensions stay whole. The last number also holds for any
+    further operands. A function in their place gets the call's arguments, and returns them or None.
+    """
+
+    def __init__(self, *cores: Any, kind: str = "", flops: Callable[..., float] | None = None) -> None:
+        self._cores, self._kind, self._flops = cores, kind, flops
+
+    def __call__(self, op: Signature, *args: Any, **kwargs: Any) -> Rule | None:
+        given = self._cores[0](*args, **kwargs) if callable(self._cores[0]) else self._cores
+        if given is None or not all(x.numel for x in op.operands):
+            return None
+        cores = [min(given[min(at, len(given) - 1)], x.ndim) for at, x in enumerate(op.operands)]
+        lead = max(x.ndim - core for x, core in zip(op.operands, cores, strict=True))
+        if any(x.numel and x.ndim < lead for x in op.results):
+            return None
+        # A result that the call does not ask for is empty.
+        results = [["...", *"_" * (x.ndim - lead)] if x.numel else ["_"] * x.ndim for x in op.results]
+        flops = self._flops and self._flops(*args, **kwargs)
+        return Rule(
+            line([["...", *"_" * core] for core in cores], results), kind=self._kind, flops=flops, takes_empty=True
+        )
+
+
 def entry_for(target: Any) -> Entry | None:
-    entry = RULES.get(getattr(target, "function", target))
+    entry = RULES.get(function := getattr(target, "function", target))
     if entry is None and isinstance(target, OpOverload) and torch.Tag.pointwise in target.tags:
         return None if is_composite(target) else elementwise
-    return entry
+    return entry or DERIVED_RULES.get(function)
 
 
 def keeps_whole(op: OpOverload) -> bool:
@@ -57,7 +91,7 @@ def factors_of(signature: Signature) -> tuple[Factors, ...]:
         args, kwargs = signature.arguments(signature.operands)
         if hasattr(signature.target, "arguments"):  # it holds its other arguments itself
             args, kwargs = signature.target.arguments(args)
-        found = entry(*args, **kwargs)
+        found = entry(signature, *args, **kwargs) if isinstance(entry, BySignature) else entry(*args, **kwargs)
     else:
         found = entry
     shapes = [x.shape for x in signature.operands], [x.shape for x in signature.results]

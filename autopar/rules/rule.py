@@ -8,6 +8,7 @@ A rule names the factors of each dimension of each tensor operand and result, as
     b (k=3 d) -> b (k d)     a size may be given where the shapes leave it open
     b !s -> b s              a factor with `!` must stay whole
     b _ -> b _               `_` is a dimension that stays whole, of any size
+    b ~y -> b y              a window slides along `~y`, whose size may differ; only an algorithm can split it
 
 A dimension of size 1 broadcasts. Terms for optional operands that a call leaves out are dropped from the end.
 """
@@ -38,7 +39,7 @@ class Place(Protocol):
     def is_split(self, factor: str) -> bool: ...
     def size(self, factor: str) -> int: ...
     def offset(self, factor: str) -> int: ...
-    def group(self, factor: str) -> Any: ...
+    def group(self, *factors: str) -> Any: ...
 
 
 class Call(NamedTuple):
@@ -84,6 +85,8 @@ class Rule:
     takes_empty: bool = False
     # The share of a large matrix product's speed at which its FLOPs run.
     efficiency: float = 1.0
+    # Whether its backward is linear in the gradient, so that it may run on a partial one.
+    linear_backward: bool = True
 
     def __str__(self) -> str:
         return self.text
@@ -99,6 +102,12 @@ class Factors:
     sizes: dict[str, int]
     whole: frozenset[str]
     addends: frozenset[int]
+    windows: frozenset[str] = frozenset()
+
+    @property
+    def mixing(self) -> frozenset[str]:
+        """The factors whose entries affect one another, so that ranks which split them have to communicate."""
+        return self.windows.union(self.rule.exchanges)
 
     @property
     def flops(self) -> float:
@@ -125,6 +134,7 @@ def bind(rule: Rule, operands: Sequence[Shape], results: Sequence[Shape]) -> Fac
     pairs: list[tuple[tuple[str, ...], int]] = []  # every dimension's factors, and its size
     for number, (text, shape) in enumerate(zip([*texts, *right.split(",")], shapes, strict=True)):
         words = re.findall(r"\.\.\.|\([^)]*\)|\w+", re.sub(r"!|=\d+", "", text))
+        sliding = re.findall(r"~(\w+)", text)
         if "..." in words:
             at = words.index("...")
             words[at : at + 1] = [f"lead{i}" for i in range(len(shape) - len(words), -1, -1)]
@@ -135,7 +145,7 @@ def bind(rule: Rule, operands: Sequence[Shape], results: Sequence[Shape]) -> Fac
         names = [f for dim in dims for f in dim]
         whole |= {f for f in names if f.startswith("_") or names.count(f) > 1}
         terms.append(tuple(dim if size != 1 else () for dim, size in zip(dims, shape, strict=True)))
-        pairs += zip(dims, shape, strict=True)
+        pairs += [pair for pair, word in zip(zip(dims, shape, strict=True), words, strict=True) if word not in sliding]
 
     sizes = {name: int(size) for name, size in re.findall(r"(\w+)=(\d+)", rule.text)}
     _solve_sizes(sizes, pairs)
@@ -147,7 +157,8 @@ def bind(rule: Rule, operands: Sequence[Shape], results: Sequence[Shape]) -> Fac
     count = len(operands)
     if rule.local is None:  # then nothing tells the operator to make only a part of a new dimension
         whole |= sizes.keys() - {f for term in terms[:count] for dim in term for f in dim}
-    return Factors(rule, tuple(terms[:count]), tuple(terms[count:]), sizes, frozenset(whole), addends)
+    windows = frozenset(re.findall(r"~(\w+)", rule.text))
+    return Factors(rule, tuple(terms[:count]), tuple(terms[count:]), sizes, frozenset(whole), addends, windows)
 
 
 def _solve_sizes(sizes: dict[str, int], pairs: list[tuple[tuple[str, ...], int]]) -> None:
@@ -189,6 +200,6 @@ def factor_split(term: Term, factors: Factors, reading: int, split: Split) -> Fa
         if split.outer % before == 0 and split.inner % after == 0:
             outer, inner = split.outer // before, split.inner // after
             allowed = name not in factors.whole and (outer == 1 or name not in factors.rule.ranged)
-            if allowed and sizes[at] > outer * inner:
+            if allowed and sizes[at] > outer * inner and (outer == inner == 1 or name not in factors.windows):
                 return FactorSplit(reading, name, outer, inner)
     return None

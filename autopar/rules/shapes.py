@@ -13,6 +13,7 @@ from autopar.ir.graph import TensorType
 from autopar.ir.layout import Shape
 from autopar.rules.registry import register
 from autopar.rules.rule import Call, Place, Rule, call, dims, line
+from autopar.runtime.kernels import ops
 
 aten = torch.ops.aten
 _LINEAR = ((0,),)
@@ -141,6 +142,11 @@ def select_scatter(x: TensorType, part: TensorType, dim: int, index: int) -> Rul
     return Rule(line([names, [name for name in names if name != "_"]], [names]), linear=((0, 1),))
 
 
+@register(ops.write_into)
+def write_into(x: TensorType, part: TensorType, view: str, *where: Any) -> Rule:
+    return (slice_scatter if view == "slice" else select_scatter)(x, part, *where)  # type: ignore[operator]
+
+
 def along(x: TensorType, whole: Sequence[int], num_results: int = 1) -> str:
     """An operator that works along the dimensions in `whole`, and treats the others alike."""
     names = dims(x.ndim, whole)
@@ -163,3 +169,54 @@ def repeat(x: TensorType, counts: Sequence[int]) -> str:
 register(aten.flip.default)(lambda x, flipped: along(x, flipped))
 register(aten.roll.default)(lambda x, shifts, rolled=(): along(x, rolled) if rolled else None)
 register(aten.tril.default, aten.triu.default)("... _ _ -> ... _ _")
+register(aten.rot90.default)(lambda x, turns=1, plane=(0, 1): along(x, plane))
+register(aten.channel_shuffle.default)(lambda x, groups: along(x, [1]))
+register(aten.view_as_real.default)(_view(["..."], ["...", "_"], local=lambda place, x: call(ops.as_real, x)))
+register(aten.view_as_complex.default)(_view(["...", "_"], ["..."], local=lambda place, x: call(ops.as_complex, x)))
+
+
+@register(aten.unfold.default)
+def unfold(x: TensorType, dim: int, size: int, step: int) -> Rule:
+    return _view(dims(x.ndim, [dim]), [*dims(x.ndim, [dim]), "_"])
+
+
+@register(aten.as_strided.default)
+def as_strided(x: TensorType, size: Sequence[int], stride: Sequence[int], offset: int | None = None) -> Rule | None:
+    """Only where each row of the result lies within that row of the operand, as the frames of a spectrogram do."""
+    row = math.prod(x.shape[1:])
+    extent = sum((count - 1) * step for count, step in zip(size[1:], stride[1:], strict=True))
+    if offset or not (x.ndim and size) or (size[0], stride[0]) != (x.shape[0], row) or extent >= row:
+        return None
+    terms = (dims(count, range(1, count)) for count in (x.ndim, len(size)))
+    return _view(*terms, local=lambda place, x: call(ops.strided_rows, x, size, stride))
+
+
+@register(aten.unfold_backward.default)
+def fold(x: TensorType, shape: Sequence[int], dim: int, size: int, step: int) -> Rule:
+    def local(place: Place, x: Any) -> Call:
+        return call(aten.unfold_backward.default, x, list(place.result_shapes[0]), dim, size, step)
+
+    return Rule(line([[*dims(len(shape), [dim]), "_"]], [dims(len(shape), [dim])]), linear=_LINEAR, local=local)
+
+
+def _diagonal_terms(ndim: int, first: int, second: int) -> tuple[list[str], list[str]]:
+    """Of a tensor with matrices in two dimensions, and of their diagonals."""
+    names = dims(ndim, [first, second])
+    return names, [*(name for name in names if name != "_"), "_"]
+
+
+@register(aten.diagonal.default)
+def diagonal(x: TensorType, offset: int = 0, first: int = 0, second: int = 1) -> Rule:
+    return _view(*_diagonal_terms(x.ndim, first, second))
+
+
+@register(aten.diag_embed.default)
+def diag_embed(x: TensorType, offset: int = 0, first: int = -2, second: int = -1) -> Rule:
+    matrices, diagonals = _diagonal_terms(x.ndim + 1, first, second)
+    return Rule(line([diagonals], [matrices]), linear=_LINEAR)
+
+
+@register(aten.diagonal_scatter.default)
+def diagonal_scatter(x: TensorType, part: TensorType, offset: int = 0, first: int = 0, second: int = 1) -> Rule:
+    terms = _diagonal_terms(x.ndim, first, second)
+    return Rule(line(terms, terms[:1]), linear=((0, 1),))

@@ -15,6 +15,7 @@ from torch.fx import Node
 from autopar.ir.graph import ancestors, has_one_result, operands, operator_name, type_of
 from autopar.ir.layout import Split
 from autopar.rules.rule import factor_split
+from autopar.runtime.kernels import bags
 from autopar.search.propagate import Analysis
 
 aten = torch.ops.aten
@@ -39,7 +40,9 @@ class BatchEvidence:
             for position, value in enumerate(operands(node) if readings else ()):
                 for split, family in self._families(value).items():
                     ways = [factor_split(x.operands[position], x, at, split) for at, x in enumerate(readings)]
-                    if (way := next(filter(None, ways), None)) is None:
+                    if (
+                        way := next((x for x in ways if x and x.factor not in readings[x.reading].windows), None)
+                    ) is None:
                         self._blocked[family].append((node, value))
                         is_attention = node.target in _ALONG_SEQUENCES
                     else:
@@ -78,6 +81,9 @@ class BatchEvidence:
 
     def objection(self, position: int, joined: Collection[int]) -> str | None:
         """Why the first dimension of this input is not the batch, if the graph gives a reason."""
+        for node in self._analysis.graph.find_nodes(op="call_function", target=bags.embedding_bag):
+            if self.inputs[position] in ancestors(operands(node)[2:3]):
+                return f"{_describe(node)} takes its offsets from it, which count within one rank's indices"
         for node, indices in self._lookups(position):
             given = ancestors(indices[:1], _keeps_indices).intersection(self.inputs[at] for at in joined)
             if index := next((x for x in given if _keeps_indices(x)), None):

@@ -221,7 +221,7 @@ class Problem:
         if self.constraints.by_microbatch:
             per_axis[0] = [self.constraints.by_microbatch[node]]
         elif self.constraints.num_stages:
-            talking = [x for x in splits if x.split and x.split.factor in readings[x.split.reading].rule.exchanges]
+            talking = [x for x in splits if x.split and x.split.factor in readings[x.split.reading].mixing]
             per_axis[0] = [choice for choice in per_axis[0] if choice not in talking] or unsplit
         found = shardings(op, readings, per_axis, mesh)
         if not found:
@@ -244,7 +244,8 @@ class Problem:
         def is_allowed(sharding: OpSharding, use: AlgorithmUse) -> bool:
             return self.algorithm(node, sharding).suits_any_strategy or all(roles[axis] is AUTO for axis in use.axes)
 
-        found = named or plain + [x for x, use in offered if is_allowed(x, use)]
+        alone = [x for x in plain if sites[x.reading].factors.windows.isdisjoint(x.factors)]
+        found = named or alone + [x for x, use in offered if is_allowed(x, use)]
         if part := self.fusions.get(node):
             return found + [x for each in found for x in part.shardings(each, sites[each.reading])]
         return found
@@ -263,9 +264,11 @@ class Problem:
             kept = {f: sharding.factor_size(factors.sizes, f, self.mesh) for f in sharding.factors}
             share = math.prod(size / factors.sizes[f] for f, size in kept.items())
             flops = share * factors.flops / factors.rule.efficiency
-            for factor in kept.keys() & factors.rule.exchanges.keys():
-                forward, backward = factors.rule.exchanges[factor]
-                axes, rows = sharding.axes(factor), sizes[0] / types[0].dtype.itemsize / kept[factor]
+            if exchanged := sorted(kept.keys() & factors.rule.exchanges.keys()):
+                forward, backward = factors.rule.exchanges[exchanged[0]]
+                axes = tuple(sorted(axis for factor in exchanged for axis in sharding.axes(factor)))
+                row = math.prod(kept.get(f, factors.sizes.get(f, 1)) for f in factors.rule.exchanges)
+                rows = sizes[0] / types[0].dtype.itemsize / row
                 exchange = time_model.collective(axes, 12 * rows * (math.prod(self.mesh[a] for a in axes) - 1))
                 seconds += (forward + backward * bool(num_gradients)) * (exchange + 10 * time_model.hardware.op_seconds)
             if kind == "table":  # a lookup touches the whole table only to make its gradient, and may mask its result

@@ -138,7 +138,8 @@ class Analysis:
                     for other, reading, term in touching[value]:
                         if passed := factor_split(term, self.readings[other][reading], reading, part):
                             work.append((other, passed))
-                        elif other is not value and self.kind(other) == "matmul":
+                        is_refused = not passed or passed.factor in self.readings[other][reading].windows
+                        if is_refused and other is not value and self.kind(other) == "matmul":
                             self._refused.append((value, part))
 
     def _classify(self) -> None:

@@ -37,7 +37,7 @@ def whole_choice(op: Signature) -> Choice:
 def unsplit_choices(op: Signature, readings: Sequence[Factors]) -> list[Choice]:
     """Every rank runs all of the operator: on the same gradient, on a partial gradient, or on a partial sum."""
     choices = [whole_choice(op)]
-    if not readings:  # an unknown backward may not be linear in the gradient
+    if not readings or not readings[0].rule.linear_backward:  # an unknown backward may not be linear either
         return choices
     shared = [VARYING if flows else REPLICATED for flows in op.flows]
     choices.append(Choice(tuple(shared), tuple(VARYING if t.requires_grad else REPLICATED for t in op.results)))

@@ -55,7 +55,7 @@ def save(
     for key in left_out:
         del entries[key]
     first_keys: dict[int, str] = {}
-    sources = {key: first_keys.setdefault(id(x), f"model/{key}") for key, x in entries.items() if torch.is_tensor(x)}
+    sources = {key: first_keys.setdefault(id(x), f"model/{key}") for key, x in entries.items() if _is_dense(x)}
     tensors = {source: entries[key] for key, source in sources.items()}
     state = {
         "keys": sources,
@@ -82,6 +82,11 @@ def save(
         return background.start_save(folder, tensors, encoded, peers)
     write_folder(folder, tensors, encoded, peers)
     return None
+
+
+def _is_dense(value: Any) -> bool:
+    """A sparse buffer is saved whole, among the values that are not tensors."""
+    return torch.is_tensor(value) and value.layout is torch.strided
 
 
 def _savable(tensor: Tensor) -> Tensor:
@@ -115,7 +120,7 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, *
         optimizers.require_fit(model, optimizer, state.get("optimizer"), path)
 
     def read_all() -> None:
-        own, rest = set(map(id, [*model.parameters(), *model.buffers()])), {}
+        own, rest = set(map(id, [*model.parameters(), *filter(_is_dense, model.buffers())])), {}
         now = [x for key in matched if id(x := entries[key]) in own and not x.is_meta and not lazy.is_waiting(x)]
         with progress("Loading", sum(x.nbytes for x in now), peers.is_first) as advance:
             for key, stored in matched.items():

@@ -48,8 +48,10 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 def _header(tensors: dict[str, Tensor], folder: Path) -> bytes:
     names = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
-    if odd := [key for key, x in tensors.items() if x.dtype not in names or x.is_meta]:
-        raise CheckpointError(f"These tensors have no values, or a dtype that safetensors lacks: {listed(odd)}.")
+    if odd := [key for key, x in tensors.items() if x.dtype not in names or x.is_meta or x.layout is not torch.strided]:
+        raise CheckpointError(
+            f"These tensors have no values, or a dtype or sparse layout that safetensors lacks: {listed(odd)}."
+        )
     header: dict[str, Any] = {"__metadata__": {"format": "pt", EXPORTED_AFTER: current_data(folder)}}
     end = 0
     for key, x in tensors.items():

@@ -26,7 +26,8 @@ from autopar.util import heap
 
 
 def _from_first_rank(world: World, tensor: Tensor) -> Tensor:
-    tensor = current(tensor)
+    if (tensor := current(tensor)).layout is not torch.strided and not isinstance(tensor, DTensor):
+        return world.on_first(tensor.cpu).to(world.device)
     data = tensor.full_tensor().clone() if isinstance(tensor, DTensor) else world.together(lambda: value_of(tensor))
     data = torch.empty_like(data, device=world.device) if data.is_meta else data.detach().to(world.device)
     data = data.contiguous()

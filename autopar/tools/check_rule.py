@@ -11,7 +11,8 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter
 
 from autopar._torch import tree_leaves
-from autopar.capture.program import Call, capture
+from autopar.capture.call import Call
+from autopar.capture.program import capture
 from autopar.capture.tracer import Setting
 from autopar.errors import OptionError, RuleError
 from autopar.ir.graph import is_operator, operands
@@ -54,7 +55,7 @@ def _shardings(op: Signature, size: int) -> Iterator[OpSharding]:
     readings = factors_of(op)
     choices = unsplit_choices(op, readings)[1:]
     for number, factors in enumerate(readings):
-        excluded = {*factors.whole, *factors.rule.exchanges}
+        excluded = {*factors.whole, *factors.mixing}
         free = [name for name, length in factors.sizes.items() if length > 1 and name not in excluded]
         choices += [split_choice(op, factors, FactorSplit(number, name)) for name in free]
     return (sharding for choice in choices if is_runnable(sharding := combine([choice]), readings, (size,)))

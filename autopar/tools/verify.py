@@ -15,7 +15,8 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node
 
 from autopar import _torch, api
-from autopar.capture.program import Call, find_loss
+from autopar.capture.call import Call
+from autopar.capture.program import find_loss
 from autopar.capture.structure import Flattener
 from autopar.engine.engine import Engine
 from autopar.errors import OptionError

@@ -8,6 +8,8 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from autopar import _torch
+
 _COLUMNS = 1021
 
 
@@ -31,7 +33,8 @@ def as_bytes(tensor: Tensor) -> Tensor:
 def _checksum(tensor: Tensor) -> int | Tensor:
     if tensor.is_meta or tensor.numel() == 0:
         return 0
-    data = as_bytes(tensor if tensor.layout is torch.strided else tensor.to_dense())
+    parts = [tensor] if tensor.layout is torch.strided else _torch.sparse_parts(tensor.detach())
+    data = as_bytes(tensor) if len(parts) == 1 else torch.cat([*map(as_bytes, parts)])
     if data.device.type == "cpu":
         return zlib.crc32(data.numpy(force=True).data)
     words = torch.nn.functional.pad(data, (0, -len(data) % (8 * _COLUMNS))).view(torch.int64).view(-1, _COLUMNS)

@@ -104,15 +104,6 @@ def test_a_capture_that_fails_on_one_rank_raises_on_all():
     on_ranks(2, check)
 
 
-def test_second_derivatives_are_refused():
-    def check():
-        model, x = autopar.autoparallelize(nn.Linear(2, 2), strategy="dp"), torch.ones(2, 2, requires_grad=True)
-        with pytest.raises(AutoparError, match="second derivatives"):
-            torch.autograd.grad(model(x).sum(), x, create_graph=True)
-
-    on_ranks(2, check)
-
-
 def test_launch_returns_results_in_order():
     assert autopar.launch(lambda base: base + dist.get_rank(), 3, 10, timeout=60) == [10, 11, 12]
 

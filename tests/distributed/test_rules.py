@@ -13,8 +13,11 @@ from samples import SAMPLES, arguments
 from torch.distributed.device_mesh import init_device_mesh
 from torch.fx import Graph, GraphModule, Interpreter
 
-from autopar._torch import tree_leaves
-from autopar.capture.program import Call, capture
+from autopar._torch import is_composite, overloads_of, tree_leaves
+from autopar.capture.call import Call
+from autopar.capture.kernels import KERNELS
+from autopar.capture.program import capture
+from autopar.capture.rewrites import EDITION, rewrites
 from autopar.capture.tracer import Setting
 from autopar.errors import OptionError
 from autopar.ir.graph import TensorType, emit, is_operator, operands, result_types, type_of
@@ -22,15 +25,22 @@ from autopar.ir.layout import gradient_layout
 from autopar.ir.operators import FactorSplit, Signature
 from autopar.passes.lower.binder import Rank, Share
 from autopar.passes.manager import SIMPLIFY, run_passes
+from autopar.passes.simplify.normalize import REWRITES
 from autopar.rules import RULES, factors_of, keeps_whole
+from autopar.rules.algorithm import Site
+from autopar.rules.registry import entry_for
 from autopar.rules.rule import Rule, bind
 from autopar.runtime.comm.world import World
-from autopar.runtime.kernels import fused, head, packed, vocabulary
+from autopar.runtime.kernels import bags, fused, head, ops, packed, vocabulary
 from autopar.runtime.kernels.packed_attention import packed_attention
 from autopar.runtime.step import Step
-from autopar.search.shardings import combine, is_runnable, split_choice, unsplit_choices
+from autopar.search.shardings import by_algorithms, combine, is_runnable, split_choice, unsplit_choices
 
-CPU = torch.device("cpu")
+CPU, aten = torch.device("cpu"), torch.ops.aten
+GPU_ONLY = aten._thnn_fused_lstm_cell.default, aten._thnn_fused_gru_cell.default, aten.cudnn_grid_sampler.default
+# These make a tensor from nothing, give a number, or relate all entries to one another.
+WITHOUT_RULE = ["arange.start_step", "empty_strided.default", "rand.default", "randn.default", "randperm.default"]
+WITHOUT_RULE += ["scalar_tensor.default", "_local_scalar_dense.default", "nonzero.default", "_pdist_forward.default"]
 
 
 def traced(name):
@@ -49,7 +59,7 @@ def run(program, args):
 
 
 def gradients(outputs, upstream, inputs):
-    pairs = [(out, grad) for out, grad in zip(outputs, upstream, strict=True) if out.requires_grad]
+    pairs = [(out, grad) for out, grad in zip(outputs, upstream, strict=True) if out.requires_grad and grad is not None]
     wanted = [x for x in inputs if x.requires_grad]
     return (
         torch.autograd.grad([p[0] for p in pairs], wanted, [p[1].clone() for p in pairs], allow_unused=True)
@@ -65,9 +75,15 @@ def all_shardings(node, mesh, limit):
         for name, size in factors.sizes.items():
             for outer, inner in itertools.product((1, 2), (1, 2, 3)):
                 allowed = name not in factors.whole and (outer == 1 or name not in factors.rule.ranged)
+                allowed &= outer == inner == 1 or name not in factors.windows
                 if allowed and size % (outer * inner) == 0 and size > outer * inner:
                     choices.append(split_choice(Signature.of(node), factors, FactorSplit(reading, name, outer, inner)))
-    found = [o for o in map(combine, itertools.product(choices, repeat=len(mesh))) if is_runnable(o, readings, mesh)]
+    plain = [o for o in map(combine, itertools.product(choices, repeat=len(mesh))) if is_runnable(o, readings, mesh)]
+    found = []
+    for each in plain:
+        factors = readings[each.reading]
+        slides = not factors.windows.isdisjoint(each.factors)
+        found += by_algorithms(each, Site(Signature.of(node), factors, (), mesh)) if slides else [each]
     return random.Random(0).sample(found, min(limit, len(found)))
 
 
@@ -76,6 +92,7 @@ def check_operator(world, node, values, limit):
     remaining = iter(wholes)
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda _: next(remaining))
     expected = tree_leaves(node.target(*args, **kwargs))
+    # Some results have no derivative, and an idle rank's stand-in does not know which.
     upstream = [torch.randn_like(out) if out.requires_grad else None for out in expected]
     tolerance = 1e-5 if any(x.dtype == torch.float32 for x in (*wholes, *expected)) else 1e-9
     expected_grads = gradients(expected, upstream, wholes)
@@ -96,7 +113,14 @@ def check_operator(world, node, values, limit):
             layouts = [layout for x, layout in zip(wholes, sharding.operands, strict=True) if x.requires_grad]
             for grad, reference, layout in zip(gradients(outputs, grads, parts), expected_grads, layouts, strict=False):
                 if reference is not None:
-                    assert_laid_out(world, grad, reference, gradient_layout(layout), f"a gradient of {what}", tolerance)
+                    assert_laid_out(
+                        world,
+                        grad.to_dense(),
+                        reference.to_dense(),
+                        gradient_layout(layout),
+                        f"a gradient of {what}",
+                        tolerance,
+                    )
 
 
 def fused_operators():
@@ -128,18 +152,20 @@ def fused_operators():
 
 
 def check_samples(mesh, limit):
-    world = World(init_device_mesh("cpu", mesh))
+    world, checked = World(init_device_mesh("cpu", mesh)), set()
     for node, values in fused_operators():
         check_operator(world, node, values, limit)
     for name in SAMPLES:
         _, args, program = traced(name)
         values = run(program, args)[1]
         for node in program.graph.nodes:
-            if is_operator(node) and factors_of(Signature.of(node)):
+            # Samples share most of their small operators, and one check of each call is enough.
+            if is_operator(node) and factors_of(op := Signature.of(node)) and repr(op) not in checked:
+                checked.add(repr(op))
                 check_operator(world, node, values, limit)
 
 
-@pytest.mark.parametrize(("mesh", "limit"), [((3,), 100), slow((2, 2), 8), slow((2, 2), 1000)], ids=str)
+@pytest.mark.parametrize(("mesh", "limit"), [((3,), 4), slow((3,), 100), slow((2, 2), 8), slow((2, 2), 1000)], ids=str)
 def test_every_way_to_split_matches_the_real_operator(mesh, limit):
     on_ranks(math.prod(mesh), check_samples, mesh, limit, timeout=550)
 
@@ -152,7 +178,17 @@ def test_the_samples_use_every_rule():
         if is_operator(node) and factors_of(Signature.of(node))
     }
     # Packed attention needs a batch's arrangement, so test_packing.py and the random programs check its rule.
-    assert RULES.keys() - used == {packed_attention, *(node.target for node, _ in fused_operators())}
+    # test_tables.py checks the sparse product, and test_derivatives.py what forward mode makes of `no_grad`.
+    elsewhere = {packed_attention, bags.sparse_product, ops.without_history}
+    assert RULES.keys() - used == {*elsewhere, *GPU_ONLY, *(node.target for node, _ in fused_operators())}
+
+
+def test_every_core_operator_has_a_rule_or_is_captured_as_others():
+    packets = (getattr(aten, name) for name in dir(aten))
+    core = {op for packet in packets for op in overloads_of(packet) if torch.Tag.core in op.tags}
+    rewritten = {*rewrites(EDITION), *KERNELS, *REWRITES}
+    left = {str(op) for op in core if entry_for(op) is None and op not in rewritten and not is_composite(op)}
+    assert len(core) > 180 and left == {f"aten.{name}" for name in WITHOUT_RULE}, sorted(left)
 
 
 @pytest.mark.parametrize("name", SAMPLES)
@@ -166,7 +202,7 @@ def test_the_normalized_graph_matches_eager_mode(name):
     for ours, theirs in pairs:
         assert (ours is None) == (theirs is None)
         if theirs is not None:
-            assert_close(ours, theirs, name, floor=1, tolerance=1e-9)
+            assert_close(ours.to_dense(), theirs.to_dense(), name, floor=1, tolerance=1e-9)
 
 
 def check_wrong_rule():

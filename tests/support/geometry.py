@@ -29,7 +29,7 @@ def part_of(world, tensor, layout):
 
 
 def assert_laid_out(world, part, expected, layout, what, tolerance):
-    part = part.detach().clone(memory_format=torch.contiguous_format)
+    part = part.detach().resolve_conj().clone(memory_format=torch.contiguous_format)
     for axis, placement in enumerate(layout):
         if placement == PARTIAL:
             dist.all_reduce(part, group=world.device_mesh.get_group(axis))

@@ -47,7 +47,10 @@ def whole(tensor):
 def assert_close(actual, expected, name="", floor=0.0, tolerance=TOLERANCE):
     """The largest error, relative to the tensor's largest entry or to `floor`."""
     actual, expected = whole(actual).detach().cpu(), expected.detach().cpu()
-    assert actual.shape == expected.shape and actual.dtype == expected.dtype, name
+    assert (actual.shape, actual.dtype, actual.layout) == (expected.shape, expected.dtype, expected.layout), name
+    actual, expected = (
+        torch.view_as_real(x.resolve_conj()) if x.is_complex() else x.to_dense() for x in (actual, expected)
+    )
     infinite = expected.isinf()
     assert torch.equal(actual[infinite], expected[infinite]), name
     actual, expected = actual[~infinite], expected[~infinite]
@@ -59,7 +62,7 @@ def assert_close(actual, expected, name="", floor=0.0, tolerance=TOLERANCE):
 def assert_same_gradients(model, reference, tolerance=TOLERANCE, floor=None):
     # Some gradients, such as a key bias's, are zero but for rounding.
     floor = floor or 1e-3 * max(
-        (p.grad.abs().max() for p in reference.parameters() if p.grad is not None and p.numel()), default=0
+        (p.grad.to_dense().abs().max() for p in reference.parameters() if p.grad is not None and p.numel()), default=0
     )
     for (name, actual), expected in zip(model.named_parameters(), reference.parameters(), strict=True):
         assert (actual.grad is None) == (expected.grad is None), name

@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from torch.nn.utils import rnn
 
 from autopar.runtime.kernels.quantized import Format, QuantizedLinear, pack
 
@@ -48,11 +49,71 @@ def written(x, y):
     return x
 
 
+def written_parts(z):
+    z[:, 1:3] *= 1j
+    z[0] = z[1] * 2
+    z.imag.mul_(3)
+    return z
+
+
 def attend(**options):
     return lambda q, k, v, m=None: F.scaled_dot_product_attention(q, k, v, m, **options)
 
 
-X = (5, 4, 6)
+def positive(a):
+    return a @ a.mT + torch.eye(a.shape[-1], dtype=a.dtype)
+
+
+def gradient_of(function):
+    """The operators of its backward formula, as a `forward` that takes a gradient runs them."""
+
+    def run(*xs):
+        wanted = [x for x in xs if x.requires_grad]
+        return torch.autograd.grad(function(*xs).sin().sum(), wanted, create_graph=True)
+
+    return run
+
+
+def bagged(**options):
+    offsets = lambda: torch.tensor([0, 2, 2, 5, 9])  # noqa: E731
+    return (
+        lambda w, i, o, s=None: F.embedding_bag(i, w, o, per_sample_weights=s, **options),
+        (7, 4),
+        ints(7, 11),
+        offsets,
+    )
+
+
+def packed_steps(x, lengths, h, *weights):
+    packed = rnn.pack_padded_sequence(x, lengths, batch_first=True, enforce_sorted=False)
+    data, *states = torch.lstm(packed.data, packed.batch_sizes, [h, h * 2], weights, False, 1, 0.0, True, False)
+    return *rnn.pad_packed_sequence(rnn.PackedSequence(data, *packed[1:]), padding_value=2, total_length=6), *states
+
+
+def factored(a, b):
+    lu, pivots = torch.linalg.lu_factor(a)
+    return torch.linalg.lu_solve(lu, pivots, b), *torch.lu_unpack(lu, pivots), *torch.linalg.lu(a)
+
+
+def without_gradients(a, b):
+    reflectors, scales = torch.geqrf(a)
+    factors, pivots = torch.linalg.ldl_factor(positive(a))
+    return (
+        torch.ormqr(reflectors, scales, b),
+        torch.linalg.householder_product(reflectors, scales),
+        torch.linalg.ldl_solve(factors, pivots, b),
+    )
+
+
+def unpooled(pool, unpool):
+    return lambda x: unpool(*pool(x, 2, return_indices=True), 2)
+
+
+def numbers(*values):
+    return lambda: torch.tensor(values)
+
+
+X, SQUARES, IMAGES, VOLUMES = (5, 4, 6), (4, 2, 3, 3), (2, 2, 7, 8), (2, 2, 5, 4, 4)
 SAMPLES = {
     # elementwise
     "arithmetic": (lambda a, b: (-a + b - 2 * b) * a / (b.abs() + 1) + 3, X, (4, 1)),
@@ -158,6 +219,274 @@ SAMPLES = {
     "scatter add": (lambda x, i, s: x.scatter_add(2, i, s), X, ints(6, 5, 3, 8), (5, 3, 8)),
     "index select": (lambda x, i: x.index_select(1, i), X, ints(4, 7)),
     "index": (lambda x, i, j: (x[i], x[:, i, j], x[i, :, j]), X, ints(4, 3, 1), ints(6, 2)),
+    "scatter reduce": (
+        lambda x, i, s: x.scatter_reduce(1, i, s, "amax", include_self=False),
+        X,
+        ints(4, 5, 3, 6),
+        (5, 3, 6),
+    ),
+    "old scatters": (
+        lambda x, i: (x.scatter(1, i, x, reduce="add"), x.scatter(1, i, 2, reduce="add")),
+        fixed(*X),
+        ints(4, *X),
+    ),
+    "index add": (lambda x, i, s: (x.index_add(1, i, s, alpha=2), i.index_add(0, i, i)), X, ints(4, 7), (5, 7, 6)),
+    "index writes": (
+        lambda x, i, s: (
+            x.index_copy(1, i, s),
+            x.index_reduce(1, i, s, "mean"),
+            x.index_fill(1, i, 2),
+            x.index_fill(1, i, s[0, 0, 0]),
+        ),
+        X,
+        numbers(3, 1),
+        (5, 2, 6),
+    ),
+    "index put": (
+        lambda x, i, j, s: (x.index_put((i, j), s, True), aten.index_put(x, [None, i[:1, 0]], s[0, 0])),
+        X,
+        ints(4, 7, 1),
+        ints(4, 3),
+        (7, 3, 6),
+    ),
+    "masked scatter": (
+        lambda x, m, s, i: (x.masked_scatter(m, s), s.take(i)),
+        X,
+        mask(5, 4, 1),
+        (20, 6),
+        ints(9, 3, 4),
+    ),
+    "spectrogram": (lambda x: torch.stft(x, 4, 2, window=torch.ones(4), return_complex=True), (5, 12)),
+    "of everything": (
+        lambda a: ((a > 1).any(), (a > -1).all(), a.detach().max(), a.detach().min(), a.prod(), a.norm()),
+        X,
+    ),
+    "random slopes": (lambda a: (F.rrelu(a), F.rrelu(a, 0.2, 0.2, True)), X),
+    "masked write": (lambda x, m: x.index_put((m,), x[0, 0, 0]), X, mask(5, 4)),
+    "search": (
+        lambda a, b: (torch.searchsorted(a.sort()[0], b), torch.bucketize(b, a[0, 0].sort()[0]), torch.isin(a, b)),
+        fixed(*X),
+        fixed(5, 4, 3),
+    ),
+    "grid sample": (
+        lambda x, t: F.grid_sample(x, F.affine_grid(t, (2, 2, 3, 4), False), align_corners=False),
+        IMAGES,
+        (2, 2, 3),
+    ),
+    "grid sample 3d": (lambda x, grid: F.grid_sample(x, grid, align_corners=True), VOLUMES, (2, 2, 3, 2, 3)),
+    "bags": (*bagged(mode="sum", padding_idx=3), (11,)),
+    "mean bags": bagged(mode="mean", padding_idx=3, include_last_offset=False, sparse=True),
+    "max bags": bagged(mode="max"),
+    "counted bags": bagged(scale_grad_by_freq=True),
+    "even bags": (lambda w, i: F.embedding_bag(i, w), (2, 2), ints(2, 2, 3)),
+    "sparse embedding": (lambda w, i: F.embedding(i, w, padding_idx=3, sparse=True), (7, 4), ints(7, 5, 6)),
+    # complex numbers and Fourier transforms
+    "complex": (lambda a, b: (torch.polar(a.abs(), b) * torch.complex(a, b).conj()).conj().imag, X, X),
+    "complex writes": (lambda a, b: written_parts(torch.complex(a, b)), X, X),
+    "pairs": (lambda a: torch.view_as_real(torch.view_as_complex(a) ** 2), (5, 4, 2)),
+    "fourier": (lambda a: torch.fft.irfft(torch.fft.fft(torch.fft.rfft(a), dim=1)), X),
+    "frames": (lambda a: aten.unfold_backward(a.unfold(1, 2, 1) * 2, X, 1, 2, 1), X),
+    # linear algebra
+    "determinants": (lambda a: (a.det(), *a.slogdet(), a.inverse(), a.matrix_exp(), a.pinverse()), SQUARES),
+    "spectra": (
+        lambda a: (torch.linalg.svdvals(a), torch.linalg.eigvalsh(positive(a)), torch.linalg.eig(a.detach())[0]),
+        SQUARES,
+    ),
+    "factors": (
+        lambda a: (*torch.linalg.qr(a), torch.linalg.cholesky(positive(a)), aten.cholesky(positive(a))),
+        SQUARES,
+    ),
+    "solve": (lambda a, b, c: (torch.linalg.solve(a, b), torch.linalg.solve(a, c)), SQUARES, (4, 2, 3, 2), (4, 2, 3)),
+    "triangular": (
+        lambda a, b: (
+            torch.linalg.solve_triangular(a, b, upper=True),
+            b.cholesky_solve(a),
+            a.cholesky_inverse(),
+            b.triangular_solve(a)[0],
+        ),
+        lambda: (torch.rand(SQUARES, dtype=torch.float64) + 1).requires_grad_(),
+        (2, 3, 2),
+    ),
+    "lu": (factored, SQUARES, (4, 2, 3, 2)),
+    "reflectors": (without_gradients, fixed(*SQUARES), fixed(4, 2, 3, 2)),
+    "vectors": (
+        lambda a, b: (torch.addmv(a[:, 0], a, b), torch.addr(a, a[:, 0], b), b.dot(b), b.vdot(b)),
+        (5, 4),
+        (4,),
+    ),
+    "cross": (torch.linalg.cross, (5, 4, 3), (5, 1, 3)),
+    "distances": (lambda a, b: (torch.cdist(a, b, 1), aten._euclidean_dist(a, b)), X, (3, 6)),
+    "bilinear": (F.bilinear, (5, 4), (5, 3), (2, 4, 3)),
+    "diagonals": (
+        lambda a: (a.diagonal(1, 1, 2), a.diag_embed(), a.diagonal_scatter(a[..., 0], 0, 1, 2), a.rot90(1, (1, 2))),
+        X,
+    ),
+    # more reductions and elementwise operators
+    "ranks": (lambda a: (*a.median(1), *a.nanmedian(2), *a.mode(), *a.kthvalue(2, 1), *a.cummax(1), *a.cummin(2)), X),
+    "moments": (
+        lambda a: (
+            *torch.var_mean(a, 1),
+            *torch.std_mean(a, 2),
+            a.nansum(1),
+            a.logcumsumexp(1),
+            aten._safe_softmax(a, 1),
+        ),
+        X,
+    ),
+    "norms": (lambda a: (aten.norm(a, 3, [1]), aten.norm(a, 2, [2], False, dtype=a.dtype)), X),
+    "counts": (
+        lambda a: (
+            *a.aminmax(dim=1),
+            a.count_nonzero(1),
+            a.count_nonzero((0, 2)),
+            (a > 0).any((1, 2)),
+            (a > 0).all((0, 1)),
+            torch.hash_tensor(a.long(), 1).long(),
+        ),
+        fixed(*X),
+    ),
+    "segments": (
+        lambda a, n: torch.segment_reduce(a, "sum", lengths=n, axis=1, unsafe=True),
+        X,
+        lambda: torch.tensor([[1, 3]] * 5),
+    ),
+    "pairs of results": (
+        lambda a: (*a.frexp(), F.logsigmoid(a), *torch.native_dropout(a, 1.0, True), torch.fill(a.detach(), 2)),
+        X,
+    ),
+    "copies": (
+        lambda a: (torch.permute_copy(a, (2, 0, 1)), *torch.unbind_copy(a), aten.copy(a.detach(), a.detach()[0])),
+        X,
+    ),
+    "certain draws": (
+        lambda a: (
+            torch.normal(a, 0.0),
+            torch.normal(1.0, a * 0),
+            torch.normal(a, a * 0),
+            torch.poisson(a * 0),
+            torch.binomial(a * 0 + 3, a * 0 + 1),
+            torch.multinomial((a[:, 0] == a[:, 0].amax(1, True)).double(), 1),
+            *aten.rrelu_with_noise_functional(a, a, 0.2, 0.2, True),
+        ),
+        fixed(*X),
+    ),
+    # windows, with sizes that leave some ranks little or nothing
+    "wide conv": (lambda x, w: F.conv1d(x, w, None, 1, 3, 2), (2, 2, 7), (2, 2, 4)),
+    "strided conv": (lambda x, w: (F.conv1d(x, w, None, 4), F.conv1d(x, w, None, 3, 4)), (2, 2, 11), (2, 2, 2)),
+    "conv 3d": (lambda x, w, b: F.conv3d(x, w, b, (2, 1, 1), (1, 1, 0)), VOLUMES, (2, 2, 3, 3, 2), (2,)),
+    "upsampling conv": (
+        lambda x, w, b: (
+            F.conv_transpose2d(x, w, b, (2, 3), (1, 0), (1, 2), 2),
+            F.conv_transpose2d(x, w, b, 4, 1, 0, 2, (1, 3)),
+        ),
+        (2, 2, 4, 3),
+        (2, 2, 3, 2),
+        (4,),
+    ),
+    "padded pools": (
+        lambda x: (
+            *F.max_pool2d(x, 3, 2, 1, return_indices=True),
+            F.max_pool2d(x, 2, 3, 1, 2, True),
+            F.avg_pool2d(x, 3, 2, 1, True, False),
+            F.avg_pool2d(x, 4, 1, 2),
+        ),
+        IMAGES,
+    ),
+    "padded pools 3d": (
+        lambda x: (F.avg_pool3d(x, 3, 2, 1, True), *F.max_pool3d(x, 3, 1, 1, return_indices=True)),
+        VOLUMES,
+    ),
+    "doubling": (
+        lambda x: [
+            F.interpolate(x, scale_factor=2, mode=m) for m in ("nearest", "nearest-exact", "bilinear", "bicubic")
+        ],
+        (1, 2, 4, 5),
+    ),
+    "doubling 1d": (
+        lambda x: [F.interpolate(x, scale_factor=4, mode=m) for m in ("nearest-exact", "linear")],
+        (2, 2, 2),
+    ),
+    "doubling 3d": (
+        lambda x: [F.interpolate(x, (4, 6, 5), mode=m) for m in ("nearest-exact", "trilinear")],
+        (1, 2, 2, 3, 2),
+    ),
+    "antialiased": (lambda x: [F.interpolate(x, 3, mode=m, antialias=True) for m in ("bilinear", "bicubic")], IMAGES),
+    "pad 3d": (
+        lambda x: (*(F.pad(x, (1,) * 6, m) for m in ("reflect", "replicate")), F.adaptive_max_pool3d(x, 3)),
+        VOLUMES,
+    ),
+    "unpool": (unpooled(F.max_pool2d, F.max_unpool2d), IMAGES),
+    "unpool 3d": (unpooled(F.max_pool3d, F.max_unpool3d), VOLUMES),
+    "fractional": (lambda x, r: F.fractional_max_pool2d(x, 2, 3, _random_samples=r), IMAGES, fixed(2, 2, 2, low=0)),
+    "fractional 3d": (lambda x, r: F.fractional_max_pool3d(x, 2, 2, _random_samples=r), VOLUMES, fixed(2, 2, 3, low=0)),
+    "patches": (lambda x: F.channel_shuffle(F.fold(F.unfold(x, 2), (7, 8), 2), 2), IMAGES),
+    "training batch norm": (
+        lambda x, w, b: (F.batch_norm(x, None, None, w, b, True), F.instance_norm(x)),
+        (2, 4, 5),
+        (4,),
+        (4,),
+    ),
+    # sequences and margins
+    "ctc": (
+        lambda x, t, n, m: F.ctc_loss(x.log_softmax(2), t, n, m),
+        (6, 4, 5),
+        numbers([1, 2], [3, 3], [4, 1], [2, 1]),
+        numbers(6, 5, 6, 3),
+        numbers(2, 2, 1, 2),
+    ),
+    "joined ctc": (
+        lambda x, t: F.ctc_loss(x.log_softmax(2), t, (6, 5, 6, 3), (2, 0, 1, 2), reduction="sum"),
+        (6, 4, 5),
+        numbers(1, 2, 3, 4, 1),
+    ),
+    "packed steps": (packed_steps, (5, 4, 2), numbers(2, 4, 1, 3, 4), (1, 5, 3), (12, 2), (12, 3)),
+    "margins": (
+        lambda x, t, m: (F.multi_margin_loss(x, t), F.multilabel_margin_loss(x, m)),
+        (5, 4),
+        ints(4, 5),
+        ints(4, 5, 4),
+    ),
+    # gradients inside forward
+    "activations' gradients": (
+        gradient_of(
+            lambda a: sum(
+                f(a) for f in (F.leaky_relu, F.elu, F.softplus, F.hardtanh, F.hardswish, F.gelu, F.logsigmoid)
+            )
+        ),
+        X,
+    ),
+    "bare gradients": (
+        lambda a: (aten.hardsigmoid_backward(a, a), aten.native_dropout_backward(a, a > 0, 2.0), torch._neg_view(a)),
+        fixed(*X),
+    ),
+    "softmax's gradient": (gradient_of(lambda a: a.softmax(1) + a.log_softmax(2)), X),
+    "slices' gradients": (
+        gradient_of(lambda a, t: F.cross_entropy(a[:, 0, 1:], t) + F.mse_loss(a[0], a[1])),
+        X,
+        ints(5, 5),
+    ),
+    "norms' gradients": (gradient_of(lambda x, w: F.layer_norm(F.group_norm(x, 2, w, w), (4,), w, w)), (3, 4, 4), (4,)),
+    "batch norm's gradient": (gradient_of(lambda x, w: F.batch_norm(x, None, None, w, w, True)), X, (4,)),
+    "convolution's gradients": (gradient_of(lambda x, w: F.conv2d(x, w, stride=2)), IMAGES, (3, 2, 2, 3)),
+    "convolution's input gradient": (
+        gradient_of(lambda x, w: F.conv2d(x, w, stride=2, padding=1)),
+        IMAGES,
+        fixed(3, 2, 2, 3),
+    ),
+    "pools' gradients": (
+        gradient_of(lambda x: F.adaptive_avg_pool2d(F.avg_pool2d(F.max_pool2d(x, 2), 2, 1), 2)),
+        IMAGES,
+    ),
+    "3d pools' gradients": (
+        gradient_of(lambda x: F.adaptive_avg_pool3d(F.avg_pool3d(F.max_pool3d(x, 2, 1), 2, 1), 2)),
+        VOLUMES,
+    ),
+    "embedding's gradient": (gradient_of(lambda w, i: F.embedding(i, w)), (7, 4), ints(7, 5, 6)),
+    "attention's kernel": (
+        lambda q, k: aten._scaled_dot_product_flash_attention_for_cpu(q, k, k)[0],
+        (3, 2, 5, 4),
+        (3, 2, 6, 4),
+    ),
 }
 
 

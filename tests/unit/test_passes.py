@@ -13,7 +13,8 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 import autopar
-from autopar.capture.program import Call, capture
+from autopar.capture.call import Call
+from autopar.capture.program import capture
 from autopar.capture.symbols import Symbols, varying
 from autopar.capture.tracer import Setting
 from autopar.cost.hardware import PRESETS, Link

@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 import autopar
-from autopar.capture.program import Call
+from autopar.capture.call import Call
 from autopar.cost.hardware import PRESETS
 from autopar.planner.options import Options
 from autopar.planner.planner import Planner

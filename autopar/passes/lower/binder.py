@@ -6,6 +6,7 @@ on whole operands.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -19,9 +20,9 @@ from autopar.ir.operators import Hole, OpSharding, Signature
 from autopar.ir.sizes import Formula, PerShape, Sizes, as_planned, formulas_in
 from autopar.rules.algorithm import Site
 from autopar.rules.custom import USER_RULES
-from autopar.rules.registry import algorithms_of, factors_of
+from autopar.rules.registry import DERIVED_RULES, algorithms_of, factors_of
 from autopar.rules.rule import Factors
-from autopar.runtime.kernels.ops import nothing
+from autopar.runtime.kernels.idle import Rehearsal, nothing
 from autopar.runtime.nodes.local_call import LocalCall
 from autopar.runtime.nodes.reshard import LocalReshard, Move
 from autopar.runtime.step import Step
@@ -65,8 +66,8 @@ class Share:
         found = [cut for cut in cuts(layout, (size,), self._mesh) if isinstance(cut, Cut)]
         return cut_range(found[-1], size, self._mesh, self._coordinate).start if found else 0
 
-    def group(self, factor: str) -> Hole:
-        return Hole(self._sharding.axes(factor))
+    def group(self, *factors: str) -> Hole:
+        return Hole(tuple(sorted(axis for factor in factors for axis in self._sharding.axes(factor))))
 
     def call(self, runs: bool = True) -> LocalCall:
         """A rank whose share is empty makes zeros instead, as does any rank unless the operator `runs`."""
@@ -79,11 +80,20 @@ class Share:
             runs = runs and all(map(self.size, sharding.factors))
         if not runs:
             shapes = [(shape, result.dtype) for shape, result in zip(self.result_shapes, op.results, strict=True)]
-            linked = [hole for hole, flows in zip(holes, op.flows, strict=True) if flows]
-            unread = [hole for hole in holes if hole not in linked]
-            return LocalCall(nothing, (shapes, self.device, op.single, unread, *linked), {})
-        special = factors.rule.local(self, *holes) if factors and factors.rule.local else None
-        return LocalCall(*(special or op[:3]))
+            return LocalCall(nothing, (shapes, self.device, op.single, op.flows, self._rehearsal(), *holes), {})
+        return self._plain_call()
+
+    def _plain_call(self) -> LocalCall:
+        local = self._factors and self._factors.rule.local
+        return LocalCall(*((local and local(self, *map(Hole, range(len(self._op.operands))))) or self._op[:3]))
+
+    def _rehearsal(self) -> Rehearsal:
+        first = copy.copy(self)
+        first._coordinate = (0,) * len(self._mesh)
+        pairs = zip(self._sharding.operands, self._op.operands, strict=True)
+        return Rehearsal(
+            first._plain_call(), [(local_shape(layout, x.shape, self._mesh), x.dtype) for layout, x in pairs]
+        )
 
 
 def _fitted(layout: Layout, shape: Shape) -> Layout:
@@ -175,7 +185,8 @@ class Binder:
             return lasting
         sides = zip(op.operands + op.results, sharding.operands + sharding.results, strict=True)
         split_sizes = [(kind.shape[p.dim], p) for kind, layout in sides for p in layout if isinstance(p, Split)]
-        unknown = sharding.algorithm or getattr(op.target, "function", op.target) in USER_RULES
+        function = getattr(op.target, "function", op.target)
+        unknown = sharding.algorithm or function in USER_RULES or function in DERIVED_RULES
         reads_all = unknown or self._formulas(op[1:3])
         if (reads_all or share.reads_whole_sizes) and runs and not (unknown or sharding.factors):
             whole = PerShape(formulas, lambda sizes: LocalCall(*sizes.fill(op[:3])))

@@ -157,7 +157,9 @@ class _Lowering:
             return xs[hole.key] if is_operand else step.graph.call_method("fill", (step, hole.key, node.module))  # type: ignore[index]
 
         key, name = self._key(self._binder.operator(node)), node.signature.target.__name__.split(".")[0]
-        if isinstance(key, LocalCall):
+        if isinstance(key, LocalCall) and not _can_be_written(key.args):
+            target, args, kwargs = _method(key, name), (step, node.module, *xs), {}
+        elif isinstance(key, LocalCall):
             target, (args, kwargs) = key.target, map_nest((key.args, key.kwargs), Hole, fill)
         else:
             target, args, kwargs = (
@@ -170,6 +172,13 @@ class _Lowering:
         # Replicas draw alike, and shards do not.
         shard = [at for at, split in zip(self._binder.rank.coordinate, node.sharding.splits, strict=True) if split]
         return named(drawing(target, (node.random, *shard)), name), (step, *args), kwargs
+
+
+def _can_be_written(argument: Any) -> bool:
+    """Whether FX can write it into a graph's code, which knows none of our classes."""
+    if isinstance(argument, list | tuple) and not hasattr(argument, "_fields"):
+        return all(map(_can_be_written, argument))
+    return isinstance(argument, Hole) or not type(argument).__module__.startswith("autopar.")
 
 
 def _reshard_name(node: ir.Reshard) -> str:

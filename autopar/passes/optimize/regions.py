@@ -24,7 +24,14 @@ from autopar.search.target import Target
 
 aten = torch.ops.aten
 # A lookup gains nothing, and a recurrent layer would be unrolled.
-_KEPT_OUT = (aten.embedding.default, aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
+_KEPT_OUT: tuple[Any, ...] = (
+    aten.embedding.default,
+    aten.lstm.input,
+    aten.gru.input,
+    aten.rnn_tanh.input,
+    aten.rnn_relu.input,
+)
+_KEPT_OUT += (aten.masked_scatter.default,)  # its share reads a count from the device
 _OURS = (fused.rotate, vocabulary.cross_entropy, vocabulary.label_weights, vocabulary.pick)
 _LEAST_OPERATORS = 3
 

@@ -157,7 +157,7 @@ class Tokens:
             return None
         names = [terms[known][dim][0] for dim in view.dims]
         builds_its_call = rule.local and getattr(node.target, "function", node.target) in USER_RULES
-        if builds_its_call or not {*factors.whole, *rule.ranged, *rule.exchanges}.isdisjoint(names):
+        if builds_its_call or not {*factors.whole, *rule.ranged, *factors.mixing}.isdisjoint(names):
             return None
         places = [_places(term, names) for term in terms]
         if any(each is None for each in places) or any(None in each for each in places[len(values) :]):

@@ -53,7 +53,7 @@ def _serving(analysis: Analysis, node: Node, layout: Layout, mesh: Shape) -> OpS
     for axis, placement in enumerate(layout):
         if readings and isinstance(placement, Split):
             split = factor_split(readings[0].results[0], readings[0], 0, placement)
-            if split and split.factor not in readings[0].rule.exchanges:
+            if split and split.factor not in readings[0].mixing:
                 choices[axis] = split_choice(op, readings[0], split)
     sharding = combine(choices)
     return sharding if is_runnable(sharding, readings, mesh) else whole

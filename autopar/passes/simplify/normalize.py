@@ -6,6 +6,7 @@ loss = cross_entropy_loss(x, t)   ->   rows = cross_entropy(x, t)
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,10 +15,11 @@ from torch.fx import Graph, Node
 
 from autopar._torch import OpOverload, argument_names
 from autopar.capture.aliases import RESHAPES
+from autopar.capture.rewrites import EDITION
 from autopar.capture.tracer import Setting
 from autopar.ir.graph import TensorType, emit, has_one_result, is_operator, result_types, type_of
 from autopar.rules.elementwise import ELEMENTWISE_LOSSES
-from autopar.runtime.kernels import vocabulary
+from autopar.runtime.kernels import bags, vocabulary
 from autopar.runtime.kernels.ops import check_indices
 
 aten = torch.ops.aten
@@ -28,8 +30,8 @@ _REARRANGING = (aten.reshape.default, aten.slice.Tensor, aten.clone.default, ate
 class Builder:
     """Adds operators in front of `node`, in its name."""
 
-    def __init__(self, node: Node, device: torch.device) -> None:
-        self.node, self.device = node, device
+    def __init__(self, node: Node, device: torch.device, edition: int = EDITION) -> None:
+        self.node, self.device, self.edition = node, device, edition
         self.assertions: list[Node] = []
 
     @property
@@ -82,9 +84,13 @@ def _drawn(op: OpOverload) -> Callable[..., Node]:
 
 
 def _embedding(b: Builder, table: Node, indices: Node, *options: Any) -> Node:
-    """Drops `sparse`, since the gradient of a DTensor is dense."""
     b.check(indices, type_of(table).shape[0], None, "index")
-    return b.add(aten.embedding.default, b.type, table, indices, *options[:2])
+    return b.add(aten.embedding.default, b.type, table, indices, *options[: 2 if b.edition == 1 else 3])
+
+
+def _embedding_bag(b: Builder, table: Node, indices: Node, *others: Any) -> Node:
+    b.check(indices, type_of(table).shape[0], None, "index")
+    return b.add(bags.embedding_bag, b.type, table, indices, *others)
 
 
 def _classes_last(b: Builder, x: Node, target: Node, ignore_index: int) -> Node:
@@ -162,7 +168,35 @@ def _elementwise_loss(b: Builder, *args: Any) -> Node | None:
     return b.add(aten.mean.default if reduction == _MEAN else aten.sum.default, b.type, each)
 
 
-_REWRITES: dict[Any, Callable[..., Node | None]] = {
+def _rows_first(by_rows: OpOverload) -> Callable[..., Node | None]:
+    """A reduction of everything that is not a sum. Each row is reduced where it is, and only those results travel."""
+
+    def rewrite(b: Builder, x: Node, *args: Any, **kwargs: Any) -> Node | None:
+        kind, op = type_of(x), b.node.target
+        # The gradient of an extreme is shared among all its ties.
+        if b.edition == 1 or kind.ndim < 2 or kind.numel == 0 or (kind.requires_grad and by_rows in _EXTREMES):
+            return None
+        if by_rows is aten.linalg_vector_norm.default and (
+            args not in ((), (1,), (2,)) or kwargs or kind.dtype.itemsize < 4
+        ):
+            return None
+        if by_rows is aten.prod.dim_int:
+            x = b.add(
+                aten.reshape.default,
+                kind._replace(shape=(shape := (kind.shape[0], math.prod(kind.shape[1:])))),
+                x,
+                [*shape],
+            )
+        dims = 1 if by_rows is aten.prod.dim_int else [*range(1, kind.ndim)]
+        order = args or (2,) if by_rows is aten.linalg_vector_norm.default else ()
+        rows = b.add(by_rows, b.type._replace(shape=kind.shape[:1]), x, *order, dims, **kwargs)
+        return b.add(op, b.type, rows, *args)
+
+    return rewrite
+
+
+_EXTREMES = aten.amax.default, aten.amin.default
+REWRITES: dict[Any, Callable[..., Node | None]] = {
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys((aten.slice.Tensor, aten.expand.default), _unless_idle),
     aten.cat.default: lambda b, xs, dim=0: xs[0] if len(xs) == 1 else None,
@@ -176,7 +210,14 @@ _REWRITES: dict[Any, Callable[..., Node | None]] = {
     aten.randn_like.default: _drawn(aten.randn.default),
     aten.randint_like.default: _drawn(aten.randint.default),
     aten.randint_like.low_dtype: _drawn(aten.randint.low),
+    aten.any.default: _rows_first(aten.any.dims),
+    aten.all.default: _rows_first(aten.all.dims),
+    aten.max.default: _rows_first(aten.amax.default),
+    aten.min.default: _rows_first(aten.amin.default),
+    aten.prod.default: _rows_first(aten.prod.dim_int),
+    aten.linalg_vector_norm.default: _rows_first(aten.linalg_vector_norm.default),
     aten.embedding.default: _embedding,
+    bags.embedding_bag: _embedding_bag,
     aten.cross_entropy_loss.default: _cross_entropy,
     aten.nll_loss_nd.default: _nll,
     **dict.fromkeys(ELEMENTWISE_LOSSES, _elementwise_loss),
@@ -187,9 +228,9 @@ def normalize(graph: Graph, setting: Setting) -> None:
     """Results keep their positions in the output. Checks of indices join the assertions at its end."""
     output = graph.output_node()
     for node in list(graph.nodes):
-        if is_operator(node) and node.target in _REWRITES:
-            builder = Builder(node, node.meta.get("device", setting.device))
-            if (new := _REWRITES[node.target](builder, *node.args, **node.kwargs)) is not None:
+        if is_operator(node) and node.target in REWRITES:
+            builder = Builder(node, node.meta.get("device", setting.device), setting.edition)
+            if (new := REWRITES[node.target](builder, *node.args, **node.kwargs)) is not None:
                 node.replace_all_uses_with(new)
                 graph.erase_node(node)
                 output.args = ([*output.args[0], *builder.assertions],)  # type: ignore[misc]

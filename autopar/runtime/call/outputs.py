@@ -13,7 +13,6 @@ from autopar import _torch
 from autopar.errors import AutoparError, RankError
 from autopar.ir.layout import Layout, Shape
 from autopar.runtime.comm.world import World
-from autopar.runtime.kernels.ops import refuse_double_backward
 
 Finish = Callable[..., Tensor]  # makes the full output from this rank's parts
 
@@ -87,13 +86,13 @@ class _Defer(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, finish: Finish, shape: Shape, dtype: torch.dtype, *parts: Tensor) -> Any:
         ctx.set_materialize_grads(False)
-        leaves = [part.detach().requires_grad_(part.requires_grad) for part in parts]
-        recorded: list[Tensor] = []  # the whole tensor and the leaves. Until a read, autograd keeps neither alive.
+        recorded: list[Tensor] = []  # the whole tensor and the parts. Until a read, autograd keeps neither alive.
 
         def read() -> Tensor:
             if not recorded:
                 with _torch.above_autograd():
-                    recorded.extend([finish(*leaves), *leaves])
+                    views = [part.view_as(part) for part in parts]  # where backward's own pass ends
+                    recorded.extend([finish(*views), *views])
             return recorded[0].detach()
 
         ctx.recorded, ctx.read, ctx.count = recorded, weakref.ref(read), len(parts)
@@ -105,12 +104,12 @@ class _Defer(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * (3 + ctx.count)
-        refuse_double_backward()
         if not ctx.recorded and (ctx.read() is None or ctx.read()() is None):
             raise AutoparError('Backward needs an output that was dropped unread. Keep it, or pass outputs="full".')
-        whole, *leaves = ctx.recorded
-        found = iter(torch.autograd.grad(whole, [x for x in leaves if x.requires_grad], grad, True))
-        return None, None, None, *(next(found) if x.requires_grad else None for x in leaves)
+        whole, *parts = ctx.recorded
+        wanted = [x for x in parts if x.requires_grad]
+        found = iter(torch.autograd.grad(whole, wanted, grad, retain_graph=True, create_graph=torch.is_grad_enabled()))
+        return None, None, None, *(next(found) if x.requires_grad else None for x in parts)
 
 
 class LazyTensor(Tensor):

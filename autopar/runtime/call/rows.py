@@ -6,7 +6,6 @@ import itertools
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +15,7 @@ from autopar.errors import RankError
 from autopar.ir.layout import Shape, Split, local_shape, replicated
 from autopar.runtime.call.inputs import as_dtensor, input_checksums
 from autopar.runtime.comm.world import World
+from autopar.runtime.kernels.derivatives import linear_map, summed
 from autopar.runtime.nodes.reshard import LocalReshard, Move
 from autopar.runtime.step import Step
 
@@ -23,7 +23,7 @@ _MAX_COMPARED = 1 << 20  # elements; a larger input is taken to differ between t
 
 
 def _has_rows(x: Tensor) -> bool:
-    return x.ndim > 0 and not isinstance(x, DTensor)
+    return x.ndim > 0 and x.layout is torch.strided and not isinstance(x, DTensor)
 
 
 class Rows:
@@ -60,7 +60,7 @@ class Rows:
         world, shape = self._world, (self.total, *x.shape[1:])
         x = x.to(world.device)
         if x.is_floating_point() or x.is_complex():
-            part = _Regroup.apply(x, world, self.counts, self._even_counts, world.size)
+            part = _regrouped(x, world, self.counts, self._even_counts, world.size)
             return as_dtensor(world, part, (Split(0),) * len(world.mesh), shape)
         counts = [count * math.prod(shape[1:]) for count in self.counts]
         return world.everyone.all_gather(x.reshape(-1), counts).wait().view(shape)
@@ -79,7 +79,7 @@ class Rows:
         """This rank's rows of an evenly sharded output of `shape`. Their gradients are averaged over the ranks."""
         per_row = self._per_row(shape)
         even, counts = ([count * per_row for count in side] for side in (self._even_counts, self.counts))
-        return _Regroup.apply(part, self._world, even, counts, 1 / self._world.size)
+        return _regrouped(part, self._world, even, counts, 1 / self._world.size)
 
     def own_of_whole(self, step: Step, whole: Tensor, name: str) -> Tensor:
         """As `own`, for an output that is replicated."""
@@ -89,7 +89,12 @@ class Rows:
 
     def shared(self, whole: Tensor) -> Tensor:
         """An output without rows, such as the loss. Ranks may use it differently, so its gradient is averaged too."""
-        return _Average.apply(whole, self._world) if whole.requires_grad else whole
+        everyone = self._world.everyone
+        return (
+            linear_map(whole, Tensor.detach, lambda x: summed(x, everyone) / everyone.size)
+            if whole.requires_grad
+            else whole
+        )
 
 
 def _explain(first: dict[str, str], other: dict[str, str], rank: int) -> str:
@@ -116,31 +121,8 @@ def _regroup(x: Tensor, world: World, old: Sequence[int], new: Sequence[int]) ->
     return world.everyone.all_to_all(x.contiguous().view(-1), sends, receives).wait().view(new[me], *x.shape[1:])
 
 
-class _Regroup(torch.autograd.Function):
+def _regrouped(x: Tensor, world: World, old: list[int], new: list[int], gradient_scale: float) -> Tensor:
     """Moves rows between ranks by all-to-all, from `old` counts to `new`, and scales the gradient on its way back."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, world: World, old: list[int], new: list[int], gradient_scale: float) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.way_back, ctx.scale = (world, new, old), gradient_scale
-        return _regroup(x, world, old, new).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None if grad is None else _regroup(grad, *ctx.way_back) * ctx.scale, None, None, None, None
-
-
-class _Average(torch.autograd.Function):
-    """The identity, with the gradient averaged over the ranks."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, world: World) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.group = world.everyone
-        return x.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        if grad is None:
-            return None, None
-        return ctx.group.all_reduce(grad.contiguous().view(-1)).wait().view(grad.shape) / ctx.group.size, None
+    return linear_map(
+        x, lambda x: _regroup(x, world, old, new), lambda x: _regroup(x, world, new, old) * gradient_scale
+    )

@@ -92,6 +92,8 @@ class Group:
 
     def _native(self, kind: str, sent: float, out: Tensor, call: Any, *args: Any, **kwargs: Any) -> Pending:
         num_bytes = sent * out.element_size()
+        if out.is_complex():  # NCCL has no such type
+            args = tuple(torch.view_as_real(x) if isinstance(x, Tensor) else x for x in args)
         works = self.network.issue(self, kind, num_bytes, lambda pg: [call(*args, group=pg, async_op=True, **kwargs)])
         return Pending(self, works, lambda: out, args)
 

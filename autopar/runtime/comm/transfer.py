@@ -18,6 +18,7 @@ from autopar import _torch
 from autopar.ir.layout import Indices, Layout, Shape, as_array, cuts, held, intersect
 from autopar.ir.route import LOCAL_KINDS, SUM_KINDS, Hop, communicates, route
 from autopar.runtime.comm.collectives import Group, Network, Pending
+from autopar.runtime.comm.sparse import move_sparse
 
 # Among sends and receives, a tensor of this size costs less as a message of its own than as a copy into a shared one.
 _ALONE_ELEMENTS = 1 << 19
@@ -238,8 +239,14 @@ class PendingTransfer:
         self, network: Network, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool = False
     ) -> None:
         """`owned` tensors may be overwritten."""
+        self._sparse: dict[int, Tensor] = {}
+        if sparse := [number for number, x in enumerate(xs) if x.is_sparse]:
+            ways = [(transfers[number].hops, transfers[number].shape, xs[number]) for number in sparse]
+            self._sparse = dict(zip(sparse, move_sparse(network, ways, label), strict=True))
+            transfers, xs = ([x for number, x in enumerate(side) if number not in sparse] for side in (transfers, xs))
+        xs = [x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x for x in xs]
         self._network, self._label, self._xs, self._owned = network, label, xs, owned
-        self._hops = zip(transfers[0].steps, *(each.legs(network) for each in transfers), strict=True)
+        self._hops = zip(transfers[0].steps if xs else (), *(each.legs(network) for each in transfers), strict=True)
         self._pending: list[tuple[list[int], list[Leg], Pending]] = []
         self._packs = [[0]]  # the tensors that share each collective
         if len(xs) > 1:
@@ -272,6 +279,8 @@ class PendingTransfer:
                 del pending  # it holds the flat buffer
             self._xs = [arrived.pop(number) for number in range(len(arrived))]
             self._advance()
+        while self._sparse:
+            self._xs.insert(number := min(self._sparse), self._sparse.pop(number))
         return self._xs
 
 

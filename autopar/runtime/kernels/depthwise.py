@@ -36,7 +36,7 @@ class _Depthwise(_torch.Function):
 
 def depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int]) -> Tensor:
     """In two dimensions, with one filter for each channel, and no stride or dilation."""
-    return _Depthwise.apply(x, weight, bias, padding)
+    return (plain_depthwise if _torch.is_transforming() else _Depthwise.apply)(x, weight, bias, padding)
 
 
 def plain_depthwise(x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int]) -> Tensor:

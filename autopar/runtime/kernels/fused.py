@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.runtime.kernels.ops import refuse_double_backward
+from autopar.runtime.kernels.derivatives import differentiable_gradients
 
 
 class _RmsNorm(_torch.Function):
@@ -20,13 +20,17 @@ class _RmsNorm(_torch.Function):
         norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
         scale = torch.full_like(norm, eps).addcmul_(norm, norm, value=1 / x.shape[-1]).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
+        ctx.eps = eps
         return x * scale if weight is None else (x * scale).mul_(weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Uses LayerNorm's kernel with a mean of zero. That still subtracts the mean's term, which is added back."""
-        refuse_double_backward()
         x, weight, scale = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return differentiable_gradients(
+                ctx, lambda x, weight: plain_rms_norm(x, weight, ctx.eps), (x, weight), grad
+            )
         grad, scale, wanted = grad.contiguous(), scale.contiguous(), [*ctx.needs_input_grad[:2], False]
         x_grad, weight_grad, _ = torch.ops.aten.native_layer_norm_backward.default(
             grad, x, x.shape[-1:], torch.zeros_like(scale), scale, weight, None, wanted
@@ -39,7 +43,7 @@ class _RmsNorm(_torch.Function):
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     """For fp32 or wider on a CPU, where torch has no kernel of its own."""
-    return _RmsNorm.apply(x, weight, eps)
+    return (plain_rms_norm if _torch.is_transforming() else _RmsNorm.apply)(x, weight, eps)
 
 
 def _halves(x: Tensor) -> Sequence[Tensor]:
@@ -65,14 +69,15 @@ class _Rotate(_torch.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        refuse_double_backward()
         cos, first, second = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return plain_rotate(grad, cos, -torch.cat([second, first], -1)), None, None
         return _rotate_halves(grad, cos, second, first, -1), None, None
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`x * cos + cat([-high, low]) * sin`, where `low` and `high` are the halves of the last dimension."""
-    return _Rotate.apply(x, cos, sin)
+    return (plain_rotate if _torch.is_transforming() else _Rotate.apply)(x, cos, sin)
 
 
 def scaled_linear(x: Tensor, weight: Tensor, factor: float) -> Tensor:

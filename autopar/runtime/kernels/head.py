@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.runtime.kernels.ops import refuse_double_backward
+from autopar.runtime.kernels.derivatives import differentiable_gradients
 from autopar.runtime.kernels.statistics import wide_dtype
-from autopar.runtime.kernels.vocabulary import logits_gradient, row_losses
+from autopar.runtime.kernels.vocabulary import logits_gradient, plain_row_losses, row_losses
 
 MAX_CHUNKS = 16
 
@@ -45,19 +45,28 @@ class _HeadLoss(_torch.Function):
                 bias_grad += grad.sum(0, dtype=bias_grad.dtype)
             losses.append(loss)
             del grad
-        ctx.save_for_backward(x_grad, weight_grad, bias_grad)
+        ctx.save_for_backward(x_grad, weight_grad, bias_grad, x, weight, bias)
+        ctx.rest = target, *rest
         ctx.has_labels = (target != settings[0]).any()
         return torch.cat(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        saved = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return differentiable_gradients(ctx, lambda *xs: _plain_head_loss(*xs, *ctx.rest), saved[3:], grad)
         grad = torch.where(ctx.has_labels, grad, 0)  # a mean over no labels sends an infinite one
         scaled = [
             None if not wanted else x.mul_(grad) if _torch.is_last_use(x) else x * grad
-            for x, wanted in zip(ctx.saved_tensors, ctx.needs_input_grad, strict=False)
+            for x, wanted in zip(saved[:3], ctx.needs_input_grad, strict=False)
         ]
         return *scaled, *[None] * (len(ctx.needs_input_grad) - 3)
+
+
+def _plain_head_loss(*args: Any) -> Tensor:
+    x, weight, bias, target, classes, flipped, _, *settings = args
+    logits = torch.nn.functional.linear(x.flatten(0, -2), weight.T if flipped else weight, bias)
+    return plain_row_losses(logits, target.reshape(-1).long(), classes, *settings).sum()
 
 
 def head_loss(*args: Any) -> Tensor:
@@ -65,4 +74,4 @@ def head_loss(*args: Any) -> Tensor:
 
     Then whether the weight has its input features first, the fewest rows in a chunk, and the rest of `row_losses`.
     """
-    return _HeadLoss.apply(*args)
+    return (_plain_head_loss if _torch.is_transforming() else _HeadLoss.apply)(*args)

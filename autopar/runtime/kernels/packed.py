@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from autopar import _torch
 from autopar.runtime.comm.collectives import Group
-from autopar.runtime.kernels.ops import refuse_double_backward
+from autopar.runtime.kernels.derivatives import linear_map
 from autopar.runtime.packing.arrangement import FILLER, Arrangement
 
 
@@ -38,19 +36,11 @@ def take(x: Tensor, index: Tensor, dims: Sequence[int], fill: float | None, numb
     return _pick(_rows(x, dims), index, dims, fill)
 
 
-class _Exchange(_torch.Function):
+def _exchange(rows: Tensor, group: Group, sends: list[int], receives: list[int]) -> Tensor:
     """An all-to-all of rows, and the opposite one for their gradients."""
-
-    @staticmethod
-    def forward(ctx: Any, rows: Tensor, group: Group, sends: list[int], receives: list[int]) -> Tensor:
-        ctx.set_materialize_grads(False)
-        ctx.way_back = group, receives, sends
-        return _all_to_all(rows, group, sends, receives).detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
-        return None if grad is None else _all_to_all(grad, *ctx.way_back), None, None, None
+    return linear_map(
+        rows, lambda x: _all_to_all(x, group, sends, receives), lambda x: _all_to_all(x, group, receives, sends)
+    )
 
 
 def _all_to_all(rows: Tensor, group: Group, sends: list[int], receives: list[int]) -> Tensor:
@@ -81,7 +71,7 @@ def take_across_ranks(
         sends = np.bincount(receivers[senders == me], minlength=group.size).tolist()
         receives = np.bincount(senders[mine][found[mine]], minlength=group.size).tolist()
         going = rows.index_select(0, on_device(wanted[senders == me] - sources[me], x.device))
-        rows = _Exchange.apply(going, group, sends, receives)
+        rows = _exchange(going, group, sends, receives)
         # They arrive sender by sender. Those that no rank has sort first, and so get the places below zero.
         places = np.maximum(senders[mine].argsort(kind="stable").argsort() - np.count_nonzero(~found[mine]), FILLER)
     return _pick(rows, on_device(places, x.device).view(index.shape), dims, fill)

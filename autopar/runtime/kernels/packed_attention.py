@@ -12,7 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from autopar import _torch
 from autopar.ir.tokens import Mask
 from autopar.runtime.comm.collectives import Group
-from autopar.runtime.kernels.ops import nothing
+from autopar.runtime.kernels.idle import Rehearsal, nothing
 from autopar.runtime.kernels.packed import on_device
 from autopar.runtime.packing.arrangement import Arrangement, Run
 
@@ -42,7 +42,9 @@ def packed_attention(
     patterns = {run.pattern for run in runs} - {"filler"}
     if not patterns or not query.numel():
         shapes = [((*query.shape[:2], value.shape[-1]), query.dtype)]
-        result = nothing(shapes, query.device, True, (), query, key, value, *leaves) + 1
+        operands = query, key, value, *leaves
+        rehearsal = Rehearsal(lambda step, label, *xs: sum(xs).exp(), [((), x.dtype) for x in operands])
+        result = nothing(shapes, query.device, True, [x.requires_grad for x in operands], rehearsal, *operands) + 1
     elif len(patterns) == 1 and patterns != {"masked"} and _torch.has_varlen_attention(query, value):
         result = _in_one_call(query, key, value, runs, mask, dropout, patterns == {"causal"})
     else:

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar import _torch
 from autopar.runtime.comm.collectives import Group
-from autopar.runtime.kernels.ops import refuse_double_backward
+from autopar.runtime.kernels.derivatives import differentiable_gradients, greatest, summed
 
 
 def wide_dtype(x: Tensor) -> torch.dtype:
@@ -48,15 +49,19 @@ class _Softmax(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
         dim, log, group = ctx.constants
         result, grad = (x.to(wide_dtype(grad)) for x in (*ctx.saved_tensors, grad))
-        (total,) = sum_statistics(group, (grad if log else grad * result).sum(dim, keepdim=True))
+        total = summed((grad if log else grad * result).sum(dim, keepdim=True), group)
         return grad - result.exp() * total if log else (grad - total) * result, None, None, None, None
 
 
 def softmax(x: Tensor, dim: int, log: bool, dtype: torch.dtype, group: Group) -> Tensor:
-    return _Softmax.apply(x, dim, log, dtype, group)
+    if not _torch.is_transforming():
+        return _Softmax.apply(x, dim, log, dtype, group)
+    wide = x.to(dtype).to(wide_dtype(x.to(dtype)))
+    wide = wide - greatest(wide, dim, group)
+    mass = summed(wide.exp().sum(dim, keepdim=True), group)
+    return (wide - mass.log() if log else wide.exp() / mass).to(dtype)
 
 
 class _Norm(torch.autograd.Function):
@@ -84,14 +89,16 @@ class _Norm(torch.autograd.Function):
         if bias is not None:
             result += bias
         ctx.save_for_backward(x, weight, mean, scale)
-        ctx.constants = size, group
+        ctx.constants = constants
         return result.to(x.dtype)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
         x, weight, mean, scale = ctx.saved_tensors
-        size, group = ctx.constants
+        if torch.is_grad_enabled():
+            bias = grad.new_zeros(x.shape[-1:], requires_grad=True) if ctx.needs_input_grad[2] else None  # any value
+            return differentiable_gradients(ctx, lambda *xs: _plain_norm(*xs, *ctx.constants), (x, weight, bias), grad)
+        *_, size, group = ctx.constants
         grad = grad.to(scale.dtype)
         normed = x * scale if mean is None else (x - mean).mul_(scale)
         product = grad * normed
@@ -109,8 +116,18 @@ class _Norm(torch.autograd.Function):
         return result.mul_(scale), weight_grad, bias_grad, None, None, None, None
 
 
+def _plain_norm(x: Tensor, *others: Any) -> Tensor:
+    weight, bias, eps, centre, size, group = others
+    wide = x.to(wide_dtype(x))
+    if centre:
+        wide = wide - summed(wide.sum(-1, keepdim=True), group) / size
+    result = wide * (summed(wide.square().sum(-1, keepdim=True), group) / size + eps).rsqrt()
+    result = result if weight is None else result * weight
+    return (result if bias is None else result + bias).to(x.dtype)
+
+
 def norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, centre: bool, size: int, group: Group
 ) -> Tensor:
     """LayerNorm with `centre`, and RMSNorm without, over a last dimension whose whole length is `size`."""
-    return _Norm.apply(x, weight, bias, eps, centre, size, group)
+    return (_plain_norm if _torch.is_transforming() else _Norm.apply)(x, weight, bias, eps, centre, size, group)

@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar import _torch
 from autopar.runtime.comm.collectives import Group, Pending
-from autopar.runtime.kernels.ops import refuse_double_backward
+from autopar.runtime.kernels.derivatives import differentiable_gradients, joined
 
 
 def _blocks(group: Group, own: Tensor, dim: int, widths: Sequence[int]) -> Iterator[Tensor]:
@@ -65,7 +66,7 @@ class _Summa(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, *constants: Any) -> Tensor:
         inputs_dim, widths, rows, columns = constants
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, w if ctx.needs_input_grad[0] else None)
-        ctx.constants = x.shape, inputs_dim, widths, rows, columns
+        ctx.shapes, ctx.constants = (x.shape, w.shape, bias if bias is None else bias.shape), constants
         result = x.new_empty(*x.shape[:-1], w.shape[1 - inputs_dim])
         y = _matrix(result.zero_() if bias is None else result.copy_(bias))
         for a, b in zip(_blocks(columns, _matrix(x), 1, widths), _blocks(rows, w, inputs_dim, widths), strict=True):
@@ -74,9 +75,16 @@ class _Summa(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
         x, w = ctx.saved_tensors
-        shape, inputs_dim, widths, rows, columns = ctx.constants
+        if torch.is_grad_enabled():
+            # What was not saved affects none of the gradients that are needed.
+            triples = zip((x, w, None), ctx.shapes, ctx.needs_input_grad, strict=False)
+            inputs = [
+                grad.new_zeros(shape, requires_grad=needs) if saved is None and shape else saved
+                for saved, shape, needs in triples
+            ]
+            return differentiable_gradients(ctx, lambda *xs: _plain_summa(*xs, *ctx.constants), inputs, grad)
+        shape, (inputs_dim, widths, rows, columns) = ctx.shapes[0], ctx.constants
         grad, x_grad, w_grad = _matrix(grad), None, None
         if w is not None:
             sums = _Sums(columns)
@@ -92,8 +100,14 @@ class _Summa(torch.autograd.Function):
         return None if x_grad is None else x_grad.view(shape), w_grad, bias_grad, None, None, None, None
 
 
+def _plain_summa(*args: Any) -> Tensor:
+    x, w, bias, inputs_dim, widths, rows, columns = args
+    w = joined(w, inputs_dim, widths, rows)
+    return torch.nn.functional.linear(joined(x, -1, widths, columns), w if inputs_dim else w.t(), bias)
+
+
 def summa(
     x: Tensor, w: Tensor, bias: Tensor | None, inputs_dim: int, widths: Sequence[int], rows: Group, columns: Group
 ) -> Tensor:
     """`x @ w + bias`, where `w` has its inputs in `inputs_dim`. `rows` varies i, and `columns` varies j."""
-    return _Summa.apply(x, w, bias, inputs_dim, widths, rows, columns)
+    return (_plain_summa if _torch.is_transforming() else _Summa.apply)(x, w, bias, inputs_dim, widths, rows, columns)

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.runtime.comm.collectives import Group
-from autopar.runtime.kernels.ops import refuse_double_backward
+from autopar.runtime.kernels.derivatives import differentiable_gradients, greatest, summed
+from autopar.runtime.kernels.ops import with_value
 from autopar.runtime.kernels.statistics import gather_statistics, wide_dtype
 
 # A CPU works through the logits in blocks that stay in its cache. A GPU's blocks only bound the scratch memory.
@@ -32,6 +33,19 @@ def embedding(table: Tensor, indices: Tensor, offset: int, padding_idx: int) -> 
     return torch.embedding(table, local, padding).masked_fill(foreign.unsqueeze(-1), 0)
 
 
+def sparse_embedding(table: Tensor, indices: Tensor, offset: int | None, padding_idx: int) -> Tensor:
+    """`embedding`, with a sparse gradient. Without an `offset`, the rank has all rows."""
+    if isinstance(table, _torch.FakeTensor):  # a dry run counts a dense gradient
+        return torch.embedding(table, indices)
+    if offset is None:
+        return torch.embedding(table, indices, padding_idx, sparse=True)
+    # A sparse optimizer updates every row that the gradient lists, even with zeros.
+    local, foreign = _own(indices, offset, len(table))
+    padding = padding_idx - offset if offset <= padding_idx < offset + len(table) else -1
+    rows = torch.embedding(table, local[~foreign], padding, sparse=True)
+    return rows.new_zeros(*indices.shape, table.shape[1]).index_put((~foreign,), rows)
+
+
 class _TiedEmbedding(torch.autograd.Function):
     """The table passes through, so that its later readers' gradient arrives here."""
 
@@ -46,13 +60,12 @@ class _TiedEmbedding(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, total: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
         if grad is not None and not ctx.shape[0]:
-            total = grad.new_zeros(ctx.shape)
+            total = grad.sum().expand(ctx.shape)
         elif grad is not None:
             local, skipped = (x.reshape(-1) for x in ctx.saved_tensors)
             rows = grad.reshape(len(local), ctx.shape[1]).masked_fill(skipped.unsqueeze(1), 0)
-            total = grad.new_zeros(ctx.shape) if total is None else total
+            total = grad.new_zeros(ctx.shape) if total is None else total.clone() if torch.is_grad_enabled() else total
             # Each is the form that adds in a fixed order on its device, which keeps replicas equal.
             total.index_add_(0, local, rows) if grad.is_cpu else total.index_put_((local,), rows, accumulate=True)
         return total, None, None, None
@@ -60,6 +73,9 @@ class _TiedEmbedding(torch.autograd.Function):
 
 def tied_embedding(table: Tensor, indices: Tensor, offset: int, padding_idx: int) -> tuple[Tensor, Tensor]:
     """`embedding`, and the table for its other readers. Backward adds its few rows into their gradient, in place."""
+    if _torch.is_transforming():
+        padded = table if len(table) else torch.nn.functional.pad(table, (0, 0, 0, 1))
+        return embedding(padded, indices, offset, padding_idx), table
     return _TiedEmbedding.apply(table, indices, offset, padding_idx)
 
 
@@ -125,9 +141,9 @@ def row_losses(
     for block, weighed in _blocks(x, linear) if smoothing else ():
         weighed += (block.to(dtype) * spread).sum(1)
     spent = owned and x.dtype == dtype
-    for block, top, summed in _blocks(x, peak.unsqueeze(1), mass):
+    for block, top, own_mass in _blocks(x, peak.unsqueeze(1), mass):
         torch.clamp(block.amax(1, keepdim=True).to(dtype), min=least, out=top)
-        torch.sum(_exp_(torch.sub(block, top, out=block if spent else None)), 1, out=summed)
+        torch.sum(_exp_(torch.sub(block, top, out=block if spent else None)), 1, out=own_mass)
     own_peak = peak
     if group is not None:
         peaks, masses, linears = gather_statistics(group, peak, mass, linear)
@@ -161,23 +177,66 @@ def logits_gradient(grad: Tensor, x: Tensor, result: Tensor, saved: Sequence[Ten
     return result
 
 
+def plain_row_losses(
+    x: Tensor,
+    target: Tensor,
+    weight: Tensor | None,
+    ignore_index: int,
+    smoothing: float,
+    num_classes: int,
+    offset: int = 0,
+    group: Group | None = None,
+) -> Tensor:
+    """The first result of `row_losses`, from differentiable operators."""
+    x, ignored = x.to(wide_dtype(x)), target == ignore_index
+    weight = x.new_ones(num_classes) if weight is None else weight.to(x.dtype)
+    label_weight, spread = (1 - smoothing) * weight[target.masked_fill(ignored, 0)], smoothing / num_classes * weight
+    linear = label_weight * pick(x, target, ignore_index, offset)
+    if smoothing:
+        linear = linear + x @ spread[offset : offset + x.shape[1]]
+    peak = greatest(x, 1, group)
+    mass, linear = summed(torch.stack([(x - peak).exp().sum(1), linear]), group, used_alike=True)
+    return ((label_weight + spread.sum()) * (peak[:, 0] + mass.log()) - linear).masked_fill(ignored, 0)
+
+
 class _CrossEntropy(_torch.Function):
-    """Saves the logits and a few numbers a row, and no softmax."""
+    """Saves the logits and a few numbers a row, and no softmax.
+
+    The gradient goes to `link`, which has the logits' history and none of their memory. So nothing but this function
+    need hold that memory.
+    """
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *rest: Any) -> Tensor:
+    def forward(ctx: Any, link: Tensor, x: Tensor, *rest: Any) -> Tensor:
         losses, saved, ctx.constants = row_losses(x, *rest)
         ctx.save_for_backward(x.detach(), *saved)
+        ctx.link, ctx.rest = link if type(link) is Tensor else None, rest
         return losses
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
         x, *saved = ctx.saved_tensors
+        if torch.is_grad_enabled():
+            return differentiable_gradients(
+                ctx, lambda x: plain_row_losses(x, *ctx.rest), [with_value(ctx.link, x)], grad
+            )
         # The gradient takes the logits' place, unless the caller has kept them.
         reusable = type(x) is not _torch.FunctionalTensor and x.is_contiguous() and _torch.is_last_use(x)
         result = x if reusable else torch.empty_like(x, memory_format=torch.contiguous_format)
-        return logits_gradient(grad, x, result, saved, ctx.constants), *[None] * 7
+        return logits_gradient(grad, x, result, saved, ctx.constants), *[None] * 8
+
+
+class _Link(_torch.Function):
+    """Passes a gradient on unchanged. Its value is one zero, repeated."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return x.new_zeros(()).expand(x.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad
 
 
 def cross_entropy(
@@ -192,5 +251,9 @@ def cross_entropy(
 ) -> Tensor:
     """Each row's loss, in fp32 or wider, with the classes last. Ranks exchange three numbers a row, forward only."""
     rows = logits.reshape(target.numel(), logits.shape[-1])
-    arguments = weight, ignore_index, smoothing, num_classes, offset, group
-    return _CrossEntropy.apply(rows, target.reshape(-1).long(), *arguments).view(target.shape)
+    arguments = target.reshape(-1).long(), weight, ignore_index, smoothing, num_classes, offset, group
+    if _torch.is_transforming():
+        return plain_row_losses(rows, *arguments).view(target.shape)
+    # A dry run and a compiled region take no second derivatives.
+    link = _Link.apply(rows) if type(rows) is Tensor else rows
+    return _CrossEntropy.apply(link, rows.detach(), *arguments).view(target.shape)

@@ -16,6 +16,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.ir.layout import PARTIAL, REPLICATED
+from autopar.runtime.comm.sparse import no_rows
 from autopar.runtime.comm.transfer import PendingBatch, Transfer
 from autopar.runtime.comm.world import World
 from autopar.runtime.local.units import Unit
@@ -32,6 +33,7 @@ class Averager:
         self._world, self.holds, self._lean = world, holds, lean
         self._order = [unit for unit in reversed(units) if any(p.requires_grad for p in unit.parameters)]
         self._parameters = [p for unit in self._order for p in unit.parameters if p.requires_grad]
+        self._sparse = set().union(*(unit.sparse for unit in units))
         self._complete = {unit for unit in self._order if not unit.was_used}
         self._partial = (PARTIAL,) * len(world.mesh)
         self._waiting: dict[int, Tensor] = {}  # this rank's own, by the id of the parameter
@@ -56,7 +58,7 @@ class Averager:
     def add(self, unit: Unit, grads: Sequence[Tensor | None], is_complete: bool) -> None:
         for parameter, grad in zip(unit.parameters, grads, strict=True):
             if grad is not None and parameter.requires_grad:
-                grad, earlier = grad.detach().to_dense(), self._waiting.get(id(parameter))
+                grad, earlier = self._in_own_format(parameter, grad.detach()), self._waiting.get(id(parameter))
                 self._waiting[id(parameter)] = grad if earlier is None else earlier + grad
                 self._used.add(id(parameter))
                 if self.holds:
@@ -64,11 +66,20 @@ class Averager:
         if is_complete:
             self._complete.add(unit)
 
+    def _in_own_format(self, parameter: Tensor, grad: Tensor) -> Tensor:
+        """Sparse or dense, which all ranks must agree on, also one that has no gradient."""
+        return grad.to_dense() if id(parameter) not in self._sparse else grad if grad.is_sparse else grad.to_sparse(1)
+
+    def _zeros(self, parameter: Tensor) -> Tensor:
+        if id(parameter) in self._sparse:
+            return no_rows(parameter, self._world.device)
+        return torch.zeros(parameter.shape, dtype=parameter.dtype, device=self._world.device)
+
     def _hold(self, parameter: Any) -> None:
         grad, size = self._waiting.pop(id(parameter)), self._world.size
         if not is_held(parameter):
             earlier = self._take_earlier(parameter, always=True)
-            share = torch.zeros_like(grad, memory_format=torch.contiguous_format) if earlier is None else earlier / size
+            share = self._zeros(parameter) if earlier is None else earlier / size
             parameter.grad = laid_out(self._world, share, self._partial, parameter.shape)
             parameter.grad.value.reduced = layout_of(parameter)
         parameter.grad.value.local.add_(grad, alpha=1 / size)
@@ -103,7 +114,7 @@ class Averager:
             own, earlier = self._waiting.pop(id(p), None), self._take_earlier(p) if adds_earlier else None
             if earlier is not None:
                 own = earlier if own is None else earlier.add_(own)
-            terms.append(torch.zeros(p.shape, dtype=p.dtype, device=world.device) if own is None else own)
+            terms.append(self._zeros(p) if own is None else own)
         transfers = [Transfer.between(self._partial, layout_of(p), tuple(p.shape), world.mesh) for p in parameters]
         terms = terms if world.size > 1 else [x.clone() for x in terms]  # autograd may give two parameters one tensor
         self._in_flight.append((parameters, PendingBatch(world, transfers, terms, label)))
@@ -112,7 +123,9 @@ class Averager:
         while self._in_flight:
             parameters, pending = self._in_flight.pop(0)
             for parameter, total in zip(parameters, pending.wait(), strict=True):
-                average = resting(total.contiguous().div_(self._world.size), offload=parameter.is_cpu)
+                average = resting(
+                    (total if total.is_sparse else total.contiguous()).div_(self._world.size), offload=parameter.is_cpu
+                )
                 earlier = self._averages.get(id(parameter))
                 self._averages[id(parameter)] = average if earlier is None else earlier.add_(average)
 

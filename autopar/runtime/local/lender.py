@@ -127,28 +127,28 @@ class Lender:
         units, num_writes = [unit for unit in units if unit not in self.lent], self._world.num_writes
         try:
             for unit in units:
-                with torch.autocast(self._world.device.type, enabled=False):
+                transforms = _torch.outside_transforms() if _torch.is_transforming() else contextlib.nullcontext()
+                with torch.autocast(self._world.device.type, enabled=False), transforms:
                     self.lent[unit] = _Lend.apply(self, unit, self._gather(unit), *unit.parameters)
-                unit.put(self.lent[unit])
+                unit.put(self.lent[unit], unit.parameters)
                 unit.was_used = True
             with self._saving_no_weights(units) if self._regathers and units else contextlib.nullcontext():
                 yield
         finally:
             for unit in filter(self.lent.__contains__, units):
-                unit.put(unit.parameters)
-                wholes = self.lent.pop(unit)
+                unit.put(unit.parameters, wholes := self.lent.pop(unit))
                 if num_writes == self._world.num_writes and _torch.backward_pass() < 0:
                     self._write_back(unit, wholes)
 
     def _write_back(self, unit: Unit, wholes: Sequence[Tensor]) -> None:
-        """The model may have written to its weights through `.data`, which leaves no trace."""
-        for parameter, whole in zip(unit.parameters, wholes, strict=True):
+        """The model may have written to its weights through `.data`, which leaves no trace. A transform forbids that."""
+        for parameter, whole in zip(unit.parameters, () if _torch.is_transforming() else wholes, strict=False):
             if whole.data_ptr() != (shards := parameter.value).local.data_ptr():
                 shards.local.data.copy_(own_part(self._world, whole.detach(), shards.layout))
 
     def _saving_no_weights(self, units: Sequence[Unit]) -> contextlib.AbstractContextManager[Any]:
         """Where autograd would save a whole weight, it saves the way to gather it again."""
-        if _torch.checkpoint_region() or not torch.is_grad_enabled():
+        if _torch.checkpoint_region() or not torch.is_grad_enabled() or _torch.is_transforming():
             return contextlib.nullcontext()
         outer_pack, outer_unpack = _torch.saved_tensor_hooks() or (Box, Box.open)
         # Tensors of one unit may share a buffer, so a view is told by its address.

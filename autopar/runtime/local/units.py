@@ -25,15 +25,18 @@ class Unit:
     parameters: list[Any] = field(default_factory=list)
     places: list[tuple[dict[str, Any], str, int]] = field(default_factory=list)  # a module's dict, a key, which one
     nodes: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # autograd's, which will bring its gradients
+    sparse: set[int] = field(default_factory=set)  # the ids of those whose modules all say that their gradient is
     was_used: bool = False  # since the last backward pass
 
     @property
     def nbytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.parameters)
 
-    def put(self, tensors: Any) -> None:
+    def put(self, tensors: Any, old: Any) -> None:
+        """In the places of the `old` ones. What `torch.func.functional_call` has put there instead stays."""
         for holder, name, position in self.places:
-            holder[name] = tensors[position]
+            if holder.get(name) is old[position]:
+                holder[name] = tensors[position]
 
 
 def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
@@ -80,7 +83,10 @@ class Units:
                     unit = last if last and joins else self._new(path, False)
                 self._homes[id(parameter)] = unit, len(unit.parameters)
                 unit.parameters.append(parameter)
+                unit.sparse.add(id(parameter))
             home, position = self._homes[id(parameter)]
+            if getattr(module, "sparse", False) is not True:
+                home.sparse.discard(id(parameter))
             home.places.append((own, name, position))
 
     def find_needs(self, module: nn.Module, by_block: bool) -> dict[nn.Module, list[Unit]]:

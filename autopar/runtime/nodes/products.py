@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.runtime.kernels.ops import refuse_double_backward, without_autocast
+from autopar.runtime.kernels.ops import without_autocast
 
 Gradients = list[Tensor | None]
 
@@ -47,7 +47,14 @@ class _WeightGradients(_torch.Function):
 
 def weight_gradients(*weights: Tensor) -> Token:
     """A token for the `products` with these weights, whose gradients are computed where backward meets this call."""
+    if _torch.is_transforming():
+        return DeferredGradient(), None
     return (deferred := DeferredGradient()), _WeightGradients.apply(deferred, *weights)
+
+
+def _linears(x: Tensor, weights: Sequence[Any], flipped: Sequence[bool]) -> list[Tensor]:
+    triples = zip(weights[::2], weights[1::2], flipped, strict=True)
+    return [torch.nn.functional.linear(x, w.T if flip else w, bias) for w, bias, flip in triples]
 
 
 class _Products(_torch.Function):
@@ -60,20 +67,21 @@ class _Products(_torch.Function):
         ctx.set_materialize_grads(False)
         ctx.deferred, ctx.flipped, ctx.given = deferred, flipped, [each is not None for each in weights]
         ctx.save_for_backward(x, *weights[::2])
-        triples = zip(weights[::2], weights[1::2], flipped, strict=True)
-        return tuple(torch.nn.functional.linear(x, w.T if flip else w, bias).detach() for w, bias, flip in triples)
+        return tuple(map(Tensor.detach, _linears(x, weights, flipped)))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
         x, *weights = ctx.saved_tensors
         flat = [grad if grad is None else grad.flatten(0, -2) for grad in grads]
         flipped, given, wanted, total = ctx.flipped, ctx.given, ctx.needs_input_grad[4:], None
+        in_place = not torch.is_grad_enabled()
         with without_autocast(x.device.type):
             for grad, w, flip in zip(flat, weights, flipped, strict=True):
                 if grad is not None:
                     w = w.T if flip else w
-                    total = grad.mm(w) if total is None else torch.addmm(total, grad, w, out=total)
+                    total = (
+                        grad.mm(w) if total is None else torch.addmm(total, grad, w, out=total if in_place else None)
+                    )
 
         def work() -> Gradients:
             found: Gradients = [None] * len(wanted)
@@ -98,4 +106,6 @@ def products(token: Token | None, flipped: Sequence[bool], biased: Sequence[bool
     """
     given = iter(tensors)
     weights = [each for has_bias in biased for each in (next(given), next(given) if has_bias else None)]
+    if _torch.is_transforming():
+        return _linears(x, weights, flipped)
     return _Products.apply(*(token or (DeferredGradient(), None)), flipped, x, *weights)

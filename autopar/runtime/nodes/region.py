@@ -17,6 +17,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
 from autopar import _torch
+from autopar.errors import AutoparError
 from autopar.ir.sizes import Formula, PerShape, map_nest
 from autopar.runtime.comm.collectives import Network
 from autopar.runtime.kernels import depthwise, fused
@@ -140,6 +141,14 @@ def _drop_unreached(
     node.register_hook(hook)
 
 
+def _refuse_second_derivatives(grads: Any) -> None:
+    if torch.is_grad_enabled():
+        raise AutoparError(
+            "torch.compile cannot differentiate its backward pass, as create_graph=True asks. Take the gradient inside "
+            "the model's forward, where it is compiled too, or pass compile=False."
+        )
+
+
 class Region:
     """A node of a rank's graph. `label` names the module that its collectives work for.
 
@@ -187,6 +196,8 @@ class Region:
 
     def __call__(self, step: Step, *inputs: Tensor) -> Sequence[Tensor]:
         """torch.compile refuses to run under a dispatch mode, and a recomputation must do as the first run did."""
+        if _torch.is_transforming():
+            return self.graph(dataclasses.replace(step, sizes=self._bound(step)), *inputs)
         known = self._fixed if step.sizes is None else step.sizes
         hidden = _torch.count_dispatch_modes() and not step.watched
         with _torch.no_dispatch_modes() if hidden else contextlib.nullcontext():
@@ -198,5 +209,6 @@ class Region:
             outputs = code(site.handle, symbols, inputs)
             if node := _torch.compiled_backward(outputs, inputs):
                 node.metadata["site"] = site  # backward may outlive the graph
+                node.register_prehook(_refuse_second_derivatives)
                 _drop_unreached(node, inputs, outputs, self._sources)
         return outputs

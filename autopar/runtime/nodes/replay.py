@@ -77,6 +77,8 @@ class Tapes:
 
     def saving(self, member_of: Segment | None, reads: Sequence[Segment], call: Callable[[], Any]) -> Any:
         """Run an operator that belongs to a segment, or that saves values of the segments in `reads`."""
+        if _torch.is_transforming():  # `torch.func` allows no hooks on saved tensors, so all of them are kept
+            return call()
         lists = [self._tape(member_of).own] if member_of else [self._tape(segment).read for segment in reads]
 
         def pack(tensor: Tensor) -> Box:
@@ -94,13 +96,18 @@ class Tapes:
         return result
 
     def drop(self, segment: Segment, inputs: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        if _torch.is_transforming():
+            return
         tape = self._tape(segment)
         tape.inputs = [(Box(_torch.local_tensor(x)), x.requires_grad) for x in inputs]
         for earlier in segment.needs:
             self._tape(earlier).read += [weakref.ref(box) for box, _ in tape.inputs]
-        numbers = {(_torch.storage_id(x), x.dtype): number for number, x in enumerate(values)}
+        numbers = {
+            (_torch.storage_id(x), x.dtype): number for number, x in enumerate(values) if x.layout is torch.strided
+        }
         for ref in tape.read:
-            if (box := ref()) and (x := box.tensor) is not None and (_torch.storage_id(x), x.dtype) in numbers:
+            x = box.tensor if (box := ref()) else None
+            if box and x is not None and x.layout is torch.strided and (_torch.storage_id(x), x.dtype) in numbers:
                 number = numbers[_torch.storage_id(x), x.dtype]
                 tape.views.append((ref, number, (x.shape, x.stride(), x.storage_offset())))
                 box.tensor = None

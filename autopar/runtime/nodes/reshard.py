@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,9 +14,9 @@ from autopar import _torch
 from autopar.ir.layout import Layout, Shape, gradient_layout
 from autopar.ir.nodes import Handling
 from autopar.runtime.comm.transfer import PendingTransfer, Transfer
-from autopar.runtime.kernels.ops import refuse_double_backward
+from autopar.runtime.kernels.derivatives import linear_map
 from autopar.runtime.params.parameters import from_start, is_held, sum_held_gradients
-from autopar.runtime.params.tensor import ParallelTensor
+from autopar.runtime.params.tensor import ParallelTensor, layout_of, stored_like
 from autopar.runtime.step import Step
 
 
@@ -50,14 +51,25 @@ class LocalReshard:
         self.moves, self.label, self.handling = moves, label, handling
 
     def __call__(self, step: Step, *xs: Tensor) -> Any:
-        results = _Whole.apply(ReshardCall(self, step), *xs)
-        return results if self.handling.of_parameters else results[0]
+        call = ReshardCall(self, step)
+        if not _torch.is_transforming():
+            results = _Whole.apply(call, *xs)
+            return results if self.handling.of_parameters else results[0]
+        if not self.handling.of_parameters:
+            return linear_map(xs[0], *call.maps(0))
+        with _torch.outside_transforms():  # to a transform, the model's own parameters are constants
+            return _Whole.apply(call, *xs)
 
-    def start(self, step: Step, *xs: Tensor) -> tuple[ReshardCall, Tensor]:
+    def start(self, step: Step, *xs: Tensor) -> tuple[ReshardCall | None, Any]:
+        """A transform cannot follow a collective in flight, so under one this gives the results already."""
+        if _torch.is_transforming():
+            return None, self(step, *xs)
         call = ReshardCall(self, step)
         return call, _Start.apply(call, *xs)
 
-    def wait(self, started: tuple[ReshardCall, Tensor]) -> Any:
+    def wait(self, started: tuple[ReshardCall | None, Any]) -> Any:
+        if started[0] is None:
+            return started[1]
         results = _Wait.apply(*started)
         return results if self.handling.of_parameters else results[0]
 
@@ -79,6 +91,11 @@ class ReshardCall:
         self._pending: PendingTransfer | list[Tensor] = []
         self._used: list[int] = []
         self._holds = False
+
+    def maps(self, number: int) -> list[Callable[[Tensor], Tensor]]:
+        """One tensor's reshard, and its gradient's, which is the transpose."""
+        ways = self.moves[number].forward, self.moves[number].backward
+        return [functools.partial(way, self.network, label=self.reshard.label) for way in ways]
 
     def _start(self, transfers: Sequence[Transfer], xs: list[Tensor], owned: bool) -> None:
         if not xs or not transfers[0].hops:
@@ -117,11 +134,14 @@ class ReshardCall:
         return tuple(map(Tensor.clone if self.network.traced else Tensor.detach, results))
 
     def begin_backward(self, grads: Sequence[Tensor | None]) -> None:
-        refuse_double_backward()
         self._used = [number for number, grad in enumerate(grads) if grad is not None]
         arrived = [grad for grad in grads if grad is not None]
         if self.handling.cast:
             arrived = [grad.to(self.handling.cast[0]) for grad in arrived]
+        if torch.is_grad_enabled():  # create_graph=True
+            pairs = zip(self._used, arrived, strict=True)
+            self._holds, self._pending = False, [linear_map(grad, *self.maps(number)[::-1]) for number, grad in pairs]
+            return
         # The first pass after `no_sync` adds to what is held, and sums the total at its end.
         self._holds = self.handling.may_hold and (self.step.accumulates or any(map(is_held, self._parameters)))
         if self._holds:
@@ -135,13 +155,26 @@ class ReshardCall:
     def end_backward(self) -> list[Tensor | None]:
         grads: list[Tensor | None] = [None] * len(self.moves)
         for number, grad in zip(self._used, self._wait(), strict=True):
-            grads[number] = self._for_parameter(number, grad) if self._parameters else grad
+            if self._parameters and torch.is_grad_enabled():
+                grads[number] = self._differentiably_for_parameter(number, grad)
+            else:
+                grads[number] = self._for_parameter(number, grad) if self._parameters else grad
         return grads
+
+    def _differentiably_for_parameter(self, number: int, grad: Tensor) -> Tensor:
+        parameter, device = self._parameters[number], grad.device
+
+        def own_shard(x: Tensor) -> Tensor:
+            return stored_like(parameter, x, layout_of(parameter)).local.to(device)
+
+        return linear_map(grad, lambda x: self._for_parameter(number, x.detach().clone()), own_shard)
 
     def _for_parameter(self, number: int, grad: Tensor) -> Tensor:
         """Autograd keeps a new DTensor as `.grad` without looking inside, so its data must be shared with nothing."""
         move, parameter = self.moves[number], self._parameters[number]
-        if self.handling.offloaded:
+        if grad.is_sparse:
+            grad = grad.to("cpu" if self.handling.offloaded else grad.device, copy=True)
+        elif self.handling.offloaded:
             pinned = grad.is_cuda and type(grad) is Tensor
             grad = torch.empty(grad.shape, dtype=grad.dtype, device="cpu", pin_memory=pinned).copy_(grad)
         elif move.fresh_gradient or (move.backward.communicates and not self._holds):

@@ -34,6 +34,7 @@ _DRAWS_ANEW = {aten.normal_, aten.uniform_, aten.random_, aten.rand_like, aten.r
 # A partial sum stays one under these, if all their operands are partial or numbers.
 _SCALINGS = {aten.clone, aten.zero_, aten.zeros_like, aten.empty_like, aten.mul, aten.mul_, aten.neg}
 _ADDITIONS = {aten.add.Tensor, aten.add_.Tensor, aten.copy_.default}
+_ON_SPARSE_SHARDS = {*_SCALINGS, aten.add, aten.add_, aten.sub_, aten.div, aten.div_, aten.neg_, aten._to_copy}
 # torch ignores a lazy conjugation or negation below the dispatcher, so these views are read as copies.
 _COPYING_VIEWS = {aten._conj.default: aten.conj_physical.default, aten._neg_view.default: aten.neg.default}
 _UPDATE_STATISTICS = {aten.native_batch_norm.default, aten.cudnn_batch_norm.default}  # their schemas do not say so
@@ -115,6 +116,27 @@ def _number(x: Any) -> Any:
     if isinstance(x, Tensor):
         return x.item() if x.is_cpu and not x.ndim else None  # a GPU would have to be waited for
     return x if isinstance(x, int | float) else None
+
+
+def on_sparse(call: Operation) -> Any:
+    """An operator with a sparse gradient. Scaling one, or adding it to a tensor, works on the shards."""
+    first, packet = call.operands[0], call.op.overloadpacket
+    alike = isinstance(first, Shards) and all(isinstance(x, Shards) and x.is_like(first) for x in call.values)
+    if not (
+        alike
+        and packet in _ON_SPARSE_SHARDS
+        and call.has_only_constants
+        and (not first.is_partial or _keeps_partial(call, first))
+    ):
+        for value in call.values:
+            if value.base.local.is_sparse:
+                value.base.make_whole()
+        return _gathering(call)
+    if packet is aten.add_ and first.local.is_sparse and not call.values[-1].base.local.is_sparse:
+        first.local = first.local.to_dense()  # as autograd does, when a dense gradient follows a sparse one
+    result = call.call(lambda x: x.local if isinstance(x, Shards) else x)
+    call.note_writes()
+    return result if call.written else first.like(result)
 
 
 @functools.cache

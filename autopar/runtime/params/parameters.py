@@ -77,7 +77,7 @@ def sum_held_gradients(network: Network, parameters: Iterable[Any], label: str) 
 
 def from_start(part: Tensor) -> Tensor:
     """The same memory, in a storage that begins with it. A view into a bucket would be pickled with all of it."""
-    return torch.from_dlpack(torch.to_dlpack(part)) if part.storage_offset() else part
+    return torch.from_dlpack(torch.to_dlpack(part)) if not part.is_sparse and part.storage_offset() else part
 
 
 def keeping_gathered(world: World) -> contextlib.AbstractContextManager[None]:
@@ -89,6 +89,7 @@ def keeping_gathered(world: World) -> contextlib.AbstractContextManager[None]:
 def _set_up_process() -> None:
     register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: align_optimizer(optimizer))
     _torch.allow_foreach(ParallelTensor)
+    _torch.step_sparse_adam_on_local_tensors(ParallelTensor)
     _torch.gather_any_stride()
 
 
@@ -158,6 +159,9 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
     for world, members in by_world.items():
         members[0].value.base.note_write("step", rates)
         held = [*filter(is_held, members)]
+        for p in members:
+            if (grad := p.grad) is not None and grad.is_sparse and grad.value.is_whole:  # the script has read it
+                grad.value.relocate(layout_of(p))
         stray = [(p, name) for p in members for name, x in optimizer.state.get(p, {}).items() if _is_stray(p, name, x)]
         if held or stray:
             world.exchange_status("stepping an optimizer")

@@ -29,6 +29,7 @@ from autopar.ir.layout import (
     without_owner,
 )
 from autopar.runtime.comm.control import shared
+from autopar.runtime.comm.sparse import no_rows
 from autopar.runtime.comm.transfer import Transfer
 from autopar.runtime.comm.world import World
 from autopar.util.checksums import as_bytes, checksums
@@ -45,7 +46,7 @@ def resting(part: Tensor, offload: bool) -> Tensor:
     """The shard where it stays between steps: with `offload`, in pinned host memory."""
     if not offload or not part.is_cuda:
         return part
-    return torch.empty_like(part, device="cpu", pin_memory=True).copy_(part)
+    return part.cpu() if part.is_sparse else torch.empty_like(part, device="cpu", pin_memory=True).copy_(part)
 
 
 def own_part(world: World, whole: Tensor, layout: Layout) -> Tensor:
@@ -119,11 +120,14 @@ class Shards:
         source = without_owner(self.layout)
         if (owner := owner_of(self.layout)) and world.mesh[owner[0]] > 1:
             shape = local_shape(source, self.shape, world.mesh, world.coordinate)
-            part = part.new_empty(shape) if is_elsewhere(self.layout, world.coordinate) else part.contiguous()
-            if part.numel():
+            is_away = is_elsewhere(self.layout, world.coordinate)
+            if part.is_sparse:  # the sum of the owner's rows and of none
+                part = no_rows(torch.empty(shape, dtype=part.dtype, device="meta"), world.device) if is_away else part
+                source = (*source[: owner[0]], PARTIAL, *source[owner[0] + 1 :])
+            elif (part := part.new_empty(shape) if is_away else part.contiguous()).numel():
                 world.group((owner[0],), self.label).broadcast(as_bytes(part), owner[1]).wait()
         part = Transfer.between(source, without_owner(layout), self.shape, world.mesh)(world, part, self.label)
-        return part[:0].clone() if is_elsewhere(layout, world.coordinate) else part
+        return part.narrow_copy(0, 0, 0) if is_elsewhere(layout, world.coordinate) else part
 
     def read(self, layout: Layout | None = None) -> Tensor:
         """The whole tensor, or this rank's shard in `layout`, on the device where it rests. It may be `local`."""
@@ -132,7 +136,8 @@ class Shards:
         if self.is_whole:
             return self.local if layout is None else own_part(self.world, self.local, layout)
         with self.owner.reading(self.label):
-            return self.part_in(layout or replicated(self.mesh)).to(self.local.device).contiguous()
+            part = self.part_in(layout or replicated(self.mesh)).to(self.local.device)
+        return part if part.is_sparse else part.contiguous()
 
     def relocate(self, layout: Layout) -> None:
         """Reshard in place, onto the mesh as it is now. The ranks must be known to be in step."""
@@ -149,6 +154,13 @@ class Shards:
         if self.is_partial:
             with self.owner.reading(self.label):
                 self.relocate(self.reduced or replicated(self.mesh))
+
+    def make_whole(self) -> Tensor:
+        """Gather in place, so that a write to the result is not lost. For sparse gradients, which are small."""
+        if not self.is_whole:
+            with self.owner.reading(self.label):
+                self.relocate(replicated(self.mesh))
+        return self.local
 
     def note_write(self, *description: Any) -> None:
         """The next exchange of status checks that every rank has made the same writes."""
@@ -188,7 +200,7 @@ Value = Shards | View
 def whole_shards(world: World, whole: Tensor) -> Shards:
     """Views count elements from the start of the storage, so the data has to begin there."""
     whole = whole.resolve_conj().resolve_neg()
-    if whole.storage_offset() or not whole.is_contiguous():
+    if not whole.is_sparse and (whole.storage_offset() or not whole.is_contiguous()):
         whole = whole.clone(memory_format=torch.contiguous_format)
     return Shards(world, whole, replicated(world.mesh), tuple(whole.shape))
 

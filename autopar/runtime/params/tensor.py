@@ -17,7 +17,7 @@ from autopar.errors import AutoparError, CheckpointError, GraphBreak
 from autopar.ir.layout import Layout, Split, format_layout, is_storable, owner_of, replicated, without_owner
 from autopar.runtime.comm.world import World
 from autopar.runtime.params.boxes import boxes_of
-from autopar.runtime.params.operators import Operation, flat, handler_of, map_operands, map_results
+from autopar.runtime.params.operators import Operation, flat, handler_of, map_operands, map_results, on_sparse
 from autopar.runtime.params.shards import (
     SAVED_LAYOUT,
     Shards,
@@ -82,7 +82,8 @@ class ParallelTensor(DTensor):
                 return x.value if isinstance(x, cls) else shards_of_dtensor(first.owner, x, first)
             return x.clone() if isinstance(x, Tensor) and type(x) not in (Tensor, nn.Parameter) and not written else x
 
-        result = handler_of(op)(Operation(op, *map_operands(unwrap, args, kwargs), records))
+        call = Operation(op, *map_operands(unwrap, args, kwargs), records)
+        result = (on_sparse if any(x.base.local.is_sparse for x in call.values) else handler_of(op))(call)
         if written and result is not None and op.namespace != "c10d":
             targets = [args[at] if at < len(args) else kwargs[name] for at, name in written]
             if _torch.returns_its_arguments(op):
@@ -140,6 +141,14 @@ class ParallelTensor(DTensor):
         return next(box.view for box in boxes_of(shards_of(self)) if box.offsets == index.offset)
 
     # Attributes and methods that bypass the dispatcher.
+
+    @property
+    def is_sparse(self) -> bool:  # type: ignore[override]
+        return self.value.base.local.is_sparse
+
+    @property
+    def layout(self) -> torch.layout:  # type: ignore[override]
+        return self.value.base.local.layout
 
     @property
     def data(self) -> Tensor:
@@ -258,6 +267,20 @@ class ParallelTensor(DTensor):
         return saved.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
 
+def _sparse_method(name: str) -> Callable[..., Any]:
+    """To torch's C++ code a sparse gradient looks dense, so its own methods go to the real tensor, which is gathered."""
+    inherited = getattr(Tensor, name)
+
+    def method(self: ParallelTensor, *args: Any, **kwargs: Any) -> Any:
+        if not self.is_sparse:
+            return inherited(self, *args, **kwargs)
+        return inherited(self.value.base.make_whole(), *args, **kwargs)
+
+    return method
+
+
+for _name in _torch.SPARSE_METHODS:
+    setattr(ParallelTensor, _name, _sparse_method(_name))
 _torch.restore_subclass_dispatch(ParallelTensor)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
-from autopar.errors import OptionError, RankError
+from autopar.errors import AutoparError, OptionError, RankError
 from autopar.ir.graph import TensorType
 from autopar.ir.layout import Layout, Shape, replicated
 from autopar.runtime.call.executor import Executor, Result, Results
@@ -19,11 +19,17 @@ from autopar.runtime.call.inputs import as_dtensor, whole_input
 from autopar.runtime.call.outputs import Reader
 from autopar.runtime.call.rows import Rows
 from autopar.runtime.comm.collectives import Group, Network
+from autopar.runtime.comm.sparse import no_rows
 from autopar.runtime.comm.world import World
-from autopar.runtime.kernels.ops import refuse_double_backward, with_value
+from autopar.runtime.kernels.ops import with_value
 from autopar.runtime.nodes.reshard import LocalReshard
 from autopar.runtime.params.tensor import laid_out_like
 from autopar.runtime.step import Step
+
+NO_OUTSIDE_DERIVATIVES = (
+    "A pipeline has only first derivatives, by backward. For create_graph=True, torch.func or forward-mode AD, take "
+    "the derivative inside the model's forward, or use another strategy."
+)
 
 Kinds = Sequence[TensorType]
 
@@ -45,6 +51,7 @@ class Source(NamedTuple):
     owner: Any  # the stage that holds it, or None if all do
     users: tuple[int, ...]
     shape: Shape  # of a user's part
+    sparse: bool = False  # its gradient is
 
     def borrowers(self, stage: int) -> list[int]:
         """The stages that the owner lends it to, in the exchanges that `stage` takes part in."""
@@ -216,7 +223,8 @@ class _Borrow(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, token: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        refuse_double_backward()
+        if torch.is_grad_enabled():
+            raise AutoparError(NO_OUTSIDE_DERIVATIVES)
         group, pipeline, used, tensors = ctx.constants
         me, device = group.index, group.network.device
         results: list[Tensor | None] = [None] * len(tensors)
@@ -224,7 +232,10 @@ class _Borrow(torch.autograd.Function):
             source, tensor, grad = pipeline.sources[number], tensors[number], grads[number]
             local = _torch.local_tensor(tensor)
             shape = source.shape if me in source.users else local.shape
-            grad = local.new_zeros(shape) if grad is None else grad.contiguous()
+            if source.sparse and source.users == (source.owner,):
+                results[number] = laid_out_like(tensor, no_rows(local) if grad is None else grad)
+                continue
+            grad = local.new_zeros(shape) if grad is None else grad.to_dense().contiguous()
             if source.owner is None and group.size > 1:
                 grad = group.all_reduce(grad.to(device).view(-1)).wait().view(source.shape).to(local.device)
             for user in source.borrowers(me):

@@ -1,0 +1,65 @@
+"""Losses over classes and sequences. Normalization has taken their reductions over the batch out."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from autopar.ir.graph import TensorType
+from autopar.rules.registry import register
+from autopar.rules.rule import Call, Place, Rule, call, dims
+from autopar.runtime.kernels import head, sequences, vocabulary
+
+aten = torch.ops.aten
+
+
+@register(head.head_loss)
+def head_loss(x: TensorType, weight: TensorType, bias: Any, target: TensorType, classes: Any, *settings: Any) -> Rule:
+    def local(place: Place, *operands: Any) -> Call | None:
+        given = iter(operands)
+        tensors = [each and next(given) for each in (x, weight, bias, target, classes)]
+        if place.is_split("v"):
+            return call(head.head_loss, *tensors, *settings, place.offset("v"), place.group("v"))
+        return None
+
+    rows, flipped = " ".join(dims(x.ndim - 1)), settings[0]
+    terms = [f"{rows} _", "_ v" if flipped else "v _", bias and "v", f"({rows})", classes and "_"]
+    text = ", ".join(filter(None, terms)) + " -> "
+    return Rule(text, kind="loss", local=local, ranged=("v",), exchanges={"v": (1, 0)}, runs_empty=True)
+
+
+@register(vocabulary.cross_entropy)
+def cross_entropy(logits: TensorType, target: TensorType, weight: TensorType | None, *settings: Any) -> Rule:
+    def local(place: Place, logits: Any, target: Any, weight: Any = None) -> Call | None:
+        if not place.is_split("v"):
+            return None
+        return call(vocabulary.cross_entropy, logits, target, weight, *settings, place.offset("v"), place.group("v"))
+
+    return Rule("... v, ..., _ -> ...", kind="loss", local=local, ranged=("v",), exchanges={"v": (1, 0)})
+
+
+@register(vocabulary.pick)
+def pick(x: TensorType, indices: TensorType, ignore_index: int) -> Rule:
+    def local(place: Place, x: Any, indices: Any) -> Call:
+        return call(vocabulary.pick, x, indices, ignore_index, place.offset("v"))
+
+    return Rule("... v, ... -> ...", kind="loss", local=local, ranged=("v",))
+
+
+@register(aten.multi_margin_loss.default)
+def multi_margin(
+    x: TensorType, target: TensorType, p: Any = 1, margin: Any = 1, weight: Any = None, reduction: int = 1
+) -> str | None:
+    return "n _, n, _ -> n" if x.ndim == 2 and not reduction else None
+
+
+@register(aten.multilabel_margin_loss_forward.default)
+def multilabel_margin(x: TensorType, target: TensorType, reduction: int) -> str | None:
+    return "n _, n _ -> n, n _" if x.ndim == 2 and not reduction else None
+
+
+@register(sequences.ctc_loss)
+def ctc_loss(log_probs: TensorType, targets: TensorType, *others: Any) -> Rule:
+    labels = "n _" if targets.ndim == 2 else "_"
+    return Rule(f"_ n _, {labels}, n, n, n -> n", kind="loss", ranged=("n",))
