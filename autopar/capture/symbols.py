@@ -11,7 +11,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -98,6 +98,13 @@ class Symbols:
         for fact in dict.fromkeys(facts):
             stage = max((stages.get(str(symbol), 0) for symbol in fact.free_symbols), default=0)
             self._conditions.setdefault(stage, []).append(self.formula(fact))
+
+    def serves_other_values(self, numbers: tuple[Any, ...], positions: Collection[int]) -> bool:
+        """Whether the graph holds for any of a few calls that differ from `numbers` at just these positions."""
+        for step in (1, 2, 8, 64, numbers[min(positions)]):
+            if self.sizes_for(tuple(n + step * (at in positions) for at, n in enumerate(numbers))) is not None:
+                return True
+        return False
 
     def constrained(self) -> set[Any]:
         """Once it is closed: the symbols that have a condition on them, other than that two of them are equal."""

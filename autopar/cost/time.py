@@ -21,6 +21,7 @@ _REPLAY_OPERATORS = 10  # to drop a saved value and put it back
 _TURN_OPERATORS = 60  # of a schedule, for one microbatch on one chunk
 _STEP_OPERATORS = 80  # to check a call, and to start the backward pass and the optimizer
 _LEAST_SHARE = 0.1  # of a collective's fixed cost, for a parameter in a bucket: it has to be packed
+_MOST_SHARE = 0.9  # and for one that fills a bucket: no rank waits for another when that starts
 _HOST_MEMORY_BANDWIDTH, _HOST_LINK_BANDWIDTH = 30e9, 25e9  # one GPU's share of its host, and PCIe 4
 
 
@@ -101,7 +102,7 @@ class TimeModel:
             ways.append(back.transpose(0, 2, 1))
         if cover is None:
             return np.sum([fixed + per_byte * value.nbytes for fixed, per_byte in ways], 0)
-        share = min(max(value.nbytes / max(self.bucket_bytes, 1), _LEAST_SHARE), 1)
+        share = min(max(value.nbytes / max(self.bucket_bytes, 1), _LEAST_SHARE), _MOST_SHARE)
         # An all-gather or reduce-scatter overlaps only its own products. An all-reduce has the whole backward pass.
         covers: Any = cover, np.where(gathers(sources, targets), 2 * cover, np.inf)
         seconds = (fixed * share + per_byte * value.nbytes for fixed, per_byte in ways)

@@ -47,6 +47,7 @@ MAX_GRAPHS = 32  # for each module
 # A module runs in Python after so many captures in a row for shapes that it has seen, or for any. It also does once it
 # has needed more graphs than it may keep, twice over.
 _RESTLESS_CAPTURES, _ANY_CAPTURES = 6, 12
+_FIXED_SIZES, _FIXES_SIZES = 4, "It fixes sizes that change from call to call."
 _HISTORY = 4
 
 
@@ -218,6 +219,7 @@ class GraphCache:
         captured = self._checked(
             request, self._capture_with_symbols(request, seed, family) or self.capture(request, seed, None)
         )
+        self._end_hopeless_captures(family, captured.program.symbols)
         graph = self._finish(request, captured, self._solve(captured, request.use))
         if not all(self._world.gather_objects(graph.program.state.hold())):
             raise shared(UncheckableState("It reads Python values that change by themselves."))
@@ -232,10 +234,21 @@ class GraphCache:
         if sum(misses) > _RESTLESS_CAPTURES:
             reason = "It reads Python values or tensors' values that change from call to call."
         else:
-            reason = "It fixes sizes that change from call to call." if has_many and not self.is_pipelined else ""
+            reason = _FIXES_SIZES if has_many and not self.is_pipelined else ""
         if reason := self._world.gather_objects(reason)[0]:
             self.note_hit(module)
             raise shared(GraphBreak(reason))
+
+    def _end_hopeless_captures(self, family: Family, symbols: Symbols | None) -> None:
+        """A few values of one fixed size are worth a graph each. Those of several that change apart never repeat."""
+        changing = collections.defaultdict(list)
+        for position, history in enumerate(zip(*family.history, strict=True)):
+            if len(set(history)) > 1:
+                changing[history].append(position)
+        fixed = [x for x in changing.values() if not (symbols and symbols.serves_other_values(family.history[-1], x))]
+        is_hopeless = len(fixed) >= _FIXED_SIZES and len(family.history) > 2 and not self.is_pipelined
+        if self._world.gather_objects(is_hopeless)[0]:
+            raise shared(GraphBreak(_FIXES_SIZES))
 
     def _capture_with_symbols(self, request: ModuleCall, seed: int, family: Family) -> Captured | None:
         """None if nothing is known to vary, or if the model's code cannot take symbols."""

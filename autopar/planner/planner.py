@@ -30,6 +30,7 @@ from autopar.ir.nodes import Outcome, merge_outcomes
 from autopar.ir.sizes import Formula, PerShape
 from autopar.passes.manager import SIMPLIFY, run_passes
 from autopar.planner.alternatives import compare, explain
+from autopar.planner.derived_rules import derive_rules
 from autopar.planner.graphs import Graphs, Lowered
 from autopar.planner.options import Options
 from autopar.planner.packed_plans import solve_packed
@@ -39,6 +40,7 @@ from autopar.plans.decisions import recall, remember
 from autopar.plans.plan import Plan, Unsplit
 from autopar.rules import keeps_whole
 from autopar.rules.custom import suggest_rule
+from autopar.rules.registry import is_derived
 from autopar.runtime.nodes.region import CodeCache
 from autopar.search.captured import Captured
 from autopar.search.exits import choose_exits
@@ -112,6 +114,7 @@ class Planner:
         if program.symbols:
             program.symbols.lower(program.graph)
             program.symbols.close()
+        derive_rules(program.graph, self.device)
         analysis, num_rows = Analysis(program.graph), call.rows.total if call.rows else None
         outputs = outputs or self.options.outputs
         exits = choose_exits(analysis, program.num_results, program.loss, outputs, num_rows)
@@ -254,6 +257,10 @@ class Planner:
                 continue
             if not readings:
                 reason = f"it has no rule ({node.meta['source']}){suggest_rule(analysis.signatures[node])}"
+            elif is_derived(node.target):
+                reason = (
+                    f"it has no rule but '{readings[0].rule}', derived from its code, of which no split suits the plan"
+                )
             elif analysis.kind(node) not in HEAVY and analysis.kind(node) != "norm":
                 continue
             elif not analysis.splits(node):

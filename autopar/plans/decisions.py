@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -52,17 +53,17 @@ def remember(captured: Captured, solution: Solution) -> dict[str, Any]:
 def _sharding(analysis: Analysis, node: Node, wanted: list[str], method: str | None, mesh: Shape) -> OpSharding | None:
     unsplit, splits = choices_of(analysis, node)
     choices = {_words(choice): choice for choice in reversed([*unsplit, *splits])}
-    # An algorithm lays out its operands in its own way, so only the results show what such an axis splits.
-    by_results = {_words(choice).rpartition("->")[2]: choice for choice in reversed(splits)}
-    found = [choices.get(words) or by_results.get(words.rpartition("->")[2]) for words in wanted]
-    if None in found or len(wanted) != len(mesh):
+    if len(wanted) != len(mesh):
         return None
-    plain = combine([*filter(None, found)])
-    if not is_runnable(plain, analysis.readings[node], mesh):
-        return None
-    others = by_algorithms(plain, analysis.site(node, plain.reading, mesh)) if analysis.readings[node] else []
-    slides = analysis.readings[node] and not analysis.readings[node][plain.reading].windows.isdisjoint(plain.factors)
-    matches = [each for each in (others if slides else (plain, *others)) if _axes(each) == wanted]
+    # An algorithm lays out its tensors in its own way, so such an axis may split any factor.
+    readings, matches = analysis.readings[node], []
+    for plain in map(
+        combine, itertools.product(*([choices[words]] if words in choices else splits for words in wanted))
+    ):
+        if is_runnable(plain, readings, mesh):
+            others = by_algorithms(plain, analysis.site(node, plain.reading, mesh)) if readings else []
+            slides = readings and not readings[plain.reading].windows.isdisjoint(plain.factors)
+            matches += [each for each in (others if slides else (plain, *others)) if _axes(each) == wanted]
     return next((each for each in matches if each.method == method), matches[0] if matches else None)
 
 

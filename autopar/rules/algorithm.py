@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from autopar.ir.layout import Shape
+from autopar.ir.layout import Shape, Split, local_shape
 from autopar.ir.operators import FactorSplit, OpSharding, Signature
 
 if TYPE_CHECKING:
@@ -32,6 +34,13 @@ class Site(NamedTuple):
 def num_passes(signature: Signature) -> int:
     """An operator's work in a step, in forward passes: one more for each gradient that it computes, up to two."""
     return 1 + min(sum(signature.flows), 2)
+
+
+def edges_of(shape: Sequence[int], axes: Sequence[int], mesh: Shape) -> list[int]:
+    """Where each rank's entries start, and where the last one's end, if `axes` split the first dimension of `shape`."""
+    sizes = tuple(mesh[axis] for axis in axes)
+    ranks, layout = itertools.product(*map(range, sizes)), (Split(0),) * len(axes)
+    return [0, *itertools.accumulate(math.prod(local_shape(layout, tuple(shape), sizes, at)) for at in ranks)]
 
 
 class Algorithm:

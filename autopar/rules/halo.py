@@ -9,21 +9,13 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from autopar.ir.layout import Shape, Split, local_shape
 from autopar.ir.operators import AlgorithmUse, Hole, OpSharding, Signature
-from autopar.rules.algorithm import Algorithm, Site
+from autopar.rules.algorithm import Algorithm, Site, edges_of
 from autopar.rules.rule import Call
 from autopar.runtime.kernels.halo import Cut, Slab
 
 # From an operator, one of its spatial dimensions (counted from the end) and a range of its result there: the input.
 Reach = Callable[[Signature, int, int, int], Slab]
-
-
-def _edges(size: int, axes: Sequence[int], mesh: Shape) -> list[int]:
-    """Where each rank's part of a dimension starts, and where the last one's ends."""
-    sizes, layout = tuple(mesh[axis] for axis in axes), (Split(0),) * len(axes)
-    ranks = itertools.product(*map(range, sizes))
-    return [0, *itertools.accumulate(local_shape(layout, (size,), sizes, at)[0] for at in ranks)]
 
 
 class Halo(Algorithm):
@@ -42,7 +34,7 @@ class Halo(Algorithm):
         op, found = site.signature, []
         for dim, term in enumerate(site.factors.results[0], -op.results[0].ndim):
             if term and term[0] in site.factors.windows and (axes := sharding.axes(term[0])):
-                held, made = (_edges(kind.shape[dim], axes, site.mesh) for kind in (op.operands[0], op.results[0]))
+                held, made = (edges_of([kind.shape[dim]], axes, site.mesh) for kind in (op.operands[0], op.results[0]))
                 slabs = [self._reach(op, dim, a, b) if a < b else Slab() for a, b in itertools.pairwise(made)]
                 found.append((axes, Cut(dim, held, slabs)))
         return found

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from autopar.ir.graph import TensorType, is_differentiable
+from autopar.rules.needed_rows import NEEDED_ROWS
 from autopar.rules.registry import Batched, register
 from autopar.rules.rule import Call, Place, Rule, call, dims, line
 from autopar.runtime.kernels import ops
@@ -59,9 +60,11 @@ def _with(names: Sequence[str], dim: int, name: str) -> list[str]:
 
 
 @register(aten.index_add.default)
-def index_add(x: TensorType, dim: int, index: TensorType, source: TensorType, **scale: Any) -> str | None:
+def index_add(x: TensorType, dim: int, index: TensorType, source: TensorType, **scale: Any) -> Rule | None:
+    if not x.ndim == source.ndim >= index.ndim == 1:
+        return None
     names = dims(x.ndim, [dim])
-    return _adding(x, names, [["e"], _with(names, dim, "e")]) if x.ndim == source.ndim >= index.ndim == 1 else None
+    return Rule(_adding(x, names, [["e"], _with(names, dim, "e")]), algorithms=(NEEDED_ROWS,))
 
 
 @register(aten.index_copy.default, aten.index_reduce.default, aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
@@ -71,11 +74,11 @@ def index_write(x: TensorType, dim: int, index: TensorType, source: Any, *reduct
 
 
 @register(aten.index_select.default)
-def index_select(x: TensorType, dim: int, index: TensorType) -> str | None:
+def index_select(x: TensorType, dim: int, index: TensorType) -> Rule | None:
     if x.ndim == 0 or index.ndim == 0:
         return None
     source = dims(x.ndim, [dim])
-    return line([source, ["i"]], [["i" if name == "_" else name for name in source]])
+    return Rule(line([source, ["e"]], [_with(source, dim, "e")]), algorithms=(NEEDED_ROWS,))
 
 
 @register(aten.index.Tensor)

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 from autopar.ir.graph import TensorType
-from autopar.ir.layout import Layout, Shape, Split, local_shape
+from autopar.ir.layout import Layout, Split
 from autopar.ir.operators import ARRANGEMENT, AlgorithmUse, Hole, OpSharding
-from autopar.rules.algorithm import Algorithm, Site
+from autopar.rules.algorithm import Algorithm, Site, edges_of
 from autopar.rules.registry import register
 from autopar.rules.rule import Call, Place, Rule, call, dims, line
 from autopar.runtime.kernels import packed
@@ -19,13 +18,6 @@ from autopar.runtime.kernels.packed_attention import packed_attention
 
 def _with_split(layout: Layout, axes: Sequence[int], dim: int) -> Layout:
     return tuple(Split(dim) if axis in axes else placement for axis, placement in enumerate(layout))
-
-
-def _edges(shape: Sequence[int], axes: Sequence[int], mesh: Shape) -> list[int]:
-    """Where each rank's tokens start, and where the last one's end, if `axes` split the first dimension of `shape`."""
-    sizes = tuple(mesh[axis] for axis in axes)
-    ranks, layout = itertools.product(*map(range, sizes)), (Split(0),) * len(axes)
-    return [0, *itertools.accumulate(math.prod(local_shape(layout, tuple(shape), sizes, at)) for at in ranks)]
 
 
 class _TakeAcrossRanks(Algorithm):
@@ -49,7 +41,7 @@ class _TakeAcrossRanks(Algorithm):
 
     def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
         (x, index), settings, axes = site.signature.operands, site.signature.args[2:], sharding.axes("t")
-        edges = _edges([x.shape[dim] for dim in settings[0]], axes, site.mesh), _edges(index.shape, axes, site.mesh)
+        edges = edges_of([x.shape[dim] for dim in settings[0]], axes, site.mesh), edges_of(index.shape, axes, site.mesh)
         return call(packed.take_across_ranks, *operands, *settings, edges, Hole(axes), Hole(ARRANGEMENT))
 
 

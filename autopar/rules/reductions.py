@@ -43,7 +43,7 @@ def sum_(x: TensorType, dim: Dims = None, keepdim: bool = False, *, dtype: torch
 
 
 def share_of_mean(x: Tensor, dim: list[int], keepdim: bool, dtype: torch.dtype | None, own: int, total: int) -> Tensor:
-    return x.mean(dim, keepdim, dtype=dtype) * (own / total)
+    return aten.mul.Scalar(x.mean(dim, keepdim, dtype=dtype), own / total)
 
 
 @register(aten.mean.default, aten.mean.dim)

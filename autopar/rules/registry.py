@@ -74,6 +74,11 @@ def entry_for(target: Any) -> Entry | None:
     return entry or DERIVED_RULES.get(function)
 
 
+def is_derived(target: Any) -> bool:
+    function = getattr(target, "function", target)
+    return function in DERIVED_RULES and function not in RULES
+
+
 def keeps_whole(op: OpOverload) -> bool:
     """Whether capture should record a composite operator as it is. `reshape` may or may not be a view."""
     losses = torch.ops.aten.cross_entropy_loss.default, torch.ops.aten.nll_loss_nd.default

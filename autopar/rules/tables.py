@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import torch
@@ -14,6 +15,7 @@ from autopar.runtime.kernels import bags, vocabulary
 
 aten = torch.ops.aten
 _LOOKUP_SPEED = 0.02  # as a share of a matrix product's, since each row is fetched from memory for one addition
+_SPARSE_UPDATE = 6  # a lookup together with the optimizer's update of its row, in lookups
 
 
 @register(aten.embedding.default)
@@ -48,7 +50,7 @@ def tied_embedding(table: TensorType, indices: TensorType, offset: int, padding_
 @register(bags.embedding_bag)
 def embedding_bag(
     table: TensorType, indices: TensorType, starts: TensorType, ends: TensorType, weights: Any, settings: bags.Settings
-) -> Rule:
+) -> list[Rule]:
     """Splitting the table's rows `v` or its columns `h` leaves it where it is, and only pooled vectors travel."""
 
     def local(place: Place, table: Any, indices: Any, starts: Any, ends: Any, weights: Any = None) -> Call:
@@ -57,18 +59,23 @@ def embedding_bag(
 
     rows = "_" if settings.by_frequency or settings.mode == bags.MAX else "v"
     some = "_" if settings.by_frequency else "b"
-    text = f"{rows} h, _, {some}, {some}, _ -> {some} h"
-    flops = 2.0 * indices.numel * table.shape[1]
-    return Rule(
-        text,
+    flops = 2.0 * indices.numel * table.shape[1] * (_SPARSE_UPDATE if settings.sparse and table.requires_grad else 1)
+    rule = Rule(
+        "",
         kind="table",
         local=local,
         ranged=("v", "b"),
         runs_empty=True,
         flops=flops,
-        efficiency=_LOOKUP_SPEED,
         takes_empty=not indices.numel and starts.numel > 0,
     )
+    # A rank with some of the columns still visits every row that is looked up.
+    return [
+        dataclasses.replace(
+            rule, text=f"{rows} {h}, _, {some}, {some}, _ -> {some} {h}", efficiency=speed * _LOOKUP_SPEED
+        )
+        for h, speed in (("_", 1), ("h", 2 / 3))
+    ]
 
 
 @register(bags.sparse_product)

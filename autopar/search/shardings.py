@@ -129,10 +129,11 @@ def derive(
         choice = choice_on(wanted, axis)
         if choice.split:
             ends = [*zip(factors.operands + factors.results, choice.operands + choice.results, strict=True)]
-            # An algorithm lays out its operands in its own way, so only the results show the factor.
-            ends = ends[len(op.operands) :] if use and axis in use.axes else ends[lead:] + ends[:lead]
+            # An algorithm may split tensors where the rule does not. Its results come nearest to the rule's own.
+            is_own = use and axis in use.axes
+            ends = ends[::-1] if is_own else ends[lead:] + ends[:lead]
             splits = (factor_split(term, factors, wanted.reading, p) for term, p in ends if isinstance(p, Split))
-            if (split := next(splits, None)) is None:
+            if (split := next(filter(None, splits) if is_own else splits, None)) is None:
                 return None
             choice = split_choice(op, factors, split)
         choices.append(choice)

@@ -232,7 +232,9 @@ BREAKS = {
     "numpy": lambda m, h, x: h * torch.from_numpy(h.detach().numpy().std(0)),
     "parameters used directly": direct,
     "retain_grad": lambda m, h, x: h.retain_grad() or h,
-    "inner autograd": lambda m, h, x: h * torch.autograd.grad(h.sin().sum(), h)[0],
+    "a gradient of a custom function": lambda m, h, x: (
+        h * torch.autograd.grad(Reverse.apply(h, 2.0).sin().sum(), h, create_graph=True)[0]
+    ),
     "global": count_in_a_global,
 }
 
@@ -336,7 +338,7 @@ def check_own_rules():
         return Lambda(lambda m, x: centre(Product.apply(x, m.w, 2.0)), w=nn.Parameter(torch.randn(6, 8)))
 
     plan = autopar.make_plan(build(), 2, rows(0), strategy="dp")
-    assert [each.operator for each in plan.unsplit] == ["Product", "centre"] and "160 B" in str(plan)
+    assert not plan.unsplit  # their rules are derived, until the script registers its own
     x, w = torch.randn(5, 6), torch.randn(6, 8)
     for op, wrong, args, message in [
         (centre, "b h -> b h", (x,), "splitting h over 2 ranks changes result 0"),

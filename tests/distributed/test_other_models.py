@@ -185,7 +185,7 @@ def test_at_batch_one_only_the_faces_of_the_cuts_travel(mesh, options):
     shares, sent = zip(*on_ranks(math.prod(mesh), check, timeout=500), strict=True)
     assert max(shares) < (1.5 if options.get("recompute") else 1.1) / math.prod(mesh)
     face = 8 * 8 * 8  # bytes, for one channel
-    assert mesh != (2,) or 0 < max(sent) < 1.1 * face * (1 + 2 * (16 + 8 / 4 + 8 / 4))
+    assert mesh != (2,) or 0 < max(sent) < 1.25 * face * (1 + 2 * (16 + 8 / 4 + 8 / 4))  # and statistics
 
 
 def test_the_search_cuts_a_large_volume_in_space_and_a_saved_plan_keeps_that(tmp_path):
@@ -202,3 +202,56 @@ def test_the_search_cuts_a_large_volume_in_space_and_a_saved_plan_keeps_that(tmp
         assert "halo_exchange" in {each.kind for each in autopar.get_plan(model).collectives}
 
     on_ranks(2, check)
+
+
+def pass_messages(self, x, edges):
+    for layer in self.layers:
+        x = layer(x).tanh()
+        x = x + torch.zeros_like(x).scatter_add_(0, edges[1][:, None].expand(-1, 64), x.index_select(0, edges[0]))
+    return x.square().mean()
+
+
+def rings(step):
+    """A batch of graphs, with one edge between the first and the last."""
+    nodes = torch.arange(200 + 10 * step)
+    edges = torch.stack([nodes, nodes // 10 * 10 + (nodes + 1) % 10])
+    edges[1, 0] = nodes[-1]
+    return (nodes[:, None] + torch.arange(64)).sin(), edges
+
+
+@pytest.mark.parametrize("options", [{}, slow({"recompute": True, "compile": True})], ids=str)
+def test_a_graph_network_sends_only_the_rows_that_cross_a_cut(options, tmp_path):
+    def build():
+        return Lambda(pass_messages, layers=nn.ModuleList(nn.Linear(64, 64) for _ in range(2)))
+
+    def check():
+        model, reference = pair(build, strategy="dp", hardware=NEAR, **options)
+        share, sent = train_both(model, reference, rings, steps=4)
+        assert_close(
+            *(
+                torch.func.jvp(lambda x, m=m: m(x, rings(0)[1]), rings(0)[:1], rings(0)[:1])[1]
+                for m in (model, reference)
+            )
+        )
+        train_both(*pair(build, plan=tmp_path / "plan.json"), rings, steps=1)
+        return share, sent - sum(p.nbytes for p in model.parameters())
+
+    autopar.make_plan(build(), 2, rings(0), strategy="dp", hardware=NEAR).save(tmp_path / "plan.json")
+    for share, sent in on_ranks(2, check, timeout=300):
+        assert share < 0.55 and 0 < sent < 30 * 64 * 4
+
+
+def test_several_calls_share_one_reduction_of_the_gradients():
+    def check():
+        model, reference = pair(lambda: nn.Sequential(nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 1)), strategy="dp")
+        x = torch.arange(256.0).view(4, 64).sin()
+        for each in (reference, model, reference, model):
+            unused = each(x)
+            loss = each(x).mean() - each(x.cos().requires_grad_()).mean() * each(x[:2]).sum()
+            with Meter() as meter:
+                loss.backward()
+            unused.sum().backward()
+        assert_same_gradients(model, reference)
+        return meter.sent / sum(p.nbytes for p in model.parameters())
+
+    assert 1 <= max(on_ranks(2, check)) < 1.1

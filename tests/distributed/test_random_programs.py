@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from harness import assert_close, assert_same_gradients, on_ranks, slow
-from programs import Program, TokenProgram
+from programs import FIRST_WIDER_SEED, Program, TokenProgram, attend
 from torch.distributed.device_mesh import init_device_mesh
 
 import autopar
@@ -31,12 +31,14 @@ def is_split(plan):
 
 
 def check_programs(shape, seeds):
-    mesh, num_split = init_device_mesh("cpu", shape), 0
+    """Returns what the plans have reached. Every other one of the wider programs takes a second derivative too."""
+    mesh, num_split, reached = init_device_mesh("cpu", shape), 0, set()
     for seed in seeds:
         rng = np.random.default_rng(seed)
         search.minimize = lambda sizes, tables, rng=rng: [int(rng.integers(size)) for size in sizes]
         reference = Program(seed)
         model = autopar.autoparallelize(copy.deepcopy(reference), mesh, recompute=seed % 3 == 0)
+        print("seed", seed)  # shown if it fails
         for growth in (0, 1, 4) if seed % 4 == 0 else (0,):
             sides = []
             for each in (reference, model):
@@ -46,16 +48,22 @@ def check_programs(shape, seeds):
                 except (RuntimeError, IndexError, ValueError):
                     assert each is reference, f"seed {seed}"
                     break
-                (last.cos().sum() + rest).backward()
+                loss = last.cos().sum() + rest
+                if seed >= FIRST_WIDER_SEED and seed % 2 and attend not in [each.offered[x[0]] for x in each.steps]:
+                    (grad,) = torch.autograd.grad(loss, inputs, create_graph=True)
+                    loss = loss + grad.sin().sum()
+                loss.backward()
                 sides.append((last, rest, inputs[0].grad))
             for expected, actual in zip(*sides, strict=True):
                 assert_close(actual, expected, f"seed {seed}", floor=1, tolerance=1e-9)
             if sides:
                 assert_same_gradients(model, reference, tolerance=1e-6, floor=1)
         plan = autopar.get_plan(model)
-        assert not plan.breaks, seed
-        num_split += is_split(plan)
+        assert not plan.breaks or seed >= FIRST_WIDER_SEED, seed  # a custom function may meet a gradient there
+        num_split += bool(plan.breaks) or is_split(plan)
+        reached |= reached_by(plan)
     assert num_split > 0.8 * len(seeds)
+    return reached
 
 
 MESHES = [(2,), (3,), (2, 2), (2,), (3, 2)]
@@ -71,6 +79,12 @@ def test_random_programs_match_one_device(number):
         range(100 * number, 100 * number + (20 if number < 3 else 100)),
         timeout=550,
     )
+
+
+@pytest.mark.parametrize("number", [n if n < 1 else slow(n) for n in range(11)])
+def test_wider_random_programs_match_one_device(number):
+    mesh, first = MESHES[number % len(MESHES)], FIRST_WIDER_SEED + 100 * number
+    on_ranks(math.prod(mesh), check_programs, mesh, range(first, first + (60 if number else 16)), timeout=550)
 
 
 def test_an_idle_rank_recomputes_the_collectives_behind_a_mask():
@@ -233,6 +247,7 @@ def run_token_programs(shape, seeds, compiled_seeds=(), backend="inductor"):
 # are few, and picked to reach everything between them. If a change leaves something unreached, add a seed that
 # reaches it; for a new pass, give the programs its pattern first.
 COVERING_SEEDS = {(2,): ([4, 10, 29, 30, 41], [29]), (3,): ([2], []), (2, 2): ([196, 199], [])}
+WIDER_COVERING_SEEDS = [5004]
 
 
 def test_token_programs_reach_every_pass_and_algorithm():
@@ -241,6 +256,7 @@ def test_token_programs_reach_every_pass_and_algorithm():
     for shape, (seeds, compiled_seeds) in COVERING_SEEDS.items():
         listed, found = run_token_programs(shape, seeds, compiled_seeds, backend="aot_eager")
         names, reached = names | listed, reached | found
+    reached |= on_ranks(2, check_programs, (2,), WIDER_COVERING_SEEDS)[0]
     wanted = {(name, circumstance) for name in names for circumstance in (SYMBOLIC, RECOMPUTING)}
     assert not wanted - reached, f"never applied: {sorted(wanted - reached)}"
 

@@ -41,6 +41,7 @@ GPU_ONLY = aten._thnn_fused_lstm_cell.default, aten._thnn_fused_gru_cell.default
 # These make a tensor from nothing, give a number, or relate all entries to one another.
 WITHOUT_RULE = ["arange.start_step", "empty_strided.default", "rand.default", "randn.default", "randperm.default"]
 WITHOUT_RULE += ["scalar_tensor.default", "_local_scalar_dense.default", "nonzero.default", "_pdist_forward.default"]
+WITHOUT_RULE += ["resize_.default"]  # and this one changes its storage
 
 
 def traced(name):
@@ -83,7 +84,8 @@ def all_shardings(node, mesh, limit):
     for each in plain:
         factors = readings[each.reading]
         slides = not factors.windows.isdisjoint(each.factors)
-        found += by_algorithms(each, Site(Signature.of(node), factors, (), mesh)) if slides else [each]
+        offered = by_algorithms(each, Site(Signature.of(node), factors, (), mesh))
+        found += offered if slides else [each, *(x for x in offered if x.method == "needed rows")]
     return random.Random(0).sample(found, min(limit, len(found)))
 
 

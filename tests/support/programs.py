@@ -9,6 +9,7 @@ import random
 
 import torch
 import torch.nn.functional as F
+from custom_operators import SPLIT
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -66,6 +67,32 @@ STEPS = [
 ]
 
 
+def with_own_gradient(x, y, dim, new):
+    x = x * 1
+    return torch.autograd.grad((x @ new(x.shape[-1], None)).tanh().sum(), x, create_graph=True)[0]
+
+
+# Programs from this seed on draw from these steps too, and more often.
+FIRST_WIDER_SEED = 5000
+WIDER_STEPS = [
+    lambda x, y, dim, new: F.conv1d(x, new(None, x.shape[1], 3), None, 1 + dim, 2, 2 - dim % 2),
+    lambda x, y, dim, new: F.conv2d(x[:, None], new(2, 1, 3, 2), new(2), 1 + dim % 2, 1),
+    lambda x, y, dim, new: F.conv_transpose1d(x, new(x.shape[1], None, 3), None, 1 + dim, 1),
+    lambda x, y, dim, new: F.max_pool2d(x.sin(), 3, 2, 1),
+    lambda x, y, dim, new: F.avg_pool2d(x, 2, 1 + dim, 1, True, False),
+    lambda x, y, dim, new: F.interpolate(x, scale_factor=2, mode="linear"),
+    lambda x, y, dim, new: F.batch_norm(x, None, None, new(x.shape[1]), new(x.shape[1]), True, eps=0.1),
+    lambda x, y, dim, new: F.group_norm(x, 2, new(x.shape[1]), None, 0.1),
+    lambda x, y, dim, new: torch.view_as_real(torch.fft.fft(x, dim=dim) * torch.complex(x, x.cos()).conj()),
+    lambda x, y, dim, new: torch.linalg.solve(x @ x.mT + torch.eye(x.shape[-2]), x),
+    lambda x, y, dim, new: x.index_add(dim, torch.arange(y.shape[dim]) // 2, y),
+    lambda x, y, dim, new: x[torch.arange(x.shape[0]) % 3 != 1],
+    lambda x, y, dim, new: SPLIT["a product"](x, new(None, x.shape[-1])),
+    lambda x, y, dim, new: x.index_select(dim, torch.arange(2 * x.shape[dim]) * 3 % x.shape[dim]),
+    with_own_gradient,
+]
+
+
 class Program(nn.Module):
     def __init__(self, seed):
         super().__init__()
@@ -73,6 +100,7 @@ class Program(nn.Module):
         torch.manual_seed(seed)
         self.weights, self.steps = nn.ParameterList(), []
         self.shape = [rng.choice(SIZES) for _ in range(rng.choice((2, 3, 3)))]
+        self.offered = STEPS + WIDER_STEPS * 3 * (seed >= FIRST_WIDER_SEED)
         values = [self.example(0)[0]]
         while len(self.steps) < 3 + seed % 6:
             made = []
@@ -85,13 +113,13 @@ class Program(nn.Module):
 
             first = max(rng.randrange(len(values)), len(values) - rng.choice((1, 1, 2)))
             step = (
-                rng.randrange(len(STEPS)),
+                rng.randrange(len(self.offered)),
                 first,
                 rng.randrange(len(values)),
                 rng.randrange(max(values[first].ndim, 1)),
             )
             try:
-                value = STEPS[step[0]](values[step[1]], values[step[2]], step[3], new)
+                value = self.offered[step[0]](values[step[1]], values[step[2]], step[3], new)
             except (RuntimeError, IndexError, ValueError):
                 continue
             if 0 < value.numel() < 4000 and 0 < value.ndim < 5:
@@ -106,7 +134,7 @@ class Program(nn.Module):
     def forward(self, x):
         values, weights = [x], iter(self.weights)
         for step, first, second, dim in self.steps:
-            values.append(STEPS[step](values[first], values[second], dim, lambda *shape: next(weights)))
+            values.append(self.offered[step](values[first], values[second], dim, lambda *shape: next(weights)))
         return values[-1], sum(value.sin().mean() for value in values[1::2])
 
 

@@ -230,6 +230,7 @@ SAMPLES = {
         fixed(*X),
         ints(4, *X),
     ),
+    "spelt-out index add": (lambda x, i, s: x.scatter_add(0, i[:, None].expand_as(s), s), (5, 4), ints(5, 9), (9, 4)),
     "index add": (lambda x, i, s: (x.index_add(1, i, s, alpha=2), i.index_add(0, i, i)), X, ints(4, 7), (5, 7, 6)),
     "index writes": (
         lambda x, i, s: (

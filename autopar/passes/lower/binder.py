@@ -20,7 +20,7 @@ from autopar.ir.operators import Hole, OpSharding, Signature
 from autopar.ir.sizes import Formula, PerShape, Sizes, as_planned, formulas_in
 from autopar.rules.algorithm import Site
 from autopar.rules.custom import USER_RULES
-from autopar.rules.registry import DERIVED_RULES, algorithms_of, factors_of
+from autopar.rules.registry import algorithms_of, factors_of, is_derived
 from autopar.rules.rule import Factors
 from autopar.runtime.kernels.idle import Rehearsal, nothing
 from autopar.runtime.nodes.local_call import LocalCall
@@ -185,8 +185,8 @@ class Binder:
             return lasting
         sides = zip(op.operands + op.results, sharding.operands + sharding.results, strict=True)
         split_sizes = [(kind.shape[p.dim], p) for kind, layout in sides for p in layout if isinstance(p, Split)]
-        function = getattr(op.target, "function", op.target)
-        unknown = sharding.algorithm or function in USER_RULES or function in DERIVED_RULES
+        is_users = getattr(op.target, "function", op.target) in USER_RULES
+        unknown = sharding.algorithm or is_users or is_derived(op.target)
         reads_all = unknown or self._formulas(op[1:3])
         if (reads_all or share.reads_whole_sizes) and runs and not (unknown or sharding.factors):
             whole = PerShape(formulas, lambda sizes: LocalCall(*sizes.fill(op[:3])))

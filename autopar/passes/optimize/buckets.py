@@ -18,7 +18,7 @@ from autopar.ir.route import communicates, hop_kinds
 from autopar.passes.optimize.schedule import Schedule
 from autopar.search.target import Target
 
-_USUAL = 3, 1 << 20  # the fewest buckets for a model, so that their collectives overlap, and the smallest
+_USUAL = 3, 4 << 20  # the fewest buckets for a model, so that their collectives overlap, and the smallest
 
 
 def _size(reshards: Sequence[ir.Reshard]) -> int:

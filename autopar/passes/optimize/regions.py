@@ -18,6 +18,7 @@ from autopar.ir import nodes as ir
 from autopar.ir.sizes import as_planned, formulas_in
 from autopar.passes.optimize.schedule import Schedule
 from autopar.rules.custom import USER_RULES
+from autopar.rules.needed_rows import NEEDED_ROWS
 from autopar.runtime.kernels import fused, vocabulary
 from autopar.search.memory.blocks import numbered_module
 from autopar.search.target import Target
@@ -41,7 +42,8 @@ def _is_compilable(node: ir.Op) -> bool:
     target, args, kwargs, *_ = node.signature
     known = (isinstance(target, OpOverload) and target not in USER_RULES) or target in _OURS
     integers = all(type(number) is int for number in as_planned(formulas_in((args, kwargs))))
-    plain = bool(node.outputs) and not node.is_opaque and node.random is None
+    reads_data = node.is_opaque or node.sharding.method == NEEDED_ROWS.name
+    plain = bool(node.outputs) and not reads_data and node.random is None
     return known and plain and integers and target not in _KEPT_OUT
 
 

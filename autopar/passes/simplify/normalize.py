@@ -168,6 +168,20 @@ def _elementwise_loss(b: Builder, *args: Any) -> Node | None:
     return b.add(aten.mean.default if reduction == _MEAN else aten.sum.default, b.type, each)
 
 
+def _scatter_add(b: Builder, x: Node, dim: int, index: Node, source: Node) -> Node | None:
+    """Graph libraries spell `index_add` this way, with an index that is repeated along all other dimensions."""
+    if b.edition == 1 or index.target is not aten.expand.default or type_of(index).shape != type_of(source).shape:
+        return None
+    (column,), kind = index.all_input_nodes, type_of(source)
+    length, others = kind.shape[dim], [at for at in range(kind.ndim) if at != dim % kind.ndim]
+    if type_of(column).ndim != kind.ndim or type_of(column).shape[dim] != length:
+        return None
+    if any(type_of(column).shape[at] != 1 or type_of(x).shape[at] != kind.shape[at] for at in others):
+        return None
+    flat = b.add(aten.reshape.default, type_of(column)._replace(shape=(length,)), column, [length])
+    return b.add(aten.index_add.default, b.type, x, dim, flat, source)
+
+
 def _rows_first(by_rows: OpOverload) -> Callable[..., Node | None]:
     """A reduction of everything that is not a sum. Each row is reduced where it is, and only those results travel."""
 
@@ -210,6 +224,7 @@ REWRITES: dict[Any, Callable[..., Node | None]] = {
     aten.randn_like.default: _drawn(aten.randn.default),
     aten.randint_like.default: _drawn(aten.randint.default),
     aten.randint_like.low_dtype: _drawn(aten.randint.low),
+    aten.scatter_add.default: _scatter_add,
     aten.any.default: _rows_first(aten.any.dims),
     aten.all.default: _rows_first(aten.all.dims),
     aten.max.default: _rows_first(aten.amax.default),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,6 +59,8 @@ class Network:
         # All-gathered parameters, by their LocalReshard, while `keeping_gathered` lets them outlive a call.
         self.gathered: dict[Any, list[Tensor]] | None = None
         self.in_flight: dict[int, list[Any]] = {}  # the handles of the messages that nobody has waited for yet
+        # By parameters, for as long as some call's backward pass may still reach them.
+        self.shared_reductions: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
         self._groups: dict[tuple[tuple[int, ...], str], Group] = {}
 
     def lost(self, where: str, error: BaseException) -> RankError:

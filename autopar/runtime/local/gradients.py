@@ -24,6 +24,8 @@ from autopar.runtime.params.parameters import from_start, is_held
 from autopar.runtime.params.shards import resting
 from autopar.runtime.params.tensor import ParallelTensor, has_own_hooks, laid_out, laid_out_like, layout_of
 
+_BUCKET_BYTES = 4 << 20
+
 
 class Averager:
     """The gradients of one backward pass. With `holds`, as under `no_sync`, they stay on their rank."""
@@ -102,9 +104,14 @@ class Averager:
         return shards.part_in(padded) * (world.size / replicas)
 
     def reduce_up_to(self, count: int) -> None:
-        for unit in self._order[self._num_started : count]:
-            self._start([p for p in unit.parameters if p.requires_grad], unit.label, adds_earlier=True)
-            self._num_started += 1
+        """Small units wait for the next ones, since each collective has a fixed cost."""
+        for end in range(self._num_started + 1, min(count, len(self._order)) + 1):
+            units = self._order[self._num_started : end]
+            if self._lean or end == len(self._order) or sum(unit.nbytes for unit in units) >= _BUCKET_BYTES:
+                self._start(
+                    [p for unit in units for p in unit.parameters if p.requires_grad], units[0].label, adds_earlier=True
+                )
+                self._num_started = end
 
     def _start(self, parameters: list[Any], label: str, adds_earlier: bool) -> None:
         world, terms = self._world, []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -80,6 +81,27 @@ class LocalReshard:
         return call.end_forward
 
 
+class SharedReduction:
+    """Where one backward pass goes through several calls of the model, their gradients are summed over the ranks once."""
+
+    def __init__(self) -> None:
+        self.nodes: weakref.WeakSet[Any] = weakref.WeakSet()
+        # By backward pass, since one may run within another: how many nodes are still to come, and the sums so far.
+        self._waiting: dict[int, tuple[int, Sequence[Tensor | None]]] = {}
+
+    def collect(self, node: Any, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+        """The last of the pass's nodes gets all their gradients, and the others none."""
+        if earlier := self._waiting.pop(_torch.backward_pass(), None):
+            count, pairs = earlier[0], zip(earlier[1], grads, strict=True)
+            grads = [a if b is None else b if a is None else a + b if b.is_sparse else b + a for a, b in pairs]
+        else:
+            count = 1 + sum(each is not node and _torch.will_run(each) for each in self.nodes)
+        if count == 1:
+            return grads
+        self._waiting[_torch.backward_pass()] = count - 1, grads
+        return [None] * len(grads)
+
+
 class ReshardCall:
     """The state of one reshard in one call of the model, forward and backward."""
 
@@ -91,6 +113,7 @@ class ReshardCall:
         self._pending: PendingTransfer | list[Tensor] = []
         self._used: list[int] = []
         self._holds = False
+        self._shared: SharedReduction | None = None
 
     def maps(self, number: int) -> list[Callable[[Tensor], Tensor]]:
         """One tensor's reshard, and its gradient's, which is the transpose."""
@@ -133,7 +156,16 @@ class ReshardCall:
         # an input's memory for a plain view, and leave out our backward. It drops the copy where it can.
         return tuple(map(Tensor.clone if self.network.traced else Tensor.detach, results))
 
-    def begin_backward(self, grads: Sequence[Tensor | None]) -> None:
+    def expect_backward(self, node: Any) -> None:
+        """`node` is the autograd node that will call `begin_backward`."""
+        if self.handling.may_hold and not self.network.traced:
+            key = *map(id, self._parameters), *(move.arriving for move in self.moves)
+            self._shared = self.network.shared_reductions.setdefault(key, SharedReduction())
+            self._shared.nodes.add(node)
+
+    def begin_backward(self, node: Any, grads: Sequence[Tensor | None]) -> None:
+        if self._shared and not torch.is_grad_enabled():
+            grads = self._shared.collect(node, grads)
         self._used = [number for number, grad in enumerate(grads) if grad is not None]
         arrived = [grad for grad in grads if grad is not None]
         if self.handling.cast:
@@ -201,11 +233,12 @@ class _Whole(_torch.Function):
         ctx.set_materialize_grads(False)
         ctx.call = call
         call.begin_forward(xs)
+        call.expect_backward(ctx)
         return call.end_forward()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        ctx.call.begin_backward(grads)
+        ctx.call.begin_backward(ctx, grads)
         return None, *ctx.call.end_backward()
 
 
@@ -231,9 +264,10 @@ class _Wait(_torch.Function):
     def forward(ctx: Any, call: ReshardCall, link: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.call, ctx.device = call, link.device
+        call.expect_backward(ctx)
         return call.end_forward()
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, Tensor]:
-        ctx.call.begin_backward(grads)
+        ctx.call.begin_backward(ctx, grads)
         return None, torch.empty(0, device=ctx.device)

@@ -29,7 +29,7 @@ from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Placement, Split
 from autopar.ir.operators import Signature
 from autopar.ir.sizes import Sizes, formulas_in, map_nest
 from autopar.passes.simplify.normalize import REWRITES, normalize
-from autopar.rules.registry import DERIVED_RULES, BySignature, entry_for, factors_of, keeps_whole
+from autopar.rules.registry import DERIVED_RULES, BySignature, entry_for, factors_of, is_derived, keeps_whole
 from autopar.rules.rule import Rule, factor_split, line
 from autopar.search.propagate import results
 from autopar.search.shardings import Choice, split_choice, unsplit_choices
@@ -40,13 +40,13 @@ _SHAPE_ARGUMENTS = {aten.reshape.default: 1, aten.expand.default: 1, aten.full.d
 _MOST_PROOFS = 64  # for one operator, whose code may fix a size that keeps changing
 
 
-def derive_rules(graph: Graph, setting: Setting) -> None:
+def derive_rules(graph: Graph, device: torch.device) -> None:
     """The tracing waits until a rule is asked for, with the sizes at hand."""
     for node in filter(is_operator, graph.nodes):
         function = getattr(node.target, "function", node.target)
         can_be_traced = isinstance(function, type | _torch.OpOverload) and "by_data" not in node.meta
         if can_be_traced and node.all_input_nodes and entry_for(node.target) is None:
-            DERIVED_RULES[function] = _Derived(setting.device)
+            DERIVED_RULES[function] = _Derived(device)
 
 
 class _Proof(NamedTuple):
@@ -102,7 +102,7 @@ def _trace(op: Signature, kinds: list[TensorType], device: torch.device, symboli
         return [x.clone() for x in (*made, *grads) if x is not None]
 
     def inline(inner: _torch.OpOverload) -> Any:
-        has_rule = entry_for(inner) is not None and inner not in DERIVED_RULES
+        has_rule = entry_for(inner) is not None and not is_derived(inner)
         return None if has_rule or inner.is_view or inner in REWRITES else _torch.python_code_of(inner, device.type)
 
     call = Call([torch.empty(x.shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad) for x in kinds], {})
