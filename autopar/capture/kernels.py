@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from autopar._torch import PAD_PACKED
+from autopar._torch import PAD_PACKED, assert_async
 from autopar.runtime.kernels import bags, experts, sequences
 
 if TYPE_CHECKING:
@@ -101,6 +101,26 @@ def _with_tensors_for_lengths(tracer: Tracer, *args: Any, **kwargs: Any) -> Tens
     return torch.nn.functional.ctc_loss(**given)
 
 
+def _gaussian_loss(
+    tracer: Tracer,
+    input: Tensor,
+    target: Tensor,
+    var: Any,
+    full: bool = False,
+    eps: float = 1e-6,
+    reduction: str = "mean",
+) -> Tensor:
+    """torch's own checks the variances in Python, which a graph cannot do if they are learnt."""
+    shapes = input.shape, input.shape[:-1], (*input.shape[:-1], 1)
+    if not isinstance(var, Tensor) or var.shape not in shapes or reduction not in ("none", "mean", "sum"):
+        return torch.nn.functional.gaussian_nll_loss(input, target, var, full, eps, reduction)
+    assert_async(~(var < 0).any(), "var has negative entry/entries")
+    var = (var if var.ndim == input.ndim else var[..., None]).clone()
+    var.detach().clamp_(min=eps)
+    each = (var.log() + (input - target).square() / var + full * math.log(2 * math.pi)) / 2
+    return each if reduction == "none" else getattr(each, reduction)()
+
+
 def _is_live(counts: Tensor, size: Any) -> Tensor:
     """For each of the `counts`, a row that is true at so many of its first entries."""
     return torch.arange(size, device=counts.device) < counts[:, None]
@@ -160,8 +180,9 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     aten._pack_padded_sequence.default: _pack,
     **{getattr(aten, x).data: functools.partial(_recurrence, x) for x in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
 }
-# These are caught above the dispatcher, which would fix their integers at their present values.
+# These are caught above the dispatcher, which would fix their integers at their present values, or never see them.
 BY_FUNCTION: dict[Any, Callable[..., Any]] = {
     PAD_PACKED: _pad_packed,
+    torch.nn.functional.gaussian_nll_loss: _gaussian_loss,
     torch.nn.functional.ctc_loss: _with_tensors_for_lengths,
 }

@@ -141,7 +141,9 @@ def capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, set
         return _capture(model, forward, call, setting)
     except TakesDerivatives:
         pass
-    return _capture(model, forward, call, setting._replace(differentiates=True))
+    return _capture(
+        model, forward, call, setting._replace(differentiates=True, symbols=setting.symbols and setting.symbols.anew())
+    )
 
 
 def _capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, setting: Setting) -> Program:

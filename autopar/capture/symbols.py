@@ -41,6 +41,7 @@ class Symbols:
         """
         from torch.fx.experimental.symbolic_shapes import ShapeEnv  # slow to import
 
+        self.anew = functools.partial(Symbols, numbers, groups, measures)  # for a capture that starts over
         self.env = ShapeEnv(allow_scalar_outputs=False, allow_dynamic_output_shape_ops=False)
         made: dict[object, torch.SymInt] = {}
         for position, group in groups.items():

@@ -39,7 +39,7 @@ from autopar.util.frames import is_framework
 from autopar.util.scopes import temporarily
 
 aten = torch.ops.aten
-_SLOT = "_autopar_slot"
+_SLOT, _DETACHED = "_autopar_slot", "_autopar_detached"
 MAX_OPERATORS = 200_000
 
 
@@ -259,8 +259,9 @@ class Tracer(TorchDispatchMode):
         if self.sparse and any(id(x) in self.sparse for x in tensors_in((fake_args, fake_kwargs))):
             raise self.error(f"calls {op} on a sparse tensor")
         if self.differentiates and not self._is_nested:
-            if op is aten.detach.default and not self.detaches:  # autograd saves a tensor, and keeps its history
+            if op is aten.detach.default and not self.detaches:
                 self.bind(result := op(*fake_args), self.slot(fake_args[0]))
+                setattr(result, _DETACHED, True)
                 return result
             as_seen = functools.partial(self._as_autograd_sees, written)
             fake_args, fake_kwargs = tree_map_only(Tensor, as_seen, (fake_args, fake_kwargs))
@@ -269,8 +270,8 @@ class Tracer(TorchDispatchMode):
         return args[0] if written and args and result is fake_args[0] else result
 
     def _as_autograd_sees(self, written: list[Tensor], x: Tensor) -> Tensor:
-        """A result without a derivative, such as a norm's statistics, passes no gradient on."""
-        is_cut = type_of(self.read(x)).requires_grad and not x.requires_grad and not any(x is each for each in written)
+        """torch detaches a tensor to save it, and later gives it its history back. Otherwise it means the detach."""
+        is_cut = hasattr(x, _DETACHED) and not x.requires_grad and not any(x is each for each in written)
         return self._view(aten.detach.default, (x,), {}) if is_cut else x
 
     def _dispatch(self, op: OpOverload, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:

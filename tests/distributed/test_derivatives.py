@@ -17,8 +17,8 @@ import autopar
 from autopar import AutoparError
 
 
-def mlp(inputs=6):
-    layers = nn.Linear(inputs, 32), nn.Tanh(), nn.Linear(32, 32), nn.LayerNorm(32), nn.SiLU(), nn.Linear(32, 32)
+def mlp(norm=nn.LayerNorm):
+    layers = nn.Linear(6, 32), nn.Tanh(), nn.Linear(32, 32), norm(32), nn.SiLU(), nn.Linear(32, 32)
     return nn.Sequential(*layers, nn.RMSNorm(32), nn.Softmax(-1), nn.Linear(32, 4)).double()
 
 
@@ -122,8 +122,9 @@ def compare(script, model, reference, x):
 )
 def test_derivatives_around_the_model_match_and_stay_split(mesh, options):
     def check():
-        model, reference = pair(mlp, mesh, **options)
-        return {script.__name__: compare(script, model, reference, rows(8, 6)) for script in AROUND}
+        # torch's own LayerNorm has a wrong third derivative, and a wrong gradient of its tangent. A split one does not.
+        usual, exact = (pair(lambda norm=norm: mlp(norm), mesh, **options) for norm in (nn.LayerNorm, nn.RMSNorm))
+        return {x.__name__: compare(x, *(exact if x in (laplacian, tangent) else usual), rows(8, 6)) for x in AROUND}
 
     most = (1.4 if options.get("recompute") else 1.15) / math.prod(mesh)
     for shares in on_ranks(math.prod(mesh), check):
@@ -304,7 +305,8 @@ def test_vmap_around_the_model_is_refused():
 @pytest.mark.sweep
 def test_a_compiled_backward_says_that_it_has_no_derivative():
     def check():
-        model, reference = pair(mlp, strategy="dp", compile=True)
+        build = lambda: Lambda(lambda self, x: self.layer(x).tanh().square().cos(), layer=nn.Linear(6, 4).double())  # noqa: E731
+        model, reference = pair(build, strategy="dp", compile=True)
         assert compare(tangent, model, reference, rows(8, 6)) < 0.55
         with pytest.raises(AutoparError, match="compile=False"):
             penalty(model, rows(8, 6))

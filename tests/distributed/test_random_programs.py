@@ -87,6 +87,10 @@ def test_wider_random_programs_match_one_device(number):
     on_ranks(math.prod(mesh), check_programs, mesh, range(first, first + (60 if number else 16)), timeout=550)
 
 
+def test_conjugates_and_measured_sizes_beside_a_gradient_inside_forward():
+    on_ranks(2, check_programs, (2,), [5120, 5340])
+
+
 def test_an_idle_rank_recomputes_the_collectives_behind_a_mask():
     on_ranks(6, check_programs, (3, 2), [417])
 
@@ -247,7 +251,7 @@ def run_token_programs(shape, seeds, compiled_seeds=(), backend="inductor"):
 # are few, and picked to reach everything between them. If a change leaves something unreached, add a seed that
 # reaches it; for a new pass, give the programs its pattern first.
 COVERING_SEEDS = {(2,): ([4, 10, 29, 30, 41], [29]), (3,): ([2], []), (2, 2): ([196, 199], [])}
-WIDER_COVERING_SEEDS = [5004]
+WIDER_COVERING_SEEDS = [5064, 5196]
 
 
 def test_token_programs_reach_every_pass_and_algorithm():

@@ -49,7 +49,7 @@ def is_split(reference):
         pass
     else:
         backward(outputs)
-        if reference.scale.grad is not None and reference.scale.grad.isfinite():
+        if reference.scale.grad and reference.scale.grad.isfinite():
             assert_close(model.scale.grad, reference.scale.grad, "the gradient", floor=1)
     return halves and not gathered.entries and not autopar.get_plan(model).breaks
 
@@ -73,5 +73,6 @@ def test_operators_that_treat_rows_alone_are_split():
     found, _ = on_ranks(2, sweep, None, 3, timeout=1800)
     unsplit = {name for name, results in found.items() if not all(results)}
     print(f"\n{len(found)} operators, {sum(map(len, found.values()))} samples. Not split: {sorted(unsplit)}")
-    assert not {name: x for name, results in found.items() for x in results if isinstance(x, str)}
+    errors = [f"{name}: {x}" for name, results in found.items() for x in results if isinstance(x, str)]
+    assert not errors, "\n".join(errors)
     assert len(found) > 500 and unsplit == EXCEPTIONS

@@ -20,7 +20,7 @@ def function(forward, backward):
 
 
 def product_gradients(grad, x, w):
-    return grad @ w, grad.flatten(0, -2).T @ x.flatten(0, -2)
+    return grad @ w, grad.reshape(-1, grad.shape[-1]).T @ x.reshape(-1, x.shape[-1])
 
 
 def product(x, w):

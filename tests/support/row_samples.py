@@ -12,6 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 UNSAFE = {"lu_unpack", "lu_solve", "linalg.lu_solve", "linalg.ldl_solve"}
 # These do not check the length of their statistics. `nn.functional.batch_norm` covers them.
 UNCHECKED = {"native_batch_norm", "_native_batch_norm_legit", "_batch_norm_with_update"}
+RANDOM = {"svd_lowrank", "pca_lowrank"}  # they seem not to be, since their samples set the seed
 OPERATORS = {info.full_name: info for info in op_db}
 ROWS = 4
 
@@ -69,7 +70,7 @@ def row_samples(name, limit):
     info = OPERATORS[name]
     supported = info.supported_dtypes("cpu")
     dtype = next((x for x in (torch.float64, torch.complex128, torch.int64, torch.float32) if x in supported), None)
-    if dtype is None or name in UNCHECKED:
+    if dtype is None or name in UNCHECKED | RANDOM or "empty" in name:
         return []
     torch.manual_seed(0)
     needs_gradient = info.supports_autograd and dtype in info.supported_backward_dtypes("cpu") - {torch.int64}

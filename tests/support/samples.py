@@ -441,6 +441,7 @@ SAMPLES = {
         numbers(1, 2, 3, 4, 1),
     ),
     "packed steps": (packed_steps, (5, 4, 2), numbers(2, 4, 1, 3, 4), (1, 5, 3), (12, 2), (12, 3)),
+    "gaussian": (lambda x, t, v: F.gaussian_nll_loss(x, t, v.square(), True, 0.1), X, X, X),
     "margins": (
         lambda x, t, m: (F.multi_margin_loss(x, t), F.multilabel_margin_loss(x, m)),
         (5, 4),
