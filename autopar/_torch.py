@@ -8,6 +8,7 @@ import datetime
 import functools
 import itertools
 import logging
+import math
 import sys
 import traceback
 import weakref
@@ -649,17 +650,17 @@ def is_vmapped(tensor: Tensor) -> bool:
     return any(map(torch._C._functorch.is_batchedtensor, layers_of(tensor)))
 
 
-def step_sparse_adam_on_local_tensors(cls: type) -> None:
+def step_sparse_adam_on_local_tensors(cls: type[Tensor]) -> None:
     """As `step_on_local_tensors`. SparseAdam has no such hook, so its functional form is wrapped."""
     from torch.optim import _functional
 
     step = _functional.sparse_adam
 
     def on_local_tensors(*lists: list[Any], **settings: Any) -> None:
-        local = [[local_tensor(x) if type(x) is cls else x for x in each] for each in lists]
+        local: Any = [[local_tensor(x) if type(x) is cls else x for x in each] for each in lists]
         step(*local, **settings)
 
-    _functional.sparse_adam = on_local_tensors  # type: ignore[assignment]
+    _functional.sparse_adam = on_local_tensors
 
 
 def sparse_parts(x: Tensor) -> tuple[Tensor, ...]:
@@ -695,3 +696,20 @@ def python_code_of(op: OpOverload, device_type: str) -> Callable[..., Any] | Non
     if (custom := OPDEFS.get(op.name())) is None:
         return decomposition_table.get(op)
     return custom._backend_fns.get(device_type) or custom._backend_fns.get(None)
+
+
+@contextlib.contextmanager
+def symbolic_math() -> Iterator[None]:
+    """`math`'s functions would fix a symbol at its present value, as a cosine schedule does with the step."""
+
+    def either(plain: Callable[..., float], symbolic: Callable[[Any], Any]) -> Callable[..., float]:
+        return lambda x, *more: (
+            symbolic(torch.sym_float(x))
+            if isinstance(x, torch.SymInt | torch.SymFloat) and not more
+            else plain(x, *more)
+        )
+
+    symbolic = {name: getattr(torch, f"_sym_{name}") for name in ("sqrt", "cos", "sin", "tanh", "log2")}
+    symbolic |= {"exp": lambda x: math.e**x, "log": lambda x: symbolic["log2"](x) / math.log2(math.e)}
+    with mock.patch.dict(vars(math), {name: either(getattr(math, name), each) for name, each in symbolic.items()}):
+        yield

@@ -37,7 +37,7 @@ def between(low, high, generator):
 
 
 def import_torchvision():
-    """PyPI's build cannot load its kernels beside a CPU-only torch. These models call none, but it wants two declared."""
+    """PyPI's build cannot load its kernels beside a CPU-only torch. These models call none, but it needs two names."""
     if not torch.cuda.is_available():
         with contextlib.suppress(RuntimeError):
             for name in ("nms", "qnms"):

@@ -1,6 +1,6 @@
 """Models outside transformers beside DDP on two ranks, after a check of the loss and the gradients against one device.
 
-It needs: pip install timm torch_geometric neuraloperator monai tyro torchdata tensorboard tabulate einops
+It needs: pip install timm torch_geometric neuraloperator monai tyro torchdata tensorboard tabulate einops triton
 and:      pip install --no-deps torchtitan==0.2.2
 """
 

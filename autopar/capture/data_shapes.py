@@ -1,4 +1,4 @@
-"""Records the operators whose results' sizes depend on data, such as `nonzero`. Those sizes are measured on the call."""
+"""Records the operators whose results' sizes depend on data, such as `nonzero`. Each call measures those sizes."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ aten = torch.ops.aten
 
 
 def record(tracer: Tracer, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-    result = _from_masks(tracer, op, *args)
+    result: Any = _from_masks(tracer, op, *args)
     node = tracer.record(op, args, kwargs, () if result is None else result, False)
     node.meta["by_data"] = True
     if result is None:

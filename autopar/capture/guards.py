@@ -23,7 +23,7 @@ _PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 @dataclass(frozen=True)
 class Guard:
-    """What Python has read of a value, as `measure` gives it. It has to be `expected`, unless it has become a symbol."""
+    """What Python has read of a value, as `measure` gives it. It must be `expected`, unless it is a symbol."""
 
     node: Node
     measure: Callable[[Any], Any]

@@ -80,7 +80,8 @@ class HeldTensors:
             for (holder, field), tensor in zip(self._places, tensors, strict=True):
                 _base(holder).__setitem__(holder, field, tensor)
 
-        referents = {id(x): new(x()) for x in old if type(x) is weakref.ref}
+        references: list[Any] = [x for x in old if type(x) is weakref.ref]
+        referents = {id(x): new(x()) for x in references}
         put([weakref.ref(referents[id(x)]) if id(x) in referents else new(x) for x in old])
         return functools.partial(put, old)
 

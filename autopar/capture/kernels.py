@@ -43,7 +43,7 @@ def _embedding_bag(
     has_last_offset: bool = False,
     padding_idx: int | None = None,
 ) -> Any:
-    """Each bag gets a start and an end, so that the bags can be split. torch's other three results serve only backward."""
+    """Each bag gets a start and an end, so that bags can be split. torch's other results serve only backward."""
     if indices.ndim != 1 or table.ndim != 2:
         return NotImplemented
     dtype = torch.promote_types(indices.dtype, offsets.dtype)
@@ -159,7 +159,7 @@ def _pad_packed(tracer: Tracer, data: Tensor, batch_sizes: Tensor, batch_first: 
 def _recurrence(
     layer: str, tracer: Tracer, data: Tensor, batch_sizes: Tensor, state: Any, weights: Any, *settings: Any
 ) -> Any:
-    """Rows come sorted by length. Multiples of the golden ratio shuffle them so that any run has its share of the steps."""
+    """Rows come sorted by length. Multiples of the golden ratio shuffle them, so each rank gets as many steps."""
     states = [state] if isinstance(state, Tensor) else state
     num_rows, (_, _, dropout, trains, both_ways) = states[0].shape[1], settings
     rows = (torch.arange(num_rows, device=data.device, dtype=torch.float64) * (math.sqrt(5) - 1) / 2).frac().argsort()

@@ -25,9 +25,9 @@ from autopar.capture.python_calls import PythonCalls, TakesDerivatives
 from autopar.capture.reads import Reads
 from autopar.capture.recorder import apply_edits
 from autopar.capture.structure import Flattener, Spec, unflatten
-from autopar.capture.symbols import Symbols
+from autopar.capture.symbols import SYMBOLIC, Symbols
 from autopar.capture.tracer import Setting, Tracer
-from autopar.capture.unread import Unread, watching_unread
+from autopar.capture.unread import refuse_unread, watching_unread
 from autopar.capture.watching import Watcher
 from autopar.errors import CaptureError, GraphBreak
 from autopar.ir.graph import has_one_result, type_of
@@ -81,7 +81,7 @@ class Program:
 
         Otherwise the call's `numbers`, followed by those that are measured on its data.
         """
-        values = Values(seed, sizes=self.symbols and self.symbols.sizes_for(numbers))
+        values = Values(seed, sizes=self.symbols.sizes_for(numbers) if self.symbols else None)
         values.known.update(zip(self.guard_sources, sources, strict=True))
         for guard in self.guards:
             measured = guard.measure(values.compute(guard.node))
@@ -163,7 +163,8 @@ def _capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, se
 
     rng_before, watcher = _python_rng(), Watcher(tracer.real)
     recorder, put_back = watcher.recorder, held.replace(tracer.fake)
-    with call.holding(scalars):
+    has_symbols = any(isinstance(x, SYMBOLIC) for x in scalars)
+    with call.holding(scalars), _torch.symbolic_math() if has_symbols else contextlib.nullcontext():
         try:
             with watching_unread(given), _tracing(tracer), watcher.watching(model, forward, call.passed_along):
                 output = forward(*args, **kwargs)
@@ -174,8 +175,8 @@ def _capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, se
                 edits = recorder.undo(watcher.stored_names)
             finally:
                 put_back()
-    if tracer.holds_objects and any(type(x) is Unread for x in given):
-        raise GraphBreak("A hook or a custom function may read the arguments that change from call to call.")
+    if tracer.holds_objects:  # a hook or a custom function may read any of them later
+        refuse_unread(given)
 
     flattener = Flattener(known=objects, opaque=recorder.numbers, given=given)
     spec = flattener.flatten((output, edits, tuple(objects)))

@@ -51,7 +51,7 @@ def _entry(position: int, x: Tensor) -> Any:
 
 
 class TakesDerivatives(BaseException):
-    """`forward` does, so it has to be captured again with autograd running. The model's `except` must not catch this."""
+    """`forward` does, so it is captured again with autograd running. The model's `except` must not catch this."""
 
 
 class PythonCalls(TorchFunctionMode):

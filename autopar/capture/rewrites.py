@@ -1,4 +1,7 @@
-"""Operators that are captured as other operators. A rewrite returns NotImplemented to keep the original."""
+"""Operators that are captured as other operators. A rewrite returns NotImplemented to keep the original.
+
+A saved plan names its graph's nodes. So the rewrites come in editions, and a plan's model is captured with its own.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar._torch import ZERO_TENSOR, argument_values, overloads_of, spelt_out, tree_map_only, written_positions
+from autopar._torch import argument_values, overloads_of, spelt_out, tree_map_only, written_positions
+from autopar.capture.gradient_rewrites import GRADIENT_REWRITES
 
 aten = torch.ops.aten
 EDITION = 2
@@ -53,48 +57,6 @@ def _native_batch_norm(x: Tensor, *others: Any) -> Any:
 
 def _batch_norm(x: Tensor, *others: Any) -> Any:
     return _native_batch_norm(x, *others)[0] if others[4] else NotImplemented
-
-
-def _batch_norm_backward(grad: Tensor, x: Tensor, *others: Any) -> Any:
-    """The statistics are computed again, since the saved ones have no history for a second derivative to follow."""
-    weight, mean, variance, _, _, training, eps, wanted = others
-    dims, per_channel = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    centred = wide - (wide.mean(dims) if training else mean).view(per_channel)
-    scale = ((centred.square().mean(dims) if training else variance).view(per_channel) + eps).rsqrt()
-    product, x_grad = grad * centred * scale, grad
-    if training:
-        x_grad = grad - grad.mean(dims, keepdim=True) - centred * scale * product.mean(dims, keepdim=True)
-    x_grad = (x_grad * (scale if weight is None else scale * weight.view(per_channel))).to(x.dtype)
-    return x_grad, *(
-        term.sum(dims).to(weight.dtype) if wants else None
-        for term, wants in zip((product, grad), wanted[1:], strict=True)
-    )
-
-
-def _group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, *others: Any) -> Any:
-    """`inverse` has no history, and eps is not given. So its derivative comes from a variance that is computed again."""
-    weight, rows, channels, _, groups, wanted = others
-    grouped = x.reshape(rows, groups, -1).to(inverse.dtype)
-    centred = grouped - grouped.mean(2, keepdim=True)
-    variance = centred.square().mean(2, keepdim=True)
-    scale = (variance - variance.detach() + inverse[..., None].pow(-2)).rsqrt()
-    normed, grad = centred * scale, grad.reshape(rows, channels, -1)
-    weighed = (grad if weight is None else grad * weight[:, None]).reshape(grouped.shape)
-    x_grad = weighed - weighed.mean(2, keepdim=True) - normed * (weighed * normed).mean(2, keepdim=True)
-    weight_grad = (grad * normed.view(grad.shape)).sum((0, 2)) if wanted[1] else None
-    return (x_grad * scale).reshape(x.shape).to(x.dtype), weight_grad, grad.sum((0, 2)) if wanted[2] else None
-
-
-def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *others: Any) -> Any:
-    """The input's gradient alone is the opposite convolution, which has all of a convolution's ways to be split."""
-    _, stride, padding, dilation, transposed, output_padding, groups, wanted = others
-    if [*wanted] != [True, False, False] or any(output_padding):
-        return NotImplemented
-    stride, padding, dilation = ([*each] * ((x.ndim - 2) // len(each)) for each in (stride, padding, dilation))
-    sizes = zip(x.shape[2:], weight.shape[2:], stride, padding, dilation, strict=True)
-    unread = [0 if transposed else (n + 2 * pad - gap * (k - 1) - 1) % step for n, k, step, pad, gap in sizes]
-    return torch.convolution(grad, weight, None, stride, padding, dilation, not transposed, unread, groups), None, None
 
 
 def _without_reduction(op: Any, position: int) -> Callable[..., Any]:
@@ -196,16 +158,7 @@ _FIRST: dict[Any, Callable[..., Any]] = {
 }
 
 _VIEWS = ("alias", "diagonal", "expand", "permute", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unfold")
-_SPELT_OUT: tuple[str, ...] = (
-    "addmv",
-    "addr",
-    "nll_loss_forward",
-    "nll_loss2d_forward",
-    "nll_loss_backward",
-    "nll_loss2d_backward",
-)
-_SPELT_OUT += ("select_backward", "slice_backward", "diagonal_backward", "mse_loss_backward", "smooth_l1_loss_backward")
-_SPELT_OUT += ("huber_loss_backward", "glu_backward", "_prelu_kernel_backward", "_chunk_cat")
+_SPELT_OUT = "addmv", "addr", "nll_loss_forward", "nll_loss2d_forward", "_chunk_cat"
 _SECOND: dict[Any, Callable[..., Any]] = {
     aten.batch_norm.default: _batch_norm,
     aten.native_batch_norm.default: _native_batch_norm,
@@ -213,13 +166,9 @@ _SECOND: dict[Any, Callable[..., Any]] = {
     aten._native_batch_norm_legit_no_training.default: lambda x, w, b, mean, var, *more: _native_batch_norm(
         x, w, b, mean, var, False, *more
     ),
-    aten.native_batch_norm_backward.default: _batch_norm_backward,
-    aten.native_group_norm_backward.default: _group_norm_backward,
-    aten.convolution_backward.default: _convolution_backward,
     aten.multi_margin_loss.default: _without_reduction(aten.multi_margin_loss.default, 5),
     aten.multilabel_margin_loss_forward.default: _without_reduction(aten.multilabel_margin_loss_forward.default, 2),
     aten.rrelu_with_noise.default: _rrelu,
-    ZERO_TENSOR: lambda size, **options: torch.zeros(size, **options),  # forward mode's, which has no memory
     aten.narrow_copy.default: _copy_of(aten.narrow),
     **{
         op: _copy_of(getattr(aten, name))
@@ -231,7 +180,7 @@ _SECOND: dict[Any, Callable[..., Any]] = {
 
 
 def rewrites(edition: int) -> dict[Any, Callable[..., Any]]:
-    return _FIRST if edition == 1 else _FIRST | _SECOND
+    return _FIRST if edition == 1 else _FIRST | _SECOND | GRADIENT_REWRITES
 
 
 # For in-place operators whose out-of-place forms have no derivative: the value that they write.

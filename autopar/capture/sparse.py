@@ -49,9 +49,16 @@ def call_on_sparse(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, A
         if name in _CONVERSIONS and _changes_nothing(tracer, function, matrix, others, kwargs):
             return args[0]
         if name in _PRODUCTS and len(others) == 1 and not kwargs and _multiplies(tracer, matrix, others[0]):
-            result = tracer.blank([matrix.shape[0], others[0].shape[1]], matrix)
-            return tracer.call(sparse_product, (matrix, tracer.fake(others[0]), matrix.shape[0]), result)
+            return _product(tracer, matrix, others[0])
+        if name == "linear" and not kwargs and _multiplies(tracer, matrix, weight := others[0].t()):
+            result = _product(tracer, matrix, weight)
+            return result if len(others) < 2 or others[1] is None else result + others[1]
     raise tracer.error(f"calls {name} on a sparse tensor")
+
+
+def _product(tracer: Tracer, matrix: Tensor, x: Tensor) -> Tensor:
+    result = tracer.blank([matrix.shape[0], x.shape[1]], matrix)
+    return tracer.call(sparse_product, (matrix, tracer.fake(x), matrix.shape[0]), result)
 
 
 def _changes_nothing(tracer: Tracer, function: Any, matrix: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:

@@ -37,10 +37,10 @@ def tensors_in(nest: Any) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
 
 
-def template(nest: Any) -> Callable[[Iterable[Any]], Any]:
-    """A function that rebuilds `nest` with other tensors, in order. It keeps none of the present ones alive."""
+def template(nest: Any, kinds: Any = torch.Tensor) -> Callable[[Iterable[Any]], Any]:
+    """A function that rebuilds `nest` with other leaves of these `kinds`, in order. It keeps none of these alive."""
     hole = object()
-    blank = tree_map_only(torch.Tensor, lambda _: hole, nest)
+    blank = tree_map_only(kinds, lambda _: hole, nest)
 
     def fill(tensors: Iterable[Any]) -> Any:
         remaining = iter(tensors)

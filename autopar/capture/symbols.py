@@ -147,8 +147,8 @@ def varying(calls: Sequence[Sequence[Any]], likely: Sequence[int | None]) -> dic
     """Which of the latest call's numbers to make symbols, given earlier calls like it.
 
     Those that have changed, and those that are `likely` to, such as a batch size. Numbers that have always been equal
-    share a symbol, unless they have never changed and stand in different dimensions. A float is among the numbers only because
-    it changes.
+    share a symbol, unless they have never changed and stand in different dimensions.
+    A float is among the numbers only because it changes.
     """
     groups: dict[int, object] = {}
     for position, history in enumerate(zip(*calls, strict=True)):

@@ -328,19 +328,25 @@ class Tracer(TorchDispatchMode):
     def record_closure(
         self, function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any], result: Any, random: bool
     ) -> Node:
-        """Record a call whose arguments or results FX cannot hold, as a function from tensors to tensors."""
-        args, kwargs = pinned((args, kwargs))
-        arguments, single = template((args, kwargs)), isinstance(result, Tensor)
+        """Record a call whose arguments or results FX cannot hold, as a function from tensors to tensors.
 
-        def call(*tensors: Tensor) -> Any:
-            args, kwargs = arguments(tensors)
+        A float that changes from call to call is an operand too.
+        """
+        args, kwargs = tree_map_only((torch.SymInt, torch.SymBool), pinned, (args, kwargs))
+        kinds = Tensor, torch.SymFloat
+        arguments, single = template((args, kwargs), kinds), isinstance(result, Tensor)
+
+        def call(*operands: Any) -> Any:
+            args, kwargs = arguments(operands)
             out = function(*args, **kwargs)
             return out if single else tensors_in(out)
 
         constants = [x for x in tree_leaves((args, kwargs)) if isinstance(x, int | float | str)]
         results = result if single else tensors_in(result)
         target = named(call, name, constants=constants, arguments=arguments)
-        node = self.record(target, tensors_in((args, kwargs)), {}, results, random)
+        node = self.record(
+            target, [x for x in tree_leaves((args, kwargs)) if isinstance(x, kinds)], {}, results, random
+        )
         self.bind_results(results, node)
         return node
 

@@ -61,6 +61,12 @@ for _name in (*_SPECIAL.split(), *_OPERATORS, *(f"r{name}" for name in _OPERATOR
     setattr(Unread, f"__{_name}__", _refuse)
 
 
+def refuse_unread(given: list[Any]) -> None:
+    for each in given:
+        if type(each) is Unread:
+            _refuse(each)
+
+
 @contextlib.contextmanager
 def watching_unread(given: list[Any]) -> Iterator[None]:
     """Raises WasRead for one that was read, even if the model has caught that."""

@@ -9,7 +9,7 @@ import functools
 import itertools
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -21,7 +21,9 @@ from autopar.capture.held import own_parameters
 from autopar.capture.program import Program
 from autopar.capture.recorder import UncheckableState
 from autopar.capture.symbols import Symbols, varying
+from autopar.capture.unread import WasRead
 from autopar.engine.batches import require_batch
+from autopar.engine.misses import MAX_GRAPHS, Family, Misses
 from autopar.engine.variation import Variation
 from autopar.errors import AutoparError, GraphBreak
 from autopar.ir.graph import fingerprint, type_of
@@ -42,13 +44,6 @@ from autopar.search.solve import Solution
 from autopar.search.strategies import STAGES
 from autopar.util.frames import is_framework
 from autopar.util.scopes import temporarily
-
-MAX_GRAPHS = 32  # for each module
-# A module runs in Python after so many captures in a row for shapes that it has seen, or for any. It also does once it
-# has needed more graphs than it may keep, twice over.
-_RESTLESS_CAPTURES, _ANY_CAPTURES = 6, 12
-_FIXED_SIZES, _FIXES_SIZES = 4, "It fixes sizes that change from call to call."
-_HISTORY = 4
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,18 +69,9 @@ class CachedGraph:
         if program.guards:
             if (numbers := program.check_guards(sources, seed, call.numbers)) is None:
                 return False, None
-            sizes = program.symbols and program.symbols.sizes_for(numbers)
+            sizes = program.symbols.sizes_for(numbers) if program.symbols else None
         is_planned_for = sizes is None or sizes[self.serves]
         return is_planned_for and not (self.should_pack and self.should_pack(sources, sizes)), sizes
-
-
-@dataclass
-class Family:
-    """Calls of a module that differ only in their sizes and numbers."""
-
-    history: list[tuple[int, ...]] = field(default_factory=list)
-    takes_symbols: bool = True
-    measures: bool | None = None  # whether numbers from the data become symbols; None until one has changed
 
 
 @dataclass(eq=False)
@@ -117,9 +103,8 @@ class GraphCache:
         self.placed: dict[int, nn.Parameter] = {}  # by id: the parameters whose layouts some graph relies on
         self._graphs: dict[nn.Module, collections.OrderedDict[Any, list[CachedGraph]]] = {}
         self._families: collections.OrderedDict[Any, Family] = collections.OrderedDict()
-        self._misses: dict[nn.Module, list[bool]] = {}  # since the last hit: whether each was at sizes seen before
-        self._num_dropped: collections.Counter[nn.Module] = collections.Counter()
-        self._variations: dict[nn.Module, Variation] = collections.defaultdict(Variation)
+        self._misses: dict[nn.Module, Misses] = collections.defaultdict(Misses)
+        self._variations: dict[tuple[nn.Module, bool], Variation] = collections.defaultdict(Variation)
         self._solutions: dict[Any, Solution] = {}
         self._serials = itertools.count(1)
 
@@ -156,7 +141,7 @@ class GraphCache:
                 sizes, fits = None, graph.numbers == numbers
             else:
                 sizes = symbols.sizes_for(numbers)
-                fits = sizes is not None and (symbols.num_measured or sizes[graph.serves])
+                fits = sizes is not None and (symbols.num_measured > 0 or sizes[graph.serves])
             if fits and graph.program.state.hold():
                 found.append((graph, sizes))
                 if not graph.program.guards:
@@ -166,14 +151,14 @@ class GraphCache:
         return found
 
     def note_hit(self, module: nn.Module) -> None:
-        self._misses.pop(module, None)
+        self._misses[module].in_a_row.clear()
 
     def varying(self, module: nn.Module) -> Varying:
-        return self._variations[module].varying
+        return self._variations[module, module.training].varying
 
     def _learn(self, request: ModuleCall, seed: int) -> None:
         """See whether what has changed since earlier calls can be left out of the graph, or become an input of it."""
-        variation, world = self._variations[request.module], self._world
+        variation, world = self._variations[request.module, request.module.training], self._world
         known = self._graphs.get(request.module, {}).get(self._kind(request), ())
         suspects = None if self.generates else variation.suspects(request.call, (graph.program for graph in known))
 
@@ -182,7 +167,9 @@ class GraphCache:
                 return self._capture(dataclasses.replace(request, call=call), seed, symbols, request.outputs).program
 
         # A value may have changed on some ranks only. Variables are told apart by their order.
-        everyone = world.gather_objects(suspects and (suspects.arguments, [repr(key) for _, key in suspects.variables]))
+        everyone: list[Any] = world.gather_objects(
+            suspects and (suspects.arguments, [repr(key) for _, key in suspects.variables])
+        )
         if any(everyone):
             uses = {path: use for each in everyone if each for path, use in each[0].items()}
             is_agreed = all(each and each[1] == everyone[0][1] for each in everyone)
@@ -196,6 +183,12 @@ class GraphCache:
         """Raises GraphBreak on every rank if the module is better run in Python."""
         with _torch.outside_checkpoint():
             self._learn(request, seed)
+            with contextlib.suppress(WasRead):
+                return self._build(request, seed)
+            # On another path through the model, it does read an argument that it had left unread.
+            variation = self._variations[request.module, request.module.training]
+            variation.varying = Varying()
+            request.call = request.call.under(variation.varying)
             return self._build(request, seed)
 
     def _build(self, request: ModuleCall, seed: int) -> tuple[CachedGraph, Sizes | None]:
@@ -203,11 +196,11 @@ class GraphCache:
         family = self._families[module, kind] = self._families.pop((module, kind), Family())
         if len(self._families) > 8 * MAX_GRAPHS + 4 * len(self._graphs):
             self._families.popitem(last=False)
-        self._end_restless_captures(module, request.numbers in family.history)
+        self._end_captures(module, self._misses[module].add(request.numbers in family.history, self.is_pipelined))
         known = self._graphs.get(module, {}).get(kind, ())
         if family.measures is None and any(guard.can_be_symbol for x in known for guard in x.program.guards):
             family.measures = True
-        family.history = [*family.history[:1], *family.history[1:][-_HISTORY:], request.numbers]
+        family.add(request.numbers)
 
         if not torch.is_grad_enabled() and not any(id(p) in self.placed for p in module.parameters()):
             # Parameters are placed once, so place them for training even if the first call only evaluates.
@@ -219,7 +212,7 @@ class GraphCache:
         captured = self._checked(
             request, self._capture_with_symbols(request, seed, family) or self.capture(request, seed, None)
         )
-        self._end_hopeless_captures(family, captured.program.symbols)
+        self._end_captures(module, "" if self.is_pipelined else family.why_hopeless(captured.program.symbols))
         graph = self._finish(request, captured, self._solve(captured, request.use))
         if not all(self._world.gather_objects(graph.program.state.hold())):
             raise shared(UncheckableState("It reads Python values that change by themselves."))
@@ -227,34 +220,17 @@ class GraphCache:
             self._remember(module, kind, graph)
         return graph, captured.program.symbols.planned if captured.program.symbols else None
 
-    def _end_restless_captures(self, module: nn.Module, is_for_values: bool) -> None:
-        """A pipeline cannot run in Python, so only values that keep changing end its captures, with an error."""
-        (misses := self._misses.setdefault(module, [])).append(is_for_values)
-        has_many = len(misses) > _ANY_CAPTURES or self._num_dropped[module] > MAX_GRAPHS
-        if sum(misses) > _RESTLESS_CAPTURES:
-            reason = "It reads Python values or tensors' values that change from call to call."
-        else:
-            reason = _FIXES_SIZES if has_many and not self.is_pipelined else ""
+    def _end_captures(self, module: nn.Module, reason: str) -> None:
+        """The first rank's `reason`, if it has one, sends the module to Python on all of them."""
         if reason := self._world.gather_objects(reason)[0]:
             self.note_hit(module)
             raise shared(GraphBreak(reason))
-
-    def _end_hopeless_captures(self, family: Family, symbols: Symbols | None) -> None:
-        """A few values of one fixed size are worth a graph each. Those of several that change apart never repeat."""
-        changing = collections.defaultdict(list)
-        for position, history in enumerate(zip(*family.history, strict=True)):
-            if len(set(history)) > 1:
-                changing[history].append(position)
-        fixed = [x for x in changing.values() if not (symbols and symbols.serves_other_values(family.history[-1], x))]
-        is_hopeless = len(fixed) >= _FIXED_SIZES and len(family.history) > 2 and not self.is_pipelined
-        if self._world.gather_objects(is_hopeless)[0]:
-            raise shared(GraphBreak(_FIXES_SIZES))
 
     def _capture_with_symbols(self, request: ModuleCall, seed: int, family: Family) -> Captured | None:
         """None if nothing is known to vary, or if the model's code cannot take symbols."""
         call, world = request.call, self._world
         changes = len(set(family.history)) > 1 or self.generates or self.expects_new_shapes or family.measures
-        changes = changes or call.variables or float in map(type, call.scalars)
+        changes = changes or bool(call.variables) or float in map(type, call.scalars)
         groups = varying(family.history, call.likely_to_vary(self.generates)) if changes else {}
         while all(
             world.gather_objects(bool(groups or family.measures) and family.takes_symbols and not self.is_pipelined)
@@ -262,6 +238,8 @@ class GraphCache:
             groups, measures = world.gather_objects((groups, bool(family.measures)))[0]
             try:
                 return self.capture(request, seed, Symbols(call.numbers, groups, measures))
+            except WasRead:
+                raise
             except GraphBreak:
                 family.takes_symbols, family.measures = measures, False
         return None
@@ -358,7 +336,7 @@ class GraphCache:
         if sum(map(len, graphs.values())) > MAX_GRAPHS:
             oldest = next(iter(graphs))
             del graphs[oldest][-1]
-            self._num_dropped[module] += 1
+            self._misses[module].num_dropped += 1
             if not graphs[oldest]:
                 del graphs[oldest]
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
-from torch.fx import map_arg
+from torch.fx import Node, map_arg
 
 from autopar.capture.call import Call, Use, Varying, numbers_as_tensor
 from autopar.capture.program import Program
@@ -85,7 +85,10 @@ def _outline(program: Program) -> list[str]:
     """The operators and their constants, to ten digits."""
     nodes = [x for x in program.graph.nodes if is_operator(x) and x.target not in _CONVERSIONS]
     numbers = {node: number for number, node in enumerate(nodes)}
-    calls = (
-        repr((x.target.__name__, map_arg(x.args, lambda y: numbers.get(producer(y)[0])), x.meta["type"])) for x in nodes
-    )
+
+    def arguments(node: Node) -> Any:
+        args, kwargs = map_arg((node.args, node.kwargs), lambda x: numbers.get(producer(x)[0]))
+        return node.target.arguments(args) if hasattr(node.target, "arguments") else (args, kwargs)
+
+    calls = (repr((x.target.__name__, arguments(x), x.meta["type"])) for x in nodes)
     return ["", *(re.sub(r"\d+\.\d+(e-?\d+)?", lambda found: f"{float(found[0]):.10g}", text) for text in calls)]

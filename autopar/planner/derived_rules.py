@@ -3,16 +3,17 @@
     def forward(ctx, x, w):   return x @ w.T                      ->   a b, c b -> a c
     def backward(ctx, grad):  return grad @ w, grad.T @ x
 
-Each rank will run the operator's own code on its shard, so that code is traced with a symbol for every size. A dimension
-is split only with a proof: the code sets no condition on its size, uses that size for shapes alone, and every operator
-inside passes the split on without communication. No sample values are involved.
+Each rank will run the operator's own code on its shard, so that code is traced with a symbol for every size. A
+dimension is split only with a proof: the code sets no condition on its size, uses that size for shapes alone, and every
+operator inside passes the split on without communication. No sample values are involved.
 """
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -20,9 +21,9 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from autopar import _torch
-from autopar.capture.call import Call
+from autopar.capture.call import Call, Use, Varying
 from autopar.capture.program import Program, capture
-from autopar.capture.symbols import Symbols
+from autopar.capture.symbols import Symbols, can_vary
 from autopar.capture.tracer import Setting
 from autopar.ir.graph import TensorType, ancestors, is_operator, operands, symbolic_type
 from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Placement, Split
@@ -68,8 +69,10 @@ class _Derived(BySignature):
         """An object among the arguments could change what the code does after it has been traced."""
         if getattr(op.target, "holds_objects", False) or not op.results:
             return None
-        numbers = tuple(size for kind in _inputs(op) for size in kind.shape)
-        key = repr(map_nest((args, kwargs, op.results), TensorType, lambda x: (x.ndim, *x[1:])))
+        numbers = *_floats(op), *(size for kind in _inputs(op) for size in kind.shape)
+        given = _with_floats(op, itertools.repeat(float)).arguments(op.operands)
+        given = op.target.arguments(given[0]) if hasattr(op.target, "arguments") else given
+        key = repr(map_nest((given, op.results), TensorType, lambda x: (x.ndim, *x[1:])))
         proofs = [proof for known, proof in self._proofs if known == key]
         if None in proofs:
             return None
@@ -82,6 +85,16 @@ class _Derived(BySignature):
         return Rule(proof.text, kind="matmul" if proof.products else "", flops=flops, linear_backward=False)
 
 
+def _floats(op: Signature) -> list[float]:
+    """Those that a custom function takes as operands, since they change from call to call."""
+    return [x for x in op.args if type(x) is float] if hasattr(op.target, "arguments") else []
+
+
+def _with_floats(op: Signature, floats: Iterable[Any]) -> Signature:
+    given = iter(floats)
+    return op._replace(args=tuple(next(given) if type(x) is float else x for x in op.args)) if _floats(op) else op
+
+
 def _inputs(op: Signature) -> list[TensorType]:
     """The operands, and a gradient for each result."""
     return [*op.operands, *(kind._replace(requires_grad=False) for kind in op.results)]
@@ -91,8 +104,8 @@ def _trace(op: Signature, kinds: list[TensorType], device: torch.device, symboli
     """The graph gives the results, and the gradients of the operands with the numbers that are returned beside it."""
     reached: list[int] = []
 
-    def both_passes(*tensors: Tensor) -> list[Tensor]:
-        args, kwargs = op.arguments(xs := tensors[: len(op.operands)])
+    def both_passes(tensors: list[Tensor], *floats: Any) -> list[Tensor]:
+        args, kwargs = _with_floats(op, floats).arguments(xs := tensors[: len(op.operands)])
         made = _torch.tree_leaves(op.target(*args, **kwargs))
         pairs = [(x, grad) for x, grad in zip(made, tensors[len(xs) :], strict=True) if x.requires_grad]
         wanted = [number for number, flows in enumerate(op.flows) if flows and pairs]
@@ -105,8 +118,10 @@ def _trace(op: Signature, kinds: list[TensorType], device: torch.device, symboli
         has_rule = entry_for(inner) is not None and not is_derived(inner)
         return None if has_rule or inner.is_view or inner in REWRITES else _torch.python_code_of(inner, device.type)
 
-    call = Call([torch.empty(x.shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad) for x in kinds], {})
-    symbols = Symbols(call.numbers, {at: at for at, size in enumerate(call.numbers) if size > 1}) if symbolic else None
+    tensors = [torch.empty(x.shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad) for x in kinds]
+    uses = {f"args[{at}]": Use.NUMBER for at, _ in enumerate(_floats(op), 1)}
+    call = Call([tensors, *_floats(op)], {}, Varying(uses))
+    symbols = Symbols(call.numbers, {at: at for at, x in enumerate(call.numbers) if can_vary(x)}) if symbolic else None
     setting = Setting(torch.nn.Module(), device, keeps_whole, symbols=symbols, differentiates=True, inline=inline)
     program = capture(setting.root, both_passes, call, setting)
     normalize(program.graph, setting)
@@ -161,6 +176,10 @@ def _kind(node: Node) -> str:
     return next((factors.rule.kind for factors in factors_of(Signature.of(node))), "")
 
 
+def _is(size: Any, symbol: Any) -> bool:
+    return size.expression == symbol
+
+
 def _has(nest: Any, symbol: Any) -> bool:
     return any(symbol in x.expression.free_symbols for x in formulas_in(nest))
 
@@ -175,7 +194,7 @@ def _splits(op: Signature, program: Program, reached: list[int], symbol: Any) ->
     inputs = program.graph.find_nodes(op="placeholder")
     for node in inputs:
         dims = _dims_with(kind := symbolic_type(node), symbol)
-        if len(dims) > 1 or any(kind.shape[dim].expression != symbol for dim in dims):
+        if len(dims) > 1 or not all(_is(kind.shape[dim], symbol) for dim in dims):
             return False
         placements[node] = Split(dims[0]) if dims else REPLICATED
     for node in filter(is_operator, program.graph.nodes):
@@ -199,10 +218,7 @@ def _choice(node: Node, given: tuple[Placement, ...], symbol: Any) -> tuple[Plac
     readings = factors_of(op)
     choices: list[Choice] = unsplit_choices(op, readings)[1:]
     made = [
-        Split(dim)
-        for kind in symbolic.results[:1]
-        for dim in _dims_with(kind, symbol)
-        if kind.shape[dim].expression == symbol
+        Split(dim) for kind in symbolic.results[:1] for dim in _dims_with(kind, symbol) if _is(kind.shape[dim], symbol)
     ]
     for number, factors in enumerate(readings):
         rule, ends = (
@@ -237,7 +253,9 @@ def _holds_for_one_entry(op: Signature, program: Program, symbol: Any, device: t
             x for x in graph.nodes if is_operator(x) and _kind(x) != "view" and x.target is not aten.clone.default
         )
         calls = [one.fill(Signature.of(x, symbolic=True)) for x in moving]
-        return [(x[:3], [kind.shape for kind in x.operands + x.results]) for x in calls]
+        return [
+            (map_nest(x[:3], float, "{:.10g}".format), [kind.shape for kind in x.operands + x.results]) for x in calls
+        ]
 
     ends = ([one.fill(symbolic_type(x)).shape for x in operands(each.graph.output_node())] for each in (program, other))
     return outline(program.graph) == outline(other.graph) and next(ends) == next(ends)

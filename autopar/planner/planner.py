@@ -105,7 +105,7 @@ class Planner:
     ) -> Captured:
         """`model` may be a part of the `root` in `setting`. `outputs` takes the place of that option."""
         with _collecting_rarely(), warnings.catch_warnings(), _torch.no_dispatch_modes():
-            warnings.filterwarnings("ignore", "Raw SymInt")  # they are gone again before any code is generated
+            warnings.filterwarnings("ignore", "Raw Sym")  # they are gone again before any code is generated
             traced = Setting(setting.pop("root", model), self.device, keeps_whole, value_of=value_of, **setting)
             if self.saved and (decisions := self.saved.decisions()):
                 traced = traced._replace(edition=decisions.get("edition", 1))

@@ -1,4 +1,4 @@
-"""A plan as JSON. The first release wrote no "optimizations", "algorithms", "packed" or "edition", so they are optional."""
+"""A plan as JSON. "optimizations", "algorithms", "packed" and "edition" are optional, as release 1 wrote none."""
 
 from __future__ import annotations
 
@@ -113,7 +113,7 @@ def _decisions(root: Field) -> dict[str, Any]:
     if root.optional("graph", Field.text) is None:
         return {}
     algorithms = root.optional("algorithms", lambda field: {name: x.text() for name, x in field.entries()})
-    optional = {"algorithms": algorithms, "packed": root.optional("packed", Field.flag)}
+    optional: dict[str, Any] = {"algorithms": algorithms, "packed": root.optional("packed", Field.flag)}
     optional["edition"] = root.optional("edition", lambda field: field.count(1))
     return {
         "graph": root["graph"].text(),

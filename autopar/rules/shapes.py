@@ -144,7 +144,7 @@ def select_scatter(x: TensorType, part: TensorType, dim: int, index: int) -> Rul
 
 @register(ops.write_into)
 def write_into(x: TensorType, part: TensorType, view: str, *where: Any) -> Rule:
-    return (slice_scatter if view == "slice" else select_scatter)(x, part, *where)  # type: ignore[operator]
+    return (slice_scatter if view == "slice" else select_scatter)(x, part, *where)
 
 
 def along(x: TensorType, whole: Sequence[int], num_results: int = 1) -> str:

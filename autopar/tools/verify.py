@@ -79,7 +79,10 @@ def verify(build_model: Callable[[], nn.Module], mesh: MeshLike, example_inputs:
 def _error(actual: Tensor | None, expected: Tensor | None, floor: float = 0.0) -> float:
     if actual is None or expected is None or actual.shape != expected.shape:
         return 0.0 if actual is expected else math.inf
-    a, b = (x.detach().cpu().to(torch.complex128 if x.is_complex() else torch.float64) for x in (actual, expected))
+    a, b = (
+        x.detach().to_dense().cpu().to(torch.complex128 if x.is_complex() else torch.float64)
+        for x in (actual, expected)
+    )
     differing = ~torch.isclose(a, b, 0, 0, equal_nan=True)
     if not differing.any():
         return 0.0
@@ -106,8 +109,7 @@ def _verify(build: Callable[[], nn.Module], mesh: Any, example_inputs: Any, opti
     reference, note = build(), ""
     RULES.update((pkgutil.resolve_name(op) if isinstance(op, str) else op, rule) for op, rule in rules)
     before = torch.get_rng_state()
-    with torch.no_grad():
-        _step(copy.deepcopy(reference), example_inputs, torch.device("cpu"))
+    _step(copy.deepcopy(reference), example_inputs, torch.device("cpu"))
     if not torch.equal(before, torch.get_rng_state()):
         reference.eval()
         note = "The model draws random numbers, as for dropout, so both ran in eval mode."
@@ -121,7 +123,7 @@ def _verify(build: Callable[[], nn.Module], mesh: Any, example_inputs: Any, opti
         args, kwargs = api.arguments(example_inputs)
         api.train_step(model, *args, **kwargs)  # a second step, in microbatches
         _step(reference, example_inputs, device)
-    largest = [float(p.grad.abs().max()) for p in reference.parameters() if p.grad is not None and p.numel()]
+    largest = [float(p.grad.to_dense().abs().max()) for p in reference.parameters() if p.grad is not None and p.numel()]
     floor = 1e-3 * max(largest, default=0)
     buffers = zip(model.named_buffers(), reference.buffers(), strict=True)
     errors = {

@@ -9,7 +9,7 @@ import torch.autograd.forward_ad as forward_ad
 import torch.distributed as dist
 import torch.nn.functional as F
 from harness import Meter, assert_close, assert_same_gradients, on_ranks, pair, slow, train_both
-from models import Lambda, llama, text
+from models import Lambda, chat, llama, text
 from torch import func, nn
 from torch.utils._pytree import tree_leaves
 
@@ -312,3 +312,17 @@ def test_a_compiled_backward_says_that_it_has_no_derivative():
             penalty(model, rows(8, 6))
 
     on_ranks(2, check, timeout=400)
+
+
+def test_a_second_derivative_goes_through_logits_that_were_gathered_late():
+    def check():
+        model, reference = pair(lambda: llama(attn_implementation="eager"), strategy="dp")
+        for each in (model, reference):
+            batch = chat(0)
+            embedded = rows(*batch.pop("input_ids").shape, each.config.hidden_size).float().requires_grad_()
+            output = each(inputs_embeds=embedded, **batch)
+            (grad,) = torch.autograd.grad(output.loss + output.logits.sin().mean(), embedded, create_graph=True)
+            grad.square().sum().backward()
+        assert_same_gradients(model, reference)
+
+    on_ranks(2, check)

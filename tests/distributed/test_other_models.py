@@ -19,9 +19,10 @@ from autopar.engine.engine import engine_of
 
 
 def around(name):
-    forward = lambda self, x: (
-        (custom_operators.SPLIT | custom_operators.WHOLE_BATCH)[name](self.first(x), self.weight).tanh().square().mean()
-    )  # noqa: E731
+    def forward(self, x):
+        operator = (custom_operators.SPLIT | custom_operators.WHOLE_BATCH)[name]
+        return operator(self.first(x), self.weight).tanh().square().mean()
+
     return lambda: Lambda(forward, first=nn.Linear(4, 8), weight=nn.Parameter(torch.randn(32, 8) / 3))
 
 
@@ -96,9 +97,11 @@ def complex_rotation(self, x):
 )
 def test_complex_numbers(options, tmp_path):
     def check(forward):
-        build = lambda: Lambda(
-            forward, lift=nn.Conv2d(2, 8, 1), weight=nn.Parameter(torch.randn(8, 8, 3, 3, dtype=torch.cfloat))
-        )  # noqa: E731
+        def build():
+            return Lambda(
+                forward, lift=nn.Conv2d(2, 8, 1), weight=nn.Parameter(torch.randn(8, 8, 3, 3).cfloat() * 1j + 1)
+            )
+
         model, reference = pair(build, **options)
         share, sent = train_both(
             model, reference, lambda step: (torch.arange(512.0 * (step + 2)).view(-1, 2, 8, 16).sin(),)

@@ -14,7 +14,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import autopar
 
 # Each of these gathers its rows, or runs in Python. docs/limits.md says why.
-EXCEPTIONS = set()
+EXCEPTIONS = {"combinations", "linalg.lstsq", "linalg.lstsq.grad_oriented", "nn.functional.one_hot", "tensor_split"}
+EXCEPTIONS |= {"unique", "unique_consecutive", "nn.functional.linear_cross_entropy.chunked_none"}
+# These give, or compute on the way, something small that does not depend on the rows.
+EXCEPTIONS |= {"full_like", "ones_like", "zeros_like", "zero_", "isreal", "linalg.matrix_power", "linalg.multi_dot"}
+EXCEPTIONS |= {"meshgrid.list_of_tensors", "meshgrid.variadic_tensors", "nn.functional.gaussian_nll_loss"}
+# These work along the first dimension, and have a sample that happens to leave every row where it is.
+EXCEPTIONS |= {"index_add", "index_reduce.amax", "masked_scatter", "roll", "slice_scatter"}
 
 
 class Gathered(TorchDispatchMode):
@@ -41,7 +47,12 @@ def is_split(reference):
     with Gathered() as gathered:
         outputs = model(*reference.rows)
     halves = all(len(x.to_local()) == 2 for x in outputs if type(x) is not torch.Tensor)
-    outputs, expected = [x.full_tensor() for x in outputs], reference(*reference.rows)
+    # DTensor's own gather takes only gloo's dtypes.
+    outputs = [
+        x.long().full_tensor().to(x.dtype) if x.dtype in (torch.int16, torch.uint64) else x.full_tensor()
+        for x in outputs
+    ]
+    expected = reference(*reference.rows)
     torch.testing.assert_close(outputs, expected, equal_nan=True)
     try:
         backward(expected)

@@ -1,5 +1,7 @@
 """Captures end: what changes in every step becomes an input or a symbol, or is no part of the graph's key."""
 
+import math
+
 import numpy as np
 import pytest
 import torch
@@ -25,6 +27,25 @@ def picks(step, count):
 
 def annealed(self, x, alpha):
     return (self.net(x) * alpha + (1 - alpha) ** 2).square().mean() / (alpha + 2)
+
+
+def scheduled(self, x, step):
+    return self.net(x).square().mean() * (2 + math.cos(math.pi * step / 50)) * math.exp(-step / 90) / math.sqrt(step)
+
+
+class Reverse(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, alpha):
+        ctx.alpha = alpha
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        return -ctx.alpha * grad, None
+
+
+def adversarial(self, x, alpha):
+    return self.head(Reverse.apply(self.net(x), alpha)).square().mean()
 
 
 def typed(self, x, alpha):
@@ -89,6 +110,8 @@ def branching(self, x):
 # Each with its arguments in a step, and whether it ends up as one graph.
 CASES = [
     (annealed, lambda step: (rows(step), 1 - step / 9), True),
+    (scheduled, lambda step: (rows(step), step + 1), True),
+    (adversarial, lambda step: (rows(step), step / 9), True),
     (typed, lambda step: (rows(step), 1.5 + step), False),
     (named, lambda step: (rows(step), [f"{step}-{dist.get_rank()}"] * step, [step, 0, -step]), True),
     (exactly_typed, lambda step: (rows(step), [str(step)]), False),
@@ -131,6 +154,11 @@ def check_case(forward, arguments, is_one_graph, options):
     assert model.calls == reference.calls
     assert captures[settled - 1] == captures[-1], (forward.__name__, captures)
     assert bool(autopar.get_plan(model).breaks) != is_one_graph, (forward.__name__, autopar.get_plan(model).breaks)
+    assert not any(
+        "no rule" in each.reason
+        for each in autopar.get_plan(model).unsplit
+        if forward is adversarial and options["strategy"] == "dp"
+    )
     assert meters[0].flops < 0.7 * meters[1].flops, forward.__name__
 
 
@@ -172,5 +200,19 @@ def test_ranks_that_pass_other_floats_are_told():
             model(rows(0), step / 7)
         with pytest.raises(autopar.AutoparError, match="other values for numbers"):
             model(rows(0), 0.5 + dist.get_rank())
+
+    on_ranks(2, check)
+
+
+def test_an_argument_that_was_left_unread_is_read_on_another_path():
+    def forward(self, x, names):
+        return self.net(x).square().mean() * (len(names) if self.calls else 1)
+
+    def check():
+        model, reference = pair(lambda: build(forward), strategy="dp")
+        for step in range(8):
+            model.calls = reference.calls = step > 4
+            assert_close(model(rows(0), ["a"] * step), reference(rows(0), ["a"] * step))
+        assert not autopar.get_plan(model).breaks
 
     on_ranks(2, check)

@@ -193,7 +193,12 @@ def graph_network(product, held=None):
 
 def test_sparse_inputs_and_buffers_are_split_by_rows():
     def check():
-        products = torch.sparse.mm, torch.spmm, lambda a, x: a.to(x.device) @ x if a.layout != torch.strided else None
+        products = (
+            torch.sparse.mm,
+            torch.spmm,
+            lambda a, x: F.linear(a, x.T, x[0]),
+            lambda a, x: a.to(x.device) @ x if a.layout != torch.strided else None,
+        )
         for product, convert in zip(products, itertools.cycle([lambda x: x, torch.Tensor.to_sparse_csr])):
             for held in (None, convert(adjacency(0))):
 
@@ -225,3 +230,7 @@ def test_any_other_use_of_a_sparse_tensor_runs_in_python(tmp_path):
         assert_same_state(other, reference)
 
     on_ranks(2, check)
+
+
+def test_verify_takes_sparse_gradients():
+    assert autopar.verify(recommender, 2, clicks(0), strategy="1d").ok

@@ -66,7 +66,7 @@ def _treats_rows_alone(model):
 
 
 def row_samples(name, limit):
-    """Up to `limit` models. The tensors that are as long as the first one hold rows, or else just the first one does."""
+    """Up to `limit` models. The tensors that are as long as the first one hold rows, or else just the first."""
     info = OPERATORS[name]
     supported = info.supported_dtypes("cpu")
     dtype = next((x for x in (torch.float64, torch.complex128, torch.int64, torch.float32) if x in supported), None)

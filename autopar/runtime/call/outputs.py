@@ -95,7 +95,7 @@ class _Defer(torch.autograd.Function):
                     recorded.extend([finish(*views), *views])
             return recorded[0].detach()
 
-        ctx.recorded, ctx.read, ctx.count = recorded, weakref.ref(read), len(parts)
+        ctx.recorded, ctx.read, ctx.count, ctx.finish = recorded, weakref.ref(read), len(parts), finish
         lazy = _torch.wrapper_tensor(LazyTensor, shape, parts[0].new_empty(0, dtype=dtype))
         lazy._whole = read
         return lazy
@@ -107,6 +107,8 @@ class _Defer(torch.autograd.Function):
         if not ctx.recorded and (ctx.read() is None or ctx.read()() is None):
             raise AutoparError('Backward needs an output that was dropped unread. Keep it, or pass outputs="full".')
         whole, *parts = ctx.recorded
+        if torch.is_grad_enabled():  # a later pass would free the recorded graph, which this node needs again then
+            whole = ctx.finish(*parts)
         wanted = [x for x in parts if x.requires_grad]
         found = iter(torch.autograd.grad(whole, wanted, grad, retain_graph=True, create_graph=torch.is_grad_enabled()))
         return None, None, None, *(next(found) if x.requires_grad else None for x in parts)

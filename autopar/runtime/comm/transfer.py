@@ -243,7 +243,8 @@ class PendingTransfer:
         if sparse := [number for number, x in enumerate(xs) if x.is_sparse]:
             ways = [(transfers[number].hops, transfers[number].shape, xs[number]) for number in sparse]
             self._sparse = dict(zip(sparse, move_sparse(network, ways, label), strict=True))
-            transfers, xs = ([x for number, x in enumerate(side) if number not in sparse] for side in (transfers, xs))
+            transfers = [each for number, each in enumerate(transfers) if number not in sparse]
+            xs = [x for x in xs if not x.is_sparse]
         xs = [x.resolve_conj().resolve_neg() if x.is_conj() or x.is_neg() else x for x in xs]
         self._network, self._label, self._xs, self._owned = network, label, xs, owned
         self._hops = zip(transfers[0].steps if xs else (), *(each.legs(network) for each in transfers), strict=True)

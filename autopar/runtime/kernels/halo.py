@@ -66,14 +66,14 @@ def _with_halo(x: Tensor, cut: Cut, group: Group) -> Tensor:
         going, coming = ([0 if at == me else size for at, (_, size) in enumerate(side)] for side in (sources, targets))
         if travels:
             faces = [x.narrow(dim, *sources[at]).reshape(-1) for at in ranks if going[at]]
-            counts = [[size * face for size in side] for side in (going, coming)]
-            pending = group.all_to_all(torch.cat(faces) if faces else x.new_empty(0), *counts, "halo_exchange")
+            sends, receives = ([size * face for size in side] for side in (going, coming))
+            pending = group.all_to_all(torch.cat(faces) if faces else x.new_empty(0), sends, receives, "halo_exchange")
         start, size = targets[me] if targets[me][1] else (0, 0)
         result.narrow(dim, 0, start).zero_()
         result.narrow(dim, start + size, length - start - size).zero_()
         if size:
             result.narrow(dim, start, size).copy_(x.narrow(dim, *sources[me]))
-        for at, part in enumerate(pending.wait().split_with_sizes(counts[1]) if travels else ()):
+        for at, part in enumerate(pending.wait().split_with_sizes(receives) if travels else ()):
             if coming[at]:
                 result.narrow(dim, *targets[at]).add_(part.view(_sized(x.shape, dim, coming[at])))
         return result

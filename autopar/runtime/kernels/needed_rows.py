@@ -63,7 +63,8 @@ def _work_out(index: Tensor, edges: Edges, group: Group) -> _Routes:
     mine, num_rows = slice(entries[me], entries[me + 1]), rows[me + 1] - rows[me]
     if isinstance(index, _torch.FakeTensor):  # a dry run takes a tenth of the others' rows to be needed
         counts = [[rows[1] // 10 * (reader != owner) for owner in range(size)] for reader in range(size)]
-        return _Routes(group, num_rows, index[mine], *[index.new_empty(sum(counts[me]), dtype=torch.int64)] * 3, counts)  # type: ignore[call-arg]
+        some = index.new_empty(sum(counts[me]), dtype=torch.int64)
+        return _Routes(group, num_rows, index[mine], some, some, some, counts)
     check_indices(index, rows[-1], None, "The index")
     index = index.long()
     ends, lengths = index.new_tensor(rows[1:-1]), index.new_tensor(entries).diff()

@@ -43,7 +43,7 @@ def packed_attention(
     if not patterns or not query.numel():
         shapes = [((*query.shape[:2], value.shape[-1]), query.dtype)]
         operands = query, key, value, *leaves
-        rehearsal = Rehearsal(lambda step, label, *xs: sum(xs).exp(), [((), x.dtype) for x in operands])
+        rehearsal = Rehearsal(lambda step, label, *xs: torch.stack(xs).sum().exp(), [((), x.dtype) for x in operands])
         result = nothing(shapes, query.device, True, [x.requires_grad for x in operands], rehearsal, *operands) + 1
     elif len(patterns) == 1 and patterns != {"masked"} and _torch.has_varlen_attention(query, value):
         result = _in_one_call(query, key, value, runs, mask, dropout, patterns == {"causal"})

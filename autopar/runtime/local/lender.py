@@ -141,7 +141,7 @@ class Lender:
                     self._write_back(unit, wholes)
 
     def _write_back(self, unit: Unit, wholes: Sequence[Tensor]) -> None:
-        """The model may have written to its weights through `.data`, which leaves no trace. A transform forbids that."""
+        """Outside a transform, the model may have written to its weights through `.data`, which leaves no trace."""
         for parameter, whole in zip(unit.parameters, () if _torch.is_transforming() else wholes, strict=False):
             if whole.data_ptr() != (shards := parameter.value).local.data_ptr():
                 shards.local.data.copy_(own_part(self._world, whole.detach(), shards.layout))

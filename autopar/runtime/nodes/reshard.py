@@ -82,7 +82,7 @@ class LocalReshard:
 
 
 class SharedReduction:
-    """Where one backward pass goes through several calls of the model, their gradients are summed over the ranks once."""
+    """Where a backward pass goes through several calls of the model, their gradients share one reduction."""
 
     def __init__(self) -> None:
         self.nodes: weakref.WeakSet[Any] = weakref.WeakSet()

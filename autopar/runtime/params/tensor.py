@@ -268,7 +268,7 @@ class ParallelTensor(DTensor):
 
 
 def _sparse_method(name: str) -> Callable[..., Any]:
-    """To torch's C++ code a sparse gradient looks dense, so its own methods go to the real tensor, which is gathered."""
+    """To torch's C++ code a sparse gradient looks dense, so its own methods go to the real tensor, gathered."""
     inherited = getattr(Tensor, name)
 
     def method(self: ParallelTensor, *args: Any, **kwargs: Any) -> Any:
