@@ -144,10 +144,26 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     return torch.cat([x.to(dtype) for x in kept], dim)
 
 
+def _upsampling(op: Any) -> Callable[..., Tensor]:
+    """The form that `interpolate` calls works out the result's size in C++, where that cannot be a symbol."""
+
+    def rewrite(x: Tensor, size: Sequence[int] | None, *others: Any) -> Tensor:
+        *align_corners, scales = others
+        if size is None:
+            pairs = zip(x.shape[2:], scales, strict=True)
+            size = [n * int(scale) if scale.is_integer() else torch.sym_int(n * scale) for n, scale in pairs]
+        return op(x, size, *align_corners, *(scales or ()))
+
+    return rewrite
+
+
 def _functional(name: str) -> list[Any]:
     return [op for op in overloads_of(getattr(aten, name)) if not written_positions(op)]
 
 
+_UPSAMPLINGS = [f"{kind}{dims}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for dims in (1, 2, 3)]
+_UPSAMPLINGS += ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"]
+_UPSAMPLINGS += ["_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"]
 _FIRST: dict[Any, Callable[..., Any]] = {
     aten.dropout.default: _dropout,
     aten.dropout_.default: _dropout_in_place,
@@ -169,6 +185,7 @@ _SECOND: dict[Any, Callable[..., Any]] = {
     aten.multi_margin_loss.default: _without_reduction(aten.multi_margin_loss.default, 5),
     aten.multilabel_margin_loss_forward.default: _without_reduction(aten.multilabel_margin_loss_forward.default, 2),
     aten.rrelu_with_noise.default: _rrelu,
+    **{getattr(aten, name).vec: _upsampling(getattr(aten, name).default) for name in _UPSAMPLINGS},
     aten.narrow_copy.default: _copy_of(aten.narrow),
     **{
         op: _copy_of(getattr(aten, name))

@@ -79,7 +79,8 @@ def convolution(
     flops = 2 * x.shape[0] * weight.numel * positions
     if groups == 1:
         text = f"n i {before}, {'i o' if transposed else 'o i'}{kernel}, +o -> n o {after}"
-        return Rule(text, kind="matmul", flops=flops, algorithms=(_CONVOLUTION,))
+        efficiency = min(2 * x.shape[1] / _TILE, 1)  # an image's few channels leave most of a tile empty
+        return Rule(text, kind="matmul", flops=flops, efficiency=efficiency, algorithms=(_CONVOLUTION,))
 
     is_plain = not transposed and {*stride, *dilation} == {1} and x.dtype == torch.float32 and weight.requires_grad
     is_wide_depthwise = is_plain and weight.shape[:2] == (groups, 1) and weight.ndim == 4 and max(weight.shape[2:]) > 3

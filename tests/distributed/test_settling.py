@@ -98,6 +98,11 @@ def per_image(self, x, counts):
     return sum(part.mean(0).square().sum() for part in self.net(x).split(counts.tolist()))
 
 
+def resized(self, x):
+    small = nn.functional.interpolate(self.net(x).transpose(1, 2), scale_factor=0.5)
+    return (nn.functional.interpolate(small, x.shape[1], mode="linear") * x.mT).mean()
+
+
 def by_attribute(self, x):
     self.calls += 1
     return (self.net(x) / self.temperature).square().mean() * min(self.calls / 100, 1)
@@ -124,6 +129,7 @@ CASES = [
     (counted, lambda step: (rows(step, 20), picks(step, 20)), True),
     (grouped, lambda step: (rows(step, 20), torch.arange(20) % (2 + step)), True),
     (per_image, lambda step: (rows(step, 7 + 2 * step), torch.tensor([2 + step, 3, 2 + step])), True),
+    (resized, lambda step: (rows(step, 4 * (9 + step)).view(4, -1, 8),), True),
     (by_attribute, lambda step: (rows(step),), True),
     (branching, lambda step: (rows(step, 8 + 2 * step),), False),
 ]
