@@ -437,6 +437,62 @@ def varlen_attention(*args: Any) -> Tensor:
     return torch.ops.aten._flash_attention_forward(*leading, False, scale=scale)[0]
 
 
+TAKE_GROUPED_HEADS = ("cpu", "flash")
+
+
+def attention_kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str | None:
+    """The fused kernel that gives the log of each query's sum for these operands, if one does."""
+    if query.device.type == "cpu":
+        return "cpu"
+    if not query.is_cuda or query.dtype == torch.float64 or query.shape[-1] % 8:
+        return None
+    return "flash" if mask is None and has_varlen_attention(query, value) else "efficient"
+
+
+def _dense_features(*xs: Tensor) -> list[Tensor]:
+    return [x if x.stride(-1) == 1 else x.contiguous() for x in xs]
+
+
+def _aligned_mask(mask: Tensor | None, query: Tensor) -> Tensor | None:
+    """The efficient kernel takes a mask for every head, whose rows start at multiples of 16."""
+    if mask is None:
+        return None
+    padded = mask.new_empty(*mask.shape[:3], -(-mask.shape[3] // 16) * 16, dtype=query.dtype)
+    return padded[..., : mask.shape[3]].copy_(mask).expand(*query.shape[:3], -1)
+
+
+def attention_forward(
+    kernel: str, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
+) -> tuple[Tensor, Tensor]:
+    aten, xs = torch.ops.aten, _dense_features(query, key, value)
+    if kernel == "cpu":
+        return aten._scaled_dot_product_flash_attention_for_cpu(*xs, 0.0, causal, attn_mask=mask, scale=scale)
+    if kernel == "flash":
+        return aten._scaled_dot_product_flash_attention(*xs, 0.0, causal, scale=scale)[:2]
+    bias = _aligned_mask(mask, query)
+    out, log_sum, *_ = aten._scaled_dot_product_efficient_attention(*xs, bias, True, 0.0, causal, scale=scale)
+    return out, log_sum[..., : query.shape[2]]
+
+
+def attention_backward(kernel: str, *arguments: Any) -> Sequence[Tensor]:
+    """Takes the gradient, query, key, value, result, log of the sums, mask, causality and scale."""
+    aten, xs, (log_sum, mask, causal, scale) = torch.ops.aten, _dense_features(*arguments[:5]), arguments[5:]
+    if kernel == "cpu":
+        backward = aten._scaled_dot_product_flash_attention_for_cpu_backward
+        return backward(*xs, log_sum, 0.0, causal, attn_mask=mask, scale=scale)
+    grad, query, key, value, out = xs
+    seed = torch.zeros(2, dtype=torch.int64, device=query.device)
+    if kernel == "flash":
+        lengths = None, None, query.shape[2], key.shape[2]
+        backward = aten._scaled_dot_product_flash_attention_backward
+        return backward(*xs, log_sum.contiguous(), *lengths, 0.0, causal, seed.view(torch.uint64), seed[0], scale=scale)
+    grad, out = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (grad, out))
+    log_sum = torch.nn.functional.pad(log_sum, (0, -query.shape[2] % 32), value=math.inf).contiguous()
+    rest = out, log_sum, seed[0], seed[1], 0.0, [True, True, True, False], causal
+    backward = aten._scaled_dot_product_efficient_attention_backward
+    return backward(grad, query, key, value, _aligned_mask(mask, query), *rest, scale=scale)[:3]
+
+
 def wrapper_tensor(cls: Any, shape: Sequence[int], like: Tensor) -> Any:
     """An instance of the tensor subclass `cls` that has a shape and no data."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
@@ -632,6 +688,16 @@ def outside_transforms() -> Iterator[None]:
     finally:
         if no_hooks is not None:
             torch._C._autograd._saved_tensors_hooks_disable(no_hooks)
+
+
+def plain_indices() -> contextlib.AbstractContextManager[None]:
+    """For working out indices, which no transform has to follow."""
+    return outside_transforms() if is_transforming() else contextlib.nullcontext()
+
+
+def present_value(symbol: Any) -> Any:
+    """A symbolic number in the call that is being captured. It puts no condition on the graph."""
+    return symbol.node.hint
 
 
 def is_in_forward_mode() -> bool:

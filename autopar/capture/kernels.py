@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from autopar._torch import PAD_PACKED, assert_async
+from autopar.capture.counts import bincount
 from autopar.runtime.kernels import bags, experts, sequences
 
 if TYPE_CHECKING:
@@ -174,6 +175,7 @@ def _recurrence(
 
 KERNELS: dict[Any, Callable[..., Any]] = {
     aten._grouped_mm.default: _grouped_mm,
+    aten.bincount.default: bincount,
     **dict.fromkeys((aten.embedding_bag.default, aten.embedding_bag.padding_idx), _embedding_bag),
     **dict.fromkeys((aten.ctc_loss.Tensor, aten.ctc_loss.IntList), _ctc_loss),
     aten._embedding_bag.default: _native_embedding_bag,

@@ -175,6 +175,8 @@ def _capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, se
                 edits = recorder.undo(watcher.stored_names)
             finally:
                 put_back()
+    if tracer.expert_loops:
+        tracer.expert_loops.require_none_kept()
     if tracer.holds_objects:  # a hook or a custom function may read any of them later
         refuse_unread(given)
 
@@ -271,8 +273,9 @@ def _tracing(tracer: Tracer) -> Iterator[None]:
     intercepting = _torch.intercept_functions(calls.call_function)
     torch.set_autocast_cache_enabled(False)
     autograd = contextlib.nullcontext() if tracer.differentiates else _torch.below_autograd()
+    listing = tracer.expert_loops.listing() if tracer.expert_loops else contextlib.nullcontext()
     try:
-        with intercepting, _torch.quiet_fake_tensors(), autograd, tracer.fake_mode, tracer, calls:
+        with intercepting, listing, _torch.quiet_fake_tensors(), autograd, tracer.fake_mode, tracer, calls:
             yield
     finally:
         torch.set_autocast_cache_enabled(caches_casts)

@@ -78,6 +78,8 @@ class PythonCalls(TorchFunctionMode):
             raise tracer.error(_REFUSED[func])
         if tracer.sparse and (result := call_on_sparse(tracer, func, args, kwargs)) is not NotImplemented:
             return result
+        if tracer.expert_loops and (result := tracer.expert_loops.intercept(func, args, kwargs)) is not NotImplemented:
+            return result
         if func in _CONSTRUCTORS and args:
             return self._construct(*args, **kwargs)
         if func in _READS and isinstance(args[0], FakeTensor):

@@ -26,6 +26,7 @@ from autopar import _torch
 from autopar._torch import FakeTensor, FakeTensorMode, OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
 from autopar.capture import data_shapes, kernels
 from autopar.capture.aliases import Slot, View
+from autopar.capture.counts import ExpertLoops
 from autopar.capture.guards import Guard, Values
 from autopar.capture.held import own_parameters
 from autopar.capture.rewrites import EDITION, WRITTEN_VALUES, rewrites
@@ -64,6 +65,7 @@ class Setting(NamedTuple):
     differentiates: bool = False  # autograd runs on the fake tensors, for a `forward` that takes derivatives itself
     # Gives the code to trace in place of an operator, if any. With it, custom functions are traced through as well.
     inline: Callable[[OpOverload], Callable[..., Any] | None] | None = None
+    follows_counts: bool = True  # a loop over experts may be captured without the lengths of its pieces
     forward_mode: bool = False  # the graph will run under forward-mode AD, which `no_grad` does not stop
 
 
@@ -90,6 +92,8 @@ class Tracer(TorchDispatchMode):
         self._keep, self._value_of, self._rewrites = setting.keep, setting.value_of, rewrites(setting.edition)
         self._no_grad = without_history if setting.forward_mode else aten.detach.default
         self.inline = setting.inline
+        is_plain = setting.follows_counts and setting.edition > 1 and not setting.differentiates
+        self.expert_loops = ExpertLoops(self) if is_plain else None
         self._is_nested = False  # within the handling of another operator
         self._fakes: dict[int, FakeTensor] = {}
         self._reals: dict[int, Tensor] = {}

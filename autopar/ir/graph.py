@@ -47,6 +47,10 @@ class TensorType(NamedTuple):
         return len(self.shape)
 
     @property
+    def is_floating(self) -> bool:
+        return self.dtype.is_floating_point
+
+    @property
     def numel(self) -> int:
         return math.prod(self.shape)
 

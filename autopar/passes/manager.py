@@ -13,6 +13,8 @@ from autopar.passes.optimize.lazy_outputs import defer_outputs
 from autopar.passes.optimize.scales import scale_inputs
 from autopar.passes.optimize.scheduler import schedule
 from autopar.passes.simplify.attention import simplify_attention
+from autopar.passes.simplify.chunks import join_chunks
+from autopar.passes.simplify.experts import route_experts
 from autopar.passes.simplify.fuse import fuse
 from autopar.passes.simplify.normalize import merge_repeats, narrow_parameters, normalize
 
@@ -30,7 +32,8 @@ class Pass(NamedTuple):
 _LOGICAL, _SHARDED = (is_functional,), (is_well_sharded, is_unscheduled)
 # On the logical graph, before the search. They take the capture's Setting.
 SIMPLIFY = [
-    Pass(run, _LOGICAL, _LOGICAL) for run in (normalize, simplify_attention, fuse, merge_repeats, narrow_parameters)
+    Pass(run, _LOGICAL, _LOGICAL)
+    for run in (normalize, join_chunks, simplify_attention, fuse, merge_repeats, route_experts, narrow_parameters)
 ]
 # On the sharded graph. They take the Target.
 OPTIMIZE = [

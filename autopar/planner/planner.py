@@ -18,6 +18,7 @@ from torch.nn import Module
 
 from autopar import _torch
 from autopar.capture.call import Call
+from autopar.capture.counts import CountsAreRead
 from autopar.capture.program import capture
 from autopar.capture.tracer import Setting
 from autopar.cost.dry_run import Usage
@@ -109,8 +110,14 @@ class Planner:
             traced = Setting(setting.pop("root", model), self.device, keeps_whole, value_of=value_of, **setting)
             if self.saved and (decisions := self.saved.decisions()):
                 traced = traced._replace(edition=decisions.get("edition", 1))
-            program = capture(model, forward, call, traced)
-            outcomes = run_passes(SIMPLIFY, program.graph, traced)
+            try:
+                program = capture(model, forward, call, traced)
+                outcomes = run_passes(SIMPLIFY, program.graph, traced)
+            except CountsAreRead:
+                if not traced.reads_parameters:
+                    raise
+                program = capture(model, forward, call, traced._replace(follows_counts=False))
+                outcomes = run_passes(SIMPLIFY, program.graph, traced)
         if program.symbols:
             program.symbols.lower(program.graph)
             program.symbols.close()

@@ -2,6 +2,7 @@
 
 from autopar.rules import (
     elementwise,
+    experts,
     indexing,
     linalg,
     losses,
@@ -19,6 +20,7 @@ from autopar.rules.registry import RULES, factors_of, keeps_whole
 __all__ = [
     "RULES",
     "elementwise",
+    "experts",
     "factors_of",
     "indexing",
     "keeps_whole",

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from autopar.ir.layout import Shape, Split, local_shape
+from autopar.ir.layout import Layout, Placement, Shape, Split, local_shape
 from autopar.ir.operators import FactorSplit, OpSharding, Signature
 
 if TYPE_CHECKING:
@@ -41,6 +41,10 @@ def edges_of(shape: Sequence[int], axes: Sequence[int], mesh: Shape) -> list[int
     sizes = tuple(mesh[axis] for axis in axes)
     ranks, layout = itertools.product(*map(range, sizes)), (Split(0),) * len(axes)
     return [0, *itertools.accumulate(math.prod(local_shape(layout, tuple(shape), sizes, at)) for at in ranks)]
+
+
+def with_placement(layout: Layout, axes: Sequence[int], placement: Placement) -> Layout:
+    return tuple(placement if axis in axes else other for axis, other in enumerate(layout))
 
 
 class Algorithm:

@@ -9,10 +9,10 @@ import torch
 
 from autopar.ir.graph import TensorType
 from autopar.rules.registry import register
+from autopar.rules.ring import RING, why_no_ring
 from autopar.rules.rule import Call, Place, Rule, call
 from autopar.rules.summa import SUMMA
 from autopar.runtime.kernels import attention as kernels
-from autopar.runtime.kernels import experts
 from autopar.runtime.kernels.fused import scaled_linear
 from autopar.runtime.kernels.quantized import QuantizedLinear
 
@@ -88,7 +88,15 @@ def attention(
         last = [heads, "l", "_"] if grouped else ["l", "_"]
         masks = "" if mask is None else ("... " if mask.ndim >= len(last) else "") + " ".join(last[-mask.ndim :])
         text = f"... {heads} l _, ... {key_heads} _ _, ... {key_heads} _ _, {masks} -> ... {heads} l _"
-        return Rule(text, kind="matmul", flops=flops, local=local, ranged=("h", "l") if causal else ("h",))
+        return Rule(
+            text,
+            kind="matmul",
+            flops=flops,
+            local=local,
+            ranged=("h", "l") if causal else ("h",),
+            triangular="l" if causal else "",
+            algorithms=(RING,) if heads != "h" and not why_no_ring(query, key, value, mask, dropout, causal) else (),
+        )
 
     if not grouped:
         return [rule("", "")]
@@ -102,17 +110,6 @@ def cpu_attention(query: TensorType, key: TensorType, *others: Any, attn_mask: A
     mask = "" if attn_mask is None else "n _ _ _" if attn_mask.ndim == 4 else "_ _"
     flops = 4.0 * query.numel * key.shape[-2]
     return Rule(f"n _ _ _, n _ _ _, n _ _ _, {mask} -> n _ _ _, n _ _", kind="matmul", flops=flops)
-
-
-@register(experts.grouped_mm)
-def grouped_mm(x: TensorType, weights: TensorType, ends: TensorType) -> Rule:
-    def local(place: Place, x: Any, weights: Any, ends: Any) -> Call | None:
-        if place.is_split("g"):
-            return call(experts.own_experts, x, weights, ends, place.offset("m"), place.offset("g"))
-        return call(experts.grouped_mm, x, weights, ends, place.offset("m")) if place.is_split("m") else None
-
-    flops = 2.0 * x.numel * weights.shape[2]
-    return Rule("m k, g k n, _ -> m n", kind="matmul", flops=flops, local=local, ranged=("m", "g"))
 
 
 @register(QuantizedLinear)

@@ -10,17 +10,13 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from autopar.ir.layout import REPLICATED, Layout, Placement, Split, is_legal
+from autopar.ir.layout import REPLICATED, Split, is_legal
 from autopar.ir.operators import AlgorithmUse, Hole, OpSharding
-from autopar.rules.algorithm import Algorithm, Site, edges_of
+from autopar.rules.algorithm import Algorithm, Site, edges_of, with_placement
 from autopar.rules.rule import Call, call
 from autopar.runtime.kernels.needed_rows import add_rows, pick_rows
 
 _OPERATORS = 40  # to work out which rows travel
-
-
-def _with(layout: Layout, axes: Sequence[int], placement: Placement) -> Layout:
-    return tuple(placement if axis in axes else other for axis, other in enumerate(layout))
 
 
 class NeededRows(Algorithm):
@@ -38,12 +34,12 @@ class NeededRows(Algorithm):
             axes
             and in_ranges
             and op.operands[0].shape[rows.dim] > 1
-            and is_legal(x := _with(plain.operands[0], axes, rows), op.operands[0].shape)
+            and is_legal(x := with_placement(plain.operands[0], axes, rows), op.operands[0].shape)
         ):
-            operands = x, _with(plain.operands[1], axes, REPLICATED), *plain.operands[2:]
+            operands = x, with_placement(plain.operands[1], axes, REPLICATED), *plain.operands[2:]
             yield plain._replace(
                 operands=operands,
-                results=(_with(plain.results[0], axes, rows),),
+                results=(with_placement(plain.results[0], axes, rows),),
                 algorithm=AlgorithmUse(self.name, axes),
             )
 

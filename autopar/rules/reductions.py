@@ -42,6 +42,12 @@ def sum_(x: TensorType, dim: Dims = None, keepdim: bool = False, *, dtype: torch
     return Rule(_reduction(x, dim, keepdim, summed=True), linear=((0,),) if dtype in (None, x.dtype) else ())
 
 
+@register(aten.histc.default)
+def histogram(x: TensorType, bins: int = 100, low: float = 0, high: float = 0) -> str | None:
+    """Without bounds, it takes them from the data."""
+    return line([dims(x.ndim)], [["_"]]) if low != high else None
+
+
 def share_of_mean(x: Tensor, dim: list[int], keepdim: bool, dtype: torch.dtype | None, own: int, total: int) -> Tensor:
     return aten.mul.Scalar(x.mean(dim, keepdim, dtype=dtype), own / total)
 

@@ -85,6 +85,11 @@ class Rule:
     takes_empty: bool = False
     # The share of a large matrix product's speed at which its FLOPs run.
     efficiency: float = 1.0
+    # For an operator that is made of several: the bytes that they move between them, and how many more there are.
+    inner_bytes: float = 0
+    inner_operators: int = 0
+    # The factor of a causal attention's queries. Half of its FLOPs are skipped, but fewer of a later query's.
+    triangular: str = ""
     # Whether its backward is linear in the gradient, so that it may run on a partial one.
     linear_backward: bool = True
 

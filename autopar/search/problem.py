@@ -20,19 +20,20 @@ from torch.fx import Node
 
 from autopar.cost.time import TimeModel, gathers, lean_buckets, split_axes
 from autopar.ir.graph import TensorType, ancestors, has_one_result, operands, result_types, stored_type, type_of
-from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Layout, Shape, cuts, gradient_layout, local_shape
+from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Layout, Shape, Split, cuts, gradient_layout, local_shape
 from autopar.ir.operators import AlgorithmUse, OpSharding, are_equivalent
 from autopar.ir.route import LOCAL_KINDS, route
 from autopar.rules.algorithm import Algorithm, Saved, num_passes
 from autopar.rules.registry import algorithms_of
+from autopar.rules.ring import RING
 from autopar.runtime.kernels.packed_attention import packed_attention
 from autopar.search.captured import Captured
 from autopar.search.eliminate import Table
 from autopar.search.exits import Exit
 from autopar.search.fusions import Fusions
 from autopar.search.propagate import HEAVY, is_parameter, results
-from autopar.search.shardings import by_algorithms, choices_of, leaves_a_rank_idle, shardings, whole_choice
-from autopar.search.strategies import AUTO, MICROBATCHES, Offer, Role, storage_layouts
+from autopar.search.shardings import by_algorithms, leaves_a_rank_idle, shardings, whole_choice
+from autopar.search.strategies import AUTO, MICROBATCHES, Role, offer_of, storage_layouts
 from autopar.search.target import Constraints
 
 # Costs are whole numbers of these, so that equal blocks tie exactly and get equal layouts.
@@ -176,7 +177,8 @@ class Problem:
         pinned = not self._pinned.isdisjoint(node.all_input_nodes)
         # Operators that agree in all of this share their shardings and their table.
         rules = tuple(
-            (f.rule.text, f.rule.kind, f.rule.linear, f.flops, *f.rule.exchanges, f.rule.runs_empty) for f in readings
+            (f.rule.text, f.rule.kind, f.rule.linear, f.flops, *f.rule.exchanges, f.rule.runs_empty, f.rule.triangular)
+            for f in readings
         )
         algorithms = tuple(each for factors in readings for each in algorithms_of(factors.rule).values())
         lazy = "lazy" in node.meta
@@ -214,8 +216,8 @@ class Problem:
     def _shardings(self, node: Node, pinned: bool) -> list[OpSharding]:
         """A pin outranks a strategy's name."""
         op, readings, mesh = self.analysis.signatures[node], self.analysis.readings[node], self.mesh
-        unsplit, splits = choices_of(self.analysis, node)
-        offer, whole = Offer(self.analysis.kind(node), unsplit, splits, node in self.analysis.weights), whole_choice(op)
+        offer, whole = offer_of(self.analysis, node), whole_choice(op)
+        unsplit, splits = offer.unsplit, offer.splits
         roles = [AUTO if pinned and role is not MICROBATCHES else role for role in self.constraints.roles]
         per_axis = [role.narrow(offer) if size > 1 else [whole] for size, role in zip(mesh, roles, strict=True)]
         if self.constraints.by_microbatch:
@@ -231,15 +233,26 @@ class Problem:
             found = busy or found
         return self._with_algorithms(node, found, roles) if readings else found
 
+    def _exchanges_heads(self, node: Node, sharding: OpSharding, roles: Sequence[Role]) -> bool:
+        """Whether each axis that asks for ring attention splits the keys in another way, and so gathers none."""
+        axes = [axis for axis, role in enumerate(roles) if RING.name in role.algorithms and self.mesh[axis] > 1]
+        return bool(axes) and all(isinstance(sharding.operands[1][axis], Split) for axis in axes)
+
     def _with_algorithms(self, node: Node, plain: list[OpSharding], roles: Sequence[Role]) -> list[OpSharding]:
         """A strategy that names an algorithm for its axes gets only that. Axes that are left open may use any."""
         sites = [self.analysis.site(node, reading, self.mesh) for reading in range(len(self.analysis.readings[node]))]
         offered = [(x, x.algorithm) for each in plain for x in by_algorithms(each, sites[each.reading]) if x.algorithm]
 
         def is_named(use: AlgorithmUse) -> bool:
-            return bool(use.axes) and all(roles[axis].algorithm == (use.name, n) for n, axis in enumerate(use.axes))
+            asking = [axis for axis, role in enumerate(roles) if use.name in role.algorithms and self.mesh[axis] > 1]
+            if any(roles[axis].grid_axis is not None for axis in asking):
+                return [roles[axis].grid_axis for axis in use.axes] == [0, 1]
+            return bool(asking) and {*asking} & {*use.axes} == {*asking} and all(
+                axis in asking or roles[axis] is AUTO for axis in use.axes
+            )
 
         named = [x for x, use in offered if is_named(use)]
+        named += [x for x in plain if named and self._exchanges_heads(node, x, roles)]
 
         def is_allowed(sharding: OpSharding, use: AlgorithmUse) -> bool:
             return self.algorithm(node, sharding).suits_any_strategy or all(roles[axis] is AUTO for axis in use.axes)
@@ -264,6 +277,11 @@ class Problem:
             kept = {f: sharding.factor_size(factors.sizes, f, self.mesh) for f in sharding.factors}
             share = math.prod(size / factors.sizes[f] for f, size in kept.items())
             flops = share * factors.flops / factors.rule.efficiency
+            moved += round(share * factors.rule.inner_bytes)
+            seconds += factors.rule.inner_operators * time_model.hardware.op_seconds * (1 + bool(num_gradients))
+            if queries := factors.rule.triangular:  # an algorithm shares the work out evenly
+                own = 1 if sharding.algorithm else kept.get(queries, factors.sizes[queries]) / factors.sizes[queries]
+                flops *= 1 - own / 2
             if exchanged := sorted(kept.keys() & factors.rule.exchanges.keys()):
                 forward, backward = factors.rule.exchanges[exchanged[0]]
                 axes = tuple(sorted(axis for factor in exchanged for axis in sharding.axes(factor)))

@@ -9,6 +9,7 @@ Splits that pass into one another form a family, such as "the batch" or "this la
 from __future__ import annotations
 
 import collections
+import functools
 import math
 
 from networkx.utils import UnionFind
@@ -74,6 +75,14 @@ class Analysis:
         """An operator's useful splits, each with its family's meaning: "batch", "sequence", "feature" or "other"."""
         found = {split: self._meanings.get(self._families[member]) for split, member in self._splits[node].items()}
         return {split: meaning for split, meaning in sorted(found.items()) if meaning}
+
+    def splits_experts(self, node: Node, split: FactorSplit) -> bool:
+        """Whether the split passes into that of a stack of weights, along the stack."""
+        return self._families[self._splits[node][split]] in self._stack_families
+
+    @functools.cached_property
+    def _stack_families(self) -> set[object]:
+        return {self._families[x, Split(0)] for x in self.parameters.values() if type_of(x).ndim == 3}
 
     def meaning(self, value: Node, split: Split) -> str | None:
         return self._meanings.get(self._families[value, split])

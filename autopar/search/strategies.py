@@ -7,10 +7,18 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
+from torch.fx import Node
+
+from autopar.ir.graph import operands, type_of
 from autopar.ir.layout import PARTIAL, REPLICATED, Layout, Placement, Shape, Split, is_storable
+from autopar.rules.experts import ALL_TO_ALL
+from autopar.rules.ring import RING
 from autopar.rules.summa import SUMMA
-from autopar.search.propagate import HEAVY
-from autopar.search.shardings import Choice
+from autopar.search.propagate import HEAVY, Analysis
+from autopar.search.shardings import Choice, choices_of
+
+aten = torch.ops.aten
 
 
 @dataclass(frozen=True)
@@ -21,6 +29,9 @@ class Offer:
     unsplit: list[Choice]
     splits: dict[Choice, str]  # with the meaning of each one's family
     on_weights: bool  # it only prepares a weight
+    by_experts: Sequence[Choice] = ()  # of a batched product with a stack of weights: those that split the stack
+    between_experts: Sequence[Choice] = ()  # of a cheap operator: those that continue such a split
+    by_heads: Sequence[Choice] = ()  # of an attention: those that split the heads of its keys too
 
     def meaning(self, *meanings: str) -> list[Choice]:
         return [choice for choice, meaning in self.splits.items() if meaning in meanings]
@@ -28,6 +39,19 @@ class Offer:
     @property
     def makes_activations(self) -> bool:
         return self.kind != "view" and not self.on_weights
+
+
+def offer_of(analysis: Analysis, node: Node) -> Offer:
+    (unsplit, splits), values = choices_of(analysis, node), operands(node)
+    by_experts, between, by_heads = [], [], []
+    if node.target in (aten.bmm.default, aten.matmul.default):
+        stacks = [number for number, x in enumerate(values) if x in analysis.weights and type_of(x).ndim == 3]
+        by_experts = [choice for choice in splits if any(choice.operands[number] == Split(0) for number in stacks)]
+    elif any(RING in factors.rule.algorithms for factors in analysis.readings[node]):
+        by_heads = [choice for choice in splits if choice.operands[1] == Split(1)]
+    elif analysis.kind(node) not in HEAVY:
+        between = [choice for choice in splits if choice.split and analysis.splits_experts(node, choice.split)]
+    return Offer(analysis.kind(node), unsplit, splits, node in analysis.weights, by_experts, between, by_heads)
 
 
 def _anything(offer: Offer) -> list[Choice]:
@@ -41,6 +65,13 @@ def _by_batch(offer: Offer) -> list[Choice]:
         or ((tokens or [*offer.splits]) if offer.kind == "matmul" else [])
         or [*offer.unsplit, *tokens]
     )
+
+
+def _by_batch_and_experts(offer: Offer) -> list[Choice]:
+    """Dense experts, which all see every token, are one batched product. What lies between two may be split alike."""
+    if offer.on_weights:
+        return _anything(offer)
+    return [*offer.by_experts] or [*_by_batch(offer), *offer.between_experts]
 
 
 def _by_features(offer: Offer) -> list[Choice]:
@@ -63,7 +94,7 @@ def _by_sequence(offer: Offer) -> list[Choice]:
     tokens = offer.meaning("sequence")
     if offer.kind == "view":
         return [*offer.unsplit, *offer.meaning("sequence", "batch", "other")]
-    return tokens if tokens and not offer.on_weights else [*_by_batch(offer), *tokens]
+    return [*tokens, *offer.by_heads] if tokens and not offer.on_weights else [*_by_batch(offer), *tokens]
 
 
 def _by_microbatch(offer: Offer) -> list[Choice]:
@@ -95,8 +126,9 @@ class Role:
     regathers: tuple[str, ...] = ()
     # Whether `no_sync` may hold gradients that are whole along this axis.
     holds_gradients: bool = True
-    # The algorithm that operators use if they offer it, and which of its axes this one is.
-    algorithm: tuple[str, int] | None = None
+    # Operators use one of these algorithms if they offer any.
+    algorithms: tuple[str, ...] = ()
+    grid_axis: int | None = None  # which of the algorithm's two axes this one is, if it needs a grid
 
     @property
     def is_open(self) -> bool:
@@ -127,8 +159,8 @@ def _crosses(layout: Layout, axis: int) -> bool:
 AUTO, DP = Role(_anything, "any"), Role(_by_batch, "whole")
 # A pipeline's own axis has no part in the search, which sees one stage. The microbatches are an axis in front.
 STAGES, MICROBATCHES = Role(_anything, "computed"), Role(_by_microbatch, "whole")
-ROWS = Role(_grid_rows, "across", ("weights", "activations"), holds_gradients=False, algorithm=(SUMMA.name, 0))
-COLUMNS = Role(_grid_columns, "computed", ("weights", "activations"), algorithm=(SUMMA.name, 1))
+ROWS = Role(_grid_rows, "across", ("weights", "activations"), holds_gradients=False, algorithms=(SUMMA.name,), grid_axis=0)
+COLUMNS = Role(_grid_columns, "computed", ("weights", "activations"), algorithms=(SUMMA.name,), grid_axis=1)
 
 STRATEGIES: dict[str, tuple[Role, ...]] = {
     "auto": (AUTO,),
@@ -138,7 +170,8 @@ STRATEGIES: dict[str, tuple[Role, ...]] = {
     "zero3": (Role(_by_batch, "sharded", ("weights",), holds_gradients=False),),
     "1d": (Role(_by_features, "computed"),),
     "sp": (Role(_by_features_and_sequence, "computed", ("activations",)),),
-    "cp": (Role(_by_sequence, "whole", ("activations",)),),
+    "cp": (Role(_by_sequence, "whole", ("activations",), algorithms=(RING.name,)),),
+    "ep": (Role(_by_batch_and_experts, "computed", algorithms=tuple(each.name for each in ALL_TO_ALL)),),
     "2d": (ROWS, COLUMNS),
     "2.5d": (DP, ROWS, COLUMNS),
     "pipeline": (STAGES,),

@@ -1,11 +1,18 @@
-"""The grouped matmul of a mixture of experts: rows are sorted by expert, and each expert's rows stop at `ends`."""
+"""A mixture of experts on one rank. Rows are sorted by expert for grouped products, in which each one's stop at `ends`."""
 
 from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from autopar import _torch
+from autopar.ir.body import Body
+from autopar.ir.layout import Split
+from autopar.runtime.kernels.derivatives import linear_map
+from autopar.runtime.kernels.ops import check_indices
 
 
 def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor, first_row: int | None = None) -> Tensor:
@@ -14,7 +21,8 @@ def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor, first_row: int | None =
         return x @ weights[0]
     if first_row is not None:
         ends = (ends - first_row).clamp_(0, len(x))
-    if all(size * x.itemsize % 16 == 0 for size in weights.shape[1:]):
+    is_plain = x.dtype != torch.float64 and not _torch.is_transforming()
+    if is_plain and all(size * x.itemsize % 16 == 0 for size in weights.shape[1:]):
         dense = weights.is_contiguous() or weights.mT.is_contiguous()
         result = torch.nn.functional.grouped_mm(x.contiguous(), weights if dense else weights.contiguous(), offs=ends)
         if result.requires_grad:  # the kernel refuses a gradient that is a view with odd strides
@@ -33,3 +41,109 @@ def own_experts(x: Tensor, weights: Tensor, ends: Tensor, first_row: int, first_
     start, stop = ends[[0, -1]].tolist()
     product = grouped_mm(x[start:stop], weights, ends[1:], start) if stop > start else x[:0] @ weights[0]
     return torch.nn.functional.pad(product, (0, 0, start, len(x) - stop))
+
+
+class Network(NamedTuple):
+    """What each expert computes. The body takes the `Groups`, and the lists of rows, tables and shared tensors."""
+
+    body: Body
+    hidden: tuple[Split, ...]  # how each table is split when the hidden features are; empty if they cannot be
+    flops: int  # for one row
+    moved_bytes: int  # likewise
+
+
+class Groups(NamedTuple):
+    """Of rows that are sorted by expert."""
+
+    experts: Tensor  # each row's
+    ends: Tensor
+
+
+def own_product(x: Tensor, weights: Tensor, flipped: bool, groups: Groups) -> Tensor:
+    """Each row times its expert's matrix. Without rows or experts, the gradients are still there, as zeros."""
+    weights = weights.mT if flipped else weights
+    return grouped_mm(x, weights, groups.ends) if x.shape[0] and weights.shape[0] else x @ weights.sum(0)
+
+
+def own_entries(table: Tensor, groups: Groups) -> Tensor:
+    return table.index_select(0, groups.experts)
+
+
+def plain(x: Tensor) -> Tensor:
+    """Indices, without the wrappers of torch.func."""
+    return _torch.layers_of(x)[-1]
+
+
+class Sorting:
+    """Puts rows in the order of their keys, and back. Both ways are gathers, forward and backward, so nothing is added
+    atomically."""
+
+    def __init__(self, keys: Tensor, num_keys: int) -> None:
+        self.keys, self._order = keys.sort(stable=True)
+        numbers = torch.arange(len(keys), device=keys.device)
+        self._inverse = torch.empty_like(numbers).scatter_(0, self._order, numbers)
+        bounds = torch.arange(num_keys, device=keys.device)
+        self.ends = torch.searchsorted(self.keys, bounds, right=True, out_int32=True)
+
+    def sort(self, x: Tensor, slots: int = 1) -> Tensor:
+        """Each row of `x` stands for so many `slots`, which have a key each."""
+        sources, inverse, shape = self._order // slots if slots > 1 else self._order, self._inverse, x.shape
+
+        def transpose(grad: Tensor) -> Tensor:
+            grad = grad.index_select(0, inverse)
+            return grad.view(shape[0], slots, *shape[1:]).sum(1) if slots > 1 else grad
+
+        return linear_map(x, lambda x: x.index_select(0, sources), transpose)
+
+    def sort_tokens(self, x: Tensor, choices: Tensor) -> Tensor:
+        """`x` has tokens, and then as many slots as `choices`, or one for all."""
+        return self.sort(x.flatten(0, 1), choices.shape[1] // x.shape[1])
+
+    def unsort(self, x: Tensor) -> Tensor:
+        order, inverse = self._order, self._inverse
+        return linear_map(x, lambda x: x.index_select(0, inverse), lambda grad: grad.index_select(0, order))
+
+
+def checked(choices: Tensor, num_experts: int) -> Tensor:
+    """A row past the last expert is undefined in a grouped product, so the model masks it, and any expert will do."""
+    choices = choices.flatten().long().clamp(max=num_experts - 1)
+    check_indices(choices, num_experts, None, "The expert's number")
+    return choices
+
+
+def run_network(
+    network: Network, groups: Groups, rows: Sequence[Tensor], tables: Sequence[Tensor], shared: Sequence[Tensor]
+) -> Tensor:
+    """The copies keep the shared tensors' gradients apart, as the products keep the tables'."""
+    return network.body.function(groups, rows, tables, [x.clone() for x in shared])
+
+
+def experts(
+    choices: Tensor,
+    rows: Sequence[Tensor],
+    tables: Sequence[Tensor],
+    shared: Sequence[Tensor],
+    network: Network,
+    first_expert: int | None = None,
+    num_experts: int | None = None,
+) -> Tensor:
+    """For each token and each of its `choices`, that expert's result.
+
+    With `first_expert`, the tables hold only some of the `num_experts`. The others' results are zeros: a partial sum.
+    """
+    count = len(tables[0])
+    with _torch.plain_indices():
+        keys = checked(plain(choices), num_experts or count)
+        if first_expert is not None:
+            keys = (keys - first_expert) % num_experts
+        sorting = Sorting(keys, count)
+        own = len(keys)
+        if first_expert is not None:
+            own = own * count // (num_experts or 1) if isinstance(keys, _torch.FakeTensor) else int(sorting.ends[-1])
+    xs = [sorting.sort_tokens(x, choices) for x in rows]
+    if first_expert is None:
+        y = run_network(network, Groups(sorting.keys, sorting.ends), xs, tables, shared)
+    else:
+        y = run_network(network, Groups(sorting.keys[:own], sorting.ends), [x[:own] for x in xs], tables, shared)
+        y = torch.nn.functional.pad(y, (0, 0, 0, len(keys) - own))
+    return sorting.unsort(y).unflatten(0, choices.shape)

@@ -6,7 +6,6 @@ most edges stay within one rank's nodes, and few rows travel.
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -81,7 +80,7 @@ def _work_out(index: Tensor, edges: Edges, group: Group) -> _Routes:
 
 
 def _routes(index: Tensor, edges: Edges, group: Group) -> _Routes:
-    with _torch.outside_transforms() if _torch.is_transforming() else contextlib.nullcontext():
+    with _torch.plain_indices():
         return _work_out(_torch.layers_of(index)[-1], edges, group)
 
 

@@ -1,0 +1,140 @@
+"""Takes the operators from a mixture's first grouped product to its last out of the graph, as the experts' network."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Collection, Sequence
+from typing import Any
+
+import torch
+from torch.fx import Graph, Node, map_arg
+
+from autopar.capture.symbols import SYMBOLIC
+from autopar.ir.body import Body
+from autopar.ir.graph import operands, producer, result_types, type_of
+from autopar.ir.layout import Split
+from autopar.ir.sizes import map_nest
+from autopar.passes.simplify.rows import SHAPED
+from autopar.rules.registry import elementwise, entry_for
+from autopar.runtime.kernels.experts import Network, grouped_mm, own_entries, own_product
+
+aten = torch.ops.aten
+
+
+class Unsupported(Exception):
+    """Why a mixture keeps its sort."""
+
+
+def _untransposed(weights: Node) -> tuple[Node, bool]:
+    dims: Any = weights.args[1:]
+    if weights.target is aten.transpose.int and {dim % 3 for dim in dims} == {1, 2}:
+        source, flipped = _untransposed(operands(weights)[0])
+        return source, not flipped
+    return weights, False
+
+
+def _is_halving(node: Node) -> bool:
+    """Whether it cuts the features into equal parts."""
+    args: Any = node.args
+    return node.target is aten.split_with_sizes.default and len(set(args[1])) == 1 and args[2:] in ((1,), (-1,))
+
+
+def _refuse_symbol(symbol: Any) -> None:
+    raise Unsupported("a number in the experts' network changes from call to call")
+
+
+class _Extractor:
+    """Copies operators into a graph whose arguments are the groups, then rows, tables and shared tensors as lists."""
+
+    def __init__(self, inside: Sequence[Node], sorted_values: Collection[Node], choices: Collection[Node]) -> None:
+        self._sorted, self._choices, self._count = sorted_values, choices, type_of(operands(inside[-1])[1]).shape[0]
+        self.graph = Graph()
+        self._groups, *self._lists = map(self.graph.placeholder, ("groups", "rows", "tables", "shared"))
+        self.operands: tuple[list[Node], ...] = [], [], []
+        self._copies: dict[Node, Node] = {}
+        for node in inside:
+            self._copies[node] = self._copy(node)
+        self.graph.output(self._copies[inside[-1]])
+
+    def _argument(self, kind: int, value: Node) -> Node:
+        if value not in self.operands[kind]:
+            self.operands[kind].append(value)
+        return self.graph.call_function(operator.getitem, (self._lists[kind], self.operands[kind].index(value)))
+
+    def table_behind(self, value: Node) -> Node | None:
+        """The table, if `value` holds its entry for each row's expert, as a bias does."""
+        args: Any = value.args
+        looks_up = value.target is aten.index.Tensor and len(args[1]) == 1 and args[1][0] in self._choices
+        return args[0] if looks_up and args[0] not in self._sorted and type_of(args[0]).shape[0] == self._count else None
+
+    def _value(self, value: Node) -> Node:
+        if value in self._copies:
+            return self._copies[value]
+        if table := self.table_behind(value):
+            return self.graph.call_function(own_entries, (self._argument(1, table), self._groups))
+        return self._argument(0 if value in self._sorted else 2, value)
+
+    def _copy(self, node: Node) -> Node:
+        if node.target is grouped_mm:
+            x, weights, _ = operands(node)
+            table, flipped = _untransposed(weights)
+            return self.graph.call_function(own_product, (self._value(x), self._argument(1, table), flipped, self._groups))
+        args: Any = map_arg(node.args, self._value)
+        target: Any = node.target
+        if target in SHAPED:
+            args = args[0], [-1, *type_of(node).shape[1:]]
+        elif _is_halving(node):  # so that it also serves for a part of the features
+            target, args = aten.tensor_split.sections, (args[0], len(args[1]), 1)
+        map_nest((args, dict(node.kwargs)), SYMBOLIC, _refuse_symbol)
+        return self.graph.call_function(target, args, map_arg(node.kwargs, self._value))  # type: ignore[arg-type]
+
+    def hidden_splits(self, last: Node) -> tuple[Split, ...]:
+        """How each table is split when the last product's input features are. Empty if they cannot be."""
+        table, flipped = _untransposed(operands(last)[1])
+        found, pending = {table: {Split(1 + flipped)}}, [(operands(last)[0], 1, 1)]
+        while pending:
+            value, outer, inner = pending.pop()
+            node, args = producer(value)[0], producer(value)[0].args
+            if bias := self.table_behind(value):
+                found.setdefault(bias, set()).add(Split(1, outer, inner))
+            elif value not in self._copies or type_of(value).ndim != 2:
+                return ()
+            elif node.target is grouped_mm and operands(node)[0] not in self._copies:
+                table, flipped = _untransposed(operands(node)[1])
+                found.setdefault(table, set()).add(Split(2 - flipped, outer, inner))
+            elif _is_halving(node):
+                pending.append((operands(node)[0], outer * len(result_types(node)), inner))
+            elif node.target is aten.slice.Tensor and _takes_every_nth(node):
+                pending.append((operands(node)[0], outer, inner * args[4]))  # type: ignore[operator]
+            elif entry_for(node.target) is elementwise or torch.Tag.pointwise in getattr(node.target, "tags", ()):
+                pending += [(x, outer, inner) for x in operands(node) if type_of(x).shape[-1:] not in ((), (1,))]
+            else:
+                return ()
+        splits = [found.get(table, ()) for table in self.operands[1]]
+        return tuple(next(iter(each)) for each in splits) if all(len(each) == 1 for each in splits) else ()
+
+
+def _takes_every_nth(node: Node) -> bool:
+    args: Any = node.args
+    width = type_of(args[0]).shape[1]
+    return len(args) == 5 and args[1] in (1, -1) and 0 <= (args[2] or 0) < args[4] and type_of(node).shape[1] * args[4] == width
+
+
+def extract_network(
+    inside: Sequence[Node], sorted_values: Collection[Node], choices: Collection[Node]
+) -> tuple[Network, list[Node], list[Node], list[Node]]:
+    """The network, and its operands: those with a row for each token, an entry for each expert, and neither.
+
+    `choices` are the sorted values that hold each row's expert.
+    """
+    members = set(inside)
+    if any(user not in members and user.users for node in inside[:-1] for user in node.users):
+        raise Unsupported(f"a value between the products is read elsewhere (at {inside[0].meta['source']})")
+    extractor = _Extractor(inside, sorted_values, choices)
+    products = [operands(node)[1] for node in inside if node.target is grouped_mm]
+    flops = sum(2 * type_of(weights).shape[1] * type_of(weights).shape[2] for weights in products)
+    work = [node for node in inside if node.target is not operator.getitem and not getattr(node.target, "is_view", 0)]
+    kinds = [kind for node in work for kind in (*result_types(node), type_of(operands(node)[0]))]
+    moved = sum(kind._replace(shape=kind.shape[1:]).nbytes for kind in kinds)
+    network = Network(Body(extractor.graph), extractor.hidden_splits(inside[-1]), flops, moved)
+    return network, *extractor.operands  # type: ignore[return-value]

@@ -1,0 +1,97 @@
+"""Expert parallelism: each token goes to the ranks that hold its experts, and the results come back. None is dropped.
+
+The ranks first tell one another how many rows they have for each expert, which the host has to read. Each rank's
+experts then take turns in rounds. All rounds set out at once, and each returns as soon as it has been computed.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from autopar import _torch
+from autopar.runtime.comm.collectives import Group
+from autopar.runtime.kernels.derivatives import start_linear_map
+from autopar.runtime.kernels.experts import Groups, Network, Sorting, checked, plain, run_network
+from autopar.runtime.kernels.packed import on_device
+
+
+def _start_rows(group: Group, sends: Sequence[int], receives: Sequence[int], x: Tensor) -> Callable[[], Tensor]:
+    shape, width = x.shape[1:], math.prod(x.shape[1:])
+    pending = group.all_to_all(x.contiguous().view(-1), *([n * width for n in side] for side in (sends, receives)))
+    return lambda: pending.wait().view(sum(receives), *shape)
+
+
+class _Round:
+    """Some experts of each rank. `counts` has the rows that each rank has for each of them, rank by rank."""
+
+    def __init__(self, counts: Sequence[np.ndarray], group: Group, device: torch.device) -> None:
+        arriving = counts[group.index]
+        self.sends, receives = [int(each[group.index].sum()) for each in counts], arriving.sum(1).tolist()
+        self._ways = [functools.partial(_start_rows, group, *way) for way in itertools.permutations((self.sends, receives))]
+        self.num_experts = arriving.shape[1]
+        # Rows arrive in the order of their senders, and have to be in that of their experts.
+        if _torch.is_faking():
+            keys = torch.empty(sum(receives), dtype=torch.int64, device=device)
+        else:
+            keys = on_device(np.tile(np.arange(self.num_experts), group.size).repeat(arriving.ravel()), device)
+        self.sorting = Sorting(keys, self.num_experts)
+
+    def dispatch(self, x: Tensor) -> Callable[[], Tensor]:
+        return start_linear_map(x, *self._ways)
+
+    def combine(self, y: Tensor) -> Callable[[], Tensor]:
+        return start_linear_map(y, *reversed(self._ways))
+
+
+def _everyones_counts(ends: Tensor, num_rows: int, group: Group) -> np.ndarray:
+    counts = ends.diff(prepend=ends.new_zeros(1))
+    gathered = group.all_gather(counts, [len(counts)] * group.size).wait()
+    if isinstance(gathered, _torch.FakeTensor):  # a dry run spreads the rows evenly
+        return np.tile(np.diff(np.arange(len(counts) + 1) * num_rows // len(counts)), (group.size, 1))
+    return np.array(gathered.tolist()).reshape(group.size, -1)
+
+
+def dispatched_experts(
+    choices: Tensor,
+    rows: Sequence[Tensor],
+    tables: Sequence[Tensor],
+    shared: Sequence[Tensor],
+    network: Network,
+    edges: Sequence[int],
+    num_rounds: int,
+    group: Group,
+) -> Tensor:
+    """`experts`, where each rank's tables start at its entry of `edges`."""
+    # For each round and rank, its experts. Rows leave in this order.
+    turns = [*zip(*(np.array_split(np.arange(a, b), num_rounds) for a, b in itertools.pairwise(edges)), strict=True)]
+    places = np.concatenate([*itertools.chain(*turns)]).argsort()
+    with _torch.plain_indices():
+        keys = checked(plain(choices), edges[-1])
+        if num_rounds > 1 and not _torch.is_faking():
+            keys = on_device(places, keys.device)[keys]
+        sorting = Sorting(keys, edges[-1])
+        counts = _everyones_counts(sorting.ends, len(keys), group)
+        rounds = [_Round([counts[:, places[each]] for each in turn], group, keys.device) for turn in turns]
+
+    def in_rounds(x: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+        return x.split(sizes) if num_rounds > 1 else [x]
+
+    leaving = [in_rounds(sorting.sort_tokens(x, choices), [sum(each.sends) for each in rounds]) for x in rows]
+    arriving = [[each.dispatch(parts[number]) for parts in leaving] for number, each in enumerate(rounds)]
+    own_tables = [in_rounds(x, [each.num_experts for each in rounds]) for x in tables]
+    del leaving
+    returning = []
+    for number, each in enumerate(rounds):
+        xs = [each.sorting.sort(wait()) for wait in arriving[number]]
+        groups = Groups(each.sorting.keys, each.sorting.ends)
+        y = run_network(network, groups, xs, [parts[number] for parts in own_tables], shared)
+        returning.append(each.combine(each.sorting.unsort(y)))
+    results = [wait() for wait in returning]
+    return sorting.unsort(torch.cat(results) if num_rounds > 1 else results[0]).unflatten(0, choices.shape)

@@ -1,0 +1,236 @@
+"""Ring attention. A rank holds its own block of the sequence, one that it works on, and one that is on its way.
+
+Only the part of a block that the mask leaves open travels, so a sliding window or a document mask saves traffic as
+well as work. `ring_schedule.py` says who computes what.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from autopar import _torch
+from autopar.runtime.comm.collectives import Group
+from autopar.runtime.kernels.attention import attention
+from autopar.runtime.kernels.attention_tiles import tile_backward, tile_forward, wide
+from autopar.runtime.kernels.derivatives import differentiable_gradients, joined
+from autopar.runtime.kernels.ring_schedule import Task, Tile, Tiles, own_tiles, steps_of
+
+Sides = tuple[Sequence[Tensor], Sequence[Tensor]]  # tensors that go with the queries, and those that go with the keys
+# A query whose whole mask lies below this loses its scores to rounding. Tiles cannot repeat that.
+_SWAMPING = -1e3
+
+
+class Ring(NamedTuple):
+    """An attention's settings, and where each rank's queries and keys start."""
+
+    query_edges: Sequence[int]
+    key_edges: Sequence[int]
+    causal: bool
+    scale: float | None
+
+
+def _part(x: Tensor, span: range, dim: int = 2) -> Tensor:
+    return x.narrow(dim, span.start, len(span))
+
+
+def _lengths(edges: Sequence[int]) -> list[int]:
+    return [stop - start for start, stop in itertools.pairwise(edges)]
+
+
+def _bounds(is_open: Tensor) -> list[Tensor]:
+    """The first true entry of a vector, and the one past its last."""
+    closed = is_open.logical_not().long()
+    return [closed.cumprod(0).sum(), len(closed) - closed.flip(0).cumprod(0).sum()]
+
+
+def _open_tiles(mask: Tensor | None, ring: Ring, group: Group) -> Tiles | None:
+    """None if the mask is beyond tiles. With a mask the host has to read which are open, on all ranks alike."""
+    queries, keys, size = _lengths(ring.query_edges), _lengths(ring.key_edges), group.size
+    bounds = None
+    if mask is not None:
+        is_open = (mask > -math.inf).any(0).any(0)
+        blocks = is_open.split(keys, 1)
+        top = mask.amax(-1)
+        own = [each for block in blocks for dim in (1, 0) for each in _bounds(block.any(dim))]
+        own.append(((top < _SWAMPING) & (top > -math.inf)).sum())
+        bounds = group.all_gather(torch.stack(own), [len(own)] * size).wait().view(size, -1)
+    if bounds is None or isinstance(bounds, _torch.FakeTensor):  # a dry run takes a mask to leave all open
+        return [
+            [Tile(range(q), range(k * (j <= i or not ring.causal)), ring.causal and i == j) for j, k in enumerate(keys)]
+            for i, q in enumerate(queries)
+        ]
+    rows = bounds.tolist()
+    if any(row[-1] for row in rows):
+        return None
+    return [[Tile(range(*row[j : j + 2]), range(*row[j + 2 : j + 4])) for j in range(0, 4 * size, 4)] for row in rows]
+
+
+class _Sweep:
+    """One pass over a rank's tiles, forward or backward.
+
+    `compute` takes a tile's two sides, its mask and its causality, and gives results for both sides that are laid out
+    `like` these. `absorb` takes a side's number, a span of it and such results, on the rank that holds that span.
+    """
+
+    def __init__(self, tiles: Tiles, sides: Sides, mask: Tensor | None, ring: Ring, group: Group) -> None:
+        self._tiles, self._sides, self._mask, self._ring, self._group = tiles, sides, mask, ring, group
+
+    def _shift(self, xs: Sequence[Tensor] | None, like: Sequence[Tensor], shapes: Any, by: int) -> Any:
+        """Start sending `xs`, if any, `by` places on, and receiving tensors of these `shapes`, if any."""
+        size, me, pendings = self._group.size, self._group.index, []
+        for number, kind in enumerate(like):
+            x = xs[number].contiguous().view(-1) if xs else kind.new_empty(0)
+            sends, receives = [0] * size, [0] * size
+            sends[(me + by) % size], receives[(me - by) % size] = len(x), math.prod(shapes[number]) if shapes else 0
+            pendings.append(self._group.all_to_all(x, sends, receives, "send"))
+
+        def wait() -> list[Tensor]:
+            arrived = [each.wait() for each in pendings]
+            return [x.view(shape) for x, shape in zip(arrived, shapes or (), strict=False)]
+
+        return wait
+
+    def _mask_of(self, tile: Tile, key_rank: int) -> list[Tensor]:
+        if self._mask is None:
+            return []
+        return [_part(self._mask, tile.queries).narrow(3, self._ring.key_edges[key_rank] + tile.keys.start, len(tile.keys))]
+
+    def _moves(self, tasks: Sequence[Task], distance: int) -> Any:
+        """For each side that travels in a step: its number, the tile that this rank lends it for, and borrows it for."""
+        me, size = self._group.index, self._group.size
+        for side in (0, 1):
+            tiles = [task.tile if task.tile and task.borrows_queries == (side == 0) else None for task in tasks]
+            if any(tiles):
+                yield side, tiles[(me + distance) % size], tiles[me]
+
+    def _lend(self, tasks: Sequence[Task], distance: int) -> Callable[[], list[Tensor]]:
+        waits = []
+        for side, lent, borrowed in self._moves(tasks, distance):
+            like = [*self._sides[side]]
+            going = lent and [_part(x, lent[side]) for x in like]
+            shapes = borrowed and [_resized(x, borrowed[side]) for x in like]
+            if side == 0 and self._mask is not None:
+                going = lent and [*going, *self._mask_of(lent, (self._group.index + distance) % self._group.size)]
+                shapes = borrowed and [*shapes, (*self._mask.shape[:2], *map(len, borrowed[:2]))]
+                like.append(self._mask)
+            waits.append(self._shift(going, like, shapes, distance))
+        return lambda: [x for wait in waits for x in wait()]
+
+    def run(self, compute: Callable[..., Sides], like: Sides, absorb: Callable[..., None]) -> None:
+        me, size, steps = self._group.index, self._group.size, [*steps_of(self._tiles).items()]
+
+        def work(tile: Tile, other: int, side: int | None = None, borrowed: Sequence[Tensor] = ()) -> Any:
+            """Returns the results for the `side` that is borrowed."""
+            xs = [borrowed if at == side else [_part(x, tile[at]) for x in own] for at, own in enumerate(self._sides)]  # type: ignore[arg-type]
+            queries = [*xs[0], *([] if side == 0 else self._mask_of(tile, other)), None]
+            results = compute(*queries[: len(self._sides[0])], *xs[1], queries[len(self._sides[0])], tile.causal)
+            for at in {0, 1} - {side}:
+                absorb(at, tile[at], results[at])
+            return side is not None and results[side]
+
+        def take_back(returning: Sequence[Any]) -> None:
+            for side, lent, wait in returning:
+                results = wait()
+                if lent:
+                    absorb(side, lent[side], results)
+
+        early, late = own_tiles(self._tiles[me][me])
+        coming = self._lend(*reversed(steps[0])) if steps else None  # type: ignore[arg-type]
+        for tile in early:
+            work(tile, me)
+        returning: list[Any] = []
+        for number, (distance, tasks) in enumerate(steps, 1):
+            borrowed, (tile, borrows_queries) = coming(), tasks[me]  # type: ignore[misc]
+            coming = self._lend(*reversed(steps[number])) if number < len(steps) else None  # type: ignore[arg-type]
+            results = tile and work(tile, (me - distance) % size, int(not borrows_queries), borrowed)
+            del borrowed
+            take_back(returning)
+            returning = []
+            for side, lent, own in self._moves(tasks, distance):
+                shapes = lent and [_resized(x, lent[side]) for x in like[side]]
+                returning.append((side, lent, self._shift(own and results, like[side], shapes, -distance)))
+        for tile in late:
+            work(tile, me)
+        take_back(returning)
+
+
+def _resized(x: Tensor, span: Any) -> tuple[int, ...]:
+    return *x.shape[:2], len(span), *x.shape[3:]
+
+
+def _scale(query: Tensor, ring: Ring) -> float:
+    return query.shape[-1] ** -0.5 if ring.scale is None else ring.scale
+
+
+class _RingAttention(_torch.Function):
+    """Saves the rank's own blocks alone."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *constants: Any) -> Tensor:
+        tiles, ring, group = ctx.constants = constants
+        rows, heads, length, _ = query.shape
+        # Positions come before heads in memory, as in torch's own kernels, so merging the heads copies nothing.
+        total = query.new_zeros(rows, length, heads, value.shape[-1], dtype=wide(query.dtype)).transpose(1, 2)
+        log_sum = total.new_full((rows, heads, length), -math.inf)
+
+        def merge(side: int, span: range, results: Sequence[Tensor]) -> None:
+            if results:
+                out, own = results[0], _part(log_sum, span)
+                _part(total, span).lerp_(out.to(total.dtype), (results[1] - own).sigmoid_().nan_to_num_(0)[..., None])
+                own.copy_(own.logaddexp(results[1]))
+
+        _Sweep(tiles, ([query], [key, value]), mask, ring, group).run(
+            lambda *xs: (tile_forward(*xs, _scale(query, ring)), ()),  # type: ignore[call-arg]
+            ([total[:, :, :0].to(query.dtype), log_sum], []),
+            merge,
+        )
+        out = total.to(query.dtype).detach()
+        ctx.save_for_backward(query, key, value, mask, out, log_sum.masked_fill_(log_sum == -math.inf, 0))
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (query, key, value, mask, out, log_sum), (tiles, ring, group) = ctx.saved_tensors, ctx.constants
+        if torch.is_grad_enabled():
+            return differentiable_gradients(ctx, lambda *xs: _gathering(*xs, mask, ring, group), (query, key, value), grad)  # type: ignore[call-arg]
+        like = [query], [key, value]
+        sums = [[torch.zeros_like(x, dtype=wide(x.dtype)) for x in side] for side in like]
+
+        def compute(*xs: Any) -> Sides:
+            grads = tile_backward(*xs, _scale(query, ring))  # type: ignore[call-arg]
+            return grads[:1], grads[1:]
+
+        def add(side: int, span: range, grads: Sequence[Tensor]) -> None:
+            for total, term in zip(sums[side], grads, strict=True):
+                _part(total, span).add_(term)
+
+        _Sweep(tiles, ([query, grad, out, log_sum], [key, value]), mask, ring, group).run(compute, like, add)
+        return *(x.to(query.dtype) for side in sums for x in side), None, None, None, None
+
+
+def _gathering(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, ring: Ring, group: Group) -> Tensor:
+    """The plain twin, which holds all keys and values."""
+    key, value = (joined(x, 2, _lengths(ring.key_edges), group) for x in (key, value))
+    if not query.numel():
+        return query.sum(-1, keepdim=True) * value.sum((1, 2), keepdim=True) + key.sum()
+    first = ring.query_edges[group.index]
+    return attention(query, key, value, mask, 0.0, ring.causal, scale=ring.scale, first_head=None, heads_per_key=1, first_query=first)
+
+
+def ring_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, ring: Ring, group: Group) -> Tensor:
+    """The mask has this rank's queries, and all keys."""
+    if _torch.is_transforming():
+        return _gathering(query, key, value, mask, ring, group)
+    if mask is not None:
+        if mask.dtype == torch.bool:
+            mask = query.new_zeros(mask.shape).masked_fill_(~mask, -math.inf)
+        mask = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, query.shape[2], ring.key_edges[-1])
+    if (tiles := _open_tiles(mask, ring, group)) is None:
+        return _gathering(query, key, value, mask, ring, group)
+    return _RingAttention.apply(query, key, value, mask, tiles, ring, group)
