@@ -62,6 +62,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.add_argument("--hardware", help="a preset such as h100, or a profile's path")
         sub.add_argument("--memory-limit", help="per rank, such as 70GB")
         sub.add_argument("--microbatches", type=_count)
+        sub.add_argument("--accumulation", type=_count_or_auto, help="auto, or the pieces to run the batch in")
         sub.add_argument("--recompute", action=argparse.BooleanOptionalAction, help="default: only to fit")
         sub.add_argument("--offload", action="store_true", default=None)
     plan.add_argument("--json", metavar="FILE", help="write the plan, for plan= and for show and diff")
@@ -85,8 +86,12 @@ def _doing(what: str) -> Iterator[None]:
         yield
 
 
+def _count_or_auto(text: str) -> int | str:
+    return text if text == "auto" else _count(text)
+
+
 def _options(args: argparse.Namespace) -> dict[str, Any]:
-    names = "strategy", "hardware", "memory_limit", "microbatches", "recompute", "offload"
+    names = "strategy", "hardware", "memory_limit", "microbatches", "accumulation", "recompute", "offload"
     options = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     if "," in options.get("strategy", ""):
         options["strategy"] = tuple(args.strategy.replace(" ", "").split(","))

@@ -6,7 +6,7 @@ The real runtime does the work, so the counts cannot drift from what a step does
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,7 +16,7 @@ from torch.utils.flop_counter import flop_registry
 
 from autopar import _torch
 from autopar.cost.hardware import Hardware
-from autopar.ir.graph import type_of
+from autopar.ir.graph import TensorType, type_of
 from autopar.ir.layout import Shape
 from autopar.runtime.comm.collectives import Group, Network
 from autopar.runtime.step import Step
@@ -178,10 +178,12 @@ def dry_run(
     in_flight: int = 1,
     accumulating: bool = False,
     arrangement: Any = None,
+    stored: Mapping[int, TensorType] | None = None,
 ) -> Usage:
     """One step of the first rank, with AdamW's state in place.
 
     In a pipeline, several microbatches are `in_flight`, and the gradients of earlier ones may be `accumulating`.
+    Weights that microbatches share arrive as they are computed with, and `stored` has their shards, by position.
     """
     cpu = hardware.device == "cpu"
     # What rests on the host takes none of a GPU's memory.
@@ -190,18 +192,25 @@ def dry_run(
     purposes = {"parameter": "weights", "state": "buffers", "input": "activations"}
     with _torch.fake_step(device), ledger:
         sources, trained = [], []
-        for node in module.graph.find_nodes(op="placeholder")[1:]:
+        sizes, copies = [], []
+        for position, node in enumerate(module.graph.find_nodes(op="placeholder")[1:]):
             ledger.purpose, kind = purposes[node.meta["role"]], type_of(node)
+            shard = (stored or {}).get(position, kind)
+            if shard != kind:
+                ledger.add("weights", shard.nbytes)
+                ledger.purpose = "gathered weights"
+                copies.append((kind, shard))
             home = "cpu" if offload and node.meta["role"] == "parameter" else device
             sources.append(torch.empty(kind.shape, dtype=kind.dtype, device=home, requires_grad=kind.requires_grad))
             if kind.requires_grad and node.meta["role"] == "parameter" and node.users:
                 trained.append(sources[-1])
+                sizes.append(shard.nbytes)
+                sources[-1].grad_dtype = shard.dtype
                 sources[-1].register_post_accumulate_grad_hook(lambda p: ledger.relabel(p.grad, "gradients"))
-        sizes = [parameter.nbytes for parameter in trained]
         ledger.add("optimizer state", 2 * sum(sizes))
         ledger.purpose = "gradients"
         for parameter in trained if accumulating else ():
-            parameter.grad = torch.empty_like(parameter)
+            parameter.grad = torch.empty_like(parameter, dtype=parameter.grad_dtype)
         ledger.timeline.clear()
         outputs = (runner := _Runner(module, ledger)).run(Step(network, arrangement=arrangement), *sources)[
             :num_results
@@ -217,6 +226,9 @@ def dry_run(
         if roots:
             torch.autograd.backward(roots, [torch.empty_like(root) for root in roots])
             ledger.add("activations", -waiting)
+            for kind, shard in copies:  # the sums are reduced before the optimizer runs
+                ledger.add("gathered weights", -kind.nbytes)
+                ledger.add("gradients", kind.requires_grad * (shard.nbytes - kind.numel * shard.dtype.itemsize))
             ledger.add("optimizer scratch", optimizer_scratch(sizes, cpu))
         memory = {purpose: size for purpose, size in ledger.peak.items() if size}
         return Usage(tuple(network.collectives), memory, ledger.with_outputs, tuple(ledger.timeline))

@@ -91,6 +91,7 @@ class TimeModel:
         value: TensorType,
         flows: bool,
         cover: float | None = None,
+        hides: bool = True,
     ) -> np.ndarray:
         """The time from each source layout to each target, and of the gradient's way back if one `flows`.
 
@@ -107,7 +108,7 @@ class TimeModel:
         covers: Any = cover, np.where(gathers(sources, targets), 2 * cover, np.inf)
         seconds = (fixed * share + per_byte * value.nbytes for fixed, per_byte in ways)
         hiding = zip(seconds, covers, strict=False)
-        return np.sum([x - np.minimum(x * self.hardware.overlap, most) for x, most in hiding], 0)
+        return np.sum([x - np.minimum(x * self.hardware.overlap * hides, most) for x, most in hiding], 0)
 
     def _transfers(self, sources: Sequence[Layout], targets: Sequence[Layout], shape: Shape) -> np.ndarray:
         """A route depends only on what each axis holds and on which axes change, so few need to be walked."""

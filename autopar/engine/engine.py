@@ -124,7 +124,7 @@ class Engine:
         outputs = "lazy" if self.reader.in_step and asked in ("auto", "unpadded") else asked
         request = self._request(module, forward, args, kwargs, outputs, "call")
         if self._expects_steps and torch.is_grad_enabled():
-            # `auto` chose a pipeline from example_inputs, expecting train_step, but the script calls the model itself.
+            # The plan from example_inputs has microbatches, for train_step, but the script calls the model itself.
             self._expects_steps = False
             self.graph_cache.clear()
             self.graph_cache.placed.clear()
@@ -162,7 +162,7 @@ class Engine:
     def prepare(self, args: Sequence[Any], kwargs: dict[str, Any], forward: Forward) -> dict[str, Layout]:
         """Plan for a call without running it, and say how to store the parameters. Only shapes have to agree."""
         self.world.exchange_status("planning the model")
-        request = self._request(self.model, forward, args, kwargs, self.planner.options.outputs, "step", wrapped=False)
+        request = self._request(self.model, forward, args, kwargs, self.planner.options.outputs, "ahead", wrapped=False)
         self._require_same_structure(request.call)
         if any(self.world.gather_objects(global_hook(self.model) or hooked_module(self.model))):
             return {}
@@ -171,7 +171,9 @@ class Engine:
         except GraphBreak:
             return {}
         self.describe = lambda: plan
-        self._expects_steps = bool(plan.stages) and "pipeline" not in self.planner.options.names
+        self._expects_steps = (
+            bool(plan.stages or plan.accumulation > 1) and "pipeline" not in self.planner.options.names
+        )
         return plan.stored
 
     def adopt(self, placed: bool) -> None:
@@ -213,7 +215,7 @@ class Engine:
         if use == "piece":
             return "in a part of the model that runs in Python"
         modes = f"in {'train' if module.training else 'eval'} mode{'' if torch.is_grad_enabled() else ' under no_grad'}"
-        return f"calling {'train_step' if use == 'step' else name} {modes}"
+        return f"calling {'train_step' if use in ('step', 'ahead') else name} {modes}"
 
     def _request(
         self, module: nn.Module, forward: Forward, args: Any, kwargs: Any, outputs: str, use: str, wrapped: bool = True
@@ -299,7 +301,7 @@ class Engine:
             if isinstance(graph.executor, PipelineExecutor) and graph.trains:
                 with self.world.running_collectives():
                     loss = graph.executor.train(step, sources, program.loss, scale)
-                return program.finish(_after_microbatches(program, loss), sources, request.call, None)
+                return program.finish(_after_microbatches(program, loss), sources, request.call, step.sizes)
             loss = self._execute(graph, step, sources, request.call)
         (loss * scale).backward()
         return loss.detach()

@@ -82,7 +82,7 @@ class ModuleCall:
     forward: Callable[..., Any]
     call: Call
     outputs: str
-    use: str  # a plain "call", a whole training "step", or a "piece": a subgraph of the Python fallback
+    use: str  # a plain "call", a training "step", an example "ahead" of either, or a "piece" of the Python fallback
     rows: Rows | None = None  # for a piece, those of the call that it is a piece of
     forward_mode: bool = False  # it runs under forward-mode AD
 
@@ -174,7 +174,7 @@ class GraphCache:
             uses = {path: use for each in everyone if each for path, use in each[0].items()}
             is_agreed = all(each and each[1] == everyone[0][1] for each in everyone)
             suspects = Varying(uses, suspects.variables if suspects and is_agreed else ())
-            found = variation.try_out(request.call, suspects, capture, not self.is_pipelined)
+            found = variation.try_out(request.call, suspects, capture)
             outcomes = world.gather_objects((found.arguments, len(found.variables)))
             if all(each == outcomes[0] for each in outcomes):
                 variation.varying, request.call = found, request.call.under(found)
@@ -232,9 +232,7 @@ class GraphCache:
         changes = len(set(family.history)) > 1 or self.generates or self.expects_new_shapes or family.measures
         changes = changes or bool(call.variables) or float in map(type, call.scalars)
         groups = varying(family.history, call.likely_to_vary(self.generates)) if changes else {}
-        while all(
-            world.gather_objects(bool(groups or family.measures) and family.takes_symbols and not self.is_pipelined)
-        ):
+        while all(world.gather_objects(bool(groups or family.measures) and family.takes_symbols)):
             groups, measures = world.gather_objects((groups, bool(family.measures)))[0]
             try:
                 return self.capture(request, seed, Symbols(call.numbers, groups, measures))

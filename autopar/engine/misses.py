@@ -23,7 +23,7 @@ class Misses:
     num_dropped: int = 0  # graphs that have had to make room
 
     def add(self, is_for_values: bool, is_pipelined: bool) -> str:
-        """Why to capture no more, or nothing. A pipeline cannot run in Python, and needs a graph for each shape."""
+        """Why to capture no more, or nothing. A pipeline cannot run in Python."""
         self.in_a_row.append(is_for_values)
         if sum(self.in_a_row) > _MOST_FOR_VALUES:
             return "It reads Python values or tensors' values that change from call to call."

@@ -29,7 +29,9 @@ from autopar.cost.dry_run import Collective, Usage, optimizer_scratch
 from autopar.engine.graph_cache import ModuleCall
 from autopar.errors import GraphBreak, PlanError, RankError
 from autopar.ir.layout import replicated
+from autopar.ir.nodes import Outcome
 from autopar.ir.sizes import map_nest
+from autopar.planner import accumulation
 from autopar.plans.plan import Plan, join
 from autopar.runtime import rng
 from autopar.runtime.call.backward import with_entries
@@ -244,6 +246,7 @@ def _describe(engine: Engine, plans: list[Plan], breaks: tuple[tuple[str, str], 
     }
     axes = tuple(range(len(world.mesh)))
     gathers = [Collective(name, "forward", "all_gather", axes, named[name].nbytes - sizes[name]) for name in copied]
+    stays_whole = Outcome(accumulation.TITLE, False, "a model that runs partly in Python takes its batch whole")
     rest = Plan(
         model=planner.name,
         mesh=world.mesh,
@@ -260,5 +263,6 @@ def _describe(engine: Engine, plans: list[Plan], breaks: tuple[tuple[str, str], 
         breaks=breaks,
         module=None,
         measure=lambda: Usage(tuple(each for each in gathers if each.sent_bytes), memory, 0),
+        optimizations=(stays_whole,) if planner.options.accumulation else (),
     )
     return join(plans, rest)

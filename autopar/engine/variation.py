@@ -54,10 +54,10 @@ class Variation:
         self._tried.update(arguments, places)
         return Varying(arguments, variables) if arguments or variables else None
 
-    def try_out(self, call: Call, suspects: Varying, capture: Capture, takes_symbols: bool) -> Varying:
+    def try_out(self, call: Call, suspects: Varying, capture: Capture) -> Varying:
         """What would vary, if those of the `suspects` were added that leave the graph as it is."""
         known, uses, constants = self.varying, dict(suspects.arguments), call.constants()
-        variables, expected = [*suspects.variables] if takes_symbols else [], None
+        variables, expected = [*suspects.variables], None
         while uses or variables:
             trial = Varying({**known.arguments, **uses}, [*known.variables, *variables])
             loose = call.under(trial)
@@ -68,7 +68,7 @@ class Variation:
             except WasRead as error:
                 if uses.pop(error.path, None) is None:
                     break
-                if takes_symbols and type(constants[error.path]) is float:
+                if type(constants[error.path]) is float:
                     uses[error.path] = Use.NUMBER
                 continue
             except Exception:  # a stand-in has reached code that takes only the real thing

@@ -133,6 +133,18 @@ class Linears(Node):
 
 
 @dataclass(eq=False, kw_only=True)
+class AccumulatingLinear(Linears):
+    """One linear, with no token. Backward adds to the weight's gradient over the microbatches, now or later."""
+
+
+@dataclass(eq=False, kw_only=True)
+class GatheringLinears(Linears):
+    """Linears that gather their input once, in chunks. The inputs are those of each of the `parts` in turn."""
+
+    parts: list[Op]
+
+
+@dataclass(eq=False, kw_only=True)
 class Lazy(Node):
     """An output of the model that `body` computes only if it is read, from copies of the inputs."""
 
@@ -197,6 +209,7 @@ class ShardedGraph:
     blocks: Sequence[str] = ()  # labels of those that are recomputed
     tight: bool = False  # the memory limit has shaped the plan
     pipelined: bool = False  # it is one chunk of a pipeline, and its first mesh axis is the microbatches
+    zero_bubble: bool = False  # its schedule puts the weights' gradients off
     unfused: dict[str, str] = field(default_factory=dict)  # for each fused operator, what keeps the search from it
     outcomes: list[Outcome] = field(default_factory=list)
 

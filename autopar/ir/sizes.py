@@ -12,6 +12,7 @@ import torch
 T = TypeVar("T")
 # How many shapes a graph remembers its bindings for.
 MAX_SHAPES = 512
+MICROBATCH = "microbatch"  # the symbol for which of them is running
 
 
 class Formula:

@@ -56,7 +56,7 @@ class Graphs:
         self.target, self.captured, self.solution, self.constraints = target, captured, solution, constraints
         self.outputs = leaving(captured.program, solution, constraints)
         self.symbolic = SymbolicLayouts(captured.program)
-        self.fusions = Fusions(captured.analysis, constraints.exits, target.hardware, bool(constraints.num_stages))
+        self.fusions = Fusions(captured.analysis, constraints.exits, target.hardware, constraints.num_stages > 1)
 
     def partition(self, *arguments: Any) -> ShardedGraph:
         return Partitioner(self.captured, self.solution, self.constraints, self.symbolic).partition(*arguments)
@@ -110,7 +110,7 @@ class Graphs:
         """Whether the plan suits a call of other sizes. One that it does not suit is planned for itself."""
         kinds = [symbolic_type(node) for node in self.captured.program.graph.nodes if "symbolic" in node.meta]
         counts = collections.Counter(kind for kind in kinds if isinstance(kind, TensorType))
-        heads = self.fusions.growth_that_pays(self.solution.shardings, self.target.mesh)
+        heads = self.fusions.growth_that_pays(self.solution.shardings, self.constraints.mesh)
 
         def total(sizes: Sizes) -> int:
             return sum(count * sizes.fill(kind).nbytes for kind, count in counts.items())

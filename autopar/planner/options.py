@@ -19,6 +19,7 @@ from autopar.cost.hardware import given_hardware
 from autopar.errors import OptionError
 from autopar.ir.layout import MAX_AXES, MAX_DEVICES, PARTIAL, Layout, Shape, from_placements, is_storable
 from autopar.plans.plan import Plan
+from autopar.search.stages import MAX_MICROBATCHES
 from autopar.search.strategies import COLUMNS, ROWS, STRATEGIES, Role
 from autopar.util.units import parse_bytes
 
@@ -51,6 +52,7 @@ class Options:
     compile: bool = False
     plan: Any = None
     timeout: float | None = None
+    accumulation: int | str | None = None
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> Options:
@@ -71,7 +73,8 @@ class Options:
             if not isinstance(plan, Plan | str | os.PathLike):
                 raise OptionError(f"plan={plan!r} is not a Plan or the path of one.")
             plan = values["plan"] = plan if isinstance(plan, Plan) else Plan.load(plan)
-            values = {"strategy": plan.strategy} | values | {"hardware": values["hardware"] or plan.hardware}
+            saved = {"strategy": plan.strategy, "accumulation": plan.accumulation if plan.accumulation > 1 else None}
+            values = saved | values | {"hardware": values["hardware"] or plan.hardware}
         if (timeout := values.get("timeout")) is not None:
             values["timeout"] = timeout.total_seconds() if isinstance(timeout, datetime.timedelta) else timeout
             if type(values["timeout"]) not in (int, float) or not 0 < values["timeout"] < 1e8:
@@ -85,6 +88,9 @@ class Options:
                 raise OptionError(f"Unknown strategy {name!r}. The strategies are {', '.join(STRATEGIES)}.")
         if options.microbatches is not None and (type(options.microbatches) is not int or options.microbatches < 1):
             raise OptionError(f"microbatches={options.microbatches!r} is not a positive count.")
+        pieces = options.accumulation
+        if pieces not in (None, "auto") and (type(pieces) is not int or not 0 < pieces <= MAX_MICROBATCHES):
+            raise OptionError(f'accumulation={pieces!r} is neither "auto" nor a count from 1 to {MAX_MICROBATCHES:,}.')
         if options.names.count("pipeline") > 1:
             raise OptionError("Only one axis can be a pipeline. Give it the product of their sizes.")
         if options.pins is not None and not isinstance(options.pins, Mapping):
@@ -99,7 +105,9 @@ class Options:
         asked += [f"the pin {pattern!r}" for pattern, each in (self.pins or {}).items() if "Shard" in repr(each)]
         if self.outputs in ("sharded", "unpadded"):
             asked.append(f'outputs="{self.outputs}"')
-        if self.plan and self.plan.stages:
+        if self.accumulation not in (None, "auto", 1):
+            asked.append(f"accumulation={self.accumulation}")
+        if self.plan and (self.plan.stages or self.plan.accumulation > 1):
             asked.append("this plan")
         if asked:
             raise OptionError(

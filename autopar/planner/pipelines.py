@@ -18,33 +18,54 @@ import numpy as np
 from torch.fx import Node
 
 from autopar.cost.time import TimeModel
-from autopar.ir.graph import type_of
+from autopar.ir.graph import operands, type_of
 from autopar.ir.layout import REPLICATED, Layout, Owner, Split, owner_of
 from autopar.planner.stage_graphs import StageGraphs
 from autopar.rules.algorithm import num_passes
 from autopar.search.captured import Captured
 from autopar.search.eliminate import minimize
 from autopar.search.exits import Exit
-from autopar.search.memory.fit import COPIES, Candidate, fit
+from autopar.search.fusions import linear_operands
+from autopar.search.memory.fit import COPIES, Candidate, fit, is_roomy, needed_bytes
 from autopar.search.problem import TICKS_PER_SECOND, Problem, local_bytes
-from autopar.search.propagate import HEAVY
+from autopar.search.propagate import HEAVY, is_parameter
+from autopar.search.schedules import ChunkCost, allows_zero_bubble, span_and_idle
 from autopar.search.shardings import Choice, choice_on
 from autopar.search.solve import Solution, home, search, stored_bytes, total
-from autopar.search.stages import Loads, Stages, balance, chunks_of, crossing_costs, follow, on_axis, reading_stages
+from autopar.search.stages import (
+    MAX_MICROBATCHES,
+    Loads,
+    Scheduled,
+    Stages,
+    balance,
+    chunks_of,
+    crossing_costs,
+    follow,
+    on_axis,
+    reading_stages,
+)
 from autopar.search.strategies import MICROBATCHES, STAGES
 from autopar.search.target import Constraints, Target
 
 _MICROBATCHES_PER_STAGE = (1, 2, 4, 8)
+_PUTTING_OFF = 0.25  # what one more action of a schedule costs, as a share of a microbatch's turn on a chunk
+
+
+def even_count(rows: int, count: int) -> int:
+    """Rows are sharded as by `torch.chunk`, and no microbatch stays empty."""
+    return math.ceil(rows / math.ceil(rows / count))
 
 
 class Pipeliner:
-    """Searches for the pipelines on one axis."""
+    """Searches for the pipelines on one axis. With no axis there is one stage, which accumulates gradients."""
 
-    def __init__(self, target: Target, captured: Captured, axis: int, stepping: bool) -> None:
+    def __init__(self, target: Target, captured: Captured, axis: int | None, stepping: bool) -> None:
         """With `stepping` the plan is for `train_step`, and else for a plain call, which is one microbatch."""
         self._target, self._captured, self._axis, self._stepping = target, captured, axis, stepping
-        self._analysis, self._program, self._count = captured.analysis, captured.program, target.mesh[axis]
-        self._operators, self._link = captured.analysis.operators, target.hardware.link(target.mesh, (axis,))
+        self._analysis, self._program = captured.analysis, captured.program
+        self._count = 1 if axis is None else target.mesh[axis]
+        self._operators, self._link = captured.analysis.operators, target.hardware.link(target.mesh, (axis or 0,))
+        self._choices: dict[int, dict[Node, Choice] | str] = {1: {}}
         self._loss = captured.program.loss if stepping else None
 
     def _constraints(self, microbatches: int, stored: Mapping[str, Layout]) -> Constraints:
@@ -59,21 +80,38 @@ class Pipeliner:
         if self._loss is not None:
             exits[self._loss] = Exit("part")
         pins, given = within_stage(target.pins), within_stage(stored)
-        return Constraints(mesh, roles, exits, pins, given, target.recompute, target.offload, self._count)
+        return Constraints(
+            mesh, roles, exits, pins, given, target.recompute, target.offload, self._count, compile=target.compile
+        )
 
     def _problem(self, constraints: Constraints, **changes: Any) -> Problem:
         changed = dataclasses.replace(constraints, **changes)
         return Problem(self._captured, changed, TimeModel(self._target.hardware, changed.mesh, self._target.mesh))
 
-    def _counts(self) -> list[int]:
-        """The numbers of microbatches worth trying. Rows are sharded as by `torch.chunk`, and none stays empty."""
+    @functools.cached_property
+    def num_rows(self) -> int:
         shapes = {x: type_of(x).shape for x in self._analysis.placeholders if x.meta["role"] == "input"}
         dims = [(x, dim) for x, shape in shapes.items() for dim in range(min(len(shape), 2))]
         sizes = [shapes[x][dim] for x, dim in dims if self._analysis.meaning(x, Split(dim)) == "batch"]
         leading = [shape[0] for shape in shapes.values() if shape]
-        rows, asked = max(min(sizes or leading[:1], default=1), 1), self._target.microbatches
+        return max(min(sizes or leading[:1], default=1), 1)
+
+    def _counts(self, needed: float) -> list[int]:
+        """The numbers of microbatches worth trying. A large batch may have `needed` more than the usual ones."""
+        asked, pieces = self._target.microbatches, self._target.accumulation
         wanted = [asked] if asked else [self._count * each for each in _MICROBATCHES_PER_STAGE]
-        return sorted({math.ceil(rows / math.ceil(rows / count)) for count in wanted}) if self._stepping else [1]
+        if isinstance(pieces, int):
+            wanted = [pieces * each for each in ([asked] if asked else [1, *wanted])]
+        if not asked and needed > wanted[-1]:
+            wanted = [wanted[-1] << (math.ceil(math.log2(needed / wanted[-1])) - less) for less in (1, 0)]
+        counts = {even_count(self.num_rows, min(count, MAX_MICROBATCHES)) for count in wanted}
+        return sorted(counts) if self._stepping else [1]
+
+    def why_whole(self, count: int) -> str:
+        """What keeps the batch from running as so many microbatches, if anything does."""
+        if count not in self._choices:
+            self._choices[count] = self._by_microbatch(count)
+        return why if isinstance(why := self._choices[count], str) else ""
 
     def _by_microbatch(self, count: int) -> dict[Node, Choice] | str:
         """What each operator does along the microbatches, or why the batch cannot be split."""
@@ -90,28 +128,50 @@ class Pipeliner:
             return "the model mixes the rows of a batch"
         return {node: choice_on(sharding, 0) for node, sharding in chosen.items()}
 
-    def candidates(self, stored: Mapping[str, Layout]) -> Iterator[Candidate]:
-        for count in self._counts():
-            choices = self._by_microbatch(count) if count > 1 else {}
-            if isinstance(choices, str):
-                yield self._candidate(self._problem(self._constraints(1, stored)), stored, whole_batch_because=choices)
+    def candidates(self, stored: Mapping[str, Layout], activation_bytes: float) -> Iterator[Candidate]:
+        """`activation_bytes` is a rank's share of the whole batch's. It holds that of one microbatch for each stage."""
+        for count in self._counts(3 * activation_bytes * self._count / self._target.memory_limit):
+            yield self.candidate(count, stored)
+            if self.why_whole(count):
                 return
-            yield self._candidate(self._problem(self._constraints(count, stored), by_microbatch=choices), stored)
 
-    def _candidate(self, problem: Problem, stored: Mapping[str, Layout], whole_batch_because: str = "") -> Candidate:
+    def candidate(self, count: int, stored: Mapping[str, Layout]) -> Candidate:
+        why = self.why_whole(count)
+        constraints = self._constraints(1 if why else count, stored)
+        problem = self._problem(constraints, by_microbatch=None if why else self._choices[count])
         fastest, limit = search(problem), self._target.memory_limit
-        cut = functools.partial(self._cut, problem, stored, whole_batch_because)
+        cut = functools.partial(self._cut, problem, stored, why)
+
+        def fits(solution: Solution) -> Solution | None:
+            if is_roomy(self._analysis.graph, limit):
+                return solution
+            usage = self.graphs(solution).measure()
+            return dataclasses.replace(solution, usage=usage) if needed_bytes(usage) <= limit else None
 
         def finish() -> Solution:
-            solution = fit(problem, fastest, limit, lambda each: self.graphs(cut(each, turns=1)).measure())
-            found = [cut(solution, turns=1)]
-            # Interleaving keeps more in flight, so it is left to plans with room.
-            roomy = not solution.tight and (solution.usage is None or 2 * solution.usage.peak_bytes < limit)
-            if roomy and problem.constraints.repeats % self._count == 0 and self._count > 1:
-                found.append(cut(dataclasses.replace(solution, usage=None), turns=2))
-            return min(found, key=lambda each: each.seconds)
+            solution = fit(problem, fastest, limit, lambda each: self.graphs(cut(each, [1])[0]).measure())
+            # The first schedule is the one that was fitted. The others keep more in flight.
+            found = cut(solution, self._turns(constraints.repeats, stored))
+            faster = sorted((each for each in found if each.seconds < found[0].seconds), key=lambda each: each.seconds)
+            best = next(filter(None, (fits(dataclasses.replace(each, usage=None)) for each in faster)), found[0])
+            stages = [(each.stages, each.seconds) for each in found if self._count > 1 and self._stepping]
+            compared = [Scheduled(x.schedule, seconds, span_and_idle(x.timeline())[1]) for x, seconds in stages]
+            return dataclasses.replace(best, stages=dataclasses.replace(best.stages, compared=tuple(compared)))
 
-        return Candidate(min(cut(fastest, turns).seconds for turns in (1, 2)), finish)
+        return Candidate(min(each.seconds for each in cut(fastest, self._turns(constraints.repeats, stored))), finish)
+
+    def _turns(self, microbatches: int, stored: Mapping[str, Layout]) -> list[int]:
+        """The numbers of chunks for each stage that are worth trying. Placed parameters decide it by themselves."""
+        is_free = self._count > 1 and not any(map(owner_of, stored.values()))
+        return [1, 2] if is_free and microbatches % self._count == 0 else [1]
+
+    def _puts_off(self, node: Node, solution: Solution) -> bool:
+        """Whether the operator's weight gradient can wait for a bubble."""
+        numbers, sharding = linear_operands(self._analysis.signatures[node]), solution.shardings[node.name]
+        if not numbers or sharding.method or self._target.compile:
+            return False
+        weight = operands(node)[numbers[1]]
+        return is_parameter(weight) and type_of(weight).requires_grad and weight.name not in solution.regathered
 
     def _loads(self, problem: Problem, solution: Solution) -> Loads:
         def sending(value: Node) -> float:
@@ -123,52 +183,81 @@ class Pipeliner:
             x: stored_bytes(x, solution, problem.constraints) * (COPIES if type_of(x).requires_grad else 1)
             for x in self._analysis.parameters.values()
         }
-        seconds, resting, saved, heavy = np.zeros((4, len(self._operators)))
+        seconds, resting, saved, heavy, forward, weights = np.zeros((6, len(self._operators)))
         for at, node in enumerate(self._operators):
             sharding, again = solution.shardings[node.name], node.name in rerun
-            passes = num_passes(self._analysis.signatures[node]) + again
-            seconds[at] = problem.forward_seconds(node, sharding) * passes
+            forward[at] = problem.forward_seconds(node, sharding)
+            seconds[at] = forward[at] * (num_passes(self._analysis.signatures[node]) + again)
+            weights[at] = forward[at] * self._puts_off(node, solution)
             resting[at] = sum(unplaced.pop(x, 0) for x in node.all_input_nodes)
             saved[at] = 0 if again else problem.saved_input_bytes(node, sharding)
             heavy[at] = self._analysis.kind(node) == "matmul"
-        return Loads(seconds, resting, saved, crossing_costs(self._operators, sending).round(12), heavy)
+        crossing = crossing_costs(self._operators, sending).round(12)
+        return Loads(seconds, resting, saved, crossing, heavy, forward, weights)
 
-    def _cut(
-        self, problem: Problem, stored: Mapping[str, Layout], why: str, solution: Solution, turns: int
-    ) -> Solution:
-        """`turns` is the number of chunks for each stage. `why` is the reason for keeping the batch whole, if any."""
-        count, operators, microbatches = self._count, self._operators, problem.constraints.repeats
-        loads, parameters = self._loads(problem, solution), self._analysis.parameters
-        placed = {name: owner[1] for name, layout in stored.items() if (owner := owner_of(layout))}
+    def _edges(self, loads: Loads, placed: Mapping[str, int], turns: int, microbatches: int) -> list[int]:
+        count, operators = self._count, self._operators
         outputs: Any = self._program.graph.output_node().args[0]
         loss = None if self._loss is None else outputs[self._loss]
         last_cut = max(len(operators) - 1, 0) if loss not in operators else operators.index(loss)
+        if count == 1:
+            return [0, len(operators)]
         if placed:
             edges = follow(operators, placed, count, loads.crossing_seconds)
         else:
             edges = balance(loads, count * turns, count, microbatches, self._target.memory_limit, last_cut)
-        edges[1:-1] = [min(edge, last_cut) for edge in edges[1:-1]]
-        chunks = chunks_of(operators, edges)
-        readers = reading_stages(chunks, count)
-        owners = {name: placed.get(name, readers[x][0] if readers[x] else 0) for name, x in parameters.items()}
-        labels = tuple(map(self._label, chunks))
-        stages = Stages(self._axis, count, tuple(edges), owners, microbatches, self._stepping, why, labels)
+        return [0, *(min(edge, last_cut) for edge in edges[1:-1]), edges[-1]]
 
-        # The search's time is that of all stages one after another, and each stage takes its share of it.
-        work, sends, time_model = np.zeros(count), np.zeros(count), problem.time_model
-        for chunk, (start, stop) in enumerate(itertools.pairwise(edges)):
-            work[chunk % count] += loads.seconds[start:stop].sum()
-            sends[chunk % count] += time_model.turn(loads.crossing_seconds[start] + loads.crossing_seconds[stop])
-        trained = [x for x in parameters.values() if type_of(x).requires_grad]
-        sizes = (local_bytes(type_of(x), home(x, solution, problem.constraints), problem.mesh) for x in trained)
-        seconds = solution.seconds - time_model.step() + (microbatches - 1) * sum(map(time_model.accumulation, sizes))
-        busy = seconds * work / max(work.sum(), 1 / TICKS_PER_SECOND) + microbatches * sends
-        bubble = (busy.sum() - busy.max()) / microbatches / (stages.num_chunks // count if microbatches >= count else 1)
-        borrowers = {x: {*readers[x]} - {owners[name]} for name, x in parameters.items()}
-        lent = sum(2 * len(each) * stored_bytes(x, solution, problem.constraints) for x, each in borrowers.items())
-        once = 2 * time_model.step() + lent / self._link.bandwidth  # the loss has to reach every stage, too
-        seconds = float(busy.max() + bubble + once)
-        return dataclasses.replace(solution, stages=stages, seconds=seconds, mesh=self._target.mesh)
+    def _cut(
+        self, problem: Problem, stored: Mapping[str, Layout], why: str, solution: Solution, turns: Sequence[int]
+    ) -> list[Solution]:
+        """One for each number of `turns` and each schedule. `why` is the reason for keeping the batch whole, if any."""
+        count, microbatches, parameters = self._count, problem.constraints.repeats, self._analysis.parameters
+        placed = {name: owner[1] for name, layout in stored.items() if (owner := owner_of(layout))}
+        loads, found = self._loads(problem, solution), []
+        for edges in (self._edges(loads, placed, each, microbatches) for each in turns):
+            chunks = chunks_of(self._operators, edges)
+            readers = reading_stages(chunks, count)
+            owners = {name: placed.get(name, readers[x][0] if readers[x] else 0) for name, x in parameters.items()}
+            labels = tuple(map(self._label, chunks))
+            stages = Stages(self._axis, count, tuple(edges), owners, microbatches, self._stepping, why, labels)
+            borrowers = {x: {*readers[x]} - {owners[name]} for name, x in parameters.items()}
+            lent = sum(2 * len(each) * stored_bytes(x, solution, problem.constraints) for x, each in borrowers.items())
+            # The loss has to reach every stage, too.
+            once = min(count, 2) * problem.time_model.step() + lent / self._link.bandwidth
+            can_fill = allows_zero_bubble(count, len(chunks), microbatches) and loads.weight_seconds.any()
+            for zero_bubble in (False, True) if can_fill else (False,):
+                costs = self._costs(problem, solution, loads, edges, zero_bubble)
+                timed = dataclasses.replace(stages, zero_bubble=zero_bubble, costs=costs)
+                seconds = span_and_idle(timed.timeline())[0] + once
+                found.append(dataclasses.replace(solution, stages=timed, seconds=seconds, mesh=self._target.mesh))
+        return found
+
+    def _costs(
+        self, problem: Problem, solution: Solution, loads: Loads, edges: Sequence[int], zero_bubble: bool
+    ) -> tuple[ChunkCost, ...]:
+        """The search's time is that of all stages one after another, and each chunk takes its share of it."""
+        time_model, microbatches, constraints = problem.time_model, problem.constraints.repeats, problem.constraints
+        summed = [
+            local_bytes(type_of(x), solution.hubs[x.name], problem.mesh)
+            if x.name in solution.hubs and x.name not in solution.regathered
+            else stored_bytes(x, solution, constraints)
+            for x in self._analysis.parameters.values()
+            if type_of(x).requires_grad
+        ]
+        seconds = solution.seconds - time_model.step() + (microbatches - 1) * sum(map(time_model.accumulation, summed))
+        scale, costs = seconds / microbatches / max(loads.seconds.sum(), 1 / TICKS_PER_SECOND), []
+        for start, stop in itertools.pairwise(edges):
+            whole, forward, weights = (
+                float(scale * each[start:stop].sum())
+                for each in (loads.seconds, loads.forward_seconds, loads.weight_seconds)
+            )
+            sending = float(loads.crossing_seconds[stop])
+            turn = time_model.turn(float(loads.crossing_seconds[start]) + sending)
+            extra = zero_bubble * _PUTTING_OFF * time_model.turn(0)
+            backward, delay = whole - forward + turn / 2 + extra, time_model.hardware.overlap * sending
+            costs.append(ChunkCost(forward + turn / 2, backward, weights + extra, delay))
+        return tuple(costs)
 
     def _label(self, nodes: Sequence[Node]) -> str:
         paths = [node.meta["module"] for node in nodes if self._analysis.kind(node) in HEAVY and node.meta["module"]]

@@ -30,7 +30,8 @@ from autopar.ir.layout import REPLICATED, Layout, Shape, Split, owner_of
 from autopar.ir.nodes import Outcome, merge_outcomes
 from autopar.ir.sizes import Formula, PerShape
 from autopar.passes.manager import SIMPLIFY, run_passes
-from autopar.planner.alternatives import compare, explain
+from autopar.planner.accumulation import Accumulator, activation_bytes, describe_accumulation, solve_in_pieces
+from autopar.planner.alternatives import compare, describe_algorithms, explain, weigh_methods
 from autopar.planner.derived_rules import derive_rules
 from autopar.planner.graphs import Graphs, Lowered
 from autopar.planner.options import Options
@@ -45,7 +46,7 @@ from autopar.rules.registry import is_derived
 from autopar.runtime.nodes.region import CodeCache
 from autopar.search.captured import Captured
 from autopar.search.exits import choose_exits
-from autopar.search.memory.fit import Candidate, best_of, fit
+from autopar.search.memory.fit import Candidate, best_of, fit, is_roomy
 from autopar.search.problem import Problem
 from autopar.search.propagate import HEAVY, Analysis
 from autopar.search.solve import Solution, search
@@ -55,6 +56,7 @@ from autopar.state.lazy import value_of
 
 _SLOW_FLOPS_PER_BYTE = 300
 _MAX_STAGES = 32  # for `auto`
+_STEPPING = ("step", "ahead")
 
 
 @contextlib.contextmanager
@@ -66,6 +68,14 @@ def _collecting_rarely() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*before)
+
+
+def _solve_whole(planners: Sequence[Planner], captured: Captured, stored: Mapping[str, Layout], use: str) -> Solution:
+    """The best plan that does not accumulate. There is a planner for each mesh."""
+    if captured.packer and captured.packer.pays:
+        return solve_packed(planners, captured, stored, use)
+    ways = ((*each.unpipelined(captured, stored), *each.pipelines(captured, stored, use)) for each in planners)
+    return best_of(itertools.chain(*ways))
 
 
 class Planner:
@@ -141,7 +151,7 @@ class Planner:
     @property
     def target(self) -> Target:
         options = self.options
-        chosen = options.recompute, options.offload, options.compile, options.microbatches
+        chosen = options.recompute, options.offload, options.compile, options.microbatches, options.accumulation
         return Target(self.mesh, self.hardware, self.device, self.roles, self.pins, self.memory_limit, *chosen)
 
     def problem(self, captured: Captured, stored: Mapping[str, Layout]) -> Problem:
@@ -154,22 +164,28 @@ class Planner:
         return next(iter(named or [owner[0] for layout in stored.values() if (owner := owner_of(layout))]), None)
 
     @_collecting_rarely()
-    def solve(self, captured: Captured, stored: Mapping[str, Layout], use: str = "step") -> Solution:
+    def solve(self, captured: Captured, stored: Mapping[str, Layout], use: str = "ahead") -> Solution:
         """`stored` holds the layouts that parameters already have, and must keep.
 
-        `use` is "step" for `train_step`, "call" for a plain call, or "piece" for a subgraph of one.
+        `use` is "step" for `train_step`, "call" for a plain call, or "piece" for a subgraph of one. A plan from an
+        example is made "ahead" of either.
         """
         if self.saved:
             saved = {name: x for name, x in self.saved.stored.items() if name in captured.analysis.parameters}
             stored = saved | dict(stored)
-            if solution := recall(self.saved, captured, stored, use, self.hardware):
+            if solution := recall(self.saved, captured, stored, use in _STEPPING, self.hardware):
                 return solution
         meshes = [self.mesh] if stored or use == "piece" or captured.needs_this_mesh else self.meshes
         planners = [self.on(mesh) for mesh in meshes]
-        if captured.packer and captured.packer.pays:
-            return solve_packed(planners, captured, stored, use)
-        ways = ((*each.unpipelined(captured, stored), *each.pipelines(captured, stored, use)) for each in planners)
-        return best_of(itertools.chain(*ways))
+        may_accumulate = use in _STEPPING and self.pipeline_axis(stored) is None
+        if may_accumulate and isinstance(self.options.accumulation, int) and self.options.accumulation > 1:
+            return best_of(x for each in planners for x in Accumulator(each.target, captured).asked_for(stored))
+        whole = functools.partial(_solve_whole, planners, captured, stored, use)
+        if not may_accumulate or self.options.accumulation == 1 or captured.program.kept:
+            return whole()
+        # Ahead of the first call, a plan has to suit plain calls too, unless the user has asked for accumulation.
+        is_last_resort = use == "ahead" and self.options.accumulation is None
+        return solve_in_pieces([each.target for each in planners], captured, stored, whole, is_last_resort)
 
     def unpipelined(
         self, captured: Captured, stored: Mapping[str, Layout], measure: Callable[[Solution], Usage] | None = None
@@ -183,15 +199,16 @@ class Planner:
         if (axis := self.pipeline_axis(stored)) is None:
             # The first axis crosses hosts. Without microbatches, only a slow link speaks for stages.
             axis = next((axis for axis, size in enumerate(self.mesh) if size > 1), None)
-            if axis is None or not self.roles[axis].is_open or stored or self.pins or captured.program.symbols:
+            if axis is None or not self.roles[axis].is_open or stored or self.pins:
                 return
             slow = self.hardware.link(self.mesh, (axis,)).bandwidth < self.hardware.flops / _SLOW_FLOPS_PER_BYTE
             most_stages = min(captured.analysis.num_products, _MAX_STAGES)
-            if not (use == "step" or (use == "call" and slow)) or self.mesh[axis] > most_stages:
+            if not (use in _STEPPING or (use == "call" and slow)) or self.mesh[axis] > most_stages:
                 return
-            if use == "step" and captured.program.kept:  # microbatches could not give the model these tensors
+            if use in _STEPPING and captured.program.kept:  # microbatches could not give the model these tensors
                 return
-        yield from Pipeliner(self.target, captured, axis, use == "step").candidates(stored)
+        kept = 0 if is_roomy(captured.analysis.graph, self.memory_limit) else activation_bytes(captured, self.target)
+        yield from Pipeliner(self.target, captured, axis, use in _STEPPING).candidates(stored, kept)
 
     def storage(self, captured: Captured, solution: Solution) -> dict[str, Layout]:
         return self._pipeliner(captured, solution).storage(solution) if solution.stages else solution.storage
@@ -229,6 +246,9 @@ class Planner:
         captured = dense.solved_by(solution)
         outcomes = [*dense.outcomes, *([dense.packer.outcome(solution)] if dense.packer else [])]
         parameters, hubs = captured.analysis.parameters, solution.hubs
+        is_pipeline = solution.stages and solution.stages.axis is not None
+        outcomes += describe_accumulation(solution, self.options.accumulation)
+        outcomes += describe_algorithms(captured.analysis, solution, self.options.names, self.options.compile)
         reads = dict.fromkeys((at["module"], at["source"]) for at in captured.program.breaks)
         return Plan(
             model=self.name,
@@ -238,7 +258,9 @@ class Planner:
             step_seconds=solution.seconds,
             shapes={name: type_of(node).shape for name, node in parameters.items()},
             stored=self.storage(captured, solution),
-            stages=solution.stages,
+            stages=solution.stages if is_pipeline else None,
+            accumulation=solution.stages.microbatches if solution.stages and not is_pipeline else 1,
+            accumulations=solution.accumulations,
             computed={name: hubs[x.name][-len(self.mesh) :] for name, x in parameters.items() if x.name in hubs},
             regathered=tuple(name for name, node in parameters.items() if node.name in solution.regathered),
             recomputed=tuple((block.label, block.whole) for block in solution.recomputed),
@@ -251,6 +273,7 @@ class Planner:
             decisions=functools.partial(remember, dense, solution),
             compare=functools.partial(compare, self, dense),
             explainer=functools.partial(explain, self, captured, solution),
+            weigh_methods=functools.partial(weigh_methods, self, captured, solution),
             measure=functools.partial(self.measure, captured, solution),
         )
 

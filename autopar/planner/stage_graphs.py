@@ -5,17 +5,22 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from torch.fx import Node
 
 from autopar.cost.dry_run import Collective, Usage
 from autopar.ir import nodes as ir
-from autopar.ir.graph import TensorType, ancestors, needs_gradient, type_of
-from autopar.ir.layout import Shape, local_shape, without_owner
+from autopar.ir.graph import TensorType, ancestors, needs_gradient, symbolic_type, type_of
+from autopar.ir.layout import REPLICATED, Layout, Shape, local_shape, without_owner
+from autopar.ir.route import communicates
+from autopar.ir.sizes import Formula, PerShape, Sizes
 from autopar.passes.lower.lowering import lower, lower_reshard
+from autopar.passes.lower.microbatches import MicrobatchBinder, keeps_apart
 from autopar.passes.optimize.buckets import fill_buckets, joined
 from autopar.planner.graphs import Graphs, Lowered
+from autopar.plans.plan import Plan
 from autopar.rules.tables import has_sparse_gradient
 from autopar.runtime.nodes.region import CodeCache
 from autopar.runtime.pipeline.executor import Chunk, Pipeline, Source
@@ -64,29 +69,40 @@ class StageGraphs(Graphs):
         graph.inputs[:count] = [graph.inputs[number] for number in taken]
         return graph, taken
 
+    def _chunk_graph(self, chunk: int | None) -> tuple[ir.ShardedGraph, list[int], dict[int, ir.Reshard]]:
+        """Optimized, and without the reshards that run once a step. Those come last, by their input's position."""
+        graph, taken = self._partition(chunk)
+        hoisted = _once_a_step(graph)
+        own = {at: hoisted[x.value] for at, x in enumerate(graph.inputs) if x.value in hoisted}
+        graph.nodes = [node for node in graph.nodes if not (node.inputs and hoisted.get(node.inputs[0]) is node)]
+        for at, reshard in own.items():
+            graph.inputs[at] = graph.inputs[at]._replace(value=reshard.outputs[0])
+        graph.zero_bubble = self._stages.zero_bubble
+        return self.optimize(graph), taken, own
+
+    def _buckets(self, reshards: Iterable[ir.Reshard]) -> list[list[ir.Reshard]]:
+        limit = self.target.hardware.bucket_bytes(self.target.mesh)
+        return fill_buckets([*reshards], limit, limit)
+
     def lower(self, coordinate: Shape, cache: CodeCache, name: str) -> Lowered:
         stages, graphs, chunks = self._stages, [], {}
         once: dict[int, ir.Reshard] = {}
-        place = on_axis(coordinate, stages.axis, 0)
-        binders = [self.binder((microbatch, *place)) for microbatch in range(stages.microbatches)]
+        place, stage = on_axis(coordinate, stages.axis, 0), 0 if stages.axis is None else coordinate[stages.axis]
+        binder = MicrobatchBinder(self.binder((0, *place)).rank)
+
+        def parts(pairs: Iterable[tuple[Node, Layout]]) -> PerShape[list[TensorType]]:
+            return binder.parts([(symbolic_type(x), self.symbolic(symbolic_type(x), layout)) for x, layout in pairs])
+
         for chunk in (None, *range(stages.num_chunks)):
-            graph, taken = self._partition(chunk)
-            hoisted = _once_a_step(graph)
-            own = {n: hoisted[x.value] for n, x in zip(taken, graph.inputs, strict=False) if x.value in hoisted}
-            graph.nodes = [node for node in graph.nodes if not (node.inputs and hoisted.get(node.inputs[0]) is node)]
-            resharded = {stored: reshard.outputs[0] for stored, reshard in hoisted.items()}
-            graph.inputs = [x._replace(value=resharded.get(x.value, x.value)) for x in graph.inputs]
-            graphs.append(self.optimize(graph))
-            if chunk is None or chunk % stages.count == coordinate[stages.axis]:
-                once |= own
-                each = binders[:1] if chunk is None else binders
-                ranks = [binder.rank.coordinate for binder in each]
-                sides = ([[self._part(x, rank) for x in side] for rank in ranks] for side in self._sides(chunk))
-                modules = [lower(graph, binder, cache, name) for binder in each]
-                chunks[chunk] = Chunk([(number, number in own) for number in taken], modules, *sides)
+            graph, taken, hoisted = self._chunk_graph(chunk)
+            graphs.append(graph)
+            if chunk is None or chunk % stages.count == stage:
+                once |= {taken[at]: reshard for at, reshard in hoisted.items()}
+                sides = ([(x, home(x, self.solution, self.constraints)) for x in side] for side in self._sides(chunk))
+                sources = [(number, at in hoisted) for at, number in enumerate(taken)]
+                chunks[chunk] = Chunk(sources, lower(graph, binder, cache, name), *map(parts, sides))
         numbers = {reshard: number for number, reshard in once.items()}
-        outputs = [(value, layout[1:]) for value, layout in self.outputs if layout]
-        mesh, buckets = self.constraints.mesh[1:], fill_buckets([*numbers])
+        outputs = [(value, layout) for value, layout in self.outputs if layout]
         pipeline = Pipeline(
             stages.axis,
             stages.num_chunks,
@@ -95,15 +111,23 @@ class StageGraphs(Graphs):
             {chunk: each for chunk, each in chunks.items() if chunk is not None},
             chunks[None],
             self._sources(place),
-            [([numbers[x] for x in each], lower_reshard(joined(each), binders[0])) for each in buckets],
+            [([numbers[x] for x in each], lower_reshard(joined(each), binder)) for each in self._buckets(numbers)],
             makers=self._makers[: len(outputs)],
-            types=[type_of(x)._replace(shape=local_shape(at, type_of(x).shape, mesh, place)) for x, at in outputs],
-            layouts=[without_owner(layout) for _, layout in outputs],
+            types=parts((value, (REPLICATED, *layout[1:])) for value, layout in outputs),
             reaches=[self._reach(value) for value, _ in outputs[: self.captured.program.num_results]],
         )
         whole = [exit._replace(form="whole") for exit in self.captured.exits]
-        module = next(iter(pipeline.chunks.values())).graphs[0]
-        return Lowered(module, self.results(pipeline.layouts, whole, binders[0]), graphs[1:], pipeline)
+        results = self.results([without_owner(layout[1:]) for _, layout in outputs], whole, binder)
+        return Lowered(next(iter(pipeline.chunks.values())).graph, results, graphs[1:], pipeline)
+
+    def serves(self, plan: Plan, planned: Sizes) -> PerShape[bool]:
+        suits = super().serves(plan, planned)
+        if self._stages.microbatches == 1:
+            return suits
+        nodes = [node for chunk in (None, *range(self._stages.num_chunks)) for node in self._partition(chunk)[0].nodes]
+        apart = keeps_apart(nodes, self.constraints.mesh)
+        symbols = [Formula(name, None, planned) for name in planned.symbols]
+        return PerShape(symbols, lambda sizes: sizes[suits] and sizes[apart])
 
     def _sources(self, place: Shape) -> list[Source]:
         count, sources = self._stages.count, []
@@ -120,6 +144,29 @@ class StageGraphs(Graphs):
         reached = ancestors([value], needs_gradient)
         return frozenset(number for number, node in enumerate(self._placeholders) if node in reached)
 
+    def _dry_run_chunk(self, chunk: int, graph: ir.ShardedGraph, hoisted: Mapping[int, ir.Reshard]) -> Usage:
+        stages, mesh, loss = self._stages, self.constraints.mesh, self.captured.program.loss
+        shards = {at: reshard.inputs[0].planned for at, reshard in hoisted.items()}
+        stored = {
+            at: kind._replace(shape=local_shape(layout, kind.shape, mesh)) for at, (kind, layout) in shards.items()
+        }
+        is_last = stages.stepping and loss is not None and self._makers[loss] == chunk
+        return self.dry_run(
+            graph,
+            loss=len(self._sides(chunk)[1]) + self._makers[:loss].count(chunk) if is_last else None,
+            in_flight=stages.in_flight(chunk),
+            accumulating=stages.microbatches > stages.in_flight(chunk),
+            stored=stored,
+        )
+
+    def _collectives_of(self, reshards: Iterable[ir.Reshard]) -> Sequence[Collective]:
+        buckets = [joined(each) for each in self._buckets(x for x in reshards if any(map(communicates, x.routes)))]
+        inputs = [ir.Input(x, "parameter", x.name) for each in buckets for x in each.inputs]
+        graph = ir.ShardedGraph(
+            self.constraints.mesh, inputs, [*buckets], [x for each in buckets for x in each.outputs]
+        )
+        return self.dry_run(graph).collectives if buckets else ()
+
     def measure(self) -> Usage:
         """The fullest stage's memory, and the traffic of the stage that sends the most."""
         stages, usages = self._stages, []
@@ -130,14 +177,11 @@ class StageGraphs(Graphs):
             traffic[stage] += [Collective(label, phase, "send", (stages.axis,), size)] * repeats if size else []
 
         for chunk, nodes in enumerate(self._chunks):
-            graph, stage, in_flight = self._partition(chunk)[0], chunk % stages.count, stages.in_flight(chunk)
-            once = {node.module for node in _once_a_step(graph).values()}
-            accumulating = stages.microbatches > in_flight
-            usages.append(self.dry_run(self.optimize(graph), in_flight=in_flight, accumulating=accumulating))
+            (graph, _, hoisted), stage = self._chunk_graph(chunk), chunk % stages.count
+            usages.append(self._dry_run_chunk(chunk, graph, hoisted))
             memories[stage].update(usages[-1].memory)
-            for each in usages[-1].collectives:
-                repeats = 1 if each.module.partition(" and ")[0] in once else stages.microbatches
-                traffic[stage] += [dataclasses.replace(each, axes=tuple(axis - 1 for axis in each.axes))] * repeats
+            for each in (*usages[-1].collectives * stages.microbatches, *self._collectives_of(hoisted.values())):
+                traffic[stage].append(dataclasses.replace(each, axes=tuple(axis - 1 for axis in each.axes)))
             received, sent = self._sides(chunk)
             for phase, values in (("backward", filter(needs_gradient, received)), ("forward", sent)):
                 send(stage, f"chunk {chunk}", phase, sum(self._part(x).nbytes for x in values), stages.microbatches)

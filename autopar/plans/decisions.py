@@ -21,7 +21,7 @@ from autopar.search.fusions import Fusions
 from autopar.search.propagate import Analysis, is_parameter, results
 from autopar.search.shardings import Choice, by_algorithms, choice_on, choices_of, combine, is_runnable
 from autopar.search.solve import Recomputed, Solution
-from autopar.search.stages import on_axis
+from autopar.search.stages import Stages, on_axis
 
 
 def _digest(captured: Captured) -> str:
@@ -47,7 +47,9 @@ def remember(captured: Captured, solution: Solution) -> dict[str, Any]:
         "regathered": sorted(solution.regathered),
         "tight": solution.tight,
         "algorithms": {name: each.method for name, each in solution.shardings.items() if each.method},
-    } | ({"packed": True} if solution.packed else {})
+        **({"packed": True} if solution.packed else {}),
+        **({"pieces": stages.microbatches} if (stages := solution.stages) and stages.axis is None else {}),
+    }
 
 
 def _sharding(analysis: Analysis, node: Node, wanted: list[str], method: str | None, mesh: Shape) -> OpSharding | None:
@@ -68,11 +70,13 @@ def _sharding(analysis: Analysis, node: Node, wanted: list[str], method: str | N
 
 
 def recall(
-    plan: Plan, captured: Captured, stored: Mapping[str, Layout], use: str, hardware: Hardware
+    plan: Plan, captured: Captured, stored: Mapping[str, Layout], stepping: bool, hardware: Hardware
 ) -> Solution | None:
     """The saved solution, if it is for this graph. To another, as at other shapes, only the storage carries over."""
     decisions, stages = plan.decisions(), plan.stages
-    if decisions.get("graph") != _digest(captured) or (stages and stages.stepping != (use == "step")):
+    if pieces := decisions.get("pieces"):
+        stages = Stages.single(len(captured.analysis.operators), captured.analysis.parameters, pieces)
+    if decisions.get("graph") != _digest(captured) or (stages and stages.stepping != stepping):
         return None
     if packed := decisions.get("packed", False):
         if not captured.packer:
@@ -101,7 +105,7 @@ def recall(
         for value, layout in zip([*operands(node), *results(node)], sharding.operands + sharding.results, strict=True):
             if value is not None:
                 layouts.setdefault(value, set()).add(layout)
-    for node, part in Fusions(analysis, captured.exits, hardware, bool(stages)).items():
+    for node, part in Fusions(analysis, captured.exits, hardware, bool(stages and stages.count > 1)).items():
         # The first release saved no algorithms, and fused whatever the layouts allowed.
         allowed = any(part.shardings(shardings[node.name], analysis.site(node, 0, mesh)))
         if decisions["algorithms"].get(node.name) == part.name if "algorithms" in decisions else allowed:
@@ -115,4 +119,5 @@ def recall(
         raise PlanError(f"The plan's stages cover {stages.edges[-1]} operators, and the graph has {len(shardings)}.")
     reruns = [Recomputed(label, whole, frozenset(a), frozenset(b)) for label, whole, a, b in decisions["reruns"]]
     solution = Solution(shardings, hubs, storage, plan.step_seconds, tuple(reruns), frozenset(decisions["regathered"]))
+    solution = dataclasses.replace(solution, accumulations=plan.accumulations)
     return dataclasses.replace(solution, tight=decisions["tight"], stages=stages, mesh=plan.mesh, packed=packed)

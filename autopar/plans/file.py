@@ -1,4 +1,4 @@
-"""A plan as JSON. "optimizations", "algorithms", "packed" and "edition" are optional, as release 1 wrote none."""
+"""A plan as JSON. The fields that release 1 did not write are optional."""
 
 from __future__ import annotations
 
@@ -23,8 +23,10 @@ from autopar.ir.layout import (
     parse_layout,
 )
 from autopar.ir.nodes import Outcome
-from autopar.plans.plan import Alternative, Plan, Unsplit
-from autopar.search.stages import Stages
+from autopar.plans.plan import Alternative, Method, Plan, Unsplit
+from autopar.search.schedules import ChunkCost, allows_zero_bubble
+from autopar.search.solve import Accumulated
+from autopar.search.stages import MAX_MICROBATCHES, Scheduled, Stages
 from autopar.search.strategies import STRATEGIES
 from autopar.util.documents import Field, PathLike, read_document, write_document
 
@@ -52,6 +54,8 @@ def write_plan(plan: Plan, path: PathLike) -> None:
         "alternatives": [each._asdict() for each in plan.alternatives],
         "parameters": {name: parameter(name) for name in plan.shapes},
         "stages": plan.stages and dataclasses.asdict(plan.stages),
+        **({"accumulations": [*plan.accumulations]} if plan.accumulations else {}),
+        **({"methods": [*plan.methods]} if plan.methods else {}),
         "recomputed": [*plan.recomputed],
         "unsplit": [*map(dataclasses.asdict, plan.unsplit)],
         "breaks": [*plan.breaks],
@@ -105,8 +109,21 @@ def _stages(field: Field, mesh: Shape, names: list[str]) -> Stages:
     if len(edges) < 2 or edges[0] or (len(edges) - 1) % count or any(a > b for a, b in itertools.pairwise(edges)):
         raise field["edges"].error(f"must rise from 0, in a multiple of {count} chunks")
     owners = {name: field["owners"][name].count(0, count - 1) for name in names}
-    facts = field["microbatches"].count(1, 1 << 16), field["stepping"].flag(), field["whole_batch_because"].text()
-    return Stages(axis, count, edges, owners, *facts, tuple(_texts(field["labels"])))
+    facts = (
+        field["microbatches"].count(1, MAX_MICROBATCHES),
+        field["stepping"].flag(),
+        field["whole_batch_because"].text(),
+    )
+    number, num_chunks = Field.number, len(edges) - 1
+    zero_bubble = field.optional("zero_bubble", Field.flag) or False
+    if zero_bubble and not allows_zero_bubble(count, num_chunks, facts[0]):
+        raise field["zero_bubble"].error(f"cannot hold for {facts[0]} microbatches on {count} stages")
+    costs = field.optional("costs", lambda table: tuple(ChunkCost(*row) for row in _rows(table, *[number] * 4))) or ()
+    if costs and len(costs) != num_chunks:
+        raise field["costs"].error(f"must have a row for each of {num_chunks} chunks")
+    compared = field.optional("compared", lambda table: _rows(table, Field.text, number, number)) or ()
+    labels = tuple(_texts(field["labels"]))
+    return Stages(axis, count, edges, owners, *facts, labels, zero_bubble, costs, (*(Scheduled(*x) for x in compared),))
 
 
 def _decisions(root: Field) -> dict[str, Any]:
@@ -115,6 +132,7 @@ def _decisions(root: Field) -> dict[str, Any]:
     algorithms = root.optional("algorithms", lambda field: {name: x.text() for name, x in field.entries()})
     optional: dict[str, Any] = {"algorithms": algorithms, "packed": root.optional("packed", Field.flag)}
     optional["edition"] = root.optional("edition", lambda field: field.count(1))
+    optional["pieces"] = root.optional("pieces", lambda field: field.count(1, MAX_MICROBATCHES))
     return {
         "graph": root["graph"].text(),
         "operators": {name: _texts(axes) for name, axes in root["operators"].entries()},
@@ -141,6 +159,8 @@ def read_plan(path: PathLike) -> Plan:
     decisions, outcomes = _decisions(root), root.optional("optimizations", lambda table: _rows(table, text, flag, text))
     unsplit = _records(root["unsplit"], module=text, operator=text, reason=text, flops=number, input_bytes=count)
     computed = {name: x["computed"] for name, x in parameters.items() if x["computed"].value is not None}
+    weighed = root.optional("accumulations", lambda table: _rows(table, count, number, count))
+    methods = root.optional("methods", lambda table: _rows(table, text, text, number, flag))
     per_axis = isinstance(named.value, list)
     return Plan(
         model=root["model"].text(),
@@ -162,4 +182,7 @@ def read_plan(path: PathLike) -> Plan:
         decisions=lambda: decisions,
         compare=lambda: tuple(Alternative(**row) for row in alternatives),
         optimizations=tuple(Outcome(*row) for row in outcomes or ()),
+        weigh_methods=lambda: tuple(Method(*row) for row in methods or ()),
+        accumulation=decisions.get("pieces", 1),
+        accumulations=tuple(Accumulated(*row) for row in weighed or ()),
     )

@@ -18,6 +18,7 @@ from autopar.cost.hardware import Hardware
 from autopar.errors import OptionError, PlanError, listed
 from autopar.ir.layout import Layout, Shape, to_placements
 from autopar.ir.nodes import Outcome, ShardedGraph, merge_outcomes
+from autopar.search.solve import Accumulated
 from autopar.search.stages import Stages
 from autopar.util.documents import PathLike, write_text
 from autopar.util.units import printable
@@ -42,6 +43,15 @@ class Alternative(NamedTuple):
     step_seconds: float
     peak_bytes: int
     wire_bytes: int
+
+
+class Method(NamedTuple):
+    """A step's time with all operators of one kind run in one way, and all else free."""
+
+    operators: str
+    name: str
+    step_seconds: float
+    chosen: bool
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -70,6 +80,9 @@ class Plan:
     explainer: Callable[[str], str] | None = None
     optimizations: tuple[Outcome, ...] = ()  # what each has done, or why it did not apply
     sharded_graphs: tuple[ShardedGraph, ...] = ()  # one, or one for each chunk of a pipeline; a loaded plan has none
+    accumulation: int = 1  # the pieces in which `train_step` runs the batch, without a pipeline
+    accumulations: tuple[Accumulated, ...] = ()  # the counts that were weighed
+    weigh_methods: Callable[[], tuple[Method, ...]] = tuple
 
     @property
     def graph(self) -> GraphModule:
@@ -84,11 +97,18 @@ class Plan:
     def alternatives(self) -> tuple[Alternative, ...]:
         return self.compare()
 
+    @functools.cached_property
+    def methods(self) -> tuple[Method, ...]:
+        """The ways to run attention, experts and linears beside collectives, where the plan has had a choice."""
+        return self.weigh_methods()
+
     def explain(self, name: str) -> str:
-        """What the other layouts of a module, or of a parameter's module, would cost."""
+        """What the other layouts of a module, or of a parameter's module, would cost. So would other schedules."""
+        from autopar.plans.report.text import timing
+
         if self.explainer is None:
             raise PlanError("This plan is not of one graph at hand. For a loaded one, pass it as plan= to make_plan.")
-        return printable(self.explainer(name), keep="\n")
+        return printable(self.explainer(name), keep="\n") + timing(self)
 
     def save(self, path: PathLike) -> None:
         """As `.json`, which `load` reads, or as `.html`."""
@@ -179,6 +199,6 @@ def join(pieces: Sequence[Plan], rest: Plan) -> Plan:
         unsplit=tuple(each for piece in pieces for each in piece.unsplit),
         module=GraphModule(root, graph, rest.model),
         measure=measure,
-        optimizations=merge_outcomes(each for piece in pieces for each in piece.optimizations),
+        optimizations=merge_outcomes(each for piece in (*pieces, rest) for each in piece.optimizations),
         sharded_graphs=tuple(graph for piece in pieces for graph in piece.sharded_graphs),
     )

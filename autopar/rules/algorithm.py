@@ -29,6 +29,7 @@ class Site(NamedTuple):
     factors: Factors
     splits: Iterable[FactorSplit]
     mesh: Shape
+    num_sharing: int = 1  # the operators like it that read its first activation, itself included
 
 
 def num_passes(signature: Signature) -> int:
@@ -55,6 +56,7 @@ class Algorithm:
 
     name = ""
     suits_any_strategy = False  # otherwise it is offered only on axes that are left open, or that name it
+    needs_overlap = False  # it is offered only where communication overlaps compute, and nothing is compiled
 
     def shardings(self, plain: OpSharding, site: Site) -> Iterable[OpSharding]:
         """Those that it derives from one of the rule's own, each marked with the algorithm's name."""

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from autopar.ir.graph import TensorType
+from autopar.rules.overlapped import OVERLAPPED
 from autopar.rules.registry import register
 from autopar.rules.ring import RING, why_no_ring
 from autopar.rules.rule import Call, Place, Rule, call
@@ -20,7 +21,7 @@ aten = torch.ops.aten
 
 
 def _product(text: str) -> Rule:
-    return Rule(text, kind="matmul", runs_empty=True, algorithms=(SUMMA,))
+    return Rule(text, kind="matmul", runs_empty=True, algorithms=(SUMMA, *OVERLAPPED))
 
 
 register(aten.mm.default)(_product("m k, k n -> m n"))

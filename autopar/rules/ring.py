@@ -33,7 +33,11 @@ def why_no_ring(
         return "the attention has dropout"
     if mask and (mask.requires_grad or causal):
         return "the mask is learnt" if mask.requires_grad else "the attention has both a mask and is_causal"
-    if not query.ndim == key.ndim == value.ndim == 4 or key.shape[:3] != value.shape[:3] or key.shape[0] != query.shape[0]:
+    if (
+        not query.ndim == key.ndim == value.ndim == 4
+        or key.shape[:3] != value.shape[:3]
+        or key.shape[0] != query.shape[0]
+    ):
         return "its operands do not all have rows, heads, positions and features"
     if key.shape[2] == 1 or (causal and key.shape[2] != query.shape[2]):
         return "it has one key, or is causal with more keys than queries"
@@ -63,7 +67,9 @@ class RingAttention(Algorithm):
         steps, sent = ranks - 1, keys * (1 + 2 * trains)
         if _is_causal(site):
             steps, sent = ranks // 2, max(sent, queries * (1 + 3 * trains))
-        traffic = steps * (1 + trains) * (time_model.collective(axes, sent / (1 + trains)) + time_model.collective(axes, 0))
+        traffic = (
+            steps * (1 + trains) * (time_model.collective(axes, sent / (1 + trains)) + time_model.collective(axes, 0))
+        )
         merging = (1 + trains) * (6 * sizes[-1] / hardware.memory_bandwidth + _OPERATORS * hardware.op_seconds)
         return plain + traffic - min(traffic * hardware.overlap, plain) + (steps + 2) * merging
 

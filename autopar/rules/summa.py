@@ -28,7 +28,7 @@ class _Product(NamedTuple):
     inputs_dim: int  # of w
 
 
-def _as_product(factors: Factors) -> Any:
+def as_product(factors: Factors) -> Any:
     x, w = (number for number in range(len(factors.operands)) if number not in factors.addends)
     bias, last, matrix = next(iter(factors.addends), None), factors.operands[x][-1], factors.operands[w]
     if len(matrix) != 2 or not all(matrix) or last not in matrix:
@@ -47,7 +47,7 @@ class Summa(Algorithm):
 
     def shardings(self, plain: OpSharding, site: Site) -> Iterator[OpSharding]:
         factors, names = site.factors, [split and split.factor for split in plain.splits]
-        if not (product := _as_product(factors)) or product.inputs in names:
+        if not (product := as_product(factors)) or product.inputs in names:
             return
         for rows, columns in itertools.combinations(range(len(site.mesh)), 2):
             suits = names[columns] == product.outputs and names[rows] not in (None, product.outputs)
@@ -62,7 +62,7 @@ class Summa(Algorithm):
     def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
         """Each step broadcasts a block of both operands. All but the first step's traffic can hide behind products."""
         assert sharding.algorithm
-        (rows, columns), product, hardware = sharding.algorithm.axes, _as_product(site.factors), time_model.hardware
+        (rows, columns), product, hardware = sharding.algorithm.axes, as_product(site.factors), time_model.hardware
         steps, passes = site.mesh[rows], num_passes(site.signature)
         blocks = (columns, sizes[product.x]), (rows, sizes[product.w])
         step = sum(time_model.collective((axis,), size * (steps - 1) / steps) for axis, size in blocks)
@@ -72,7 +72,7 @@ class Summa(Algorithm):
 
     def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
         assert sharding.algorithm
-        (_, (rows, columns), (split,)), product = sharding.algorithm, _as_product(site.factors)
+        (_, (rows, columns), (split,)), product = sharding.algorithm, as_product(site.factors)
         layout, size, steps = (Split(0, split.outer, split.inner),), site.factors.sizes[split.factor], site.mesh[rows]
         widths = [local_shape(layout, (size,), (steps,), (step,))[0] for step in range(steps)]
         tensors = [None if number is None else operands[number] for number in product[:3]]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -20,6 +20,7 @@ class Step:
     accumulates: bool = False  # inside `no_sync`
     sizes: Any = None  # where a graph that serves many shapes looks up what depends on them
     arrangement: Any = None  # of the live tokens, for a packed graph
+    later: list[Callable[[], None]] | None = None  # collects the weight gradients that a zero-bubble schedule puts off
     watched: int = field(default_factory=_torch.count_dispatch_modes)  # a dispatch mode, such as a FLOP counter, is on
 
     def fill(self, key: tuple[int, ...] | str, label: str) -> Any:
@@ -27,10 +28,11 @@ class Step:
         return self.arrangement if isinstance(key, str) else self.network.group(key, label)
 
 
-def drawing(function: Callable[..., Any], salt: tuple[int, ...]) -> Callable[..., Any]:
-    """`function`, with the step as a new first argument, from whose seed it draws."""
+def drawing(function: Callable[..., Any], serial: int, axes: Sequence[int]) -> Callable[..., Any]:
+    """`function`, with the step as a new first argument. It draws from the step's seed and its place along `axes`."""
 
     def draw(step: Step, *args: Any, **kwargs: Any) -> Any:
+        salt = serial, *(step.network.coordinate[axis] for axis in axes)
         return seeded(step.seed, salt, function, *args, **kwargs)
 
     return draw

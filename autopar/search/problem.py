@@ -77,7 +77,7 @@ class Problem:
         self.operators: dict[Node, tuple[int, list[OpSharding]]] = {}
         self.sources: dict[Node, Source] = {}
         self.hubs: dict[Node, Source] = {}
-        self.fusions = Fusions(analysis, constraints.exits, time_model.hardware, bool(constraints.num_stages))
+        self.fusions = Fusions(analysis, constraints.exits, time_model.hardware, constraints.num_stages > 1)
         self._cache: dict[Any, Any] = {}
         self._pinned: set[Node] = set()
         # Weights after a cast to a narrower dtype. Their gradients are all-reduced before it.
@@ -183,6 +183,7 @@ class Problem:
         algorithms = tuple(each for factors in readings for each in algorithms_of(factors.rule).values())
         lazy = "lazy" in node.meta
         context = pinned, node in analysis.weights, part, (constraints.by_microbatch or {}).get(node), lazy
+        context += (analysis.num_sharing(node),)  # type: ignore[assignment]
         repeats = _LAZY_SHARE if lazy else constraints.repeats
         key = rules, algorithms, op.operands, op.results, tuple(analysis.splits(node).items()), context
         found = self.memo(("shardings", key), lambda: self._shardings(node, pinned))
@@ -247,15 +248,20 @@ class Problem:
             asking = [axis for axis, role in enumerate(roles) if use.name in role.algorithms and self.mesh[axis] > 1]
             if any(roles[axis].grid_axis is not None for axis in asking):
                 return [roles[axis].grid_axis for axis in use.axes] == [0, 1]
-            return bool(asking) and {*asking} & {*use.axes} == {*asking} and all(
-                axis in asking or roles[axis] is AUTO for axis in use.axes
+            return (
+                bool(asking)
+                and {*asking} & {*use.axes} == {*asking}
+                and all(axis in asking or roles[axis] is AUTO for axis in use.axes)
             )
 
         named = [x for x, use in offered if is_named(use)]
         named += [x for x in plain if named and self._exchanges_heads(node, x, roles)]
 
         def is_allowed(sharding: OpSharding, use: AlgorithmUse) -> bool:
-            return self.algorithm(node, sharding).suits_any_strategy or all(roles[axis] is AUTO for axis in use.axes)
+            algorithm = self.algorithm(node, sharding)
+            if algorithm.needs_overlap and (self.constraints.compile or not self.time_model.hardware.overlap):
+                return False
+            return algorithm.suits_any_strategy or all(roles[axis] is AUTO for axis in use.axes)
 
         alone = [x for x in plain if sites[x.reading].factors.windows.isdisjoint(x.factors)]
         found = named or alone + [x for x, use in offered if is_allowed(x, use)]
@@ -313,9 +319,10 @@ class Problem:
     def _add_edge(self, value: Node, source: Source, target: Source, flows: bool, stored: bool) -> None:
         kind, variables = type_of(value), (source.variable, target.variable)
         key = (source.layouts, target.layouts, kind, flows, self._reading_seconds(value) if stored else None)
+        hides = not self.constraints.num_stages  # microbatches wait for their parameters, and reduce after the last
         repeats = 1 if stored else _LAZY_SHARE if target.lazy else self.constraints.repeats
-        self._add_time(variables, (key, repeats), lambda: self.time_model.reshards(*key) * repeats)
-        if stored:
+        self._add_time(variables, (key, repeats), lambda: self.time_model.reshards(*key, hides) * repeats)
+        if stored and hides:
             costs = self.memo(("sync", key), lambda: self.times[-1].costs * ~gathers(source.layouts, target.layouts))
             self.overlapped.append(Table(variables, costs))
         if any(target.fused) or any(source.fused):

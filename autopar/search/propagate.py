@@ -12,6 +12,7 @@ import collections
 import functools
 import math
 
+import torch
 from networkx.utils import UnionFind
 from torch.fx import Graph, Node
 
@@ -66,7 +67,16 @@ class Analysis:
         return sum(self.kind(node) == "matmul" for node in self.operators)
 
     def site(self, node: Node, reading: int, mesh: Shape) -> Site:
-        return Site(self.signatures[node], self.readings[node][reading], self.splits(node), mesh)
+        return Site(
+            self.signatures[node], self.readings[node][reading], self.splits(node), mesh, self.num_sharing(node)
+        )
+
+    def num_sharing(self, node: Node) -> int:
+        """The linears that read this one's input, and have parameters for weights."""
+        if node.target is not torch.ops.aten.linear.default or not all(map(is_parameter, operands(node)[1:])):
+            return 1
+        x = operands(node)[0]
+        return sum(user.target is node.target and all(map(is_parameter, operands(user)[1:])) for user in x.users)
 
     def kind(self, node: Node) -> str:
         return self.readings[node][0].rule.kind if self.readings.get(node) else ""

@@ -124,22 +124,19 @@ def derive(
         return wanted
     if len(readings) <= wanted.reading:
         return None
-    factors, use, choices = readings[wanted.reading], wanted.algorithm, []
+    factors, use, per_axis = readings[wanted.reading], wanted.algorithm, []
     for axis in range(len(mesh)):
         choice = choice_on(wanted, axis)
-        if choice.split:
-            ends = [*zip(factors.operands + factors.results, choice.operands + choice.results, strict=True)]
-            # An algorithm may split tensors where the rule does not. Its results come nearest to the rule's own.
-            is_own = use and axis in use.axes
-            ends = ends[::-1] if is_own else ends[lead:] + ends[:lead]
-            splits = (factor_split(term, factors, wanted.reading, p) for term, p in ends if isinstance(p, Split))
-            if (split := next(filter(None, splits) if is_own else splits, None)) is None:
-                return None
-            choice = split_choice(op, factors, split)
-        choices.append(choice)
-    plain = combine(choices)
-    for found in by_algorithms(plain, Site(op, factors, use.splits, mesh)) if use else [plain]:
-        sides = found.operands + found.results, wanted.operands + wanted.results, op.operands + op.results
-        if found.algorithm == use and all(are_equivalent(*each, mesh) for each in zip(*sides, strict=True)):
-            return found._replace(fusion=wanted.fusion) if is_runnable(found, readings, mesh) else None
+        ends = [*zip(factors.operands + factors.results, choice.operands + choice.results, strict=True)]
+        # An algorithm may split tensors where the rule does not, so any of them may show the rule's own split.
+        is_own = use and axis in use.axes
+        ends = ends[::-1] if is_own else ends[lead:] + ends[:lead]
+        splits = [factor_split(term, factors, wanted.reading, p) for term, p in ends if isinstance(p, Split)]
+        candidates = dict.fromkeys(filter(None, splits if is_own else splits[:1]))
+        per_axis.append([split_choice(op, factors, split) for split in candidates] if choice.split else [choice])
+    for plain in map(combine, itertools.product(*per_axis)):
+        for found in by_algorithms(plain, Site(op, factors, use.splits, mesh)) if use else [plain]:
+            sides = found.operands + found.results, wanted.operands + wanted.results, op.operands + op.results
+            if found.algorithm == use and all(are_equivalent(*each, mesh) for each in zip(*sides, strict=True)):
+                return found._replace(fusion=wanted.fusion) if is_runnable(found, readings, mesh) else None
     return None

@@ -31,6 +31,14 @@ class Recomputed(NamedTuple):
     others: frozenset[str]  # the rest of the block
 
 
+class Accumulated(NamedTuple):
+    """The fastest plan within the memory limit that runs the batch in so many pieces."""
+
+    pieces: int
+    step_seconds: float
+    recomputed_blocks: int
+
+
 @dataclass(frozen=True)
 class Solution:
     """The search's answer. Storage is keyed by parameter name, and all else by node name."""
@@ -46,6 +54,7 @@ class Solution:
     mesh: Shape = ()  # the real one, also for a pipeline
     stages: Any = None  # how a pipeline is cut
     packed: bool = False  # it is for the graph's packed twin
+    accumulations: tuple[Accumulated, ...] = ()  # those that were weighed
 
 
 def total(tables: Sequence[Table], values: Sequence[int]) -> float:

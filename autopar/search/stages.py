@@ -4,25 +4,38 @@ from __future__ import annotations
 
 import collections
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch.fx import Node
 
 from autopar.ir.graph import operands, producer
 from autopar.search.propagate import is_parameter, results
+from autopar.search.schedules import ChunkCost, Slot, most_in_flight, name_of, order_of, simulate
 
+MAX_MICROBATCHES = 1 << 16
 _MAX_CANDIDATES = 400
 _TOO_FULL = 1e6
 
 
+class Scheduled(NamedTuple):
+    """A step's time under a schedule, and how much of it a stage idles on average."""
+
+    schedule: str
+    step_seconds: float
+    idle_seconds: float
+
+
 @dataclass(frozen=True)
 class Stages:
-    """A pipeline's partition of the graph. With more chunks than stages, it is interleaved."""
+    """A pipeline's partition of the graph. With more chunks than stages, it is interleaved.
 
-    axis: int
+    Gradient accumulation is one stage on no axis.
+    """
+
+    axis: int | None
     count: int
     edges: tuple[int, ...]  # where each chunk starts among the searched operators, and where the last one ends
     owners: Mapping[str, int]  # each parameter's stage
@@ -30,6 +43,13 @@ class Stages:
     stepping: bool  # planned for `train_step`
     whole_batch_because: str = ""
     labels: tuple[str, ...] = ()  # of the chunks
+    zero_bubble: bool = False
+    costs: tuple[ChunkCost, ...] = ()  # a plan of the first release has none
+    compared: tuple[Scheduled, ...] = ()  # the schedules that were weighed, each with its own cut
+
+    @staticmethod
+    def single(num_operators: int, parameters: Iterable[str], pieces: int, why_whole: str = "") -> Stages:
+        return Stages(None, 1, (0, num_operators), dict.fromkeys(parameters, 0), pieces, True, why_whole)
 
     @property
     def num_chunks(self) -> int:
@@ -37,13 +57,15 @@ class Stages:
 
     @property
     def schedule(self) -> str:
-        if self.num_chunks > self.count:
-            return "interleaved 1F1B" if self.microbatches % self.count == 0 else "looped"
-        return "1F1B" if self.microbatches >= self.count else "GPipe"
+        return name_of(self.count, self.num_chunks, self.microbatches, self.zero_bubble)
 
     def in_flight(self, chunk: int) -> int:
-        """The most microbatches whose activations a chunk holds at once."""
-        return self.microbatches if self.schedule == "looped" else min(self.microbatches, self.num_chunks - chunk)
+        order = order_of(self.schedule, chunk % self.count, self.count, self.num_chunks, self.microbatches)
+        return most_in_flight(order, chunk)
+
+    def timeline(self) -> list[list[Slot]]:
+        """What each stage does when, as predicted."""
+        return simulate(self.schedule, self.count, self.microbatches, self.costs) if self.costs else []
 
 
 @dataclass(frozen=True)
@@ -55,6 +77,8 @@ class Loads:
     saved_bytes: np.ndarray
     crossing_seconds: np.ndarray
     heavy: np.ndarray
+    forward_seconds: np.ndarray
+    weight_seconds: np.ndarray  # of the gradients that a zero-bubble schedule can put off
 
 
 def balance(loads: Loads, num_chunks: int, num_stages: int, microbatches: int, limit: int, last_cut: int) -> list[int]:
@@ -101,9 +125,9 @@ def follow(operators: Sequence[Node], owners: Mapping[str, int], num_stages: int
     return [*edges, *[min(last, len(operators))] * (-len(edges) % num_stages), len(operators)]
 
 
-def on_axis(per_axis: Sequence[Any], axis: int, entry: Any) -> tuple[Any, ...]:
+def on_axis(per_axis: Sequence[Any], axis: int | None, entry: Any) -> tuple[Any, ...]:
     """A mesh, layout or coordinate with `entry` for the pipeline's axis."""
-    return *per_axis[:axis], entry, *per_axis[axis + 1 :]
+    return tuple(entry if at == axis else each for at, each in enumerate(per_axis))
 
 
 def chunks_of(operators: list[Node], edges: Sequence[int]) -> list[list[Node]]:

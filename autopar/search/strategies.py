@@ -159,7 +159,9 @@ def _crosses(layout: Layout, axis: int) -> bool:
 AUTO, DP = Role(_anything, "any"), Role(_by_batch, "whole")
 # A pipeline's own axis has no part in the search, which sees one stage. The microbatches are an axis in front.
 STAGES, MICROBATCHES = Role(_anything, "computed"), Role(_by_microbatch, "whole")
-ROWS = Role(_grid_rows, "across", ("weights", "activations"), holds_gradients=False, algorithms=(SUMMA.name,), grid_axis=0)
+ROWS = Role(
+    _grid_rows, "across", ("weights", "activations"), holds_gradients=False, algorithms=(SUMMA.name,), grid_axis=0
+)
 COLUMNS = Role(_grid_columns, "computed", ("weights", "activations"), algorithms=(SUMMA.name,), grid_axis=1)
 
 STRATEGIES: dict[str, tuple[Role, ...]] = {

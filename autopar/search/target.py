@@ -30,9 +30,12 @@ class Target:
     offload: bool
     compile: bool
     microbatches: int | None
+    accumulation: int | str | None = None
 
     def constraints(self, exits: Sequence[Exit], stored: Mapping[str, Layout]) -> Constraints:
-        return Constraints(self.mesh, self.roles, exits, self.pins, stored, self.recompute, self.offload)
+        return Constraints(
+            self.mesh, self.roles, exits, self.pins, stored, self.recompute, self.offload, compile=self.compile
+        )
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class Constraints:
     # In a pipeline, the first axis is the microbatches, which follow one another in time and cannot communicate.
     num_stages: int = 0
     by_microbatch: Mapping[Node, Choice] | None = None  # what that axis does, once that is settled
+    compile: bool = False
 
     @property
     def repeats(self) -> int:

@@ -119,7 +119,9 @@ def _verify(build: Callable[[], nn.Module], mesh: Any, example_inputs: Any, opti
     start = copy.deepcopy(reference)
     ours, theirs = (_step(each, example_inputs, device) for each in (model, reference))
     plan = api.get_plan(model)
-    if plan.stages and find_loss(theirs.get("loss", theirs.get("the output"))) is not None:
+    if (plan.stages or options.get("accumulation")) and find_loss(
+        theirs.get("loss", theirs.get("the output"))
+    ) is not None:
         args, kwargs = api.arguments(example_inputs)
         api.train_step(model, *args, **kwargs)  # a second step, in microbatches
         _step(reference, example_inputs, device)

@@ -14,7 +14,7 @@ from models import Lambda, text
 import autopar
 from autopar.cost.hardware import Link
 
-OVERLAPPING = dataclasses.replace(SLOW, overlap=0.8, inside=Link(1e-5, 1e5))
+OVERLAPPING = dataclasses.replace(SLOW, flops=1e6, overlap=0.8, inside=Link(1e-5, 1e5))
 
 
 def tokens(step, rows=8):

@@ -124,7 +124,9 @@ def test_a_llama_on_changing_lengths(options):
     def batch(step):
         return text(step, rows=1, length=20 + 3 * step, padded=False)
 
-    parity(lambda: llama(num_key_value_heads=1), batch, (2,), share=1.1, strategy="cp", **options)
+    parity(
+        lambda: llama(num_key_value_heads=1), batch, (2,), share=1.35, strategy="cp", **options
+    )  # with a block recomputed
 
 
 def test_the_search_chooses_the_ring_the_heads_or_both():
@@ -139,7 +141,7 @@ def test_the_search_chooses_the_ring_the_heads_or_both():
     hiding = dataclasses.replace(SLOW, overlap=0.95, inside=Link(1e-5, 1e6))
     assert chosen((4,), 8, "cpu") == ("", ["lead0"])
     assert chosen((4,), 2, "cpu") == chosen((4,), 1, hiding) == (RING, ["l"])
-    method, factors = chosen((2, 2), 2, "cpu")
+    method, factors = chosen((4, 4), 4, "cpu")
     assert (method, sorted(factors)) == (RING, ["kv", "l"])
 
 

@@ -51,12 +51,16 @@ COMBINES = {
 
 
 class Mixture(nn.Module):
-    """As torchtitan writes it: sort, count, three products, and back. `favourite` is an expert that every token picks."""
+    """As torchtitan writes it: sort, count, three products, and back. Every token picks the `favourite` expert."""
 
     def __init__(self, width=8, experts=5, k=2, product=grouped, count="histc", combine="assignment", **more):
         super().__init__()
         self.k, self.product, self.count, self.combine = k, product, COUNTS[count], COMBINES[combine]
-        self.scores_at, self.router, self.shared = more.get("scores_at", 2), nn.Linear(width, experts), nn.Linear(width, width)
+        self.scores_at, self.router, self.shared = (
+            more.get("scores_at", 2),
+            nn.Linear(width, experts),
+            nn.Linear(width, width),
+        )
         self.up, self.gate = (nn.Parameter(torch.randn(experts, 12, width) / 3) for _ in range(2))
         self.down = nn.Parameter(torch.randn(experts, width, 12) / 3)
         self.register_buffer("leaning", 2.0 * (torch.arange(experts) == more.get("favourite", -1)))

@@ -96,7 +96,7 @@ class Share:
         )
 
 
-def _fitted(layout: Layout, shape: Shape) -> Layout:
+def fitted(layout: Layout, shape: Shape) -> Layout:
     """The nearest layout that a tensor of this shape can have."""
 
     def fit(placement: Any) -> Any:
@@ -109,12 +109,21 @@ def _fitted(layout: Layout, shape: Shape) -> Layout:
     return layout if is_legal(layout, shape) else tuple(Split(p.dim) if isinstance(p, Split) else p for p in layout)
 
 
+def _fitted_layouts(op: Signature, planned: OpSharding) -> OpSharding:
+    sides = zip(planned[:2], (op.operands, op.results), strict=True)
+    operands, results = (tuple(fitted(x, t.shape) for x, t in zip(*side, strict=True)) for side in sides)
+    return planned._replace(operands=operands, results=results)
+
+
+def sharding_at_new_shape(op: Signature, planned: OpSharding, mesh: Shape) -> OpSharding | None:
+    return derive(op, factors_of(op), _fitted_layouts(op, planned), mesh)
+
+
 def _call_at_new_shape(op: Signature, planned: OpSharding, rank: Rank) -> tuple[Callable[..., Any], bool]:
     """The call, and whether it depends on more than the sizes that are split."""
-    sides = zip(planned[:2], (op.operands, op.results), strict=True)
-    operands, results = (tuple(_fitted(x, t.shape) for x, t in zip(*side, strict=True)) for side in sides)
     readings, mesh = factors_of(op), rank.mesh
-    if sharding := derive(op, readings, planned._replace(operands=operands, results=results), mesh):
+    operands, results, *_ = wanted = _fitted_layouts(op, planned)
+    if sharding := derive(op, readings, wanted, mesh):
         share = Share(op, readings, sharding, rank)
         return share.call(), share.reads_whole_sizes
     whole = LocalCall(*op[:3])
@@ -159,7 +168,7 @@ class Binder:
 
         def bind(sizes: Sizes) -> Any:
             shape = sizes.fill(kind.shape)
-            return make(shape, *(_fitted(layout, shape) for layout in sizes.fill(layouts)))
+            return make(shape, *(fitted(layout, shape) for layout in sizes.fill(layouts)))
 
         return PerShape(formulas, bind)
 

@@ -25,7 +25,7 @@ from autopar.passes.lower.binder import Binder
 from autopar.rules import factors_of
 from autopar.runtime.call.executor import lazy_output
 from autopar.runtime.nodes.local_call import LocalCall
-from autopar.runtime.nodes.products import products, weight_gradients
+from autopar.runtime.nodes.products import accumulating_linear, products, sharing_a_gather, weight_gradients
 from autopar.runtime.nodes.region import CodeCache, Region
 from autopar.runtime.nodes.replay import Segment, Tapes, rerun
 from autopar.runtime.nodes.reshard import LocalReshard
@@ -140,6 +140,15 @@ class _Lowering:
                 return _method(self.reshard(reshard).wait, f"wait_{_reshard_name(reshard)}"), xs, {}
             case ir.WeightGradients():
                 return weight_gradients, xs, {}
+            case ir.GatheringLinears():
+                calls = [(self._binder.operator(part), len(part.inputs)) for part in node.parts]
+                return (
+                    _method(functools.partial(sharing_a_gather, calls, node.module), "gathering_linears"),
+                    (step, *xs),
+                    {},
+                )
+            case ir.AccumulatingLinear():
+                return accumulating_linear, (step, node.flipped[0], *xs), {}
             case ir.Linears():
                 return products, (xs[0], node.flipped, node.biased, *xs[1:]), {}
             case ir.Compiled():
@@ -170,8 +179,8 @@ class _Lowering:
         if node.random is None:
             return target, args, kwargs
         # Replicas draw alike, and shards do not.
-        shard = [at for at, split in zip(self._binder.rank.coordinate, node.sharding.splits, strict=True) if split]
-        return named(drawing(target, (node.random, *shard)), name), (step, *args), kwargs
+        axes = [axis for axis, split in enumerate(node.sharding.splits) if split]
+        return named(drawing(target, node.random, axes), name), (step, *args), kwargs
 
 
 def _can_be_written(argument: Any) -> bool:

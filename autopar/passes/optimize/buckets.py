@@ -74,7 +74,5 @@ def bucket_parameters(order: Schedule, graph: ir.ShardedGraph, target: Target) -
             else:
                 order.put_first(start, in_front=patient)
             previous, count = wait, count + 1
-    idle = (
-        "a pipeline has its own buckets, once a step" if graph.pipelined else "no parameter or gradient has to travel"
-    )
+    idle = "microbatches share buckets, once a step" if graph.pipelined else "no parameter or gradient has to travel"
     return [ir.Outcome("bucket and prefetch parameters", bool(count), ir.counted(count, "bucket") if count else idle)]

@@ -91,10 +91,13 @@ def _cover_reshards(order: Schedule) -> tuple[int, int]:
 
 
 def cover_activation_gradients(order: Schedule, graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:
+    title = "overlap activations' collectives with weight gradients"
+    if graph.zero_bubble:
+        return [ir.Outcome(title, False, "the pipeline's schedule fills its bubbles with them")]
     total, covered = _cover_reshards(order)
     detail = f"{covered} of {ir.counted(total, 'collective')}" if covered else "no trained linear layer follows one"
     detail = detail if total else "no reshard of an activation communicates in backward"
-    return [ir.Outcome("overlap activations' collectives with weight gradients", bool(covered), detail)]
+    return [ir.Outcome(title, bool(covered), detail)]
 
 
 def _all_reduce_seconds(node: ir.Node, target: Target) -> float:
@@ -113,7 +116,7 @@ def _all_reduce_seconds(node: ir.Node, target: Target) -> float:
 def _cover_all_reduces(order: Schedule, graph: ir.ShardedGraph, target: Target) -> list[str] | str:
     """The modules whose gradients are put off, or why none is. Each then holds its result's gradient until the end."""
     if graph.pipelined:
-        return "a pipeline reduces its parameters' gradients once, after the last microbatch"
+        return "the parameters' gradients are reduced once, after the last microbatch"
     sums = {node: seconds for node in order.nodes if (seconds := _all_reduce_seconds(node, target))}
     if not sums:
         return "no parameter's gradient is all-reduced"

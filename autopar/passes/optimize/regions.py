@@ -19,6 +19,7 @@ from autopar.ir.sizes import as_planned, formulas_in
 from autopar.passes.optimize.schedule import Schedule
 from autopar.rules.custom import USER_RULES
 from autopar.rules.needed_rows import NEEDED_ROWS
+from autopar.rules.ring import RING
 from autopar.runtime.kernels import fused, vocabulary
 from autopar.search.memory.blocks import numbered_module
 from autopar.search.target import Target
@@ -42,7 +43,7 @@ def _is_compilable(node: ir.Op) -> bool:
     target, args, kwargs, *_ = node.signature
     known = (isinstance(target, OpOverload) and target not in USER_RULES) or target in _OURS
     integers = all(type(number) is int for number in as_planned(formulas_in((args, kwargs))))
-    reads_data = node.is_opaque or node.sharding.method == NEEDED_ROWS.name
+    reads_data = node.is_opaque or node.sharding.method in (NEEDED_ROWS.name, RING.name)
     plain = bool(node.outputs) and not reads_data and node.random is None
     return known and plain and integers and target not in _KEPT_OUT
 

@@ -8,15 +8,25 @@ Schedule, and takes the others' nodes as it finds them, so none excludes another
 from __future__ import annotations
 
 from autopar.ir import nodes as ir
+from autopar.passes.optimize.accumulated_gradients import accumulate_in_place
 from autopar.passes.optimize.buckets import bucket_parameters
 from autopar.passes.optimize.deferred_gradients import cover_activation_gradients, cover_parameter_gradients
 from autopar.passes.optimize.recomputation import free_saved_tensors
 from autopar.passes.optimize.regions import cut_regions
 from autopar.passes.optimize.schedule import Schedule
+from autopar.passes.optimize.shared_gathers import share_gathers
 from autopar.search.target import Target
 
 # The first moves gradients across the whole graph, which no region may then hold. The last sees all that saves tensors.
-POLICIES = cover_parameter_gradients, cut_regions, cover_activation_gradients, bucket_parameters, free_saved_tensors
+POLICIES = (
+    cover_parameter_gradients,
+    share_gathers,
+    cut_regions,
+    cover_activation_gradients,
+    accumulate_in_place,
+    bucket_parameters,
+    free_saved_tensors,
+)
 
 
 def schedule(graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:

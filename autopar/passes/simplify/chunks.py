@@ -110,7 +110,9 @@ class _Joiner:
         """The tensor whose entries along its first dimension are these matrices."""
         first: Any = weights[0]
         if first.target is aten.select.int and type_of(first.args[0]).shape[:-2] == (len(weights),):
-            if [(x.target, x.args) for x in weights] == [(first.target, (first.args[0], 0, n)) for n in range(len(weights))]:
+            if [(x.target, x.args) for x in weights] == [
+                (first.target, (first.args[0], 0, n)) for n in range(len(weights))
+            ]:
                 return first.args[0]
         elif first.op == "call_function" and len({_outline(x, 0) for x in weights}) == 1:
             inner = tuple(operands(x)[0] for x in weights)

@@ -65,7 +65,9 @@ class _Extractor:
         """The table, if `value` holds its entry for each row's expert, as a bias does."""
         args: Any = value.args
         looks_up = value.target is aten.index.Tensor and len(args[1]) == 1 and args[1][0] in self._choices
-        return args[0] if looks_up and args[0] not in self._sorted and type_of(args[0]).shape[0] == self._count else None
+        return (
+            args[0] if looks_up and args[0] not in self._sorted and type_of(args[0]).shape[0] == self._count else None
+        )
 
     def _value(self, value: Node) -> Node:
         if value in self._copies:
@@ -78,7 +80,9 @@ class _Extractor:
         if node.target is grouped_mm:
             x, weights, _ = operands(node)
             table, flipped = _untransposed(weights)
-            return self.graph.call_function(own_product, (self._value(x), self._argument(1, table), flipped, self._groups))
+            return self.graph.call_function(
+                own_product, (self._value(x), self._argument(1, table), flipped, self._groups)
+            )
         args: Any = map_arg(node.args, self._value)
         target: Any = node.target
         if target in SHAPED:
@@ -117,7 +121,12 @@ class _Extractor:
 def _takes_every_nth(node: Node) -> bool:
     args: Any = node.args
     width = type_of(args[0]).shape[1]
-    return len(args) == 5 and args[1] in (1, -1) and 0 <= (args[2] or 0) < args[4] and type_of(node).shape[1] * args[4] == width
+    return (
+        len(args) == 5
+        and args[1] in (1, -1)
+        and 0 <= (args[2] or 0) < args[4]
+        and type_of(node).shape[1] * args[4] == width
+    )
 
 
 def extract_network(

@@ -152,7 +152,9 @@ class _Unsorter:
         twins = {x: self._twins[x] for x in node.all_input_nodes if x in self._twins}
         first = next(iter(twins.values()))
         if node.target is aten.histc.default:
-            self._replaced[node] = emit_beside(node, node.target, type_of(node), self._spelt_out(*twins), *node.args[1:])
+            self._replaced[node] = emit_beside(
+                node, node.target, type_of(node), self._spelt_out(*twins), *node.args[1:]
+            )
         elif not treats_rows_alike(node, twins):
             raise Unsupported(f"an operator mixes the sorted tokens (at {node.meta['source']})")
         elif first.node is None and node.target in _DIVISIONS and type(by := node.args[1]) is int and by > 0:

@@ -26,7 +26,7 @@ details { margin-left: 16px } summary { cursor: pointer; margin-left: -16px }
 .tensor svg { vertical-align: middle; margin-right: 6px; background: #e3e7ee }
 """
 _COLOURS = {"forward": "#2f6fd0", "backward": "#7ea8e6"}
-_TRAFFIC, _WIDTH = "#e08a1e", 900
+_TRAFFIC, _LATER, _WIDTH, _MOST_BARS = "#e08a1e", "#4aa382", 900, 4096
 
 
 def _text(value: Any) -> str:
@@ -100,15 +100,35 @@ def _charts(plan: Plan) -> str:
     texts = "".join(f'<text x="0" y="{y}">{label}</text>' for y, label in labels)
     area = f'<polygon points="{" ".join(points)} {edges[-1]:.1f},150" fill="#4aa382"/>'
     what = "one microbatch on the first stage" if plan.stages else "the first rank"
+    what = "one piece on the first rank" if plan.accumulation > 1 else what
     note = f"Forward (dark) and backward (light) for {what}, drawn with no overlap: {format_seconds(total)} in all."
     chart = f'<svg viewBox="0 0 1000 155" shape-rendering="crispEdges">{"".join(bars)}{area}{texts}</svg>'
     return f'<h2>A step</h2><p class="note">{note}</p>{chart}'
 
 
+def _schedule(plan: Plan) -> str:
+    """A row for each stage. The gaps are its bubbles."""
+    if not plan.stages or not plan.stages.stepping or plan.stages.microbatches * plan.stages.num_chunks > _MOST_BARS:
+        return ""
+    timelines = plan.stages.timeline()
+    total, rows = max((timeline[-1].stop for timeline in timelines), default=0), []
+    for stage, timeline in enumerate(timelines if total else ()):
+        rows.append(f'<text x="0" y="{18 * stage + 12}">stage {stage}</text>')
+        for (kind, chunk, microbatch), start, stop in timeline:
+            left, width = 100 + _WIDTH * start / total, _WIDTH * (stop - start) / total
+            place = f'x="{left:.2f}" y="{18 * stage}" width="{width:.2f}" height="16" stroke="white" stroke-width="0.3"'
+            title = f"<title>{kind}: microbatch {microbatch}, chunk {chunk}</title>"
+            rows.append(f'<rect {place} fill="{_COLOURS.get(kind, _LATER)}">{title}</rect>')
+    note = f"{plan.stages.schedule}: forward (dark), backward (light) and weight gradients that are put off (green)."
+    chart = f'<svg viewBox="0 0 1000 {18 * len(timelines)}">{"".join(rows)}</svg>'
+    return f'<h2>The pipeline</h2><p class="note">{note}</p>{chart}' if rows else ""
+
+
 def render(plan: Plan) -> str:
     title, *facts = map(_text, tables.summary(plan))
     policy = "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-    parts = [f"<h1>{title}</h1>", *(f"<p>{fact}</p>" for fact in facts), _table(tables.comparison(plan)), _charts(plan)]
+    parts = [f"<h1>{title}</h1>", *(f"<p>{fact}</p>" for fact in facts), _table(tables.comparison(plan))]
+    parts += [*map(_table, (tables.methods(plan), *tables.timing(plan))), _schedule(plan), _charts(plan)]
     parts += [_tree(plan), *map(_table, [*tables.details(plan), tables.collectives(plan)])]
     head = f'<meta charset="utf-8">{policy}<title>{title}</title><style>{_STYLE}</style>'
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(parts) + "\n</body></html>\n"

@@ -68,7 +68,36 @@ def summary(plan: Plan) -> list[str]:
         how = f"{stages.schedule} over {stages.microbatches} microbatch{'es' if stages.microbatches > 1 else ''}{why}"
         how = how if stages.stepping else "one stage after another; autopar.train_step would overlap them"
         lines.append(f"Pipeline of {stages.count} stages on axis {stages.axis}: {how}")
+    if plan.accumulation > 1:
+        lines.append(f"autopar.train_step runs the batch in {plan.accumulation} pieces, and sums their gradients")
     return lines
+
+
+def timing(plan: Plan) -> list[Table]:
+    """The schedules and the counts of pieces that were weighed."""
+
+    def marked(name: object, is_chosen: bool) -> str:
+        return f"{name} (chosen)" if is_chosen else str(name)
+
+    schedules = [
+        (marked(name, name == stages.schedule), format_seconds(step), format_seconds(idle))
+        for stages in filter(None, [plan.stages])
+        for name, step, idle in stages.compared
+    ]
+    counts = [
+        (marked(pieces, pieces == plan.accumulation and not plan.stages), format_seconds(step), blocks)
+        for pieces, step, blocks in plan.accumulations
+    ]
+    return [
+        Table("Schedules", ["schedule", "step", "a stage idles, on average"], schedules),
+        Table("Accumulation, within the memory limit", ["pieces", "step", "recomputed blocks"], counts),
+    ]
+
+
+def methods(plan: Plan) -> Table:
+    rows = [(x.operators, x.name + " (chosen)" * x.chosen, format_seconds(x.step_seconds)) for x in plan.methods]
+    title = "Algorithms, each with all else free, and without a memory limit or microbatches"
+    return Table(title, ["operators", "run by", "step"], rows)
 
 
 def comparison(plan: Plan) -> Table:

@@ -36,8 +36,13 @@ def _show(parts: Iterable[str | Table]) -> str:
 
 
 def render(plan: Plan) -> str:
-    main = tables.comparison(plan), tables.parameters(plan), tables.collectives(plan)
+    main = tables.comparison(plan), *tables.timing(plan), tables.parameters(plan), tables.collectives(plan)
     return _show([*tables.summary(plan), *main, *tables.details(plan), "", tables.LEGEND])
+
+
+def timing(plan: Plan) -> str:
+    shown = _show(tables.timing(plan))
+    return shown and f"\n{shown}"
 
 
 def difference(a: Plan, b: Plan) -> str:
@@ -51,7 +56,8 @@ def difference(a: Plan, b: Plan) -> str:
             "peak": format_bytes(plan.peak_bytes),
             "sent": format_bytes(plan.wire_bytes),
             "recomputed blocks": str(len(plan.recomputed)),
-            "microbatches": str(plan.stages.microbatches if plan.stages else 1),
+            "microbatches": str(plan.stages.microbatches if plan.stages else plan.accumulation),
+            "schedule": plan.stages.schedule if plan.stages else "none",
         }
         for name, shape in plan.shapes.items():
             computed = format_layout(plan.computed[name]) if name in plan.computed else "unused"

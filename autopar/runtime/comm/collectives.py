@@ -128,6 +128,12 @@ class Group:
         sent = len(x) - sends[self.index]
         return self._native(kind, sent, out, dist.all_to_all_single, out, x, list(receives), list(sends))
 
+    def shift(self, x: Tensor, count: int, by: int, kind: str = "send") -> Pending:
+        """Send `x` to the rank `by` places on, and receive `count` entries from the one as far back. All take part."""
+        sends, receives = [0] * self.size, [0] * self.size
+        sends[(self.index + by) % self.size], receives[(self.index - by) % self.size] = len(x), count
+        return self.all_to_all(x, sends, receives, kind)
+
     def broadcast(self, x: Tensor, root: int) -> Pending:
         """The root's `x`. The others' may be overwritten."""
         sent = len(x) * (self.size - 1) if self.index == root else 0

@@ -110,7 +110,7 @@ class _FinishMap(_torch.Function):
 
 
 def start_linear_map(x: Tensor, start: Start, start_transpose: Start) -> Callable[[], Tensor]:
-    """Starts a collective, and gives the function that waits for it. What runs in between overlaps it in both passes."""
+    """Starts a collective, and gives the function that waits for it. What runs between overlaps it in both passes."""
     flight = _InFlight(start, start_transpose)
     if _torch.is_transforming():
         result = linear_map(x, flight.at_once, flight.transpose_at_once)

@@ -34,7 +34,9 @@ class _Round:
     def __init__(self, counts: Sequence[np.ndarray], group: Group, device: torch.device) -> None:
         arriving = counts[group.index]
         self.sends, receives = [int(each[group.index].sum()) for each in counts], arriving.sum(1).tolist()
-        self._ways = [functools.partial(_start_rows, group, *way) for way in itertools.permutations((self.sends, receives))]
+        self._ways = [
+            functools.partial(_start_rows, group, *way) for way in itertools.permutations((self.sends, receives))
+        ]
         self.num_experts = arriving.shape[1]
         # Rows arrive in the order of their senders, and have to be in that of their experts.
         if _torch.is_faking():

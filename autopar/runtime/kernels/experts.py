@@ -1,4 +1,4 @@
-"""A mixture of experts on one rank. Rows are sorted by expert for grouped products, in which each one's stop at `ends`."""
+"""A mixture of experts on one rank. For grouped products, rows are sorted by expert, and stop at its `ends`."""
 
 from __future__ import annotations
 

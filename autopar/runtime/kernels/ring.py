@@ -83,12 +83,10 @@ class _Sweep:
 
     def _shift(self, xs: Sequence[Tensor] | None, like: Sequence[Tensor], shapes: Any, by: int) -> Any:
         """Start sending `xs`, if any, `by` places on, and receiving tensors of these `shapes`, if any."""
-        size, me, pendings = self._group.size, self._group.index, []
+        pendings = []
         for number, kind in enumerate(like):
             x = xs[number].contiguous().view(-1) if xs else kind.new_empty(0)
-            sends, receives = [0] * size, [0] * size
-            sends[(me + by) % size], receives[(me - by) % size] = len(x), math.prod(shapes[number]) if shapes else 0
-            pendings.append(self._group.all_to_all(x, sends, receives, "send"))
+            pendings.append(self._group.shift(x, math.prod(shapes[number]) if shapes else 0, by))
 
         def wait() -> list[Tensor]:
             arrived = [each.wait() for each in pendings]
@@ -99,10 +97,12 @@ class _Sweep:
     def _mask_of(self, tile: Tile, key_rank: int) -> list[Tensor]:
         if self._mask is None:
             return []
-        return [_part(self._mask, tile.queries).narrow(3, self._ring.key_edges[key_rank] + tile.keys.start, len(tile.keys))]
+        return [
+            _part(self._mask, tile.queries).narrow(3, self._ring.key_edges[key_rank] + tile.keys.start, len(tile.keys))
+        ]
 
     def _moves(self, tasks: Sequence[Task], distance: int) -> Any:
-        """For each side that travels in a step: its number, the tile that this rank lends it for, and borrows it for."""
+        """For each side that travels in a step: its number, and the tiles that this rank lends and borrows it for."""
         me, size = self._group.index, self._group.size
         for side in (0, 1):
             tiles = [task.tile if task.tile and task.borrows_queries == (side == 0) else None for task in tasks]
@@ -198,7 +198,9 @@ class _RingAttention(_torch.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (query, key, value, mask, out, log_sum), (tiles, ring, group) = ctx.saved_tensors, ctx.constants
         if torch.is_grad_enabled():
-            return differentiable_gradients(ctx, lambda *xs: _gathering(*xs, mask, ring, group), (query, key, value), grad)  # type: ignore[call-arg]
+            return differentiable_gradients(
+                ctx, lambda *xs: _gathering(*xs, mask, ring, group), (query, key, value), grad
+            )  # type: ignore[call-arg]
         like = [query], [key, value]
         sums = [[torch.zeros_like(x, dtype=wide(x.dtype)) for x in side] for side in like]
 
@@ -220,7 +222,9 @@ def _gathering(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, r
     if not query.numel():
         return query.sum(-1, keepdim=True) * value.sum((1, 2), keepdim=True) + key.sum()
     first = ring.query_edges[group.index]
-    return attention(query, key, value, mask, 0.0, ring.causal, scale=ring.scale, first_head=None, heads_per_key=1, first_query=first)
+    return attention(
+        query, key, value, mask, 0.0, ring.causal, scale=ring.scale, first_head=None, heads_per_key=1, first_query=first
+    )
 
 
 def ring_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, ring: Ring, group: Group) -> Tensor:

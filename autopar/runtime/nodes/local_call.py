@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 from autopar.ir.operators import Hole
@@ -23,7 +24,10 @@ class LocalCall:
     def __call__(self, step: Step, label: str, *xs: Any) -> Any:
         if self._constants is not None and len(xs) == self._count:
             return self.target(*xs, *self._constants, **self.kwargs)
-        args, kwargs = map_nest(
+        args, kwargs = self.arguments(step, label, xs)
+        return self.target(*args, **kwargs)
+
+    def arguments(self, step: Step, label: str, xs: Sequence[Any]) -> Any:
+        return map_nest(
             (self.args, self.kwargs), Hole, lambda x: xs[x.key] if isinstance(x.key, int) else step.fill(x.key, label)
         )
-        return self.target(*args, **kwargs)

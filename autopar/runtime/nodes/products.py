@@ -1,7 +1,8 @@
-"""Linears that share an input, whose weights' gradients are computed while an earlier value's gradient travels."""
+"""Linears as the scheduler has grouped them: to share a gather, or to compute their weights' gradients later."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,7 +10,11 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
+from autopar.ir.sizes import PerShape
 from autopar.runtime.kernels.ops import without_autocast
+from autopar.runtime.kernels.overlapped import gathering_linear, gathering_linears
+from autopar.runtime.nodes.local_call import LocalCall
+from autopar.runtime.step import Step
 
 Gradients = list[Tensor | None]
 
@@ -109,3 +114,57 @@ def products(token: Token | None, flipped: Sequence[bool], biased: Sequence[bool
     if _torch.is_transforming():
         return _linears(x, weights, flipped)
     return _Products.apply(*(token or (DeferredGradient(), None)), flipped, x, *weights)
+
+
+def _add(leaf: Tensor, term: Tensor) -> None:
+    term = term.to(leaf.grad_dtype)
+    leaf.grad = term if leaf.grad is None else term.add_(leaf.grad)
+
+
+def _add_gradients(weight: Tensor, bias: Tensor | None, flipped: bool, x: Tensor, grad: Tensor) -> None:
+    with torch.no_grad(), without_autocast(x.device.type):
+        a, b = (x.T, grad) if flipped else (grad.T, x)
+        if weight.grad is not None and weight.grad.dtype == grad.dtype and not weight.grad.is_sparse:
+            torch.addmm(weight.grad, a, b, out=weight.grad)
+        else:
+            _add(weight, a.mm(b))
+        if bias is not None and bias.requires_grad:
+            _add(bias, grad.sum(0))
+
+
+class _AccumulatingLinear(_torch.Function):
+    """Its weight and bias are leaves, whose gradients it adds to by itself."""
+
+    @staticmethod
+    def forward(ctx: Any, later: Any, flipped: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.constants = later, weight, bias, flipped
+        ctx.save_for_backward(x)
+        return _linears(x, [weight, bias], [flipped])[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None:
+            return (None,) * 5
+        (x,), (later, weight, bias, flipped) = ctx.saved_tensors, ctx.constants
+        rows = grad.flatten(0, -2)
+        work = functools.partial(_add_gradients, weight, bias, flipped, x.detach().flatten(0, -2), rows)
+        work() if later is None else later.append(work)
+        with without_autocast(x.device.type):
+            return None, None, rows.mm(weight.T if flipped else weight).view(x.shape), None, None
+
+
+def accumulating_linear(step: Step, flipped: bool, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+    return (_AccumulatingLinear.apply(step.later, flipped, x, weight, bias),)
+
+
+def sharing_a_gather(parts: Sequence[tuple[Any, int]], label: str, step: Step, *xs: Tensor) -> Sequence[Tensor]:
+    """Each part is a linear's call and its number of operands. Where the sizes do not suit, each runs alone."""
+    remaining = iter(xs)
+    calls = [step.sizes[call] if isinstance(call, PerShape) else call for call, _ in parts]
+    operands = [[next(remaining) for _ in range(count)] for _, count in parts]
+    if not all(isinstance(call, LocalCall) and call.target is gathering_linear for call in calls):
+        return [call(step, label, *each) for call, each in zip(calls, operands, strict=True)]
+    filled = [call.arguments(step, label, each)[0] for call, each in zip(calls, operands, strict=True)]
+    weights = [each for _, w, bias, flipped, *_ in filled for each in (w.T if flipped else w, bias)]
+    return gathering_linears(filled[0][0], weights, *filled[0][-2:])

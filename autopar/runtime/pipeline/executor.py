@@ -13,8 +13,9 @@ from torch.distributed.tensor import DTensor
 from autopar import _torch
 from autopar.errors import AutoparError, OptionError, RankError
 from autopar.ir.graph import TensorType
-from autopar.ir.layout import Layout, Shape, replicated
-from autopar.runtime.call.executor import Executor, Result, Results
+from autopar.ir.layout import Shape, replicated
+from autopar.ir.sizes import MICROBATCH, PerShape, Sizes
+from autopar.runtime.call.executor import Executor, Results
 from autopar.runtime.call.inputs import as_dtensor, whole_input
 from autopar.runtime.call.outputs import Reader
 from autopar.runtime.call.rows import Rows
@@ -24,6 +25,7 @@ from autopar.runtime.comm.world import World
 from autopar.runtime.kernels.ops import with_value
 from autopar.runtime.nodes.reshard import LocalReshard
 from autopar.runtime.params.tensor import laid_out_like
+from autopar.runtime.pipeline.accumulation import GradientSums
 from autopar.runtime.step import Step
 
 NO_OUTSIDE_DERIVATIVES = (
@@ -36,13 +38,13 @@ Kinds = Sequence[TensorType]
 
 @dataclass(frozen=True)
 class Chunk:
-    """A stage's part of the model. Each field but the first has an entry for each microbatch."""
+    """A stage's part of the model. The types of its messages depend on the call's sizes and on the microbatch."""
 
     # The placeholders that it takes before what it receives, and whether each is resharded first, once a step.
     sources: Sequence[tuple[int, bool]]
-    graphs: Sequence[torch.fx.GraphModule]
-    received: Sequence[Kinds]
-    sent: Sequence[Kinds]
+    graph: torch.fx.GraphModule
+    received: PerShape[Any]
+    sent: PerShape[Any]
 
 
 class Source(NamedTuple):
@@ -60,9 +62,9 @@ class Source(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
-    """One rank's view. The last four fields go by output."""
+    """One rank's view. The last three fields go by output."""
 
-    axis: int
+    axis: int | None  # none for gradient accumulation, which is a single stage
     num_chunks: int
     microbatches: int
     schedule: str
@@ -71,16 +73,16 @@ class Pipeline:
     sources: list[Source]
     buckets: list[tuple[list[int], LocalReshard]]  # the parameters that are resharded once a step
     makers: list[int | None]  # the chunk
-    types: list[TensorType]  # of the local parts
-    layouts: list[Layout]
+    types: PerShape[Any]  # of the local parts
     reaches: list[frozenset[int]]  # the placeholders that a result's gradient reaches
 
 
 class Microbatch(Network):
     """A stage's ranks as its graphs see them, with the microbatches as the first axis."""
 
-    def __init__(self, world: World, axis: int, count: int, index: int) -> None:
-        mesh, at = ([*x[:axis], alone, *x[axis + 1 :]] for x, alone in ((world.mesh, 1), (world.coordinate, 0)))
+    def __init__(self, world: World, axis: int | None, count: int, index: int) -> None:
+        ends = (world.mesh, 1), (world.coordinate, 0)
+        mesh, at = ([alone if number == axis else each for number, each in enumerate(x)] for x, alone in ends)
         super().__init__((count, *mesh), (index, *at), world.device, world.direct)
         self._world, self.in_flight = world, world.in_flight
 
@@ -99,6 +101,7 @@ class Run:
 
     def __init__(self, executor: PipelineExecutor, step: Step, sources: Sequence[Tensor]) -> None:
         self.pipeline, self.group, self._executor, self._step = executor.pipeline, executor.group, executor, step
+        self.sizes = executor.sizes_by_microbatch(step.sizes)
         self.used: set[int] = set()  # the results that the current backward pass starts from
         inputs = [whole_input(executor.world, x) if at in executor.inputs else x for at, x in enumerate(sources)]
         self.token, *self._parts = _Borrow.apply(self.group, self.pipeline, self.used, *inputs)
@@ -111,19 +114,25 @@ class Run:
         self.made: dict[int | None, Sequence[Tensor]] = {None: self.chunk(self.pipeline.prelude, 0, ())}
 
     def step(self, microbatch: int) -> Step:
-        return Step(self._executor.networks[microbatch], self._step.seed)
+        return Step(self._executor.networks[microbatch], self._step.seed, sizes=self.sizes[microbatch])
 
-    def chunk(self, chunk: Chunk, microbatch: int, received: Sequence[Tensor]) -> Sequence[Tensor]:
+    def release(self) -> None:
+        """Let go of the gathered weights."""
+        self.values.clear()
+        self._parts.clear()
+
+    def chunk(self, chunk: Chunk, microbatch: int, received: Sequence[Tensor], later: Any = None) -> Sequence[Tensor]:
+        (step := self.step(microbatch)).later = later
         sources = [self.values[source] for source in chunk.sources]
         with torch.autocast(self.token.device.type, enabled=False):
-            return chunk.graphs[microbatch].forward(self.step(microbatch), *sources, *received)
+            return chunk.graph.forward(step, *sources, *received)
 
     def outputs(self) -> list[Tensor]:
         """The outputs in order. Another stage's is a stand-in that takes no memory."""
         own, token = {chunk: iter(outputs) for chunk, outputs in self.made.items()}, self.token
         return [
             next(own[maker]) if maker in own else token.new_zeros((), dtype=kind.dtype).detach().expand(kind.shape)
-            for maker, kind in zip(self.pipeline.makers, self.pipeline.types, strict=True)
+            for maker, kind in zip(self.pipeline.makers, self.sizes[0][self.pipeline.types], strict=True)
         ]
 
 
@@ -133,35 +142,64 @@ class PipelineExecutor(Executor):
     def __init__(
         self, world: World, pipeline: Pipeline, roles: Sequence[str], results: Results, written: Sequence[int]
     ) -> None:
-        if world.device.type == "cuda" and torch.distributed.get_backend() == "gloo":
+        axes = () if pipeline.axis is None else (pipeline.axis,)
+        if axes and world.device.type == "cuda" and torch.distributed.get_backend() == "gloo":
             raise OptionError("A pipeline needs NCCL and a GPU for each rank, since gloo cannot send CUDA tensors.")
         super().__init__(world, self._forward, roles, results, written)
-        self.pipeline, self.group = pipeline, world.group((pipeline.axis,), "the pipeline")
+        self.pipeline, self.group = pipeline, world.group(axes, "the pipeline")
         count = pipeline.microbatches
         self.networks = [Microbatch(world, pipeline.axis, count, index) for index in range(count)]
         self._schedule: Any = None
+        self._fixed_sizes = Sizes({})
+
+    def sizes_by_microbatch(self, sizes: Sizes | None) -> list[Sizes]:
+        sizes = self._fixed_sizes if sizes is None else sizes
+        if self not in sizes:
+            sizes[self] = [Sizes(sizes.symbols | {MICROBATCH: number}) for number in range(len(self.networks))]
+        return sizes[self]
 
     def train(self, step: Step, sources: Sequence[Tensor], loss: Any, scale: Any) -> Tensor:
         """Forward and backward over all microbatches. `loss` says which result that is, alike in every call."""
+        sums = GradientSums(run := Run(self, step, sources), sources)
+        losses = (self._run_in_turn if self.group.size == 1 else self._run_schedule)(run, loss, scale)
+        outputs = run.outputs()
+        sums.finish(loss)
+        self.write_back(sources, self.new_values(outputs))
+        total = torch.stack(losses).sum(0) if losses else outputs[loss]
+        return self.from_maker(total, loss)
+
+    def _run_in_turn(self, run: Run, loss: int, scale: Any) -> list[Tensor]:
+        """Returns each microbatch's part of the loss."""
+        position, losses = self.pipeline.makers[:loss].count(0), []
+        for microbatch in range(self.pipeline.microbatches):
+            run.made.pop(0, None)
+            outputs = run.chunk(self.pipeline.chunks[0], microbatch, ())
+            part, run.made[0] = outputs[position], [x.detach() if isinstance(x, Tensor) else x for x in outputs]
+            del outputs
+            (part.sum() * scale).backward()
+            losses.append(part.detach())
+        return losses
+
+    def _run_schedule(self, run: Run, loss: int, scale: Any) -> list[Tensor]:
         if self._schedule is None or self._schedule.generation != self.world.control.data.generation:
             from autopar.runtime.pipeline.schedule import Schedule  # slow to import
 
-            self._schedule = Schedule(self, loss)
-        return self._schedule.run(step, sources, scale)
+            self._schedule = Schedule(self, loss, run.sizes[0])
+        return self._schedule.run(run, scale)
 
     def _prepare(self, sources: Sequence[Tensor]) -> Sequence[Tensor]:
         return sources
 
     def _forward(self, step: Step, *sources: Tensor) -> list[Tensor]:
         run, group = Run(self, step, sources), self.group
-        token = run.token
+        token, sizes = run.token, run.sizes[0]
         for number, chunk in self.pipeline.chunks.items():
-            token, *received = _Receive.apply(token, group, (number - 1) % group.size, chunk.received[0])
-            outputs, count = run.chunk(chunk, 0, received), len(chunk.sent[0])
-            token = _Send.apply(token, group, (number + 1) % group.size, chunk.sent[0], *outputs[:count])
+            token, *received = _Receive.apply(token, group, (number - 1) % group.size, sizes[chunk.received])
+            outputs, count = run.chunk(chunk, 0, received), len(sizes[chunk.sent])
+            token = _Send.apply(token, group, (number + 1) % group.size, sizes[chunk.sent], *outputs[:count])
             run.made[number] = outputs[count:]
         outputs, count = run.outputs(), len(self.pipeline.reaches)
-        results = _Join.apply(token, run.used, self.pipeline.types[:count], *outputs[:count])
+        results = _Join.apply(token, run.used, sizes[self.pipeline.types][:count], *outputs[:count])
         return [*results, *self.new_values(outputs)]
 
     def new_values(self, outputs: Sequence[Tensor]) -> list[Tensor]:
@@ -181,8 +219,7 @@ class PipelineExecutor(Executor):
         return with_value(value, copy)
 
     def _deliver(self, step: Step, value: Tensor, number: int, reader: Reader, rows: Rows | None) -> Tensor:
-        result = self._results[number]
-        assert isinstance(result, Result)
+        result = step.sizes[known] if isinstance(known := self._results[number], PerShape) else known
 
         def finish(x: Tensor) -> Tensor:
             x = result.gather(step, self.from_maker(x, number)).contiguous()
@@ -231,13 +268,13 @@ class _Borrow(torch.autograd.Function):
         for number in sorted({number for result in used for number in pipeline.reaches[result]}):
             source, tensor, grad = pipeline.sources[number], tensors[number], grads[number]
             local = _torch.local_tensor(tensor)
-            shape = source.shape if me in source.users else local.shape
-            if source.sparse and source.users == (source.owner,):
+            shape = source.shape if me in source.users and source.owner is not None else local.shape
+            if source.sparse and (group.size == 1 or source.users == (source.owner,)):
                 results[number] = laid_out_like(tensor, no_rows(local) if grad is None else grad)
                 continue
             grad = local.new_zeros(shape) if grad is None else grad.to_dense().contiguous()
             if source.owner is None and group.size > 1:
-                grad = group.all_reduce(grad.to(device).view(-1)).wait().view(source.shape).to(local.device)
+                grad = group.all_reduce(grad.to(device).view(-1)).wait().view(shape).to(local.device)
             for user in source.borrowers(me):
                 if me == source.owner:
                     part = torch.empty_like(grad, device=device)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,14 +12,16 @@ from torch.distributed import pipelining
 
 from autopar import _torch
 from autopar.ir.graph import TensorType
+from autopar.ir.sizes import Sizes
 from autopar.runtime.pipeline.executor import Chunk, PipelineExecutor, Run
-from autopar.runtime.step import Step
 
 _SCHEDULES: dict[str, Any] = {
     "1F1B": pipelining.Schedule1F1B,
     "GPipe": pipelining.ScheduleGPipe,
     "interleaved 1F1B": pipelining.ScheduleInterleaved1F1B,
     "looped": pipelining.ScheduleLoopedBFS,
+    "zero bubble": pipelining.ScheduleInterleavedZeroBubble,
+    "interleaved zero bubble": pipelining.ScheduleInterleavedZeroBubble,
 }
 _TOKEN = TensorType((1,), torch.float32, True)
 
@@ -44,8 +46,10 @@ class _Link(torch.autograd.Function):
 class _ChunkModule(torch.nn.Module):
     """A chunk in the form that torch's stages call."""
 
-    def __init__(self, chunk: Chunk, number: int, loss: int | None) -> None:
+    def __init__(self, chunk: Chunk, number: int, loss: int | None, puts_off: bool) -> None:
         super().__init__()
+        # By microbatch: the weight gradients that its backward pass has left for later.
+        self.later: dict[int, list[Callable[[], None]]] | None = collections.defaultdict(list) if puts_off else None
         self.chunk, self.number, self.loss = chunk, number, loss
         self.run: Any = None
         self.microbatch, self.scale = 0, 1.0
@@ -55,14 +59,18 @@ class _ChunkModule(torch.nn.Module):
     def forward(self, *arrived: Tensor) -> Any:
         chunk, at = self.chunk, self.microbatch
         anchor, *arrived = _Link.apply(torch.ones(1, device=arrived[0].device, requires_grad=True), *arrived)
-        typed = zip(arrived, chunk.received[at], strict=False)
+        sizes = self.run.sizes[at]
+        typed = zip(arrived, sizes[chunk.received], strict=False)
         received = [x if kind.requires_grad else x.detach().to(kind.dtype) for x, kind in typed]
-        outputs, count = self.run.chunk(chunk, at, received), len(chunk.sent[at])
+        outputs, count = (
+            self.run.chunk(chunk, at, received, None if self.later is None else self.later[at]),
+            len(sizes[chunk.sent]),
+        )
         self.outputs = [x if x is None else x.detach() for x in outputs[count:]]
         if self.loss is not None:
             self.losses.append(self.outputs[self.loss])
             return _Link.apply(anchor, outputs[count + self.loss].sum() * self.scale)[1]
-        sent = zip(outputs[:count] or [anchor], _on_the_wire(chunk.sent[at]), strict=True)
+        sent = zip(outputs[:count] or [anchor], _on_the_wire(sizes[chunk.sent]), strict=True)
         return _Link.apply(anchor, *(x.to(kind.dtype) for x, kind in sent))[1:]
 
 
@@ -74,19 +82,19 @@ class _Stage(pipelining.PipelineStage):
 
     submod: _ChunkModule
 
-    def __init__(self, executor: PipelineExecutor, module: _ChunkModule) -> None:
+    def __init__(self, executor: PipelineExecutor, module: _ChunkModule, sizes: Sizes) -> None:
         pipeline, world, chunk = executor.pipeline, executor.world, module.chunk
 
         def examples(kinds: Sequence[TensorType]) -> tuple[Tensor, ...]:
             dtypes = [kind.dtype for kind in _on_the_wire(kinds)]
             return tuple(torch.zeros(1, dtype=dtype, device=world.device, requires_grad=True) for dtype in dtypes)
 
-        inputs, outputs = examples(chunk.received[0]), examples(chunk.sent[0])
-        group = world.process_group_of((pipeline.axis,))
+        inputs, outputs = examples(sizes[chunk.received]), examples(sizes[chunk.sent])
+        group = world.process_group_of(executor.group.axes)
         super().__init__(module, module.number, pipeline.num_chunks, world.device, inputs, outputs, group=group)
-        # The interleaved schedule holds all that it sends until the step ends. Here only this many stay in each
-        # direction, which is more than can be in flight, so the wait for an older one is never long.
-        self.window = 3 * executor.group.size if pipeline.schedule == "interleaved 1F1B" else 0
+        # The interleaved and zero-bubble schedules hold all that they send until the step ends. Here only this many
+        # stay in each direction, which is more than can be in flight, so the wait for an older one is never long.
+        self.window = 3 * executor.group.size if pipeline.schedule not in ("1F1B", "GPipe", "looped") else 0
         self._sent: tuple[collections.deque[list[Any]], ...] = (collections.deque(), collections.deque())
 
     def _send(self, ops: list[Any], backward: bool) -> list[Any]:
@@ -118,12 +126,14 @@ class _Stage(pipelining.PipelineStage):
 
     def get_fwd_recv_ops(self, fwd_chunk_id: int) -> Any:
         if not self.is_first:
-            self._allocate(self.args_recv_info[fwd_chunk_id], self.submod.chunk.received[fwd_chunk_id], True)
+            kinds = self.submod.run.sizes[fwd_chunk_id][self.submod.chunk.received]
+            self._allocate(self.args_recv_info[fwd_chunk_id], kinds, True)
         return super().get_fwd_recv_ops(fwd_chunk_id)
 
     def get_bwd_recv_ops(self, bwd_chunk_id: int) -> Any:
         if not self.is_last:
-            self._allocate(self.grad_recv_info[bwd_chunk_id], self.submod.chunk.sent[bwd_chunk_id], False)
+            kinds = self.submod.run.sizes[bwd_chunk_id][self.submod.chunk.sent]
+            self._allocate(self.grad_recv_info[bwd_chunk_id], kinds, False)
         return super().get_bwd_recv_ops(bwd_chunk_id)
 
     def forward_one_chunk(self, fwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
@@ -132,9 +142,16 @@ class _Stage(pipelining.PipelineStage):
         self._release(() if self.is_first else self.args_recv_info[fwd_chunk_id])
         return result
 
-    def backward_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> Any:
-        super().backward_one_chunk(bwd_chunk_id, *args, **kwargs)
+    def backward_one_chunk(self, bwd_chunk_id: int, loss: Any = None, *args: Any, **kwargs: Any) -> Any:
+        """Our linears put their weights' gradients off themselves, so torch need not cut autograd's graph in two."""
+        super().backward_one_chunk(bwd_chunk_id, loss)
         self._release(() if self.is_last else self.grad_recv_info[bwd_chunk_id])
+
+    def backward_weight_one_chunk(self, bwd_chunk_id: int, *args: Any, **kwargs: Any) -> None:
+        assert self.submod.later is not None
+        waiting = self.submod.later.pop(bwd_chunk_id)
+        while waiting:
+            waiting.pop()()
 
     def _validate_fwd_outputs(self, outputs: Any) -> None:
         """Older versions hold every microbatch to the declared shapes."""
@@ -143,22 +160,22 @@ class _Stage(pipelining.PipelineStage):
 class Schedule:
     """`train_step` for one graph. `loss` is its only result."""
 
-    def __init__(self, executor: PipelineExecutor, loss: int) -> None:
-        self._executor, self._loss, pipeline = executor, loss, executor.pipeline
+    def __init__(self, executor: PipelineExecutor, loss: int, sizes: Sizes) -> None:
+        self._executor, pipeline = executor, executor.pipeline
         self.generation = executor.world.control.data.generation  # of the process groups, which the stages hold
-        last = pipeline.num_chunks - 1
+        last, kind = pipeline.num_chunks - 1, _SCHEDULES[pipeline.schedule]
         position = pipeline.makers[:loss].count(last)  # of the loss, among the last chunk's outputs
-        self._modules = [_ChunkModule(x, at, position if at == last else None) for at, x in pipeline.chunks.items()]
-        self._stages = [_Stage(executor, module) for module in self._modules]
-        stages, kind = self._stages if len(self._stages) > 1 else self._stages[0], _SCHEDULES[pipeline.schedule]
+        puts_off = kind is pipelining.ScheduleInterleavedZeroBubble
+        self._modules = [
+            _ChunkModule(x, at, position if at == last else None, puts_off) for at, x in pipeline.chunks.items()
+        ]
+        self._stages = [_Stage(executor, module, sizes) for module in self._modules]
+        stages = self._stages if len(self._stages) > 1 or puts_off else self._stages[0]
         self._schedule = kind(stages, pipeline.microbatches, lambda loss, _: loss, scale_grads=False)
 
-    def run(self, step: Step, sources: Sequence[Tensor], scale: Any) -> Tensor:
+    def run(self, run: Run, scale: Any) -> list[Tensor]:
+        """Returns each microbatch's part of the loss, on the last stage."""
         executor, pipeline = self._executor, self._executor.pipeline
-        run = Run(executor, step, sources)
-        # The microbatches add into leaves, from which one more backward pass goes on to the parameters.
-        values = run.values
-        run.values = {key: x.detach().requires_grad_(x.requires_grad) for key, x in values.items()}
         for module in self._modules:
             module.run, module.scale, module.losses = run, scale, []
         slots = torch.zeros(pipeline.microbatches, device=executor.world.device)
@@ -176,12 +193,6 @@ class Schedule:
         finally:
             for module in self._modules:
                 module.run = None
-        run.used.add(self._loss)
-        pairs = [(values[key], leaf.grad) for key, leaf in run.values.items() if leaf.grad is not None]
+                (module.later or {}).clear()
         run.made |= {module.number: module.outputs for module in self._modules}
-        outputs = run.outputs()
-        run.values.clear()
-        torch.autograd.backward([run.token, *(x for x, _ in pairs)], [run.token.detach(), *(grad for _, grad in pairs)])
-        executor.write_back(sources, executor.new_values(outputs))
-        losses = self._modules[-1].losses
-        return executor.from_maker(torch.stack(losses).sum(0) if losses else outputs[self._loss], self._loss)
+        return self._modules[-1].losses

@@ -80,7 +80,7 @@ def find_blocks(analysis: Analysis, saved_tensors: SavedTensors) -> list[Block]:
     if not nodes:
         return []
     crossing = crossing_costs(nodes, lambda value: 0 if value in analysis.weights else type_of(value).nbytes)
-    saved = np.cumsum([0.0, *(_saved_bytes(node, analysis, saved_tensors) for node in nodes)])
+    saved = np.cumsum([0.0, *(saved_bytes(node, analysis, saved_tensors) for node in nodes)])
 
     def pays(start: int, cut: int, stop: int) -> bool:
         return 2 * crossing[cut] * saved[-1] < (saved[stop] - saved[start]) ** 2
@@ -109,7 +109,7 @@ def numbered_module(path: str) -> str | None:
     return found[0] if (found := _NUMBERED.match(path)) else None
 
 
-def _saved_bytes(node: Node, analysis: Analysis, saved_tensors: SavedTensors) -> float:
+def saved_bytes(node: Node, analysis: Analysis, saved_tensors: SavedTensors) -> float:
     saved, values = saved_tensors[node], operands(node)
     read = [values[n] for n in saved.operands if values[n] in analysis.searched and values[n] not in analysis.weights]
     made = sum(result_types(node)[number].nbytes for number in saved.results)

@@ -61,8 +61,10 @@ def best_of(candidates: Iterable[Candidate]) -> Solution:
     if best is None:
         # The figure has to serve a script that calls the model itself, where a pipeline has no microbatches.
         shown = min(failures, key=lambda each: (each.pipelined, each.least_bytes))
-        if (least := min(each.least_bytes for each in failures)) < shown.least_bytes:
-            shown.args = (f"{shown} As a pipeline under train_step, it needs only {format_bytes(least)}.",)
+        remarks = {str(each) for each in failures if each.least_bytes == math.inf}
+        if (least := min(failures, key=lambda each: each.least_bytes)).least_bytes < shown.least_bytes:
+            remarks.add(f"{least.way} under train_step, it needs only {format_bytes(least.least_bytes)}.")
+        shown.args = (" ".join([str(shown), *sorted(each for each in remarks if each not in str(shown))]),)
         raise shown
     return best
 
@@ -70,7 +72,15 @@ def best_of(candidates: Iterable[Candidate]) -> Solution:
 class DoesNotFit(PlanError):
     """No plan of one candidate is within the memory limit."""
 
-    least_bytes, pipelined = 0, False
+    least_bytes: float = 0
+    pipelined, way = False, "As a pipeline"
+
+    @staticmethod
+    def beside_others(remark: str) -> DoesNotFit:
+        """For a candidate that does not apply. The remark is added to another's message."""
+        error = DoesNotFit(remark)
+        error.least_bytes, error.pipelined = math.inf, True
+        return error
 
 
 def is_roomy(graph: Graph, limit: int) -> bool:
@@ -105,6 +115,7 @@ def fit(problem: Problem, fastest: Solution, limit: int, measure: Callable[[Solu
     if fitter.needs(best) > limit:
         error = DoesNotFit(_explain(problem, limit, fitter.needs(best), best))
         error.least_bytes, error.pipelined = fitter.needs(best), bool(problem.constraints.num_stages)
+        error.way = "In pieces" if problem.constraints.num_stages == 1 else error.way
         raise error
     return dataclasses.replace(best, tight=True)
 
@@ -206,7 +217,7 @@ def _explain(problem: Problem, limit: int, least: int, smallest: Solution) -> st
     resting = sum(memory.get(what, 0) for what in ("weights", "gradients", "optimizer state"))
     ideas = {
         "more ranks": True,
-        "a smaller batch, with gradient accumulation": 2 * resting < least,
+        "a smaller batch, or train_step, which runs one in pieces": 2 * resting < least and not constraints.num_stages,
         'recompute="auto"': constraints.recompute is False,
         'strategy="auto"': not all(role.is_open for role in constraints.roles),
         "fewer pins": bool(constraints.pins),

@@ -119,14 +119,21 @@ class Footprint:
             source = self._source(value, layout)
             before, after = (cuts(x, type_of(value).shape, self._mesh) for x in (source, layout))
             if node not in rerun and self._regathers(value, gathered_axes(before, after), optional):
-                gathers[value, layout] = self._bytes(value, layout), self._reshard_seconds(value, source, layout)
+                # Each microbatch then has its own forward gather too, and its own reduce-scatter.
+                trips = 2 + type_of(value).requires_grad if parameter and self._constraints.repeats > 1 else 1
+                gathers[value, layout] = (
+                    self._bytes(value, layout),
+                    trips * self._reshard_seconds(value, source, layout),
+                )
                 if not parameter:
                     hold(value, source)
             elif before == after and is_operator(node) and self._analysis.kind(node) == "view":
                 if operands(node)[0] in self._analysis.searched:
                     hold(operands(node)[0], self.solution.shardings[node.name].operands[0])
             elif before != after or not parameter:
-                (remade if node in rerun else kept)[value, after] = self._bytes(value, layout)
+                # Microbatches share a gathered weight, and sum its gradient whole.
+                sums = parameter and type_of(value).requires_grad and self._constraints.repeats > 1
+                (remade if node in rerun else kept)[value, after] = (1 + sums) * self._bytes(value, layout)
 
         for node in block.nodes:
             sharding = self.solution.shardings[node.name]

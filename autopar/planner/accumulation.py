@@ -1,0 +1,143 @@
+"""Chooses in how many pieces `train_step` runs a batch. They are a pipeline's microbatches, on a single stage.
+
+More pieces never make the arithmetic faster, so they are tried only where memory has cost the whole batch something.
+The search starts where a piece's activations should fit, and halves or doubles the pieces for as long as that helps.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from autopar.ir.layout import Layout
+from autopar.ir.nodes import Outcome
+from autopar.planner.pipelines import Pipeliner, even_count
+from autopar.search.captured import Captured
+from autopar.search.memory.blocks import saved_bytes
+from autopar.search.memory.fit import Candidate, DoesNotFit, best_of, is_roomy
+from autopar.search.solve import Accumulated, Solution
+from autopar.search.stages import MAX_MICROBATCHES
+from autopar.search.target import Target
+
+TITLE = "accumulate gradients"
+_HOPELESS = 4  # activations of so many times the memory limit
+_WORTHWHILE = 0.995  # the most that another count's time may be, as a share of the best so far
+
+
+def activation_bytes(captured: Captured, target: Target) -> float:
+    """What a rank would keep for backward of the whole batch, if that were split evenly."""
+    analysis = captured.analysis
+    kept = (
+        saved_bytes(node, analysis, captured.saved_tensors) for node in analysis.operators if "lazy" not in node.meta
+    )
+    return sum(kept) / math.prod(target.mesh)
+
+
+class Accumulator:
+    """Searches one mesh."""
+
+    def __init__(self, target: Target, captured: Captured) -> None:
+        self._target, self._captured = target, captured
+        self._pipeliner = Pipeliner(target, captured, None, True)
+        self.weighed: list[Accumulated] = []
+
+    def asked_for(self, stored: Mapping[str, Layout]) -> Iterator[Candidate]:
+        assert isinstance(self._target.accumulation, int)
+        count = even_count(self._pipeliner.num_rows, self._target.accumulation)
+        yield self._pipeliner.candidate(count, stored)
+
+    def _counts(self) -> list[int]:
+        """Rising. A piece has the same number of rows for every rank, or at last fewer rows than there are ranks."""
+        rows, ranks = self._pipeliner.num_rows, math.prod(self._target.mesh)
+        sizes = [math.ceil(ranks * 2.0**power) for power in range(-ranks.bit_length(), rows.bit_length())]
+        return sorted({math.ceil(rows / size) for size in sizes if 1 < math.ceil(rows / size) <= MAX_MICROBATCHES})
+
+    def best(self, stored: Mapping[str, Layout]) -> Solution:
+        """Raises DoesNotFit if no count does, as where the model mixes the rows of its batch."""
+        counts, found = self._counts(), dict[int, Solution | DoesNotFit]()
+        if not counts or (why := self._pipeliner.why_whole(counts[0])):
+            raise DoesNotFit.beside_others(f"It cannot run in pieces, since {why}." if counts else "")
+
+        def seconds(at: int) -> float:
+            if at not in found and 0 <= at < len(counts):
+                try:
+                    found[at] = self._pipeliner.candidate(counts[at], stored).finish()
+                except DoesNotFit as error:
+                    found[at] = error
+            return getattr(found.get(at), "seconds", math.inf)
+
+        needed = 3 * activation_bytes(self._captured, self._target) / self._target.memory_limit
+        by_rank = math.ceil(self._pipeliner.num_rows / math.prod(self._target.mesh))
+        at = next((at for at, count in enumerate(counts) if count >= min(needed, by_rank)), len(counts) - 1)
+        if seconds(at) == math.inf and seconds(len(counts) - 1) == math.inf:
+            raise found[len(counts) - 1]  # type: ignore[misc]
+        while seconds(at) == math.inf:
+            at += 1
+        is_tight = found[at].tight  # type: ignore[union-attr]
+        for step in (1, -1) if is_tight else (-1,):
+            start = at
+            while seconds(at + step) < _WORTHWHILE * seconds(at):
+                at += step
+            if at != start:
+                break
+        fitting = {counts[at]: each for at, each in found.items() if isinstance(each, Solution)}
+        self.weighed = [Accumulated(count, each.seconds, len(each.recomputed)) for count, each in fitting.items()]
+        return dataclasses.replace(fitting[counts[at]], accumulations=tuple(sorted(self.weighed)))
+
+
+def solve_in_pieces(
+    targets: Sequence[Target],
+    captured: Captured,
+    stored: Mapping[str, Layout],
+    solve_whole: Callable[[], Solution],
+    is_last_resort: bool,
+) -> Solution:
+    """The fastest of the whole batch's plan and those in pieces. There is a target for each mesh.
+
+    As a last resort, pieces only take the place of a plan that does not exist, or that needs `train_step` anyway.
+    """
+    if is_roomy(captured.analysis.graph, targets[0].memory_limit):
+        return solve_whole()
+    accumulators = [Accumulator(target, captured) for target in targets]
+
+    @functools.cache
+    def in_pieces() -> Solution:
+        """Pieces make all meshes much alike, so the first that fits is taken. The one that follows the hosts leads."""
+        return best_of(Candidate(math.inf, functools.partial(each.best, stored)) for each in accumulators)
+
+    overflows = activation_bytes(captured, targets[0]) > _HOPELESS * targets[0].memory_limit
+    try:
+        if overflows and not is_last_resort:  # the whole batch would have to recompute nearly everything
+            with contextlib.suppress(DoesNotFit):
+                if not in_pieces().recomputed:
+                    return in_pieces()
+        whole = solve_whole()
+    except DoesNotFit as error:
+        return best_of([Candidate(0, functools.partial(_raise, error)), Candidate(1, in_pieces)])
+    if not whole.stages and (is_last_resort or not whole.tight):
+        return whole
+    best = best_of([Candidate(0, lambda: whole), Candidate(0, in_pieces)])
+    weighed = [each for x in accumulators for each in x.weighed]
+    first = [] if whole.stages else [Accumulated(1, whole.seconds, len(whole.recomputed))]
+    return dataclasses.replace(best, accumulations=(*first, *sorted(weighed)) if weighed else ())
+
+
+def _raise(error: DoesNotFit) -> Solution:
+    raise error
+
+
+def describe_accumulation(solution: Solution, asked: int | str | None) -> list[Outcome]:
+    stages = solution.stages
+    if stages and stages.axis is not None:
+        return []
+    if stages and stages.microbatches > 1:
+        return [Outcome(TITLE, True, f"train_step runs the batch in {stages.microbatches} pieces")]
+    if stages:
+        return [Outcome(TITLE, False, stages.whole_batch_because or "the batch has one row")]
+    why = "the whole batch is predicted to be faster" if solution.accumulations else "the whole batch fits"
+    if asked == 1 or (solution.tight and not solution.accumulations):
+        why = 'it is for train_step, on a model that keeps its rows apart; make_plan weighs it with accumulation="auto"'
+    return [Outcome(TITLE, False, why)] if asked or solution.tight else []

@@ -1,0 +1,48 @@
+"""Sums a step's gradients over its microbatches, and hands them on once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from autopar.runtime.pipeline.executor import Run
+
+
+class _HandOver(torch.autograd.Function):
+    """Its backward gives `grads` away, so that each is freed as soon as it has been reduced."""
+
+    @staticmethod
+    def forward(ctx: Any, grads: list[Tensor | None], token: Tensor, *values: Tensor) -> Tensor:
+        ctx.grads = grads
+        return token.detach()
+
+    @staticmethod
+    def backward(ctx: Any, token: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ctx.grads[:] = [*ctx.grads], []
+        return None, token, *grads
+
+
+class GradientSums:
+    """The microbatches add into leaves, from which one more backward pass goes on to the parameters."""
+
+    def __init__(self, run: Run, sources: Sequence[Tensor]) -> None:
+        self._run, self._grads = run, list[Tensor | None]()
+        self._keys = [key for key, x in run.values.items() if x.requires_grad]
+        self._root = _HandOver.apply(self._grads, run.token, *map(run.values.__getitem__, self._keys))
+        run.values = {key: x.detach().requires_grad_(x.requires_grad) for key, x in run.values.items()}
+        for key in self._keys:  # a weight that autocast has narrowed still sums its gradient in its own dtype
+            run.values[key].grad_dtype = sources[key[0]].dtype
+
+    def finish(self, loss: int) -> None:
+        run = self._run
+        self._grads += [run.values[key].grad for key in self._keys]
+        for key in self._keys:
+            run.values[key].grad = None
+        run.release()
+        run.used.add(loss)
+        if self._root.requires_grad:
+            self._root.backward(run.token.detach())
