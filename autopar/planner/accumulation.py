@@ -56,36 +56,41 @@ class Accumulator:
         return sorted({math.ceil(rows / size) for size in sizes if 1 < math.ceil(rows / size) <= MAX_MICROBATCHES})
 
     def best(self, stored: Mapping[str, Layout]) -> Solution:
-        """Raises DoesNotFit if no count does, as where the model mixes the rows of its batch."""
-        counts, found = self._counts(), dict[int, Solution | DoesNotFit]()
-        if not counts or (why := self._pipeliner.why_whole(counts[0])):
-            raise DoesNotFit.beside_others(f"It cannot run in pieces, since {why}." if counts else "")
+        """Raises DoesNotFit if no count fits, as where the model mixes the rows of its batch."""
+        if not (counts := self._counts()):
+            raise DoesNotFit.beside_others("")
+        if why := self._pipeliner.why_whole(counts[0]):
+            raise DoesNotFit.beside_others(f"It cannot run in pieces, since {why}.")
+        estimates = self._climb(counts, stored)
+        # A dry run has the last word. If it refutes the best estimate, more pieces take less memory.
+        first = min(estimates, key=lambda count: estimates[count].seconds, default=counts[-1])
+        tries = dict.fromkeys([*counts[counts.index(first) :][:2], counts[-1]])
+        best = best_of(Candidate(math.inf, functools.partial(self._fitted, count, stored)) for count in tries)
+        estimates[best.stages.microbatches] = best
+        self.weighed = [Accumulated(count, x.seconds, len(x.recomputed)) for count, x in sorted(estimates.items())]
+        return dataclasses.replace(best, accumulations=tuple(self.weighed))
+
+    def _fitted(self, count: int, stored: Mapping[str, Layout]) -> Solution:
+        return self._pipeliner.candidate(count, stored).finish()
+
+    def _climb(self, counts: list[int], stored: Mapping[str, Layout]) -> dict[int, Solution]:
+        """Estimates for the counts around the fastest, as far as they fit."""
+        found: dict[int, Solution | None] = {}
 
         def seconds(at: int) -> float:
             if at not in found and 0 <= at < len(counts):
-                try:
-                    found[at] = self._pipeliner.candidate(counts[at], stored).finish()
-                except DoesNotFit as error:
-                    found[at] = error
-            return getattr(found.get(at), "seconds", math.inf)
+                found[at] = self._pipeliner.estimate(counts[at], stored)
+            return solution.seconds if (solution := found.get(at)) else math.inf
 
         needed = 3 * activation_bytes(self._captured, self._target) / self._target.memory_limit
         by_rank = math.ceil(self._pipeliner.num_rows / math.prod(self._target.mesh))
         at = next((at for at, count in enumerate(counts) if count >= min(needed, by_rank)), len(counts) - 1)
-        if seconds(at) == math.inf and seconds(len(counts) - 1) == math.inf:
-            raise found[len(counts) - 1]  # type: ignore[misc]
-        while seconds(at) == math.inf:
+        while seconds(at) == math.inf and at + 1 < len(counts):
             at += 1
-        is_tight = found[at].tight  # type: ignore[union-attr]
-        for step in (1, -1) if is_tight else (-1,):
-            start = at
+        for step in (1, -1) if getattr(found[at], "tight", False) else (-1,):
             while seconds(at + step) < _WORTHWHILE * seconds(at):
                 at += step
-            if at != start:
-                break
-        fitting = {counts[at]: each for at, each in found.items() if isinstance(each, Solution)}
-        self.weighed = [Accumulated(count, each.seconds, len(each.recomputed)) for count, each in fitting.items()]
-        return dataclasses.replace(fitting[counts[at]], accumulations=tuple(sorted(self.weighed)))
+        return {counts[at]: solution for at, solution in found.items() if solution}
 
 
 def solve_in_pieces(

@@ -26,7 +26,7 @@ from autopar.search.captured import Captured
 from autopar.search.eliminate import minimize
 from autopar.search.exits import Exit
 from autopar.search.fusions import linear_operands
-from autopar.search.memory.fit import COPIES, Candidate, fit, is_roomy, needed_bytes
+from autopar.search.memory.fit import COPIES, Candidate, estimate_fit, fit, is_roomy, needed_bytes
 from autopar.search.problem import TICKS_PER_SECOND, Problem, local_bytes
 from autopar.search.propagate import HEAVY, is_parameter
 from autopar.search.schedules import ChunkCost, allows_zero_bubble, span_and_idle
@@ -135,12 +135,22 @@ class Pipeliner:
             if self.why_whole(count):
                 return
 
-    def candidate(self, count: int, stored: Mapping[str, Layout]) -> Candidate:
+    def _searched(self, count: int, stored: Mapping[str, Layout]) -> tuple[Problem, Solution, Any]:
+        """The problem, its fastest solution, and the function that cuts a solution."""
         why = self.why_whole(count)
         constraints = self._constraints(1 if why else count, stored)
         problem = self._problem(constraints, by_microbatch=None if why else self._choices[count])
-        fastest, limit = search(problem), self._target.memory_limit
-        cut = functools.partial(self._cut, problem, stored, why)
+        return problem, search(problem), functools.partial(self._cut, problem, stored, why)
+
+    def estimate(self, count: int, stored: Mapping[str, Layout]) -> Solution | None:
+        """The likely plan within the memory limit, if there is one. No dry run has confirmed it."""
+        problem, fastest, cut = self._searched(count, stored)
+        solution = estimate_fit(problem, fastest, self._target.memory_limit)
+        return solution and cut(solution, [1])[0]
+
+    def candidate(self, count: int, stored: Mapping[str, Layout]) -> Candidate:
+        (problem, fastest, cut), limit = self._searched(count, stored), self._target.memory_limit
+        constraints = problem.constraints
 
         def fits(solution: Solution) -> Solution | None:
             if is_roomy(self._analysis.graph, limit):

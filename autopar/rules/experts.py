@@ -20,7 +20,7 @@ from autopar.rules.rule import Call, Place, Rule, call, line
 from autopar.runtime.kernels import experts
 from autopar.runtime.kernels.dispatch import dispatched_experts
 
-_OPERATORS = 25  # to sort rows and put them back
+_OPERATORS = 15  # for each pass: to sort rows and put them back, or for one round of a dispatch
 
 
 @register(experts.grouped_mm)
@@ -61,14 +61,15 @@ class AllToAll(Algorithm):
         count, ranks = site.factors.sizes["g"], math.prod(site.mesh[axis] for axis in axes)
         load = edges_of([count], axes, site.mesh)[1] * ranks / count
         slots = op.operands[0].shape[1]
-        going = [sizes[n] * slots / op.operands[n].shape[1] for n in range(1, _tables(site).start)] + [sizes[-1]]
+        going = [sizes[n] * slots / op.operands[n].shape[1] for n in range(1, _tables(site).start)]
+        going.append(sizes[-1] * slots / math.prod(op.results[0].shape[1:-1]))
         passes = 1 + any(op.flows)
         traffic = passes * rounds * sum(time_model.collective(axes, load * x * (1 - 1 / ranks) / rounds) for x in going)
-        # In rounds, the rows are joined once more, and so are the gradients of the experts.
-        copies = passes * 2 * (1 + (rounds > 1)) * load * sum(going)
+        # Rows are sorted again where they arrive. In rounds they are also joined, as are the experts' gradients.
+        copies = 2 * (passes * load + (rounds > 1)) * sum(going)
         copies += (rounds > 1) * 2 * sum(sizes[number] for number in _tables(site) if op.flows[number])
         hidden = min(traffic * hardware.overlap, load * plain) * (1 - 1 / rounds)
-        overhead = time_model.collective(axes, 0) + 3 * rounds * _OPERATORS * hardware.op_seconds
+        overhead = time_model.collective(axes, 0) + passes * rounds * _OPERATORS * hardware.op_seconds
         return load * plain + traffic - hidden + copies / hardware.memory_bandwidth + overhead
 
     def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
@@ -93,6 +94,7 @@ def mixture(
     rows: Sequence[TensorType],
     tables: Sequence[TensorType],
     shared: Sequence[TensorType],
+    gates: TensorType | None,
     network: experts.Network,
 ) -> Rule:
     """Splitting the experts `g` without their tokens, or each one's hidden features `n`, leaves a sum."""
@@ -105,11 +107,13 @@ def mixture(
             return None
         lists = iter(operands[1:])
         arguments = [[next(lists) for _ in each] for each in (rows, tables, shared)]
-        return call(experts.experts, operands[0], *arguments, network, place.offset("g"), tables[0].shape[0])
+        return call(
+            experts.experts, operands[0], *arguments, next(lists, None), network, place.offset("g"), tables[0].shape[0]
+        )
 
     by_token = [["t", *"_" * (x.ndim - 1)] for x in (choices, *rows)]
     return Rule(
-        line([*by_token, *terms, *(["_"] * x.ndim for x in shared)], [["t", "_", "_"]]),
+        line([*by_token, *terms, *(["_"] * x.ndim for x in shared), ["t", "_"]], [["t", *"_" * (2 - network.sums)]]),
         kind="matmul",
         flops=choices.numel * network.flops,
         inner_bytes=choices.numel * network.moved_bytes + 2 * choices.shape[1] * rows[0].nbytes / rows[0].shape[1],

@@ -14,7 +14,7 @@ from autopar.ir.body import Body
 from autopar.ir.graph import operands, producer, result_types, type_of
 from autopar.ir.layout import Split
 from autopar.ir.sizes import map_nest
-from autopar.passes.simplify.rows import SHAPED
+from autopar.passes.simplify.rows import SHAPED, emit_beside, is_same, reshaped
 from autopar.rules.registry import elementwise, entry_for
 from autopar.runtime.kernels.experts import Network, grouped_mm, own_entries, own_product
 
@@ -147,3 +147,38 @@ def extract_network(
     moved = sum(kind._replace(shape=kind.shape[1:]).nbytes for kind in kinds)
     network = Network(Body(extractor.graph), extractor.hidden_splits(inside[-1]), flops, moved)
     return network, *extractor.operands  # type: ignore[return-value]
+
+
+def _only_reader(value: Node) -> tuple[Any, Node]:
+    """The one operator that reads `value` or a reshape of it, if there is just one, and what it reads."""
+    while len(value.users) == 1 and (reader := next(iter(value.users))).target is aten.reshape.default:
+        value = reader
+    return (next(iter(value.users)) if len(value.users) == 1 else None), value
+
+
+def absorb_sum(mixture: Node) -> None:
+    """sum(mul(experts(...), gates), 1)   ->   experts(..., gates)"""
+    (tokens, slots, width), (reader, value), gates = type_of(mixture).shape, _only_reader(mixture), None
+    if reader and reader.target in (aten.mul.Tensor, aten.bmm.default) and len(reader.all_input_nodes) == 2:
+        (gates,) = (x for x in reader.all_input_nodes if x is not value)
+        shape = type_of(value).shape
+        expected = (tokens, 1, slots) if reader.target is aten.bmm.default else (*shape[:-1], 1)
+        if not is_same((type_of(gates)[:2], shape[-1]), ((expected, type_of(value).dtype), width)):
+            return
+        if reader.target is aten.mul.Tensor:
+            reader, value = _only_reader(reader)
+        elif reader.args[1] is not value:
+            return
+    elif not reader or reader.target is not aten.sum.dim_IntList:
+        return
+    adds_slots = reader and reader.target is aten.sum.dim_IntList and [*reader.args[1]] in ([1], [-2])
+    is_product = reader and reader.target is aten.bmm.default and gates is reader.args[0]
+    if not (adds_slots or is_product) or not is_same(type_of(value).shape, (tokens, slots, width)):
+        return
+    if type_of(reader).dtype == type_of(mixture).dtype and reader.meta.get("region") == mixture.meta.get("region"):
+        *arguments, _, network = mixture.args
+        with mixture.graph.inserting_before(reader):
+            gates = gates and reshaped(gates, (tokens, slots), mixture)
+            kind, network = type_of(mixture)._replace(shape=(tokens, width)), network._replace(sums=True)  # type: ignore[union-attr]
+            total = emit_beside(mixture, mixture.target, kind, *arguments, gates, network)
+            reader.replace_all_uses_with(reshaped(total, type_of(reader).shape, mixture))

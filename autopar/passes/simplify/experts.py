@@ -2,7 +2,7 @@
 
 order = argsort(choices)
 rows = x[order // k]
-y = grouped_mm(act(grouped_mm(rows, w1, ends)), w2, ends)   ->   out = experts(choices, [x], [w1, w2], [], network)
+y = grouped_mm(act(grouped_mm(rows, w1, ends)), w2, ends)   ->   out = experts(choices, [x], [w1, w2], ..., network)
 out[order] = y
 
 A sort of the whole batch would make every rank gather it. But the sort only permutes rows, and all that follows treats
@@ -21,7 +21,7 @@ from autopar.capture.counts import SORTS, counted_choices, uncopied
 from autopar.capture.tracer import Setting
 from autopar.ir.graph import ancestors, emit_result, is_operator, operands, producer, type_of
 from autopar.ir.nodes import Outcome, counted
-from autopar.passes.simplify.expert_networks import Unsupported, extract_network
+from autopar.passes.simplify.expert_networks import Unsupported, absorb_sum, extract_network
 from autopar.passes.simplify.rows import (
     SHAPED,
     drop_unread,
@@ -206,7 +206,7 @@ class _Unsorter:
 
         kind = type_of(node)._replace(shape=(tokens, repeats, type_of(node).shape[1]))
         chosen = reshaped(self._choices, (tokens, repeats), node)
-        result = emit_beside(node, experts, kind, chosen, [*map(by_token, rows)], tables, shared, network)
+        result = emit_beside(node, experts, kind, chosen, [*map(by_token, rows)], tables, shared, None, network)
         self._twins[node] = _Twin(reshaped(result, type_of(node).shape, node))
         self.count += 1
         return None
@@ -248,6 +248,9 @@ def route_experts(graph: Graph, setting: Setting) -> list[Outcome]:
             count += unsorter.count
         except Unsupported as error:
             reason = str(error)
+    drop_unread(graph)
+    for node in graph.find_nodes(op="call_function", target=experts):
+        absorb_sum(node)
     drop_unread(graph)
     left = len(graph.find_nodes(op="call_function", target=grouped_mm))
     detail = [counted(count, "mixture")] * bool(count) + [f"{counted(left, 'product')} left, as {reason}"] * bool(left)

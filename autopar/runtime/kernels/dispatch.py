@@ -65,6 +65,7 @@ def dispatched_experts(
     rows: Sequence[Tensor],
     tables: Sequence[Tensor],
     shared: Sequence[Tensor],
+    gates: Tensor | None,
     network: Network,
     edges: Sequence[int],
     num_rounds: int,
@@ -96,4 +97,4 @@ def dispatched_experts(
         y = run_network(network, groups, xs, [parts[number] for parts in own_tables], shared)
         returning.append(each.combine(each.sorting.unsort(y)))
     results = [wait() for wait in returning]
-    return sorting.unsort(torch.cat(results) if num_rounds > 1 else results[0]).unflatten(0, choices.shape)
+    return sorting.unsort_tokens(torch.cat(results) if num_rounds > 1 else results[0], choices, gates, network)

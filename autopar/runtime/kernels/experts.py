@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,7 +12,7 @@ from torch import Tensor
 from autopar import _torch
 from autopar.ir.body import Body
 from autopar.ir.layout import Split
-from autopar.runtime.kernels.derivatives import linear_map
+from autopar.runtime.kernels.derivatives import differentiable_gradients, linear_map
 from autopar.runtime.kernels.ops import check_indices
 
 
@@ -50,6 +51,7 @@ class Network(NamedTuple):
     hidden: tuple[Split, ...]  # how each table is split when the hidden features are; empty if they cannot be
     flops: int  # for one row
     moved_bytes: int  # likewise
+    sums: bool = False  # a token's results are added up, each times its gate if there are gates
 
 
 class Groups(NamedTuple):
@@ -75,33 +77,68 @@ def plain(x: Tensor) -> Tensor:
 
 
 class Sorting:
-    """Puts rows in the order of their keys, and back. Both ways are gathers, forward and backward, so nothing is added
-    atomically."""
+    """Puts rows in the order of their keys, and back. Each way only gathers, so nothing is added atomically."""
 
     def __init__(self, keys: Tensor, num_keys: int) -> None:
-        self.keys, self._order = keys.sort(stable=True)
+        self.keys, self.order = keys.sort(stable=True)
         numbers = torch.arange(len(keys), device=keys.device)
-        self._inverse = torch.empty_like(numbers).scatter_(0, self._order, numbers)
+        self._inverse = torch.empty_like(numbers).scatter_(0, self.order, numbers)
         bounds = torch.arange(num_keys, device=keys.device)
         self.ends = torch.searchsorted(self.keys, bounds, right=True, out_int32=True)
 
     def sort(self, x: Tensor, slots: int = 1) -> Tensor:
         """Each row of `x` stands for so many `slots`, which have a key each."""
-        sources, inverse, shape = self._order // slots if slots > 1 else self._order, self._inverse, x.shape
+        return linear_map(x, functools.partial(self.spread, slots), functools.partial(self.collect, slots))
 
-        def transpose(grad: Tensor) -> Tensor:
-            grad = grad.index_select(0, inverse)
-            return grad.view(shape[0], slots, *shape[1:]).sum(1) if slots > 1 else grad
+    def spread(self, slots: int, x: Tensor) -> Tensor:
+        return x.index_select(0, self.order // slots if slots > 1 else self.order)
 
-        return linear_map(x, lambda x: x.index_select(0, sources), transpose)
+    def collect(self, slots: int, x: Tensor, gates: Tensor | None = None) -> Tensor:
+        """The transpose of `spread`. It reads each row once, to put it back, weigh it and add it."""
+        if x.ndim == 2 and x.numel() and x.is_floating_point() and (slots > 1 or gates is not None):
+            bags = self._inverse.view(-1, slots)
+            return torch.nn.functional.embedding_bag(bags, x.detach(), mode="sum", per_sample_weights=gates)
+        x = x.index_select(0, self._inverse)
+        return x.unflatten(0, (-1, slots)).sum(1) if slots > 1 else x
 
     def sort_tokens(self, x: Tensor, choices: Tensor) -> Tensor:
         """`x` has tokens, and then as many slots as `choices`, or one for all."""
         return self.sort(x.flatten(0, 1), choices.shape[1] // x.shape[1])
 
     def unsort(self, x: Tensor) -> Tensor:
-        order, inverse = self._order, self._inverse
-        return linear_map(x, lambda x: x.index_select(0, inverse), lambda grad: grad.index_select(0, order))
+        return linear_map(x, functools.partial(self.collect, 1), functools.partial(self.spread, 1))
+
+    def unsort_tokens(self, y: Tensor, choices: Tensor, gates: Tensor | None, network: Network) -> Tensor:
+        slots = choices.shape[1]
+        if not network.sums:
+            return self.unsort(y).unflatten(0, choices.shape)
+        if gates is None:
+            return linear_map(y, functools.partial(self.collect, slots), functools.partial(self.spread, slots))
+        return (_plain_gated_sum if _torch.is_transforming() else _GatedSum.apply)(y, gates, self)
+
+
+def _plain_gated_sum(y: Tensor, gates: Tensor, sorting: Sorting) -> Tensor:
+    return (sorting.unsort(y).unflatten(0, gates.shape) * gates[..., None]).sum(1)
+
+
+class _GatedSum(_torch.Function):
+    """Makes no copy of the experts' results in the tokens' order."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, gates: Tensor, sorting: Sorting) -> Tensor:
+        ctx.save_for_backward(y, gates)
+        ctx.sorting = sorting
+        return sorting.collect(gates.shape[1], y, gates.detach().contiguous())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (y, gates), sorting = ctx.saved_tensors, ctx.sorting
+        if torch.is_grad_enabled():
+            return differentiable_gradients(ctx, functools.partial(_plain_gated_sum, sorting=sorting), (y, gates), grad)
+        spread, gates_grad = sorting.spread(gates.shape[1], grad), None
+        if ctx.needs_input_grad[1]:
+            gates_grad = sorting.collect(1, torch.linalg.vecdot(spread, y)).view(gates.shape)
+        return spread.mul_(sorting.spread(1, gates.flatten())[:, None]), gates_grad, None
 
 
 def checked(choices: Tensor, num_experts: int) -> Tensor:
@@ -123,11 +160,12 @@ def experts(
     rows: Sequence[Tensor],
     tables: Sequence[Tensor],
     shared: Sequence[Tensor],
+    gates: Tensor | None,
     network: Network,
     first_expert: int | None = None,
     num_experts: int | None = None,
 ) -> Tensor:
-    """For each token and each of its `choices`, that expert's result.
+    """For each token and each of its `choices`, that expert's result, or else their sum.
 
     With `first_expert`, the tables hold only some of the `num_experts`. The others' results are zeros: a partial sum.
     """
@@ -146,4 +184,4 @@ def experts(
     else:
         y = run_network(network, Groups(sorting.keys[:own], sorting.ends), [x[:own] for x in xs], tables, shared)
         y = torch.nn.functional.pad(y, (0, 0, 0, len(keys) - own))
-    return sorting.unsort(y).unflatten(0, choices.shape)
+    return sorting.unsort_tokens(y, choices, gates, network)

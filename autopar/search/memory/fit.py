@@ -104,12 +104,7 @@ def fit(problem: Problem, fastest: Solution, limit: int, measure: Callable[[Solu
     if roomy or (estimate < 1.5 * limit and fitter.needs(fastest) <= limit):
         return fitter.measured(fastest)
 
-    footprints = [footprint]
-    for price in _PRICES:
-        solution = search(problem, fitter.priced(price * fastest.seconds * TICKS_PER_SECOND / estimate), 1 + price)
-        known = [(each.solution.shardings, each.solution.storage) for each in footprints]
-        if (solution.shardings, solution.storage) not in known:
-            footprints.append(fitter.footprint(solution))
+    footprints = fitter.at_rising_prices(footprint)
     found = [*fitter.within(footprints, limit)] or [fitter.smallest(footprints)]
     best = fitter.measured(min(found, key=lambda solution: solution.seconds))
     if fitter.needs(best) > limit:
@@ -118,6 +113,17 @@ def fit(problem: Problem, fastest: Solution, limit: int, measure: Callable[[Solu
         error.way = "In pieces" if problem.constraints.num_stages == 1 else error.way
         raise error
     return dataclasses.replace(best, tight=True)
+
+
+def estimate_fit(problem: Problem, fastest: Solution, limit: int) -> Solution | None:
+    """What `fit` is likely to give, without its dry runs."""
+    fitter, room = _Fitter(problem, lambda solution: Usage((), {}, 0)), limit / HEADROOM
+    solution, peak = (footprint := fitter.footprint(fastest)).fastest()
+    if peak <= room:
+        return solution
+    offers = (each.fastest(room) for each in fitter.at_rising_prices(footprint))
+    fitting = [dataclasses.replace(solution, tight=True) for solution, peak in offers if peak <= room]
+    return min(fitting, key=lambda each: each.seconds, default=None)
 
 
 class _Fitter:
@@ -130,6 +136,16 @@ class _Fitter:
 
     def footprint(self, solution: Solution) -> Footprint:
         return Footprint(self._problem, solution, self._blocks)
+
+    def at_rising_prices(self, first: Footprint) -> list[Footprint]:
+        """`first` is that of the fastest layouts."""
+        footprints, (fastest, peak) = [first], first.fastest()
+        for price in _PRICES:
+            solution = search(self._problem, self.priced(price * fastest.seconds * TICKS_PER_SECOND / peak), 1 + price)
+            known = [(each.solution.shardings, each.solution.storage) for each in footprints]
+            if (solution.shardings, solution.storage) not in known:
+                footprints.append(self.footprint(solution))
+        return footprints
 
     def measured(self, solution: Solution) -> Solution:
         return dataclasses.replace(solution, usage=self._usages.get(_key(solution)))
