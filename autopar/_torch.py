@@ -493,6 +493,25 @@ def attention_backward(kernel: str, *arguments: Any) -> Sequence[Tensor]:
     return backward(grad, query, key, value, _aligned_mask(mask, query), *rest, scale=scale)[:3]
 
 
+def varlen_operator() -> OpOverload:
+    """What `torch.nn.attention.varlen.varlen_attn` calls."""
+    import torch.nn.attention.varlen
+
+    return torch.ops.torch_attn._varlen_attn.default
+
+
+def indexing_by_scalars() -> contextlib.AbstractContextManager[Any]:
+    """Under `vmap`, `x[i]` then picks an entry for each `i`, and does not read it as a number."""
+    from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
+
+    return TransformGetItemToIndex()
+
+
+def never_compiling() -> contextlib.AbstractContextManager[Any]:
+    """A compiled function runs its own code. Without Dynamo loaded, there is none."""
+    return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()
+
+
 def wrapper_tensor(cls: Any, shape: Sequence[int], like: Tensor) -> Any:
     """An instance of the tensor subclass `cls` that has a shape and no data."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)

@@ -1,9 +1,12 @@
 """Runs transformers' mixtures of experts under "ep" and "dp" on two ranks, beside one device.
 
+Under "dp" and on the one device, the experts are spelt as a loop where the model has that spelling.
+
 Results go to a JSON-lines file, so a run can be stopped and resumed. --table prints them as Markdown.
 """
 
 import collections
+import contextlib
 import copy
 import re
 import warnings
@@ -30,7 +33,12 @@ def attempt(task, name):
     warnings.simplefilter("ignore")
     try:
         reference, batch = shrunk(task, name)
-        models, twin = {each: copy.deepcopy(reference) for each in ("ep", "dp")}, copy.deepcopy(reference)
+        assert any(p.ndim == 3 and min(p.shape) > 1 for p in reference.parameters()), "it has no experts at this size"
+        twin = copy.deepcopy(reference)
+        models = {"ep": copy.deepcopy(reference), "dp": copy.deepcopy(reference)}
+        with contextlib.suppress(ValueError):  # some models have only one spelling
+            for each in (reference, twin, models["dp"]):
+                each.set_experts_implementation("eager")
         expected, _ = step(reference, batch)
         assert expected.isfinite() and step(twin, batch)[0] == expected, "it draws random numbers"
     except Exception as error:
@@ -44,9 +52,14 @@ def attempt(task, name):
         stacks = [p for p in model.parameters() if p.ndim == 3 and min(p.shape) > 1 and p.grad is not None]
         held = sum(p.to_local().numel() for p in stacks) / max(sum(p.numel() for p in stacks), 1)
         applied = {each.name for each in plan.optimizations if each.applied}
-        gathered = sum(x.sent_bytes for x in plan.collectives if x.kind == "all_gather" and x.phase == "forward")
-        outcome = "partly in Python" if plan.breaks else "all-to-all" if "all-to-all" in applied else "no sort"
-        found[strategy] = {"outcome": outcome, "held": held, "gathered": gathered, "why": plan.breaks[-1:]}
+        outcome = (
+            "partly in Python"
+            if plan.breaks
+            else "expert all-to-all"
+            if "expert all-to-all" in applied
+            else "split as dense layers"
+        )
+        found[strategy] = {"outcome": outcome, "held": held, "why": plan.breaks[-1:]}
     return found
 
 
@@ -60,7 +73,8 @@ def run(task, name):
 def print_table(rows):
     kinds = collections.defaultdict(list)
     for row in (row for row in rows if "unwrapped" not in row):
-        kinds[row["ep"]["outcome"], f"{row['ep']['held']:.1f}"].append(row["name"])
+        outcome = "partly in Python" if row.get("dp", {}).get("why") else row["ep"]["outcome"]
+        kinds[outcome, f"{row['ep']['held']:.1f}"].append(row["name"])
     print("| Under `ep` | A rank's share of the stacked experts | Count | Models |\n| --- | --- | --- | --- |")
     for (outcome, held), names in sorted(kinds.items()):
         print(f"| {outcome} | {held} | {len(names)} | {', '.join(sorted(names))} |")

@@ -21,6 +21,7 @@ from autopar import _torch
 from autopar.capture.call import Call
 from autopar.capture.guards import Guard, Values
 from autopar.capture.held import HeldTensors, is_users
+from autopar.capture.libraries import intercept_libraries
 from autopar.capture.python_calls import PythonCalls, TakesDerivatives
 from autopar.capture.reads import Reads
 from autopar.capture.recorder import apply_edits
@@ -273,9 +274,11 @@ def _tracing(tracer: Tracer) -> Iterator[None]:
     intercepting = _torch.intercept_functions(calls.call_function)
     torch.set_autocast_cache_enabled(False)
     autograd = contextlib.nullcontext() if tracer.differentiates else _torch.below_autograd()
+    is_plain = tracer.edition > 1 and not tracer.differentiates and not tracer.inline
+    libraries = intercept_libraries(tracer) if is_plain else contextlib.nullcontext()
     listing = tracer.expert_loops.listing() if tracer.expert_loops else contextlib.nullcontext()
     try:
-        with intercepting, listing, _torch.quiet_fake_tensors(), autograd, tracer.fake_mode, tracer, calls:
+        with intercepting, libraries, listing, _torch.quiet_fake_tensors(), autograd, tracer.fake_mode, tracer, calls:
             yield
     finally:
         torch.set_autocast_cache_enabled(caches_casts)

@@ -37,6 +37,7 @@ from autopar.capture.reads import ABSENT, Match, Read, Reader, Reads, is_atom
 from autopar.capture.structure import refill
 from autopar.errors import GraphBreak
 from autopar.util.frames import is_framework, is_library, is_standard_library
+from autopar.util.scopes import own_code
 
 # A change to a dict or list: the read that gives it, and either the new items, or new entries and deleted keys.
 Edit = tuple[int, Any, tuple[Any, ...]]
@@ -416,7 +417,7 @@ def _expectation(value: Any) -> tuple[Match, Any]:
         items = tuple(tuple.__iter__(value))
         return Match.TUPLE, (cls, len(items), {at: x for at, x in enumerate(items) if is_atom(x)})
     if cls is types.FunctionType:
-        return Match.FUNCTION, value.__code__
+        return Match.FUNCTION, own_code(value)
     is_replaceable = (*_CONTAINERS, np.ndarray, types.CellType, types.SimpleNamespace, *_WRAPPED)
     is_plain = is_python_class(cls) and cls.__new__ is object.__new__ and not issubclass(cls, nn.Module)
     is_ignored = (cls.__module__ or "").startswith(_IGNORED)

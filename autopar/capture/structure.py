@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import sys
 import types
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 import torch
 
 from autopar._torch import tree_leaves, tree_map_only
+from autopar.util.scopes import temporarily
 
 Spec = tuple[Any, ...]
 _VALUES = (type(None), bool, int, float, complex, str, bytes, range, torch.dtype, torch.device, enum.Enum, frozenset)
@@ -58,6 +60,10 @@ def is_record(value: Any) -> bool:
     return plain and not isinstance(value, _NOT_DATA) and not callable(value)
 
 
+def _is_block_mask(value: Any) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.nn.attention.flex_attention"), "BlockMask", ()))
+
+
 def attributes_of(value: Any) -> dict[str, Any]:
     slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()) if name[:2] != "__"]
     if isinstance(value, collections.defaultdict):
@@ -87,6 +93,7 @@ class Flattener:
         self._seen: dict[int, Spec] = {}
         self._opaque, self._takes_integers = opaque, takes_integers
         self.numbers: list[Any] = []
+        self._opens_closures = False  # a block mask comes with a new function for each batch, around its tensors
         self._given = {id(value): number for number, value in enumerate(given)}
         self.passed_along: list[Any] = []  # the objects that it does not look into
 
@@ -94,6 +101,9 @@ class Flattener:
     def tensors_of(value: Any) -> list[torch.Tensor]:
         (flattener := Flattener()).flatten(value)
         return flattener.tensors
+
+    def _members(self, named: dict[str, Any], path: str) -> Spec:
+        return ("tuple", tuple, tuple(self.flatten(x, f"{path}.{name}") for name, x in named.items()))
 
     def flatten(self, value: Any, path: str = "") -> Spec:
         if self._given and id(value) in self._given:
@@ -116,6 +126,22 @@ class Flattener:
             return ("tuple", type(value), tuple(self.flatten(item, f"{path}[{i}]") for i, item in members))
         if isinstance(value, slice):
             return ("slice", self.flatten((value.start, value.stop, value.step), path))
+        if _is_block_mask(value) and id(value) not in self._opaque:
+            with temporarily(self, "_opens_closures", True):
+                return (
+                    "block mask",
+                    type(value),
+                    self.flatten(tuple(vars(value)), path),
+                    self._members(vars(value), path),
+                )
+        if self._opens_closures and type(value) is types.FunctionType and value.__closure__:
+            cells = {
+                name: x.cell_contents for name, x in zip(value.__code__.co_freevars, value.__closure__, strict=True)
+            }
+            members = self._members(
+                {**cells, "defaults": value.__defaults__, "": (*(value.__kwdefaults__ or {}).items(),)}, path
+            )
+            return ("closure", value.__code__, ByIdentity(value.__globals__), members)
         if id(value) in self._opaque or not (isinstance(value, list | dict) or is_record(value)):
             self.passed_along.append(value)
             return ("opaque", ByIdentity(value))
@@ -159,6 +185,15 @@ def unflatten(
             return holder.value
         case ("again", number):
             return objects[number]
+        case ("block mask", cls, *parts):
+            mask = object.__new__(cls)
+            vars(mask).update(zip(*(unflatten(x, tensors, objects, numbers, given) for x in parts), strict=True))
+            return mask
+        case ("closure", code, scope, members):
+            *cells, defaults, keywords = unflatten(members, tensors, objects, numbers, given)
+            function = types.FunctionType(code, scope.value, None, defaults, tuple(map(types.CellType, cells)))
+            function.__kwdefaults__ = dict(keywords)
+            return function
         case ("slice", parts):
             return slice(*unflatten(parts, tensors, objects, numbers, given))
         case ("tuple", cls, children):

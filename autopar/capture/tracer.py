@@ -91,7 +91,7 @@ class Tracer(TorchDispatchMode):
         self.sparse: dict[int, Tensor] = {}  # the dense fakes that stand for sparse tensors, by id
         self._keep, self._value_of, self._rewrites = setting.keep, setting.value_of, rewrites(setting.edition)
         self._no_grad = without_history if setting.forward_mode else aten.detach.default
-        self.inline = setting.inline
+        self.inline, self.edition = setting.inline, setting.edition
         is_plain = setting.follows_counts and setting.edition > 1 and not setting.differentiates
         self.expert_loops = ExpertLoops(self) if is_plain else None
         self._is_nested = False  # within the handling of another operator
@@ -190,14 +190,16 @@ class Tracer(TorchDispatchMode):
             raise self.error(what, CaptureError)
         return emit(self.graph, target, args, kwargs, types, self.location())
 
+    def detached(self, node: Node) -> Node:
+        """A value as an operator reads it under `no_grad`."""
+        return self.emit(self._no_grad, (node,), {}, type_of(node)) if type_of(node).requires_grad else node
+
     def record(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], types: Any, random: bool) -> Node:
         """Add an operator on the current values of these tensors."""
 
         def operand(tensor: Tensor) -> Node:
             node = self.read(tensor)
-            if type_of(node).requires_grad and not torch.is_grad_enabled() and target is not aten.detach.default:
-                return self.emit(self._no_grad, (node,), {}, type_of(node))
-            return node
+            return node if torch.is_grad_enabled() or target is aten.detach.default else self.detached(node)
 
         args, kwargs = tree_map_only(Tensor, operand, (args, kwargs))
         node = self.emit(target, args, kwargs, types)

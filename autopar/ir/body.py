@@ -27,6 +27,14 @@ class Body:
     def function(self) -> Callable[..., Any]:
         return GraphModule(torch.nn.Module(), self.graph).forward
 
+    def reads(self, argument: int) -> bool:
+        return bool(self.graph.find_nodes(op="placeholder")[argument].users)
+
+    @property
+    def is_identity(self) -> bool:
+        """Whether it returns its first argument."""
+        return self.graph.output_node().args[0] is self.graph.find_nodes(op="placeholder")[0]
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Body) and other._digest == self._digest
 

@@ -1,6 +1,7 @@
 """How each operator can be split: a file per family. The notation is in `rule.py`."""
 
 from autopar.rules import (
+    attention_variants,
     elementwise,
     experts,
     indexing,
@@ -19,6 +20,7 @@ from autopar.rules.registry import RULES, factors_of, keeps_whole
 
 __all__ = [
     "RULES",
+    "attention_variants",
     "elementwise",
     "experts",
     "factors_of",

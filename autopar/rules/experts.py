@@ -43,7 +43,7 @@ def _tables(site: Site) -> range:
 class AllToAll(Algorithm):
     """Its axes are some of those that split the tokens. They split the experts too."""
 
-    name, num_rounds = "all-to-all", 1
+    name, num_rounds = "expert all-to-all", 1
 
     def shardings(self, plain: OpSharding, site: Site) -> Iterator[OpSharding]:
         splitting = () if plain.axes("g") or site.factors.sizes["g"] == 1 else plain.axes("t")
@@ -82,7 +82,7 @@ class AllToAll(Algorithm):
 class OverlappedAllToAll(AllToAll):
     """Each rank's experts take turns in rounds. One round's tokens travel while another's are computed."""
 
-    name, num_rounds = "overlapped all-to-all", 2
+    name, num_rounds = "overlapped expert all-to-all", 2
 
 
 ALL_TO_ALL = AllToAll(), OverlappedAllToAll()

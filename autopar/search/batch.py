@@ -16,11 +16,12 @@ from autopar.ir.graph import ancestors, has_one_result, operands, operator_name,
 from autopar.ir.layout import Split
 from autopar.rules.rule import factor_split
 from autopar.runtime.kernels import bags
+from autopar.runtime.kernels.flex import flex_attention
 from autopar.search.propagate import Analysis
 
 aten = torch.ops.aten
 _RECURRENT = {aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input}
-_ALONG_SEQUENCES = {aten.scaled_dot_product_attention.default, *_RECURRENT}
+_ALONG_SEQUENCES = {aten.scaled_dot_product_attention.default, flex_attention, *_RECURRENT}
 _LOOKUPS = {aten.index.Tensor, aten.index_select.default, aten.gather.default, aten.embedding.default}
 # These give positions within the joined tensor, whatever their operands are.
 _POSITIONS = {"sort", "argsort", "topk", "nonzero", "argmax", "argmin", "max", "min", "cumsum", "arange"}

@@ -15,6 +15,7 @@ from autopar.ir.layout import PARTIAL, REPLICATED, Layout, Placement, Shape, Spl
 from autopar.rules.experts import ALL_TO_ALL
 from autopar.rules.ring import RING
 from autopar.rules.summa import SUMMA
+from autopar.runtime.kernels.flex import flex_attention
 from autopar.search.propagate import HEAVY, Analysis
 from autopar.search.shardings import Choice, choices_of
 
@@ -47,7 +48,7 @@ def offer_of(analysis: Analysis, node: Node) -> Offer:
     if node.target in (aten.bmm.default, aten.matmul.default):
         stacks = [number for number, x in enumerate(values) if x in analysis.weights and type_of(x).ndim == 3]
         by_experts = [choice for choice in splits if any(choice.operands[number] == Split(0) for number in stacks)]
-    elif any(RING in factors.rule.algorithms for factors in analysis.readings[node]):
+    elif node.target is flex_attention or any(RING in factors.rule.algorithms for factors in analysis.readings[node]):
         by_heads = [choice for choice in splits if choice.operands[1] == Split(1)]
     elif analysis.kind(node) not in HEAVY:
         between = [choice for choice in splits if choice.split and analysis.splits_experts(node, choice.split)]

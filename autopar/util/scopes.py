@@ -3,7 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+_RELAY = "_autopar_instead_of_"
 
 
 @contextlib.contextmanager
@@ -15,3 +19,24 @@ def temporarily(owner: object, name: str, value: object) -> Iterator[None]:
         yield
     finally:
         setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def running_instead(function: Any, replacement: Callable[..., Any]) -> Iterator[None]:
+    """Under whatever name `function` is known, calling it calls `replacement`."""
+    scope, name = function.__globals__, _RELAY + function.__name__
+    relay = eval(f"lambda *args, **kwargs: {name}[0](*args, **kwargs)").__code__
+    outer, scope[name] = scope.get(name), (replacement, own_code(function))
+    try:
+        with temporarily(function, "__code__", relay.replace(co_filename=__file__, co_name=name)):
+            yield
+    finally:
+        scope[name] = outer
+        if outer is None:
+            del scope[name]
+
+
+def own_code(function: Any) -> types.CodeType:
+    """Also while something else is running instead."""
+    code = function.__code__
+    return function.__globals__[code.co_name][1] if code.co_name.startswith(_RELAY) else code

@@ -52,7 +52,9 @@ def test_every_way_to_write_experts_is_split(ranks):
             yield from algorithms(model)
 
     found = set(on_ranks(ranks, lambda: [*check()])[0])
-    assert found == {"all-to-all", "overlapped all-to-all"} or (ranks > 4 and found == {"all-to-all"})
+    assert found == {"expert all-to-all", "overlapped expert all-to-all"} or (
+        ranks > 4 and found == {"expert all-to-all"}
+    )
 
 
 @pytest.mark.parametrize(
@@ -73,6 +75,16 @@ def test_transformers_experts_with_a_balance_loss(mesh, strategy):
         return olmoe(num_experts=12, output_router_logits=True, router_aux_loss_coef=0.5)
 
     parity(build, lambda step: text(step, rows=12), mesh, share=1.1 if strategy == "1d" else 1.4, strategy=strategy)
+
+
+@pytest.mark.parametrize("spelling", ["eager", slow("batched_mm")])
+def test_transformers_other_spellings_are_dispatched_too(spelling):
+    def check():
+        model, reference = pair(lambda: olmoe(experts_implementation=spelling), strategy="ep")
+        train_both(model, reference, text, steps=2)
+        assert algorithms(model) >= {"expert all-to-all"} and not autopar.get_plan(model).breaks
+
+    on_ranks(2, check)
 
 
 def test_under_dp_only_gradients_travel_and_no_rank_holds_the_batch():

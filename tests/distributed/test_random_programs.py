@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import torch
 from harness import assert_close, assert_same_gradients, on_ranks, slow
-from programs import FIRST_WIDER_SEED, Program, TokenProgram, attend
+from programs import FIRST_LARGE_RUN_SEED, FIRST_WIDER_SEED, Program, TokenProgram, attend
 from torch.distributed.device_mesh import init_device_mesh
 
 import autopar
@@ -101,6 +101,9 @@ SLOW_LINK = dataclasses.replace(SLOW_CORE, inside=Link(1e-4, 1e4), overlap=0.8)
 ONE_AXIS = ["auto", "sp", "zero3", "1d", "auto", "pipeline", "dp", "zero1", "cp"]
 TWO_AXES = ["2d", "auto", ("zero3", "sp"), ("dp", "1d"), ("pipeline", "auto"), "auto", ("zero1", "pipeline")]
 
+LARGE_ONE_AXIS = ["ep", "cp", "sp", "auto", "1d", "pipeline", "zero1"]
+LARGE_TWO_AXES = [("zero3", "ep"), ("ep", "sp"), ("pipeline", "ep"), "cp", "auto", ("cp", "1d")]
+
 
 @dataclasses.dataclass
 class Trial:
@@ -116,6 +119,8 @@ class Trial:
     @staticmethod
     def draw(seed, mesh, compile):
         rng, strategies = random.Random(f"trial {seed}"), ONE_AXIS if len(mesh) == 1 else TWO_AXES
+        if is_large := seed >= FIRST_LARGE_RUN_SEED:
+            strategies = LARGE_ONE_AXIS if len(mesh) == 1 else LARGE_TWO_AXES
         strategy = strategies[seed % len(strategies)]
         options = {
             "strategy": strategy,
@@ -130,11 +135,13 @@ class Trial:
         rows, lengths = ((23, 26, 29), (41, 46, 53)) if rng.random() < 0.5 else ((3, 4, 5, 7), (4, 5, 6, 9))
         shapes = [*zip(rng.sample(rows, 3), rng.sample(lengths, 3), strict=True)]
         shapes.append((rng.choice((1, 2, 2)), rng.choice((2, 3, 7))))
+        if is_large and rng.random() < 0.4:
+            options["accumulation"] = rng.choice((2, 3))
         return Trial(
             options,
-            shapes[::3] if pipelined else shapes,  # a pipeline makes a graph for each shape
+            shapes,
             follows_costs=rng.random() < 0.6,
-            steps=pipelined or rng.random() < 0.4,
+            steps=pipelined or "accumulation" in options or rng.random() < 0.4,
             accumulates=rng.random() < 0.3,
             reads=[[name for name in ("logits", "hidden") if rng.random() < 0.3] for _ in shapes],
         )
@@ -268,6 +275,12 @@ def test_token_programs_reach_every_pass_and_algorithm():
 @pytest.mark.parametrize("number", [slow(n) for n in range(15)])
 def test_token_programs_match_one_device(number):
     run_token_programs([(2,), (3,), (2, 2)][number % 3], range(200 + 20 * number, 220 + 20 * number))
+
+
+@pytest.mark.parametrize("number", [slow(n) for n in range(9)])
+def test_token_programs_with_experts_rings_and_pieces_match_one_device(number):
+    first = FIRST_LARGE_RUN_SEED + 14 * number
+    run_token_programs([(2,), (3,), (2, 2)][number % 3], range(first, first + 14))
 
 
 @pytest.mark.parametrize("seed", [slow(29), slow(30)])

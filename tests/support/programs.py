@@ -10,8 +10,10 @@ import random
 import torch
 import torch.nn.functional as F
 from custom_operators import SPLIT
+from mixtures import COMBINES, COUNTS, Mixture
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from varlen_on_cpu import varlen_attn
 
 SIZES = (1, 2, 3, 4, 5, 6, 7, 12)
 
@@ -272,6 +274,29 @@ class Mixer(nn.Module):
         return self.mixing(self.project, x, real)
 
 
+# Token programs from this seed on have experts or packed attention too.
+FIRST_LARGE_RUN_SEED = 7000
+
+
+def mixture(rng, width):
+    ways = {"count": rng.choice([*COUNTS]), "combine": rng.choice([*COMBINES]), "scores_at": rng.randrange(3)}
+    return Mixture(width, rng.choice((3, 5, 8)), rng.choice((1, 2, 3)), favourite=rng.choice((-1, -1, 1)), **ways)
+
+
+class PackedAttention(nn.Module):
+    """The whole batch end to end, cut into documents that may span rows."""
+
+    def __init__(self, rng, width):
+        super().__init__()
+        self.window, self.out = rng.choice(((-1, 0), (-1, -1), (2, 1))), Projection(rng, 4, width)
+        self.heads = nn.ModuleList(Projection(rng, width, 4) for _ in range(3))
+
+    def forward(self, x, real):
+        q, k, v = (each(x).flatten(0, 1).unflatten(-1, (2, 2)) for each in self.heads)
+        edges = (torch.arange(4) * q.shape[0] // 3).int()
+        return self.out(varlen_attn(q, k, v, edges, edges, 9, 9, window_size=self.window).view(*x.shape[:2], 4))
+
+
 class Block(nn.Module):
     """One or two residual branches on one normed input. The whole block, or each branch, may be checkpointed."""
 
@@ -316,6 +341,9 @@ class TokenProgram(nn.Module):
         self.adapter = Adapter(width) if rng.random() < 0.3 else nn.Identity()
         for attention in (module for module in self.modules() if isinstance(module, Attention)):
             attention.spells_out, attention.crosses = rng.random() < 0.3, rng.random() < 0.25
+        if seed >= FIRST_LARGE_RUN_SEED:
+            for block in self.blocks:
+                block.branches.append(rng.choice((mixture, mixture, PackedAttention))(rng, width))
         self.double()
 
     def example(self, rows, length):

@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from autopar import _torch
 from autopar._torch import OpOverload
 from autopar.ir import nodes as ir
 from autopar.ir.sizes import as_planned, formulas_in
@@ -43,7 +44,9 @@ def _is_compilable(node: ir.Op) -> bool:
     target, args, kwargs, *_ = node.signature
     known = (isinstance(target, OpOverload) and target not in USER_RULES) or target in _OURS
     integers = all(type(number) is int for number in as_planned(formulas_in((args, kwargs))))
-    reads_data = node.is_opaque or node.sharding.method in (NEEDED_ROWS.name, RING.name)
+    reads_data = (
+        node.is_opaque or node.sharding.method in (NEEDED_ROWS.name, RING.name) or target is _torch.varlen_operator()
+    )
     plain = bool(node.outputs) and not reads_data and node.random is None
     return known and plain and integers and target not in _KEPT_OUT
 

@@ -19,7 +19,7 @@ def _kernel_for(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) 
     return _torch.attention_kernel(query, key, value, mask)
 
 
-def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
+def for_each_head(x: Tensor, query: Tensor) -> Tensor:
     return x if x.shape[1] == query.shape[1] else x.repeat_interleave(query.shape[1] // x.shape[1], 1)
 
 
@@ -44,7 +44,7 @@ def tile_forward(
     """A query that sees no key gets zeros, and minus infinity as its log."""
     kernel = _kernel_for(query, key, value, mask)
     if kernel not in _torch.TAKE_GROUPED_HEADS:
-        key, value = _for_each_head(key, query), _for_each_head(value, query)
+        key, value = for_each_head(key, query), for_each_head(value, query)
     if kernel:
         out, log_sum = _torch.attention_forward(kernel, query, key, value, mask, causal, scale)
     else:
@@ -70,7 +70,7 @@ def tile_backward(
     """The tile's terms of the gradients of query, key and value. `out` and `log_sum` are those over all tiles."""
     kernel, k, v = _kernel_for(query, key, value, mask), key, value
     if kernel not in _torch.TAKE_GROUPED_HEADS:
-        k, v = _for_each_head(key, query), _for_each_head(value, query)
+        k, v = for_each_head(key, query), for_each_head(value, query)
     if kernel:
         grads = _torch.attention_backward(kernel, grad, query, k, v, out, log_sum, mask, causal, scale)
     else:

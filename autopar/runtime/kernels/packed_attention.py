@@ -12,6 +12,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from autopar import _torch
 from autopar.ir.tokens import Mask
 from autopar.runtime.comm.collectives import Group
+from autopar.runtime.kernels.attention_tiles import for_each_head
 from autopar.runtime.kernels.idle import Rehearsal, nothing
 from autopar.runtime.kernels.packed import on_device
 from autopar.runtime.packing.arrangement import Arrangement, Run
@@ -70,18 +71,14 @@ def _attend(run: Run, q: Tensor, k: Tensor, v: Tensor, leaves: Sequence[Tensor],
     q, k, v = (x.unflatten(0, (run.num_sequences, -1)).transpose(1, 2) for x in (q, k, v))
     if run.origin and mask.spelt_out:
         assert mask.recipe
-        scores = mask.recipe.run(q @ _for_each_head(k, q).mT, _of_sequence(leaves, run))
+        scores = mask.recipe.run(q @ for_each_head(k, q).mT, _of_sequence(leaves, run))
         weights = torch.dropout(scores.softmax(-1, mask.softmax_dtype).to(v.dtype), dropout, dropout > 0)
-        result = weights @ _for_each_head(v, q)
+        result = weights @ for_each_head(v, q)
     else:
         given = _explicit_mask(mask, run, leaves, q.device) if run.origin else None
         causal, grouped = run.pattern == "causal", q.shape[1] != k.shape[1]
         result = scaled_dot_product_attention(q, k, v, given, dropout, causal, scale=mask.scale, enable_gqa=grouped)
     return result.transpose(1, 2).flatten(0, 1)
-
-
-def _for_each_head(x: Tensor, query: Tensor) -> Tensor:
-    return x if x.shape[1] == query.shape[1] else x.repeat_interleave(query.shape[1] // x.shape[1], 1)
 
 
 def _explicit_mask(mask: Mask, run: Run, leaves: Sequence[Tensor], device: torch.device) -> Tensor | None:

@@ -1,0 +1,38 @@
+"""Functions of other packages that a capture cannot see into, and runs other code for."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from autopar.capture import flex
+from autopar.capture.tracer import Tracer
+from autopar.util.scopes import own_code, running_instead
+
+
+def _grouped_experts(module: Any, choose: Callable[..., Any], interface: Any, name: str, default: Any) -> Any:
+    """transformers has three spellings of its own models' experts, of which only the grouped one can be dispatched."""
+    chosen = choose(interface, name, default)
+    is_loop = chosen is default and default.__module__.startswith("transformers.models.")
+    is_plain = interface is module.ALL_EXPERTS_FUNCTIONS and (is_loop or name in ("batched_mm", "auto"))
+    return module.grouped_mm_experts_forward if is_plain else chosen
+
+
+@contextlib.contextmanager
+def intercept_libraries(tracer: Tracer) -> Iterator[None]:
+    """Only a package that has been imported can be called."""
+    with contextlib.ExitStack() as stack:
+        if flex.MODULE in sys.modules:
+            stack.enter_context(flex.FlexCalls(tracer).intercepting())
+        # It pads each expert's rows with zeros by a Triton kernel, and drops their results. Ours need no padding.
+        if padding := getattr(sys.modules.get("torchtitan.models.moe.utils"), "indices_padding_wrapper", None):
+            stack.enter_context(running_instead(padding, lambda function: function))
+        if hasattr(experts := sys.modules.get("transformers.integrations.moe"), "ExpertsInterface"):
+            choose = experts.ExpertsInterface.get_interface
+            original = types.FunctionType(own_code(choose), choose.__globals__, closure=choose.__closure__)
+            stack.enter_context(running_instead(choose, functools.partial(_grouped_experts, experts, original)))
+        yield
