@@ -278,7 +278,7 @@ def _tracing(tracer: Tracer) -> Iterator[None]:
     libraries = intercept_libraries(tracer) if is_plain else contextlib.nullcontext()
     listing = tracer.expert_loops.listing() if tracer.expert_loops else contextlib.nullcontext()
     try:
-        with intercepting, libraries, listing, _torch.quiet_fake_tensors(), autograd, tracer.fake_mode, tracer, calls:
+        with autograd, intercepting, libraries, listing, _torch.quiet_fake_tensors(), tracer.fake_mode, tracer, calls:
             yield
     finally:
         torch.set_autocast_cache_enabled(caches_casts)

@@ -25,7 +25,10 @@ def temporarily(owner: object, name: str, value: object) -> Iterator[None]:
 def running_instead(function: Any, replacement: Callable[..., Any]) -> Iterator[None]:
     """Under whatever name `function` is known, calling it calls `replacement`."""
     scope, name = function.__globals__, _RELAY + function.__name__
-    relay = eval(f"lambda *args, **kwargs: {name}[0](*args, **kwargs)").__code__
+    # A function takes only code with as many variables of enclosing functions as its own has.
+    cells = ", ".join(function.__code__.co_freevars)
+    enclosing = eval(f"lambda {cells}: lambda *args, **kwargs: [{name}[0](*args, **kwargs), {cells}][0]")
+    relay = enclosing(*function.__code__.co_freevars).__code__
     outer, scope[name] = scope.get(name), (replacement, own_code(function))
     try:
         with temporarily(function, "__code__", relay.replace(co_filename=__file__, co_name=name)):

@@ -58,6 +58,14 @@ def _unless_idle(b: Builder, x: Node, *args: Any, **kwargs: Any) -> Node | None:
     return x if type_of(x).shape == b.type.shape else None
 
 
+def _cat(b: Builder, xs: list[Node], dim: int = 0) -> Node | None:
+    """Of one tensor, or of one and some empty ones that have no gradient."""
+    if b.edition > 1 and len(xs) > 1 and b.node.graph.output_node() not in b.node.users:
+        full = [x for x in xs if type_of(x).requires_grad or "0" not in map(repr, type_of(x).shape)]
+        xs = full if full and type_of(full[0]).dtype == b.type.dtype else xs
+    return xs[0] if len(xs) == 1 else None
+
+
 def _split(b: Builder, x: Node, size: int, dim: int = 0) -> Node:
     types = result_types(b.node)
     return b.add(aten.split_with_sizes.default, types, x, [t.shape[dim] for t in types], dim)
@@ -213,7 +221,7 @@ _EXTREMES = aten.amax.default, aten.amin.default
 REWRITES: dict[Any, Callable[..., Node | None]] = {
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys((aten.slice.Tensor, aten.expand.default), _unless_idle),
-    aten.cat.default: lambda b, xs, dim=0: xs[0] if len(xs) == 1 else None,
+    aten.cat.default: _cat,
     aten.split.Tensor: _split,
     aten.unsafe_split.Tensor: _split,
     **dict.fromkeys((aten.zeros.default, aten.zeros_like.default, aten.new_zeros.default), _filled(0)),
