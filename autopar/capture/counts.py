@@ -21,6 +21,7 @@ from torch.fx import Node
 
 from autopar._torch import FakeTensor
 from autopar.capture.aliases import RESHAPES
+from autopar.capture.structure import tensors_in
 from autopar.errors import GraphBreak
 from autopar.ir.graph import ancestors, operands, producer, type_of
 from autopar.util.scopes import temporarily
@@ -33,8 +34,18 @@ SORTS = (aten.sort.default, aten.sort.stable)
 _COPIES = {*RESHAPES, aten.reshape.default, aten.clone.default, aten.detach.default}
 _EXACT = (torch.int32, torch.int64, torch.float32, torch.float64)
 _SPLITS = (torch.split, Tensor.split)
-_READS_SHAPE = (Tensor.shape.__get__, Tensor.size, Tensor.__len__, Tensor.numel, torch.numel)  # type: ignore[attr-defined]
-_FILLED = {aten.zeros.default: 0, aten.new_zeros.default: 0, aten.ones.default: 1, aten.ones_like.default: 1}
+_PIECE = "_autopar_piece"  # marks the tensors whose number of rows is a pretence
+_TYPE_QUERIES = (
+    Tensor.dim,
+    Tensor.is_floating_point,
+    *(getattr(Tensor, x).__get__ for x in ("dtype", "device", "ndim")),
+)
+_FILLED: dict[Any, int] = {
+    aten.zeros.default: 0,
+    aten.new_zeros.default: 0,
+    aten.ones.default: 1,
+    aten.ones_like.default: 1,
+}
 
 
 class CountsAreRead(GraphBreak):
@@ -144,7 +155,7 @@ class ExpertLoops:
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
         self._given: list[weakref.ref[Count]] = []
-        self._open: Node | None = None  # the split whose pieces have not been joined yet
+        self._split_node: Node | None = None  # the latest
 
     def listing(self) -> contextlib.AbstractContextManager[None]:
         """A fake tensor has a `tolist` of its own, which no mode sees."""
@@ -159,10 +170,8 @@ class ExpertLoops:
     def intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if self._given and func in _SPLITS:
             return self._split(*args, *kwargs.values())
-        if self._open and func in _READS_SHAPE and self._is_piece(args[0]):
-            raise self._tracer.error("reads how many tokens an expert gets", CountsAreRead)
-        if self._open and func is torch.cat and self._is_piece(args[0][0]):
-            return self._join(*args, **kwargs)
+        if self._split_node and any(hasattr(x, _PIECE) for x in tensors_in((args, kwargs))):
+            return self._join(*args, **kwargs) if func is torch.cat else self._on_pieces(func, args, kwargs)
         return NotImplemented
 
     def require_none_kept(self) -> None:
@@ -184,19 +193,30 @@ class ExpertLoops:
         if not isinstance(sizes, list | tuple) or not sizes or not isinstance(first := sizes[0], Count):
             return NotImplemented
         entries = [each.entries if isinstance(each, Count) and each.counts is first.counts else () for each in sizes]
-        if self._open or dim or x.shape[0] != first.total or entries != [{n} for n in range(len(first.counts))]:
+        if hasattr(x, _PIECE) or dim or x.shape[0] != first.total or entries != [{n} for n in range(len(first.counts))]:
             raise self._tracer.error("splits by the experts' counts in a way that has no grouped form", CountsAreRead)
         blanks = tuple(self._tracer.blank(x.shape, x) for _ in sizes)
-        self._open = producer(self._tracer.read(self._tracer.call(split_by_counts, (x, first.counts), blanks)[0]))[0]
+        self._split_node = producer(
+            self._tracer.read(self._tracer.call(split_by_counts, (x, first.counts), blanks)[0])
+        )[0]
+        for piece in blanks:
+            setattr(piece, _PIECE, True)
         return blanks
 
-    def _is_piece(self, x: Tensor) -> bool:
-        split = self._open
-        assert split
-        return self._tracer.is_traced(x) and split in ancestors([self._tracer.read(x)], lambda node: node >= split)
+    def _on_pieces(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """A result has to be computed from a piece's values. Anything else may follow from its pretended length."""
+        result, split = func(*args, **kwargs), self._split_node
+        if func in _TYPE_QUERIES:
+            return result
+        results, name = tensors_in(result), getattr(func, "__name__", "")
+        follows = all(split in ancestors([self._tracer.read(x)], lambda node: node >= split) for x in results)  # type: ignore[operator]
+        if not results or not follows or name.endswith("_like") or name.startswith("new_"):
+            raise self._tracer.error("reads how many tokens an expert gets", CountsAreRead)
+        for each in results:
+            setattr(each, _PIECE, True)
+        return result
 
     def _join(self, pieces: Any, dim: int = 0) -> Tensor:
-        if dim:
-            raise self._tracer.error("joins an expert's tensors along their features", CountsAreRead)
-        self._open = None
+        if dim or not all(hasattr(x, _PIECE) for x in pieces):
+            raise self._tracer.error("joins an expert's rows with something else", CountsAreRead)
         return self._tracer.call(joined_pieces, ([*pieces],), self._tracer.blank(pieces[0].shape, pieces[0]))

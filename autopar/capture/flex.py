@@ -50,7 +50,7 @@ class _Indexing(TorchFunctionMode):
 
 
 @functools.cache
-def _unmade_class(block_mask: type) -> type:
+def _unmade_class(block_mask: Any) -> type:
     class UnmadeBlockMask(block_mask):
         """What `create_block_mask` gives during a capture. If it outlives that, it is made when it is first needed."""
 
@@ -63,8 +63,8 @@ def _unmade_class(block_mask: type) -> type:
                 raise AttributeError(name)
             if _torch.is_faking():
                 raise GraphBreak("It reads the blocks of a mask for flex_attention that it has made itself.")
-            args, kwargs = vars(self).pop("arguments")
-            vars(self).update(vars(sys.modules[MODULE].create_block_mask(*args, **kwargs)))
+            args, kwargs = self.__dict__.pop("arguments")
+            self.__dict__.update(vars(sys.modules[MODULE].create_block_mask(*args, **kwargs)))
             return getattr(self, name)
 
     return UnmadeBlockMask
@@ -170,6 +170,9 @@ class FlexCalls:
             raise GraphBreak("A mask for flex_attention differs between rows or heads that share its blocks.")
         return body, others
 
+    def _as_operands(self, values: list[Node]) -> list[Node]:
+        return values if torch.is_grad_enabled() else [*map(self._tracer.detached, values)]
+
     def _attention(
         self,
         query: Tensor,
@@ -205,9 +208,7 @@ class FlexCalls:
             None if score is None or score.is_identity else score, mask, pinned(scale), wants_lse, size, options
         )
         blanks = tracer.blank([*query.shape[:3], value.shape[3]], query), tracer.blank(query.shape[:3], query, wide)
-        reads = [
-            [x if torch.is_grad_enabled() else tracer.detached(x) for x in each] for each in (score_reads, mask_reads)
-        ]
+        reads = [*map(self._as_operands, (score_reads, mask_reads))]
         out, *lse = tracer.call(flex_attention, (query, key, value, *reads, flex), blanks[: 1 + wants_lse], False)
         if return_aux:
             return out, sys.modules[MODULE].AuxOutput(lse=lse[0] if lse else None, max_scores=None)

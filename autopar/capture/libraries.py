@@ -31,7 +31,7 @@ def intercept_libraries(tracer: Tracer) -> Iterator[None]:
         # It pads each expert's rows with zeros by a Triton kernel, and drops their results. Ours need no padding.
         if padding := getattr(sys.modules.get("torchtitan.models.moe.utils"), "indices_padding_wrapper", None):
             stack.enter_context(running_instead(padding, lambda function: function))
-        if hasattr(experts := sys.modules.get("transformers.integrations.moe"), "ExpertsInterface"):
+        if (experts := sys.modules.get("transformers.integrations.moe")) and hasattr(experts, "ExpertsInterface"):
             choose = experts.ExpertsInterface.get_interface
             original = types.FunctionType(own_code(choose), choose.__globals__, closure=choose.__closure__)
             stack.enter_context(running_instead(choose, functools.partial(_grouped_experts, experts, original)))

@@ -63,13 +63,13 @@ class PythonCalls(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, kwargs = self._tracer, kwargs or {}
+        # Inside the dispatcher autocast always reads as disabled, so the tracer gets its state from here.
+        tracer.autocast = tracer.device.type if torch.is_autocast_enabled(tracer.device.type) else None
         if tracer.inside_function is None and (args or kwargs):
             if not tracer.differentiates and (func is torch.autograd.grad or _torch.is_transforming()):
                 raise TakesDerivatives
             if (result := self._intercept(func, args, kwargs)) is not NotImplemented:
                 return result
-        # Inside the dispatcher autocast always reads as disabled, so the tracer gets its state from here.
-        tracer.autocast = tracer.device.type if torch.is_autocast_enabled(tracer.device.type) else None
         return func(*args, **kwargs)
 
     def _intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:

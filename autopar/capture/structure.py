@@ -138,10 +138,10 @@ class Flattener:
             cells = {
                 name: x.cell_contents for name, x in zip(value.__code__.co_freevars, value.__closure__, strict=True)
             }
-            members = self._members(
+            captured = self._members(
                 {**cells, "defaults": value.__defaults__, "": (*(value.__kwdefaults__ or {}).items(),)}, path
             )
-            return ("closure", value.__code__, ByIdentity(value.__globals__), members)
+            return ("closure", value.__code__, ByIdentity(value.__globals__), captured)
         if id(value) in self._opaque or not (isinstance(value, list | dict) or is_record(value)):
             self.passed_along.append(value)
             return ("opaque", ByIdentity(value))

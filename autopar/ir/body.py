@@ -17,10 +17,8 @@ class Body:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         numbers = {node: f"%{number}" for number, node in enumerate(graph.nodes)}
-        lines = [
-            (getattr(node.target, "__name__", node.op), torch.fx.map_arg((node.args, node.kwargs), numbers.__getitem__))
-            for node in graph.nodes
-        ]
+        targets = [(getattr(x.target, "__name__", x.op), getattr(x.target, "constants", None)) for x in graph.nodes]
+        lines = targets, [torch.fx.map_arg((node.args, node.kwargs), numbers.__getitem__) for node in graph.nodes]
         self._digest = hashlib.sha256(repr(lines).encode()).hexdigest()[:16]
 
     @functools.cached_property

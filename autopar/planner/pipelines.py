@@ -15,6 +15,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from torch.fx import Node
 
 from autopar.cost.time import TimeModel
@@ -115,17 +116,20 @@ class Pipeliner:
 
     def _by_microbatch(self, count: int) -> dict[Node, Choice] | str:
         """What each operator does along the microbatches, or why the batch cannot be split."""
-        if self._program.written:
-            name = self._analysis.placeholders[self._program.written[0]].meta["name"]
-            return f"a call updates {name}, as BatchNorm does from all rows together"
+        written = [self._analysis.placeholders[number] for number in self._program.written]
+        updates = written and f"a call updates {written[0].meta['name']}, as BatchNorm does from all rows together"
+        # A buffer's new value may be a sum over the microbatches, as a count of each expert's tokens is.
+        if updates and any(x.meta["role"] != "state" or type_of(x).dtype == torch.bool for x in written):
+            return updates
         problem = self._problem(self._constraints(count, {}), mesh=(count,), roles=(MICROBATCHES,), pins={})
         values = minimize(problem.sizes, problem.times + problem.penalties)
         for value, table in problem.mixings:
             if total([table], values):
-                return f"{value.meta['module'] or 'the model'} mixes the rows of a batch (at {value.meta['source']})"
+                where = f"{value.meta['module'] or 'the model'} mixes the rows of a batch (at {value.meta['source']})"
+                return f"{where}, and {updates}" if updates else where
         chosen = {node: found[values[variable]] for node, (variable, found) in problem.operators.items()}
         if not any(sharding.factors for sharding in chosen.values()):
-            return "the model mixes the rows of a batch"
+            return updates or "the model mixes the rows of a batch"
         return {node: choice_on(sharding, 0) for node, sharding in chosen.items()}
 
     def candidates(self, stored: Mapping[str, Layout], activation_bytes: float) -> Iterator[Candidate]:

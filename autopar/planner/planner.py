@@ -31,9 +31,10 @@ from autopar.ir.nodes import Outcome, merge_outcomes
 from autopar.ir.sizes import Formula, PerShape
 from autopar.passes.manager import SIMPLIFY, run_passes
 from autopar.planner.accumulation import Accumulator, activation_bytes, describe_accumulation, solve_in_pieces
-from autopar.planner.alternatives import compare, describe_algorithms, explain, weigh_methods
+from autopar.planner.alternatives import compare, explain
 from autopar.planner.derived_rules import derive_rules
 from autopar.planner.graphs import Graphs, Lowered
+from autopar.planner.methods import describe_algorithms, weigh_methods
 from autopar.planner.options import Options
 from autopar.planner.packed_plans import solve_packed
 from autopar.planner.packing import TITLE, Packer, Unpackable

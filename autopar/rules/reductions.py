@@ -14,7 +14,7 @@ from autopar.ir.graph import TensorType
 from autopar.rules.registry import register
 from autopar.rules.rule import Call, Place, Rule, call, dims, line
 from autopar.rules.shapes import along
-from autopar.runtime.kernels import statistics
+from autopar.runtime.kernels import ops, statistics
 
 aten = torch.ops.aten
 Dims = int | Sequence[int] | None
@@ -46,6 +46,9 @@ def sum_(x: TensorType, dim: Dims = None, keepdim: bool = False, *, dtype: torch
 def histogram(x: TensorType, bins: int = 100, low: float = 0, high: float = 0) -> str | None:
     """Without bounds, it takes them from the data."""
     return line([dims(x.ndim)], [["_"]]) if low != high else None
+
+
+register(ops.histogram)(lambda x, dtype, *settings: histogram(x, *settings))
 
 
 def share_of_mean(x: Tensor, dim: list[int], keepdim: bool, dtype: torch.dtype | None, own: int, total: int) -> Tensor:

@@ -81,8 +81,8 @@ class RingAttention(Algorithm):
 
     def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
         op, axes = site.signature, sharding.axes("l")
-        edges = [edges_of([kind.shape[2]], axes, site.mesh) for kind in op.operands[:2]]
-        ring = Ring(*edges, _is_causal(site), op.kwargs.get("scale"))
+        queries, keys = (edges_of([kind.shape[2]], axes, site.mesh) for kind in op.operands[:2])
+        ring = Ring(queries, keys, _is_causal(site), op.kwargs.get("scale"))
         return call(ring_attention, *[*operands, None][:4], ring, Hole(axes))
 
 

@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+import torch
 from torch.fx import Node
 
 from autopar.ir.graph import is_differentiable
@@ -42,7 +43,8 @@ def unsplit_choices(op: Signature, readings: Sequence[Factors]) -> list[Choice]:
     shared = [VARYING if flows else REPLICATED for flows in op.flows]
     choices.append(Choice(tuple(shared), tuple(VARYING if t.requires_grad else REPLICATED for t in op.results)))
     for linear in readings[0].rule.linear:
-        if all(is_differentiable(t.dtype) for t in (*op.results, *(op.operands[number] for number in linear))):
+        can_add = all(op.operands[number].dtype != torch.bool for number in linear)
+        if can_add and all(is_differentiable(t.dtype) for t in op.results):
             placements = tuple(PARTIAL if number in linear else other for number, other in enumerate(shared))
             choices.append(Choice(placements, (PARTIAL,) * len(op.results)))
     return list(dict.fromkeys(choices))

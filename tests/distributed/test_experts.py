@@ -7,9 +7,21 @@ import mixtures
 import pytest
 import torch
 from common import SLOW
-from harness import Memory, Meter, assert_close, assert_same_gradients, on_ranks, pair, parity, slow, train_both
+from harness import (
+    Memory,
+    Meter,
+    assert_close,
+    assert_same_gradients,
+    assert_same_state,
+    on_ranks,
+    pair,
+    parity,
+    slow,
+    train_both,
+)
 from mixtures import Mixture, looped, olmoe
 from models import Lambda, text
+from torch.nn.functional import mse_loss
 
 import autopar
 from autopar.cost.hardware import Link
@@ -147,6 +159,36 @@ def test_experts_compose(options):
     on_ranks(2, check, timeout=400)
 
 
+@pytest.mark.parametrize(
+    ("mesh", "options"),
+    [((2,), {"strategy": "ep", "accumulation": 3}), ((2, 2), {"strategy": ("pipeline", "ep"), "microbatches": 3})],
+)
+def test_microbatches_add_up_the_counts_of_tokens(mesh, options):
+    def check():
+        model, reference = pair(lambda: torch.nn.Sequential(Mixture(), Mixture(product=looped)), mesh, **options)
+        for step in range(3):
+            (x,) = tokens(step, rows=12)
+            assert_close(autopar.train_step(model, x, loss_fn=mse_loss, target=x), loss := mse_loss(reference(x), x))
+            loss.backward()
+        assert_same_gradients(model, reference)
+        assert_same_state(model, reference)
+        plan = autopar.get_plan(model)
+        assert (plan.stages.microbatches if plan.stages else plan.accumulation) == 3 and algorithms(model)
+
+    on_ranks(math.prod(mesh), check)
+
+
+def test_split_experts_move_through_a_checkpoint(tmp_path):
+    def check():
+        model, reference = pair(olmoe, strategy="ep")
+        train_both(model, reference, text, steps=1)
+        autopar.save(tmp_path, model)
+        autopar.load(tmp_path, other := autopar.autoparallelize(olmoe(), None, text(0), strategy="1d"))
+        assert_same_state(other, reference)
+
+    on_ranks(2, check)
+
+
 def test_second_derivatives_pass_through_the_dispatch():
     def check():
         model, reference = pair(lambda: Mixture().double(), strategy="ep", hardware=OVERLAPPING)
@@ -168,13 +210,18 @@ def centring(x, w, counts):
     return torch.cat([(piece - piece.sum(0)) @ w[n].T for n, piece in enumerate(x.split(counts.tolist()))])
 
 
+def weighing(x, w, counts):
+    pieces = x.split(counts.tolist())
+    return torch.cat([piece @ w[n].T for n, piece in enumerate(pieces)]) * x.new_ones(1).expand_as(pieces[0]).sum()
+
+
 def mixing(x, w, counts):
     return mixtures.grouped(x.roll(1, 0), w, counts)
 
 
 def test_what_only_resembles_experts_keeps_one_devices_numbers():
     def check():
-        for product in (skipping, centring, mixing):
+        for product in (skipping, centring, weighing, mixing):
             model, reference = pair(lambda product=product: Mixture(product=product), strategy="ep")
             train_both(model, reference, tokens, steps=1)
             plan = autopar.get_plan(model)

@@ -1,16 +1,21 @@
 """The code path that NCCL takes, run on gloo: its calls must keep NCCL's rules."""
 
+import dataclasses
+import functools
 import math
 import weakref
 
 import pytest
 import torch
 import torch.distributed as dist
-from harness import on_ranks, pair, train_both
+from common import SLOW
+from harness import on_ranks, pair, slow, train_both
+from mixtures import olmoe
 from models import gpt2, text
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autopar
+from autopar.cost.hardware import Link
 from autopar.engine.engine import engine_of
 
 DTYPES = {
@@ -61,7 +66,13 @@ def record(strategy, mesh):
             assert all(ref() is not None for ref in self.tensors)
             return self.work.wait()
 
-    model, reference = pair(lambda: gpt2(n_embd=24, n_head=3), mesh, strategy=strategy)
+    build = (
+        functools.partial(olmoe, num_key_value_heads=1)
+        if "ep" in strategy
+        else functools.partial(gpt2, n_embd=24, n_head=3)
+    )
+    overlapping = dataclasses.replace(SLOW, flops=1e6, overlap=0.9, inside=Link(1e-6, 1e5))
+    model, reference = pair(build, mesh, strategy=strategy, hardware=overlapping if "zero1" in strategy else "cpu")
     use_native_collectives(model)
     for name in filter(vars(dist).__contains__, CALLS):
         setattr(dist, name, watch(name, getattr(dist, name)))
@@ -70,7 +81,17 @@ def record(strategy, mesh):
     return log
 
 
-@pytest.mark.parametrize(("mesh", "strategy"), [((2, 2), ("zero3", "sp")), ((2, 2), "2d")], ids=str)
+@pytest.mark.parametrize(
+    ("mesh", "strategy"),
+    [
+        ((2, 2), ("zero3", "sp")),
+        ((2, 2), "2d"),
+        ((2, 2), ("ep", "cp")),
+        slow((2, 2), ("zero1", "sp")),
+        slow((2, 2), ("zero1", "ep")),
+    ],
+    ids=str,
+)
 def test_every_member_of_a_group_makes_the_same_calls(mesh, strategy):
     logs = on_ranks(math.prod(mesh), record, strategy, mesh)
     groups = {entry[0] for log in logs for entry in log}

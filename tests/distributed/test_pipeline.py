@@ -26,6 +26,7 @@ from zoo import shrunk
 
 import autopar
 from autopar.cost.hardware import PRESETS, Link
+from autopar.engine.engine import engine_of
 
 deep = partial(llama, num_hidden_layers=4)
 SLOW = dataclasses.replace(PRESETS["cpu"], flops=1e8)
@@ -261,3 +262,18 @@ def test_a_pipeline_that_auto_chose_ahead_gives_way_to_plain_calls():
         assert not autopar.get_plan(model).stages
 
     on_ranks(2, check)
+
+
+@pytest.mark.parametrize(("stages", "layers"), [(2, 2), slow(2, 8), slow(3, 6), slow(4, 8), slow(8, 8)])
+def test_zero_bubble_schedules_on_changing_lengths(stages, layers):
+    def check():
+        build = partial(gpt2 if layers == 2 else llama, num_hidden_layers=layers)
+        model, reference = pair(
+            build, strategy="pipeline", microbatches=2 * stages, hardware=SLOW, recompute=layers == 6
+        )
+        share = step_both(model, reference, lambda step: text(step, 4 * stages - step, 12 + step), steps=4)
+        assert "zero bubble" in autopar.get_plan(model).stages.schedule
+        assert engine_of(model).graph_cache.num_captures == 2
+        return share
+
+    assert sum(on_ranks(stages, check, timeout=400)) < (1.4 if layers == 6 else 1.01)

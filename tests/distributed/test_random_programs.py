@@ -257,7 +257,11 @@ def run_token_programs(shape, seeds, compiled_seeds=(), backend="inductor"):
 # For each mesh, the seeds to run as they are and those to run compiled. Symbolic sizes take seconds to trace, so these
 # are few, and picked to reach everything between them. If a change leaves something unreached, add a seed that
 # reaches it; for a new pass, give the programs its pattern first.
-COVERING_SEEDS = {(2,): ([4, 10, 29, 30, 41], [29]), (3,): ([2], []), (2, 2): ([196, 199], [])}
+COVERING_SEEDS = {
+    (2,): ([4, 10, 29, 30, 41, 7000, 7015, 7018, 7013, 7023], [29]),
+    (3,): ([2], []),
+    (2, 2): ([196, 199], []),
+}
 WIDER_COVERING_SEEDS = [5064, 5196]
 
 

@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from harness import Meter, adamw, assert_close, assert_same_gradients, on_nccl, on_ranks, pair, train_both
+from mixtures import olmoe
 from models import MODELS, Lambda, chat, llama, text
 from torch import nn
 
@@ -15,6 +16,7 @@ pytestmark = pytest.mark.sweep
 GPUS = torch.cuda.device_count()
 DEVICE = "cuda" if GPUS else "cpu"
 HARDWARE = "h100" if GPUS else "cpu"
+MORE_MODELS = {"olmoe": (olmoe, text), "one key head": (partial(llama, num_key_value_heads=1), text)}
 ON_GLOO = [
     ("llama", 1, {}),
     ("llama", 1, {"offload": True}),
@@ -28,6 +30,9 @@ ON_NCCL = [
     *ON_GLOO[2:],
     ("bert", 3, {"strategy": "zero2"}),
     ("gpt2", 2, {"strategy": "pipeline"}),
+    ("olmoe", 2, {"strategy": "ep"}),
+    ("one key head", 2, {"strategy": "cp"}),
+    ("llama", 2, {"strategy": "zero1", "accumulation": 2}),
     ("llama", 4, {"strategy": "2d"}),
     ("llama", 2, {"strategy": "1d", "compile": True}),
 ]
@@ -39,7 +44,7 @@ def moved(batch):
 
 def train(name, options, folder):
     torch.backends.cudnn.allow_tf32 = False
-    build, make_batch = MODELS[name]
+    build, make_batch = (MODELS | MORE_MODELS)[name]
     torch.manual_seed(0)
     reference = build()
     model = autopar.autoparallelize(copy.deepcopy(reference), hardware=HARDWARE, **options)
@@ -88,6 +93,19 @@ def test_narrow_attention_kernels_match_one_device():
             assert autopar.get_plan(model).usage.peak_bytes < autopar.make_plan(reference, 1, batch).peak_bytes
 
     on_ranks(2, on_nccl, check)
+
+
+def test_flex_attention_matches_plain_attention():
+    def check():
+        model, reference = pair(partial(llama, hidden_size=128), strategy="dp", hardware=HARDWARE)
+        model.set_attn_implementation("flex_attention")
+        losses = [each(**moved(text(0, length=200))).loss for each in (model, reference.to(DEVICE))]
+        sum(losses).backward()
+        assert_close(*losses)
+        assert_same_gradients(model, reference, tolerance=2e-3)
+        assert not autopar.get_plan(model).breaks
+
+    on_ranks(2, on_nccl, check, timeout=400)
 
 
 def test_packed_tokens_match_one_device_in_16_bits():

@@ -63,6 +63,7 @@ class Mixture(nn.Module):
         )
         self.up, self.gate = (nn.Parameter(torch.randn(experts, 12, width) / 3) for _ in range(2))
         self.down = nn.Parameter(torch.randn(experts, width, 12) / 3)
+        self.register_buffer("served", torch.zeros(experts))
         self.register_buffer("leaning", 2.0 * (torch.arange(experts) == more.get("favourite", -1)))
 
     def forward(self, x, real=None):
@@ -70,6 +71,7 @@ class Mixture(nn.Module):
         scores = self.router(tokens).softmax(-1)
         choices = (scores + self.leaning).topk(self.k).indices
         counts, order = self.count(choices, self.up.shape[0]), choices.flatten().argsort(stable=True)
+        self.served.add_(counts)
         weights = scores.gather(1, choices).flatten()[order].view(-1, 1)
 
         def scaled(y, place):

@@ -59,7 +59,8 @@ class MicrobatchBinder(Binder):
 
 def keeps_apart(nodes: Iterable[ir.Node], mesh: Shape) -> PerShape[bool]:
     """Whether, at a call's sizes, these nodes need nothing of one microbatch in another."""
-    moves, operators = {}, {}
+    moves: dict[Any, None] = {}
+    operators = {}
     for node in nodes:
         if isinstance(node, ir.Reshard):
             moves[node.outputs[0].type.shape, node.inputs[0].layout, node.outputs[0].layout, node.flows] = None
@@ -75,6 +76,6 @@ def keeps_apart(nodes: Iterable[ir.Node], mesh: Shape) -> PerShape[bool]:
 
     def holds(sizes: Sizes) -> bool:
         moved, run = sizes.fill(changing)
-        return not any(mixes(*each) for each in moved) and all(sharding_at_new_shape(*each, mesh) for each in run)
+        return not any(mixes(*each) for each in moved) and all(sharding_at_new_shape(op, x, mesh) for op, x in run)
 
     return PerShape(formulas_in(changing), holds)

@@ -15,7 +15,7 @@ from torch.fx import Node
 from autopar.capture.program import Program
 from autopar.ir import nodes as ir
 from autopar.ir.graph import is_opaque, is_operator, operands, producer, symbolic_type, type_of
-from autopar.ir.layout import Layout, gradient_layout, is_storable, replicated
+from autopar.ir.layout import PARTIAL, Layout, gradient_layout, is_storable, replicated
 from autopar.ir.operators import OpSharding, Signature
 from autopar.ir.route import SUM_KINDS, communicates, gathered_axes, hop_kinds
 from autopar.passes.partition.side_values import only_splits, plan_side_values
@@ -37,7 +37,9 @@ def leaving(program: Program, solution: Solution, constraints: Constraints) -> O
         x.graph_layout(home(value, solution, constraints), constraints.mesh)
         for value, x in zip(values, constraints.exits, strict=False)
     ]
-    layouts += [home(placeholders[number], solution, constraints) for number in program.written]
+    for number in program.written:  # each microbatch gives a term of the new value
+        layout = home(placeholders[number], solution, constraints)
+        layouts.append((PARTIAL, *layout[1:]) if constraints.repeats > 1 else layout)
     return [*itertools.zip_longest(values, layouts)]
 
 

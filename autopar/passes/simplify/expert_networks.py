@@ -90,7 +90,7 @@ class _Extractor:
         elif _is_halving(node):  # so that it also serves for a part of the features
             target, args = aten.tensor_split.sections, (args[0], len(args[1]), 1)
         map_nest((args, dict(node.kwargs)), SYMBOLIC, _refuse_symbol)
-        return self.graph.call_function(target, args, map_arg(node.kwargs, self._value))  # type: ignore[arg-type]
+        return self.graph.call_function(target, args, map_arg(node.kwargs, self._value))
 
     def hidden_splits(self, last: Node) -> tuple[Split, ...]:
         """How each table is split when the last product's input features are. Empty if they cannot be."""
@@ -98,7 +98,8 @@ class _Extractor:
         found, pending = {table: {Split(1 + flipped)}}, [(operands(last)[0], 1, 1)]
         while pending:
             value, outer, inner = pending.pop()
-            node, args = producer(value)[0], producer(value)[0].args
+            node = producer(value)[0]
+            args: Any = node.args
             if bias := self.table_behind(value):
                 found.setdefault(bias, set()).add(Split(1, outer, inner))
             elif value not in self._copies or type_of(value).ndim != 2:
@@ -109,7 +110,7 @@ class _Extractor:
             elif _is_halving(node):
                 pending.append((operands(node)[0], outer * len(result_types(node)), inner))
             elif node.target is aten.slice.Tensor and _takes_every_nth(node):
-                pending.append((operands(node)[0], outer, inner * args[4]))  # type: ignore[operator]
+                pending.append((operands(node)[0], outer, inner * args[4]))
             elif entry_for(node.target) is elementwise or torch.Tag.pointwise in getattr(node.target, "tags", ()):
                 pending += [(x, outer, inner) for x in operands(node) if type_of(x).shape[-1:] not in ((), (1,))]
             else:

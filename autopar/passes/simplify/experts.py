@@ -33,6 +33,7 @@ from autopar.passes.simplify.rows import (
     with_size,
 )
 from autopar.runtime.kernels.experts import experts, grouped_mm
+from autopar.runtime.kernels.ops import histogram
 
 aten = torch.ops.aten
 TITLE = "route tokens to experts where they are"
@@ -251,6 +252,11 @@ def route_experts(graph: Graph, setting: Setting) -> list[Outcome]:
     drop_unread(graph)
     for node in graph.find_nodes(op="call_function", target=experts):
         absorb_sum(node)
+    for node in graph.find_nodes(op="call_function", target=aten._to_copy.default):
+        if (counts := operands(node)[0]).target is aten.histc.default and uncopied(node) is counts:
+            with graph.inserting_before(node):
+                arguments = counts.args[0], type_of(node).dtype, *counts.args[1:]
+                node.replace_all_uses_with(emit_beside(node, histogram, type_of(node), *arguments))
     drop_unread(graph)
     left = len(graph.find_nodes(op="call_function", target=grouped_mm))
     detail = [counted(count, "mixture")] * bool(count) + [f"{counted(left, 'product')} left, as {reason}"] * bool(left)

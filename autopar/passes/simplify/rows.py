@@ -55,14 +55,14 @@ def emit_like(node: Node, operand: Callable[[Node], Any], dim: int, size: Any) -
     """`node` on other operands, whose rows along `dim` are `size` many."""
     args, kwargs = map_arg((node.args, node.kwargs), operand)
     kinds = [with_size(kind, dim, size) for kind in result_types(node)]
-    args = (args[0], [*kinds[0].shape]) if node.target in SHAPED else args  # type: ignore[index]
+    args = (args[0], [*kinds[0].shape]) if node.target in SHAPED else args
     types = kinds[0] if isinstance(node.meta["type"], TensorType) else kinds
-    return emit(node.graph, node.target, args, kwargs, types, node.meta)  # type: ignore[arg-type]
+    return emit(node.graph, node.target, args, kwargs, types, node.meta)
 
 
 def emit_beside(node: Node, target: Any, types: Any, *args: Any, **kwargs: Any) -> Node:
     """An operator for the same module and line as `node`."""
-    meta = {key: node.meta[key] for key in ("module", "source", "region") if key in node.meta}
+    meta: dict[str, Any] = {key: node.meta[key] for key in ("module", "source", "region") if key in node.meta}
     return emit(node.graph, target, args, kwargs, types, meta)
 
 

@@ -48,7 +48,7 @@ def tile_forward(
     if kernel:
         out, log_sum = _torch.attention_forward(kernel, query, key, value, mask, causal, scale)
     else:
-        scores = _scores(*(x.to(wide(x.dtype)) for x in (query, key)), mask, causal, scale)  # type: ignore[call-arg]
+        scores = _scores(query.to(wide(query.dtype)), key.to(wide(key.dtype)), mask, causal, scale)
         out, log_sum = (scores.softmax(-1) @ value.to(scores.dtype)).to(query.dtype), scores.logsumexp(-1)
     if mask is not None:
         is_blind = mask.amax(-1) == -math.inf

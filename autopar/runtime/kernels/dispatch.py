@@ -24,7 +24,7 @@ from autopar.runtime.kernels.packed import on_device
 
 def _start_rows(group: Group, sends: Sequence[int], receives: Sequence[int], x: Tensor) -> Callable[[], Tensor]:
     shape, width = x.shape[1:], math.prod(x.shape[1:])
-    pending = group.all_to_all(x.contiguous().view(-1), *([n * width for n in side] for side in (sends, receives)))
+    pending = group.all_to_all(x.contiguous().view(-1), [n * width for n in sends], [n * width for n in receives])
     return lambda: pending.wait().view(sum(receives), *shape)
 
 
@@ -34,9 +34,8 @@ class _Round:
     def __init__(self, counts: Sequence[np.ndarray], group: Group, device: torch.device) -> None:
         arriving = counts[group.index]
         self.sends, receives = [int(each[group.index].sum()) for each in counts], arriving.sum(1).tolist()
-        self._ways = [
-            functools.partial(_start_rows, group, *way) for way in itertools.permutations((self.sends, receives))
-        ]
+        self._there = functools.partial(_start_rows, group, self.sends, receives)
+        self._back = functools.partial(_start_rows, group, receives, self.sends)
         self.num_experts = arriving.shape[1]
         # Rows arrive in the order of their senders, and have to be in that of their experts.
         if _torch.is_faking():
@@ -46,10 +45,10 @@ class _Round:
         self.sorting = Sorting(keys, self.num_experts)
 
     def dispatch(self, x: Tensor) -> Callable[[], Tensor]:
-        return start_linear_map(x, *self._ways)
+        return start_linear_map(x, self._there, self._back)
 
     def combine(self, y: Tensor) -> Callable[[], Tensor]:
-        return start_linear_map(y, *reversed(self._ways))
+        return start_linear_map(y, self._back, self._there)
 
 
 def _everyones_counts(ends: Tensor, num_rows: int, group: Group) -> np.ndarray:

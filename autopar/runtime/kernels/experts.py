@@ -163,7 +163,7 @@ def experts(
     gates: Tensor | None,
     network: Network,
     first_expert: int | None = None,
-    num_experts: int | None = None,
+    num_experts: int = 0,
 ) -> Tensor:
     """For each token and each of its `choices`, that expert's result, or else their sum.
 
@@ -177,7 +177,7 @@ def experts(
         sorting = Sorting(keys, count)
         own = len(keys)
         if first_expert is not None:
-            own = own * count // (num_experts or 1) if isinstance(keys, _torch.FakeTensor) else int(sorting.ends[-1])
+            own = own * count // num_experts if isinstance(keys, _torch.FakeTensor) else int(sorting.ends[-1])
     xs = [sorting.sort_tokens(x, choices) for x in rows]
     if first_expert is None:
         y = run_network(network, Groups(sorting.keys, sorting.ends), xs, tables, shared)

@@ -51,7 +51,8 @@ def fused_flex(qkv: Sequence[Tensor], reads: Sequence[Sequence[Tensor]], flex: F
     (query, key, _), (attend, make_block_mask), (score_reads, mask_reads) = qkv, _compiled(), reads
     # As numbers, they would be compiled in.
     first_row, first_head, first_query = (torch.full((), n, dtype=torch.int32, device=query.device) for n in firsts)
-    score_body, mask_body = (body and body.function for body in flex[:2])
+    bodies: list[Any] = [body and body.function for body in flex[:2]]
+    score_body, mask_body = bodies
 
     def score_mod(score: Tensor, row: Tensor, head: Tensor, at: Tensor, key_at: Tensor) -> Tensor:
         return score_body(score, row + first_row, head + first_head, at + first_query, key_at, *score_reads)
@@ -93,7 +94,7 @@ def _spelt_out(qkv: Sequence[Tensor], reads: Sequence[Sequence[Tensor]], flex: F
         )
     if not (flex.score or flex.gives_lse):
         grouped = query.shape[1] != key.shape[1]
-        return (scaled_dot_product_attention(*qkv, mask, scale=flex.scale, enable_gqa=grouped),)
+        return (scaled_dot_product_attention(query, key, value, mask, scale=flex.scale, enable_gqa=grouped),)
     scale, dtype = query.shape[3] ** -0.5 if flex.scale is None else flex.scale, wide(query.dtype)
     scores = query.to(dtype) @ for_each_head(key, query).to(dtype).mT * scale
     scores = _everywhere(flex.score, reads[0], positions, scores) if flex.score else scores
@@ -116,7 +117,7 @@ def flex_attention(
     """`firsts` are the numbers of this rank's first row, head and query."""
     qkv = query, *(x.expand(len(query), -1, -1, -1) for x in (key, value))
     if isinstance(query, _torch.FakeTensor):  # it saves what a fused kernel does
-        out = scaled_dot_product_attention(*qkv, enable_gqa=query.shape[1] != key.shape[1])
+        out = scaled_dot_product_attention(query, qkv[1], qkv[2], enable_gqa=query.shape[1] != key.shape[1])
         return (out, out.sum(-1, dtype=wide(out.dtype)))[: 1 + flex.gives_lse]
     can_fuse = query.is_cuda and query.dtype != torch.float64 and min(query.shape[3], value.shape[3]) >= _LEAST_FEATURES
     is_plain = not (_torch.count_dispatch_modes() or _torch.is_transforming())

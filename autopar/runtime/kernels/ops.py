@@ -103,3 +103,8 @@ def check_indices(indices: Tensor, size: int, ignored: int | None, what: str) ->
         _torch.assert_async(~bad.any(), f"{what} is out of range")
     elif bad.any():
         raise IndexError(f"{what} {int(indices[bad][0])} is out of range: there are {size}.")
+
+
+def histogram(x: Tensor, dtype: torch.dtype, *settings: Any) -> Tensor:
+    """`histc` with its counts cast. Unlike most casts, that may be done to each term of a sum."""
+    return x.histc(*settings).to(dtype)

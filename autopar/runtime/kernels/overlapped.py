@@ -110,7 +110,7 @@ class _Gathering(_torch.Function):
         for rank, chunk in chunks:
             found |= {at: _add_product(found.get(at), rows.of(reached[at], rank), chunk) for at in trained}
         found |= {at + 1: _matrix(grad).sum(0) for at, grad in reached.items() if wanted[at + 1]}
-        return wait and wait(), *map(found.get, range(1, len(wanted)))  # type: ignore[return-value]
+        return wait and wait(), *map(found.get, range(1, len(wanted)))
 
 
 def gathering_linears(x: Tensor, weights: Weights, rows: Rows, group: Group) -> Sequence[Tensor]:

@@ -6,9 +6,10 @@ well as work. `ring_schedule.py` says who computes what.
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +23,9 @@ from autopar.runtime.kernels.derivatives import differentiable_gradients, joined
 from autopar.runtime.kernels.ring_schedule import Task, Tile, Tiles, own_tiles, steps_of
 
 Sides = tuple[Sequence[Tensor], Sequence[Tensor]]  # tensors that go with the queries, and those that go with the keys
+_QUERIES, _KEYS = range(2)
+Wait = Callable[[], list[Tensor]]
+_Return = tuple[int, Tile | None, Wait]  # a side, the tile that it was lent for, and its results on their way
 # A query whose whole mask lies below this loses its scores to rounding. Tiles cannot repeat that.
 _SWAMPING = -1e3
 
@@ -78,10 +82,88 @@ class _Sweep:
     `like` these. `absorb` takes a side's number, a span of it and such results, on the rank that holds that span.
     """
 
-    def __init__(self, tiles: Tiles, sides: Sides, mask: Tensor | None, ring: Ring, group: Group) -> None:
-        self._tiles, self._sides, self._mask, self._ring, self._group = tiles, sides, mask, ring, group
+    def __init__(
+        self, blocks: _Blocks, sides: Sides, compute: Callable[..., Sides], like: Sides, absorb: Callable[..., None]
+    ) -> None:
+        self._tiles, self._mask, self._ring, self._group = blocks
+        self._sides, self._compute, self._like, self._absorb = sides, compute, like, absorb
 
-    def _shift(self, xs: Sequence[Tensor] | None, like: Sequence[Tensor], shapes: Any, by: int) -> Any:
+    def run(self) -> None:
+        """Each step's block sets out a step early, and its results return during the next."""
+        me, steps = self._group.index, [*steps_of(self._tiles).items()]
+        early, late = own_tiles(self._tiles[me][me])
+        lendings = (self._lend(*step) for step in steps)
+        coming, returning = next(lendings, list), list[_Return]()
+        for tile in early:
+            self._work(tile, me)
+        for distance, tasks in steps:
+            borrowed, coming = coming(), next(lendings, list)
+            (tile, borrows_queries), results = tasks[me], None
+            if tile:
+                side = _QUERIES if borrows_queries else _KEYS
+                results = self._work(tile, (me - distance) % self._group.size, side, borrowed)
+            del borrowed
+            self._take_back(returning)
+            returning = self._give_back(distance, tasks, results)
+        for tile in late:
+            self._work(tile, me)
+        self._take_back(returning)
+
+    def _work(self, tile: Tile, other: int, side: int | None = None, borrowed: Sequence[Tensor] = ()) -> Any:
+        """Computes a tile with the `side` that is borrowed from an `other` rank, and returns that side's results."""
+        queries, keys = (borrowed if at == side else self._own(at, tile) for at in (_QUERIES, _KEYS))
+        count = len(self._sides[_QUERIES])
+        mask = queries[count:] if side == _QUERIES else self._mask_of(tile, other)
+        results = self._compute(*queries[:count], *keys, mask[0] if mask else None, tile.causal)
+        for at in {_QUERIES, _KEYS} - {side}:
+            self._absorb(at, tile.span(at), results[at])
+        return None if side is None else results[side]
+
+    def _own(self, side: int, tile: Tile) -> list[Tensor]:
+        return [_part(x, tile.span(side)) for x in self._sides[side]]
+
+    def _mask_of(self, tile: Tile, key_rank: int) -> list[Tensor]:
+        if self._mask is None:
+            return []
+        first = self._ring.key_edges[key_rank] + tile.keys.start
+        return [_part(self._mask, tile.queries).narrow(3, first, len(tile.keys))]
+
+    def _moves(self, distance: int, tasks: Sequence[Task]) -> Iterator[tuple[int, Tile | None, Tile | None]]:
+        """For each side that travels in a step: its number, and the tiles that this rank lends and borrows it for."""
+        me, size = self._group.index, self._group.size
+        for side in (_QUERIES, _KEYS):
+            tiles = [task.tile if task.tile and task.borrows_queries == (side == _QUERIES) else None for task in tasks]
+            if any(tiles):
+                yield side, tiles[(me + distance) % size], tiles[me]
+
+    def _lend(self, distance: int, tasks: Sequence[Task]) -> Wait:
+        """Queries take their part of the mask along."""
+        waits, borrower = [], (self._group.index + distance) % self._group.size
+        for side, lent, borrowed in self._moves(distance, tasks):
+            like, going = [*self._sides[side]], self._own(side, lent) if lent else []
+            shapes = [_resized(x, borrowed.span(side)) for x in like] if borrowed else []
+            if side == _QUERIES and self._mask is not None:
+                like.append(self._mask)
+                going += self._mask_of(lent, borrower) if lent else []
+                shapes += [(*self._mask.shape[:2], len(borrowed.queries), len(borrowed.keys))] if borrowed else []
+            waits.append(self._shift(going, like, shapes, distance))
+        return lambda: [x for wait in waits for x in wait()]
+
+    def _give_back(self, distance: int, tasks: Sequence[Task], results: Sequence[Tensor] | None) -> list[_Return]:
+        returning = []
+        for side, lent, borrowed in self._moves(distance, tasks):
+            shapes = [_resized(x, lent.span(side)) for x in self._like[side]] if lent else []
+            going = results if borrowed and results else []
+            returning.append((side, lent, self._shift(going, self._like[side], shapes, -distance)))
+        return returning
+
+    def _take_back(self, returning: Sequence[_Return]) -> None:
+        for side, lent, wait in returning:
+            results = wait()
+            if lent:
+                self._absorb(side, lent.span(side), results)
+
+    def _shift(self, xs: Sequence[Tensor], like: Sequence[Tensor], shapes: Sequence[Sequence[int]], by: int) -> Wait:
         """Start sending `xs`, if any, `by` places on, and receiving tensors of these `shapes`, if any."""
         pendings = []
         for number, kind in enumerate(like):
@@ -90,77 +172,21 @@ class _Sweep:
 
         def wait() -> list[Tensor]:
             arrived = [each.wait() for each in pendings]
-            return [x.view(shape) for x, shape in zip(arrived, shapes or (), strict=False)]
+            return [x.view(shape) for x, shape in zip(arrived, shapes, strict=False)]
 
         return wait
 
-    def _mask_of(self, tile: Tile, key_rank: int) -> list[Tensor]:
-        if self._mask is None:
-            return []
-        return [
-            _part(self._mask, tile.queries).narrow(3, self._ring.key_edges[key_rank] + tile.keys.start, len(tile.keys))
-        ]
 
-    def _moves(self, tasks: Sequence[Task], distance: int) -> Any:
-        """For each side that travels in a step: its number, and the tiles that this rank lends and borrows it for."""
-        me, size = self._group.index, self._group.size
-        for side in (0, 1):
-            tiles = [task.tile if task.tile and task.borrows_queries == (side == 0) else None for task in tasks]
-            if any(tiles):
-                yield side, tiles[(me + distance) % size], tiles[me]
+class _Blocks(NamedTuple):
+    """What both passes know of the ring."""
 
-    def _lend(self, tasks: Sequence[Task], distance: int) -> Callable[[], list[Tensor]]:
-        waits = []
-        for side, lent, borrowed in self._moves(tasks, distance):
-            like = [*self._sides[side]]
-            going = lent and [_part(x, lent[side]) for x in like]
-            shapes = borrowed and [_resized(x, borrowed[side]) for x in like]
-            if side == 0 and self._mask is not None:
-                going = lent and [*going, *self._mask_of(lent, (self._group.index + distance) % self._group.size)]
-                shapes = borrowed and [*shapes, (*self._mask.shape[:2], *map(len, borrowed[:2]))]
-                like.append(self._mask)
-            waits.append(self._shift(going, like, shapes, distance))
-        return lambda: [x for wait in waits for x in wait()]
-
-    def run(self, compute: Callable[..., Sides], like: Sides, absorb: Callable[..., None]) -> None:
-        me, size, steps = self._group.index, self._group.size, [*steps_of(self._tiles).items()]
-
-        def work(tile: Tile, other: int, side: int | None = None, borrowed: Sequence[Tensor] = ()) -> Any:
-            """Returns the results for the `side` that is borrowed."""
-            xs = [borrowed if at == side else [_part(x, tile[at]) for x in own] for at, own in enumerate(self._sides)]  # type: ignore[arg-type]
-            queries = [*xs[0], *([] if side == 0 else self._mask_of(tile, other)), None]
-            results = compute(*queries[: len(self._sides[0])], *xs[1], queries[len(self._sides[0])], tile.causal)
-            for at in {0, 1} - {side}:
-                absorb(at, tile[at], results[at])
-            return side is not None and results[side]
-
-        def take_back(returning: Sequence[Any]) -> None:
-            for side, lent, wait in returning:
-                results = wait()
-                if lent:
-                    absorb(side, lent[side], results)
-
-        early, late = own_tiles(self._tiles[me][me])
-        coming = self._lend(*reversed(steps[0])) if steps else None  # type: ignore[arg-type]
-        for tile in early:
-            work(tile, me)
-        returning: list[Any] = []
-        for number, (distance, tasks) in enumerate(steps, 1):
-            borrowed, (tile, borrows_queries) = coming(), tasks[me]  # type: ignore[misc]
-            coming = self._lend(*reversed(steps[number])) if number < len(steps) else None  # type: ignore[arg-type]
-            results = tile and work(tile, (me - distance) % size, int(not borrows_queries), borrowed)
-            del borrowed
-            take_back(returning)
-            returning = []
-            for side, lent, own in self._moves(tasks, distance):
-                shapes = lent and [_resized(x, lent[side]) for x in like[side]]
-                returning.append((side, lent, self._shift(own and results, like[side], shapes, -distance)))
-        for tile in late:
-            work(tile, me)
-        take_back(returning)
+    tiles: Tiles
+    mask: Tensor | None
+    ring: Ring
+    group: Group
 
 
-def _resized(x: Tensor, span: Any) -> tuple[int, ...]:
+def _resized(x: Tensor, span: range) -> tuple[int, ...]:
     return *x.shape[:2], len(span), *x.shape[3:]
 
 
@@ -185,11 +211,11 @@ class _RingAttention(_torch.Function):
                 _part(total, span).lerp_(out.to(total.dtype), (results[1] - own).sigmoid_().nan_to_num_(0)[..., None])
                 own.copy_(own.logaddexp(results[1]))
 
-        _Sweep(tiles, ([query], [key, value]), mask, ring, group).run(
-            lambda *xs: (tile_forward(*xs, _scale(query, ring)), ()),  # type: ignore[call-arg]
-            ([total[:, :, :0].to(query.dtype), log_sum], []),
-            merge,
-        )
+        def compute(q: Tensor, k: Tensor, v: Tensor, own_mask: Tensor | None, causal: bool) -> Sides:
+            return tile_forward(q, k, v, own_mask, causal, _scale(query, ring)), ()
+
+        like: Sides = [total[:, :, :0].to(query.dtype), log_sum], []
+        _Sweep(_Blocks(tiles, mask, ring, group), ([query], [key, value]), compute, like, merge).run()
         out = total.to(query.dtype).detach()
         ctx.save_for_backward(query, key, value, mask, out, log_sum.masked_fill_(log_sum == -math.inf, 0))
         return out
@@ -198,21 +224,20 @@ class _RingAttention(_torch.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (query, key, value, mask, out, log_sum), (tiles, ring, group) = ctx.saved_tensors, ctx.constants
         if torch.is_grad_enabled():
-            return differentiable_gradients(
-                ctx, lambda *xs: _gathering(*xs, mask, ring, group), (query, key, value), grad
-            )  # type: ignore[call-arg]
+            plain = functools.partial(_gathering, mask=mask, ring=ring, group=group)
+            return differentiable_gradients(ctx, plain, (query, key, value), grad)
         like = [query], [key, value]
         sums = [[torch.zeros_like(x, dtype=wide(x.dtype)) for x in side] for side in like]
 
         def compute(*xs: Any) -> Sides:
-            grads = tile_backward(*xs, _scale(query, ring))  # type: ignore[call-arg]
+            grads = functools.partial(tile_backward, scale=_scale(query, ring))(*xs)
             return grads[:1], grads[1:]
 
         def add(side: int, span: range, grads: Sequence[Tensor]) -> None:
             for total, term in zip(sums[side], grads, strict=True):
                 _part(total, span).add_(term)
 
-        _Sweep(tiles, ([query, grad, out, log_sum], [key, value]), mask, ring, group).run(compute, like, add)
+        _Sweep(_Blocks(tiles, mask, ring, group), ([query, grad, out, log_sum], [key, value]), compute, like, add).run()
         return *(x.to(query.dtype) for side in sums for x in side), None, None, None, None
 
 

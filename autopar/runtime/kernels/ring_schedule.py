@@ -25,6 +25,9 @@ class Tile(NamedTuple):
     def __bool__(self) -> bool:
         return bool(self.queries and self.keys)
 
+    def span(self, side: int) -> range:
+        return self.keys if side else self.queries
+
 
 class Task(NamedTuple):
     """What a rank computes in one step, with the queries or the keys that it has borrowed."""

@@ -127,6 +127,13 @@ class Run:
         with torch.autocast(self.token.device.type, enabled=False):
             return chunk.graph.forward(step, *sources, *received)
 
+    def keep(self, chunk: int, outputs: Sequence[Any]) -> None:
+        """A microbatch's outputs. The new values of buffers come last, and are summed over the microbatches."""
+        kept = [x.detach() if isinstance(x, Tensor) else x for x in outputs]
+        for at in range(self.pipeline.makers[: len(self.pipeline.reaches)].count(chunk), len(kept)):
+            kept[at] = kept[at] + self.made[chunk][at] if chunk in self.made else kept[at]
+        self.made[chunk] = kept
+
     def outputs(self) -> list[Tensor]:
         """The outputs in order. Another stage's is a stand-in that takes no memory."""
         own, token = {chunk: iter(outputs) for chunk, outputs in self.made.items()}, self.token
@@ -172,9 +179,9 @@ class PipelineExecutor(Executor):
         """Returns each microbatch's part of the loss."""
         position, losses = self.pipeline.makers[:loss].count(0), []
         for microbatch in range(self.pipeline.microbatches):
-            run.made.pop(0, None)
             outputs = run.chunk(self.pipeline.chunks[0], microbatch, ())
-            part, run.made[0] = outputs[position], [x.detach() if isinstance(x, Tensor) else x for x in outputs]
+            run.keep(0, outputs)
+            part = outputs[position]
             del outputs
             (part.sum() * scale).backward()
             losses.append(part.detach())

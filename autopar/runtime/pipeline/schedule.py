@@ -53,7 +53,6 @@ class _ChunkModule(torch.nn.Module):
         self.chunk, self.number, self.loss = chunk, number, loss
         self.run: Any = None
         self.microbatch, self.scale = 0, 1.0
-        self.outputs: Sequence[Any] = ()
         self.losses: list[Tensor] = []
 
     def forward(self, *arrived: Tensor) -> Any:
@@ -66,9 +65,9 @@ class _ChunkModule(torch.nn.Module):
             self.run.chunk(chunk, at, received, None if self.later is None else self.later[at]),
             len(sizes[chunk.sent]),
         )
-        self.outputs = [x if x is None else x.detach() for x in outputs[count:]]
+        self.run.keep(self.number, outputs[count:])
         if self.loss is not None:
-            self.losses.append(self.outputs[self.loss])
+            self.losses.append(outputs[count + self.loss].detach())
             return _Link.apply(anchor, outputs[count + self.loss].sum() * self.scale)[1]
         sent = zip(outputs[:count] or [anchor], _on_the_wire(sizes[chunk.sent]), strict=True)
         return _Link.apply(anchor, *(x.to(kind.dtype) for x, kind in sent))[1:]
@@ -194,5 +193,4 @@ class Schedule:
             for module in self._modules:
                 module.run = None
                 (module.later or {}).clear()
-        run.made |= {module.number: module.outputs for module in self._modules}
         return self._modules[-1].losses
