@@ -15,7 +15,7 @@ from torch import Tensor
 
 from autopar._torch import PAD_PACKED, assert_async
 from autopar.capture.counts import bincount
-from autopar.runtime.kernels import bags, experts, sequences
+from autopar.runtime.kernels import bags, grouped, sequences
 
 if TYPE_CHECKING:
     from autopar.capture.tracer import Tracer
@@ -29,7 +29,7 @@ def _grouped_mm(tracer: Tracer, x: Tensor, w: Tensor, offs: Any = None, bias: An
         return NotImplemented
     if x.shape[1] != w.shape[1]:
         raise RuntimeError("contraction dimension of mat_a and mat_b must match")
-    return tracer.call(experts.grouped_mm, (x, w, offs), tracer.blank([x.shape[0], w.shape[2]], x), needs_data=False)
+    return tracer.call(grouped.grouped_mm, (x, w, offs), tracer.blank([x.shape[0], w.shape[2]], x), needs_data=False)
 
 
 def _embedding_bag(

@@ -48,7 +48,7 @@ def describe_algorithms(
         why = (
             "chunks would cut the compiled regions" if compiles else "chunks are predicted to cost more than they hide"
         )
-        found.append(Outcome("overlap collectives with their own products", False, why))
+        found.append(Outcome(OVERLAPPED[0 if "sp" in strategies else -1].name, False, why))
     return found
 
 

@@ -143,7 +143,7 @@ class Packer:
 
     def outcome(self, solution: Solution) -> Outcome:
         if solution.stages:
-            return Outcome(TITLE, False, "microbatches keep the shape of the batch")
+            return Outcome(TITLE, False, "a pipeline, like accumulation, keeps the shape of the batch")
         if not solution.packed:
             other = "the plan that was passed, the memory limit or too few sequences for the ranks keep the batch dense"
             return Outcome(TITLE, False, other if self.pays else "nearly all of the example's tokens are live")

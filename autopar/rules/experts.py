@@ -17,18 +17,18 @@ from autopar.ir.operators import AlgorithmUse, Hole, OpSharding
 from autopar.rules.algorithm import Algorithm, Site, edges_of, with_placement
 from autopar.rules.registry import register
 from autopar.rules.rule import Call, Place, Rule, call, line
-from autopar.runtime.kernels import experts
+from autopar.runtime.kernels import experts, grouped
 from autopar.runtime.kernels.dispatch import dispatched_experts
 
 _OPERATORS = 15  # for each pass: to sort rows and put them back, or for one round of a dispatch
 
 
-@register(experts.grouped_mm)
+@register(grouped.grouped_mm)
 def grouped_mm(x: TensorType, weights: TensorType, ends: TensorType) -> Rule:
     def local(place: Place, x: Any, weights: Any, ends: Any) -> Call | None:
         if place.is_split("g"):
-            return call(experts.own_experts, x, weights, ends, place.offset("m"), place.offset("g"))
-        return call(experts.grouped_mm, x, weights, ends, place.offset("m")) if place.is_split("m") else None
+            return call(grouped.own_experts, x, weights, ends, place.offset("m"), place.offset("g"))
+        return call(grouped.grouped_mm, x, weights, ends, place.offset("m")) if place.is_split("m") else None
 
     flops = 2.0 * x.numel * weights.shape[2]
     return Rule("m k, g k n, _ -> m n", kind="matmul", flops=flops, local=local, ranged=("m", "g"))
@@ -68,7 +68,9 @@ class AllToAll(Algorithm):
         # Rows are sorted again where they arrive. In rounds they are also joined, as are the experts' gradients.
         copies = 2 * (passes * load + (rounds > 1)) * sum(going)
         copies += (rounds > 1) * 2 * sum(sizes[number] for number in _tables(site) if op.flows[number])
-        hidden = min(traffic * hardware.overlap, load * plain) * (1 - 1 / rounds)
+        # Each trip hides but for one round, and the last one wholly, behind the experts' gradients.
+        last_trip = any(op.flows[number] for number in _tables(site)) / 2 / passes / rounds
+        hidden = min(traffic * hardware.overlap, load * plain) * (1 - 1 / rounds + last_trip)
         overhead = time_model.collective(axes, 0) + passes * rounds * _OPERATORS * hardware.op_seconds
         return load * plain + traffic - hidden + copies / hardware.memory_bandwidth + overhead
 

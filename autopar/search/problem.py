@@ -20,12 +20,11 @@ from torch.fx import Node
 
 from autopar.cost.time import TimeModel, gathers, lean_buckets, split_axes
 from autopar.ir.graph import TensorType, ancestors, has_one_result, operands, result_types, stored_type, type_of
-from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Layout, Shape, Split, cuts, gradient_layout, local_shape
+from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Layout, Shape, cuts, gradient_layout, local_shape
 from autopar.ir.operators import AlgorithmUse, OpSharding, are_equivalent
 from autopar.ir.route import LOCAL_KINDS, route
 from autopar.rules.algorithm import Algorithm, Saved, num_passes
 from autopar.rules.registry import algorithms_of
-from autopar.rules.ring import RING
 from autopar.runtime.kernels.packed_attention import packed_attention
 from autopar.search.captured import Captured
 from autopar.search.eliminate import Table
@@ -33,7 +32,7 @@ from autopar.search.exits import Exit
 from autopar.search.fusions import Fusions
 from autopar.search.propagate import HEAVY, is_parameter, results
 from autopar.search.shardings import by_algorithms, leaves_a_rank_idle, shardings, whole_choice
-from autopar.search.strategies import AUTO, MICROBATCHES, Role, offer_of, storage_layouts
+from autopar.search.strategies import AUTO, MICROBATCHES, Role, named_shardings, offer_of, storage_layouts
 from autopar.search.target import Constraints
 
 # Costs are whole numbers of these, so that equal blocks tie exactly and get equal layouts.
@@ -234,28 +233,12 @@ class Problem:
             found = busy or found
         return self._with_algorithms(node, found, roles) if readings else found
 
-    def _exchanges_heads(self, node: Node, sharding: OpSharding, roles: Sequence[Role]) -> bool:
-        """Whether each axis that asks for ring attention splits the keys in another way, and so gathers none."""
-        axes = [axis for axis, role in enumerate(roles) if RING.name in role.algorithms and self.mesh[axis] > 1]
-        return bool(axes) and all(isinstance(sharding.operands[1][axis], Split) for axis in axes)
-
     def _with_algorithms(self, node: Node, plain: list[OpSharding], roles: Sequence[Role]) -> list[OpSharding]:
         """A strategy that names an algorithm for its axes gets only that. Axes that are left open may use any."""
         sites = [self.analysis.site(node, reading, self.mesh) for reading in range(len(self.analysis.readings[node]))]
         offered = [(x, x.algorithm) for each in plain for x in by_algorithms(each, sites[each.reading]) if x.algorithm]
 
-        def is_named(use: AlgorithmUse) -> bool:
-            asking = [axis for axis, role in enumerate(roles) if use.name in role.algorithms and self.mesh[axis] > 1]
-            if any(roles[axis].grid_axis is not None for axis in asking):
-                return [roles[axis].grid_axis for axis in use.axes] == [0, 1]
-            return (
-                bool(asking)
-                and {*asking} & {*use.axes} == {*asking}
-                and all(axis in asking or roles[axis] is AUTO for axis in use.axes)
-            )
-
-        named = [x for x, use in offered if is_named(use)]
-        named += [x for x in plain if named and self._exchanges_heads(node, x, roles)]
+        named = named_shardings(self.analysis.signatures[node], plain, [x for x, _ in offered], roles, self.mesh)
 
         def is_allowed(sharding: OpSharding, use: AlgorithmUse) -> bool:
             algorithm = self.algorithm(node, sharding)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -12,6 +13,7 @@ from torch.fx import Node
 
 from autopar.ir.graph import operands, type_of
 from autopar.ir.layout import PARTIAL, REPLICATED, Layout, Placement, Shape, Split, is_storable
+from autopar.ir.operators import OpSharding, Signature
 from autopar.rules.experts import ALL_TO_ALL
 from autopar.rules.ring import RING
 from autopar.rules.summa import SUMMA
@@ -134,6 +136,27 @@ class Role:
     @property
     def is_open(self) -> bool:
         return self.storage == "any"
+
+
+def named_shardings(
+    op: Signature, plain: Sequence[OpSharding], offered: Sequence[OpSharding], roles: Sequence[Role], mesh: Shape
+) -> list[OpSharding]:
+    """Those in which every axis that names one of the operator's algorithms runs it. None if no axis does.
+
+    An axis that names ring attention may exchange heads instead, unless it would then hold a whole square mask.
+    """
+    names = {each.method for each in offered}
+    asking = {axis for axis, role in enumerate(roles) if mesh[axis] > 1 and not names.isdisjoint(role.algorithms)}
+    may_exchange = RING.name in names and all(math.prod(mask.shape[-2:-1]) == 1 for mask in op.operands[3:])
+
+    def obeys(sharding: OpSharding) -> bool:
+        axes = sharding.algorithm.axes if sharding.algorithm else ()
+        if any(roles[axis].grid_axis is not None for axis in asking):
+            return [roles[axis].grid_axis for axis in axes] == [0, 1]
+        exchanging = {axis for axis in asking if may_exchange and sharding.operands[1][axis] == Split(1)}
+        return asking <= {*axes, *exchanging} and all(axis in asking or roles[axis] is AUTO for axis in axes)
+
+    return [*filter(obeys, (*offered, *plain))] if asking else []
 
 
 def storage_layouts(shape: Shape, useful: Sequence[Split], mesh: Shape, roles: Sequence[Role]) -> list[Layout]:

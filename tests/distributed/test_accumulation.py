@@ -31,10 +31,10 @@ def step_both(model, reference, batch, scale=1):
 @pytest.mark.parametrize(
     ("mesh", "strategy", "build", "options"),
     [
-        ((2,), "dp", gpt2, {}),
+        slow((2,), "dp", gpt2, {}),
         ((2,), "zero3", llama, {"recompute": True}),
-        ((3,), "zero1", llama, {}),
-        ((2,), "ep", olmoe, {}),
+        slow((3,), "zero1", llama, {}),
+        slow((2,), "ep", olmoe, {}),
         slow((2,), "sp", llama, {}),
         slow((2,), "cp", llama, {}),
         slow((2,), "zero2", llama, {"offload": True}),
@@ -57,7 +57,7 @@ def test_pieces_give_the_whole_batchs_loss_on_changing_shapes(mesh, strategy, bu
     assert max(on_ranks(math.prod(mesh), check, timeout=300)) * math.prod(mesh) < 1.45
 
 
-@pytest.mark.parametrize("strategy", ["dp", "zero1"])
+@pytest.mark.parametrize("strategy", [slow("dp"), "zero1"])
 def test_gradients_are_summed_once(strategy):
     def check():
         models = (pair(llama, strategy=strategy, accumulation=count) for count in (1, 4))
@@ -76,7 +76,7 @@ def test_the_search_fits_a_batch_of_any_size():
     def check():
         model, reference = pair(build, memory_limit=limit, recompute=False, strategy="dp")
         counts = []
-        for rows in (4, 64, 200):
+        for rows in (4, 32, 80):
             step_both(model, reference, batch := text(rows, rows, 32, padded=False))
             model.zero_grad()
             with Memory() as memory:

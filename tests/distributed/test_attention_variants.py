@@ -76,7 +76,12 @@ def batch(step, made=False):
 
 @pytest.mark.parametrize(
     ("mesh", "strategy", "made"),
-    [((2,), "dp", True), ((2,), "1d", False), ((3,), "cp", False), slow((2, 2, 2), ("zero3", "cp", "1d"), True)],
+    [
+        ((2,), "dp", True),
+        slow((2,), "1d", False),
+        slow((3,), "cp", False),
+        slow((2, 2, 2), ("zero3", "cp", "1d"), True),
+    ],
 )
 def test_flex_attention_is_one_operator_with_one_devices_gradients(mesh, strategy, made):
     def check():
@@ -170,7 +175,7 @@ def packed(step):
     return torch.randn(int(lengths.sum()), 6, generator=torch.Generator().manual_seed(step)), lengths.cumsum(0).int()
 
 
-@pytest.mark.parametrize(("mesh", "strategy"), [((3,), "dp"), ((2,), "1d"), slow((4, 2), ("dp", "1d"))])
+@pytest.mark.parametrize(("mesh", "strategy"), [((3,), "dp"), slow((2,), "1d"), slow((4, 2), ("dp", "1d"))])
 def test_varlen_attention_splits_tokens_and_heads(mesh, strategy):
     def check():
         import varlen_on_cpu  # noqa: F401

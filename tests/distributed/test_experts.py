@@ -52,7 +52,7 @@ WAYS = [
 ]
 
 
-@pytest.mark.parametrize("ranks", [2, 3, slow(4), slow(8)])
+@pytest.mark.parametrize("ranks", [slow(2), 3, slow(4), slow(8)])
 def test_every_way_to_write_experts_is_split(ranks):
     def check():
         for number, way in enumerate(WAYS):
@@ -73,9 +73,9 @@ def test_every_way_to_write_experts_is_split(ranks):
     ("mesh", "strategy"),
     [
         ((2,), "ep"),
-        ((2,), "1d"),
+        slow((2,), "1d"),
         slow((3,), "ep"),
-        ((2, 2), ("zero3", "ep")),
+        slow((2, 2), ("zero3", "ep")),
         slow((2, 2), ("ep", "1d")),
         slow((2, 2), "ep"),
         slow((2, 2), ("pipeline", "ep")),
@@ -143,7 +143,7 @@ def test_one_rounds_tokens_travel_while_anothers_are_computed():
     assert on_ranks(2, check)[0].startswith("sss" + "ppps" * 2)
 
 
-@pytest.mark.parametrize("options", [{"recompute": True}, slow({"compile": True}), {"hardware": OVERLAPPING}])
+@pytest.mark.parametrize("options", [{"recompute": True}, slow({"compile": True}), slow({"hardware": OVERLAPPING})])
 def test_experts_compose(options):
     def check():
         model, reference = pair(olmoe, strategy="ep", **options)
@@ -161,7 +161,7 @@ def test_experts_compose(options):
 
 @pytest.mark.parametrize(
     ("mesh", "options"),
-    [((2,), {"strategy": "ep", "accumulation": 3}), ((2, 2), {"strategy": ("pipeline", "ep"), "microbatches": 3})],
+    [((2,), {"strategy": "ep", "accumulation": 3}), slow((2, 2), {"strategy": ("pipeline", "ep"), "microbatches": 3})],
 )
 def test_microbatches_add_up_the_counts_of_tokens(mesh, options):
     def check():
@@ -178,6 +178,7 @@ def test_microbatches_add_up_the_counts_of_tokens(mesh, options):
     on_ranks(math.prod(mesh), check)
 
 
+@pytest.mark.sweep
 def test_split_experts_move_through_a_checkpoint(tmp_path):
     def check():
         model, reference = pair(olmoe, strategy="ep")

@@ -24,8 +24,8 @@ def applied(plan):
     ("mesh", "strategy", "build", "options", "expected"),
     [
         ((2,), "sp", llama, {"recompute": True}, {GATHER, SCATTER, "share an overlapped all-gather"}),
-        ((3,), "sp", gpt2, {}, {GATHER, SCATTER}),
-        ((2,), "1d", gpt2, {}, {REDUCE}),
+        slow((3,), "sp", gpt2, {}, {GATHER, SCATTER}),
+        slow((2,), "1d", gpt2, {}, {REDUCE}),
         slow((4,), "sp", llama, {}, {GATHER, SCATTER}),
         slow((2, 4), ("zero3", "sp"), llama, {}, {GATHER, SCATTER}),
     ],

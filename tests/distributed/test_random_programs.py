@@ -171,7 +171,8 @@ def make_every_pass_report():
     def reporting(run, snapshot):
         def wrapper(subject, *context):
             before = snapshot(subject)
-            return run(subject, *context) or [ir.Outcome(run.__name__, snapshot(subject) != before, "")]
+            outcomes = run(subject, *context)
+            return [ir.Outcome(run.__name__, snapshot(subject) != before, "")] if outcomes is None else outcomes
 
         return wrapper
 
@@ -258,7 +259,7 @@ def run_token_programs(shape, seeds, compiled_seeds=(), backend="inductor"):
 # are few, and picked to reach everything between them. If a change leaves something unreached, add a seed that
 # reaches it; for a new pass, give the programs its pattern first.
 COVERING_SEEDS = {
-    (2,): ([4, 10, 29, 30, 41, 7000, 7015, 7018, 7013, 7023], [29]),
+    (2,): ([4, 10, 29, 30, 41, 7000, 7015, 7018, 7027], [29]),
     (3,): ([2], []),
     (2, 2): ([196, 199], []),
 }

@@ -11,8 +11,9 @@ from geometry import assert_laid_out, part_of
 from harness import assert_close, on_ranks, slow
 from samples import SAMPLES, arguments
 from torch.distributed.device_mesh import init_device_mesh
-from torch.fx import Graph, GraphModule, Interpreter
+from torch.fx import Graph, Interpreter
 
+from autopar import _torch
 from autopar._torch import is_composite, overloads_of, tree_leaves
 from autopar.capture.call import Call
 from autopar.capture.kernels import KERNELS
@@ -20,7 +21,7 @@ from autopar.capture.program import capture
 from autopar.capture.rewrites import EDITION, rewrites
 from autopar.capture.tracer import Setting
 from autopar.errors import OptionError
-from autopar.ir.graph import TensorType, emit, is_operator, operands, result_types, type_of
+from autopar.ir.graph import TensorType, emit, is_operator, operands, result_types
 from autopar.ir.layout import gradient_layout
 from autopar.ir.operators import FactorSplit, Signature
 from autopar.passes.lower.binder import Rank, Share
@@ -32,6 +33,7 @@ from autopar.rules.registry import entry_for
 from autopar.rules.rule import Rule, bind
 from autopar.runtime.comm.world import World
 from autopar.runtime.kernels import bags, fused, head, ops, packed, vocabulary
+from autopar.runtime.kernels.flex import flex_attention
 from autopar.runtime.kernels.packed_attention import packed_attention
 from autopar.runtime.step import Step
 from autopar.search.shardings import by_algorithms, combine, is_runnable, split_choice, unsplit_choices
@@ -55,7 +57,7 @@ def traced(name):
 
 
 def run(program, args):
-    interpreter = Interpreter(GraphModule({}, program.graph), garbage_collect_values=False)
+    interpreter = Interpreter(torch.nn.Module(), garbage_collect_values=False, graph=program.graph)
     return interpreter.run(*args, *program.constants)[: program.num_results], interpreter.env
 
 
@@ -85,12 +87,15 @@ def all_shardings(node, mesh, limit):
         factors = readings[each.reading]
         slides = not factors.windows.isdisjoint(each.factors)
         offered = by_algorithms(each, Site(Signature.of(node), factors, (), mesh))
-        found += offered if slides else [each, *(x for x in offered if x.method == "needed rows")]
+        found += (
+            offered if slides else [each, *(x for x in offered if x.method == "needed rows" or "expert" in x.method)]
+        )
     return random.Random(0).sample(found, min(limit, len(found)))
 
 
 def check_operator(world, node, values, limit):
-    wholes = [values[x].detach().clone().requires_grad_(type_of(x).requires_grad) for x in operands(node)]
+    # A value's type may say that it needs a gradient where torch gives it none, as for a norm's saved mean.
+    wholes = [values[x].detach().clone().requires_grad_(values[x].requires_grad) for x in operands(node)]
     remaining = iter(wholes)
     args, kwargs = torch.fx.map_arg((node.args, node.kwargs), lambda _: next(remaining))
     expected = tree_leaves(node.target(*args, **kwargs))
@@ -182,6 +187,7 @@ def test_the_samples_use_every_rule():
     # Packed attention needs a batch's arrangement, so test_packing.py and the random programs check its rule.
     # test_tables.py checks the sparse product, and test_derivatives.py what forward mode makes of `no_grad`.
     elsewhere = {packed_attention, bags.sparse_product, ops.without_history}
+    elsewhere |= {flex_attention, _torch.varlen_operator(), aten.histc.default}  # test_attention_variants, test_experts
     assert RULES.keys() - used == {*elsewhere, *GPU_ONLY, *(node.target for node, _ in fused_operators())}
 
 

@@ -2,6 +2,7 @@
 
 import torch
 import torch.nn.functional as F
+from torch._subclasses import FakeTensor
 from torch.nn.utils import rnn
 
 from autopar.runtime.kernels.quantized import Format, QuantizedLinear, pack
@@ -19,6 +20,22 @@ def fixed(*shape, low=-1.0):
 
 def labels(high, *shape):
     return lambda: torch.randint(high, shape).masked_fill(torch.rand(shape) < 0.3, -100)
+
+
+def grouped(x, w, ends):
+    """torch's kernel takes no fp64, so on real tensors this is a loop."""
+    if isinstance(x, FakeTensor):
+        return F.grouped_mm(x, w.mT, offs=ends)
+    return torch.cat([rows @ each.T for rows, each in zip(x.tensor_split(ends.tolist()), w, strict=False)])
+
+
+def mixture(x, up, bias, down, gates, scores):
+    choices = scores.topk(2).indices.flatten()
+    experts, order = choices.sort()
+    ends = choices.float().histc(3, 0, 2).int().cumsum(0, dtype=torch.int32)
+    a, b = (grouped(x[order // 2], up, ends) + bias[experts]).chunk(2, 1)
+    y = grouped(a * b.sigmoid(), down, ends)
+    return (y[order.argsort()].view(6, 2, 4) * gates[..., None]).sum(1), ends.double()
 
 
 def mask(*shape):
@@ -189,6 +206,7 @@ SAMPLES = {
         (6,),
     ),
     "rotation": (lambda x, c, s: x * c + torch.cat([-x[..., 3:], x[..., :3]], -1) * s, X, fixed(4, 6), fixed(4, 6)),
+    "mixture": (mixture, (6, 4), (3, 16, 4), (3, 16), (3, 4, 8), (6, 2), lambda: torch.rand(6, 3)),
     "experts": (
         lambda x, w, ends: torch._grouped_mm(x.float(), w.float(), ends).double(),
         (7, 4),

@@ -352,6 +352,13 @@ def narrow(self, x):
     return x.bfloat16() * self.weight.bfloat16()
 
 
+def routed(self, x):
+    rows = x.flatten(0, 1)
+    order = (choices := rows.argmax(1)).argsort()
+    y = F.grouped_mm(rows[order], self.weight.expand(4, 4, 4), offs=choices.float().histc(4, 0, 3).cumsum(0))
+    return torch.zeros_like(y).index_copy(0, order, y)
+
+
 SIMPLIFICATIONS = {
     "normalize": (lambda self, x: F.mse_loss(x, -x), "neg mse_loss", "neg mse_loss mean"),
     "simplify_attention": (
@@ -361,6 +368,16 @@ SIMPLIFICATIONS = {
     ),
     "fuse": (lambda self, x: (x.cos(), gelu(x))[1], "cos mul pow mul add mul tanh add mul", "gelu"),
     "merge_repeats": (lambda self, x: x.sin() + x.sin(), "sin sin add", "sin add"),
+    "join_chunks": (
+        lambda self, x: torch.cat([each.sin() for each in x.split(2, 2)], 2) + 1,
+        "split_with_sizes sin sin cat add",
+        "sin add",
+    ),
+    "route_experts": (
+        routed,
+        "reshape argmax sort index expand _to_copy histc cumsum grouped_mm(3) full index_copy(3)",
+        "reshape argmax expand reshape reshape experts(3) reshape",
+    ),
     "narrow_parameters": (narrow, "_to_copy _to_copy mul", "_to_copy mul"),
 }
 

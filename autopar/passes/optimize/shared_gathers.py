@@ -31,4 +31,5 @@ def share_gathers(order: Schedule, graph: ir.ShardedGraph, target: Target) -> li
         order.merge(
             parts, ir.GatheringLinears(inputs, outputs, first.module, parts=parts, biased=[], flipped=[], **first.fate)
         )
-    return [ir.Outcome("share an overlapped all-gather", True, ir.counted(len(shared), "gather"))] if shared else []
+    detail = ir.counted(len(shared), "gather") if shared else "no two linears gather one input in chunks"
+    return [ir.Outcome("share an overlapped all-gather", bool(shared), detail)] if groups else []

@@ -25,7 +25,7 @@ from autopar.passes.simplify.rows import (
     treats_rows_alike,
     with_size,
 )
-from autopar.runtime.kernels.experts import grouped_mm
+from autopar.runtime.kernels.grouped import grouped_mm
 
 aten = torch.ops.aten
 _PRODUCTS = (aten.linear.default, aten.matmul.default, aten.mm.default)

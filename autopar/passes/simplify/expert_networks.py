@@ -16,7 +16,8 @@ from autopar.ir.layout import Split
 from autopar.ir.sizes import map_nest
 from autopar.passes.simplify.rows import SHAPED, emit_beside, is_same, reshaped
 from autopar.rules.registry import elementwise, entry_for
-from autopar.runtime.kernels.experts import Network, grouped_mm, own_entries, own_product
+from autopar.runtime.kernels.experts import Network
+from autopar.runtime.kernels.grouped import grouped_mm, own_entries, own_product
 
 aten = torch.ops.aten
 

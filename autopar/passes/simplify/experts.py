@@ -32,7 +32,8 @@ from autopar.passes.simplify.rows import (
     treats_rows_alike,
     with_size,
 )
-from autopar.runtime.kernels.experts import experts, grouped_mm
+from autopar.runtime.kernels.experts import experts
+from autopar.runtime.kernels.grouped import grouped_mm
 from autopar.runtime.kernels.ops import histogram
 
 aten = torch.ops.aten

@@ -2,6 +2,7 @@
 
 The ranks first tell one another how many rows they have for each expert, which the host has to read. Each rank's
 experts then take turns in rounds. All rounds set out at once, and each returns as soon as it has been computed.
+In backward the tokens' gradients set out before the experts' own are computed.
 """
 
 from __future__ import annotations
@@ -18,7 +19,8 @@ from torch import Tensor
 from autopar import _torch
 from autopar.runtime.comm.collectives import Group
 from autopar.runtime.kernels.derivatives import start_linear_map
-from autopar.runtime.kernels.experts import Groups, Network, Sorting, checked, plain, run_network
+from autopar.runtime.kernels.experts import Network, Sorting, checked, plain, run_network
+from autopar.runtime.kernels.grouped import Deferral, Groups
 from autopar.runtime.kernels.packed import on_device
 
 
@@ -91,9 +93,10 @@ def dispatched_experts(
     del leaving
     returning = []
     for number, each in enumerate(rounds):
+        own = [parts[number] for parts in own_tables]
+        deferral = None if _torch.is_transforming() else Deferral(own)
         xs = [each.sorting.sort(wait()) for wait in arriving[number]]
-        groups = Groups(each.sorting.keys, each.sorting.ends)
-        y = run_network(network, groups, xs, [parts[number] for parts in own_tables], shared)
+        y = run_network(network, Groups(each.sorting.keys, each.sorting.ends, deferral), xs, own, shared)
         returning.append(each.combine(each.sorting.unsort(y)))
     results = [wait() for wait in returning]
     return sorting.unsort_tokens(torch.cat(results) if num_rounds > 1 else results[0], choices, gates, network)

@@ -1,4 +1,4 @@
-"""A mixture of experts on one rank. For grouped products, rows are sorted by expert, and stop at its `ends`."""
+"""A mixture of experts on one rank: it sorts the rows by expert, runs the experts' network, and puts the rows back."""
 
 from __future__ import annotations
 
@@ -13,35 +13,8 @@ from autopar import _torch
 from autopar.ir.body import Body
 from autopar.ir.layout import Split
 from autopar.runtime.kernels.derivatives import differentiable_gradients, linear_map
+from autopar.runtime.kernels.grouped import Groups
 from autopar.runtime.kernels.ops import check_indices
-
-
-def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor, first_row: int | None = None) -> Tensor:
-    """With `first_row`, `x` holds only some of the rows, from that one on."""
-    if isinstance(x, _torch.FakeTensor):
-        return x @ weights[0]
-    if first_row is not None:
-        ends = (ends - first_row).clamp_(0, len(x))
-    is_plain = x.dtype != torch.float64 and not _torch.is_transforming()
-    if is_plain and all(size * x.itemsize % 16 == 0 for size in weights.shape[1:]):
-        dense = weights.is_contiguous() or weights.mT.is_contiguous()
-        result = torch.nn.functional.grouped_mm(x.contiguous(), weights if dense else weights.contiguous(), offs=ends)
-        if result.requires_grad:  # the kernel refuses a gradient that is a view with odd strides
-            result.register_hook(lambda grad: grad if grad is None else grad.contiguous())
-        return result
-    *parts, rest = x.tensor_split(ends.tolist())
-    products = [part @ weight for part, weight in zip(parts, weights.unbind(0), strict=True)]
-    return torch.cat([*products, x.new_zeros(len(rest), weights.shape[2])])
-
-
-def own_experts(x: Tensor, weights: Tensor, ends: Tensor, first_row: int, first_expert: int) -> Tensor:
-    """The matmuls of the experts from `first_expert` on, and zeros in the others' rows: a partial sum."""
-    if isinstance(x, _torch.FakeTensor):
-        return x @ weights[0]
-    ends = torch.nn.functional.pad((ends - first_row).clamp_(0, len(x)), (1, 0))[first_expert:][: len(weights) + 1]
-    start, stop = ends[[0, -1]].tolist()
-    product = grouped_mm(x[start:stop], weights, ends[1:], start) if stop > start else x[:0] @ weights[0]
-    return torch.nn.functional.pad(product, (0, 0, start, len(x) - stop))
 
 
 class Network(NamedTuple):
@@ -52,23 +25,6 @@ class Network(NamedTuple):
     flops: int  # for one row
     moved_bytes: int  # likewise
     sums: bool = False  # a token's results are added up, each times its gate if there are gates
-
-
-class Groups(NamedTuple):
-    """Of rows that are sorted by expert."""
-
-    experts: Tensor  # each row's
-    ends: Tensor
-
-
-def own_product(x: Tensor, weights: Tensor, flipped: bool, groups: Groups) -> Tensor:
-    """Each row times its expert's matrix. Without rows or experts, the gradients are still there, as zeros."""
-    weights = weights.mT if flipped else weights
-    return grouped_mm(x, weights, groups.ends) if x.shape[0] and weights.shape[0] else x @ weights.sum(0)
-
-
-def own_entries(table: Tensor, groups: Groups) -> Tensor:
-    return table.index_select(0, groups.experts)
 
 
 def plain(x: Tensor) -> Tensor:
