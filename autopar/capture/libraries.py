@@ -14,6 +14,13 @@ from autopar.capture.tracer import Tracer
 from autopar.util.scopes import own_code, running_instead
 
 
+def _copy(function: Any) -> Callable[..., Any]:
+    """It goes on running the function's own code."""
+    return types.FunctionType(
+        own_code(function), function.__globals__, None, function.__defaults__, function.__closure__
+    )
+
+
 def _grouped_experts(module: Any, choose: Callable[..., Any], interface: Any, name: str, default: Any) -> Any:
     """transformers has three spellings of its own models' experts, of which only the grouped one can be dispatched."""
     chosen = choose(interface, name, default)
@@ -33,6 +40,8 @@ def intercept_libraries(tracer: Tracer) -> Iterator[None]:
             stack.enter_context(running_instead(padding, lambda function: function))
         if (experts := sys.modules.get("transformers.integrations.moe")) and hasattr(experts, "ExpertsInterface"):
             choose = experts.ExpertsInterface.get_interface
-            original = types.FunctionType(own_code(choose), choose.__globals__, closure=choose.__closure__)
-            stack.enter_context(running_instead(choose, functools.partial(_grouped_experts, experts, original)))
+            stack.enter_context(running_instead(choose, functools.partial(_grouped_experts, experts, _copy(choose))))
+        # It cuts a large batch into chunks, thousands in all, which the graph would only join again.
+        if add_up := getattr(experts, "_weighted_sum", None):
+            stack.enter_context(running_instead(add_up, functools.partial(_copy(add_up), chunk_bytes=1 << 60)))
         yield
