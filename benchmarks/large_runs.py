@@ -26,7 +26,7 @@ class Olmoe(Regime):
 
 
 RACES = {
-    "experts": (Olmoe(256, 2048, 8, 128, layers=2), ("DDP", "DDP + ZeRO", "FSDP2"), ("auto", "ep", "dp")),
+    "experts": (Olmoe(256, 2048, 8, 128, layers=2), ("DDP", "FSDP2"), ("auto", "ep", "dp")),
     "long": (Regime(256, 2048, 1, 3072, layers=2), ("DTensor",), ("auto", "cp")),
 }
 

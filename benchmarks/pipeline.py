@@ -49,15 +49,21 @@ class ByHand(common.Contender):
 
 
 def run():
-    seconds = common.race({"by hand": ByHand(CASE.model()), "ours": ours(CASE.model(), MICROBATCHES)}, CASE, steps=20)
+    contenders = {"by hand": ByHand(CASE.model()), "ours": ours(CASE.model(), MICROBATCHES)}
+    seconds, schedule = (
+        common.race(contenders, CASE, steps=60),
+        autopar.get_plan(contenders["ours"].model).stages.schedule,
+    )
     cases = {count: dataclasses.replace(CASE, rows=2 * count) for count in (8, 16, 32)}
-    return seconds, {n: common.peak_bytes(ours(case.model(), n), case.batch()) for n, case in cases.items()}
+    return seconds, schedule, {n: common.peak_bytes(ours(case.model(), n), case.batch()) for n, case in cases.items()}
 
 
 if __name__ == "__main__":
     argparse.ArgumentParser(description=__doc__).parse_args()
-    seconds, peaks = common.launch(run, 2)[0]
+    seconds, schedule, peaks = common.launch(run, 2)[0]
     common.print_header(
-        "Cut by hand, ms", "`pipeline`, ms", *(f"Peak with {count} microbatches, MB" for count in peaks)
+        "1F1B, cut by hand, ms",
+        f"`pipeline`, {schedule}, ms",
+        *(f"Peak with {count} microbatches, MB" for count in peaks),
     )
     common.print_row(*(f"{1e3 * value:.0f}" for value in seconds.values()), *(f"{x / 1e6:.1f}" for x in peaks.values()))
