@@ -122,7 +122,7 @@ class _DeferringProduct(_torch.Function):
             return differentiable_gradients(
                 ctx, lambda x, _, w: own_product(x, w, flipped, groups), (x, None, table), grad
             )
-        sides = (grad, x.contiguous()) if flipped else (x.contiguous(), grad)
-        waiting.append((number, functools.partial(_table_gradient, *sides, table, ends)))
+        a, b = (grad, x.contiguous()) if flipped else (x.contiguous(), grad)
+        waiting.append((number, functools.partial(_table_gradient, a, b, table, ends)))
         x_grad = own_product(grad, table, not flipped, groups) if ctx.needs_input_grad[0] else None
         return x_grad, torch.empty(0, device=grad.device), None, None, None, None, None
