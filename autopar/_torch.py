@@ -528,8 +528,12 @@ def intercept_truncated_normal(wrap: Callable[[Any], Any]) -> contextlib.Abstrac
     return mock.patch.object(torch.nn.init, "_no_grad_trunc_normal_", wrap(torch.nn.init._no_grad_trunc_normal_))
 
 
+def as_duration(seconds: float) -> datetime.timedelta:
+    return datetime.timedelta(seconds=seconds)
+
+
 def set_timeout(group: Any, seconds: float) -> None:
-    torch.distributed.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=seconds), group)
+    torch.distributed.distributed_c10d._set_pg_timeout(as_duration(seconds), group)
 
 
 def start_stage_messages(ops: list[Any]) -> list[Any]:
@@ -543,19 +547,50 @@ def default_store() -> torch.distributed.Store:
     return torch.distributed.distributed_c10d._get_default_store()
 
 
-def default_timeout() -> datetime.timedelta:
-    """That of the default process group's gloo backend."""
-    backend: Any = torch.distributed.distributed_c10d._get_default_group()._get_backend(torch.device("cpu"))
-    return backend.options._timeout
+def default_timeout() -> float:
+    """The default process group's, in seconds."""
+    group: Any = torch.distributed.distributed_c10d._get_default_group()
+    return group._get_backend(group._device_types[0]).options._timeout.total_seconds()
 
 
-def named_gloo_group(ranks: Sequence[int], name: str, timeout: datetime.timedelta) -> Any:
-    """`new_group` derives a name from the groups that a rank has joined, which differ if the script has made some."""
+def named_group(ranks: Sequence[int], name: str, backend: str, timeout: float) -> Any:
+    """A group that only its members make, whatever else the script has done.
+
+    `new_group` derives a name from the groups that a rank has joined, which differ if the script has made some. And
+    after `init_process_group(device_id=...)` it splits the default communicator, which all ranks have to do together.
+    """
     c10d: Any = torch.distributed.distributed_c10d
-    rank, store = ranks.index(c10d.get_rank()), default_store()
-    group, _ = c10d._new_process_group_helper(len(ranks), rank, list(ranks), "gloo", store, name, timeout=timeout)
+    members = len(ranks), ranks.index(c10d.get_rank()), list(ranks)
+    with mock.patch.object(c10d, "_get_split_source", lambda _: None):
+        group, _ = c10d._new_process_group_helper(
+            *members, backend, default_store(), name, timeout=as_duration(timeout)
+        )
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
+
+
+def abort_together(groups: Sequence[Any]) -> None:
+    """Ends the kernels of these NCCL groups. One by one, each abort might wait for another group's kernel."""
+    if groups:
+        backend = groups[0]._get_backend(torch.device("cuda"))
+        backend._group_start()
+        for group in groups:
+            group.abort()
+        backend._group_end()
+
+
+def forget_aborted(group: Any) -> None:
+    torch.distributed.distributed_c10d._abort_process_group(group)
+
+
+def causal_lower_right(num_queries: int, num_keys: int) -> Tensor:
+    """torch's own function takes these numbers for a shape too, and allocates that much on the host."""
+    from torch.nn.attention.bias import CausalBias, CausalVariant  # slow to import
+
+    with no_dispatch_modes():  # a fake tensor cannot be of its class
+        mask = Tensor._make_subclass(CausalBias, torch.empty(0, device="cpu"))
+    vars(mask).update(variant=CausalVariant.LOWER_RIGHT, seq_len_q=num_queries, seq_len_kv=num_keys)
+    return mask
 
 
 def collective_counts() -> dict[str, int]:

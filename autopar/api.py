@@ -24,7 +24,8 @@ from autopar.planner.local import LocalPlanner, estimator
 from autopar.planner.options import MeshLike, Options
 from autopar.planner.planner import Planner
 from autopar.plans.plan import Plan
-from autopar.runtime.comm.world import World, make_mesh, start_process_group
+from autopar.runtime.comm.startup import make_mesh, start_process_group
+from autopar.runtime.comm.world import World
 from autopar.runtime.params.replaced import Replaced
 from autopar.state.quantized import pack_quantized, require_packable
 from autopar.state.sharding import shard_parameters, share_buffers
@@ -131,7 +132,8 @@ def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, Any]) -> tup
     """The process group starts before the options are checked, so that one rank's bad argument raises on all."""
     asked = mesh.device_type if isinstance(mesh, DeviceMesh) else str(options.get("device")).partition(":")[0]
     device_type = "cuda" if torch.cuda.is_available() and asked != "cpu" else "cpu"
-    start_process_group(device_type)
+    timeout: Any = options.get("timeout")
+    start_process_group(device_type, timeout if type(timeout) in (int, float) and 0 < timeout < 1e9 else None)
     count = dist.get_world_size()
     world = World(mesh if isinstance(mesh, DeviceMesh) else make_mesh((count,), device_type))
 
@@ -150,7 +152,7 @@ def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, Any]) -> tup
     settings, meshes = world.together(check)
     _require_same_setup(world, model, settings, meshes[0])
     pack_quantized(model)
-    world.timeout = settings.timeout
+    world.timeout, world.offloads = settings.timeout, settings.offload
     world.reshape(meshes[0])
     hardware = settings.hardware or detect(world)
     return world, world.together(lambda: Planner(model, meshes, settings, hardware, world.device))

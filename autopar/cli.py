@@ -1,4 +1,4 @@
-"""The command line: plan, show, diff, calibrate and verify."""
+"""The command line: plan, show, diff, calibrate, verify and doctor."""
 
 from __future__ import annotations
 
@@ -23,7 +23,10 @@ from autopar.cost.calibration import calibrate
 from autopar.errors import AutoparError, OptionError
 from autopar.integrations import hf_models
 from autopar.plans.report.text import difference
-from autopar.runtime.comm.world import World, make_mesh, start_process_group
+from autopar.runtime.comm.startup import make_mesh, start_process_group
+from autopar.runtime.comm.world import World
+from autopar.tools.doctor.visit import examine
+from autopar.tools.verify import MAX_LOCAL_RANKS
 from autopar.util.units import printable
 
 _MAX_TOKENS = 1 << 28
@@ -51,7 +54,7 @@ def _parser() -> argparse.ArgumentParser:
         sub.set_defaults(run=run)
         return sub
 
-    plan, show, diff, measure, verify = map(command, (_plan, _show, _diff, _calibrate, _verify))
+    plan, show, diff, measure, verify, doctor = map(command, (_plan, _show, _diff, _calibrate, _verify, _doctor))
     for sub, rows, length in ((plan, 8, 1024), (verify, 4, 32)):
         sub.add_argument("model", help="a Hugging Face name, a folder, a config.json, or module:function")
         sub.add_argument("--mesh", type=_mesh, required=True, help="a shape such as 8x8, or a device count")
@@ -74,6 +77,10 @@ def _parser() -> argparse.ArgumentParser:
     diff.add_argument("second")
     measure.add_argument("output", nargs="?", default="hardware.json", help="default: %(default)s")
     measure.add_argument("--mesh", type=_mesh, help="default: torchrun's ranks, or else two local ones")
+    doctor.add_argument("output", nargs="?", default="autopar-doctor.json", help="the report (default: %(default)s)")
+    doctor.add_argument("--folder", default=".", help="where checkpoints will go (default: the current one)")
+    doctor.add_argument("--ranks", type=_count, help="without torchrun (default: one for each GPU, or else two)")
+    doctor.add_argument("--timeout", type=_count, default=60, help="seconds to wait for a rank (default: %(default)s)")
     return parser
 
 
@@ -207,6 +214,16 @@ def _verify(args: argparse.Namespace) -> int:
         verdict = autopar.verify(functools.partial(_model_only, args, os.getcwd()), args.mesh, inputs, **_options(args))
     print(verdict)
     return 0 if verdict else 1
+
+
+def _doctor(args: argparse.Namespace) -> int:
+    """Check a cluster's devices, links, shared folder and strategies, alone or under torchrun, and write a report."""
+    setting = Path(args.output).expanduser().absolute(), Path(args.folder).expanduser().absolute(), args.timeout
+    if "RANK" in os.environ:
+        return 0 if examine(*setting) else 1
+    if (count := args.ranks or torch.cuda.device_count() or 2) > MAX_LOCAL_RANKS:
+        raise OptionError(f"--ranks starts local ranks, and at most {MAX_LOCAL_RANKS}. Use torchrun for a cluster.")
+    return 0 if all(autopar.launch(examine, count, *setting)) else 1
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

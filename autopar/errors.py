@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import torch
+
 
 class AutoparError(RuntimeError):
     """Base of every error that autopar raises for a user."""
@@ -29,6 +31,10 @@ class PlanError(AutoparError):
 
 class RankError(AutoparError):
     """The ranks disagree, or another rank failed."""
+
+
+class DeviceMemoryError(AutoparError, torch.OutOfMemoryError):
+    """A collective has found no room on this rank's device."""
 
 
 class FileError(AutoparError):

@@ -11,7 +11,7 @@ import common
 from cases import REGIMES
 
 from autopar.capture.reads import Reads
-from autopar.engine import engine
+from autopar.engine import call_checks, engine
 from autopar.runtime.comm.control import ControlChannel
 from autopar.runtime.params.parameters import Register
 from autopar.runtime.params.shards import Shards
@@ -21,7 +21,7 @@ SHORTCUTS = [
     (Register, "is_current", lambda self, model: True),
     (Shards, "note_write", lambda self, *description: None),
     (ControlChannel, "exchange", lambda self, activity, numbers, role=None: [[*numbers]] * len(self.ranks)),
-    (engine, "input_checksums", lambda tensors: []),
+    (call_checks, "input_checksums", lambda tensors: []),
     (engine, "with_entries", lambda world, results, names, feeds: results),
 ]
 

@@ -1,7 +1,7 @@
 """Measures on whatever GPUs there are. Without one it rehearses on the CPU, at tiny sizes.
 
 several  the race of step.py, on NCCL
-one      a step alone, on NCCL, offloaded and on two gloo ranks; one rank of a 64-GPU Llama-3 8B plan
+one      a step alone, on NCCL and on two gloo ranks; offload beside FSDP2's; one rank of a 64-GPU Llama-3 8B plan
 """
 
 import argparse
@@ -13,12 +13,12 @@ import time
 import common
 import peers
 import torch
-import torch.distributed as dist
 from cases import Regime, llama_3
+from torch.distributed.fsdp import CPUOffloadPolicy
 
 import autopar
 from autopar.ir.graph import type_of
-from autopar.runtime.comm.world import World, make_mesh
+from autopar.runtime.comm.collectives import Network
 from autopar.runtime.step import Step
 
 GPUS = torch.cuda.device_count()
@@ -52,7 +52,6 @@ def several(ranks):
 
 
 def beside_plain(regime, options):
-    torch.set_num_threads(os.cpu_count() if options.get("offload") else 1)
     contenders = {"plain": peers.alone(build(regime)), "ours": common.ours(build(regime), **options)}
     seconds = common.race(contenders, regime, steps=5, warmup=2, device=DEVICE)
     return [1e3 * s for s in seconds.values()] + [step_bytes(each, regime) / 1e9 for each in contenders.values()]
@@ -71,14 +70,37 @@ def step_bytes(contender, regime):
 def one():
     common.print_header("Regime", "Ranks", "Unwrapped, ms", "Ours, ms", "Unwrapped, GB", "Ours, GB")
     cases = [(name, "one, NCCL", 1, {}) for name in REGIMES]
-    cases += [
-        ("weights", "one, offloaded", 1, {"offload": True}),
-        ("weights", "two, gloo, `1d`", 2, {"strategy": "1d"}),
-    ]
+    cases += [("weights", "two, gloo, `1d`", 2, {"strategy": "1d"})]
     for name, title, ranks, options in cases:
         common.print_row(
             name, title, *(f"{x:.1f}" for x in common.launch(beside_plain, ranks, REGIMES[name], options)[0])
         )
+
+
+def offloaded(regime):
+    """The bound is what no offload can beat: the compute, or else one copy each way and the fused update."""
+    torch.set_num_threads(os.cpu_count())
+    contenders = {"plain": peers.alone(build(regime)), "ours": common.ours(build(regime), offload=True)}
+    contenders["FSDP2"] = peers.fsdp2(build(regime), offload_policy=CPUOffloadPolicy(pin_memory=bool(GPUS)))
+    seconds = common.race(contenders, regime, steps=5, warmup=2, device=DEVICE)
+    on_host = torch.zeros(sum(p.numel() for p in contenders["plain"].model.parameters()), pin_memory=bool(GPUS))
+    on_host.grad, on_device = torch.zeros_like(on_host, pin_memory=bool(GPUS)), on_host.to(DEVICE, copy=True)
+    optimizer, times = torch.optim.AdamW([on_host], fused=True), []
+    for _ in range(4):
+        start = now()
+        on_device.copy_(on_host)
+        on_host.grad.copy_(on_device)
+        optimizer.step()
+        times.append(now() - start)
+    bound = max(seconds["plain"], min(times))
+    return [1e3 * x for x in (seconds["plain"], min(times), seconds["FSDP2"], seconds["ours"])], seconds["ours"] / bound
+
+
+def print_offloaded():
+    common.print_header("Regime", "Unwrapped, ms", "Copies and update, ms", "FSDP2, ms", "Ours, ms", "Ours / bound")
+    for name, regime in REGIMES.items():
+        times, ratio = common.launch(offloaded, 1, regime)[0]
+        common.print_row(name, *(f"{x:.1f}" for x in times), f"{ratio:.2f}")
 
 
 def now():
@@ -88,16 +110,11 @@ def now():
 
 
 def one_rank_of_many(mesh=(8, 8)):
-    """The first rank's graph runs on a process group that sends nothing, so its values mean nothing."""
-    from torch.testing._internal.distributed.fake_pg import FakeStore
-
+    """The first rank's graph runs on a network that sends nothing, so its values mean nothing."""
     model, batch = llama_3("8B", 64) if GPUS else llama_3("8B", 8, layers=1, length=8)
     model = model if GPUS else model.float()
     plan = autopar.make_plan(model, mesh, batch, strategy=("zero3", "sp"), device=DEVICE)
-    dist.destroy_process_group()
-    dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=math.prod(mesh))
-    world, sources = World(make_mesh(mesh, DEVICE)), []
-    world.direct = False
+    world, sources = Network(mesh, (0,) * len(mesh), torch.device(DEVICE), direct=False), []
     for node in plan.graph.graph.find_nodes(op="placeholder")[1:]:
         kind = type_of(node)
         sources.append(torch.zeros(kind.shape, dtype=kind.dtype, device=DEVICE, requires_grad=kind.requires_grad))
@@ -127,6 +144,8 @@ def main():
         print()
     if GPUS <= 1:
         one()
+        print()
+        print_offloaded()
         print()
         common.print_header("Forward and backward, ms", "Predicted", "Peak, GB", "Predicted")
         seconds, compute, *peaks = common.launch(one_rank_of_many, 1)[0]

@@ -34,14 +34,14 @@ def ddp_zero(model, compile=False):
     return contender
 
 
-def fsdp2(model, compile=False):
+def fsdp2(model, compile=False, **options):
     if compile:
         for block in _blocks(model):  # as torchtitan does, since hooks between the blocks would break one graph
             block.compile(dynamic=False)
         model.loss_function = torch.compile(model.loss_function, dynamic=False)
     mesh = _mesh(model)
     for module in (*_blocks(model), model):
-        fully_shard(module, mesh=mesh)
+        fully_shard(module, mesh=mesh, **options)
     return Contender(model, own_rows=True)
 
 

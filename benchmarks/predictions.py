@@ -15,7 +15,8 @@ from harness import Meter
 
 import autopar
 from autopar.cost.calibration import calibrate
-from autopar.runtime.comm.world import World, make_mesh
+from autopar.runtime.comm.startup import make_mesh
+from autopar.runtime.comm.world import World
 
 CASES = {
     "Llama, small": Regime(256, 2048, 4, 64, layers=2),

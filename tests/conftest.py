@@ -14,3 +14,12 @@ multiprocessing.set_forkserver_preload(
     ["autopar", "harness", "models", "pytest", "torch._dynamo", "peft", "zoo", "frozen"]
 )
 torch.set_num_threads(1)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--nccl-model", action="store_true", help="run the ranks on NCCL's code path, and under its rules")
+
+
+def pytest_configure(config):
+    if config.getoption("--nccl-model"):
+        os.environ["AUTOPAR_TEST_NCCL_MODEL"] = "1"

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import random
 import re
@@ -34,6 +35,7 @@ from autopar.errors import CaptureError, GraphBreak
 from autopar.ir.graph import has_one_result, type_of
 from autopar.runtime.call.backward import Feeds
 from autopar.runtime.call.inputs import input_layout
+from autopar.runtime.comm.copies import beside_the_queue
 from autopar.runtime.params.replaced import current
 
 aten = torch.ops.aten
@@ -72,20 +74,31 @@ class Program:
     need_gradients: list[int]  # the placeholders on which `forward` calls `requires_grad_`
     edition: int  # of the rewrites
 
+    @functools.cached_property
+    def guards_need_ranks(self) -> bool:
+        """Whether a guard's value is the first rank's to tell, since it depends on the seed or on rounding."""
+        return any(guard.draws or guard.is_rounded for guard in self.guards)
+
     def sources(self, inputs: Sequence[Tensor]) -> list[Tensor]:
         """The placeholders' tensors. `state` must have been checked."""
         values = self.state.values
         return [values[x] if isinstance(x, int) else current(x) for x in (*self.held, *inputs, *self.others)]
 
-    def check_guards(self, sources: Sequence[Tensor], seed: int, numbers: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    def check_guards(
+        self, sources: Sequence[Tensor], values: Values, numbers: tuple[Any, ...]
+    ) -> tuple[Any, ...] | None:
         """None unless the model's Python code would take the captured path for these tensors.
 
         Otherwise the call's `numbers`, followed by those that are measured on its data.
         """
-        values = Values(seed, sizes=self.symbols.sizes_for(numbers) if self.symbols else None)
+        values.sizes = self.symbols.sizes_for(numbers) if self.symbols else None
         values.known.update(zip(self.guard_sources, sources, strict=True))
+        with beside_the_queue(values.known[node] for guard in self.guards for node in guard.placeholders):
+            return self._check_guards(values, numbers)
+
+    def _check_guards(self, values: Values, numbers: tuple[Any, ...]) -> tuple[Any, ...] | None:
         for guard in self.guards:
-            measured = guard.measure(values.compute(guard.node))
+            measured = guard.read(values, numbers)
             if guard.is_symbol and self.symbols:
                 numbers = *numbers, measured
                 if (sizes := self.symbols.sizes_for(numbers)) is None:

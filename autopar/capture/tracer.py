@@ -67,6 +67,7 @@ class Setting(NamedTuple):
     inline: Callable[[OpOverload], Callable[..., Any] | None] | None = None
     follows_counts: bool = True  # a loop over experts may be captured without the lengths of its pieces
     forward_mode: bool = False  # the graph will run under forward-mode AD, which `no_grad` does not stop
+    agree: Callable[[Tensor], Tensor] | None = None  # gives the first rank's, of a tensor that may differ by rounding
 
 
 class Tracer(TorchDispatchMode):
@@ -78,7 +79,7 @@ class Tracer(TorchDispatchMode):
         shape_env = self.symbols.env if self.symbols else None
         self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=shape_env)
         self.device = setting.device
-        self.values = Values(setting.seed, self.symbols, reads_parameters=setting.reads_parameters)
+        self.values = Values(setting.seed, self.symbols, reads_parameters=setting.reads_parameters, agree=setting.agree)
         self.breaks: list[dict[str, Any]] = []  # where values that depend on parameters were read
         self.guards: list[Guard] = []
         self.assertions: list[Node] = []

@@ -19,6 +19,7 @@ from autopar.cost.hardware import Hardware
 from autopar.ir.graph import TensorType, type_of
 from autopar.ir.layout import Shape
 from autopar.runtime.comm.collectives import Group, Network
+from autopar.runtime.comm.startup import asks_for_native
 from autopar.runtime.step import Step
 
 _RESTING = ("weights", "gradients", "optimizer state", "optimizer scratch")
@@ -62,7 +63,7 @@ class _Recorder(Network):
     """Notes each collective, and sends nothing."""
 
     def __init__(self, mesh: Shape, device: torch.device, ledger: _Ledger) -> None:
-        super().__init__(mesh, (0,) * len(mesh), device, ledger.hardware.device == "cpu")
+        super().__init__(mesh, (0,) * len(mesh), device, ledger.hardware.device == "cpu" and not asks_for_native())
         self._ledger = ledger
         self.collectives: list[Collective] = []
 

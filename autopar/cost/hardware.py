@@ -18,6 +18,7 @@ from autopar.util.documents import Field, PathLike, read_document, write_documen
 from autopar.util.units import parse_bytes
 
 VERSION, MAX_FILE_BYTES = 1, 1 << 20
+_CONTEXT_BYTES, _GAPS = 1.5e9, 0.08  # allowances, not measurements
 
 
 @dataclass(frozen=True)
@@ -46,6 +47,12 @@ class Hardware:
     # What `autopar calibrate` measured on a mesh of this shape: for each axis, each collective's link.
     mesh: Shape = ()
     measured: tuple[Mapping[str, Link], ...] = ()
+
+    @property
+    def usable_memory(self) -> int:
+        """For tensors. On a GPU the context and NCCL's buffers need room too, and the allocator leaves gaps."""
+        reserve = 0 if self.device == "cpu" else min(_CONTEXT_BYTES + _GAPS * self.memory, self.memory / 4)
+        return self.memory - round(reserve)
 
     def link(self, mesh: Shape, axes: tuple[int, ...], kind: str = "") -> Link:
         """Ranks fill hosts in order, so the last axes are the ones inside a host."""

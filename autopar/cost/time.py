@@ -15,6 +15,7 @@ from autopar.ir.layout import PARTIAL, Cut, Cuts, Layout, Shape, Split, cuts, gr
 from autopar.ir.route import LOCAL_KINDS, route
 
 _OPTIMIZER_PASSES = 9  # AdamW reads four tensors and writes three, and the gradient is written and cleared
+_FUSED_PASSES = 7  # the same on the host, where the gradient arrives by a copy
 # The runtime's own work, counted in operators.
 _PARAMETER_OPERATORS = 3  # to unwrap a parameter, wrap its gradient and hand both to the optimizer
 _REPLAY_OPERATORS = 10  # to drop a saved value and put it back
@@ -53,10 +54,21 @@ class TimeModel:
         return (hardware.op_seconds + flops / hardware.rate(itemsize) + traffic) * (1 + min(num_gradients, 2))
 
     def optimizer(self, local_bytes: float, offload: bool = False) -> float:
-        if offload and self.hardware.device != "cpu":  # there for forward and for backward, and the gradient back
-            return local_bytes * (_OPTIMIZER_PASSES / _HOST_MEMORY_BANDWIDTH + 3 / _HOST_LINK_BANDWIDTH)
+        if offload and self.hardware.device != "cpu":
+            return local_bytes * _FUSED_PASSES / _HOST_MEMORY_BANDWIDTH
         overhead = _PARAMETER_OPERATORS * self.hardware.op_seconds
         return overhead + _OPTIMIZER_PASSES * local_bytes / self.hardware.memory_bandwidth
+
+    def host_copy(self, num_bytes: float) -> float:
+        return 0 if self.hardware.device == "cpu" else num_bytes / _HOST_LINK_BANDWIDTH
+
+    def offloaded_weight(self, local_bytes: float, cover: float) -> float:
+        """What its copies add to the products that read it, which take `cover` forward and twice that backward.
+
+        In backward the weight comes again while gradients leave, and the link carries both directions at once.
+        """
+        copy = self.host_copy(local_bytes)
+        return max(copy - cover, 0) + max(copy - 2 * cover, 0)
 
     def step(self) -> float:
         """What a step takes whatever its graph."""

@@ -10,7 +10,7 @@ from autopar.capture.call import Call
 from autopar.errors import GraphBreak, OptionError
 from autopar.ir.graph import type_of
 from autopar.runtime.call.rows import Rows
-from autopar.runtime.comm.control import shared
+from autopar.runtime.comm.statuses import shared
 from autopar.search.batch import BatchEvidence
 from autopar.search.captured import Captured
 

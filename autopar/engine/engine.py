@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import sys
+import functools
 import warnings
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -20,21 +20,23 @@ from autopar.capture.held import HeldTensors
 from autopar.capture.program import Program, find_loss, global_hook, hooked_module
 from autopar.engine import transforms
 from autopar.engine.batches import Joiner
+from autopar.engine.call_checks import CallChecks
 from autopar.engine.entries import install_entries
 from autopar.engine.graph_cache import CachedGraph, GraphCache, ModuleCall
 from autopar.engine.local import LocalRunner
-from autopar.engine.python_fallback import DIVERGED, HookBreak, PythonFallback
-from autopar.errors import AutoparError, GraphBreak, OptionError, RankError
+from autopar.engine.python_fallback import HookBreak, PythonFallback
+from autopar.errors import AutoparError, GraphBreak, OptionError
 from autopar.ir.graph import type_of
 from autopar.ir.layout import Layout
+from autopar.ir.sizes import Sizes
 from autopar.planner.planner import Planner
 from autopar.plans.plan import Plan
 from autopar.runtime import rng
 from autopar.runtime.call.backward import with_entries
-from autopar.runtime.call.inputs import accept, input_checksums
+from autopar.runtime.call.inputs import accept
 from autopar.runtime.call.outputs import Reader, Unavailable
 from autopar.runtime.call.rows import Rows
-from autopar.runtime.comm.control import shared
+from autopar.runtime.comm.statuses import shared
 from autopar.runtime.comm.world import World
 from autopar.runtime.params import parameters
 from autopar.runtime.params.replaced import current
@@ -43,7 +45,6 @@ from autopar.runtime.pipeline.executor import NO_OUTSIDE_DERIVATIVES, PipelineEx
 from autopar.runtime.step import Step
 from autopar.state.hooks import entry_of
 from autopar.state.sharding import require_values, shard_parameters
-from autopar.util.frames import users_line
 from autopar.util.scopes import temporarily
 
 Forward = Callable[..., Any]
@@ -85,7 +86,7 @@ class Engine:
         self._stepper = _Stepper(model)
         self.products: dict[Any, Any] = {}  # torch functions as modules, for the Python fallback
         self.breaks: dict[tuple[nn.Module, bool], GraphBreak] = {}  # why a module, in this mode, runs in Python
-        self._last_used = world.control.count  # the same on all ranks, and so tells this model from another like it
+        self._checks = CallChecks(world)
         self._register = parameters.Register(nn.Module())
         self._joiner = Joiner()
         self.local: LocalRunner | None = None  # with batch="local"
@@ -163,7 +164,7 @@ class Engine:
         """Plan for a call without running it, and say how to store the parameters. Only shapes have to agree."""
         self.world.exchange_status("planning the model")
         request = self._request(self.model, forward, args, kwargs, self.planner.options.outputs, "ahead", wrapped=False)
-        self._require_same_structure(request.call)
+        self._checks.require_same_structure(request.call)
         if any(self.world.gather_objects(global_hook(self.model) or hooked_module(self.model))):
             return {}
         try:
@@ -199,7 +200,7 @@ class Engine:
         named = dict(self.model.named_parameters())
         if new := {name: p for name, p in named.items() if not isinstance(p, ParallelTensor)}:
             self.world.exchange_status("sharding parameters that are new to the model")
-            self._require_same_place(
+            self._checks.require_same_place(
                 repr([(name, p.shape) for name, p in new.items()]), "hold different new parameters"
             )
             layouts = {name: self.planner.first_layout(name, p.shape) for name, p in new.items()}
@@ -247,12 +248,7 @@ class Engine:
         """From Python code within the model: raise on all ranks unless all have reached the same `place`."""
         everyone = self.world.exchange_status(self.activity(self.model, "piece"), zlib.crc32(place.encode()))
         if len({theirs[0] for theirs in everyone}) > 1:
-            self._require_same_place(place, DIVERGED)
-
-    def _require_same_place(self, place: str, problem: str) -> None:
-        self.world.require_same(
-            place, lambda first, other, rank: f"The ranks {problem}: {first} on the first, but {other} on rank {rank}."
-        )
+            self._checks.require_same_place(place)
 
     def run(self, request: ModuleCall, place: str = "") -> tuple[CachedGraph, Any]:
         """Run a call as one graph. Raises GraphBreak on every rank if it has to run in Python."""
@@ -277,8 +273,11 @@ class Engine:
         program = graph.program
         with self.world.running_collectives():
             results = graph.executor.run(step, sources, self.reader, call.rows)
+            self.world.enter_gates()
         if graph.trains:
             results = with_entries(self.world, results, program.names, program.feeds)
+        else:  # no backward pass will do it
+            self.world.confirm()
         return program.finish(results, sources, call, step.sizes)
 
     def train_step(self, model: nn.Module, args: Any, kwargs: Any, loss_fn: Any, target: Any, scale: Any) -> Tensor:
@@ -301,42 +300,14 @@ class Engine:
             if isinstance(graph.executor, PipelineExecutor) and graph.trains:
                 with self.world.running_collectives():
                     loss = graph.executor.train(step, sources, program.loss, scale)
+                self.world.confirm()
                 return program.finish(_after_microbatches(program, loss), sources, request.call, step.sizes)
             loss = self._execute(graph, step, sources, request.call)
         (loss * scale).backward()
         return loss.detach()
 
     def _begin(self, request: ModuleCall, place: str) -> tuple[CachedGraph, Step, list[Tensor]]:
-        call, module = request.call, request.module
-        # Python code that has read an iterator or an RNG of its own may have got other values on each rank.
-        is_trusted = request.use == "piece" and not (self.fallback and self.fallback.may_differ)
-        digests = input_checksums(call.tensors) if self.world.size > 1 and not is_trusted else []
-        hook, reason = global_hook(module), self.breaks.get((module, module.training))
-        known = [] if hook or reason else self.graph_cache.find(request)
-        if not known:  # a graph that holds has read every hook
-            hook = hook or hooked_module(module)
-        described = repr((digests, request.numbers, place, self._last_used))
-        found = _BREAKS if hook or reason else sum(graph.serial for graph, _ in known) % _BREAKS
-        activity = self.activity(module, request.use)
-        everyone = self.world.exchange_status(activity, zlib.crc32(described.encode()), found, rng.peek_seed())
-        inputs, serials, (seed, *_) = zip(*everyone, strict=True)
-        if len(set(inputs)) > 1:
-            self._explain_inputs(call, digests, place)
-        self._last_used = self.world.control.count
-        if reason and not hook:
-            raise copy.copy(reason)
-        if _BREAKS in serials:
-            raise HookBreak(hook or "Another rank has a hook on it.")
-        for graph, sizes in known if len(set(serials)) == 1 else ():
-            suits, sizes = graph.suits(call, seed, sizes)
-            if suits:
-                self.graph_cache.note_hit(module)
-                break
-        else:
-            self._require_same_structure(call)
-            graph, sizes = self.graph_cache.build(request, seed)
-        if graph.program.draws:
-            rng.advance()
+        graph, sizes, seed = self._choose_graph(request, place)
         sources, arrangement = graph.program.sources(request.call.tensors), None
         for number in graph.program.need_gradients:
             sources[number].requires_grad_()
@@ -344,6 +315,32 @@ class Engine:
             arrangement, sizes, indices = graph.pack(sources, sizes)
             sources += indices
         return graph, Step(self.world, seed, self.accumulates, sizes, arrangement), sources
+
+    def _choose_graph(self, request: ModuleCall, place: str) -> tuple[CachedGraph, Sizes | None, int]:
+        """The graph that all ranks run for this call, its sizes and its seed."""
+        call, module, checks = request.call, request.module, self._checks
+        activity, hook = self.activity(module, request.use), global_hook(module)
+        reason = self.breaks.get((module, module.training))
+        known = [] if hook or reason else self.graph_cache.find(request)
+        if not known:  # a graph that holds has read every hook
+            hook = hook or hooked_module(module)
+        suiting = functools.cache(lambda seed: self.graph_cache.first_suiting(known, request, seed))
+        is_steady = known and all(checks.may_run_ahead(request, graph) for graph, _ in known)
+        if is_steady and (hit := suiting(0)):
+            return *hit, checks.run_ahead(activity, call, hit[0])
+        # Python code that has read an iterator or an RNG of its own may have got other values on each rank.
+        is_trusted = request.use == "piece" and not (self.fallback and self.fallback.may_differ)
+        found = _BREAKS if hook or reason else sum(graph.serial for graph, _ in known) % _BREAKS
+        serials, seed = checks.wait(activity, request, place, found, compares=not is_trusted)
+        if reason and not hook:
+            raise copy.copy(reason)
+        if _BREAKS in serials:
+            raise HookBreak(hook or "Another rank has a hook on it.")
+        if len(serials) > 1 or not (hit := suiting(0 if is_steady else seed)):
+            checks.require_same_structure(call)
+            hit = self.graph_cache.build(request, seed)
+        checks.note_agreed(hit[0])
+        return *hit, seed
 
     @contextlib.contextmanager
     def generating(self) -> Iterator[None]:
@@ -358,46 +355,6 @@ class Engine:
                 stack.enter_context(rng.in_step(self.world))
                 stack.enter_context(temporarily(self.reader, "in_step", True))
             yield
-
-    def _explain_inputs(self, call: Call, digests: Sequence[int], place: str) -> None:
-        self.world.require_same(self._last_used, lambda *_: "The ranks are calling different models.")
-        self._require_same_place(place or "the model's start", DIVERGED)
-        if place:
-            problem = (
-                f"The ranks have computed different inputs for {place}, from an iterator or an RNG of the model's."
-            )
-            raise shared(RankError(f"{problem} Seed it alike on every rank."))
-        self.world.require_same(
-            users_line(sys._getframe()),
-            lambda first, other, rank: (
-                f"The ranks are at different calls of the model, with different inputs: the first rank{first}, and "
-                f'rank {rank}{other}. Evaluate on every rank. For rows of each rank\'s own, pass batch="per_rank".'
-            ),
-        )
-        self._require_same_structure(call)
-
-        def explain(first: dict[str, Any], other: dict[str, Any], rank: int) -> str:
-            names = ", ".join(name for name in first if first[name] != other[name])
-            problem = f"Rank {rank} passed other values for {names} than the first rank"
-            if call.rows:
-                return f"{problem}, and they have no rows to join."
-            return (
-                f'{problem}. With batch="global" every rank passes the same whole batch. If each rank loads its own '
-                'rows, pass batch="per_rank", or batch="local" for DDP\'s meaning.'
-            )
-
-        values = {**dict(zip(call.names, digests, strict=False)), "numbers": call.scalars}
-        self.world.require_same(values, explain)
-        raise shared(RankError("The ranks passed their arguments in different orders."))
-
-    def _require_same_structure(self, call: Call) -> None:
-        self.world.require_same(
-            {name: f"{x.dtype} {tuple(x.shape)}" for name, x in zip(call.names, call.tensors, strict=True)},
-            lambda first, other, rank: (
-                f"The ranks passed different inputs: {first} on the first, but {other} on rank {rank}. With "
-                'batch="global" every rank passes the same whole batch; for rows of its own, pass batch="per_rank".'
-            ),
-        )
 
 
 def _after_microbatches(program: Program, loss: Tensor) -> list[Tensor]:

@@ -8,7 +8,7 @@ import dataclasses
 import functools
 import itertools
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +17,7 @@ from torch import nn
 
 from autopar import _torch
 from autopar.capture.call import Call, Varying
+from autopar.capture.guards import Values
 from autopar.capture.held import own_parameters
 from autopar.capture.program import Program
 from autopar.capture.recorder import UncheckableState
@@ -34,7 +35,8 @@ from autopar.plans.plan import Plan
 from autopar.runtime.call.executor import Executor
 from autopar.runtime.call.inputs import input_checksums
 from autopar.runtime.call.rows import Rows
-from autopar.runtime.comm.control import shared
+from autopar.runtime.comm.replicas import first_ranks
+from autopar.runtime.comm.statuses import shared
 from autopar.runtime.comm.world import World
 from autopar.runtime.params import parameters
 from autopar.runtime.params.tensor import ParallelTensor, layout_of
@@ -60,14 +62,14 @@ class CachedGraph:
     pack: Callable[..., Any] | None = None  # for a packed graph: `Packer.begin`, for this plan
     should_pack: Callable[..., bool] | None = None  # for one that is dense because of its example's counts
 
-    def suits(self, call: Call, seed: int, sizes: Sizes | None) -> tuple[bool, Sizes | None]:
+    def suits(self, call: Call, values: Values, sizes: Sizes | None) -> tuple[bool, Sizes | None]:
         """Whether it serves a call with these tensors' values, and the sizes with those that depend on them."""
         program = self.program
         if not (program.guards or self.should_pack):
             return True, sizes
         sources = program.sources(call.tensors)
         if program.guards:
-            if (numbers := program.check_guards(sources, seed, call.numbers)) is None:
+            if (numbers := program.check_guards(sources, values, call.numbers)) is None:
                 return False, None
             sizes = program.symbols.sizes_for(numbers) if program.symbols else None
         is_planned_for = sizes is None or sizes[self.serves]
@@ -96,6 +98,7 @@ class GraphCache:
 
     def __init__(self, root: nn.Module, world: World, planner: Planner) -> None:
         self._root, self._world, self._planner = root, world, planner
+        self._agree = functools.partial(first_ranks, world, "a value that the model's code reads")
         self.num_captures = 0
         self.tracing = False
         self.generates = False  # inside `generate`, whose lengths are sure to change
@@ -149,6 +152,17 @@ class GraphCache:
         if found and found[0][0] is not known[0]:
             known.sort(key=lambda graph: graph is not found[0][0])
         return found
+
+    def first_suiting(
+        self, known: Sequence[tuple[CachedGraph, Sizes | None]], request: ModuleCall, seed: int
+    ) -> tuple[CachedGraph, Sizes | None] | None:
+        """Of the graphs that `find` has given, the one whose guards hold, and its sizes."""
+        for graph, sizes in known:
+            suits, sizes = graph.suits(request.call, Values(seed, agree=self._agree), sizes)
+            if suits:
+                self.note_hit(request.module)
+                return graph, sizes
+        return None
 
     def note_hit(self, module: nn.Module) -> None:
         self._misses[module].in_a_row.clear()
@@ -276,7 +290,13 @@ class GraphCache:
 
     def _capture(self, request: ModuleCall, seed: int, symbols: Symbols | None, outputs: str) -> Captured:
         self.num_captures += 1
-        setting = {"root": self._root, "seed": seed, "symbols": symbols, "forward_mode": request.forward_mode}
+        setting: dict[str, Any] = {
+            "root": self._root,
+            "seed": seed,
+            "symbols": symbols,
+            "forward_mode": request.forward_mode,
+        }
+        setting |= {"agree": self._agree, "is_piece": request.use == "piece"}
         return self._planner.capture(request.module, request.forward, request.call, outputs, **setting)
 
     def _solve(self, captured: Captured, use: str) -> Solution:

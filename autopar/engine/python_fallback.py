@@ -10,6 +10,7 @@ import contextlib
 import copy
 import functools
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -28,19 +29,24 @@ from autopar.capture.structure import Flattener, unflatten
 from autopar.cost.dry_run import Collective, Usage, optimizer_scratch
 from autopar.engine.graph_cache import ModuleCall
 from autopar.errors import GraphBreak, PlanError, RankError
-from autopar.ir.layout import replicated
+from autopar.ir.layout import REPLICATED, VARYING, replaced, replicated
 from autopar.ir.nodes import Outcome
+from autopar.ir.rounding import decides, is_users
 from autopar.ir.sizes import map_nest
 from autopar.planner import accumulation
 from autopar.plans.plan import Plan, join
 from autopar.runtime import rng
 from autopar.runtime.call.backward import with_entries
 from autopar.runtime.call.inputs import accept, as_dtensor, input_checksums, whole_input
-from autopar.runtime.comm.control import is_shared
+from autopar.runtime.comm.replicas import first_ranks
+from autopar.runtime.comm.statuses import is_shared
+from autopar.runtime.kernels.ops import with_value
 from autopar.runtime.nodes.reshard import Handling, LocalReshard, Move
 from autopar.runtime.params.replaced import Replaced, current
+from autopar.runtime.params.shards import own_part
 from autopar.runtime.params.tensor import expect_gradients, layout_of
 from autopar.runtime.step import Step
+from autopar.util.frames import users_line
 from autopar.util.scopes import temporarily
 
 if TYPE_CHECKING:
@@ -53,7 +59,6 @@ _DATA: Any = Tensor.data
 # These concern the parameter itself and not its values, so they need no all-gather.
 _METADATA = {"__get__", "size", "dim", "numel", "is_floating_point", "register_hook", "requires_grad_", "__hash__"}
 _VIEWS = {"T", "mT", "H", "mH", "data"}
-DIVERGED = "have taken different paths, and reached different places"
 
 
 class HookBreak(GraphBreak):
@@ -87,6 +92,7 @@ class PythonFallback(TorchFunctionMode):
         self._rows: Any = None
         self._breaks: dict[nn.Module, GraphBreak] = {}
         self._suspended, self._trains = False, torch.is_grad_enabled()
+        self._rounds_differently = not engine.world.direct  # or else, once an operator of the user's has run
 
     @property
     def may_differ(self) -> bool:
@@ -165,12 +171,32 @@ class PythonFallback(TorchFunctionMode):
                 return self._subgraph(product, product.forward, rest, kwargs, name)
         # Unlike `.data`, `detach` shares the version counter, by which `_on_whole` notices a write.
         func = Tensor.detach if func == _DATA.__get__ and id(args[0]) in self._names else func
-        return self._on_whole(func, args, kwargs)
+        self._rounds_differently |= is_users(getattr(func, "default", func))
+        result = self._on_whole(func, args, kwargs)
+        if not (self._rounds_differently and decides(name, result, kwargs)):
+            return result
+        with self._suspend():
+            agreed = self._first_ranks(name, (args, kwargs))
+        return self._on_whole(func, *agreed) if agreed else result
+
+    def _first_ranks(self, name: str, arguments: Any) -> Any:
+        """The arguments with the first rank's values, or None if all ranks have those. Parameters always do."""
+        what, changed = f"the operands of {name}{users_line(sys._getframe())}", []
+
+        def first(x: Tensor) -> Tensor:
+            if type(x) is not Tensor or (theirs := first_ranks(self._world, what, x)) is x:
+                return x
+            changed.append(x)
+            return with_value(x, theirs)
+
+        agreed = map_nest(arguments, Tensor, first)
+        return agreed if changed else None
 
     def _call_function(self, cls: Any, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A function that is given code may rerun it in backward, and must then find the parameters that it used."""
         if self._suspended:
             return run(*args, **kwargs)
+        self._rounds_differently = True
         args, kwargs = _torch.tree_map_only(Replaced, current, (args, kwargs))
         leaves = _torch.tree_leaves((args, kwargs))
         if all(isinstance(x, Tensor) or is_atom(x) for x in leaves):
@@ -185,15 +211,17 @@ class PythonFallback(TorchFunctionMode):
         with self._suspend():
             for key, (parameter, whole, version) in self._copies.items():
                 if _torch.version(whole) != version:
-                    part = self._gather(parameter).moves[0].backward(self._world, whole.detach())
+                    part = own_part(self._world, whole.detach(), layout_of(parameter))
                     _torch.local_tensor(parameter).data.copy_(part)
                     self._world.forget_gathered()
                     self._copies[key] = parameter, whole, _torch.version(whole)
         return result
 
     def _gather(self, parameter: DTensor) -> LocalReshard:
-        mesh, handling = self._world.mesh, Handling(True, offloaded=self._engine.planner.options.offload)
-        move = Move.between(layout_of(parameter), replicated(mesh), tuple(parameter.shape), mesh)
+        mesh, stored = self._world.mesh, layout_of(parameter)
+        replicas = tuple(axis for axis, placement in enumerate(stored) if placement == REPLICATED)
+        handling = Handling(True, offloaded=self._engine.planner.options.offload, replicas=replicas)
+        move = Move.between(stored, replaced(replicated(mesh), replicas, VARYING), tuple(parameter.shape), mesh)
         return LocalReshard([move], self._names[id(parameter)], handling)
 
     def _whole(self, tensor: Any) -> Tensor:

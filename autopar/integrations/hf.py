@@ -25,7 +25,9 @@ from autopar.integrations.trl import as_in_one_process
 from autopar.integrations.whole_batches import for_all_ranks, unchanged
 from autopar.state.checkpoints import load, save
 from autopar.state.export import export, full_state_dict
+from autopar.state.folder import require_shared
 from autopar.state.hf_weights import is_pretrained
+from autopar.state.hooks import peers_of
 from autopar.state.pretrained import is_peft, save_on_first
 from autopar.util.scopes import temporarily
 
@@ -125,6 +127,8 @@ class _Parallel(transformers.Trainer):
         return temporarily(self.args, name, getattr(self.args, name) * self.args.world_size)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
+        if self.args.save_strategy != "no":  # the first save may be hours away
+            require_shared(Path(self.args.output_dir), peers_of(self.model))
         with as_in_one_process(type(self)):
             return super().train(*args, **kwargs)
 

@@ -14,7 +14,7 @@ import functools
 import itertools
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -75,6 +75,10 @@ Indices = range | np.ndarray
 
 def replicated(mesh: Shape) -> Layout:
     return (REPLICATED,) * len(mesh)
+
+
+def replaced(layout: Layout, axes: Collection[int], placement: Placement) -> Layout:
+    return tuple(placement if axis in axes else old for axis, old in enumerate(layout))
 
 
 def owner_of(layout: Layout) -> tuple[int, int] | None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autopar.ir.graph import TensorType
-from autopar.ir.layout import Layout, Shape, cuts, gradient_layout
+from autopar.ir.layout import VARYING, Layout, Shape, cuts, gradient_layout, replaced
 from autopar.ir.operators import OpSharding, Signature
 from autopar.ir.route import Hop, route
 from autopar.ir.sizes import as_planned
@@ -85,6 +85,9 @@ class Handling(NamedTuple):
     offloaded: bool = False  # the parameters and their gradients rest on the CPU
     may_hold: bool = False  # inside `no_sync`, gradients stay as they arrive
     cast: tuple[torch.dtype, torch.dtype] | None = None  # the dtypes that gradients are summed in, and values sent in
+    # The axes along which every rank computes the whole gradient. All but the first put zeros in its place, and then it
+    # is summed, so that their weights stay equal to the bit.
+    replicas: tuple[int, ...] = ()
 
 
 @dataclass(eq=False, kw_only=True)
@@ -100,6 +103,7 @@ class Reshard(Node):
     def routes(self) -> tuple[tuple[Hop, ...], tuple[Hop, ...]]:
         """Forward and backward, at the planned sizes. The tensors of a bucket all take hops of the same kinds."""
         (kind, source), (_, target) = self.inputs[0].planned, self.outputs[0].planned
+        target = replaced(target, self.handling.replicas, VARYING)
         ways = (source, target), (gradient_layout(target), gradient_layout(source))
         forward, backward = (route(cuts(a, kind.shape, self.mesh), cuts(b, kind.shape, self.mesh)) for a, b in ways)
         return forward, backward
@@ -210,6 +214,7 @@ class ShardedGraph:
     tight: bool = False  # the memory limit has shaped the plan
     pipelined: bool = False  # it is one chunk of a pipeline, and its first mesh axis is the microbatches
     zero_bubble: bool = False  # its schedule puts the weights' gradients off
+    agreed_outputs: Sequence[int] = ()  # those that must be equal to the bit on all replicas
     unfused: dict[str, str] = field(default_factory=dict)  # for each fused operator, what keeps the search from it
     outcomes: list[Outcome] = field(default_factory=list)
 

@@ -10,6 +10,7 @@ from autopar.ir.nodes import Outcome
 from autopar.passes.checks import is_functional, is_unscheduled, is_well_sharded
 from autopar.passes.optimize.fused_operators import fuse_head_loss, tie_embeddings
 from autopar.passes.optimize.lazy_outputs import defer_outputs
+from autopar.passes.optimize.replicas import agree_replicas
 from autopar.passes.optimize.scales import scale_inputs
 from autopar.passes.optimize.scheduler import schedule
 from autopar.passes.simplify.attention import simplify_attention
@@ -37,6 +38,7 @@ SIMPLIFY = [
 ]
 # On the sharded graph. They take the Target.
 OPTIMIZE = [
+    Pass(agree_replicas, _SHARDED, _SHARDED),
     Pass(defer_outputs, _SHARDED, _SHARDED),
     Pass(fuse_head_loss, _SHARDED, _SHARDED),
     Pass(tie_embeddings, _SHARDED, _SHARDED),

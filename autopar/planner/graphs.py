@@ -13,13 +13,13 @@ from torch.fx import GraphModule
 
 from autopar.cost.dry_run import Usage, dry_run
 from autopar.ir.graph import TensorType, operands, symbolic_type, type_of
-from autopar.ir.layout import Layout, Shape
+from autopar.ir.layout import REPLICATED, Layout, Shape
 from autopar.ir.nodes import ShardedGraph
 from autopar.ir.sizes import PerShape, Sizes, formulas_in
 from autopar.passes.lower.binder import Binder, Rank
 from autopar.passes.lower.lowering import lower
 from autopar.passes.manager import OPTIMIZE, run_passes
-from autopar.passes.partition.partitioner import Partitioner, leaving
+from autopar.passes.partition.partitioner import Outputs, Partitioner, leaving
 from autopar.passes.partition.symbolic_layouts import SymbolicLayouts, follow_producers
 from autopar.plans.plan import Plan
 from autopar.runtime.call.executor import Result
@@ -58,8 +58,16 @@ class Graphs:
         self.symbolic = SymbolicLayouts(captured.program)
         self.fusions = Fusions(captured.analysis, constraints.exits, target.hardware, constraints.num_stages > 1)
 
-    def partition(self, *arguments: Any) -> ShardedGraph:
-        return Partitioner(self.captured, self.solution, self.constraints, self.symbolic).partition(*arguments)
+    def partition(self, outputs: Outputs, *arguments: Any) -> ShardedGraph:
+        graph = Partitioner(self.captured, self.solution, self.constraints, self.symbolic).partition(
+            outputs, *arguments
+        )
+        if self.captured.rounds_differently:  # a script may branch on the loss, and a buffer's error would add up
+            lazy = {number for number, exit in enumerate(self.captured.exits) if exit.lazy}
+            eager = {output for number, output in enumerate(self.outputs) if number not in lazy}
+            made = (output for output in outputs if output[1])
+            graph.agreed_outputs = [number for number, output in enumerate(made) if output in eager]
+        return graph
 
     def optimize(self, graph: ShardedGraph) -> ShardedGraph:
         graph.unfused = self.fusions.unfused
@@ -87,7 +95,11 @@ class Graphs:
         def result(number: int, shape: Shape, layout: Layout, final: Layout) -> Result:
             name, exit = program.names[number], self.captured.exits[number]
             gather = LocalReshard([Move.between(layout, final, shape, mesh)], name)
-            return Result(name, shape, layout, gather, exit.form, exit.lazy, program.contiguous[number])
+            may_differ = self.captured.rounds_differently and exit.lazy
+            replicas = tuple(
+                axis for axis, size in enumerate(mesh) if may_differ and size > 1 and layout[axis] == REPLICATED
+            )
+            return Result(name, shape, layout, gather, exit.form, exit.lazy, program.contiguous[number], replicas)
 
         found, values = [], operands(program.graph.output_node())
         for number, (value, layout, exit) in enumerate(zip(values, layouts, exits, strict=False)):

@@ -21,6 +21,7 @@ from autopar.passes.pack.attention import find_attention
 from autopar.passes.pack.liveness import Liveness
 from autopar.passes.pack.rewrite import Rewriter
 from autopar.passes.pack.tokens import Tokens
+from autopar.runtime.comm.copies import beside_the_queue, mark_queue, start_download
 from autopar.runtime.kernels.ops import without_autocast
 from autopar.runtime.kernels.packed import on_device
 from autopar.runtime.kernels.packed_attention import packed_attention
@@ -70,17 +71,20 @@ class Packer:
         self._at: dict[tuple[int, ...], Captured] = {}
         self._indices: Sequence[Index] = ()
         self._calls = itertools.count(1)
+        self._has_seen_sparse = False
+        self._downloading: Any = None  # copies of a batch that are on their way to the host
         self._arranged = functools.cache(self._arrange_planned)
         self._sizes = functools.lru_cache(MAX_SHAPES)(lambda symbols: Sizes(dict(symbols)))
 
-    def _survey(self, sources: Sequence[Tensor], sizes: Sizes) -> Survey:
-        values = Values(0, sizes=sizes)
+    def _survey(self, sources: Sequence[Tensor], sizes: Sizes, on_host: bool = False) -> Survey:
+        values = Values(0, sizes=sizes, on_host=on_host)
         values.known.update(zip(self._dense.analysis.placeholders, sources, strict=True))
 
         def no_values(_: str) -> Exception:
             return Unpackable("the example has no values to count them in")
 
-        with _torch.real_tensors(), torch.no_grad(), without_autocast(self._device.type):
+        inputs = [x for node, x in values.known.items() if node.meta["role"] == "input"]
+        with _torch.real_tensors(), torch.no_grad(), without_autocast(self._device.type), beside_the_queue(inputs):
             return take_survey(self.packing, sizes, functools.partial(values.compute, error=no_values))
 
     def _arrange(self, survey: Survey, num_bins: int) -> Arrangement:
@@ -109,10 +113,26 @@ class Packer:
 
     def has_come_to_pay(self, sources: Sequence[Tensor], sizes: Sizes | None) -> bool:
         """For a call of the dense graph, after an example that did not pay. It looks at ever fewer batches."""
-        count = next(self._calls)
-        if count % _LOOKS_EVERY and count.bit_count() > 1:
+        count, sizes = next(self._calls), self._planned if sizes is None else sizes
+        if self._downloading:
+            (copies, their_sizes, event), self._downloading = self._downloading, None
+            event.synchronize()
+            self._has_seen_sparse |= self._is_sparse_batch(copies, their_sizes)
+        if not self._has_seen_sparse and count % _LOOKS_EVERY and count.bit_count() > 1:
             return False
-        return self._is_sparse(self._arrange(self._survey(sources, self._planned if sizes is None else sizes), 1))
+        roles = [node.meta["role"] for node in self._dense.analysis.placeholders]
+        far = [
+            role == "input" and not (x.is_cpu or x.is_floating_point()) for x, role in zip(sources, roles, strict=True)
+        ]
+        if self._has_seen_sparse or not any(far):
+            return self._is_sparse_batch(sources, sizes)
+        # Reading them now would make the host wait for the device, so the next call looks at copies.
+        copies = [start_download(x) if is_far else x for x, is_far in zip(sources, far, strict=True)]
+        self._downloading = copies, sizes, mark_queue(self._device)
+        return False
+
+    def _is_sparse_batch(self, sources: Sequence[Tensor], sizes: Sizes) -> bool:
+        return self._is_sparse(self._arrange(self._survey(sources, sizes, on_host=True), 1))
 
     def num_bins(self, solution: Solution | None) -> int:
         """Enough that every attention's share of the tokens consists of whole bins."""

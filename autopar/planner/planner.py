@@ -25,9 +25,10 @@ from autopar.cost.dry_run import Usage
 from autopar.cost.hardware import Hardware
 from autopar.cost.saved import SavedTensors
 from autopar.cost.time import TimeModel
-from autopar.ir.graph import operator_name, type_of
+from autopar.ir.graph import operator_name, stored_type, type_of
 from autopar.ir.layout import REPLICATED, Layout, Shape, Split, owner_of
 from autopar.ir.nodes import Outcome, merge_outcomes
+from autopar.ir.rounding import is_users
 from autopar.ir.sizes import Formula, PerShape
 from autopar.passes.manager import SIMPLIFY, run_passes
 from autopar.planner.accumulation import Accumulator, activation_bytes, describe_accumulation, solve_in_pieces
@@ -44,16 +45,18 @@ from autopar.plans.plan import Plan, Unsplit
 from autopar.rules import keeps_whole
 from autopar.rules.custom import suggest_rule
 from autopar.rules.registry import is_derived
+from autopar.runtime.comm.startup import asks_for_native
 from autopar.runtime.nodes.region import CodeCache
 from autopar.search.captured import Captured
 from autopar.search.exits import choose_exits
 from autopar.search.memory.fit import Candidate, best_of, fit, is_roomy
-from autopar.search.problem import Problem
+from autopar.search.problem import Problem, local_bytes
 from autopar.search.propagate import HEAVY, Analysis
 from autopar.search.solve import Solution, search
 from autopar.search.strategies import STAGES
 from autopar.search.target import Target
 from autopar.state.lazy import value_of
+from autopar.util.units import format_bytes, format_seconds
 
 _SLOW_FLOPS_PER_BYTE = 300
 _MAX_STAGES = 32  # for `auto`
@@ -90,7 +93,7 @@ class Planner:
         self.name, self.hardware = type(model).__name__, hardware
         self.roles = options.roles(self.mesh)
         self.pins = options.pinned(model, self.mesh)
-        self.memory_limit = self.hardware.memory if options.memory_limit is None else options.memory_limit
+        self.memory_limit = self.hardware.usable_memory if options.memory_limit is None else options.memory_limit
         self._code_cache = CodeCache()
         self.saved: Plan | None = options.plan
         if self.saved:
@@ -113,9 +116,18 @@ class Planner:
         return (self.saved and self.saved.stored[name]) or self.pins.get(name) or tuple(layout)
 
     def capture(
-        self, model: Module, forward: Callable[..., Any], call: Call, outputs: str | None = None, **setting: Any
+        self,
+        model: Module,
+        forward: Callable[..., Any],
+        call: Call,
+        outputs: str | None = None,
+        is_piece: bool = False,
+        **setting: Any,
     ) -> Captured:
-        """`model` may be a part of the `root` in `setting`. `outputs` takes the place of that option."""
+        """`model` may be a part of the `root` in `setting`. `outputs` takes the place of that option.
+
+        The Python code around a piece may call any operator, and so hand it gradients that differ between replicas.
+        """
         with _collecting_rarely(), warnings.catch_warnings(), _torch.no_dispatch_modes():
             warnings.filterwarnings("ignore", "Raw Sym")  # they are gone again before any code is generated
             traced = Setting(setting.pop("root", model), self.device, keeps_whole, value_of=value_of, **setting)
@@ -137,7 +149,9 @@ class Planner:
         outputs = outputs or self.options.outputs
         exits = choose_exits(analysis, program.num_results, program.loss, outputs, num_rows)
         needs_this_mesh = bool(call.rows) or any("layout" in x.meta for x in program.graph.nodes)
-        captured = Captured(program, analysis, exits, SavedTensors(self.device), needs_this_mesh, outcomes)
+        has_users_operator = any(is_users(node.target) for node in program.graph.nodes)
+        may_differ = self.hardware.device != "cpu" or asks_for_native() or is_piece or has_users_operator
+        captured = Captured(program, analysis, exits, SavedTensors(self.device), needs_this_mesh, outcomes, may_differ)
         return captured if self.options.batch == "local" else self._with_packer(captured, call, outputs == "unpadded")
 
     def _with_packer(self, dense: Captured, call: Call, unpadded: bool) -> Captured:
@@ -250,6 +264,7 @@ class Planner:
         is_pipeline = solution.stages and solution.stages.axis is not None
         outcomes += describe_accumulation(solution, self.options.accumulation)
         outcomes += describe_algorithms(captured.analysis, solution, self.options.names, self.options.compile)
+        outcomes += [self._describe_offload(captured, solution)] if self.options.offload else []
         reads = dict.fromkeys((at["module"], at["source"]) for at in captured.program.breaks)
         return Plan(
             model=self.name,
@@ -277,6 +292,16 @@ class Planner:
             weigh_methods=functools.partial(weigh_methods, self, captured, solution),
             measure=functools.partial(self.measure, captured, solution),
         )
+
+    def _describe_offload(self, captured: Captured, solution: Solution) -> Outcome:
+        mesh, storage = self.mesh, self.storage(captured, solution)
+        kinds = {name: stored_type(node) for name, node in captured.analysis.parameters.items()}
+        sizes = [(local_bytes(x, storage[name], mesh), x.requires_grad) for name, x in kinds.items()]
+        held, trained = sum(size for size, _ in sizes), sum(size for size, trains in sizes if trains)
+        time_model = TimeModel(self.hardware, mesh)
+        copies, update = time_model.host_copy(2 * held + trained), time_model.optimizer(trained, offload=True)
+        detail = f"{format_bytes(held)} of weights a rank; copies take {format_seconds(copies)} beside the compute"
+        return Outcome("offload to the host", True, f"{detail}, and the update {format_seconds(update)} after it")
 
     def _unsplit(self, analysis: Analysis, solution: Solution) -> tuple[Unsplit, ...]:
         if math.prod(self.mesh) == (solution.stages.count if solution.stages else 1):

@@ -88,6 +88,8 @@ def recall(
     names = {node.name for node in analysis.operators}
     if len(names) == len(decisions["operators"]) and names != decisions["operators"].keys():
         return None  # an equal graph, whose nodes the capture has numbered otherwise
+    if any(node.name not in decisions["operators"] for node in analysis.decisions):
+        return None  # the first release left a decision on the inputs to each rank
     mesh, storage = plan.mesh, dict(stored)
     if stages:
         mesh = stages.microbatches, *on_axis(mesh, stages.axis, 1)

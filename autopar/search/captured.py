@@ -26,6 +26,7 @@ class Captured:
     saved_tensors: SavedTensors
     needs_this_mesh: bool  # an input is sharded over it already
     outcomes: Sequence[Outcome] = ()  # of simplifying it
+    rounds_differently: bool = False  # replicas may get other bits, as on GPUs or from an operator of the user's
     packer: Any = None  # makes its packed twin, if it has one
     # A packed graph has these: the tokens' places at its sizes, and the share of filler that so many bins add.
     arrangement: Any = None

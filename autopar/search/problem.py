@@ -20,7 +20,7 @@ from torch.fx import Node
 
 from autopar.cost.time import TimeModel, gathers, lean_buckets, split_axes
 from autopar.ir.graph import TensorType, ancestors, has_one_result, operands, result_types, stored_type, type_of
-from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Layout, Shape, cuts, gradient_layout, local_shape
+from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Layout, Shape, cuts, gradient_layout, local_shape, replaced
 from autopar.ir.operators import AlgorithmUse, OpSharding, are_equivalent
 from autopar.ir.route import LOCAL_KINDS, route
 from autopar.rules.algorithm import Algorithm, Saved, num_passes
@@ -67,7 +67,7 @@ class Problem:
         analysis = captured.analysis
         self.analysis, self.saved_tensors = analysis, captured.saved_tensors
         self.constraints, self.time_model, self.mesh = constraints, time_model, constraints.mesh
-        self._filler_share = captured.filler_share
+        self._filler_share, self._rounds_differently = captured.filler_share, captured.rounds_differently
         self.sizes: list[int] = []
         self.times: list[Table] = []
         self.penalties: list[Table] = []
@@ -169,6 +169,10 @@ class Problem:
 
         if value.requires_grad:
             self._add_time((source.variable,), ("optimizer", value, layouts), seconds)
+        if constraints.offload:
+            cover, sizes = self._reading_seconds(node), [local_bytes(value, x, self.mesh) for x in layouts]
+            copies = [self.time_model.offloaded_weight(size, cover) for size in sizes]
+            self._add_time((source.variable,), ("offload", *copies), lambda: copies)
 
     def _add_operator(self, node: Node, readers: dict[Node, list[Reader]]) -> None:
         analysis, constraints, part = self.analysis, self.constraints, self.fusions.get(node)
@@ -308,6 +312,8 @@ class Problem:
         if stored and hides:
             costs = self.memo(("sync", key), lambda: self.times[-1].costs * ~gathers(source.layouts, target.layouts))
             self.overlapped.append(Table(variables, costs))
+        if stored and flows and self._rounds_differently:
+            self._add_time(variables, ("replicas", key), lambda: self._replica_seconds(source, target, kind))
         if any(target.fused) or any(source.fused):
             joined = "fused", key, source.fused, target.fused
             self._add_penalty(variables, joined, lambda: self._parts_fusion(source, target, kind))
@@ -320,6 +326,15 @@ class Problem:
             self._add_penalty(variables, ("pin", key), lambda: self._moves(source, target, kind))
         elif value in self.analysis.weights and axes:
             self._add_penalty(variables, ("role", key), lambda: _regathers(source, target, axes))
+
+    def _replica_seconds(self, stored: Source, computed: Source, kind: TensorType) -> list[list[float]]:
+        """Where replicas each compute a weight's whole gradient, they all take the first one's."""
+
+        def seconds(layout: Layout, other: Layout) -> float:
+            axes = self.constraints.replica_axes(layout, other)
+            return self.time_model.reshard(replaced(layout, axes, PARTIAL), layout, kind, True) if axes else 0
+
+        return [[seconds(layout, other) for other in computed.layouts] for layout in stored.layouts]
 
     def _reading_seconds(self, weight: Node) -> float:
         """The forward time of the products that read a weight, if they are split evenly."""

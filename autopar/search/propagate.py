@@ -19,6 +19,7 @@ from torch.fx import Graph, Node
 from autopar.ir.graph import has_one_result, is_operator, operands, type_of
 from autopar.ir.layout import Shape, Split
 from autopar.ir.operators import FactorSplit, Signature
+from autopar.ir.rounding import Rounding
 from autopar.rules import factors_of
 from autopar.rules.algorithm import Site
 from autopar.rules.rule import Term, factor_split, split_of
@@ -51,6 +52,8 @@ class Analysis:
         self.searched: set[Node] = set()
         # Parameters, and what is made from them alone at no greater size.
         self.weights = set(self.parameters.values())
+        # These are searched even where they follow from inputs alone, so that each is made once for all its readers.
+        self.decisions = Rounding(graph.nodes).decisions
         self._find_roles()
         self._families = UnionFind()
         self._splits: dict[Node, dict[FactorSplit, tuple[Node, Split]]] = {node: {} for node in self.readings}
@@ -123,7 +126,8 @@ class Analysis:
                 if learnt and small and all(source in self.weights for source in learnt):
                     self.weights.add(node)
             trained = has_one_result(node) and type_of(node).requires_grad
-            if trained or node in self.weights or "layout" in node.meta or not self.searched.isdisjoint(sources):
+            is_seed = trained or node in self.weights or node in self.decisions or "layout" in node.meta
+            if is_seed or not self.searched.isdisjoint(sources):
                 self.searched.add(node)
 
     def _propagate(self) -> None:

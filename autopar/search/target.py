@@ -65,6 +65,11 @@ class Constraints:
         rest = (stored or replicated(self.mesh))[1:]
         return VARYING if type_of(placeholder).requires_grad and self.repeats > 1 else REPLICATED, *rest
 
+    def replica_axes(self, *layouts: Layout) -> tuple[int, ...]:
+        """The axes of ranks on which all these layouts are replicated."""
+        axes = range(bool(self.num_stages), len(self.mesh))
+        return tuple(axis for axis in axes if self.mesh[axis] > 1 and all(x[axis] == REPLICATED for x in layouts))
+
     @property
     def may_regather(self) -> bool:
         return any(role.is_open for role in self.roles)

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 from torch import Tensor
 
-from autopar.runtime.comm.groups import gloo_group
+from autopar.runtime.comm.groups import Groups
 from autopar.runtime.comm.world import Peers, World
 from autopar.runtime.params.tensor import ParallelTensor, laid_out_like
 from autopar.state.folder import write_folder
@@ -24,9 +24,9 @@ _TIMEOUT_SECONDS = 3600  # for the slowest rank's disk
 class _Writers(Peers):
     """The ranks' writing threads. They have a process group of their own, since the model's is in use."""
 
-    def __init__(self, ranks: tuple[int, ...], name: str) -> None:
+    def __init__(self, ranks: tuple[int, ...], groups: Groups) -> None:
         self.ranks, self.size, self.index = ranks, len(ranks), ranks.index(dist.get_rank())
-        self.is_first, self._group = self.index == 0, gloo_group(ranks, f"{name}/writers", _TIMEOUT_SECONDS)
+        self.is_first, self._group = self.index == 0, groups.make(ranks, "writers", _TIMEOUT_SECONDS)
 
     def process_group(self) -> Any:
         return self._group
@@ -74,7 +74,7 @@ def _copy(tensor: Tensor) -> Tensor:
 def start_save(path: Path, tensors: Mapping[str, Tensor], encoded: bytes, peers: Peers) -> Future[None]:
     copies, future = {key: _copy(x) for key, x in tensors.items()}, _Save()
     writers = (
-        _writers(tuple(peers.ranks), peers.control.name) if isinstance(peers, World) and peers.size > 1 else Peers()
+        _writers(tuple(peers.ranks), peers.control.data) if isinstance(peers, World) and peers.size > 1 else Peers()
     )
 
     def write() -> None:

@@ -18,7 +18,7 @@ from autopar.runtime.comm.world import Peers, World
 from autopar.runtime.params.tensor import ParallelTensor, shards_of
 from autopar.state import background, hf_weights, lazy, optimizers
 from autopar.state.files import open_weights
-from autopar.state.folder import MANIFEST, encode, open_folder, write_folder
+from autopar.state.folder import MANIFEST, encode, open_folder, require_shared, write_folder
 from autopar.state.hooks import peers_of
 from autopar.state.hub import resolve
 from autopar.state.newest import have_same_values, newer_weights
@@ -79,6 +79,7 @@ def save(
     state, folder = whole_on_first(state, peers), Path(path).expanduser().absolute()
     encoded = peers.together(lambda: encode(state) if peers.is_first else b"")
     if not wait:
+        require_shared(folder, peers)
         return background.start_save(folder, tensors, encoded, peers)
     write_folder(folder, tensors, encoded, peers)
     return None

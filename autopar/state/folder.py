@@ -116,6 +116,31 @@ def _clear(path: Path) -> None:
                 shutil.rmtree(folder, ignore_errors=True)
 
 
+def _not_shared(path: Path) -> CheckpointError:
+    return CheckpointError(f"{path} is not the same folder on every rank. Save to a shared file system.")
+
+
+def require_shared(path: Path, peers: Peers) -> None:
+    """Raise on all ranks unless each finds what the first puts into this folder. It is made if it is missing."""
+
+    def leave_mark() -> str:
+        with writing(path):
+            path.mkdir(parents=True, exist_ok=True)
+            (mark := path / f".shared-{uuid.uuid4().hex}").touch()
+        return mark.name
+
+    def find_mark() -> None:
+        if not (path / name).exists():
+            raise _not_shared(path)
+
+    name = peers.on_first(leave_mark)
+    try:
+        peers.together(find_mark)
+    finally:
+        if peers.is_first:
+            (path / name).unlink(missing_ok=True)
+
+
 def write_folder(path: Path, tensors: Mapping[str, Tensor], encoded: bytes, peers: Peers) -> None:
     """`encoded` is the rest of the state, on the first rank."""
     with contextlib.ExitStack() as stack:
@@ -134,9 +159,9 @@ def write_folder(path: Path, tensors: Mapping[str, Tensor], encoded: bytes, peer
                     file.write(encoded)
             return data.absolute()
 
-        def require_shared() -> None:
+        def find_state() -> None:
             if not (data / "state.pt").exists():
-                raise CheckpointError(f"{path} is not the same folder on every rank. Save to a shared file system.")
+                raise _not_shared(path)
 
         def describe_own() -> dict[str, Any]:
             with writing(path):
@@ -149,7 +174,7 @@ def write_folder(path: Path, tensors: Mapping[str, Tensor], encoded: bytes, peer
             stack.close()
 
         data = peers.on_first(begin)
-        peers.together(require_shared)
+        peers.together(find_state)
         own_bytes = sum(box.view.nbytes for x in tensors.values() for box in boxes(x))
         shows = peers.is_first and threading.current_thread() is threading.main_thread()
         with progress("Saving", own_bytes, shows) as advance:

@@ -25,8 +25,8 @@ import torch
 import torch.distributed as dist
 
 from autopar.errors import OptionError, RankError
+from autopar.runtime.comm.startup import start_process_group
 from autopar.runtime.comm.watchdog import script_has_ended
-from autopar.runtime.comm.world import start_process_group
 from autopar.state.background import finish_saves
 
 T = TypeVar("T")

@@ -76,7 +76,7 @@ def verify(build_model: Callable[[], nn.Module], mesh: MeshLike, example_inputs:
     return next((verdict for verdict in verdicts if not verdict), verdicts[0])
 
 
-def _error(actual: Tensor | None, expected: Tensor | None, floor: float = 0.0) -> float:
+def relative_error(actual: Tensor | None, expected: Tensor | None, floor: float = 0.0) -> float:
     if actual is None or expected is None or actual.shape != expected.shape:
         return 0.0 if actual is expected else math.inf
     a, b = (
@@ -129,12 +129,12 @@ def _verify(build: Callable[[], nn.Module], mesh: Any, example_inputs: Any, opti
     floor = 1e-3 * max(largest, default=0)
     buffers = zip(model.named_buffers(), reference.buffers(), strict=True)
     errors = {
-        "outputs": {name: _error(ours.get(name), x) for name, x in theirs.items()},
+        "outputs": {name: relative_error(ours.get(name), x) for name, x in theirs.items()},
         "gradients": {
-            name: _error(None if a.grad is None else whole_tensor(a.grad), b.grad, floor)
+            name: relative_error(None if a.grad is None else whole_tensor(a.grad), b.grad, floor)
             for (name, a), b in zip(model.named_parameters(), reference.parameters(), strict=True)
         },
-        "buffers": {name: _error(a, b) for (name, a), b in buffers},
+        "buffers": {name: relative_error(a, b) for (name, a), b in buffers},
     }
     tolerance = max(TOLERANCES.get(x.dtype, 0) for x in (*reference.parameters(), *theirs.values()))
     worst = {kind: max(found.items(), key=lambda item: item[1]) for kind, found in errors.items() if found}
@@ -182,7 +182,7 @@ def _first_difference(engine: Engine, model: nn.Module, example_inputs: Any, tol
             return False
         source = gradient_layout(layout) if backward else layout
         transfer = Transfer.between(source, replicated(world.mesh), type_of(node).shape, world.mesh)
-        error = _error(transfer(world, part.detach()), expected.grad if backward else expected)
+        error = relative_error(transfer(world, part.detach()), expected.grad if backward else expected)
         return any(world.gather_objects(error > tolerance))
 
     for node, value in pairs:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from autopar import _torch
 
-_COLUMNS = 1021
+_COLUMNS, _MIXER = 1021, 0x2545F4914F6CDD1D
 
 
 def checksums(tensors: Sequence[Tensor]) -> list[int]:
@@ -30,14 +30,27 @@ def as_bytes(tensor: Tensor) -> Tensor:
     return flat.as_strided(flat.shape, (1,)).view(torch.uint8)  # a lone element may have any stride
 
 
+def joint_checksum(tensors: Sequence[Tensor], start: Tensor) -> Tensor:
+    """One number for all these tensors, which stays on the device of `start`."""
+    for tensor in filter(Tensor.numel, tensors):
+        start = start * _MIXER + _on_device(_bytes_of(tensor))
+    return start
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    parts = [tensor] if tensor.layout is torch.strided else _torch.sparse_parts(tensor.detach())
+    return as_bytes(tensor) if len(parts) == 1 else torch.cat([*map(as_bytes, parts)])
+
+
 def _checksum(tensor: Tensor) -> int | Tensor:
     if tensor.is_meta or tensor.numel() == 0:
         return 0
-    parts = [tensor] if tensor.layout is torch.strided else _torch.sparse_parts(tensor.detach())
-    data = as_bytes(tensor) if len(parts) == 1 else torch.cat([*map(as_bytes, parts)])
-    if data.device.type == "cpu":
-        return zlib.crc32(data.numpy(force=True).data)
+    data = _bytes_of(tensor)
+    return zlib.crc32(data.numpy(force=True).data) if data.is_cpu else _on_device(data)
+
+
+def _on_device(data: Tensor) -> Tensor:
     words = torch.nn.functional.pad(data, (0, -len(data) % (8 * _COLUMNS))).view(torch.int64).view(-1, _COLUMNS)
     sums = torch.cat([words.sum(0), words.sum(1)])
-    weights = torch.arange(1, 2 * len(sums), 2, device=data.device) * 0x2545F4914F6CDD1D
+    weights = torch.arange(1, 2 * len(sums), 2, device=data.device) * _MIXER
     return ((sums ^ (sums >> 29)) * weights).sum()

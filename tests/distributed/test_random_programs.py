@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from harness import assert_close, assert_same_gradients, on_ranks, slow
+from nccl_model import under_nccl_model
 from programs import FIRST_LARGE_RUN_SEED, FIRST_WIDER_SEED, Program, TokenProgram, attend
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -286,6 +287,25 @@ def test_token_programs_match_one_device(number):
 def test_token_programs_with_experts_rings_and_pieces_match_one_device(number):
     first = FIRST_LARGE_RUN_SEED + 14 * number
     run_token_programs([(2,), (3,), (2, 2)][number % 3], range(first, first + 14))
+
+
+NCCL_MESHES = [(2,), (3,), (2, 2), (4,), (3, 2), (2, 2), (4, 2), (2, 2, 2)]
+
+
+@pytest.mark.parametrize("number", [slow(n) for n in range(16)])
+def test_random_programs_keep_nccls_rules(number):
+    """With the token programs below, 512 programs and plans."""
+    mesh, first = NCCL_MESHES[number % 8], 3000 + 28 * number + (FIRST_WIDER_SEED - 2000) * (number > 7)
+    under_nccl_model(math.prod(mesh), check_programs, mesh, range(first, first + 28), timeout=550)
+
+
+@pytest.mark.parametrize("number", [slow(n) for n in range(8)])
+def test_token_programs_keep_nccls_rules(number):
+    mesh, first = (
+        [(2,), (3,), (2, 2), (4, 2)][number % 4],
+        8 * number + (FIRST_LARGE_RUN_SEED if number > 3 else 0) + 600,
+    )
+    under_nccl_model(math.prod(mesh), check_token_programs, mesh, range(first, first + 8), timeout=550)
 
 
 @pytest.mark.parametrize("seed", [slow(29), slow(30)])

@@ -11,6 +11,7 @@ from models import MODELS, Lambda, chat, llama, text
 from torch import nn
 
 import autopar
+from autopar.tools.doctor.visit import examine
 
 pytestmark = pytest.mark.sweep
 GPUS = torch.cuda.device_count()
@@ -162,3 +163,25 @@ def test_python_may_branch_on_an_input_that_is_still_on_the_host():
         assert share == 0.5 and not autopar.get_plan(model).breaks
 
     on_ranks(2, on_nccl, check)
+
+
+@pytest.mark.skipif(not GPUS, reason="test_running_ahead.py counts the syncs without a GPU")
+@pytest.mark.parametrize("options", [{"strategy": name} for name in ("zero3", "1d", "pipeline")], ids=str)
+def test_a_steady_step_has_no_sync(options):
+    def check():
+        model = pair(partial(llama, attention_dropout=0.1), hardware=HARDWARE, **options)[0]
+        optimizer, batches = adamw(model, fused=True), [moved(text(step, padded=False)) for step in range(10)]
+        for step, batch in enumerate(batches):
+            torch.cuda.set_sync_debug_mode("error" if step > 2 else "default")
+            loss = autopar.train_step(model, **batch)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        torch.cuda.set_sync_debug_mode("default")
+        return loss.item()
+
+    assert len({*on_ranks(2, on_nccl, check)}) == 1
+
+
+def test_the_doctor_finds_ranks_that_share_a_card_healthy(tmp_path):
+    assert all(on_ranks(2, on_nccl, examine, tmp_path / "report.json", tmp_path, 60, timeout=240))

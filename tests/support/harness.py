@@ -8,6 +8,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
+from nccl_model import under_nccl_model
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -26,6 +27,9 @@ def slow(*values, **options):
 
 
 def on_ranks(count, fn, *args, timeout=120):
+    """Under `pytest --nccl-model`, the ranks are also held to NCCL's rules."""
+    if os.environ.get("AUTOPAR_TEST_NCCL_MODEL"):
+        return under_nccl_model(count, fn, *args, timeout=timeout)
     return autopar.launch(fn, count, *args, timeout=timeout)
 
 

@@ -15,7 +15,19 @@ import torch
 
 from autopar.ir import nodes as ir
 from autopar.ir.graph import TensorType
-from autopar.ir.layout import Cut, Layout, Shape, Split, cut_range, cuts, is_legal, local_shape, replicated
+from autopar.ir.layout import (
+    VARYING,
+    Cut,
+    Layout,
+    Shape,
+    Split,
+    cut_range,
+    cuts,
+    is_legal,
+    local_shape,
+    replaced,
+    replicated,
+)
 from autopar.ir.operators import Hole, OpSharding, Signature
 from autopar.ir.sizes import Formula, PerShape, Sizes, as_planned, formulas_in
 from autopar.rules.algorithm import Site
@@ -172,8 +184,8 @@ class Binder:
 
         return PerShape(formulas, bind)
 
-    def move(self, old: ir.Value, new: ir.Value, fresh: bool) -> Move | PerShape[Move]:
-        if (key := (new.type, old.layout, new.layout, fresh)) not in self._known:
+    def move(self, old: ir.Value, new: ir.Value, fresh: bool, replicas: Sequence[int] = ()) -> Move | PerShape[Move]:
+        if (key := (new.type, old.layout, replaced(new.layout, replicas, VARYING), fresh)) not in self._known:
             self._known[key] = self.with_layouts(
                 new.type, key[1:3], lambda shape, a, b: Move.between(a, b, shape, self.rank.mesh, fresh)
             )

@@ -64,7 +64,9 @@ class _Lowering:
 
     def _local_reshard(self, node: ir.Reshard) -> LocalReshard:
         pairs = zip(node.inputs, node.outputs, strict=True)
-        moves = [self._key(self._binder.move(old, new, new in node.fresh)) for old, new in pairs]
+        moves = [
+            self._key(self._binder.move(old, new, new in node.fresh, node.handling.replicas)) for old, new in pairs
+        ]
         return LocalReshard(moves, node.module, node.handling)
 
     def _make_region(self, node: ir.Compiled) -> Region:

@@ -56,8 +56,10 @@ class Partitioner:
         self._stored: dict[Node, ir.Value] = {}  # the parameters that have not been read yet
         self._made: dict[tuple[Node, Layout], ir.Value] = {}
         self._side_shardings: dict[Node, dict[Layout, OpSharding]] = {}
+        # A second run may round otherwise, and backward must meet the indices that forward has used.
+        kept = {node.name for node in captured.analysis.decisions if captured.rounds_differently}
         self._fates = {
-            name: {"block": number, "reruns": name in block.operators}
+            name: {"block": number, "reruns": name in block.operators and name not in kept}
             for number, block in enumerate(solution.recomputed)
             for name in block.operators | block.others
         }
@@ -156,11 +158,14 @@ class Partitioner:
         if stored := self._stored.pop(parameter, None):
             kind, offload = type_of(parameter), self._constraints.offload
             weight = self._made[parameter, layout] = ir.Value(parameter.name, kind, layout, is_weight=True)
+            agrees = self._captured.rounds_differently and kind.requires_grad
+            replicas = self._constraints.replica_axes(stored.layout, layout) if agrees else ()
             reshard = ir.Reshard([stored], [weight], parameter.meta["name"], mesh=self._mesh, flows=kind.requires_grad)
+            reshard.handling = ir.Handling(replicas=replicas)
             reshard.fresh = frozenset([weight] if gets_fresh_gradients(self._analysis, parameter) else [])
             again = parameter.name in self._solution.regathered and (offload or _gathers(reshard))
             cast = (stored.type.dtype, kind.dtype) if "stored" in parameter.meta else None
-            reshard.handling = ir.Handling(True, again, offload, not again and self._may_hold(reshard), cast)
+            reshard.handling = ir.Handling(True, again, offload, not again and self._may_hold(reshard), cast, replicas)
             self._nodes.append(reshard)
         return layout
 

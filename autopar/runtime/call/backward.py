@@ -55,6 +55,7 @@ class OpenPass:
             _torch.after_backward(self)
         else:
             self._world.control.unfinished -= 1
+            self._world.confirm()
 
     def __del__(self) -> None:
         if self._calls < 2:
@@ -81,7 +82,9 @@ class _Enter(_torch.Function):
         if grad is not None:
             _ = ctx.saved_tensors
             activity = f"running backward from {name or 'the output'}"
-            if len({theirs[0] for theirs in world.exchange_status(activity, call)}) > 1:
+            if world.may_run_ahead:
+                world.run_ahead(activity, {"gone back through different calls of the model": f"number {call}"})
+            elif len({theirs[0] for theirs in world.exchange_status(activity, call)}) > 1:
                 world.require_same(call, lambda *_: f"The ranks are {activity} of different calls of the model.")
             _torch.after_backward(OpenPass(world))
         if bypassed:

@@ -16,8 +16,9 @@ from autopar.ir.sizes import PerShape
 from autopar.runtime.call.inputs import as_dtensor, local_input
 from autopar.runtime.call.outputs import Reader
 from autopar.runtime.call.rows import Rows
+from autopar.runtime.comm.replicas import broadcast_first
 from autopar.runtime.comm.world import World
-from autopar.runtime.kernels.ops import without_autocast
+from autopar.runtime.kernels.ops import with_value, without_autocast
 from autopar.runtime.nodes.reshard import LocalReshard
 from autopar.runtime.step import Step
 
@@ -60,6 +61,11 @@ class Result:
     form: str
     lazy: bool
     contiguous: bool
+    replicas: tuple[int, ...] = ()  # for a lazy one: the axes along which it may differ in its last bits
+
+    def agreed(self, world: World, x: Tensor) -> Tensor:
+        """For `generate`, which picks tokens from what it reads."""
+        return with_value(x, broadcast_first(world.group(self.replicas, self.name), x)) if self.replicas else x
 
 
 Results = Sequence[Result | PerShape[Result]]
@@ -88,6 +94,8 @@ class Executor:
         return values
 
     def write_back(self, sources: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+        if self._written:
+            self.world.before_write()
         for number, new in zip(self._written, values, strict=False):
             old = sources[number]
             if isinstance(old, DTensor) or (old.requires_grad and old.is_leaf):
@@ -101,11 +109,13 @@ class Executor:
         if result.form == "sharded":
             return as_dtensor(self.world, value.contiguous(), result.layout, result.shape)
         transfer, shape = result.gather.moves[0].forward, result.shape
-        communicates = transfer.communicates
+        agrees = reader.in_step and bool(result.replicas)
+        communicates = transfer.communicates or agrees
         if rows and result.form == "rows":
             shape, communicates = rows.own_shape(shape), communicates or not rows.is_even
 
         def finish(x: Tensor) -> Tensor:
+            x = result.agreed(self.world, x) if agrees else x
             x = result.gather(step, x) if transfer.hops else x
             if rows:
                 x = rows.own(x, result.shape) if result.form == "rows" else rows.shared(x)

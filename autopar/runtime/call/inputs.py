@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from autopar.errors import OptionError
 from autopar.ir.layout import Layout, Shape, from_placements, gradient_layout, replicated, to_placements
 from autopar.runtime.call.outputs import LazyTensor, Resident
+from autopar.runtime.comm.copies import upload
 from autopar.runtime.comm.world import World
 from autopar.runtime.nodes.reshard import LocalReshard, Move
 from autopar.runtime.params.replaced import current
@@ -26,9 +27,13 @@ def input_layout(tensor: Tensor) -> Layout | None:
     return tensor.mesh_layout if isinstance(tensor, Resident) else None
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    return isinstance(tensor, DTensor | Resident)
+
+
 def input_checksums(tensors: Sequence[Tensor]) -> list[int]:
     """A sharded input differs between the ranks by design, and counts as an empty one."""
-    return checksums([torch.empty(0) if isinstance(x, DTensor | Resident) else x for x in tensors])
+    return checksums([torch.empty(0) if is_sharded(x) else x for x in tensors])
 
 
 def accept(world: World, tensor: Tensor, name: str) -> Tensor:
@@ -55,7 +60,7 @@ def local_input(world: World, tensor: Tensor) -> Tensor:
         layout = from_placements(tensor.placements, tensor.ndim)
         assert layout is not None
         tensor = tensor.to_local(grad_placements=to_placements(gradient_layout(layout)))
-    return tensor.to(world.device)
+    return upload(tensor, world.device)
 
 
 def as_dtensor(world: World, part: Tensor, layout: Layout, shape: Shape) -> DTensor:

@@ -13,17 +13,52 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autopar import _torch
-from autopar.errors import RankError
+from autopar.errors import AutoparError, DeviceMemoryError, RankError
 from autopar.ir.layout import Shape
+from autopar.runtime.comm.copies import Copier
 
 _TAG = 0xA170  # keeps our sends apart from the user's
 _REDUCE_TAG = _TAG + 1  # for receives that are posted late, and so out of order with the others
 _IN_PLACE_BYTES = 1 << 20  # above this, gloo's all-reduce wins: it needs no second buffer, and adds half as much
 ByPeer = dict[int, Tensor]
+Messages = Sequence[tuple[int, Tensor]]  # each with its peer
 Result = Callable[[], Tensor]  # gives a collective's result, once its messages have arrived
+_NCCL_DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64}
+_NCCL_DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 
 
-def lost(where: str, error: BaseException) -> RankError:
+def _sendable(x: Tensor) -> Tensor:
+    """The same memory, in a dtype that NCCL has. Each element becomes a row, so counts stay as they are."""
+    if x.dtype in _NCCL_DTYPES:
+        return x
+    return torch.view_as_real(x) if x.is_complex() else x.unsqueeze(-1).view(torch.uint8)
+
+
+def _summable(x: Tensor) -> Tensor:
+    """NCCL adds no 16-bit or unsigned integers and no 8-bit floats, so those are widened."""
+    if x.dtype in _NCCL_DTYPES or x.is_complex():
+        return x
+    return x.to(torch.float32 if x.is_floating_point() else torch.int32 if x.itemsize < 4 else torch.int64)
+
+
+def _padded(parts: Sequence[Tensor], length: int) -> Tensor:
+    """The parts in one flat tensor, each filled up with zeros to `length`."""
+    zeros = parts[0].new_zeros(length - min(map(len, parts)))
+    return torch.cat([each for part in parts for each in (part, zeros[: length - len(part)])])
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """NCCL allocates past torch's allocator, and tells of a failure only in its message."""
+    said = str(error).lower()
+    return isinstance(error, torch.OutOfMemoryError) or "out of memory" in said or "failed to cuda calloc" in said
+
+
+def lost(where: str, error: BaseException) -> AutoparError:
+    if is_out_of_memory(error):
+        return DeviceMemoryError(
+            f"Rank {dist.get_rank()} is out of memory on its own device, in {where}. NCCL needs room for its buffers "
+            f"beside the tensors, so pass a lower memory_limit. {str(error).strip().splitlines()[-1][:200]}"
+        )
     cause = str(error).partition("\n")[0].rpartition("] ")[2][:200]
     return RankError(f"Another rank has died or stalled while rank {dist.get_rank()} waited in {where}. {cause}")
 
@@ -61,9 +96,10 @@ class Network:
         self.in_flight: dict[int, list[Any]] = {}  # the handles of the messages that nobody has waited for yet
         # By parameters, for as long as some call's backward pass may still reach them.
         self.shared_reductions: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
+        self.copier = Copier(torch.device("cpu"))  # for offloaded weights
         self._groups: dict[tuple[tuple[int, ...], str], Group] = {}
 
-    def lost(self, where: str, error: BaseException) -> RankError:
+    def lost(self, where: str, error: BaseException) -> AutoparError:
         """The error for a collective that has failed."""
         return lost(where, error)
 
@@ -93,72 +129,88 @@ class Group:
     def describe(self, kind: str) -> str:
         return f"{kind} on axis {', '.join(map(str, self.axes))}, for {self.label or 'the model'}"
 
-    def _native(self, kind: str, sent: float, out: Tensor, call: Any, *args: Any, **kwargs: Any) -> Pending:
-        num_bytes = sent * out.element_size()
-        if out.is_complex():  # NCCL has no such type
-            args = tuple(torch.view_as_real(x) if isinstance(x, Tensor) else x for x in args)
+    def _native(self, kind: str, sent: float, result: Result, call: Any, *args: Any, **kwargs: Any) -> Pending:
+        """`sent` counts elements of the first of `args`."""
+        num_bytes, args = sent * args[0].itemsize, tuple(_sendable(x) if isinstance(x, Tensor) else x for x in args)
         works = self.network.issue(self, kind, num_bytes, lambda pg: [call(*args, group=pg, async_op=True, **kwargs)])
-        return Pending(self, works, lambda: out, args)
+        return Pending(self, works, result, args)
 
     def all_reduce(self, x: Tensor, owned: bool = False) -> Pending:
         """The sum over ranks. An `owned` tensor may be overwritten."""
-        out = x if owned else x.clone()
-        return self._native("all_reduce", 2 * (self.size - 1) / self.size * len(x), out, dist.all_reduce, out)
+        out, dtype, sent = _summable(x if owned else x.clone()), x.dtype, 2 * (self.size - 1) / self.size * len(x)
+        return self._native("all_reduce", sent, lambda: out.to(dtype), dist.all_reduce, out)
 
     def all_gather(self, x: Tensor, counts: Sequence[int]) -> Pending:
-        if len(set(counts)) > 1:
-            return self.all_to_all(x.repeat(self.size), [len(x)] * self.size, counts, "all_gather")
-        out = x.new_empty(sum(counts))
-        return self._native("all_gather", len(x) * (self.size - 1), out, _torch.all_gather, out, x)
+        """Uneven shards are padded. An all-to-all would make NCCL connect every pair of ranks."""
+        most = max(counts)
+        out, own = x.new_empty(most * self.size), x if len(x) == most else _padded([x], most)
+
+        def unpadded() -> Tensor:
+            if all(count == most for count in counts[:-1]):
+                return out[: sum(counts)]
+            return torch.cat([row[:count] for row, count in zip(out.view(self.size, most), counts, strict=True)])
+
+        return self._native("all_gather", most * (self.size - 1), unpadded, _torch.all_gather, out, own)
 
     def all_gather_joined(self, xs: Sequence[Tensor], counts: Sequence[int]) -> Pending:
         """This rank's shard is the concatenation of `xs`."""
         return self.all_gather(torch.cat(list(xs)), counts)
 
     def reduce_scatter(self, x: Tensor, counts: Sequence[int]) -> Pending:
-        mine = counts[self.index]
-        if len(set(counts)) > 1:
-            parts = self.all_to_all(x, counts, [mine] * self.size, "reduce_scatter")
-            return Pending(self, [], lambda: parts.wait().view(self.size, mine).sum(0, dtype=x.dtype))
-        out = x.new_empty(mine)
-        return self._native("reduce_scatter", len(x) - mine, out, _torch.reduce_scatter, out, x)
+        most, mine, dtype = max(counts), counts[self.index], x.dtype
+        terms = _summable(x if min(counts) == most else _padded(x.split_with_sizes(counts), most))
+        out, sent = terms.new_empty(most), most * (self.size - 1)
+        return self._native("reduce_scatter", sent, lambda: out[:mine].to(dtype), _torch.reduce_scatter, out, terms)
 
     def all_to_all(self, x: Tensor, sends: Sequence[int], receives: Sequence[int], kind: str = "all_to_all") -> Pending:
         out = x.new_empty(sum(receives))
         sent = len(x) - sends[self.index]
-        return self._native(kind, sent, out, dist.all_to_all_single, out, x, list(receives), list(sends))
+        return self._native(kind, sent, lambda: out, dist.all_to_all_single, out, x, list(receives), list(sends))
+
+    def among_few(self, x: Tensor, sends: Sequence[int], receives: Sequence[int], kind: str = "send") -> Pending:
+        """As `all_to_all`, where most counts are zero. NCCL then connects only the ranks that exchange something."""
+        out = x.new_empty(sum(receives))
+        going, coming = dict(enumerate(x.split_with_sizes(sends))), dict(enumerate(out.split_with_sizes(receives)))
+        coming.pop(self.index).copy_(going.pop(self.index))
+        return self._point_to_point(kind, [*going.items()], [*coming.items()], lambda: out)
 
     def shift(self, x: Tensor, count: int, by: int, kind: str = "send") -> Pending:
         """Send `x` to the rank `by` places on, and receive `count` entries from the one as far back. All take part."""
         sends, receives = [0] * self.size, [0] * self.size
         sends[(self.index + by) % self.size], receives[(self.index - by) % self.size] = len(x), count
-        return self.all_to_all(x, sends, receives, kind)
+        return self.among_few(x, sends, receives, kind)
 
     def broadcast(self, x: Tensor, root: int) -> Pending:
         """The root's `x`. The others' may be overwritten."""
         sent = len(x) * (self.size - 1) if self.index == root else 0
-        return self._native("broadcast", sent, x, dist.broadcast, x, group_src=root)
+        return self._native("broadcast", sent, lambda: x, dist.broadcast, x, group_src=root)
 
     def reduce(self, x: Tensor, root: int) -> Pending:
         """The sum over ranks, which only the root gets. `x` may be overwritten."""
-        return self._native("reduce", 0 if self.index == root else len(x), x, dist.reduce, x, group_dst=root)
+        out, dtype, sent = _summable(x), x.dtype, 0 if self.index == root else len(x)
+        return self._native("reduce", sent, lambda: out.to(dtype), dist.reduce, out, group_dst=root)
 
     def send(self, xs: Sequence[Tensor], peer: int) -> None:
         """Blocks. Only this rank and `peer`, which calls `receive`, take part."""
-        self._point_to_point(dist.isend, [x.contiguous() for x in xs], peer, sum(x.nbytes for x in xs))
+        if any(x.numel() for x in xs):
+            going = [(peer, x.resolve_conj().contiguous()) for x in xs]
+            self._point_to_point("send", going, [], lambda: xs[0]).wait()
 
     def receive(self, xs: Sequence[Tensor], peer: int) -> None:
         """Fill contiguous tensors with what `peer` sends."""
-        self._point_to_point(dist.irecv, xs, peer, 0)
+        if any(x.numel() for x in xs):
+            self._point_to_point("send", [], [(peer, x) for x in xs], lambda: xs[0]).wait()
 
-    def _point_to_point(self, call: Any, xs: Sequence[Tensor], peer: int, sent: int) -> None:
-        xs = [x.detach() for x in xs if x.numel()]
+    def _point_to_point(self, kind: str, going: Messages, coming: Messages, result: Result) -> Pending:
+        """One batch, which NCCL runs as one kernel. So its sends and receives do not wait for one another."""
+        sides = (dist.irecv, coming), (dist.isend, going)
+        messages = [(call, peer, _sendable(x.detach())) for call, side in sides for peer, x in side if x.numel()]
 
         def launch(pg: Any) -> list[Any]:
-            return dist.batch_isend_irecv([dist.P2POp(call, x, group=pg, group_peer=peer, tag=_TAG) for x in xs])
+            batch = [dist.P2POp(call, x, group=pg, group_peer=peer, tag=_TAG) for call, peer, x in messages]
+            return dist.batch_isend_irecv(batch) if batch else []
 
-        if xs:
-            Pending(self, self.network.issue(self, "send", sent, launch), lambda: xs[0]).wait()
+        return Pending(self, self.network.issue(self, kind, sum(x.nbytes for _, x in going), launch), result, messages)
 
 
 class DirectGroup(Group):
@@ -191,6 +243,9 @@ class DirectGroup(Group):
 
     def all_to_all(self, x: Tensor, sends: Sequence[int], receives: Sequence[int], kind: str = "all_to_all") -> Pending:
         return self._send_to_each(kind, x.split_with_sizes(sends), receives)
+
+    def among_few(self, x: Tensor, sends: Sequence[int], receives: Sequence[int], kind: str = "send") -> Pending:
+        return self.all_to_all(x, sends, receives, kind)
 
     def _send_to_each(self, kind: str, sends: Sequence[Tensor], counts: Sequence[int]) -> Pending:
         out = sends[0].new_empty(sum(counts))

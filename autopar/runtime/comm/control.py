@@ -2,21 +2,23 @@
 
 Every run of collectives, such as a forward pass, a backward pass or a save, begins with one exchange of status. These
 messages have one size and connections of their own, so none can be taken for data, whatever each rank is doing.
+
+A rank either waits for the answer, or runs ahead: it posts what it takes to be the same on all ranks, queues its work,
+and confirms later. If it was wrong, all ranks raise, and the work is cancelled.
 """
 
 from __future__ import annotations
 
 import collections
 import contextlib
-import datetime
-import enum
 import pickle
 import struct
 import sys
 import threading
 import zlib
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -24,165 +26,244 @@ import torch.distributed as dist
 from torch import Tensor
 
 from autopar import _torch
-from autopar.errors import AutoparError, RankError
+from autopar.errors import RankError
+from autopar.runtime.comm import statuses
 from autopar.runtime.comm.collectives import Group, Network, lost
-from autopar.runtime.comm.groups import DataGroups, gloo_group
-from autopar.runtime.comm.sockets import HostSockets
+from autopar.runtime.comm.copies import mark_queue
+from autopar.runtime.comm.groups import Groups
+from autopar.runtime.comm.startup import asks_for_native, find_interface, fresh_name
+from autopar.runtime.comm.statuses import Report, Role, Status, portable, shared
+from autopar.runtime.comm.wires import GlooWire, HostSockets, Wire
 from autopar.util.frames import users_line
 
 T = TypeVar("T")
-E = TypeVar("E", bound=BaseException)
 NUMBERS = 3  # of 32 bits each, which a status message carries for its sender
-_STATUS = struct.Struct(f"{1 + NUMBERS}I")
-_MAX_DIRECT_RANKS = 16  # up to here a rank sends its status to each of the others by itself
-_SAME_CALLS = (
-    "Call the model, backward, save, load, export and full_state_dict on every rank, in the same order and in the "
-    "same train and grad mode."
-)
+_MESSAGE = struct.Struct(f"{1 + NUMBERS}I")
+_MAX_DIRECT_RANKS = 16  # up to here a rank sends to each of the others by itself
 _WITHIN = "in the midst of "
 _CHANNELS: dict[tuple[Any, ...], ControlChannel] = {}
-_SERIALS: collections.Counter[tuple[int, ...]] = collections.Counter()
 
 
-class Role(enum.IntEnum):
-    """How a rank comes to an exchange."""
+@dataclass(eq=False)
+class Posted:
+    """A status on its way. `answer` holds every rank's numbers, once they are known to agree."""
 
-    CALLING = 0
-    READING = 1  # a sharded tensor. If the others are not, only the readers raise.
-    AWAY = 2  # it is blocked elsewhere, and its watchdog answers for it
-    FAILED = 3
-
-
-class Status(NamedTuple):
-    """Only its checksum travels, unless the ranks' differ."""
-
-    activity: str
-    role: Role
-    aborted: bool  # whether an exception has cut a run of collectives short since the last exchange
-    writes: int  # a checksum of the changes to weights and gradients since then
-
-
-class Report(NamedTuple):
-    """What a rank tells the others once their statuses differ."""
-
-    text: str
-    kind: type[Exception] = RankError
-
-
-def portable(error: BaseException) -> Report:
-    if isinstance(error, AutoparError):
-        return Report(str(error), type(error))
-    return Report(f"{type(error).__name__}: {error}")
-
-
-def shared(error: E) -> E:
-    """Mark an error that the other ranks know of, so that it need not be reported to them."""
-    vars(error)["_autopar_shared"] = True
-    return error
-
-
-def is_shared(error: Exception) -> bool:
-    return "_autopar_shared" in vars(error)
+    status: Status
+    message: bytes
+    report: Report | None
+    count: int  # of the exchanges before it
+    queued: Any  # an event behind all the work that the device had been given by then
+    answer: list[list[int]] | None = None
 
 
 class ControlChannel(Network):
-    """One for each set of ranks. All their models share it, so ranks that call different models notice."""
+    """One for each set of ranks. All their models share it, so ranks that call different models notice.
+
+    It never uses a GPU. `lock` lets the watchdog's thread in.
+    """
 
     def __init__(self, ranks: tuple[int, ...], device: torch.device) -> None:
-        backend = str(dist.get_backend())
-        self.data_on_gloo = backend == "gloo" or ("gloo" in backend and device.type == "cpu")
-        self.on_gloo = self.data_on_gloo or ("gloo" in backend and len(ranks) <= _MAX_DIRECT_RANKS)
-        device, direct = torch.device("cpu") if self.on_gloo else device, len(ranks) <= _MAX_DIRECT_RANKS
-        super().__init__((len(ranks),), (ranks.index(dist.get_rank()),), device, direct and self.on_gloo)
-        _SERIALS[ranks] += 1
-        self.ranks, self.name = ranks, f"autopar/{hash(ranks):x}/{_SERIALS[ranks]}"
-        self.default_group, self.data = dist.group.WORLD, DataGroups(self.name)
+        is_few, store, rank = len(ranks) <= _MAX_DIRECT_RANKS, _torch.default_store(), dist.get_rank()
+        self._default_timeout, self._data_device = _torch.default_timeout(), device
+        self.ranks, self.name = ranks, f"autopar/{fresh_name(store, ranks, rank, self._default_timeout)}"
+        super().__init__((len(ranks),), (ranks.index(rank),), torch.device("cpu"), is_few and not asks_for_native())
+        self.default_group = dist.group.WORLD
+        self.data = Groups(self.name, device, find_interface(dist.PrefixStore(self.name, store), len(ranks)))
         self.lock, self.thread = threading.Lock(), threading.get_ident()
-        self.count = 0  # of exchanges so far, which is the same on every rank
+        self.count = 0  # of the exchanges that have succeeded or are expected to, which is the same on every rank
+        self.rounds = 0  # of messages collected
+        self.open: collections.deque[Posted] = collections.deque()
+        self.gates: list[Any] = []  # of the runs ahead
+        self.seed_forecast: Any = None  # by which a run ahead knows the first rank's seed
         self.activity = "starting"
         self.writes = 0
         self.aborted = False
         self.unfinished = 0  # runs of collectives that have begun and not ended
         self.timeout: float | None = None
-        self._process_group: Any = None
-        self._sockets: HostSockets | None = None
-        if len(ranks) > 1 and self.on_gloo:
-            self._process_group = gloo_group(ranks, f"{self.name}/control", None)
-            self._default_timeout = _torch.default_timeout().total_seconds()
-            if direct:
-                self._sockets = HostSockets.connect(self.coordinate[0], len(ranks), self._gather_numbers)
-        elif len(ranks) > 1:
-            self._process_group = dist.new_group(list(ranks), use_local_synchronization=True)
+        self._failure: Exception | None = None  # which the watchdog has found, and the script has not seen yet
+        self._before_abort: Any = None  # `Posted.queued` of the latest run that began soundly
+        if len(ranks) > 1:
+            self._process_group = self.data.make(ranks, "control")
+            sockets = HostSockets.connect(self.coordinate[0], ranks, self._gather_numbers) if is_few else None
+            self._wire: Wire = sockets or GlooWire(self.data.make(ranks, "status"))
 
     @staticmethod
     def of(ranks: tuple[int, ...], device: torch.device) -> ControlChannel:
-        if (known := _CHANNELS.get((ranks, device))) is None or known.default_group is not dist.group.WORLD:
-            known = _CHANNELS[ranks, device] = ControlChannel(ranks, device)
+        key = ranks, device, asks_for_native()
+        if (known := _CHANNELS.get(key)) is None or known.default_group is not dist.group.WORLD:
+            known = _CHANNELS[key] = ControlChannel(ranks, device)
         return known
 
     def issue(self, group: Group, kind: str, num_bytes: float, launch: Any) -> list[Any]:
-        works = launch(self._process_group)
-        for work in works:
-            work.wait(datetime.timedelta(seconds=self.timeout)) if self.timeout and self.on_gloo else work.wait()
+        for work in launch(self._process_group):
+            work.wait(_torch.as_duration(self.timeout)) if self.timeout else work.wait()
         return []
 
-    def _lost(self, error: Exception) -> RankError:
-        return shared(lost(f"the status check before {self.activity}, which must happen on every rank", error))
-
-    def _all_gather(self, x: Tensor, counts: Sequence[int]) -> Tensor:
+    @contextlib.contextmanager
+    def _talking(self) -> Iterator[None]:
         try:
-            return self.group((0,)).all_gather(x.to(self.device), counts).wait()
-        except RuntimeError as error:
-            raise self._lost(error) from error
+            yield
+        except (RuntimeError, OSError) as error:
+            when = self.activity if self.activity.startswith(_WITHIN) else f"before {self.activity}"
+            where = f"the status check {when}, which must happen on every rank"
+            self.open.clear()
+            raise shared(lost(where, error)) from error
 
-    def _gather_statuses(self, numbers: Sequence[int]) -> Sequence[Sequence[int]]:
-        if self._sockets is None:
-            return self._gather_numbers(numbers)
-        try:
-            messages = self._sockets.all_gather(_STATUS.pack(*numbers), self.timeout or self._default_timeout)
-        except OSError as error:
-            raise self._lost(error) from error
-        return [*_STATUS.iter_unpack(messages)]
+    def _all_gather(self, data: bytes, lengths: Sequence[int]) -> Tensor:
+        with self._talking(), _torch.real_tensors():
+            return self.group((0,)).all_gather(torch.frombuffer(bytearray(data), dtype=torch.uint8), lengths).wait()
 
     def _gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
-        mine, size = torch.from_numpy(np.array(numbers, dtype=np.uint32).view(np.int32)), len(self.ranks)
-        return self._all_gather(mine, [len(numbers)] * size).cpu().numpy().view(np.uint32).reshape(size, -1).tolist()
+        mine, size = np.array(numbers, dtype=np.uint32).tobytes(), len(self.ranks)
+        return self._all_gather(mine, [len(mine)] * size).numpy().view(np.uint32).reshape(size, -1).tolist()
 
-    def _gather_pickles(self, data: bytes, lengths: Sequence[int]) -> list[Any]:
-        parts = self._all_gather(torch.frombuffer(bytearray(data), dtype=torch.uint8), lengths).cpu().split([*lengths])
-        return [pickle.loads(part.numpy().tobytes()) for part in parts]
+    def _gather_pickles(self, data: bytes, lengths: Sequence[int] | None = None) -> list[Any]:
+        lengths = lengths or [length for (length,) in self._gather_numbers([len(data)])]
+        return [*map(pickle.loads, np.split(self._all_gather(data, lengths).numpy(), np.cumsum(lengths)[:-1]))]  # type: ignore[arg-type]
 
-    def round(
-        self, activity: str, role: Role, numbers: Sequence[int] = (), report: Report | None = None
-    ) -> tuple[list[Status], list[list[int]], list[Report]]:
-        """One exchange, under the lock. Unless all ranks are there for the same thing, they add their reports."""
-        mine = Status(activity, role, self.aborted, self.writes)
-        digest = zlib.crc32(f"{activity} {role:d} {self.aborted} {self.writes}".encode())
-        rows = self._gather_statuses([digest, *numbers, *[0] * (NUMBERS - len(numbers))])
-        statuses, reports = [mine] * len(rows), []
-        if role >= Role.AWAY or any(row[0] != digest for row in rows):
-            data = pickle.dumps((mine, report or Report(activity + users_line(sys._getframe()))))
-            everyone = self._gather_pickles(data, [length for (length,) in self._gather_numbers([len(data)])])
-            statuses = [status for status, _ in everyone]
-            if role >= Role.AWAY or any(theirs[:2] != mine[:2] for theirs in statuses):
-                reports = [report for _, report in everyone]
-        self.count += 1
-        return statuses, [[*row[1:]] for row in rows], reports
+    def _post(
+        self, activity: str, role: Role, numbers: Sequence[int], report: Report | None, premises: Any = None
+    ) -> Posted:
+        status = Status(activity, role, self.aborted, self.writes, premises)
+        message = _MESSAGE.pack(status.digest, *numbers, *[0] * (NUMBERS - len(numbers)))
+        posted = Posted(status, message, report, self.count, mark_queue(self._data_device))
+        with self._talking():
+            self._wire.post(message)
+        self.open.append(posted)
+        if not self.aborted:
+            self._before_abort = posted.queued
+        return posted
+
+    def _next_round(self) -> list[list[int]]:
+        with self._talking():
+            messages = self._wire.collect(self.timeout or self._default_timeout)
+        self.rounds += 1
+        return [*map(list, _MESSAGE.iter_unpack(messages))]
+
+    def _collect(self) -> None:
+        """Take the answer to the oldest open status. Raises if the ranks differ, or posts again if others only read."""
+        posted, rows = self.open[0], self._next_round()
+        mine, everyone = posted.status, [posted.status]
+        if mine.role >= Role.AWAY or any(row[0] != mine.digest for row in rows):
+            everyone, reports = self._compare(posted)
+            others = {theirs[:2] for theirs in everyone if theirs.role != Role.READING}
+            are_apart = any(theirs[:2] != mine[:2] for theirs in everyone)
+            if are_apart and len(others) == 1 and mine.role == Role.CALLING:
+                for each in self.open:
+                    self._wire.post(each.message)
+                return
+            self.open.clear()
+            has_run_ahead = any(theirs.premises is not None for theirs in everyone)
+            if has_run_ahead and not (are_apart and len(others) == 1):
+                self._cancel(posted, everyone)
+            if mine.role >= Role.AWAY:
+                return
+            if are_apart or has_run_ahead:
+                reason = self.abort_reason() if any(theirs.aborted for theirs in everyone) else None
+                raise shared(statuses.explain(self.ranks, mine, everyone, reports, reason))
+        else:
+            self.open.popleft()
+        if mine.premises is None:
+            self.count += 1
+            self._settle(everyone)
+        posted.answer = [row[1:] for row in rows]
+
+    def _compare(self, posted: Posted) -> tuple[list[Status], list[Report]]:
+        """Every rank's whole status. The later ones of ranks that have run ahead are taken off the wire."""
+        report = posted.report or Report(posted.status.activity + users_line(sys._getframe()))
+        everyone, reports, depths = zip(
+            *self._gather_pickles(pickle.dumps((posted.status, report, len(self.open)))), strict=True
+        )
+        for _ in range(max(depths) - len(self.open)):
+            self._wire.post(posted.message)
+        for _ in range(max(depths) - 1):
+            self._next_round()
+        if len({theirs.writes for theirs in everyone}) > 1 and len({theirs[:2] for theirs in everyone}) == 1:
+            self.writes = 0  # the error is raised once
+        return [*everyone], [*reports]
+
+    def _cancel(self, posted: Posted, everyone: Sequence[Status]) -> None:
+        """End the collectives that ranks have queued since `posted`. The next exchange makes new groups."""
+        self._require_recoverable(everyone)
+        self.count, self.aborted = posted.count, True
+        self._before_abort = self._before_abort if posted.status.aborted else posted.queued
+        self._finish_sound_work()
+        self.data.disconnect()
+
+    def _finish_sound_work(self) -> None:
+        """A GPU may still be busy with earlier steps, which closing their connections would spoil."""
+        if self._data_device.type != "cpu":
+            self._before_abort.synchronize()
+            self._gather_numbers([0])
+
+    def _require_recoverable(self, everyone: Sequence[Status]) -> None:
+        if self.data.backend != "gloo" and len({theirs.aborted for theirs in everyone}) > 1:
+            problem = "NCCL cannot go on after a step that only some ranks finished, so restart the job."
+            raise shared(RankError(f"{problem} {self.abort_reason()}"))
+
+    def _settle(self, everyone: Sequence[Status]) -> None:
+        """Act on what has happened since the last exchange that all ranks came to."""
+        self._require_recoverable(everyone)
+        if any(theirs.aborted for theirs in everyone):
+            self._finish_sound_work()
+            self.aborted = False
+            self.gates.clear()
+            self.data.renew()
+        if error := statuses.unequal_writes(self.ranks, everyone):
+            raise shared(error)
+
+    def _confirm(self) -> None:
+        if failure := self._failure:
+            self._failure = None
+            raise failure
+        while self.open:
+            self._collect()
+
+    def confirm(self) -> None:
+        """Raise unless every rank has been where this one took it to be."""
+        if self.open or self._failure or self.lock.locked():
+            with self.lock:
+                self._confirm()
+
+    def take_failure(self) -> Exception | None:
+        """Why the watchdog has closed the connections, if that was for ranks at different calls."""
+        with self.lock:
+            failure, self._failure = self._failure, None
+        return failure
+
+    def collect_arrived(self) -> None:
+        """For the watchdog, since a rank that has run ahead may be stuck in a collective that no other has joined."""
+        if self.lock.acquire(blocking=False):
+            try:
+                while self.open and self._wire.has_arrived():
+                    self._collect()
+            except RankError as error:
+                self._failure = error
+            finally:
+                self.lock.release()
 
     def exchange(self, activity: str, numbers: Sequence[int], role: Role = Role.CALLING) -> list[list[int]]:
         """Every rank's numbers, once all are about to do `activity`. Otherwise an error that says what each does."""
         if len(self.ranks) == 1:
             return [[*numbers, *[0] * (NUMBERS - len(numbers))]]
         with self.lock:
+            self._confirm()
             self.activity, self.thread = activity, threading.get_ident()
-            while True:
-                statuses, everyone, reports = self.round(activity, role, numbers)
-                if not reports:
-                    self._settle(statuses)
-                    return everyone
-                others = {theirs[:2] for theirs in statuses if theirs.role != Role.READING}
-                if role is Role.READING or len(others) > 1:
-                    raise shared(self._explain(statuses, reports, role))
+            posted = self._post(activity, role, numbers, None)
+            self._confirm()
+        assert posted.answer
+        return posted.answer
+
+    def run_ahead(self, activity: str, premises: Mapping[str, str], numbers: Sequence[int]) -> Posted:
+        """As `exchange`, with no wait. `premises` must be equal on all ranks, and each key names one for a message."""
+        with self.lock:
+            if self._failure:
+                self._confirm()
+            self.activity, self.thread = activity, threading.get_ident()
+            report = Report(activity + users_line(sys._getframe()))
+            posted = self._post(activity, Role.CALLING, numbers, report, (*premises.items(),))
+            self.count += 1
+        return posted
 
     def gather_numbers(self, numbers: Sequence[int]) -> list[list[int]]:
         """Every rank's 32-bit numbers. Use it right after an exchange which has shown that all have as many."""
@@ -201,7 +282,16 @@ class ControlChannel(Network):
         """Tell the ranks that wait at the next exchange why this one will not go on."""
         if len(self.ranks) > 1:
             with self.lock:
-                self.round("failing", Role.FAILED, report=portable(error))
+                self._confirm()
+                self._post("failing", Role.FAILED, (), portable(error))
+                self._collect()
+
+    def report_absence(self, rounds: int, doing: str) -> None:
+        """For the watchdog: tell a rank that waits, after so many `rounds`, where this one is instead."""
+        with self.lock:
+            if self.rounds == rounds and not self.open:
+                self._post("away", Role.AWAY, (), Report(doing))
+                self._collect()
 
     def note_write(self, *description: Any) -> None:
         self.writes = zlib.crc32(repr(description).encode(), self.writes)
@@ -222,40 +312,3 @@ class ControlChannel(Network):
             if (store := _torch.default_store()).check([self.abort_key]):
                 return store.get(self.abort_key).decode()
         return None
-
-    def _settle(self, statuses: Sequence[Status]) -> None:
-        """Act on what has happened since the last exchange that all ranks came to."""
-        aborted = [rank for rank, theirs in zip(self.ranks, statuses, strict=True) if theirs.aborted]
-        if aborted and not self.data_on_gloo and len(aborted) < len(self.ranks):
-            problem = "NCCL cannot go on after a step that only some ranks finished, so restart the job."
-            raise shared(RankError(f"{problem} {self.abort_reason()}"))
-        self.aborted, self.writes = False, 0
-        if aborted:
-            self.data.renew()
-        for rank, theirs in zip(self.ranks, statuses, strict=True):
-            if theirs.writes != statuses[0].writes:
-                raise shared(
-                    RankError(
-                        f"Rank {rank} has changed weights or gradients in another way than rank {self.ranks[0]}, so "
-                        "they no longer hold one model. Make each write and each optimizer step on every rank, with "
-                        "the same numbers."
-                    )
-                )
-
-    def _explain(self, statuses: Sequence[Status], reports: Sequence[Report], role: Role) -> Exception:
-        doing = collections.defaultdict(list)
-        for rank, status, report in zip(self.ranks, statuses, reports, strict=True):
-            if status.role == Role.FAILED:
-                return report.kind(f"On rank {rank}: {report.text}")
-            doing[report.text].append(rank)
-        parts = [
-            f"rank {ranks[0]} {f'and {len(ranks) - 1} more are' if ranks[1:] else 'is'} {text}"
-            for text, ranks in doing.items()
-        ]
-        message = f"The ranks are at different calls: {'; '.join(parts)}."
-        if role is Role.READING:
-            what = self.activity.removeprefix("reading ")
-            advice = 'Read it on every rank, and print the result on one. Outputs are whole with outputs="full".'
-            return RankError(f"{message} The value of {what} was read on only some ranks, but is sharded. {advice}")
-        failure = self.abort_reason() if any(theirs.aborted for theirs in statuses) else None
-        return RankError(" ".join(filter(None, (message, _SAME_CALLS, failure))))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import datetime
+import itertools
 import os
 from pathlib import Path
 from typing import Any
@@ -12,6 +12,7 @@ import torch
 import torch.distributed as dist
 
 from autopar import _torch
+from autopar.runtime.comm.startup import backend_for, listening_on
 
 _UNUSED_TAG = 0xDEAD
 
@@ -31,44 +32,64 @@ def calm_gloo_threads() -> None:
                     os.sched_setaffinity(thread, [cores[dist.get_rank() % len(cores)]])
 
 
-def gloo_group(ranks: tuple[int, ...], name: str, timeout: float | None) -> Any:
-    """A new group, which only its members make. Without `timeout` it has the default group's."""
-    limit = datetime.timedelta(seconds=timeout) if timeout else _torch.default_timeout()
-    group = _torch.named_gloo_group(ranks, f"{name}/{ranks[0]}-{hash((ranks, timeout or 0)):x}", limit)
-    calm_gloo_threads()
-    return group
+def _is_nccl(group: Any) -> bool:
+    return dist.get_backend(group) == "nccl"
 
 
-class DataGroups:
-    """The gloo groups that all models on one set of ranks share. They are autopar's own, so it may close them."""
+class Groups:
+    """The groups that all models on one set of ranks share.
 
-    def __init__(self, name: str) -> None:
-        self._name, self.generation = name, 0
-        self._groups: dict[tuple[tuple[int, ...], float | None], Any] = {}
+    They are autopar's own, so no collective of the script's can be taken for one of ours, and we may close them.
+    """
+
+    def __init__(self, name: str, device: torch.device, interface: str | None) -> None:
+        self._name, self._device, self.interface, self.generation = name, device, interface, 0
+        self.backend = backend_for(device.type)
+        self._groups: dict[tuple[tuple[int, ...], float | None, str], Any] = {}
+        self._joined: set[Any] = set()
         # The messages that nobody has waited for yet. gloo would cancel one whose handle an exception has dropped,
         # and a slower rank would wait for it, instead of going on to the same exception.
         self.in_flight: dict[int, list[Any]] = {}
 
-    def get(self, ranks: tuple[int, ...], timeout: float | None) -> Any:
-        if (ranks, timeout) not in self._groups:
-            self._groups[ranks, timeout] = gloo_group(ranks, f"{self._name}/data/{self.generation}", timeout)
-        return self._groups[ranks, timeout]
+    def make(self, ranks: tuple[int, ...], purpose: str, timeout: float | None = None, backend: str = "gloo") -> Any:
+        """A new group, which only its members make. Without `timeout` it has the default group's."""
+        name = f"{self._name}/{purpose}/{backend}/{ranks[0]}-{hash((ranks, timeout or 0)):x}"
+        with listening_on(self.interface):
+            group = _torch.named_group(ranks, name, backend, timeout or _torch.default_timeout())
+        calm_gloo_threads()
+        return group
+
+    def get(self, ranks: tuple[int, ...], timeout: float | None, on_host: bool = False) -> Any:
+        if (key := (ranks, timeout, on_host)) not in self._groups:
+            purpose, backend = ("host", "gloo") if on_host else ("data", self.backend)
+            self._groups[key] = self.make(ranks, f"{purpose} {self.generation}", timeout, backend)
+        return self._groups[key]
+
+    def join(self, group: Any) -> None:
+        """NCCL makes a communicator at its first use, which every member has to take part in. A send has only two."""
+        if group not in self._joined and group.size() > 1:
+            self._joined.add(group)
+            with _torch.real_tensors():
+                dist.all_reduce(torch.zeros(1, device=self._device), group=group)
 
     def disconnect(self) -> None:
-        """Make every wait on these groups raise. gloo has no abort, but closes a group on which a receive times out."""
-        for group in [*self._groups.values()]:
+        """End every wait on these groups. gloo has no abort, but closes a group on which a receive times out."""
+        groups = [*self._groups.values()]
+        _torch.abort_together([*filter(_is_nccl, groups)])
+        for group in itertools.filterfalse(_is_nccl, groups):
             for peer in set(range(group.size())) - {group.rank()}:
-                with contextlib.suppress(RuntimeError):
+                with contextlib.suppress(RuntimeError), _torch.real_tensors():
                     work = group.recv([torch.empty(1, device="cpu")], peer, _UNUSED_TAG)
-                    work.wait(datetime.timedelta(milliseconds=1))
+                    work.wait(_torch.as_duration(0.001))
 
     def renew(self) -> None:
         """Replace the groups, in which messages of an unfinished step may be left. Call it on every rank."""
-        with _torch.real_tensors():
-            self.disconnect()
-        old, self._groups = self._groups, {}
+        self.disconnect()
+        old, self._groups, joined, self._joined = self._groups, {}, self._joined, set()
         self.generation += 1
         self.in_flight.clear()
         for key, group in old.items():
-            dist.destroy_process_group(group)
-            self.get(*key)
+            _torch.forget_aborted(group) if _is_nccl(group) else dist.destroy_process_group(group)
+            new = self.get(*key)
+            if group in joined:
+                self.join(new)

@@ -53,7 +53,7 @@ class Piece:
     def _indices(self, x: Tensor) -> dict[int, Tensor]:
         if type(x) is Tensor and x.device in self._on_device:
             return self._on_device[x.device]
-        indices = {dim: torch.from_numpy(at).to(x.device) for dim, at in self.scattered.items()}
+        indices = {dim: torch.from_numpy(at).to(x.device, non_blocking=True) for dim, at in self.scattered.items()}
         if type(x) is Tensor:
             self._on_device[x.device] = indices
         return indices

@@ -2,56 +2,30 @@
 
 from __future__ import annotations
 
-import atexit
 import contextlib
-import datetime
-import math
-import os
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from autopar import _torch
-from autopar.errors import OptionError, RankError
+from autopar.errors import AutoparError, OptionError, RankError
 from autopar.ir.layout import Shape
-from autopar.runtime.comm.collectives import Group, Network, lost
-from autopar.runtime.comm.control import ControlChannel, Report, Role, portable, shared
+from autopar.runtime.comm.collectives import Group, Network, is_out_of_memory, lost
+from autopar.runtime.comm.control import ControlChannel, Posted
+from autopar.runtime.comm.copies import Copier
+from autopar.runtime.comm.gate import Gate
+from autopar.runtime.comm.startup import asks_for_native, make_mesh
+from autopar.runtime.comm.statuses import Report, Role, portable, shared
 from autopar.runtime.comm.watchdog import Watchdog
 
 T = TypeVar("T")
-
-
-def start_process_group(device_type: str) -> None:
-    """Join the ranks that `torchrun` started, or in a lone process, form a group of one."""
-    if dist.is_initialized():
-        return
-    if device_type == "cuda" and "LOCAL_RANK" in os.environ:
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
-    backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
-    if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
-        # torchrun keeps its store across restarts, and with it the addresses of the ranks that have died.
-        store, rank, size = next(dist.rendezvous("env://"))
-        attempt = dist.PrefixStore(f"attempt {os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
-        dist.init_process_group(backend, store=attempt, rank=rank, world_size=size)
-    else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-
-
-def make_mesh(shape: Shape, device_type: str) -> DeviceMesh:
-    if math.prod(shape) != dist.get_world_size():
-        raise OptionError(
-            f"The mesh {shape} has {math.prod(shape)} devices, but {dist.get_world_size()} rank(s) are running. "
-            f"Start {math.prod(shape)} with torchrun or autopar.launch, or pass mesh=None to use those there are."
-        )
-    if device_type == "cuda" and dist.get_backend() == "gloo":  # older versions would switch to NCCL unasked
-        return init_device_mesh(device_type, shape, backend_override=dict.fromkeys(range(len(shape)), "gloo"))
-    return init_device_mesh(device_type, shape)
+_MAX_HABITS = 4096
 
 
 class Peers:
@@ -105,8 +79,10 @@ class World(Network, Peers):
         self.timeout = timeout
         self.num_writes = 0  # after which gathered copies of the weights were out of date
         self.averagers: weakref.WeakSet[Any] = weakref.WeakSet()  # with batch="local": those that hold gradients back
+        self.offloads = False
         self._others: dict[Shape, World] = {}
         self._take(device_mesh)
+        self._habits: set[tuple[str, int]] = set()  # reductions that all ranks have made together
 
     def _take(self, device_mesh: DeviceMesh) -> None:
         ranks = device_mesh.mesh
@@ -115,24 +91,28 @@ class World(Network, Peers):
             raise OptionError(f"A mesh must hold this rank, and list its ranks in rising order. Got {ranks.tolist()}.")
         cpu = device_mesh.device_type == "cpu"
         device = torch.device("cpu") if cpu else torch.device("cuda", torch.cuda.current_device())
-        Network.__init__(self, tuple(ranks.shape), tuple(coordinate), device, direct=cpu)
+        Network.__init__(self, tuple(ranks.shape), tuple(coordinate), device, cpu and not asks_for_native())
+        self.copier = Copier(device)
         self.device_mesh = device_mesh
         self.ranks = ranks.flatten().tolist()
         self.control = ControlChannel.of(tuple(self.ranks), device)
         self.in_flight = self.control.data.in_flight
         Watchdog.watch(self.control)
-        self._process_groups: dict[tuple[int, ...], Any] = {}
+        self._is_asynchronous = self.control.data.backend != "gloo" or asks_for_native()
         self._members: dict[tuple[int, ...], tuple[int, ...]] = {}
         self.everyone = self.group(tuple(range(ranks.ndim)), "the check of the inputs")
         self.index, self.size, self.is_first = self.everyone.index, self.everyone.size, self.everyone.index == 0
-        for axes in (self.everyone.axes, *((axis,) for axis in self.everyone.axes)):
-            self.process_group_of(axes)
 
     def reshape(self, shape: Shape) -> None:
-        """Arrange the same ranks in another shape, and apply the timeout."""
+        """Arrange the same ranks in another shape, apply the timeout, and make the group of all and each axis's."""
         if shape != self.mesh:
             self._others[self.mesh] = World(self.device_mesh, self.timeout)
-        self._take(self.device_mesh if shape == self.mesh else make_mesh(shape, self.device.type))
+            self._take(make_mesh(shape, self.device.type, self.control.data.interface))
+        for axes in (self.everyone.axes, *((axis,) for axis in self.everyone.axes)):
+            try:
+                self.process_group_of(axes)
+            except RuntimeError as error:
+                raise self.lost(self.group(axes).describe("the first message"), error) from error
         if self.timeout:
             for group in self.device_mesh.get_all_groups():
                 _torch.set_timeout(group, self.timeout)  # for DTensor's own collectives
@@ -151,40 +131,92 @@ class World(Network, Peers):
         if axes not in self._members:
             mine = tuple(slice(None) if axis in axes else at for axis, at in enumerate(self.coordinate))
             self._members[axes] = tuple(np.reshape(self.ranks, self.mesh)[mine].ravel().tolist())
-        ranks = self._members[axes]
-        if self.control.data_on_gloo:
-            return self.control.data.get(ranks, self.timeout)
-        if axes not in self._process_groups:
-            limit = datetime.timedelta(seconds=self.timeout) if self.timeout else None
-            if limit is None and len(ranks) == dist.get_world_size():
-                self._process_groups[axes] = dist.group.WORLD
-            elif limit is None and len(axes) == 1:
-                self._process_groups[axes] = self.device_mesh.get_group(axes[0])
-            else:
-                self._process_groups[axes] = dist.new_group(list(ranks), limit, use_local_synchronization=True)
-        return self._process_groups[axes]
+            self.control.confirm()  # making a group blocks until its members have come
+        group = self.control.data.get(self._members[axes], self.timeout)
+        if not self.direct:
+            self.control.data.join(group)
+        return group
 
     def process_group(self) -> Any:
-        return self.process_group_of(self.everyone.axes) if self.size > 1 else None
+        """All the ranks, on the host."""
+        return self.control.data.get(tuple(self.ranks), self.timeout, on_host=True) if self.size > 1 else None
 
     def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
         group.kind = kind or group.kind
+        self.enter_gates()
         try:
             return launch(self.process_group_of(group.axes))
+        except AutoparError:
+            raise
         except RuntimeError as error:
             raise self.lost(group.describe(group.kind), error) from error
 
     def exchange_status(self, activity: str, *numbers: int, role: Role = Role.CALLING) -> list[list[int]]:
-        self.control.timeout = self.timeout
         try:
+            self.confirm()
             return self.control.exchange(activity, numbers, role)
         except RankError:
             self.forget_gathered()  # a write on only some ranks has done so there
             raise
 
     def gather_objects(self, value: T) -> list[T]:
-        self.control.timeout = self.timeout
+        self.confirm()
         return self.control.gather_objects(value)
+
+    @property
+    def may_run_ahead(self) -> bool:
+        """On gloo the host waits in every collective, so it runs ahead only to rehearse NCCL's path."""
+        return self._is_asynchronous and self.size > 1 and not self.control.aborted
+
+    def run_ahead(
+        self,
+        activity: str,
+        premises: Mapping[str, str],
+        numbers: Sequence[int] = (),
+        inputs: Sequence[Tensor] = (),
+        explain: Callable[[], None] | None = None,
+    ) -> Posted:
+        """Begin a run of collectives without waiting for the other ranks. `confirm` raises if they were elsewhere.
+
+        `inputs` are tensors on the device that must be equal on all ranks. If they are not, it calls `explain`.
+        """
+        self.enter_gates()
+        posted = self.control.run_ahead(activity, premises, numbers)
+        if inputs or self.control.data.backend == "gloo":
+            with _torch.real_tensors(), self.running_collectives():
+                gate = Gate(self.everyone, posted.status.digest, inputs, explain)
+            self.control.gates.append(gate)
+        return posted
+
+    def enter_gates(self) -> None:
+        """Call it before a collective."""
+        for gate in self.control.gates:
+            gate.enter()
+            if self.control.data.backend == "gloo" and not gate.is_open:
+                return self.confirm()
+
+    def confirm_statuses(self) -> None:
+        """Raise if this rank has run ahead of ranks that turn out to be elsewhere. It does not wait for the device."""
+        self.control.timeout = self.timeout
+        try:
+            self.control.confirm()
+        except RankError:
+            self.control.gates.clear()
+            self.forget_gathered()
+            raise
+
+    def confirm(self) -> None:
+        """As `confirm_statuses`, and also if the ranks have had other inputs on the device."""
+        self.confirm_statuses()
+        gates, self.control.gates = self.control.gates, []
+        for gate in () if self.control.aborted else gates:
+            if not gate.is_open:
+                gate.explain()
+
+    def before_write(self) -> None:
+        """Call it before a weight or a buffer changes."""
+        self.confirm()
+        self.copier.finish()
 
     def forget_gathered(self) -> None:
         self.num_writes += 1
@@ -213,7 +245,22 @@ class World(Network, Peers):
         with self.running_collectives():
             yield everyone
 
-    def lost(self, where: str, error: BaseException) -> RankError:
-        if reason := self.control.abort_reason():
+    @contextlib.contextmanager
+    def reducing(self, what: str, size: int = 0) -> Iterator[None]:
+        """As `reading`, for a reduction such as the gradients' norm. One that all ranks have made before runs ahead."""
+        if self.may_run_ahead and (what, size) in self._habits:
+            self.confirm()
+            self.run_ahead(f"reading {what}", {"read different amounts": f"{size} bytes"})
+        else:
+            self.exchange_status(f"reading {what}", size, role=Role.READING)
+            if len(self._habits) < _MAX_HABITS:
+                self._habits.add((what, size))
+        with self.running_collectives():
+            yield
+
+    def lost(self, where: str, error: BaseException) -> AutoparError:
+        if isinstance(failure := self.control.take_failure(), AutoparError):
+            return failure
+        if not is_out_of_memory(error) and (reason := self.control.abort_reason()):
             return RankError(f"Another rank has failed while rank {dist.get_rank()} waited in {where}. {reason}")
         return lost(where, error)

@@ -30,17 +30,14 @@ def attention(
         if needed[0] == needed[-1]:
             key, value = key.narrow(-3, needed[0], 1), value.narrow(-3, needed[0], 1)
         else:
-            index = torch.tensor(needed, device=key.device)
+            index = torch.tensor(needed, device="cpu").to(key.device, non_blocking=True)
             key, value = key.index_select(-3, index), value.index_select(-3, index)
     options: dict[str, Any] = {"scale": scale, "enable_gqa": query.ndim > 2 and query.shape[-3] != key.shape[-3]}
     if causal:
         seen = min(first_query + query.shape[-2], key.shape[-2])
         key, value = key.narrow(-2, 0, seen), value.narrow(-2, 0, seen)
         if first_query and query.is_cuda and seen == first_query + query.shape[-2]:
-            from torch.nn.attention.bias import causal_lower_right  # slow to import
-
-            with _torch.no_dispatch_modes():  # a fake tensor cannot be of its class
-                mask, causal = causal_lower_right(query.shape[-2], seen), False
+            mask, causal = _torch.causal_lower_right(query.shape[-2], seen), False
         elif first_query:
             mask = _mask_for_reversed_queries(query, seen, first_query)
             return scaled_dot_product_attention(query.flip(-2), key, value, mask, dropout, **options).flip(-2)

@@ -67,7 +67,7 @@ def _with_halo(x: Tensor, cut: Cut, group: Group) -> Tensor:
         if travels:
             faces = [x.narrow(dim, *sources[at]).reshape(-1) for at in ranks if going[at]]
             sends, receives = ([size * face for size in side] for side in (going, coming))
-            pending = group.all_to_all(torch.cat(faces) if faces else x.new_empty(0), sends, receives, "halo_exchange")
+            pending = group.among_few(torch.cat(faces) if faces else x.new_empty(0), sends, receives, "halo_exchange")
         start, size = targets[me] if targets[me][1] else (0, 0)
         result.narrow(dim, 0, start).zero_()
         result.narrow(dim, start + size, length - start - size).zero_()

@@ -99,10 +99,12 @@ def check_indices(indices: Tensor, size: int, ignored: int | None, what: str) ->
     bad = (indices < 0) | (indices >= size)
     if ignored is not None:
         bad &= indices != ignored
-    if indices.device.type != "cpu":
+    try:
         _torch.assert_async(~bad.any(), f"{what} is out of range")
-    elif bad.any():
-        raise IndexError(f"{what} {int(indices[bad][0])} is out of range: there are {size}.")
+    except RuntimeError as error:
+        if not indices.is_cpu:  # a GPU stops later, so this is another error
+            raise
+        raise IndexError(f"{what} {int(indices[bad][0])} is out of range: there are {size}.") from error
 
 
 def histogram(x: Tensor, dtype: torch.dtype, *settings: Any) -> Tensor:

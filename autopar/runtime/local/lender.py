@@ -19,7 +19,7 @@ from autopar import _torch
 from autopar.errors import RankError
 from autopar.ir.layout import replicated
 from autopar.runtime.call.backward import OpenPass
-from autopar.runtime.comm.control import shared
+from autopar.runtime.comm.statuses import shared
 from autopar.runtime.comm.transfer import PendingBatch, Transfer
 from autopar.runtime.comm.world import World
 from autopar.runtime.local.gradients import Averager
@@ -97,12 +97,20 @@ class Lender:
     def _start_gather(self, unit: Unit) -> PendingBatch:
         world, whole = self._world, replicated(self._world.mesh)
         transfers = [Transfer.between(layout_of(p), whole, tuple(p.shape), world.mesh) for p in unit.parameters]
-        return PendingBatch(world, transfers, [p.value.local.to(world.device) for p in unit.parameters], unit.label)
+        return PendingBatch(world, transfers, self._on_device(unit), unit.label)
+
+    def _on_device(self, unit: Unit) -> list[Tensor]:
+        world, parts = self._world, [p.value.local for p in unit.parameters]
+        if world.offloads:
+            with world.copier.uploading():
+                parts = [part.to(world.device, non_blocking=True) for part in parts]
+            world.copier.uploaded.wait()
+        return parts
 
     def _gather(self, unit: Unit) -> list[Tensor]:
         """The unit's whole weights. The next unit's start to travel meanwhile."""
         if not self.is_sharded:
-            return [p.value.local.to(self._world.device) for p in unit.parameters]
+            return self._on_device(unit)
         if unit in self._kept:
             return self._kept[unit]
         goes_back = _torch.backward_pass() >= 0
@@ -193,7 +201,10 @@ class Lender:
         world, averager = self._world, Averager(self._world, self._units, self.holds, lean=self.is_sharded)
         self._arriving.clear()  # after an exception
         is_silent = averager.holds and not self.is_sharded
-        if not is_silent:
+        if not is_silent and world.may_run_ahead:
+            premises = {"different parameters to train": f"checksum {averager.digest}"}
+            world.run_ahead("beginning a backward pass", premises | {"no_sync set differently": str(averager.holds)})
+        elif not is_silent:
             everyone = world.exchange_status("beginning a backward pass", averager.digest, averager.holds)
             if any(theirs != everyone[0] for theirs in everyone):
                 raise shared(RankError("The ranks train different parameters, or only some of them are in no_sync."))

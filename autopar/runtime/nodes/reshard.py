@@ -113,6 +113,7 @@ class ReshardCall:
         self._pending: PendingTransfer | list[Tensor] = []
         self._used: list[int] = []
         self._holds = False
+        self._uploaded: Any = None  # an event behind the copies of offloaded weights
         self._shared: SharedReduction | None = None
 
     def maps(self, number: int) -> list[Callable[[Tensor], Tensor]]:
@@ -142,13 +143,20 @@ class ReshardCall:
             self._pending = kept[self.reshard]
             return
         parts = [_torch.local_tensor(x) for x in xs]
-        if self.handling.offloaded:
-            parts = [part.to(self.network.device, non_blocking=True, copy=True) for part in parts]
+        if not self.handling.offloaded:
+            return self._send(parts)
+        with self.network.copier.uploading():
+            self._send([part.to(self.network.device, non_blocking=True, copy=True) for part in parts])
+        self._uploaded = self.network.copier.uploaded
+
+    def _send(self, parts: list[Tensor]) -> None:
         if self.handling.cast:
             parts = [part.to(self.handling.cast[1]) for part in parts]
         self._start([move.forward for move in self.moves], parts, False)
 
     def end_forward(self) -> tuple[Tensor, ...]:
+        if self._uploaded:
+            self._uploaded.wait()
         results = self._wait()
         if (kept := self._kept()) is not None:
             kept[self.reshard] = results
@@ -170,6 +178,8 @@ class ReshardCall:
         arrived = [grad for grad in grads if grad is not None]
         if self.handling.cast:
             arrived = [grad.to(self.handling.cast[0]) for grad in arrived]
+        if any(self.network.coordinate[axis] for axis in self.handling.replicas):
+            arrived = [linear_map(grad, torch.zeros_like, Tensor.detach) for grad in arrived]
         if torch.is_grad_enabled():  # create_graph=True
             pairs = zip(self._used, arrived, strict=True)
             self._holds, self._pending = False, [linear_map(grad, *self.maps(number)[::-1]) for number, grad in pairs]
@@ -186,11 +196,17 @@ class ReshardCall:
 
     def end_backward(self) -> list[Tensor | None]:
         grads: list[Tensor | None] = [None] * len(self.moves)
-        for number, grad in zip(self._used, self._wait(), strict=True):
+        arrived, downloaded = self._wait(), None
+        if self.handling.offloaded and arrived and not torch.is_grad_enabled():
+            arrived, downloaded = self.network.copier.download(arrived)
+        for number, grad in zip(self._used, arrived, strict=True):
             if self._parameters and torch.is_grad_enabled():
-                grads[number] = self._differentiably_for_parameter(number, grad)
-            else:
-                grads[number] = self._for_parameter(number, grad) if self._parameters else grad
+                grad = self._differentiably_for_parameter(number, grad)
+            elif self._parameters:
+                grad = self._for_parameter(number, grad if downloaded else self._unshared(number, grad))
+            if downloaded:
+                grad.value.arrive_with(downloaded) if isinstance(grad, ParallelTensor) else downloaded.synchronize()
+            grads[number] = grad
         return grads
 
     def _differentiably_for_parameter(self, number: int, grad: Tensor) -> Tensor:
@@ -199,20 +215,22 @@ class ReshardCall:
         def own_shard(x: Tensor) -> Tensor:
             return stored_like(parameter, x, layout_of(parameter)).local.to(device)
 
-        return linear_map(grad, lambda x: self._for_parameter(number, x.detach().clone()), own_shard)
+        def for_parameter(x: Tensor) -> Tensor:
+            return self._for_parameter(number, self._unshared(number, x.detach().to(parameter.device, copy=True)))
+
+        return linear_map(grad, for_parameter, own_shard)
+
+    def _unshared(self, number: int, grad: Tensor) -> Tensor:
+        """Autograd keeps a new DTensor as `.grad` without looking inside, so its data must be shared with nothing."""
+        move = self.moves[number]
+        if grad.is_sparse:
+            return grad.clone()
+        if move.fresh_gradient or (move.backward.communicates and not self._holds):
+            return grad.contiguous()
+        return grad.clone(memory_format=torch.contiguous_format)
 
     def _for_parameter(self, number: int, grad: Tensor) -> Tensor:
-        """Autograd keeps a new DTensor as `.grad` without looking inside, so its data must be shared with nothing."""
         move, parameter = self.moves[number], self._parameters[number]
-        if grad.is_sparse:
-            grad = grad.to("cpu" if self.handling.offloaded else grad.device, copy=True)
-        elif self.handling.offloaded:
-            pinned = grad.is_cuda and type(grad) is Tensor
-            grad = torch.empty(grad.shape, dtype=grad.dtype, device="cpu", pin_memory=pinned).copy_(grad)
-        elif move.fresh_gradient or (move.backward.communicates and not self._holds):
-            grad = grad.contiguous()
-        else:
-            grad = grad.clone(memory_format=torch.contiguous_format)
         if not isinstance(parameter, ParallelTensor):
             return grad
         shards = parameter.value.like(from_start(grad))

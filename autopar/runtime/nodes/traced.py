@@ -126,6 +126,9 @@ class _TracedGroup(Group):
     def all_to_all(self, x: Tensor, sends: Sequence[int], receives: Sequence[int], kind: str = "all_to_all") -> Pending:
         return self._emit("all_to_all", x, sum(receives), sends, receives)
 
+    def among_few(self, x: Tensor, sends: Sequence[int], receives: Sequence[int], kind: str = "send") -> Pending:
+        return self._emit("among_few", x, sum(receives), sends, receives)
+
     def broadcast(self, x: Tensor, root: int) -> Pending:
         return self._emit("broadcast", x, x.shape[0], [root])
 

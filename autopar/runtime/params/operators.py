@@ -271,7 +271,7 @@ def _unscale(call: Operation) -> None:
     for value in call.values:
         value.base.reduce()
     call.op([x.local if isinstance(x, Shards) else x for x in grads], found_inf, inverse_scale)
-    with call.world.reading("the gradients that are unscaled"):
+    with call.world.reducing("the gradients that are unscaled"):
         if call.world.size > 1:
             found_inf.copy_(call.world.everyone.all_reduce(found_inf.to(call.world.device).view(1)).wait()[0] > 0)
 

@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
-from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from autopar import _torch
 from autopar.errors import PlanError
@@ -23,6 +23,7 @@ from autopar.ir.layout import Layout, Split, replicated
 from autopar.runtime.comm.collectives import Network
 from autopar.runtime.comm.transfer import PendingBatch, Transfer
 from autopar.runtime.comm.world import World
+from autopar.runtime.params.host_optimizer import end_host_step, speed_up_host_step
 from autopar.runtime.params.replaced import Replaced, replace
 from autopar.runtime.params.shards import require_own_shard
 from autopar.runtime.params.tensor import ParallelTensor, layout_of, shards_of, stored_like
@@ -88,6 +89,7 @@ def keeping_gathered(world: World) -> contextlib.AbstractContextManager[None]:
 @functools.cache
 def _set_up_process() -> None:
     register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: align_optimizer(optimizer))
+    register_optimizer_step_post_hook(end_host_step)
     _torch.allow_foreach(ParallelTensor)
     _torch.step_sparse_adam_on_local_tensors(ParallelTensor)
     _torch.gather_any_stride()
@@ -157,6 +159,7 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
             by_world[parameter.value.base.owner].append(parameter)
     rates = [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
     for world, members in by_world.items():
+        world.before_write()
         members[0].value.base.note_write("step", rates)
         held = [*filter(is_held, members)]
         for p in members:
@@ -177,6 +180,8 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
             state[name] = ParallelTensor.of(stored_like(parameter, state[name], layout_of(parameter)))
     if by_world and all(type(p) in (ParallelTensor, nn.Parameter) for p in parameters):
         _torch.step_on_local_tensors(optimizer)
+        if offloading := [world for world in by_world if world.offloads]:
+            speed_up_host_step(optimizer, offloading[0].device)
 
 
 def _is_stray(parameter: Any, name: str, value: Any) -> bool:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.ir.layout import REPLICATED, Layout, Shape, local_shape
+from autopar.runtime.comm.copies import upload
 from autopar.runtime.params.shards import Shards
 from autopar.util.checksums import as_bytes
 
@@ -26,14 +27,20 @@ Reduce = Callable[[Tensor], Tensor]
 
 
 @functools.lru_cache(maxsize=4096)
-def _contributors(layout: Layout, shape: Shape, mesh: Shape) -> list[int]:
-    """One rank for each distinct shard that is not empty."""
-    return [
+def _contributors(layout: Layout, shape: Shape, mesh: Shape, device: torch.device) -> Tensor:
+    """One rank for each distinct shard that is not empty. Indexing by a list would make the host wait."""
+    ranks = [
         index
         for index, at in enumerate(itertools.product(*map(range, mesh)))
         if math.prod(local_shape(layout, shape, mesh, at))
         and not any(position and placement == REPLICATED for position, placement in zip(at, layout, strict=True))
     ]
+    with _torch.real_tensors(), torch.inference_mode(False):
+        return upload(torch.tensor(ranks, device="cpu"), device)
+
+
+def _counted(rows: Tensor, x: Shards) -> Tensor:
+    return rows.index_select(0, _contributors(x.layout, x.shape, x.mesh, rows.device))
 
 
 def _steps(op: Any, x: Shards, given: dict[str, Any]) -> tuple[Reduce, Reduce]:
@@ -62,10 +69,10 @@ def to_scalars(op: Any, xs: Sequence[Shards], args: Sequence[Any], kwargs: dict[
     world, steps = xs[0].owner, [_steps(op, x, given) for x in xs]
     own = [each(x.local if x.local.numel() else x.local.new_ones(1)) for x, (each, _) in zip(xs, steps, strict=True)]
     data = torch.cat([as_bytes(x).to(world.device) for x in own])
-    with world.reading(xs[0].label, len(data)):
+    with world.reducing(xs[0].label, len(data)):
         rows = world.everyone.all_gather(data, [len(data)] * world.size).wait().view(world.size, -1)
     columns = rows.split([x.nbytes for x in own], 1)
     return [
-        combine(column[_contributors(x.layout, x.shape, x.mesh)].view(-1).view(mine.dtype)).to(mine.device)
+        combine(_counted(column, x).view(-1).view(mine.dtype)).to(mine.device)
         for x, (_, combine), column, mine in zip(xs, steps, columns, own, strict=True)
     ]

@@ -28,8 +28,8 @@ from autopar.ir.layout import (
     to_placements,
     without_owner,
 )
-from autopar.runtime.comm.control import shared
 from autopar.runtime.comm.sparse import no_rows
+from autopar.runtime.comm.statuses import shared
 from autopar.runtime.comm.transfer import Transfer
 from autopar.runtime.comm.world import World
 from autopar.util.checksums import as_bytes, checksums
@@ -75,6 +75,22 @@ class Shards:
         self.local, self.layout, self.mesh = local, layout, mesh
         self.is_whole, self.is_partial = _is_whole(layout, mesh), PARTIAL in layout
         self._spec: Any = None
+        vars(self).pop("_arriving", None)
+
+    def arrive_with(self, event: Any) -> None:
+        """A copy from the device is still filling this shard. The first read of `local` waits for it."""
+        self._arriving = vars(self).pop("local"), event
+
+    @functools.cached_property
+    def local(self) -> Tensor:
+        local, event = vars(self).pop("_arriving")
+        event.synchronize()
+        return local
+
+    @property
+    def memory(self) -> Tensor:
+        """`local`, for those who do not read its values."""
+        return self.local if "local" in vars(self) else self._arriving[0]
 
     def like(self, local: Tensor) -> Shards:
         other = Shards(self.owner, local, self.layout, self.shape, self.mesh)
@@ -83,7 +99,7 @@ class Shards:
         return other
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_spec": None, "name": None}
+        return {"local": self.local} | vars(self) | {"_spec": None, "name": None}
 
     @property
     def base(self) -> Shards:

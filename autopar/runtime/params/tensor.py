@@ -57,7 +57,7 @@ class ParallelTensor(DTensor):
         if isinstance(value, View):
             tensor = _torch.wrapper_like(ParallelTensor, value.meta, value.base.local.device)
         else:
-            tensor = _torch.wrapper_tensor(ParallelTensor, value.shape, value.local)
+            tensor = _torch.wrapper_tensor(ParallelTensor, value.shape, value.memory)
         tensor.value = value
         return tensor
 
@@ -73,6 +73,8 @@ class ParallelTensor(DTensor):
         tensors = [x for x in flat([*args, *kwargs.values()]) if isinstance(x, Tensor)]
         first = next(x for x in tensors if isinstance(x, cls)).value.base
         written = _torch.written_positions(op)
+        if written and first.reduced is None:  # a gradient may change while the ranks' checks are open
+            first.owner.before_write()
         records = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         if records or not written:
             expect_gradients(tensors, into_parallel=records and bool(written) and isinstance(args[0], cls))
@@ -162,6 +164,7 @@ class ParallelTensor(DTensor):
         if not isinstance(new, Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(new).__name__}")
         old = self.value.base
+        old.owner.before_write()
         value = stored_like(self, new, _layout_for(self, tuple(new.shape)))
         _DATA.__set__(self, ParallelTensor.of(value))
         self.value, value.name = value, old.name or value.name

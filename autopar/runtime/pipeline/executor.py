@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
-from autopar.errors import AutoparError, OptionError, RankError
+from autopar.errors import AutoparError, OptionError
 from autopar.ir.graph import TensorType
 from autopar.ir.layout import Shape, replicated
 from autopar.ir.sizes import MICROBATCH, PerShape, Sizes
@@ -84,9 +84,9 @@ class Microbatch(Network):
         ends = (world.mesh, 1), (world.coordinate, 0)
         mesh, at = ([alone if number == axis else each for number, each in enumerate(x)] for x, alone in ends)
         super().__init__((count, *mesh), (index, *at), world.device, world.direct)
-        self._world, self.in_flight = world, world.in_flight
+        self._world, self.in_flight, self.copier = world, world.in_flight, world.copier
 
-    def lost(self, where: str, error: BaseException) -> RankError:
+    def lost(self, where: str, error: BaseException) -> AutoparError:
         return self._world.lost(where, error)
 
     def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
@@ -192,6 +192,7 @@ class PipelineExecutor(Executor):
             from autopar.runtime.pipeline.schedule import Schedule  # slow to import
 
             self._schedule = Schedule(self, loss, run.sizes[0])
+        self.world.enter_gates()
         return self._schedule.run(run, scale)
 
     def _prepare(self, sources: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -229,7 +230,8 @@ class PipelineExecutor(Executor):
         result = step.sizes[known] if isinstance(known := self._results[number], PerShape) else known
 
         def finish(x: Tensor) -> Tensor:
-            x = result.gather(step, self.from_maker(x, number)).contiguous()
+            x = self.from_maker(x, number)
+            x = result.gather(step, result.agreed(self.world, x) if reader.in_step else x).contiguous()
             if rows:
                 x = rows.own_of_whole(step, x, result.name) if result.form == "rows" else rows.shared(x)
             return x

@@ -28,7 +28,22 @@ _TOKEN = TensorType((1,), torch.float32, True)
 
 def _on_the_wire(kinds: Sequence[TensorType]) -> list[TensorType]:
     """torch's stages want at least one tensor, and a gradient for each. Doubles hold any index exactly."""
-    return [kind if kind.dtype.is_floating_point else kind._replace(dtype=torch.float64) for kind in kinds] or [_TOKEN]
+    return [*map(_wire_type, kinds)] or [_TOKEN]
+
+
+def _wire_type(kind: TensorType) -> TensorType:
+    if kind.dtype.is_complex:
+        return kind._replace(shape=(*kind.shape, 2), dtype=kind.dtype.to_real())
+    return kind if kind.dtype.is_floating_point and kind.dtype.itemsize > 1 else kind._replace(dtype=torch.float64)
+
+
+def _to_wire(x: Tensor, kind: TensorType) -> Tensor:
+    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x).to(kind.dtype)
+
+
+def _from_wire(x: Tensor, kind: TensorType) -> Tensor:
+    x = x if kind.requires_grad else x.detach()
+    return torch.view_as_complex(x) if kind.dtype.is_complex else x.to(kind.dtype)
 
 
 class _Link(torch.autograd.Function):
@@ -60,7 +75,7 @@ class _ChunkModule(torch.nn.Module):
         anchor, *arrived = _Link.apply(torch.ones(1, device=arrived[0].device, requires_grad=True), *arrived)
         sizes = self.run.sizes[at]
         typed = zip(arrived, sizes[chunk.received], strict=False)
-        received = [x if kind.requires_grad else x.detach().to(kind.dtype) for x, kind in typed]
+        received = [_from_wire(x, kind) for x, kind in typed]
         outputs, count = (
             self.run.chunk(chunk, at, received, None if self.later is None else self.later[at]),
             len(sizes[chunk.sent]),
@@ -70,7 +85,7 @@ class _ChunkModule(torch.nn.Module):
             self.losses.append(outputs[count + self.loss].detach())
             return _Link.apply(anchor, outputs[count + self.loss].sum() * self.scale)[1]
         sent = zip(outputs[:count] or [anchor], _on_the_wire(sizes[chunk.sent]), strict=True)
-        return _Link.apply(anchor, *(x.to(kind.dtype) for x, kind in sent))[1:]
+        return _Link.apply(anchor, *(_to_wire(x, kind) for x, kind in sent))[1:]
 
 
 class _Stage(pipelining.PipelineStage):

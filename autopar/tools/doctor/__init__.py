@@ -1,0 +1,1 @@
+"""`autopar doctor`: the first thing to run on a new cluster."""
