@@ -744,9 +744,14 @@ def outside_transforms() -> Iterator[None]:
             torch._C._autograd._saved_tensors_hooks_disable(no_hooks)
 
 
+def outside_any_transform() -> contextlib.AbstractContextManager[None]:
+    """As `outside_transforms`, and free where none is running."""
+    return outside_transforms() if is_transforming() else contextlib.nullcontext()
+
+
 def plain_indices() -> contextlib.AbstractContextManager[None]:
     """For working out indices, which no transform has to follow."""
-    return outside_transforms() if is_transforming() else contextlib.nullcontext()
+    return outside_any_transform()
 
 
 def present_value(symbol: Any) -> Any:

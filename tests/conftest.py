@@ -2,6 +2,7 @@ import multiprocessing
 import os
 from pathlib import Path
 
+import pytest
 import torch
 
 # A fixed preset, so that no plan depends on how busy the machine is.
@@ -23,3 +24,8 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("--nccl-model"):
         os.environ["AUTOPAR_TEST_NCCL_MODEL"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("--nccl-model") and item.get_closest_marker("gloo_path"):
+        pytest.skip("it counts the messages or the bytes of gloo's code path")

@@ -128,7 +128,7 @@ class _Parallel(transformers.Trainer):
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.args.save_strategy != "no":  # the first save may be hours away
-            require_shared(Path(self.args.output_dir), peers_of(self.model))
+            require_shared(Path(str(self.args.output_dir)), peers_of(self.model))
         with as_in_one_process(type(self)):
             return super().train(*args, **kwargs)
 

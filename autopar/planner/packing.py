@@ -7,6 +7,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,6 +23,7 @@ from autopar.passes.pack.liveness import Liveness
 from autopar.passes.pack.rewrite import Rewriter
 from autopar.passes.pack.tokens import Tokens
 from autopar.runtime.comm.copies import beside_the_queue, mark_queue, start_download
+from autopar.runtime.comm.startup import asks_for_native
 from autopar.runtime.kernels.ops import without_autocast
 from autopar.runtime.kernels.packed import on_device
 from autopar.runtime.kernels.packed_attention import packed_attention
@@ -121,9 +123,11 @@ class Packer:
         if not self._has_seen_sparse and count % _LOOKS_EVERY and count.bit_count() > 1:
             return False
         roles = [node.meta["role"] for node in self._dense.analysis.placeholders]
-        far = [
-            role == "input" and not (x.is_cpu or x.is_floating_point()) for x, role in zip(sources, roles, strict=True)
+        small = [
+            role == "input" and type(x) is Tensor and not x.is_floating_point()
+            for x, role in zip(sources, roles, strict=True)
         ]
+        far = [is_small and (asks_for_native() or not x.is_cpu) for x, is_small in zip(sources, small, strict=True)]
         if self._has_seen_sparse or not any(far):
             return self._is_sparse_batch(sources, sizes)
         # Reading them now would make the host wait for the device, so the next call looks at copies.

@@ -77,6 +77,7 @@ def test_pins_outrank_the_search_and_the_strategy():
     on_ranks(2, check)
 
 
+@pytest.mark.gloo_path
 def test_cross_entropy_on_logits_split_by_class():
     def check():
         torch.manual_seed(0)

@@ -1,4 +1,4 @@
-"""What differs on a cluster: the script's own groups, late and dead ranks, full GPUs, and folders of each host's own."""
+"""What differs on a cluster: the script's own groups, late ranks, full GPUs, offload, and unshared folders."""
 
 import dataclasses
 import datetime

@@ -126,6 +126,7 @@ def test_under_ep_the_experts_stay_put():
         assert sent == pytest.approx(predicted, rel=0.1)
 
 
+@pytest.mark.gloo_path
 def test_one_rounds_tokens_travel_while_anothers_are_computed():
     class Order(Meter):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):

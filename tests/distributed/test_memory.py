@@ -211,6 +211,7 @@ def test_no_sync_accumulates(mesh, strategy, quiet):
 
 
 @pytest.mark.parametrize("share", [0, slow(0.5), slow(0.8)])
+@pytest.mark.gloo_path
 def test_the_measured_peak_keeps_the_limit(share):
     model, batch = deep(hidden_size=128, intermediate_size=352), long(0)
     least = least_memory(model, 2, batch)

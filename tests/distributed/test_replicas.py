@@ -80,6 +80,10 @@ def by_argmax(self, x):
     return in_order(self, x, order)
 
 
+def by_a_branch_on_an_input(self, x):
+    return by_a_branch(self, x, jitter(x[:, 0] * 0 + 1))
+
+
 def by_a_branch(self, x, score):
     if score[0] > 1:
         return self.body(x.flip(0)).flip(0)
@@ -93,7 +97,7 @@ DECISIONS = {
     "comparison": lambda self, x: by_mask(self, x, tied(self, x) > 1),
     "floor": lambda self, x: by_mask(self, x, tied(self, x).floor() > 0.5),
     "sort of an input": lambda self, x: in_order(self, x, Jitter.apply(x[:, 0] * 0 + 1).argsort()),
-    "branch on an input": lambda self, x: by_a_branch(self, x, jitter(x[:, 0] * 0 + 1)),
+    "branch on an input": by_a_branch_on_an_input,
     "branch": lambda self, x: by_a_branch(self, x, tied(self, x)),
     "sort in Python": lambda self, x: in_order(self, x, torch.tensor(tied(self, x).argsort().tolist())),
 }

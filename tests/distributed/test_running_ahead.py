@@ -18,6 +18,7 @@ from twins import Tagger, assert_split, backward, run_on_both, tokens
 import autopar
 from autopar import AutoparError
 from autopar.engine.engine import engine_of
+from autopar.planner.packing import Packer
 from autopar.runtime.comm.gate import Gate
 from autopar.runtime.comm.wires import HostSockets
 
@@ -62,6 +63,7 @@ class Events(TorchDispatchMode):
             stack.enter_context(mock.patch.object(Gate, "is_open", property(is_open)))
             stack.enter_context(mock.patch("autopar.runtime.rng.peek_seed", lambda: 0))  # it reads the host's generator
             stack.enter_context(mock.patch.object(HostSockets, "has_arrived", lambda self: False))  # for the watchdog
+            stack.enter_context(mock.patch.object(Packer, "_is_sparse_batch", lambda *_: False))  # of the host's copies
             yield stack.enter_context(self)
 
 
@@ -141,10 +143,10 @@ def test_the_last_check_before_a_weight_changes_holds_where_nothing_has_waited()
     def check():
         model, reference = steady("dp")
         with mock.patch.object(type(engine_of(model).world), "enter_gates", lambda self: None):
-            for write in (adamw(model).step, lambda: model.head.bias.data.zero_(), lambda: loss.backward()):
+            for write in (lambda _: adamw(model).step(), lambda _: model.head.bias.data.zero_(), torch.Tensor.backward):
                 loss = model(*tokens(dist.get_rank()))
                 with pytest.raises(AutoparError, match="other values for"):
-                    write()
+                    write(loss)
                 assert_same_state(model, reference)
 
     natively(2, check)

@@ -204,7 +204,7 @@ def test_ranks_that_pass_other_floats_are_told():
         model = autopar.autoparallelize(build(annealed), strategy="dp")
         for step in range(4):
             model(rows(0), step / 7)
-        with pytest.raises(autopar.AutoparError, match="other values for numbers"):
+        with pytest.raises(autopar.AutoparError, match=r"other values for numbers|different inputs"):
             model(rows(0), 0.5 + dist.get_rank())
 
     on_ranks(2, check)

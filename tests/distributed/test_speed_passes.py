@@ -32,6 +32,7 @@ def test_a_spelt_out_gelu_is_fused_only_with_its_own_constants(factor, fused):
     assert ("aten.gelu" in operators(nn.Sequential(nn.Linear(4, 4), Lambda(gelu)), torch.ones(2, 4))) == fused
 
 
+@pytest.mark.gloo_path
 def test_weight_gradients_are_computed_while_a_sum_is_on_its_way():
     def check():
         events, wait = [], Pending.wait
@@ -96,6 +97,7 @@ def test_a_tied_table_gets_one_dense_gradient():
     on_ranks(2, check)
 
 
+@pytest.mark.gloo_path
 def test_put_off_gradients_ignore_an_autocast_around_backward():
     def check():
         model, reference = pair(

@@ -50,7 +50,7 @@ def check_changes(mesh, direct, count):
             assert_laid_out(world, part.grad, grad, gradient_layout(source), f"{source} to {target}, backward", 1e-12)
 
 
-@pytest.mark.parametrize("direct", [True, False], ids=["direct", "native"])
+@pytest.mark.parametrize("direct", [pytest.param(True, marks=pytest.mark.gloo_path), False], ids=["direct", "native"])
 @pytest.mark.parametrize("mesh", [(4,), (2, 2), slow((2, 2, 2))], ids=str)
 def test_any_layout_reaches_any_other(mesh, direct):
     on_ranks(math.prod(mesh), check_changes, mesh, direct, 100)

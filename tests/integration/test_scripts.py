@@ -82,6 +82,7 @@ def test_a_branch_on_a_shape_is_respected():
 
 @pytest.mark.parametrize("strategy", ["dp", "zero3", "1d"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, slow(torch.float16)])
+@pytest.mark.gloo_path
 def test_autocast_sends_narrow_weights_and_sums_wide_gradients(strategy, dtype):
     class Wire(Meter):
         def _sent(self, name, args):

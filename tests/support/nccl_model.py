@@ -16,6 +16,7 @@ from nccl_replay import Collective, Messages, NewGroup, Wait, assert_no_hang
 from torch.utils._python_dispatch import _disable_current_modes
 
 import autopar
+from autopar.runtime.comm import control
 
 DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64}
 DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -129,12 +130,24 @@ class Recorder:
 def recorded(fn, *args):
     with Recorder().recording() as recorder:
         result = fn(*args)
-    return result, recorder.log, recorder.faults + [f"nobody has waited for {x.name}" for x in recorder.unfinished]
+    return result, recorder.log, recorder.faults, [(x.number, x.name) for x in recorder.unfinished], aborted_groups()
+
+
+def aborted_groups():
+    """Prefixes of the names of the groups that autopar has given up after an exception, with all that was in flight."""
+    counts = {each.name: each.data.generation + each.aborted for each in control._CHANNELS.values()}
+    return {f"{name}/data {generation}/" for name, count in counts.items() for generation in range(count)}
 
 
 def record_on_ranks(count, fn, *args, timeout=120):
     """Each rank's result, and each rank's calls. It fails if they break one of NCCL's rules."""
-    results, logs, faults = zip(*autopar.launch(recorded, count, fn, *args, timeout=timeout), strict=True)
+    outcomes = autopar.launch(recorded, count, fn, *args, timeout=timeout)
+    results, logs, faults, unfinished, aborted = zip(*outcomes, strict=True)
+    aborted = tuple(set().union(*aborted))
+    for log, found, works in zip(logs, faults, unfinished, strict=True):
+        void = {call.number for call in log if hasattr(call, "group") and call.group[0].startswith(aborted)}
+        log[:] = [call for call in log if getattr(call, "number", None) not in void]
+        found += [f"nobody has waited for {name}" for number, name in works if number not in void]
     assert not any(faults), [found[:3] for found in faults]
     assert_no_hang(logs)
     return [*results], logs

@@ -83,7 +83,7 @@ class _Enter(_torch.Function):
             _ = ctx.saved_tensors
             activity = f"running backward from {name or 'the output'}"
             if world.may_run_ahead:
-                world.run_ahead(activity, {"gone back through different calls of the model": f"number {call}"})
+                world.run_ahead(activity, {"results of different calls of the model": f"number {call}"})
             elif len({theirs[0] for theirs in world.exchange_status(activity, call)}) > 1:
                 world.require_same(call, lambda *_: f"The ranks are {activity} of different calls of the model.")
             _torch.after_backward(OpenPass(world))

@@ -74,8 +74,9 @@ class Pending:
 
     def wait(self) -> Tensor:
         try:
-            for work in self._works:
-                work.wait()
+            with _torch.outside_any_transform():  # gloo copies some results only now
+                for work in self._works:
+                    work.wait()
         except RuntimeError as error:
             raise self._group.network.lost(self._group.describe(self._kind), error) from error
         self._group.network.in_flight.pop(id(self._works), None)

@@ -6,8 +6,9 @@ gloo ends the process if two messages differ in size, so there it also keeps the
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 import torch
 from torch import Tensor
@@ -18,19 +19,27 @@ from autopar.runtime.comm.copies import mark_queue, start_download
 from autopar.util.checksums import joint_checksum
 
 
+@contextlib.contextmanager
+def _plainly() -> Iterator[None]:
+    """A gate is made, entered and read in different places, each under the script's own modes."""
+    with _torch.outside_any_transform(), _torch.real_tensors(), torch.inference_mode(False):
+        yield
+
+
 class Gate:
     """`explain` raises the error for inputs that differ, on every rank."""
 
     def __init__(self, group: Group, digest: int, inputs: Sequence[Tensor], explain: Callable[[], None] | None) -> None:
         self._device, self._size, self.explain = group.network.device, group.size, explain
-        own = joint_checksum(inputs, torch.full((1,), digest, dtype=torch.int64, device=self._device))
-        self._pending: Pending | None = group.all_gather(own, [1] * group.size)
+        with _plainly():
+            own = joint_checksum(inputs, torch.full((1,), digest, dtype=torch.int64, device=self._device))
+            self._pending: Pending | None = group.all_gather(own, [1] * group.size)
 
     def enter(self) -> None:
         """Put the wait for the other ranks, and the copy of their answers, into the device's queue."""
         if pending := self._pending:
             self._pending = None
-            with _torch.real_tensors():
+            with _plainly():
                 self._answers, self._copied = start_download(pending.wait()), mark_queue(self._device)
 
     @functools.cached_property
@@ -38,5 +47,5 @@ class Gate:
         """The host waits until the device has come as far as `enter`, and not for the work behind that."""
         self.enter()
         self._copied.synchronize()
-        with _torch.real_tensors():
+        with _plainly():
             return len({*self._answers.tolist()}) == 1

@@ -45,7 +45,7 @@ class Groups:
     def __init__(self, name: str, device: torch.device, interface: str | None) -> None:
         self._name, self._device, self.interface, self.generation = name, device, interface, 0
         self.backend = backend_for(device.type)
-        self._groups: dict[tuple[tuple[int, ...], float | None, str], Any] = {}
+        self._groups: dict[tuple[tuple[int, ...], float | None, bool], Any] = {}
         self._joined: set[Any] = set()
         # The messages that nobody has waited for yet. gloo would cancel one whose handle an exception has dropped,
         # and a slower rank would wait for it, instead of going on to the same exception.

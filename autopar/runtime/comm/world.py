@@ -183,7 +183,7 @@ class World(Network, Peers):
         self.enter_gates()
         posted = self.control.run_ahead(activity, premises, numbers)
         if inputs or self.control.data.backend == "gloo":
-            with _torch.real_tensors(), self.running_collectives():
+            with self.running_collectives():
                 gate = Gate(self.everyone, posted.status.digest, inputs, explain)
             self.control.gates.append(gate)
         return posted

@@ -135,8 +135,7 @@ class Lender:
         units, num_writes = [unit for unit in units if unit not in self.lent], self._world.num_writes
         try:
             for unit in units:
-                transforms = _torch.outside_transforms() if _torch.is_transforming() else contextlib.nullcontext()
-                with torch.autocast(self._world.device.type, enabled=False), transforms:
+                with torch.autocast(self._world.device.type, enabled=False), _torch.outside_any_transform():
                     self.lent[unit] = _Lend.apply(self, unit, self._gather(unit), *unit.parameters)
                 unit.put(self.lent[unit], unit.parameters)
                 unit.was_used = True

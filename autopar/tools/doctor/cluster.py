@@ -18,6 +18,7 @@ from typing import Any
 import torch
 
 import autopar
+from autopar.cost.hardware import nearest_preset
 from autopar.runtime.comm.world import World
 from autopar.state.folder import require_shared
 from autopar.tools.doctor.report import Finding
@@ -139,7 +140,11 @@ def check_folder(world: World, folder: Path, timeout: float) -> list[Finding]:
     require_shared(folder, world)
     scratch = Path(world.on_first(lambda: tempfile.mkdtemp(prefix="autopar-doctor-", dir=folder.absolute())))
     try:
-        options = {"strategy": "zero3", "hardware": "cpu" if world.device.type == "cpu" else "h100", "timeout": timeout}
+        options: dict[str, Any] = {
+            "strategy": "zero3",
+            "hardware": nearest_preset(world.device.type),
+            "timeout": timeout,
+        }
         saved, loaded = (autopar.autoparallelize(torch.nn.Linear(8, 8 * world.size), **options) for _ in range(2))
         autopar.save(scratch, saved)
         autopar.load(scratch, loaded)
