@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -26,6 +27,7 @@ class Joiner:
 
     def __init__(self) -> None:
         self._verdicts: dict[Any, tuple[int, ...]] = {}
+        self.known_rows: dict[Any, set[tuple[str, str]]] = collections.defaultdict(set)  # by module
 
     def join(self, call: Call, rows: Rows, key: Any, capture: Callable[[Call], Captured]) -> Call:
         """`capture` raises a GraphBreak on every rank if it fails."""

@@ -230,9 +230,8 @@ class Engine:
         if self.planner.options.batch == "per_rank" and world.size > 1:
             if _torch.is_transforming():
                 raise OptionError(transforms.NO_JOINED_ROWS)
-            rows = Rows(
-                world, call.tensors[: call.num_passed], call.names[: call.num_passed], self.activity(module, use)
-            )
+            passed = call.tensors[: call.num_passed], call.names[: call.num_passed]
+            rows = Rows(world, *passed, self.activity(module, use), self._joiner.known_rows[module])
 
             def capture(trial: Call) -> Any:
                 if any(world.gather_objects(global_hook(module) or hooked_module(module))):

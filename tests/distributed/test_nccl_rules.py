@@ -104,8 +104,8 @@ def test_strategies_keep_the_rules(mesh, strategy):
 
 def test_three_stages_with_tied_weights_join_their_groups_before_they_send():
     def check():
-        model, reference = pair(lambda: gpt2(n_layer=3), (3, 2), strategy=("pipeline", "dp"), microbatches=3)
-        batch = text(0, rows=6)
+        batch, options = text(0, rows=6), {"strategy": ("pipeline", "dp"), "microbatches": 3}
+        model, reference = pair(lambda: gpt2(n_layer=3), (3, 2), example_inputs=batch, **options)
         (loss := reference(**batch).loss).backward()
         assert_close(autopar.train_step(model, **batch), loss)
         assert_same_gradients(model, reference)
@@ -173,7 +173,7 @@ def test_a_complex_value_crosses_between_stages():
 
 def test_an_odd_size_is_padded_and_connects_no_more_ranks():
     def check():
-        model, reference = pair(small, 3, strategy="zero3")
+        model, reference = pair(small, 3, example_inputs=(rows(0)[0][:5],), strategy="zero3")
         assert train_both(model, reference, lambda step: (rows(step)[0][:5],), steps=1)[0] < 0.5
 
     log = record_on_ranks(3, check)[1][0]
@@ -192,11 +192,12 @@ def test_dtypes_that_nccl_lacks_travel_as_others(dtype):
             (group.all_reduce(mine), total),
             (group.reduce_scatter(mine, [2, 1]), total.split(2)[me]),
             (group.broadcast(mine.clone(), 1), torch.tensor([1, 2, 3]).to(dtype)),
-            (group.shift(mine, 3, 1), theirs),
             (group.all_to_all(mine, [3 * me, 3 - 3 * me], [3 * me, 3 - 3 * me]), theirs),
         ]
         for pending, expected in outcomes:
             assert (result := pending.wait()).dtype == dtype and result.tolist() == expected.tolist()
+        group.receive([mine], 0) if me else group.send([mine], 1)
+        assert mine.tolist() == [0, 1, 2]
 
     under_nccl_model(2, check)
 

@@ -102,6 +102,7 @@ SLOW_LINK = dataclasses.replace(SLOW_CORE, inside=Link(1e-4, 1e4), overlap=0.8)
 ONE_AXIS = ["auto", "sp", "zero3", "1d", "auto", "pipeline", "dp", "zero1", "cp"]
 TWO_AXES = ["2d", "auto", ("zero3", "sp"), ("dp", "1d"), ("pipeline", "auto"), "auto", ("zero1", "pipeline")]
 
+FIRST_OFFLOADING_SEED = 600  # within each thousand
 LARGE_ONE_AXIS = ["ep", "cp", "sp", "auto", "1d", "pipeline", "zero1"]
 LARGE_TWO_AXES = [("zero3", "ep"), ("ep", "sp"), ("pipeline", "ep"), "cp", "auto", ("cp", "1d")]
 
@@ -138,6 +139,7 @@ class Trial:
         shapes.append((rng.choice((1, 2, 2)), rng.choice((2, 3, 7))))
         if is_large and rng.random() < 0.4:
             options["accumulation"] = rng.choice((2, 3))
+        options["offload"] = seed % 1000 >= FIRST_OFFLOADING_SEED and seed % 3 == 0
         return Trial(
             options,
             shapes,

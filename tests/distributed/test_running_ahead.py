@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from harness import adamw, assert_same_state, pair, slow
+from harness import adamw, assert_close, assert_same_state, pair, slow
 from models import Lambda, llama, text
 from nccl_model import under_nccl_model
 from torch import nn
@@ -19,6 +19,7 @@ import autopar
 from autopar import AutoparError
 from autopar.engine.engine import engine_of
 from autopar.planner.packing import Packer
+from autopar.runtime.comm.control import ControlChannel
 from autopar.runtime.comm.gate import Gate
 from autopar.runtime.comm.wires import HostSockets
 
@@ -52,6 +53,13 @@ class Events(TorchDispatchMode):
         def noting(name, real):
             return lambda *args, **kwargs: log.append(name) or real(*args, **kwargs)
 
+        def gather_numbers(channel, numbers):
+            """It reads a message, and nothing on the device."""
+            before = len(log)
+            everyone = channel._gather_numbers(numbers)
+            log[before:] = ["message"]
+            return everyone
+
         def is_open(gate):
             """gloo needs the gate's answer before the next collective. NCCL reads it once all work is queued."""
             return gate.enter() or True
@@ -60,6 +68,7 @@ class Events(TorchDispatchMode):
             for name in ("tolist", "numpy"):
                 stack.enter_context(mock.patch.object(torch.Tensor, name, noting("sync", getattr(torch.Tensor, name))))
             stack.enter_context(mock.patch.object(HostSockets, "collect", noting("message", collect)))
+            stack.enter_context(mock.patch.object(ControlChannel, "gather_numbers", gather_numbers))
             stack.enter_context(mock.patch.object(Gate, "is_open", property(is_open)))
             stack.enter_context(mock.patch("autopar.runtime.rng.peek_seed", lambda: 0))  # it reads the host's generator
             stack.enter_context(mock.patch.object(HostSockets, "has_arrived", lambda self: False))  # for the watchdog
@@ -185,3 +194,16 @@ def test_ranks_share_one_seed_however_the_script_draws():
 
     first, second = under_nccl_model(2, check)
     assert first == second and first[4:6] == first[10:] and len({*first[:10]}) == 10
+
+
+def test_a_ranks_own_rows_are_not_read_again_once_they_have_differed():
+    def check():
+        model, reference = pair(Tagger, strategy="dp", batch="per_rank")
+        for step in range(3):
+            with Events().watching() as events:
+                loss = model(*(x.chunk(2)[dist.get_rank()] for x in tokens(step)))
+            assert_close(loss, reference(*tokens(step)))
+        return events.log
+
+    for log in under_nccl_model(2, check):
+        assert "work" in log and "sync" not in log

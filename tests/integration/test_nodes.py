@@ -34,6 +34,7 @@ for step in range(first, 8):
     optimizer.zero_grad()
     if step % 3 == 2:
         autopar.save(folder / "saved", model, optimizer, step + 1)
+(folder / f"ended after {os.environ['TORCHELASTIC_RESTART_COUNT']} restarts").touch()
 weights = autopar.full_state_dict(model)
 if weights:
     torch.save((first, weights), folder / "weights.pt")
@@ -99,6 +100,7 @@ def test_a_killed_node_comes_back_and_the_run_ends_as_an_unbroken_one(collective
             agents.append(node(False))
         assert_finish(agents, tmp_path)
     (start, expected), (resumed_at, actual) = (torch.load(tmp_path / x / "weights.pt") for x in ("unbroken", "broken"))
+    assert sorted(path.name.split()[2] for path in folder.glob("ended *")) == ["0", "1"]
     assert (start, resumed_at) == (0, 3) and expected.keys() == actual.keys()
     for name in expected:
         assert_close(actual[name], expected[name], name, tolerance=0)

@@ -504,3 +504,20 @@ def test_a_rule_can_offer_an_algorithm_of_its_own(monkeypatch, tmp_path):
         again = autopar.make_plan(model, 2, (torch.ones(6, 4),), plan=tmp_path / "plan.json")
         for each in (plan, again):
             assert ("other_kernel" in each.graph.code) == ("by quick" in str(each.sharded_graphs[0])) == (share < 1)
+
+
+def test_a_sort_of_a_replicated_score_gets_one_source():
+    def forward(self, x):
+        return self.body(x[self.score(x).detach()[:, 0].argsort()])
+
+    model = Lambda(forward, score=nn.Linear(4, 1, bias=False), body=nn.Linear(4, 8, bias=False))
+    before, after = around(
+        "agree_replicas", planned(model, (torch.ones(6, 4),), pins={"score.weight": WHOLE}, strategy="1d")
+    )
+    assert "%6: f32[6, 4] R = index(%args[0], [%5])" in before
+    assert after.splitlines()[4:8] == [
+        "%4: f32[6] R, %5: i64[6] R = sort(%3)",
+        "%6: i64[6] P = reshard %5 (mask)",
+        "%7: i64[6] R = reshard %6 (all_reduce)",
+        "%8: f32[6, 4] R = index(%args[0], [%7])",
+    ]

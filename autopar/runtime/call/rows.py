@@ -20,6 +20,7 @@ from autopar.runtime.nodes.reshard import LocalReshard, Move
 from autopar.runtime.step import Step
 
 _MAX_COMPARED = 1 << 20  # elements; a larger input is taken to differ between the ranks
+_MAX_KNOWN = 4096
 
 
 def _has_rows(x: Tensor) -> bool:
@@ -32,7 +33,10 @@ class Rows:
     That length is taken from the first input that differs between the ranks, or else from the first of all.
     """
 
-    def __init__(self, world: World, tensors: Sequence[Tensor], names: Sequence[str], activity: str) -> None:
+    def __init__(
+        self, world: World, tensors: Sequence[Tensor], names: Sequence[str], activity: str, known: set[tuple[str, str]]
+    ) -> None:
+        """`known` collects the inputs that have differed. Comparing one on a GPU again would make the host wait."""
         self._world = world
         types = [f"{x.dtype} {('rows', *x.shape[1:]) if x.ndim else ()}" for x in tensors]
         outline = dict(zip(names, types, strict=True))
@@ -40,12 +44,14 @@ class Rows:
             world.require_same(outline, _explain)
             raise RankError("The ranks passed their arguments in different orders.")
         plain = [at for at, x in enumerate(tensors) if _has_rows(x)]
-        small = [at for at in plain if tensors[at].numel() <= _MAX_COMPARED]
+        small = [at for at in plain if tensors[at].numel() <= _MAX_COMPARED and (names[at], types[at]) not in known]
         sums = dict(zip(small, input_checksums([tensors[at] for at in small]), strict=True))
         mine = [number for at in plain for number in (len(tensors[at]), sums.get(at, world.index) % (1 << 32))]
         columns = [*zip(*world.control.gather_numbers([*mine, 0]), strict=True)]
         lengths, digests = (dict(zip(plain, columns[start:-1:2], strict=True)) for start in (0, 1))
         differing = [at for at in plain if len({*lengths[at]}) > 1 or len({*digests[at]}) > 1]
+        if not world.direct and len(known) < _MAX_KNOWN:
+            known.update((names[at], types[at]) for at in differing)
         self.counts = [*lengths[(differing or plain)[0]]] if plain else [0] * world.size
         self.total = sum(self.counts)
         self.candidates = tuple(at for at in plain if [*lengths[at]] == self.counts)  # by position among the inputs

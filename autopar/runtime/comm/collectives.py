@@ -88,6 +88,7 @@ class Network:
     """One rank's place in a mesh. This base class has no peers behind it, and serves for dry runs."""
 
     traced = False  # torch.compile is recording the calls
+    can_send = True  # gloo has collectives for CUDA tensors, but no sends
 
     def __init__(self, mesh: Shape, coordinate: Shape, device: torch.device, direct: bool) -> None:
         """With `direct`, collectives are made of sends and receives, which is faster on gloo than its own."""
@@ -170,6 +171,8 @@ class Group:
 
     def among_few(self, x: Tensor, sends: Sequence[int], receives: Sequence[int], kind: str = "send") -> Pending:
         """As `all_to_all`, where most counts are zero. NCCL then connects only the ranks that exchange something."""
+        if not self.network.can_send:
+            return self.all_to_all(x, sends, receives, kind)
         out = x.new_empty(sum(receives))
         going, coming = dict(enumerate(x.split_with_sizes(sends))), dict(enumerate(out.split_with_sizes(receives)))
         coming.pop(self.index).copy_(going.pop(self.index))

@@ -16,15 +16,17 @@ from autopar import _torch
 
 def mark_queue(device: torch.device) -> Any:
     """An event behind all the work in the device's current stream."""
-    (event := torch.get_device_module(device).Event()).record()
+    api = torch.get_device_module(device)
+    (event := api.Event()).record(api.current_stream(device))  # a new thread's current GPU is the first
     return event
 
 
 def upload(x: Tensor, device: torch.device) -> Tensor:
-    """A script's tensor, on the device. The script may write to it right away, so a pinned one is copied first."""
-    if not x.is_cpu or device.type == "cpu" or x.layout is not torch.strided:
+    """By way of a pinned copy, so the host does not wait for the queue, and may write to `x` right away."""
+    is_plain = type(x) is Tensor and x.layout is torch.strided and not (_torch.is_transforming() or _torch.is_faking())
+    if not (x.is_cpu and device.type == "cuda" and is_plain):
         return x.to(device)
-    return (x.clone() if x.is_pinned() else x).to(device, non_blocking=True)
+    return torch.empty_like(x, pin_memory=True).copy_(x).to(device, non_blocking=True)
 
 
 def start_download(x: Tensor) -> Tensor:

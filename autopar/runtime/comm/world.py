@@ -99,6 +99,7 @@ class World(Network, Peers):
         self.in_flight = self.control.data.in_flight
         Watchdog.watch(self.control)
         self._is_asynchronous = self.control.data.backend != "gloo" or asks_for_native()
+        self.can_send = cpu or self.control.data.backend != "gloo"
         self._members: dict[tuple[int, ...], tuple[int, ...]] = {}
         self.everyone = self.group(tuple(range(ranks.ndim)), "the check of the inputs")
         self.index, self.size, self.is_first = self.everyone.index, self.everyone.size, self.everyone.index == 0

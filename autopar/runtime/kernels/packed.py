@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from autopar.runtime.comm.collectives import Group
+from autopar.runtime.comm.copies import upload
 from autopar.runtime.kernels.derivatives import linear_map
 from autopar.runtime.packing.arrangement import FILLER, Arrangement
 
 
 def on_device(array: np.ndarray, device: torch.device) -> Tensor:
-    return torch.from_numpy(array).to(device, non_blocking=True)
+    return upload(torch.from_numpy(array), device)
 
 
 def _rows(x: Tensor, dims: Sequence[int]) -> Tensor:

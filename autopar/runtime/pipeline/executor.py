@@ -85,6 +85,7 @@ class Microbatch(Network):
         mesh, at = ([alone if number == axis else each for number, each in enumerate(x)] for x, alone in ends)
         super().__init__((count, *mesh), (index, *at), world.device, world.direct)
         self._world, self.in_flight, self.copier = world, world.in_flight, world.copier
+        self.can_send = world.can_send
 
     def lost(self, where: str, error: BaseException) -> AutoparError:
         return self._world.lost(where, error)
@@ -150,7 +151,7 @@ class PipelineExecutor(Executor):
         self, world: World, pipeline: Pipeline, roles: Sequence[str], results: Results, written: Sequence[int]
     ) -> None:
         axes = () if pipeline.axis is None else (pipeline.axis,)
-        if axes and world.device.type == "cuda" and torch.distributed.get_backend() == "gloo":
+        if axes and not world.can_send:
             raise OptionError("A pipeline needs NCCL and a GPU for each rank, since gloo cannot send CUDA tensors.")
         super().__init__(world, self._forward, roles, results, written)
         self.pipeline, self.group = pipeline, world.group(axes, "the pipeline")

@@ -87,6 +87,8 @@ def check_strategy(world: World, name: str, hardware: Hardware, timeout: float) 
         mesh, strategy = _arrangement(name, world.size)
     except OptionError:
         return [Finding("skipped", f"{world.size} rank(s) form no grid for it.")]
+    if name == "pipeline" and not world.can_send:
+        return [Finding("skipped", "gloo cannot send CUDA tensors. It needs NCCL, and a GPU for each rank.")]
     torch.manual_seed(0)
     width, length = (128, 32) if world.device.type == "cpu" else (1024, 256)
     reference = _LanguageModel(width, max(2, mesh[-1] // 2) if name == "pipeline" else 2, name == "ep")
