@@ -46,6 +46,7 @@ from autopar.runtime.params.replaced import Replaced, current
 from autopar.runtime.params.shards import own_part
 from autopar.runtime.params.tensor import expect_gradients, layout_of
 from autopar.runtime.step import Step
+from autopar.search.exits import EAGER_ELEMENTS
 from autopar.util.frames import users_line
 from autopar.util.scopes import temporarily
 
@@ -118,6 +119,10 @@ class PythonFallback(TorchFunctionMode):
                 if not is_shared(error) and not isinstance(error, RankError):
                     self._world.control.report(error)
                 raise
+        for x in Flattener.tensors_of(result) if self._rounds_differently else ():
+            is_small = type(x) is Tensor and x.numel() <= EAGER_ELEMENTS  # a script may branch on it
+            if is_small and not self.may_differ and (first := first_ranks(self._world, "an output", x)) is not x:
+                x.data.copy_(first)
         engine.exchange_status("the model's end")
         if self.may_differ:
             self._world.require_same(

@@ -20,50 +20,15 @@ from autopar.ir.graph import (
 )
 
 # These move or pick values, or make one step of arithmetic whose rounding IEEE 754 fixes.
-_EXACT = {
-    "_to_copy",
-    "clone",
-    "copy",
-    "cat",
-    "stack",
-    "where",
-    "masked_fill",
-    "fill",
-    "index",
-    "index_select",
-    "gather",
-}
-_EXACT |= {
-    "embedding",
-    "constant_pad_nd",
-    "pad",
-    "repeat",
-    "flip",
-    "roll",
-    "tril",
-    "triu",
-    "_unsafe_view",
-    "lift_fresh_copy",
-}
+_EXACT = {"_to_copy", "clone", "copy", "cat", "stack", "where", "masked_fill", "fill", "index", "index_select"}
+_EXACT |= {"gather", "embedding", "constant_pad_nd", "pad", "repeat", "flip", "roll", "tril", "triu", "_unsafe_view"}
 _EXACT |= {"slice_scatter", "select_scatter", "zeros", "ones", "full", "empty", "arange", "scalar_tensor", "eye"}
 _EXACT |= {"add", "sub", "rsub", "mul", "div", "neg", "abs", "relu", "clamp", "clamp_min", "clamp_max", "lerp", "sqrt"}
 _EXACT |= {"max", "min", "amax", "amin", "maximum", "minimum", "sort", "topk", "rand", "randn", "uniform", "normal"}
 # Their results are floats, but jump.
-_STEPS = {
-    "round",
-    "floor",
-    "ceil",
-    "trunc",
-    "fix",
-    "frac",
-    "sign",
-    "sgn",
-    "heaviside",
-    "floor_divide",
-    "remainder",
-    "fmod",
-}
-_STEPS |= {"histc", "threshold", "hardshrink", "fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"}
+_STEPS = {"round", "floor", "ceil", "trunc", "fix", "frac", "sign", "sgn", "heaviside", "floor_divide", "remainder"}
+_STEPS |= {"fmod", "histc", "threshold", "hardshrink"}
+_STEPS |= {"fake_quantize_per_tensor_affine", "fake_quantize_per_channel_affine"}
 _TO_PYTHON = {"item", "tolist", "numpy", "allclose", "equal", "is_nonzero", "__bool__", "__int__", "__float__"}
 _TO_PYTHON |= {"__floordiv__", "__mod__"}
 

@@ -119,7 +119,7 @@ def assert_equal_on_all_ranks(tensors):
     [
         ((2,), {"strategy": "dp"}),
         ((2,), {"strategy": "1d", "recompute": True}),
-        ((2, 2), {"strategy": ("pipeline", "dp")}),
+        slow((2, 2), {"strategy": ("pipeline", "dp")}),
         slow((3,), {"strategy": "zero3"}),
         slow((2, 2), {"strategy": "2d"}),
         slow((2,), {"strategy": "dp", "compile": True}),
@@ -152,7 +152,7 @@ def test_replicated_weights_buffers_and_losses_do_not_drift(in_python):
         self.mean.lerp_(Jitter.apply(hidden.detach().mean(0)), 0.5)
         if in_python and hidden.isnan().any():
             return None
-        return self.body(hidden).square().mean() if in_python else Jitter.apply(self.body(hidden).square().mean())
+        return Jitter.apply(self.body(hidden).square().mean())
 
     def build():
         body = nn.Sequential(nn.Linear(4, 16), nn.Tanh(), nn.Linear(16, 4))
@@ -173,7 +173,7 @@ def test_replicated_weights_buffers_and_losses_do_not_drift(in_python):
             optimizer.zero_grad()
             whole = [p.to_local() for p in model.parameters() if p.to_local().shape == p.shape]
             assert 3 <= len(whole) < 7
-            assert_equal_on_all_ranks(whole if in_python else [loss, model.mean, *whole])
+            assert_equal_on_all_ranks([loss, *whole] if in_python else [loss, model.mean, *whole])
 
     on_ranks(2, check)
 

@@ -118,7 +118,7 @@ def trains_on(model, reference):
         run_on_both(backward, model, reference)
 
 
-@pytest.mark.parametrize("strategy", ["zero3", slow("dp"), slow("1d"), "pipeline"])
+@pytest.mark.parametrize("strategy", ["zero3", slow("dp"), slow("1d"), slow("pipeline")])
 def test_a_mismatch_is_an_error_on_all_ranks_before_any_weight_changes(strategy, tmp_path):
     def check():
         (model, reference), (other, _), me = steady(strategy), steady(strategy), dist.get_rank()

@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 import autopar
 from autopar.runtime.comm import control
+from autopar.util.checksums import as_bytes
 
 DTYPES = {torch.bool, torch.uint8, torch.int8, torch.int32, torch.int64}
 DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
@@ -24,10 +25,6 @@ IN_PLACE = ["allreduce", "broadcast", "reduce", "send", "recv"]  # these take a 
 ALL_TO_ALL = ["all_to_all_single", "alltoall_base"]
 OUT_OF_PLACE = ["all_gather_single", "_allgather_base", "reduce_scatter_single", "_reduce_scatter_base", *ALL_TO_ALL]
 ON_THE_HOST = ("/control/", "/status/", "/writers/", "/host ")  # autopar's groups that are gloo's on GPUs too
-
-
-def bits(x):
-    return x.reshape(-1).view(torch.uint8)
 
 
 class Work:
@@ -44,7 +41,7 @@ class Work:
             if self.real is not None:
                 self.real.wait(*timeout)
             with _disable_current_modes(), torch.inference_mode():
-                if not all(bits(x).equal(bits(before)) for x, before in self.expected):
+                if not all(as_bytes(x).equal(as_bytes(before)) for x, before in self.expected):
                     self.recorder.faults.append(f"a buffer of {self.name} has changed while it was in flight")
                 if self.result:
                     self.result[0].copy_(self.result[1])
