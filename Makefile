@@ -14,7 +14,8 @@ $(READY): pyproject.toml constraints.txt
 $(OLDEST)/.ready: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(OLDEST)
 	grep -v '^torch==' constraints.txt > $(OLDEST)/constraints.txt
-	$(OLDEST)/bin/pip install --quiet -c $(OLDEST)/constraints.txt "torch==2.11.*" -e ".[hf]" peft pytest pytest-timeout pytest-xdist
+	$(OLDEST)/bin/pip install --quiet -c $(OLDEST)/constraints.txt "torch==2.11.*" -e ".[hf]" \
+		diffusers peft pytest pytest-timeout pytest-xdist scipy
 	touch $@
 
 demo: $(READY)

@@ -29,7 +29,7 @@ from autopar.capture.structure import Flattener, unflatten
 from autopar.cost.dry_run import Collective, Usage, optimizer_scratch
 from autopar.engine.graph_cache import ModuleCall
 from autopar.errors import GraphBreak, PlanError, RankError
-from autopar.ir.layout import REPLICATED, VARYING, replaced, replicated
+from autopar.ir.layout import REPLICATED, replicated
 from autopar.ir.nodes import Outcome
 from autopar.ir.rounding import decides, is_users
 from autopar.ir.sizes import map_nest
@@ -226,7 +226,7 @@ class PythonFallback(TorchFunctionMode):
         mesh, stored = self._world.mesh, layout_of(parameter)
         replicas = tuple(axis for axis, placement in enumerate(stored) if placement == REPLICATED)
         handling = Handling(True, offloaded=self._engine.planner.options.offload, replicas=replicas)
-        move = Move.between(stored, replaced(replicated(mesh), replicas, VARYING), tuple(parameter.shape), mesh)
+        move = Move.between(stored, replicated(mesh), tuple(parameter.shape), mesh, replicas=replicas)
         return LocalReshard([move], self._names[id(parameter)], handling)
 
     def _whole(self, tensor: Any) -> Tensor:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 
 from autopar.ir.graph import TensorType
-from autopar.ir.layout import VARYING, Layout, Shape, cuts, gradient_layout, replaced
+from autopar.ir.layout import PARTIAL, Layout, Shape, cuts, gradient_layout, replaced
 from autopar.ir.operators import OpSharding, Signature
 from autopar.ir.route import Hop, route
 from autopar.ir.sizes import as_planned
@@ -103,8 +103,8 @@ class Reshard(Node):
     def routes(self) -> tuple[tuple[Hop, ...], tuple[Hop, ...]]:
         """Forward and backward, at the planned sizes. The tensors of a bucket all take hops of the same kinds."""
         (kind, source), (_, target) = self.inputs[0].planned, self.outputs[0].planned
-        target = replaced(target, self.handling.replicas, VARYING)
-        ways = (source, target), (gradient_layout(target), gradient_layout(source))
+        arriving = replaced(gradient_layout(target), self.handling.replicas, PARTIAL)
+        ways = (source, target), (arriving, gradient_layout(source))
         forward, backward = (route(cuts(a, kind.shape, self.mesh), cuts(b, kind.shape, self.mesh)) for a, b in ways)
         return forward, backward
 

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from autopar.cost.hardware import Hardware
 from autopar.ir.graph import type_of
-from autopar.ir.layout import REPLICATED, VARYING, Layout, Shape, replicated
+from autopar.ir.layout import REPLICATED, VARYING, Layout, Shape, gradient_layout, replicated
 from autopar.search.exits import Exit
 from autopar.search.shardings import Choice
 from autopar.search.strategies import Role
@@ -65,8 +65,9 @@ class Constraints:
         rest = (stored or replicated(self.mesh))[1:]
         return VARYING if type_of(placeholder).requires_grad and self.repeats > 1 else REPLICATED, *rest
 
-    def replica_axes(self, *layouts: Layout) -> tuple[int, ...]:
-        """The axes of ranks on which all these layouts are replicated."""
+    def replica_axes(self, stored: Layout, computed: Layout) -> tuple[int, ...]:
+        """The axes of ranks on which each holds a whole weight, and computes its whole gradient."""
+        layouts = stored, gradient_layout(computed)
         axes = range(bool(self.num_stages), len(self.mesh))
         return tuple(axis for axis in axes if self.mesh[axis] > 1 and all(x[axis] == REPLICATED for x in layouts))
 

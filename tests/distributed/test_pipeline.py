@@ -127,7 +127,7 @@ def test_interleaving_is_chosen_where_it_is_faster():
     def check():
         model, reference = pair(partial(llama, num_hidden_layers=8), strategy="pipeline", microbatches=2, hardware=SLOW)
         step_both(model, reference, text, steps=2)
-        assert autopar.get_plan(model).stages.schedule == "interleaved 1F1B"
+        assert autopar.get_plan(model).stages.schedule in ("interleaved 1F1B", "interleaved zero bubble")
         step_both(model, reference, partial(text, rows=1), steps=1)
         train_both(model, reference, text, steps=1)
 

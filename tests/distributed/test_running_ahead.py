@@ -73,6 +73,7 @@ class Events(TorchDispatchMode):
             stack.enter_context(mock.patch("autopar.runtime.rng.peek_seed", lambda: 0))  # it reads the host's generator
             stack.enter_context(mock.patch.object(HostSockets, "has_arrived", lambda self: False))  # for the watchdog
             stack.enter_context(mock.patch.object(Packer, "_is_sparse_batch", lambda *_: False))  # of the host's copies
+            stack.enter_context(mock.patch("autopar.runtime.params.operators._number", lambda x: None))  # as on a GPU
             yield stack.enter_context(self)
 
 

@@ -16,7 +16,6 @@ import torch
 from autopar.ir import nodes as ir
 from autopar.ir.graph import TensorType
 from autopar.ir.layout import (
-    VARYING,
     Cut,
     Layout,
     Shape,
@@ -25,7 +24,6 @@ from autopar.ir.layout import (
     cuts,
     is_legal,
     local_shape,
-    replaced,
     replicated,
 )
 from autopar.ir.operators import Hole, OpSharding, Signature
@@ -184,10 +182,10 @@ class Binder:
 
         return PerShape(formulas, bind)
 
-    def move(self, old: ir.Value, new: ir.Value, fresh: bool, replicas: Sequence[int] = ()) -> Move | PerShape[Move]:
-        if (key := (new.type, old.layout, replaced(new.layout, replicas, VARYING), fresh)) not in self._known:
+    def move(self, old: ir.Value, new: ir.Value, fresh: bool, replicas: Shape = ()) -> Move | PerShape[Move]:
+        if (key := (new.type, old.layout, new.layout, fresh, replicas)) not in self._known:
             self._known[key] = self.with_layouts(
-                new.type, key[1:3], lambda shape, a, b: Move.between(a, b, shape, self.rank.mesh, fresh)
+                new.type, key[1:3], lambda shape, a, b: Move.between(a, b, shape, self.rank.mesh, fresh, replicas)
             )
         return self._known[key]
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.ir.layout import Layout, Shape, gradient_layout
+from autopar.ir.layout import PARTIAL, Layout, Shape, gradient_layout, replaced
 from autopar.ir.nodes import Handling
 from autopar.runtime.comm.transfer import PendingTransfer, Transfer
 from autopar.runtime.kernels.derivatives import linear_map
@@ -31,8 +31,11 @@ class Move:
     fresh_gradient: bool = False
 
     @staticmethod
-    def between(source: Layout, target: Layout, shape: Shape, mesh: Shape, fresh_gradient: bool = False) -> Move:
-        arriving = gradient_layout(target)
+    def between(
+        source: Layout, target: Layout, shape: Shape, mesh: Shape, fresh_gradient: bool = False, replicas: Shape = ()
+    ) -> Move:
+        """`replicas` is as in `Handling`."""
+        arriving = replaced(gradient_layout(target), replicas, PARTIAL)
         backward = Transfer.between(arriving, gradient_layout(source), shape, mesh)
         return Move(Transfer.between(source, target, shape, mesh), backward, arriving, fresh_gradient)
 

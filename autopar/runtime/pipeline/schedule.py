@@ -167,6 +167,10 @@ class _Stage(pipelining.PipelineStage):
         while waiting:
             waiting.pop()()
 
+    def _get_init_p2p_neighbors_ops(self) -> list[Any]:
+        """Older versions warm the group up with two receives into one buffer. Ours is warm already."""
+        return []
+
     def _validate_fwd_outputs(self, outputs: Any) -> None:
         """Older versions hold every microbatch to the declared shapes."""
 
