@@ -678,10 +678,19 @@ def reduce_scatter(*args: Any, **kwargs: Any) -> Any:
     return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(*args, **kwargs)
 
 
+_DETOURS: list[Callable[[], TorchDispatchMode]] = []
+
+
+def before_gradients_are_added() -> None:
+    """For a node that gives a parameter's gradient, which autograd may add to a plain one. See the next function."""
+    for detour in _DETOURS if backward_pass() >= 0 else ():
+        torch._C._push_on_torch_dispatch_stack(detour())
+
+
 def restore_subclass_dispatch(cls: Any) -> None:
     """Older versions skip the `__torch_dispatch__` of a subclass of DTensor, so calls are led there by a mode.
 
-    Autograd's own calls get past it, and may leave a stock DTensor as a gradient.
+    Their nodes in autograd enter that mode too. The engine drops it again when it has finished with a node.
     """
     if torch.__version__ >= "2.13":
         return
@@ -692,12 +701,26 @@ def restore_subclass_dispatch(cls: Any) -> None:
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             return cls.__torch_dispatch__(op, types, args, kwargs) if cls in types else op(*args, **(kwargs or {}))
 
+    def detour_nodes(nodes: list[Any], made: range) -> None:
+        seen = set()
+        while nodes:
+            if (node := nodes.pop()) and node not in seen and node._sequence_nr() in made:
+                seen.add(node)
+                node.register_prehook(lambda _: before_gradients_are_added())
+                nodes += [earlier for earlier, _ in node.next_functions]
+
     def torch_function(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         is_attribute = getattr(function, "__name__", "") == "__get__" and function.__self__ in _PLAIN_ATTRIBUTES
-        with torch._C.DisableTorchFunctionSubclass(), contextlib.nullcontext() if is_attribute else Detour():
-            return function(*args, **(kwargs or {}))
+        first = torch._C._autograd._get_sequence_nr()
+        with torch._C.DisableTorchFunctionSubclass():
+            with contextlib.nullcontext() if is_attribute else Detour():
+                result = function(*args, **(kwargs or {}))
+            if (last := torch._C._autograd._get_sequence_nr()) > first:
+                detour_nodes([x.grad_fn for x in tree_leaves(result) if isinstance(x, Tensor)], range(first, last))
+        return result
 
     cls.__torch_function__ = classmethod(torch_function)
+    _DETOURS.append(Detour)
 
 
 def gather_any_stride() -> None:

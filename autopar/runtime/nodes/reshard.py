@@ -210,6 +210,8 @@ class ReshardCall:
             if downloaded:
                 grad.value.arrive_with(downloaded) if isinstance(grad, ParallelTensor) else downloaded.synchronize()
             grads[number] = grad
+        if self._parameters and isinstance(self._parameters[0], ParallelTensor):
+            _torch.before_gradients_are_added()
         return grads
 
     def _differentiably_for_parameter(self, number: int, grad: Tensor) -> Tensor:

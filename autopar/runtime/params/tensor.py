@@ -423,4 +423,5 @@ class _Read(_torch.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        _torch.before_gradients_are_added()
         return grad, None

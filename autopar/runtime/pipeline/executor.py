@@ -294,6 +294,7 @@ class _Borrow(torch.autograd.Function):
                     group.send([grad.to(device)], source.owner)
                     grad = torch.zeros_like(local)
             results[number] = laid_out_like(tensor, grad) if isinstance(tensor, DTensor) else grad
+        _torch.before_gradients_are_added()
         return None, None, None, *results
 
 
