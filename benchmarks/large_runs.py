@@ -122,7 +122,7 @@ PREDICTIONS += [("Llama-3 8B", (8,), rows) for rows in (1, 32)]
 def predict(name, mesh, rows):
     model, batch = MODELS[name](rows * torch.Size(mesh).numel())
     start = time.perf_counter()
-    plan = autopar.make_plan(model, mesh, batch, hardware="h100", accumulation="auto")
+    plan = autopar.make_plan(model, mesh, batch, hardware="h100", accumulation="auto", memory_limit="80GB")
     pieces = f"{plan.stages.count} stages" if plan.stages else plan.accumulation
     return pieces, plan.step_seconds, plan.peak_bytes, time.perf_counter() - start
 
