@@ -83,7 +83,7 @@ def test_the_model_catches_a_reused_buffer():
     ("mesh", "strategy"),
     [
         ((2, 2), ("zero3", "sp")),
-        ((2, 2), "2d"),
+        slow((2, 2), "2d"),
         ((2, 2), ("ep", "cp")),
         slow((2, 2), ("zero1", "sp")),
         slow((2, 2), ("zero1", "ep")),
@@ -124,7 +124,7 @@ SCHEDULES = {
 }
 
 
-@pytest.mark.parametrize("mesh", [(2,), (3, 2), slow((3,)), slow((4,)), slow((2, 2)), slow((4, 2))], ids=str)
+@pytest.mark.parametrize("mesh", [(2,), slow((3, 2)), slow((3,)), slow((4,)), slow((2, 2)), slow((4, 2))], ids=str)
 def test_every_schedule_keeps_the_rules(mesh):
     def build():
         layers = nn.Sequential(*(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(2 * mesh[0])))
@@ -202,6 +202,7 @@ def test_dtypes_that_nccl_lacks_travel_as_others(dtype):
     under_nccl_model(2, check)
 
 
+@pytest.mark.sweep
 def test_checkpoints_and_generation_keep_the_rules(tmp_path):
     def check():
         model, reference = pair(llama, (2, 2), strategy=("zero3", "1d"))
