@@ -772,11 +772,6 @@ def outside_any_transform() -> contextlib.AbstractContextManager[None]:
     return outside_transforms() if is_transforming() else contextlib.nullcontext()
 
 
-def plain_indices() -> contextlib.AbstractContextManager[None]:
-    """For working out indices, which no transform has to follow."""
-    return outside_any_transform()
-
-
 def present_value(symbol: Any) -> Any:
     """A symbolic number in the call that is being captured. It puts no condition on the graph."""
     return symbol.node.hint

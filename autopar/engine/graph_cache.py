@@ -158,7 +158,8 @@ class GraphCache:
     ) -> tuple[CachedGraph, Sizes | None] | None:
         """Of the graphs that `find` has given, the one whose guards hold, and its sizes."""
         for graph, sizes in known:
-            suits, sizes = graph.suits(request.call, Values(seed, agree=self._agree), sizes)
+            values = Values(seed, agree=self._agree if graph.program.guards_need_ranks else None)
+            suits, sizes = graph.suits(request.call, values, sizes)
             if suits:
                 self.note_hit(request.module)
                 return graph, sizes

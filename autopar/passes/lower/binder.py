@@ -15,17 +15,7 @@ import torch
 
 from autopar.ir import nodes as ir
 from autopar.ir.graph import TensorType
-from autopar.ir.layout import (
-    Cut,
-    Layout,
-    Shape,
-    Split,
-    cut_range,
-    cuts,
-    is_legal,
-    local_shape,
-    replicated,
-)
+from autopar.ir.layout import Cut, Layout, Shape, Split, cut_range, cuts, is_legal, local_shape, replicated
 from autopar.ir.operators import Hole, OpSharding, Signature
 from autopar.ir.sizes import Formula, PerShape, Sizes, as_planned, formulas_in
 from autopar.rules.algorithm import Site

@@ -76,7 +76,7 @@ def dispatched_experts(
     # For each round and rank, its experts. Rows leave in this order.
     turns = [*zip(*(np.array_split(np.arange(a, b), num_rounds) for a, b in itertools.pairwise(edges)), strict=True)]
     places = np.concatenate([*itertools.chain(*turns)]).argsort()
-    with _torch.plain_indices():
+    with _torch.outside_any_transform():
         keys = checked(plain(choices), edges[-1])
         if num_rounds > 1 and not _torch.is_faking():
             keys = on_device(places, keys.device)[keys]

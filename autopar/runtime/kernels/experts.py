@@ -126,7 +126,7 @@ def experts(
     With `first_expert`, the tables hold only some of the `num_experts`. The others' results are zeros: a partial sum.
     """
     count = len(tables[0])
-    with _torch.plain_indices():
+    with _torch.outside_any_transform():
         keys = checked(plain(choices), num_experts or count)
         if first_expert is not None:
             keys = (keys - first_expert) % num_experts

@@ -80,7 +80,7 @@ def _work_out(index: Tensor, edges: Edges, group: Group) -> _Routes:
 
 
 def _routes(index: Tensor, edges: Edges, group: Group) -> _Routes:
-    with _torch.plain_indices():
+    with _torch.outside_any_transform():
         return _work_out(_torch.layers_of(index)[-1], edges, group)
 
 

@@ -28,6 +28,7 @@ from autopar.ir.layout import (
     to_placements,
     without_owner,
 )
+from autopar.runtime.comm.replicas import broadcast_first
 from autopar.runtime.comm.sparse import no_rows
 from autopar.runtime.comm.statuses import shared
 from autopar.runtime.comm.transfer import Transfer
@@ -239,10 +240,8 @@ def agreed(world: World, tensor: Tensor, what: str) -> Tensor:
     if same_on_all_ranks(world, [tensor], what):
         return tensor
     world.require_same((tensor.shape, tensor.dtype), lambda *_: f"The ranks write different shapes into {what}.")
-    first = tensor.detach().to(world.device, memory_format=torch.contiguous_format, copy=True)
     with world.running_collectives():
-        world.everyone.broadcast(as_bytes(first), 0).wait()
-    first = first.to(tensor.device)
+        first = broadcast_first(world.everyone, tensor)
     rounding = math.sqrt(torch.finfo(first.dtype).eps) / 32 if first.is_floating_point() else 0
     if not all(world.gather_objects(rounding and bool((first - tensor).abs().max() <= rounding * first.abs().max()))):
         problem = f"The ranks write different values into {what}, and nothing was written."
