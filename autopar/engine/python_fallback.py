@@ -204,9 +204,9 @@ class PythonFallback(TorchFunctionMode):
         self._rounds_differently = True
         args, kwargs = _torch.tree_map_only(Replaced, current, (args, kwargs))
         leaves = _torch.tree_leaves((args, kwargs))
+        expect_gradients([x for x in leaves if id(x) in self._names])
         if all(isinstance(x, Tensor) or is_atom(x) for x in leaves):
             return self._on_whole(run, args, kwargs)
-        expect_gradients([x for x in leaves if id(x) in self._names])
         return run(*args, **kwargs)
 
     def _on_whole(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:

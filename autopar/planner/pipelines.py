@@ -30,7 +30,7 @@ from autopar.search.memory.fit import Candidate, estimate_fit, fitting, is_roomy
 from autopar.search.prices import least_step_seconds, local_bytes
 from autopar.search.problem import TICKS_PER_SECOND, Problem
 from autopar.search.propagate import HEAVY, is_parameter
-from autopar.search.schedules import ChunkCost, allows_zero_bubble, span_and_idle
+from autopar.ir.schedules import ChunkCost, allows_zero_bubble, span_and_idle
 from autopar.search.shardings import Choice, choice_on
 from autopar.search.solve import Solution, home, search, stored_bytes, total
 from autopar.search.stages import (

@@ -25,7 +25,7 @@ from autopar.ir.layout import (
 )
 from autopar.ir.nodes import Outcome
 from autopar.plans.plan import Alternative, Code, Method, Plan, Unsplit, Work
-from autopar.search.schedules import ChunkCost, allows_zero_bubble
+from autopar.ir.schedules import ChunkCost, allows_zero_bubble
 from autopar.search.solve import Accumulated
 from autopar.search.stages import MAX_MICROBATCHES, Scheduled, Stages
 from autopar.search.strategies import STRATEGIES

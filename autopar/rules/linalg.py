@@ -28,7 +28,9 @@ def _matrices(*cores: Any) -> Batched:
 register(aten._linalg_det.default, aten._linalg_slogdet.default, aten.linalg_inv_ex.default)(_matrices(2))
 register(aten._linalg_eigh.default, aten.linalg_eig.default)(_matrices(2))
 register(aten._linalg_svd.default, aten.linalg_qr.default, aten.geqrf.default)(_matrices(2))
-register(aten.linalg_cholesky_ex.default, aten.cholesky.default, aten.cholesky_inverse.default)(_matrices(2))
+register(aten.linalg_cholesky_ex.default, aten.cholesky_inverse.default)(_matrices(2))
+if hasattr(aten, "cholesky"):  # removed in torch 2.14
+    register(aten.cholesky.default)(_matrices(2))
 register(aten.linalg_lu.default, aten.linalg_lu_factor_ex.default, aten.linalg_ldl_factor_ex.default)(_matrices(2))
 register(aten.cholesky_solve.default, aten.linalg_solve_triangular.default, aten.triangular_solve.default)(_matrices(2))
 register(aten.linalg_matrix_exp.default)(_matrices(2))

@@ -14,7 +14,7 @@ from torch.fx import Node
 from autopar.ir.graph import operands, producer
 from autopar.ir.repeats import Fold
 from autopar.search.propagate import is_parameter, results
-from autopar.search.schedules import ChunkCost, Slot, most_in_flight, name_of, order_of, simulate
+from autopar.ir.schedules import ChunkCost, Slot, most_in_flight, name_of, order_of, simulate
 
 MAX_MICROBATCHES = 1 << 16
 _MAX_CANDIDATES = 400

@@ -20,6 +20,7 @@ from autopar.runtime.comm.copies import Copier
 _TAG = 0xA170  # keeps our sends apart from the user's
 _REDUCE_TAG = _TAG + 1  # for receives that are posted late, and so out of order with the others
 _IN_PLACE_BYTES = 1 << 20  # above this, gloo's all-reduce wins: it needs no second buffer, and adds half as much
+_NOTHING = torch.empty(0, device="cpu")  # the result of messages that fill the caller's tensors
 ByPeer = dict[int, Tensor]
 Messages = Sequence[tuple[int, Tensor]]  # each with its peer
 Result = Callable[[], Tensor]  # gives a collective's result, once its messages have arrived
@@ -194,16 +195,19 @@ class Group:
         out, dtype, sent = _summable(x), x.dtype, 0 if self.index == root else len(x)
         return self._native("reduce", sent, lambda: out.to(dtype), dist.reduce, out, group_dst=root)
 
+    def exchange(self, going: Sequence[Tensor], coming: Sequence[Tensor], peer: int, kind: str = "send") -> Pending:
+        """Only this rank and `peer` take part. `coming` are contiguous tensors, which are filled with what it sends."""
+        sends = [(peer, x.resolve_conj().contiguous()) for x in going]
+        return self._point_to_point(kind, sends, [(peer, x) for x in coming], lambda: _NOTHING)
+
     def send(self, xs: Sequence[Tensor], peer: int) -> None:
-        """Blocks. Only this rank and `peer`, which calls `receive`, take part."""
+        """Blocks until `peer` has called `receive`."""
         if any(x.numel() for x in xs):
-            going = [(peer, x.resolve_conj().contiguous()) for x in xs]
-            self._point_to_point("send", going, [], lambda: xs[0]).wait()
+            self.exchange(xs, (), peer).wait()
 
     def receive(self, xs: Sequence[Tensor], peer: int) -> None:
-        """Fill contiguous tensors with what `peer` sends."""
         if any(x.numel() for x in xs):
-            self._point_to_point("send", [], [(peer, x) for x in xs], lambda: xs[0]).wait()
+            self.exchange((), xs, peer).wait()
 
     def _point_to_point(self, kind: str, going: Messages, coming: Messages, result: Result) -> Pending:
         """One batch, which NCCL runs as one kernel. So its sends and receives do not wait for one another."""

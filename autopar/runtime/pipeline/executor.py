@@ -26,6 +26,7 @@ from autopar.runtime.kernels.ops import with_value
 from autopar.runtime.nodes.reshard import LocalReshard
 from autopar.runtime.params.tensor import laid_out_like
 from autopar.runtime.pipeline.accumulation import GradientSums
+from autopar.runtime.pipeline.schedule import StageRunner
 from autopar.runtime.step import Step
 
 NO_OUTSIDE_DERIVATIVES = (
@@ -157,7 +158,6 @@ class PipelineExecutor(Executor):
         self.pipeline, self.group = pipeline, world.group(axes, "the pipeline")
         count = pipeline.microbatches
         self.networks = [Microbatch(world, pipeline.axis, count, index) for index in range(count)]
-        self._schedule: Any = None
         self._fixed_sizes = Sizes({})
 
     def sizes_by_microbatch(self, sizes: Sizes | None) -> list[Sizes]:
@@ -169,7 +169,7 @@ class PipelineExecutor(Executor):
     def train(self, step: Step, sources: Sequence[Tensor], loss: Any, scale: Any) -> Tensor:
         """Forward and backward over all microbatches. `loss` says which result that is, alike in every call."""
         sums = GradientSums(run := Run(self, step, sources), sources)
-        losses = (self._run_in_turn if self.group.size == 1 else self._run_schedule)(run, loss, scale)
+        losses = self._run_in_turn(run, loss, scale) if self.group.size == 1 else StageRunner(run, loss, scale).run()
         outputs = run.outputs()
         sums.finish(loss)
         self.write_back(sources, self.new_values(outputs))
@@ -187,14 +187,6 @@ class PipelineExecutor(Executor):
             (part.sum() * scale).backward()
             losses.append(part.detach())
         return losses
-
-    def _run_schedule(self, run: Run, loss: int, scale: Any) -> list[Tensor]:
-        if self._schedule is None or self._schedule.generation != self.world.control.data.generation:
-            from autopar.runtime.pipeline.schedule import Schedule  # slow to import
-
-            self._schedule = Schedule(self, loss, run.sizes[0])
-        self.world.enter_gates()
-        return self._schedule.run(run, scale)
 
     def _prepare(self, sources: Sequence[Tensor]) -> Sequence[Tensor]:
         return sources

@@ -1,4 +1,4 @@
-"""The order in which a pipeline's stages work under each of torch's schedules, and the timeline that follows from it.
+"""The order in which a pipeline's stages work under each schedule, and the timeline and messages that follow from it.
 
 In a zero-bubble schedule, backward gives only the gradients that the stage before is waiting for. Those of the weights
 come later, where the stage would otherwise idle.
@@ -40,6 +40,18 @@ class Slot(NamedTuple):
     stop: float
 
 
+class Exchange(NamedTuple):
+    """One batch of messages with a neighbouring stage: one action's results go out, and another's operands come in."""
+
+    peer: int
+    sent_by: Action | None = None
+    needed_by: Action | None = None
+
+
+def defers_weight_grads(schedule: str) -> bool:
+    return schedule in (ZERO_BUBBLE, INTERLEAVED_ZERO_BUBBLE)
+
+
 def name_of(num_stages: int, num_chunks: int, microbatches: int, zero_bubble: bool) -> str:
     if zero_bubble:
         return INTERLEAVED_ZERO_BUBBLE if num_chunks > num_stages else ZERO_BUBBLE
@@ -49,7 +61,7 @@ def name_of(num_stages: int, num_chunks: int, microbatches: int, zero_bubble: bo
 
 
 def allows_zero_bubble(num_stages: int, num_chunks: int, microbatches: int) -> bool:
-    """torch runs the microbatches in equal rounds."""
+    """The microbatches run in equal rounds."""
     if not 1 < num_stages <= microbatches:
         return False
     return microbatches % (num_stages if num_chunks > num_stages else microbatches // num_stages) == 0
@@ -69,7 +81,7 @@ def order_of(schedule: str, stage: int, num_stages: int, num_chunks: int, microb
     order, waiting = forward[:warmup], collections.deque[Action]()
     for number, action in enumerate(backward, warmup):
         order += [*forward[number : number + 1], action]
-        if schedule in (ZERO_BUBBLE, INTERLEAVED_ZERO_BUBBLE):
+        if defers_weight_grads(schedule):
             waiting.append(action._replace(kind=WEIGHTS))
             order += [waiting.popleft()] if len(waiting) > stage else []
     return *order, *waiting
@@ -88,7 +100,7 @@ def most_in_flight(order: Sequence[Action], chunk: int) -> int:
 def simulate(schedule: str, num_stages: int, microbatches: int, costs: Sequence[ChunkCost]) -> list[list[Slot]]:
     """Each stage's timeline, if every action starts as soon as its stage is free and its input has arrived."""
     orders = [order_of(schedule, stage, num_stages, len(costs), microbatches) for stage in range(num_stages)]
-    defers = schedule in (ZERO_BUBBLE, INTERLEAVED_ZERO_BUBBLE)
+    defers = defers_weight_grads(schedule)
     timelines: list[list[Slot]] = [[] for _ in orders]
     finished: dict[Action, float] = {}
     awake = collections.deque(range(num_stages))
@@ -116,3 +128,36 @@ def span_and_idle(timelines: Sequence[Sequence[Slot]]) -> tuple[float, float]:
     """The seconds until all stages have finished, and those in which a stage idles, on average."""
     span = max(timeline[-1].stop for timeline in timelines)
     return span, span - sum(slot.stop - slot.start for timeline in timelines for slot in timeline) / len(timelines)
+
+
+@functools.lru_cache(256)
+def program_of(
+    schedule: str, stage: int, num_stages: int, num_chunks: int, microbatches: int
+) -> tuple[Action | Exchange, ...]:
+    """A stage's actions, and between them the exchanges that it starts.
+
+    NCCL runs a group's messages in the order in which they were started, and a send lasts until its receive runs. So
+    all stages sort theirs by one clock: the time at which each would be sent if all chunks were equal. No message then
+    waits for a later one. A receive starts ahead of the action that is running at its time, and overlaps it.
+    """
+    timelines = simulate(schedule, num_stages, microbatches, [ChunkCost(1, 2, 1, 0)] * num_chunks)
+    exchanges: dict[tuple[float, int], Exchange] = {}  # by time and peer
+    for sender, timeline in enumerate(timelines):
+        for action, _, time in timeline:
+            target = action.chunk + 1 if action.kind == FORWARD else action.chunk - 1
+            receiver = target % num_stages
+            if action.kind == WEIGHTS or not 0 <= target < num_chunks or stage not in (sender, receiver):
+                continue
+            peer = sender + receiver - stage
+            exchange = exchanges.get((time, peer), Exchange(peer))
+            if stage == sender:
+                exchanges[time, peer] = exchange._replace(sent_by=action)
+            else:
+                exchanges[time, peer] = exchange._replace(needed_by=action._replace(chunk=target))
+
+    # Of the exchanges at one time, every other pair of stages goes first. Else they would form a chain through all.
+    keyed: list[tuple[tuple[float, ...], Action | Exchange]] = [((x.stop, -1), x.action) for x in timelines[stage]]
+    for (time, peer), exchange in exchanges.items():
+        pair = sorted((stage, peer))
+        keyed.append(((time, pair[0] % 2, *pair), exchange))
+    return tuple(task for _, task in sorted(keyed, key=lambda each: each[0]))

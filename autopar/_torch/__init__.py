@@ -30,7 +30,6 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
 )
 from torch._subclasses.functional_tensor import FunctionalTensor
-from torch.autograd.function import _SingleLevelFunction
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -38,7 +37,11 @@ from torch.distributed.tensor.placement_types import _StridedShard as StridedSha
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from autopar._torch.functions import Function, intercept_functions
+
 __all__ = [
+    "Function",
+    "intercept_functions",
     "DataDependentOutputException",
     "DynamicOutputShapeException",
     "FakeTensor",
@@ -83,13 +86,6 @@ backward_pass = torch._C._current_graph_task_id  # its number, or -1 outside one
 no_subclass_dispatch: Any = torch._C._DisableTorchDispatch
 no_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
-
-
-class Function(torch.autograd.Function):
-    """Its `apply` skips the checks in Python, which cost more than a small operator."""
-
-    def __init_subclass__(cls) -> None:
-        cls.apply = super(_SingleLevelFunction, cls).apply  # type: ignore[method-assign, misc]
 
 
 @contextlib.contextmanager
@@ -208,23 +204,6 @@ def out_of_place(op: OpOverload) -> OpOverload | None:
     packet = getattr(getattr(torch.ops, op.namespace), name[:-1], None) if name.endswith("_") else None
     twin = getattr(packet, op._overloadname, None)
     return twin if twin is not None and argument_names(twin) == argument_names(op) else None
-
-
-@contextlib.contextmanager
-def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
-    """Send every `autograd.Function` call to `handler(cls, run, *args)`, aliases of `apply` included."""
-
-    def apply(cls: Any, *args: Any, **kwargs: Any) -> Any:
-        return handler(cls, super(_SingleLevelFunction, cls).apply, *args, **kwargs)
-
-    outer = vars(_SingleLevelFunction).get("apply")
-    _SingleLevelFunction.apply = classmethod(apply)  # type: ignore[attr-defined]
-    try:
-        yield
-    finally:
-        del _SingleLevelFunction.apply  # type: ignore[attr-defined]
-        if outer:
-            _SingleLevelFunction.apply = outer  # type: ignore[attr-defined]
 
 
 def multiplies_in_tf32() -> bool:
@@ -579,13 +558,6 @@ def as_duration(seconds: float) -> datetime.timedelta:
 
 def set_timeout(group: Any, seconds: float) -> None:
     torch.distributed.distributed_c10d._set_pg_timeout(as_duration(seconds), group)
-
-
-def start_stage_messages(ops: list[Any]) -> list[Any]:
-    """As torch's schedules do. On NCCL, a message that is batched on one side only never arrives."""
-    from torch.distributed.pipelining.schedules import _batch_p2p
-
-    return _batch_p2p(ops)
 
 
 def default_store() -> torch.distributed.Store:
