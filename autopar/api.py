@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from autopar.capture.call import Call
+from autopar.capture.self_check import check_interceptions
 from autopar.cost.calibration import detect
 from autopar.cost.presets import nearest_preset
 from autopar.engine.engine import Engine, engine_of
@@ -66,6 +67,7 @@ def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: Any = None,
 
 def make_plan(model: nn.Module, mesh: MeshLike, example_inputs: Any, **options: Any) -> Plan:
     """Plan with no process group and no GPU. The model may be on the meta device, and is left alone."""
+    check_interceptions()
     settings = Options.parse(options)
     device_type = settings.device_type(mesh)
     device = torch.device(device_type if torch.cuda.is_available() else "cpu")
@@ -142,6 +144,7 @@ def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, Any]) -> tup
     world.exchange_status("calling autoparallelize")
 
     def check() -> tuple[Options, list[Shape]]:
+        check_interceptions()
         settings = Options.parse(options)
         if settings.device_type(mesh) == "cuda" and device_type != "cuda":
             raise OptionError('device="cuda" was asked for, but there is no GPU. autopar.make_plan needs none.')

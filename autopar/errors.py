@@ -37,6 +37,10 @@ class DeviceMemoryError(AutoparError, torch.OutOfMemoryError):
     """A collective has found no room on this rank's device."""
 
 
+class VersionError(AutoparError):
+    """autopar cannot work with this release of torch, or of a trainer's library."""
+
+
 class FileError(AutoparError):
     """A plan, a hardware profile or a config cannot be read or written."""
 

@@ -30,6 +30,7 @@ from torch._subclasses.fake_tensor import (
     UnsupportedOperatorException,
 )
 from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.distributed._state_dict_utils import _distribute_tensors
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -40,17 +41,17 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from autopar._torch.functions import Function, intercept_functions
 
 __all__ = [
-    "Function",
-    "intercept_functions",
     "DataDependentOutputException",
     "DynamicOutputShapeException",
     "FakeTensor",
     "FakeTensorMode",
+    "Function",
     "FunctionalTensor",
     "OpOverload",
     "StridedShard",
     "TorchDispatchMode",
     "UnsupportedOperatorException",
+    "intercept_functions",
     "tree_leaves",
     "tree_map_only",
 ]
@@ -61,8 +62,6 @@ _has_kernel_for = torch._C._dispatch_has_kernel_for_dispatch_key
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 below_autograd: Any = torch._C._AutoDispatchBelowAutograd
-# The function behind `set_state_dict(broadcast_from_rank0=True)`, which ignores strided placements.
-COPIES_ONE_BOX = "_distribute_tensors"
 SPARSE_METHODS: tuple[str, ...] = (
     "to_dense",
     "to_sparse",
@@ -179,7 +178,7 @@ def mark_dynamic(tensor: Tensor, dim: int) -> Tensor:
 def compiled_backward(outputs: Sequence[Tensor], inputs: Sequence[Tensor]) -> Any:
     """The autograd node that a compiled call has made, if any. An input that it passes through keeps its own."""
     made = {x.grad_fn for x in outputs} - {x.grad_fn for x in inputs}
-    return next((node for node in made if type(node).__name__ == "CompiledFunctionBackward"), None)
+    return next((node for node in made if isinstance(node, torch.autograd.function.BackwardCFunction)), None)
 
 
 def argument_names(op: OpOverload) -> list[str]:
@@ -225,7 +224,11 @@ def is_in_dead_autocast() -> bool:
     if not depth or torch.cuda.is_available() or torch.is_autocast_enabled("cpu"):
         return False
     blocks = (x for x in gc.get_objects() if issubclass(type(x), torch.autocast))
-    return any(x.device == "cuda" and hasattr(x, "prev") for x in blocks)
+    return any(x.device == "cuda" and has_been_entered(x) for x in blocks)
+
+
+def has_been_entered(block: torch.autocast) -> bool:
+    return hasattr(block, "prev")
 
 
 def active_modes() -> list[Any]:
@@ -556,44 +559,46 @@ def as_duration(seconds: float) -> datetime.timedelta:
     return datetime.timedelta(seconds=seconds)
 
 
-def set_timeout(group: Any, seconds: float) -> None:
-    torch.distributed.distributed_c10d._set_pg_timeout(as_duration(seconds), group)
+def _default_group() -> Any:
+    if torch.distributed.group.WORLD is None:
+        raise ValueError("There is no default process group.")
+    return torch.distributed.group.WORLD
 
 
 def default_store() -> torch.distributed.Store:
-    return torch.distributed.distributed_c10d._get_default_store()
+    return _default_group().get_group_store()
 
 
 def default_timeout() -> float:
     """The default process group's, in seconds."""
-    group: Any = torch.distributed.distributed_c10d._get_default_group()
+    group = _default_group()
     return group._get_backend(group._device_types[0]).options._timeout.total_seconds()
+
+
+def binding_for(backend: str) -> dict[str, Any]:
+    """The arguments that put a new group on the current GPU.
+
+    From torch 2.15 on, NCCL's communicator is made with its group, and by default on the GPU that LOCAL_RANK suggests.
+    Earlier versions make it at its first use, on the tensor's GPU.
+    """
+    is_eager = "nccl" in backend and torch.__version__ >= "2.15"
+    return {"device_id": torch.device("cuda", torch.cuda.current_device())} if is_eager else {}
 
 
 def named_group(ranks: Sequence[int], name: str, backend: str, timeout: float) -> Any:
     """A group that only its members make, whatever else the script has done.
 
     `new_group` derives a name from the groups that a rank has joined, which differ if the script has made some. And
-    after `init_process_group(device_id=...)` it splits the default communicator, which all ranks have to do together.
+    where the default group is bound to a GPU it splits that communicator, which all ranks have to do together.
     """
     c10d: Any = torch.distributed.distributed_c10d
     members = len(ranks), ranks.index(c10d.get_rank()), list(ranks)
     with mock.patch.object(c10d, "_get_split_source", lambda _: None):
         group, _ = c10d._new_process_group_helper(
-            *members, backend, default_store(), name, timeout=as_duration(timeout)
+            *members, backend, default_store(), name, timeout=as_duration(timeout), **binding_for(backend)
         )
     c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
     return group
-
-
-def abort_together(groups: Sequence[Any]) -> None:
-    """Ends the kernels of these NCCL groups. One by one, each abort might wait for another group's kernel."""
-    if groups:
-        backend = groups[0]._get_backend(torch.device("cuda"))
-        backend._group_start()
-        for group in groups:
-            group.abort()
-        backend._group_end()
 
 
 def forget_aborted(group: Any) -> None:
@@ -624,8 +629,13 @@ def blocking_collective(frame: FrameType) -> tuple[str, str] | None:
         return None
     if "group" not in (local := frame.f_locals):
         return None
-    group = c10d._world.pg_names.get(local["group"] or torch.distributed.group.WORLD)
+    group = getattr(local["group"] or torch.distributed.group.WORLD, "group_name", None)
     return (name, group) if group else None
+
+
+def copies_one_box(frame: FrameType) -> bool:
+    """Whether `frame` is that of `set_state_dict(broadcast_from_rank0=True)`, which ignores strided placements."""
+    return frame.f_code is _distribute_tensors.__code__
 
 
 def dtensor_spec(mesh: DeviceMesh, placements: Placements, shape: Sequence[int], dtype: torch.dtype) -> DTensorSpec:
@@ -643,7 +653,7 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def step_on_local_tensors(optimizer: torch.optim.Optimizer) -> None:
+def step_on_local_tensors(optimizer: torch.optim.Optimizer, local: Callable[[Tensor], Tensor] = local_tensor) -> None:
     """Make a stock optimizer hand its kernels plain tensors. Its state stays as it is.
 
     These work element by element, so a subclass's dispatch adds nothing but time: on a CPU, more than the step itself.
@@ -659,9 +669,9 @@ def step_on_local_tensors(optimizer: torch.optim.Optimizer) -> None:
             if any(buffer is None for buffer in lists[-1]):
                 return result
             # It stores the buffers in its state again, under the tensors in the first list.
-            stepped.extend(map(local_tensor, lists[0]))
+            stepped.extend(map(local, lists[0]))
         for tensors in lists:
-            tensors[:] = map(local_tensor, tensors)
+            tensors[:] = map(local, tensors)
         return result
 
     def drop_stepped(*_: Any) -> None:
@@ -704,7 +714,7 @@ def before_gradients_are_added() -> None:
         torch._C._push_on_torch_dispatch_stack(detour())
 
 
-def restore_subclass_dispatch(cls: Any) -> None:
+def restore_subclass_dispatch(cls: Any, in_backward: bool = True) -> None:
     """Older versions skip the `__torch_dispatch__` of a subclass of DTensor, so calls are led there by a mode.
 
     Their nodes in autograd enter that mode too. The engine drops it again when it has finished with a node.
@@ -737,7 +747,8 @@ def restore_subclass_dispatch(cls: Any) -> None:
         return result
 
     cls.__torch_function__ = classmethod(torch_function)
-    _DETOURS.append(Detour)
+    if in_backward:
+        _DETOURS.append(Detour)
 
 
 def gather_any_stride() -> None:
@@ -810,17 +821,20 @@ def is_vmapped(tensor: Tensor) -> bool:
     return any(map(torch._C._functorch.is_batchedtensor, layers_of(tensor)))
 
 
-def step_sparse_adam_on_local_tensors(cls: type[Tensor]) -> None:
-    """As `step_on_local_tensors`. SparseAdam has no such hook, so its functional form is wrapped."""
+def intercept_sparse_adam(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Replace the function behind SparseAdam's step with `wrap(function)`."""
     from torch.optim import _functional
 
-    step = _functional.sparse_adam
+    return mock.patch.object(_functional, "sparse_adam", wrap(_functional.sparse_adam))
 
-    def on_local_tensors(*lists: list[Any], **settings: Any) -> None:
-        local: Any = [[local_tensor(x) if type(x) is cls else x for x in each] for each in lists]
-        step(*local, **settings)
 
-    _functional.sparse_adam = on_local_tensors
+def step_sparse_adam_on_local_tensors(cls: type[Tensor]) -> None:
+    """As `step_on_local_tensors`, for the rest of the process. SparseAdam has no such hook."""
+
+    def on_local_tensors(step: Callable[..., None], *lists: list[Any], **settings: Any) -> None:
+        step(*([local_tensor(x) if type(x) is cls else x for x in each] for each in lists), **settings)
+
+    intercept_sparse_adam(lambda step: functools.partial(on_local_tensors, step)).__enter__()
 
 
 def sparse_parts(x: Tensor) -> tuple[Tensor, ...]:

@@ -10,9 +10,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
-_ATTRIBUTE_OPS = {"LOAD_ATTR", "LOAD_METHOD", "STORE_ATTR", "DELETE_ATTR", "LOAD_SUPER_ATTR", "IMPORT_FROM"}
-_CONSTANT_OPS = {"LOAD_CONST", "LOAD_SMALL_INT"}
-_NO_EFFECT = {"EXTENDED_ARG", "NOP", "PRECALL"}
+from autopar.capture import opcodes
 
 
 class Access(NamedTuple):
@@ -41,6 +39,7 @@ class Outline(NamedTuple):
 
     lines: dict[int, Line]
     trails: dict[int, tuple[str, Trail]]  # by offset: the attribute that is loaded there, and what is done with it
+    unknown_opcodes: list[str]
 
 
 def _is_subscript(step: dis.Instruction) -> bool:
@@ -49,7 +48,7 @@ def _is_subscript(step: dis.Instruction) -> bool:
 
 def _is_get(steps: Sequence[dis.Instruction]) -> bool:
     """Whether they begin with `.get(constant)` or `.get(constant, constant)`."""
-    kinds = ["constant" if step.opname in _CONSTANT_OPS else step.opname for step in steps[1:]]
+    kinds = ["constant" if step.opname in opcodes.CONSTANTS else step.opname for step in steps[1:]]
     is_call = kinds[:2] == ["constant", "CALL"] or kinds[:3] == ["constant", "constant", "CALL"]
     return steps[0].argval == "get" and is_call and steps[kinds.index("CALL") + 1].arg == kinds.index("CALL")
 
@@ -63,7 +62,7 @@ def _trail(steps: Sequence[dis.Instruction], at: int) -> Trail:
             if _is_get(steps[at : at + 4]):
                 return *trail, Access(False, steps[at + 1].argval)
             at += 1
-        elif step.opname in _CONSTANT_OPS and _is_subscript(steps[at + 1]):
+        elif step.opname in opcodes.CONSTANTS and _is_subscript(steps[at + 1]):
             trail.append(Access(False, step.argval))
             at += 2
         else:
@@ -76,19 +75,19 @@ def _trail(steps: Sequence[dis.Instruction], at: int) -> Trail:
 @functools.lru_cache(maxsize=4096)
 def outline(code: CodeType, file: str) -> Outline:
     """`file` is there for the cache, since code objects of different files can be equal."""
-    steps = [step for step in dis.get_instructions(code) if step.opname not in _NO_EFFECT]
+    steps = [step for step in dis.get_instructions(code) if step.opname not in opcodes.NO_EFFECT]
     lines: dict[int, Line] = collections.defaultdict(Line)
     trails = {}
     for at, step in enumerate(steps):
         line, name = lines[(step.positions and step.positions.lineno) or code.co_firstlineno], step.argval
         trail = _trail(steps, at + 1) if step.opname.startswith("LOAD") else ()
-        if step.opname.endswith("_GLOBAL"):
+        if step.opname in opcodes.GLOBALS:
             line.globals.append((name, trail))
-        elif step.opname.endswith("_DEREF") and name in code.co_freevars:
+        elif step.opname in opcodes.CELLS and name in code.co_freevars:
             line.cells.append((name, trail))
-        elif step.opname == "IMPORT_NAME":
+        elif step.opname == opcodes.IMPORT:
             line.imports.append(name)
-        elif step.opname in _ATTRIBUTE_OPS or (step.opname == "LOAD_CONST" and isinstance(name, str)):
+        elif step.opname in opcodes.ATTRIBUTES or (step.opname == "LOAD_CONST" and isinstance(name, str)):
             line.names.add(name)
             trails[step.offset] = name, trail
         if step.opname == "STORE_ATTR":
@@ -96,4 +95,4 @@ def outline(code: CodeType, file: str) -> Outline:
     for line in lines.values():
         if any(name == "setattr" for name, _ in line.globals):
             line.stored |= line.names
-    return Outline(dict(lines), trails)
+    return Outline(dict(lines), trails, sorted({step.opname for step in steps} - opcodes.KNOWN))

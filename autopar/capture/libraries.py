@@ -12,6 +12,10 @@ from typing import Any
 from autopar.capture import flex
 from autopar.capture.tracer import Tracer
 from autopar.util.scopes import own_code, running_instead
+from autopar.util.versions import warn_unrecognized
+
+_EXPERTS_NAMES = ("ExpertsInterface", "ALL_EXPERTS_FUNCTIONS", "grouped_mm_experts_forward")
+_UNKNOWN_EXPERTS = "The numbers stay the same, but a model's experts may run in Python, and whole on every rank."
 
 
 def _copy(function: Any) -> Callable[..., Any]:
@@ -29,6 +33,16 @@ def _grouped_experts(module: Any, choose: Callable[..., Any], interface: Any, na
     return module.grouped_mm_experts_forward if is_plain else chosen
 
 
+def _intercept_experts(stack: contextlib.ExitStack, module: Any) -> None:
+    if not all(hasattr(module, name) for name in _EXPERTS_NAMES):
+        return warn_unrecognized("transformers", "the mixtures of experts", _UNKNOWN_EXPERTS)
+    choose = module.ExpertsInterface.get_interface
+    stack.enter_context(running_instead(choose, functools.partial(_grouped_experts, module, _copy(choose))))
+    # It cuts a large batch into chunks, thousands in all, which the graph would only join again.
+    if add_up := getattr(module, "_weighted_sum", None):
+        stack.enter_context(running_instead(add_up, functools.partial(_copy(add_up), chunk_bytes=1 << 60)))
+
+
 @contextlib.contextmanager
 def intercept_libraries(tracer: Tracer) -> Iterator[None]:
     """Only a package that has been imported can be called."""
@@ -38,10 +52,6 @@ def intercept_libraries(tracer: Tracer) -> Iterator[None]:
         # It pads each expert's rows with zeros by a Triton kernel, and drops their results. Ours need no padding.
         if padding := getattr(sys.modules.get("torchtitan.models.moe.utils"), "indices_padding_wrapper", None):
             stack.enter_context(running_instead(padding, lambda function: function))
-        if (experts := sys.modules.get("transformers.integrations.moe")) and hasattr(experts, "ExpertsInterface"):
-            choose = experts.ExpertsInterface.get_interface
-            stack.enter_context(running_instead(choose, functools.partial(_grouped_experts, experts, _copy(choose))))
-        # It cuts a large batch into chunks, thousands in all, which the graph would only join again.
-        if add_up := getattr(experts, "_weighted_sum", None):
-            stack.enter_context(running_instead(add_up, functools.partial(_copy(add_up), chunk_bytes=1 << 60)))
+        if experts := sys.modules.get("transformers.integrations.moe"):
+            _intercept_experts(stack, experts)
         yield

@@ -235,4 +235,5 @@ class PythonCalls(TorchFunctionMode):
         # As on one device, no gradient enters the region unless one of its arguments needs one.
         flows = torch.is_grad_enabled() and any(self._requires_grad(x) for x in args if isinstance(x, Tensor))
         with temporarily(tracer, "region", tracer.region or types.SimpleNamespace()), torch.set_grad_enabled(flows):
-            return function(*args)
+            # A function's result is never its very argument.
+            return tree_map_only(Tensor, lambda x: x.view_as(x) if any(x is y for y in args) else x, function(*args))

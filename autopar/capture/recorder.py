@@ -385,7 +385,11 @@ class Recorder:
         self._on_instance(value)
 
     def refuse(self, what: str) -> None:
-        self.unchecked = UncheckableState(f"It reads {what}, which may give another value in each call.")
+        self.give_up(f"It reads {what}, which may give another value in each call.")
+
+    def give_up(self, reason: str) -> None:
+        """A graph break that holds even if the model catches it."""
+        self.unchecked = UncheckableState(reason)
         raise self.unchecked
 
     def undo(self, stored_names: Collection[str]) -> list[Edit]:

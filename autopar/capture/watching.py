@@ -12,6 +12,7 @@ import datetime
 import enum
 import functools
 import os
+import platform
 import sys
 import time
 import types
@@ -139,7 +140,12 @@ class Watcher:
         if event == "line" and (id(code), frame.f_lineno) not in self._reported:
             self._reported.add((id(code), frame.f_lineno))
             self._codes.append(code)
-            line = outline(code, code.co_filename).lines.get(frame.f_lineno) or Line()
+            lines, _, unknown_opcodes = outline(code, code.co_filename)
+            if unknown_opcodes:
+                where = f"{code.co_filename}:{frame.f_lineno}"
+                opcode = f"the opcode {unknown_opcodes[0]} of Python {platform.python_version()}"
+                self.recorder.give_up(f"Its code (at {where}) has {opcode}, which autopar does not know.")
+            line = lines.get(frame.f_lineno) or Line()
             self._ran[id(code)][frame.f_lineno] = line
             with self.recording():
                 self._read_line(frame, line)

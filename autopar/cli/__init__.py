@@ -9,10 +9,12 @@ from collections.abc import Callable, Sequence
 from autopar.cli import flags, planning, running
 from autopar.errors import AutoparError
 from autopar.util.units import printable
+from autopar.util.versions import __version__
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="autopar", description="An automatic parallelizer for PyTorch.")
+    parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(required=True)
 
     def command(run: Callable[[argparse.Namespace], int]) -> argparse.ArgumentParser:

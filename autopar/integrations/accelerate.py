@@ -17,7 +17,7 @@ from accelerate.utils import DistributedType, recursively_apply
 from autopar.api import autoparallelize, no_sync, require_engine
 from autopar.engine.engine import engine_of
 from autopar.errors import OptionError
-from autopar.integrations.whole_batches import for_all_ranks, has_begun, share_random_state, unchanged
+from autopar.integrations.whole_batches import for_all_ranks, has_begun, share_random_state, unchanged, warn_of_untested
 from autopar.runtime.call.outputs import LazyTensor
 from autopar.runtime.comm.world import Peers
 from autopar.state.checkpoints import load
@@ -42,6 +42,7 @@ class Accelerator(accelerate.Accelerator):
     def __init__(
         self, *args: Any, mesh: Any = None, autopar_options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
+        warn_of_untested("accelerate")
         super().__init__(*args, **kwargs)
         if self.distributed_type in _RIVALS or self.parallelism_config is not None:
             raise OptionError(

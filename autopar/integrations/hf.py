@@ -22,7 +22,7 @@ from autopar.engine.entries import cover_patches
 from autopar.errors import OptionError
 from autopar.integrations.accelerate import add_mixed_precision, gathering_no_objects, prepare_whole_batches
 from autopar.integrations.trl import as_in_one_process
-from autopar.integrations.whole_batches import for_all_ranks, unchanged
+from autopar.integrations.whole_batches import for_all_ranks, unchanged, warn_of_untested
 from autopar.state.checkpoints import load, save
 from autopar.state.export import export, full_state_dict
 from autopar.state.folder import require_shared
@@ -30,8 +30,22 @@ from autopar.state.hf_weights import is_pretrained
 from autopar.state.hooks import peers_of
 from autopar.state.pretrained import is_peft, save_on_first
 from autopar.util.scopes import temporarily
+from autopar.util.versions import require_attributes
 
 SHARDS = "autopar"  # the folder within a Trainer's checkpoint that holds ours
+# What `_Parallel` overrides or reads, and transformers does not promise to keep.
+_NEEDED_OF_TRAINER = (
+    "loss_is_scaled_for_ga",
+    "create_accelerator_and_postprocess",
+    "_get_dataloader",
+    "_prepare_inputs",
+    "_move_model_to_device",
+    "_save_optimizer_and_scheduler",
+    "_load_optimizer_and_scheduler",
+    "_load_rng_state",
+    "_load_from_checkpoint",
+    "_load_best_model",
+)
 
 
 class _OneProcess(accelerate.Accelerator):
@@ -74,6 +88,8 @@ class _Parallel(transformers.Trainer):
 
     def _set_up(self, construct: Any, mesh: Any, options: Mapping[str, Any] | None) -> None:
         """A subclass may attach adapters and replace `forward` in its constructor, so the model is wrapped after it."""
+        require_attributes("transformers", transformers.Trainer, _NEEDED_OF_TRAINER)
+        warn_of_untested("transformers", "accelerate", "trl", "peft")
         self._mesh, self._options = mesh, dict(options or {})
         with as_in_one_process(type(self)):
             construct()

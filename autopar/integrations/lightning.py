@@ -21,12 +21,13 @@ from torch.utils.data import DataLoader
 
 from autopar.api import autoparallelize, no_sync, require_engine
 from autopar.engine.engine import engine_of
-from autopar.integrations.whole_batches import for_all_ranks, has_begun, share_random_state
+from autopar.integrations.whole_batches import for_all_ranks, has_begun, share_random_state, warn_of_untested
 from autopar.runtime.comm.world import Peers
 from autopar.state.hooks import peers_of
 from autopar.state.optimizers import shard_on_loading
 from autopar.state.whole import whole_on_first
 from autopar.util.scopes import temporarily
+from autopar.util.versions import require_attributes
 
 _LAUNCH_OPTIONS = ("cluster_environment", "checkpoint_io", "process_group_backend", "start_method")
 
@@ -43,6 +44,7 @@ class _Parallel:
 
     def __init__(self, mesh: Any = None, **options: Any) -> None:
         """`options` are those of `autoparallelize`, and the ones by which DDPStrategy starts its ranks."""
+        warn_of_untested("lightning")
         super().__init__(**{name: options.pop(name) for name in _LAUNCH_OPTIONS if name in options})
         self._mesh, self._options, self._peers = mesh, options, Peers()
         self._has_whole_batches = options.get("batch", "global") == "global"
@@ -152,6 +154,7 @@ class FabricStrategy(_Parallel, fabric.DDPStrategy):
     """For `Fabric(strategy=FabricStrategy())`."""
 
     def __init__(self, mesh: Any = None, **options: Any) -> None:
+        require_attributes("lightning", fabric.DDPStrategy, ["_convert_stateful_objects_in_state"])
         super().__init__(mesh, **options)
         self._backward_sync_control = _NoSync()
 

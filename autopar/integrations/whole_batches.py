@@ -15,6 +15,12 @@ from autopar.engine.engine import engine_of
 from autopar.errors import OptionError
 from autopar.runtime import rng
 from autopar.runtime.comm.world import Peers
+from autopar.util.versions import warn_if_untested
+
+_UNTESTED = (
+    "If it loads, gathers or saves in a new way, the ranks may count rows twice or miss some. Compare the first steps' "
+    "log with that of the stock trainer in one process."
+)
 
 
 class _Larger(BatchSampler):
@@ -80,6 +86,11 @@ def has_begun(models: Iterable[nn.Module], loaders: Iterable[Any]) -> bool:
     samplers = (getattr(loader, "batch_sampler", None) for loader in loaders)
     engines = filter(None, map(engine_of, models))
     return any(getattr(x, "has_begun", False) for x in samplers) or any(x.graph_cache.num_captures for x in engines)
+
+
+def warn_of_untested(*packages: str) -> None:
+    for package in packages:
+        warn_if_untested(package, _UNTESTED)
 
 
 def unchanged(value: Any, *args: Any, **kwargs: Any) -> Any:

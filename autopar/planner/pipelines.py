@@ -21,6 +21,7 @@ from torch.fx import Node
 from autopar.cost.time import TimeModel
 from autopar.ir.graph import operands, stored_type, type_of
 from autopar.ir.layout import REPLICATED, Layout, Owner, Split, owner_of
+from autopar.ir.schedules import ChunkCost, allows_zero_bubble, span_and_idle
 from autopar.planner.stage_graphs import StageGraphs
 from autopar.search.captured import Captured
 from autopar.search.eliminate import minimize
@@ -30,7 +31,6 @@ from autopar.search.memory.fit import Candidate, estimate_fit, fitting, is_roomy
 from autopar.search.prices import least_step_seconds, local_bytes
 from autopar.search.problem import TICKS_PER_SECOND, Problem
 from autopar.search.propagate import HEAVY, is_parameter
-from autopar.ir.schedules import ChunkCost, allows_zero_bubble, span_and_idle
 from autopar.search.shardings import Choice, choice_on
 from autopar.search.solve import Solution, home, search, stored_bytes, total
 from autopar.search.stages import (

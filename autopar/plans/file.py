@@ -24,8 +24,8 @@ from autopar.ir.layout import (
     parse_layout,
 )
 from autopar.ir.nodes import Outcome
-from autopar.plans.plan import Alternative, Code, Method, Plan, Unsplit, Work
 from autopar.ir.schedules import ChunkCost, allows_zero_bubble
+from autopar.plans.plan import Alternative, Code, Method, Plan, Unsplit, Work
 from autopar.search.solve import Accumulated
 from autopar.search.stages import MAX_MICROBATCHES, Scheduled, Stages
 from autopar.search.strategies import STRATEGIES

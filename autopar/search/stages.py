@@ -13,8 +13,8 @@ from torch.fx import Node
 
 from autopar.ir.graph import operands, producer
 from autopar.ir.repeats import Fold
-from autopar.search.propagate import is_parameter, results
 from autopar.ir.schedules import ChunkCost, Slot, most_in_flight, name_of, order_of, simulate
+from autopar.search.propagate import is_parameter, results
 
 MAX_MICROBATCHES = 1 << 16
 _MAX_CANDIDATES = 400

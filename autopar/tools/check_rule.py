@@ -13,6 +13,7 @@ from torch.fx import GraphModule, Interpreter
 from autopar._torch import tree_leaves
 from autopar.capture.call import Call
 from autopar.capture.program import capture
+from autopar.capture.self_check import check_interceptions
 from autopar.capture.tracer import Setting
 from autopar.errors import OptionError, RuleError
 from autopar.ir.graph import is_operator, operands
@@ -38,6 +39,7 @@ def check_rule(op: Any, *args: Any, **kwargs: Any) -> None:
     device = call.tensors[0].device if call.tensors else torch.device("cpu")
     with torch.random.fork_rng(devices=[]), torch.enable_grad():
         torch.manual_seed(0)
+        check_interceptions()
         program = capture(model := torch.nn.Module(), function, call, Setting(model, device, keeps_whole))
         operators = filter(is_operator, program.graph.nodes)
         nodes = [node for node in operators if getattr(node.target, "function", node.target) in targets]

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import itertools
 import os
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from autopar import _torch
-from autopar.runtime.comm.startup import backend_for, listening_on
+from autopar.runtime.comm.startup import backend_for, is_nccl, listening_on
 
 _UNUSED_TAG = 0xDEAD
 
@@ -33,7 +35,19 @@ def calm_gloo_threads() -> None:
 
 
 def _is_nccl(group: Any) -> bool:
-    return dist.get_backend(group) == "nccl"
+    return is_nccl(dist.get_backend(group))
+
+
+def abort_together(groups: Sequence[dist.ProcessGroup]) -> None:
+    """Ends the kernels of these NCCL groups.
+
+    An abort frees memory, and so waits for the other groups' kernels, which only their own aborts end. So each gets
+    a thread. That holds for both of torch's NCCL backends, which have no common way to group aborts.
+    """
+    if groups:
+        with ThreadPoolExecutor(len(groups)) as threads:
+            for abort in [threads.submit(group.abort) for group in groups]:
+                abort.result()
 
 
 class Groups:
@@ -66,7 +80,7 @@ class Groups:
         return self._groups[key]
 
     def join(self, group: Any) -> None:
-        """NCCL makes a communicator at its first use, which every member has to take part in. A send has only two."""
+        """Before torch 2.15 a communicator is made at its first use, by all its members. A send has only two."""
         if group not in self._joined and group.size() > 1:
             self._joined.add(group)
             with _torch.real_tensors():
@@ -75,7 +89,7 @@ class Groups:
     def disconnect(self) -> None:
         """End every wait on these groups. gloo has no abort, but closes a group on which a receive times out."""
         groups = [*self._groups.values()]
-        _torch.abort_together([*filter(_is_nccl, groups)])
+        abort_together([*filter(_is_nccl, groups)])
         for group in itertools.filterfalse(_is_nccl, groups):
             for peer in set(range(group.size())) - {group.rank()}:
                 with contextlib.suppress(RuntimeError), _torch.real_tensors():

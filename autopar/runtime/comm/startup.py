@@ -122,20 +122,26 @@ def start_process_group(device_type: str, timeout: float | None = None) -> None:
     if dist.is_initialized():
         return
     backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
+    binding = _torch.binding_for(backend)
     limit = _torch.as_duration(timeout) if timeout else dist.constants.default_pg_timeout
     if "RANK" in os.environ and "MASTER_ADDR" in os.environ:
         store, rank, size = next(dist.rendezvous("env://", timeout=limit))
         store = dist.PrefixStore(fresh_name(store, range(size), rank, limit.total_seconds()), store)
         with listening_on(find_interface(store, size)):
-            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit, **binding)
     else:
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, **binding)
     atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
 
 
 def backend_for(device_type: str) -> str:
     """That of the default process group. One that has only NCCL leaves the CPU to gloo."""
     return dict(pair.split(":") for pair in dist.get_backend_config().split(",")).get(device_type, "gloo")
+
+
+def is_nccl(backend: str) -> bool:
+    """torch also has it under the names "nccl2" and "nccl-lazy", for two of its implementations."""
+    return backend.startswith("nccl")
 
 
 def make_mesh(shape: Shape, device_type: str, interface: str | None = None) -> DeviceMesh:
@@ -150,5 +156,5 @@ def make_mesh(shape: Shape, device_type: str, interface: str | None = None) -> D
     with listening_on(interface):
         mesh = init_device_mesh(device_type, shape, backend_override=override)  # type: ignore[arg-type]
     for group in mesh.get_all_groups():
-        _torch.set_timeout(group, _torch.default_timeout())
+        group.set_timeout(_torch.as_duration(_torch.default_timeout()))
     return mesh

@@ -116,7 +116,7 @@ class World(Network, Peers):
                 raise self.lost(self.group(axes).describe("the first message"), error) from error
         if self.timeout:
             for group in self.device_mesh.get_all_groups():
-                _torch.set_timeout(group, self.timeout)  # for DTensor's own collectives
+                group.set_timeout(_torch.as_duration(self.timeout))  # for DTensor's own collectives
 
     def arranged(self, shape: Shape, device_mesh: DeviceMesh | None = None) -> World:
         """These ranks in the shape that they have, or had when a tensor was made. A new one needs its mesh."""

@@ -126,7 +126,7 @@ class ParallelTensor(DTensor):
         return _Read.apply(self, True).redistribute(*args, **kwargs)
 
     def to_local(self, **options: Any) -> Tensor:
-        if sys._getframe(1).f_code.co_name == _torch.COPIES_ONE_BOX and not is_one_box(self):
+        if _torch.copies_one_box(sys._getframe(1)) and not is_one_box(self):
             raise CheckpointError(NO_BROADCAST)
         expect_gradients([self])
         return super().to_local(**options)

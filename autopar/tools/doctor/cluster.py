@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.metadata
 import math
 import os
 import platform
@@ -19,10 +18,12 @@ import torch
 
 import autopar
 from autopar.cost.presets import nearest_preset
+from autopar.runtime.comm.startup import is_nccl
 from autopar.runtime.comm.world import World
 from autopar.state.folder import require_shared
 from autopar.tools.doctor.report import Finding
 from autopar.util.units import format_bytes, format_seconds
+from autopar.util.versions import __version__
 
 _SETTINGS = ("NCCL_", "GLOO_", "TORCH_NCCL_", "AUTOPAR_", "CUDA_VISIBLE_DEVICES", "OMP_NUM_THREADS")
 _SLOW = 0.5  # of the median rank's speed
@@ -43,11 +44,7 @@ def seconds_of(work: Callable[[], Any], world: World) -> list[float]:
 
 
 def _description(world: World) -> dict[str, Any]:
-    try:
-        version = importlib.metadata.version("autopar")
-    except importlib.metadata.PackageNotFoundError:
-        version = "from a checkout"
-    own: dict[str, Any] = {"host": socket.gethostname(), "python": platform.python_version(), "autopar": version}
+    own: dict[str, Any] = {"host": socket.gethostname(), "python": platform.python_version(), "autopar": __version__}
     own |= {"torch": str(torch.__version__), "backend": world.control.data.backend, "device": platform.machine()}
     if world.device.type == "cuda":
         card = torch.cuda.get_device_properties(world.device)
@@ -66,7 +63,7 @@ def check_ranks(world: World) -> list[Finding]:
                 verdict: Any = "warning" if name in ("python", "device") else "FAILED"
                 found.append(Finding(verdict, f"Its {name} is {own.get(name)}, and rank 0's {first.get(name)}.", rank))
         other = cards.setdefault((own.get("card", rank), own["settings"].get("NCCL_HOSTID")), rank)
-        if other != rank and own["backend"] == "nccl":
+        if other != rank and is_nccl(own["backend"]):
             found.append(Finding("FAILED", f"It has the GPU of rank {other}. Start one rank for each GPU.", rank))
     hosts = len({own["host"] for own in everyone})
     text = f"{world.size} on {hosts} host(s); {first['device']}, torch {first['torch']}, {first['backend']}"
