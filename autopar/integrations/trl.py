@@ -24,9 +24,7 @@ _OPTIONAL = ("entropy", "log_sum_sq_probs", "mean_logits", "is_top1")
 # The arguments of the fused head that we know to leave each token's score to itself, and its results as they are.
 _TERMS = {"hidden": "t _", "weight": "_ _", "bias": "_", "targets": "t", "support_ids": "t _", "score_ids": "t _"}
 _SETTINGS = {"temperature", "chunk_size", "final_logit_softcapping", "logit_scale", "outputs", "vocab_size"}
-_UNKNOWN_HEAD = (
-    "The numbers stay the same, but the model may run in Python, and its head whole on every rank."
-)
+_UNKNOWN_HEAD = "The numbers stay the same, but the model may run in Python, and its head whole on every rank."
 
 
 def _by_name(signature: inspect.Signature, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import pickle
 import random
 import resource
 import signal
@@ -113,7 +114,6 @@ def write_formats(model, folder):
     safetensors.torch.save_file(plain, folder / "my weights.safetensors")
     torch.save(plain, folder / "plain.pt")
     torch.save({"model": {f"module.{key}": x for key, x in plain.items()}, "epoch": 3}, folder / "ddp.pth")
-    torch.save(plain, folder / "old.bin", _use_new_zipfile_serialization=False)
 
 
 def test_every_format_loads_into_shards(tmp_path):
@@ -128,6 +128,19 @@ def test_every_format_loads_into_shards(tmp_path):
         assert_same_state(base, reference.transformer, tolerance=0)
 
     on_ranks(2, check)
+
+
+def test_a_file_from_before_torch_1_6_loads_wherever_torch_can_read_it_safely(tmp_path):
+    torch.save((reference := tiny()).state_dict(), path := tmp_path / "old.bin", _use_new_zipfile_serialization=False)
+    model = tiny()
+    try:
+        torch.load(path, weights_only=True)
+    except pickle.UnpicklingError:  # as torch 2.16 does
+        with pytest.raises(autopar.AutoparError, match=r"old\.bin.*not in the zipfile format.*re-save"):
+            autopar.load(path, model)
+    else:
+        autopar.load(path, model)
+        assert_same_state(model, reference, tolerance=0)
 
 
 def mixtral():

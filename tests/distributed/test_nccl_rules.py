@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import math
+import threading
 from unittest import mock
 
 import pytest
@@ -17,8 +18,10 @@ from nccl_replay import Collective
 from torch import nn
 
 import autopar
+from autopar import _torch
 from autopar.cost.hardware import Link
 from autopar.planner.pipelines import Pipeliner
+from autopar.runtime.comm.groups import abort_together
 from autopar.runtime.comm.startup import make_mesh
 from autopar.runtime.comm.world import World
 
@@ -170,6 +173,29 @@ def test_a_complex_value_crosses_between_stages():
             assert_close(ours.grad, theirs.grad)
 
     under_nccl_model(2, check)
+
+
+def test_each_abort_may_wait_for_the_other_groups():
+    """The stand-ins have nothing but `abort`, which is all that torch's two NCCL backends share."""
+    all_aborting = threading.Barrier(3, timeout=20)
+    groups = [mock.Mock(spec=["abort"], abort=mock.Mock(side_effect=all_aborting.wait)) for _ in range(3)]
+    abort_together(groups)
+    assert [group.abort.call_count for group in groups] == [1, 1, 1]
+
+
+def test_an_eager_nccl_group_is_bound_to_the_gpu_that_the_script_has_chosen():
+    def check():
+        c10d = dist.distributed_c10d
+        with (
+            mock.patch.object(torch.cuda, "current_device", lambda: 3),
+            mock.patch.object(c10d, "_new_process_group_helper", autospec=True, return_value=(0, None)) as make,
+        ):
+            _torch.named_group([0], "name", "nccl", 10)
+        return make.call_args.kwargs.get("device_id"), hasattr(c10d, "_nccl2_device")
+
+    ((device, has_eager_backend),) = autopar.launch(check, 1, timeout=60)
+    assert device == (torch.device("cuda", 3) if torch.__version__ >= "2.15" else None)
+    assert has_eager_backend or device is None
 
 
 def test_an_odd_size_is_padded_and_connects_no_more_ranks():

@@ -6,7 +6,7 @@ import torch
 from harness import adamw, on_ranks, slow
 from models import llama
 from torch.utils.data import DataLoader
-from trainers import assert_same_run, collate, examples, outcome
+from trainers import assert_same_run, collate, examples, outcome, resumed_part
 
 import autopar
 from autopar.integrations.accelerate import Accelerator
@@ -17,7 +17,7 @@ def train(kind, folder, rows, resume=None, precision="no", **options):
     torch.manual_seed(0)
     options |= {"mixed_precision": precision, "step_scheduler_with_optimizer": False}  # or it steps once for each rank
     accelerator = kind(cpu=True, gradient_accumulation_steps=2, **options)
-    model, numbers = llama(use_cache=False, num_hidden_layers=1), []
+    model, log = llama(use_cache=False, num_hidden_layers=1), []
     optimizer = adamw(model)
     model, optimizer, training, held_out, schedule = accelerator.prepare(
         model,
@@ -37,18 +37,19 @@ def train(kind, folder, rows, resume=None, precision="no", **options):
                     loss = loss * count / accelerator.gather(count).sum() * accelerator.num_processes
                 accelerator.backward(loss)
                 if accelerator.sync_gradients:
-                    numbers.append(accelerator.clip_grad_norm_(model.parameters(), 0.5).item())
+                    log.append(("norm", accelerator.clip_grad_norm_(model.parameters(), 0.5).item()))
                 optimizer.step()
                 schedule.step()
                 optimizer.zero_grad()
-            numbers += [accelerator.gather(loss).mean().item(), schedule.get_last_lr()[0]]
+            log += [("loss", accelerator.gather(loss).mean().item()), ("rate", schedule.get_last_lr()[0])]
         for batch in held_out:
             with torch.no_grad():
                 scores = accelerator.gather_for_metrics(model.eval()(**batch).logits[:, 0].logsumexp(-1))
-            numbers += scores.tolist()
+            log += [("score", score) for score in scores.tolist()]
         if epoch == 0:
             accelerator.save_state(folder)
-    return outcome(accelerator.unwrap_model(model), numbers)
+            log.append(("checkpoint", epoch))
+    return outcome(accelerator.unwrap_model(model), log)
 
 
 @pytest.mark.parametrize(
@@ -63,7 +64,7 @@ def test_a_run_is_the_stock_one_also_after_a_resume_on_other_ranks(strategy, res
     (stock,) = on_ranks(1, train, accelerate.Accelerator, tmp_path / "stock", 4, None, precision)
     tolerance = 2e-4 if precision == "no" else 5e-2  # bf16 keeps 8 bits
     assert_same_run(ours(2), stock, strategy, tolerance)
-    assert_same_run(ours(resumes_on, tmp_path / "ours"), stock, "auto", tolerance)
+    assert_same_run(ours(resumes_on, tmp_path / "ours"), resumed_part(stock), "auto", tolerance)
 
 
 @pytest.mark.parametrize("strategy", [slow("dp"), slow("zero3")])

@@ -8,7 +8,7 @@ import torchmetrics
 from harness import adamw, on_ranks, slow
 from models import llama
 from torch.utils.data import DataLoader
-from trainers import assert_same_run, collate, examples, outcome
+from trainers import assert_same_run, collate, examples, outcome, resumed_part
 
 import autopar
 from autopar.integrations.lightning import FabricStrategy, Strategy
@@ -25,7 +25,7 @@ def devices():
 class Module(L.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net, self.numbers = llama(use_cache=False, num_hidden_layers=1), []
+        self.net, self.logged = llama(use_cache=False, num_hidden_layers=1), []
         self.rows = torchmetrics.SumMetric()
 
     def training_step(self, batch, number):
@@ -40,10 +40,13 @@ class Module(L.LightningModule):
         self.log("held_out", self.net(**batch).loss, sync_dist=True, batch_size=len(batch["labels"]))
 
     def on_train_batch_end(self, *args):
-        self.numbers.append(self.trainer.callback_metrics["loss"].item())
+        self.logged.append(("loss", self.trainer.callback_metrics["loss"].item()))
 
     def on_validation_end(self):
-        self.numbers += [self.trainer.callback_metrics[name].item() for name in ("held_out", "rows")]
+        self.logged += [(name, x.item()) for name, x in sorted(self.trainer.callback_metrics.items())]
+
+    def on_save_checkpoint(self, checkpoint):
+        self.logged.append(("checkpoint", self.current_epoch))
 
     def configure_optimizers(self):
         return [optimizer := adamw(self)], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
@@ -65,11 +68,11 @@ def fit(strategy, folder, rows, resume, precision):
     )
     trainer.fit(module, *loaders(rows), ckpt_path=resume and resume / "epoch=0.ckpt")
     trainer.validate(module, loaders(rows)[1], ckpt_path=folder / "epoch=1.ckpt", verbose=False)
-    return outcome(module.net, module.numbers)
+    return outcome(module.net, module.logged)
 
 
 def weave(strategy, folder, rows, resume, precision):
-    fabric, numbers = L.Fabric(**devices(), strategy=strategy, precision=precision), []
+    fabric, log = L.Fabric(**devices(), strategy=strategy, precision=precision), []
     fabric.launch()
     net = llama(use_cache=False, num_hidden_layers=1)
     model, optimizer = fabric.setup(net, adamw(net))
@@ -83,16 +86,17 @@ def weave(strategy, folder, rows, resume, precision):
                 count = (batch["labels"][:, 1:] != -100).sum()
                 loss = fabric.world_size * count / fabric.all_gather(count).sum() * model(**batch).loss
                 fabric.backward(loss)
-            numbers.append(fabric.all_reduce(loss.detach()).item())
+            log.append(("loss", fabric.all_reduce(loss.detach()).item()))
             if number % 2:
-                numbers.append(fabric.clip_gradients(model, optimizer, max_norm=0.5).item())
+                log.append(("norm", fabric.clip_gradients(model, optimizer, max_norm=0.5).item()))
                 optimizer.step()
                 optimizer.zero_grad()
         with torch.no_grad():
-            numbers += [fabric.all_gather(model(**batch).loss).mean().item() for batch in held_out]
+            log += [("held_out", fabric.all_gather(model(**batch).loss).mean().item()) for batch in held_out]
         state["epoch"] += 1
         fabric.save(folder / f"{state['epoch']}.ckpt", state)
-    return outcome(net, numbers)
+        log.append(("checkpoint", state["epoch"]))
+    return outcome(net, log)
 
 
 RUNS = {"trainer": (fit, Strategy), "fabric": (weave, FabricStrategy)}
@@ -109,7 +113,7 @@ def run(name, ranks, folder, options, resume=None, precision="32-true"):
     return on_ranks(ranks, on_rank)[-1]
 
 
-@pytest.mark.parametrize("name", [name if name == "trainer" else slow(name) for name in RUNS])
+@pytest.mark.parametrize("name", RUNS)
 @pytest.mark.parametrize(
     ("strategy", "resumes_on", "precision"),
     [("zero3", 0, "32-true"), slow("zero3", 1, "32-true"), slow("auto", 4, "32-true"), slow("zero3", 2, "bf16-mixed")],
@@ -120,7 +124,7 @@ def test_a_run_is_the_stock_one_also_after_a_resume_on_other_ranks(name, strateg
     assert_same_run(run(name, 2, tmp_path / "ours", options, None, precision), stock, strategy, tolerance)
     if resumes_on:
         resumed = run(name, resumes_on, tmp_path / "resumed", options, tmp_path / "ours", precision)
-        assert_same_run(resumed, stock, "auto", tolerance)
+        assert_same_run(resumed, resumed_part(stock), "auto", tolerance)
 
 
 @pytest.mark.sweep
@@ -128,7 +132,8 @@ def test_a_run_is_the_stock_one_also_after_a_resume_on_other_ranks(name, strateg
 def test_with_local_batches_a_run_is_the_stock_one_under_ddp(name, tmp_path):
     stock, options = run(name, 2, tmp_path / "stock", "ddp"), {"strategy": "zero3", "batch": "local"}
     for resume in (None, tmp_path / "stock"):
-        assert_same_run(ours := run(name, 2, tmp_path / str(bool(resume)), options, resume), stock, "auto")
+        ours = run(name, 2, tmp_path / str(bool(resume)), options, resume)
+        assert_same_run(ours, resumed_part(stock) if resume else stock, "auto")
         assert ours["held"] < 0.6 * stock["held"]
 
 

@@ -8,7 +8,7 @@ import torch
 import transformers
 from harness import assert_same_state, on_ranks, slow
 from models import LLAMA, llama
-from trainers import collate, examples
+from trainers import assert_same_log, collate, examples, log_of
 
 import autopar
 from autopar.integrations.hf import Trainer
@@ -54,21 +54,20 @@ def train(kind, folder, ranks, lora=False, resume=None, **options):
     trainer = kind(model, arguments, collate, examples(29), examples(7), compute_metrics=accuracy, **options)
     trainer.train(resume)
     trainer.save_model(folder / "final")
-    keys = "loss", "grad_norm", "learning_rate", "eval_loss", "eval_right", "eval_rows"
-    return [entry[key] for entry in trainer.state.log_history for key in keys if key in entry]
+    return log_of(trainer)
 
 
 @pytest.mark.parametrize("lora", [slow(False), slow(True)])
 def test_the_loss_curve_and_metrics_are_the_stock_trainers_also_after_a_resume(lora, tmp_path):
     (expected,) = on_ranks(1, train, transformers.Trainer, tmp_path / "stock", 1, lora)
+    stock_checkpoint = str(tmp_path / "stock/checkpoint-3")
+    (expected_resumed,) = on_ranks(1, train, transformers.Trainer, tmp_path / "stock again", 1, lora, stock_checkpoint)
     first = on_ranks(2, train, Trainer, tmp_path / "ours", 2, lora, timeout=300)[0]
     options, checkpoint = {"autopar_options": {"strategy": "zero3"}}, str(tmp_path / "ours/checkpoint-3")
     resumed = on_ranks(2, lambda: train(Trainer, tmp_path / "resumed", 2, lora, checkpoint, **options), timeout=300)[0]
-    assert (
-        len(expected) == 24
-        and first == pytest.approx(expected, rel=2e-4)
-        and resumed == pytest.approx(expected, rel=2e-4)
-    )
+    assert [key for key, _ in expected].count("loss") == 6
+    assert_same_log(first, expected)
+    assert_same_log(resumed, expected_resumed)
 
     def opened(name):
         torch.manual_seed(0)

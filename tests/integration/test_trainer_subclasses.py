@@ -2,6 +2,7 @@
 
 import functools
 import random
+import warnings
 
 import peft
 import pytest
@@ -10,13 +11,11 @@ import torch
 import transformers
 from harness import on_ranks, slow
 from models import LLAMA, llama
-from trainers import assert_same_run, collate, examples, outcome
+from trainers import assert_same_log, assert_same_run, collate, examples, log_of, outcome
 
 import autopar
 from autopar.engine.engine import engine_of
 from autopar.integrations.hf import parallel
-
-TIMES = ("runtime", "per_second", "time")
 
 
 def tokenizer():
@@ -124,18 +123,14 @@ def train(name, base, folder, ranks, strategy=None, resume=None):
     trainer.train(resume)
     if strategy not in (None, "pipeline") and not resume:
         assert captures.counts[3] - captures.counts[2] <= 1, captures.counts  # one may be for a batch of one row
+    if strategy and not resume:
+        assert not captures.plans[-1].breaks, captures.plans[-1].breaks
     if strategy in ("zero3", "1d") and name.startswith(("sft", "dpo")):
         assert "packed_attention" in str(captures.plans[0].sharded_graphs[0]), str(captures.plans[0])
     trainer.save_model(folder / "final")
-    logged = [
-        (key, value)
-        for entry in trainer.state.log_history[:-1]
-        for key, value in entry.items()
-        if not key.endswith(TIMES)
-    ]
     if strategy and getattr(trainer, "ref_model", None):
         assert trainer.ref_model.lm_head.weight.to_local().numel() < 0.6 * trainer.ref_model.lm_head.weight.numel()
-    return outcome(trainer.model, [value for _, value in logged]) | {"keys": [key for key, _ in logged]}
+    return outcome(trainer.model, log_of(trainer))
 
 
 @pytest.mark.parametrize(
@@ -158,7 +153,6 @@ def test_every_logged_number_and_weight_is_the_stock_trainers(name, strategy, re
             return on_ranks(ranks, train, name, base, tmp_path / kind, ranks, strategy, checkpoint, timeout=400)[0]
 
         stock, ours = run("stock", 1), run("ours", 2, strategy)
-        assert ours["keys"] == stock["keys"]
         assert_same_run(ours, stock, strategy)
 
 
@@ -182,7 +176,45 @@ def test_trl_takes_a_wrapped_or_a_quantized_model_under_mixed_precision(case, tm
         )
         trainer.train()
         assert all(p.to_local().numel() < p.numel() for p in trainer.model.parameters() if ranks > 1)
-        return [entry[key] for entry in trainer.state.log_history[:-1] for key in ("loss", "grad_norm")]
+        return log_of(trainer)
 
     llama(pad_token_id=0, num_hidden_layers=1, hidden_size=64).save_pretrained(tmp_path / "base")
-    assert on_ranks(2, run, 2, timeout=300)[0] == pytest.approx(on_ranks(1, run, 1)[0], rel=2e-2)  # bf16 keeps 8 bits
+    assert_same_log(on_ranks(2, run, 2, timeout=300)[0], on_ranks(1, run, 1)[0], tolerance=2e-2)  # bf16 keeps 8 bits
+
+
+def test_a_fused_head_that_is_not_recognized_is_mentioned_once_and_keeps_the_numbers(tmp_path):
+    def run(ranks):
+        import trl
+
+        head = trl.trainer.utils._ChunkedLogProbFunction
+        forward = head.forward
+        head.forward = staticmethod(lambda ctx, *of_a_later_release: forward(ctx, *of_a_later_release))
+        torch.manual_seed(0)
+        settings = {"max_steps": 2, "logging_steps": 1, "use_cpu": True, "bf16": False, "save_strategy": "no"}
+        arguments = trl.SFTConfig(tmp_path / str(ranks), per_device_train_batch_size=4 // ranks, **settings)
+        cls = parallel(trl.SFTTrainer) if ranks > 1 else trl.SFTTrainer
+        with warnings.catch_warnings(record=True) as said:
+            warnings.simplefilter("always")
+            model, data = llama(pad_token_id=0, num_hidden_layers=1), dataset(tmp_path, 12, "text")
+            (trainer := cls(model, arguments, None, data, processing_class=tokenizer())).train()
+        told = [x for x in said if f"does not recognize the fused head of trl {trl.__version__}" in str(x.message)]
+        return log_of(trainer), len(told)
+
+    (stock, _), (first, second) = *on_ranks(1, run, 1), on_ranks(2, run, 2)
+    assert_same_log(first[0], stock)
+    assert (first[1], second[1]) == (1, 0)
+
+
+def test_a_transformers_that_is_untested_is_mentioned_and_one_without_our_hooks_refused(tmp_path):
+    def check():
+        import transformers
+
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+        transformers.__version__ = "9.1.0"
+        with pytest.warns(UserWarning, match=r"not been tested with transformers 9\.1\.0\. If it loads"):
+            parallel(transformers.Trainer)(llama(), arguments)
+        del transformers.Trainer._get_dataloader
+        with pytest.raises(autopar.AutoparError, match=r"transformers 9\.1\.0: its Trainer has no _get_dataloader"):
+            parallel(transformers.Trainer)(llama(), arguments)
+
+    on_ranks(1, check)

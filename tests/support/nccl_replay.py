@@ -1,9 +1,10 @@
 """Replays all ranks' calls under NCCL's rules, and says where they would hang.
 
-The rules are those of torch's ProcessGroupNCCL and of NCCL's user guide:
+The rules are those of torch's ProcessGroupNCCL, as of 2.16, and of NCCL's user guide:
 
 - A communicator is made at its first use, and the host waits there for all its members. With `device_id=` it is made
-  eagerly instead, by a split in which every rank of the world takes part.
+  eagerly instead, by a split in which every rank of the world takes part. From torch 2.15 on that is the only way.
+  autopar's groups are not split but made by their members, who meet there on gloo too.
 - A batch of sends and receives is one kernel on the group's communicator. A lone one gets a communicator for its two
   ranks, unless the group was made eagerly. A message never passes between communicators, and has no tag.
 - The first message in each direction connects the two ranks, and the host waits for the other side.

@@ -8,6 +8,7 @@ from torch.nn.utils import rnn
 from autopar.runtime.kernels.quantized import Format, QuantizedLinear, pack
 
 aten = torch.ops.aten
+old_cholesky = getattr(aten, "cholesky", torch.linalg.cholesky)  # removed in torch 2.14
 
 
 def ints(high, *shape):
@@ -312,7 +313,7 @@ SAMPLES = {
         SQUARES,
     ),
     "factors": (
-        lambda a: (*torch.linalg.qr(a), torch.linalg.cholesky(positive(a)), aten.cholesky(positive(a))),
+        lambda a: (*torch.linalg.qr(a), torch.linalg.cholesky(positive(a)), old_cholesky(positive(a))),
         SQUARES,
     ),
     "solve": (lambda a, b, c: (torch.linalg.solve(a, b), torch.linalg.solve(a, c)), SQUARES, (4, 2, 3, 2), (4, 2, 3)),

@@ -23,24 +23,40 @@ def collate(rows):
     return {"input_ids": ids, "attention_mask": (ids > 0).long(), "labels": ids.masked_fill(ids == 0, -100)}
 
 
-def outcome(model, numbers):
-    """What a run has logged, its weights, and the FLOPs and the weights that this rank has of a call."""
+def outcome(model, log):
+    """A run's log of names with numbers, its weights, and the FLOPs and the weights that this rank has of a call."""
     with Meter() as meter, torch.no_grad():
         batch = collate(examples(8))
         model.eval()(input_ids=batch["input_ids"], labels=batch["input_ids"])
     return {
-        "numbers": numbers,
+        "log": log,
         "weights": {name: whole(p).detach().clone() for name, p in model.named_parameters()},
         "flops": meter.flops,
         "held": sum(getattr(p, "to_local", p.detach)().numel() for p in model.parameters()),
     }
 
 
+def log_of(trainer):
+    """Every entry that a transformers Trainer has logged, in order, but for those that measure time."""
+    entries = (item for entry in trainer.state.log_history for item in entry.items())
+    return [(key, value) for key, value in entries if not key.endswith(("runtime", "per_second", "time"))]
+
+
+def assert_same_log(ours, stock, tolerance=2e-4):
+    assert ours and [key for key, _ in ours] == [key for key, _ in stock], f"{ours}\n{stock}"
+    pairs = zip(ours, stock, strict=True)
+    differences = [(key, a, b) for (key, a), (_, b) in pairs if a != pytest.approx(b, rel=tolerance, abs=2e-5)]
+    assert not differences, differences
+
+
+def resumed_part(run):
+    """What a run has logged since its first checkpoint."""
+    return run | {"log": run["log"][[key for key, _ in run["log"]].index("checkpoint") + 1 :]}
+
+
 def assert_same_run(ours, stock, strategy, tolerance=2e-4):
-    """`ours` ran on two ranks or more. A resumed run may have logged only the last numbers."""
-    assert ours["numbers"]
-    expected = stock["numbers"][-len(ours["numbers"]) :]
-    assert ours["numbers"] == pytest.approx(expected, rel=tolerance, abs=2e-5), f"{ours['numbers']}\n{expected}"
+    """`ours` ran on two ranks or more."""
+    assert_same_log(ours["log"], stock["log"], tolerance)
     assert list(ours["weights"]) == list(stock["weights"])
     for name, expected in stock["weights"].items():
         assert_close(ours["weights"][name], expected, name, 1e-2, tolerance)
