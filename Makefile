@@ -1,21 +1,27 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
-OLDEST := .venv-oldest
+ENVS := .venvs
 
-.PHONY: demo test test-all test-gpu test-nccl-model test-oldest lint
+# Each rank and each script imports torch anew, which takes several times as long without cached bytecode.
+unexport PYTHONDONTWRITEBYTECODE
+
+# The tests compare with references on the CPU, so they hide any GPU.
+pytest = CUDA_VISIBLE_DEVICES= $(1)/pytest -n 2 --dist worksteal
+files = $(patsubst %,tests/$(1)/test_%.py,$(2))
+
+QUICK := tests/unit $(call files,distributed,custom_functions errors pitfalls speed_passes transfer)
+CORE := $(QUICK) $(call files,distributed,api capture checkpoints clusters compile experts lazy local_batches nccl_rules \
+	parameters parity parting_ranks pipeline random_programs running_ahead stale_graphs) \
+	$(call files,integration,accelerate lightning release trainer trainer_subclasses)
+RANDOM := $(call files,distributed,random_programs random_scripts)
+
+PARTS := test test-sweeps test-random test-integrations test-nccl-model test-newest test-oldest test-between test-install
+.PHONY: demo lint test-quick test-latest test-gpu test-all $(PARTS)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
-	touch $@
-
-# The oldest torch that pyproject.toml allows. It is a download of several GB.
-$(OLDEST)/.ready: pyproject.toml constraints.txt
-	$(PYTHON) -m venv $(OLDEST)
-	grep -v '^torch==' constraints.txt > $(OLDEST)/constraints.txt
-	$(OLDEST)/bin/pip install --quiet -c $(OLDEST)/constraints.txt "torch==2.11.*" -e ".[hf]" \
-		diffusers peft pytest pytest-timeout pytest-xdist scipy
 	touch $@
 
 demo: $(READY)
@@ -27,19 +33,50 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-# These compare with references on the CPU, so they hide any GPU.
-test: lint
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal
+test-quick: $(READY)
+	$(call pytest,$(BIN)) $(QUICK)
 
-test-all: lint test-nccl-model test-oldest
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m ""
+test: lint
+	$(call pytest,$(BIN))
+
+test-all: $(PARTS)
+
+test-sweeps: $(READY)
+	$(call pytest,$(BIN)) -m sweep tests/unit tests/distributed $(RANDOM:%=--ignore=%)
+
+test-random: $(READY)
+	$(call pytest,$(BIN)) -m sweep $(RANDOM)
+
+test-integrations: $(READY)
+	$(call pytest,$(BIN)) -m sweep tests/integration
 
 test-nccl-model: $(READY)
-	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -n 2 --dist worksteal --nccl-model tests/distributed tests/integration
+	$(call pytest,$(BIN)) --nccl-model tests/distributed tests/integration
 
-CORE := parity api parameters checkpoints pipeline errors parting_ranks nccl_rules running_ahead replicas random_programs
-test-oldest: $(OLDEST)/.ready
-	CUDA_VISIBLE_DEVICES= $(OLDEST)/bin/pytest -n 2 --dist worksteal tests/unit $(CORE:%=tests/distributed/test_%.py)
+test-install: $(READY)
+	$(call pytest,$(BIN)) -m install tests/integration/test_install.py
+
+# The core tests in another environment: its name, its Python, and what uv is told. Each is a download of several GB.
+define test_core
+	.ci/environment $(ENVS)/$(1) $(2) $(3)
+	$(call pytest,$(ENVS)/$(1)/bin) $(CORE)
+endef
+
+test-newest: $(READY)
+	$(call test_core,newest,3.14,-c constraints-newest.txt)
+
+test-oldest: $(READY)
+	$(call test_core,oldest,3.11,-c constraints-oldest.txt)
+
+test-between: $(READY)
+	$(call test_core,torch-2.12,3.12,"torch==2.12.*")
+	$(call test_core,torch-2.14,3.13,"torch==2.14.*")
+	$(call test_core,torch-2.15,3.12,"torch==2.15.*")
+
+# It also lifts the upper bound on torch, to show whether that may move.
+test-latest: $(READY)
+	mkdir -p $(ENVS) && echo torch > $(ENVS)/any-torch.txt
+	$(call test_core,latest,3.14,--upgrade --overrides $(ENVS)/any-torch.txt)
 
 # Runs in the environment at hand if that has the dependencies, since a GPU needs its own build of torch.
 test-gpu:

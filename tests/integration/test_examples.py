@@ -1,78 +1,65 @@
+"""Each example runs under torchrun. Those that take a pretrained model get a tiny one; test_install.py has the real."""
+
 import re
-import socket
-import subprocess
-import sys
-from pathlib import Path
-from pydoc_data.topics import topics
 
 import pytest
+import tokenizers
 import torch
+import transformers
 from harness import slow
-
-EXAMPLES = Path(__file__).parents[2] / "examples"
-
-
-def run(*arguments, torchrun=False):
-    if torchrun:
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            address = "--master-addr=127.0.0.1", f"--master-port={free.getsockname()[1]}"
-        arguments = "-m", "torch.distributed.run", "--nproc-per-node=2", "--max-restarts=1", *address, *arguments
-    done = subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, timeout=400)
-    assert done.returncode == 0, done.stderr
-    return done.stdout
+from models import gpt2
+from scripts import EXAMPLES, Shell, assert_both_runs_agree, check_finetune, check_trl_lora
 
 
-def assert_both_runs_agree(printed):
-    assert "Plan for" in printed and "Collectives" in printed
-    parallel, alone = (tuple(map(float, row)) for row in re.findall(r"(\d+\.\d{4}) +(\d+\.\d{4})", printed))
-    assert parallel == pytest.approx(alone, rel=2e-4) and parallel[1] < parallel[0]
-    assert float(re.search(r"differ by at most (\S+)", printed)[1]) < 2e-4
+@pytest.fixture
+def shell(tmp_path):
+    return Shell(tmp_path)
 
 
-@pytest.mark.parametrize("torchrun", [slow(False), slow(True)])
-def test_the_demo_matches_one_device(torchrun):
-    assert_both_runs_agree(run(EXAMPLES / "demo.py", "--steps=4", torchrun=torchrun))
+@pytest.fixture
+def tiny(tmp_path):
+    """The option for a model that reads text byte by byte, and has dropout as pretrained ones do."""
+    letters = ["<end>", *sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())]
+    bytewise = tokenizers.ByteLevelBPETokenizer({letter: at for at, letter in enumerate(letters)}, [])
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=bytewise._tokenizer, eos_token="<end>")
+    torch.manual_seed(0)
+    model = gpt2(0.1, vocab_size=len(letters), n_positions=128, bos_token_id=0, eos_token_id=0)
+    for part in (tokenizer, model):
+        part.save_pretrained(tmp_path / "tiny")
+    return "--model=tiny"
 
 
-@pytest.mark.sweep
-def test_a_pretrained_model_is_fine_tuned_on_a_text_file(tmp_path):
-    (notes := tmp_path / "my notes.txt").write_text(topics["assert"], encoding="utf-16")
-    assert_both_runs_agree(printed := run(EXAMPLES / "finetune.py", notes, "--steps=5", "--strategy=1d", torchrun=True))
-    for name in ("recompute activations", "one gradient for a tied embedding", "collectives with weight gradients"):
-        assert re.search(f"{name} +applied", printed), name
+@pytest.mark.parametrize("launcher", ["python", slow("torchrun --nproc-per-node=2")])
+def test_the_demo_matches_one_device(launcher, shell):
+    first, last = assert_both_runs_agree(shell(f"{launcher} '{EXAMPLES}/demo.py' --steps=4"))
+    assert last < first
 
 
-@pytest.mark.sweep
-def test_the_plain_loop_resumes_after_a_crash(tmp_path):
-    printed = run(EXAMPLES / "plain_loop.py", f"--checkpoint={tmp_path}", "--steps=30", "--crash-at=15", torchrun=True)
+def test_a_model_is_fine_tuned_on_a_text_file(shell, tiny):
+    printed = check_finetune(shell, f"{tiny} --steps=5 --strategy=1d --learning-rate=1e-3")
+    assert re.search("recompute activations +applied", printed)
+
+
+def test_the_plain_loop_resumes_after_a_crash(shell):
+    printed = shell.torchrun(f"--max-restarts=1 '{EXAMPLES}/plain_loop.py' --checkpoint=saved --steps=30 --crash-at=15")
     assert re.findall(r"step (\d+)", printed) == ["10", "20", "30"]
 
 
-@pytest.mark.sweep
-def test_the_trainer_script_saves_a_model(tmp_path):
-    assert "eval_loss" in run(EXAMPLES / "trainer.py", f"--output={tmp_path}", "--steps=3", torchrun=True)
-    assert (tmp_path / "model.safetensors").exists()
+def test_the_trainer_script_saves_a_model(shell, tmp_path):
+    assert "eval_loss" in shell.torchrun(f"'{EXAMPLES}/trainer.py' --output=trained --steps=3")
+    assert (tmp_path / "trained/model.safetensors").exists()
 
 
-@pytest.mark.sweep
-def test_the_lora_script_trains_and_generates():
-    assert re.search(r"(?s)step 3: loss.*A function\W+\w+", run(EXAMPLES / "lora.py", "--steps=3", torchrun=True))
+def test_the_lora_script_trains_and_generates(shell, tiny):
+    assert re.search(r"(?s)step 3: loss.*A function.", shell.torchrun(f"'{EXAMPLES}/lora.py' {tiny} --steps=3"))
 
 
-@pytest.mark.sweep
-def test_the_ddp_script_gives_the_weights_of_its_stock_form(tmp_path):
-    stock = re.sub(r"= .*  # stock: ", "= ", (EXAMPLES / "ddp_script.py").read_text())
-    assert "autopar." not in stock
-    (tmp_path / "stock.py").write_text(stock)
-    scripts = {"ours.pt": EXAMPLES / "ddp_script.py", "stock.pt": tmp_path / "stock.py"}
-    printed = {
-        run(script, "--steps=3", f"--output={tmp_path / name}", torchrun=True) for name, script in scripts.items()
-    }
+def test_the_ddp_script_gives_the_weights_of_its_stock_form(shell, tmp_path):
+    scripts = {"ours.pt": EXAMPLES / "ddp_script.py", "stock.pt": shell.stock_form("ddp_script.py")}
+    printed = {shell.torchrun(f"'{script}' --steps=3 --output={name}") for name, script in scripts.items()}
     assert len(printed) == 1
     torch.testing.assert_close(*(torch.load(tmp_path / name) for name in scripts), atol=1e-4, rtol=0)
 
 
-@pytest.mark.sweep
-def test_the_trl_script_saves_an_adapter(tmp_path):
-    assert "train_loss" in run(EXAMPLES / "trl_lora.py", f"--output={tmp_path}", "--steps=2", torchrun=True)
-    assert (tmp_path / "adapter_model.safetensors").exists()
+def test_the_trl_script_gives_the_log_of_its_stock_form(shell, tiny):
+    check_trl_lora(shell, f"{tiny} --steps=5")

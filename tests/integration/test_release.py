@@ -1,4 +1,4 @@
-"""The files that release 1 wrote still open, and the programs written for it still run."""
+"""The files that each release wrote still open, and the programs written for the first still run."""
 
 import contextlib
 import functools
@@ -15,15 +15,18 @@ from unittest import mock
 import pytest
 import torch.distributed as dist
 from harness import Memory, Meter, adamw, assert_close, assert_same_gradients, assert_same_state, on_ranks, pair
+from torch import nn
 
 import autopar
+from autopar.integrations.hf import Trainer
+from autopar.tools.doctor.report import Finding, Report
 
 RELEASE = Path(__file__).resolve().parents[1] / "saved" / "release-1"
 FILES = RELEASE / "files"
-sys.path.append(str(RELEASE))  # the ranks inherit it
-released = importlib.import_module("released")
+sys.path += [str(RELEASE), str(RELEASE.with_name("release-2"))]  # the ranks inherit them
+released, released_2 = RELEASES = [importlib.import_module(name) for name in ("released", "released_2")]
 PROGRAMS = {path.stem: importlib.import_module(path.stem) for path in sorted(RELEASE.glob("use_*.py"))}
-SIGNATURES = json.loads((FILES / "signatures.json").read_text())
+SIGNATURES = [item for x in RELEASES for item in json.loads((x.FILES / "signatures.json").read_text()).items()]
 # These may come to name their options, each of which the programs pass.
 TAKE_OPTIONS = {"autopar:autoparallelize", "autopar:make_plan", "autopar:verify"}
 EAGER = "auto", "tied", "pipeline-ahead"  # plans that are given example inputs too
@@ -61,9 +64,9 @@ def test_the_program_that_calibrates_two_ranks(tmp_path):
     PROGRAMS["use_command_line"].as_a_module(tmp_path)
 
 
-@pytest.mark.parametrize("name", SIGNATURES)
-def test_each_released_parameter_is_still_accepted(name):
-    signature, old = inspect.signature(pkgutil.resolve_name(name)), SIGNATURES[name]
+@pytest.mark.parametrize(("name", "old"), SIGNATURES, ids=[name for name, _ in SIGNATURES])
+def test_each_released_parameter_is_still_accepted(name, old):
+    signature = inspect.signature(pkgutil.resolve_name(name))
     now, kinds = signature.parameters, {p.kind.name for p in signature.parameters.values()}
     named = [p for p in old if not p["kind"].startswith("VAR_")]
     positional = [p["name"] for p in named if p["kind"] != "KEYWORD_ONLY"]
@@ -79,7 +82,7 @@ def test_each_released_parameter_is_still_accepted(name):
 
 
 def test_each_released_name_is_still_exported():
-    names = {name.removeprefix("autopar:").split(".")[0] for name in SIGNATURES if name.startswith("autopar:")}
+    names = {name.removeprefix("autopar:").split(".")[0] for name, _ in SIGNATURES if name.startswith("autopar:")}
     assert names | {"AutoparError"} <= set(autopar.__all__)
 
 
@@ -92,9 +95,13 @@ def contains(new, old):
     return new == old
 
 
-@pytest.mark.parametrize("name", released.PLANS)
-def test_a_plan_opens_whole(name, tmp_path):
-    path = FILES / f"plans/{name}.json"
+def saved_files(pattern):
+    paths = [path for release in RELEASES for path in sorted(release.FILES.glob(pattern))]
+    return [pytest.param(path, id=str(path.relative_to(RELEASE.parent))) for path in paths]
+
+
+@pytest.mark.parametrize("path", saved_files("plans/*.json"))
+def test_a_plan_opens_whole(path, tmp_path):
     plan, saved = autopar.Plan.load(path), json.loads(path.read_text())
     for key in ("step_seconds", "peak_bytes", "wire_bytes", "memory"):
         assert getattr(plan, key) == saved[key]
@@ -108,11 +115,11 @@ def test_a_plan_opens_whole(name, tmp_path):
     assert [key for key in saved.keys() - {"version"} if not contains(again.get(key), saved[key])] == []
 
 
-@pytest.mark.parametrize("name", ["hardware.json", "hardware-edited.json"])
-def test_a_profile_opens_whole(name, tmp_path):
-    plan = autopar.make_plan(released.mlp(), 2, (released.rows(),), hardware=FILES / name)
+@pytest.mark.parametrize("path", saved_files("hardware*.json"))
+def test_a_profile_opens_whole(path, tmp_path):
+    plan = autopar.make_plan(released.mlp(), 2, (released.rows(),), hardware=path)
     plan.save(tmp_path / "plan.json")
-    saved = json.loads((FILES / name).read_text())
+    saved = json.loads(path.read_text())
     del saved["format"], saved["version"]
     assert saved["measured"] and contains(json.loads((tmp_path / "plan.json").read_text())["hardware"], saved)
 
@@ -209,5 +216,65 @@ def test_each_plan_skips_the_search_splits_the_work_and_matches_one_device(ranks
     assert names and all(SHARES[name][0] <= share <= SHARES[name][1] for name, share in busiest.items()), busiest
 
 
-def test_no_saved_plan_is_left_out():
-    assert {path.stem for path in FILES.glob("plans/*")} == released.PLANS.keys()
+@pytest.mark.parametrize("release", RELEASES, ids=["1", "2"])
+def test_no_saved_plan_is_left_out(release):
+    assert {path.stem for path in release.FILES.glob("plans/*")} == release.PLANS.keys()
+
+
+def test_each_plan_of_release_2_stores_the_weights_as_it_says_and_matches_one_device():
+    def check():
+        os.environ.pop("AUTOPAR_HARDWARE", None)
+        for name, (build, batch, _, options) in released_2.PLANS.items():
+            saved = autopar.Plan.load(path := released_2.FILES / f"plans/{name}.json")
+            model, reference = pair(build, plan=path, batch=options.get("batch", "global"))
+            with searches() as calls, Meter() as ours:
+                loss = autopar.train_step(model, **batch(0))
+            (expected := reference(**batch(0))["loss"]).backward()
+            assert_close(loss, expected, name)
+            assert_same_gradients(model, reference)
+            plan = autopar.get_plan(model)
+            assert {key: p.placements for key, p in model.named_parameters()} == saved.layouts, name
+            assert (plan.stages, plan.accumulation) == (saved.stages, saved.accumulation), name
+            assert ours.sent > 0 and not calls, name
+
+    on_ranks(2, check)
+
+
+def resume(path, case):
+    """Under another plan, and then one more step."""
+    model, reference = pair(case.build, strategy="zero3")
+    optimizer, plain = released.adamw(model, lr=1.0), released.adamw(reference)
+    released.train_plain(reference, plain, case.batch, range(released.SAVED_STEPS))
+    released.seed_all(dist.get_rank())
+    draws = released.draws()
+    extra = autopar.load(path, model, optimizer)
+    assert released.draws() == draws and repr(extra) == repr(released.extra())
+    released.train_parallel(model, optimizer, case.batch, [released.SAVED_STEPS])
+    released.train_plain(reference, plain, case.batch, [released.SAVED_STEPS])
+    assert_same_state(model, reference)
+
+
+def test_the_checkpoints_of_release_2_resume(tmp_path):
+    files = released_2.FILES
+
+    def check(expected):
+        for name, (case, _) in released_2.CHECKPOINTS.items():
+            resume(files / f"checkpoint-{name}", case)
+        model = autopar.autoparallelize(released_2.mixtral(), strategy="1d")
+        nn.init.zeros_(model.lm_head.weight)
+        autopar.load(files / "export", model)
+        assert_same_state(model, released_2.mixtral(), tolerance=0)
+        trainer = released.trainer_for(Trainer, released.llama(), tmp_path, 2, autopar_options={"strategy": "1d"})
+        figures = PROGRAMS["use_trainer"].figures(trainer, str(files / "checkpoint-trainer"))
+        assert figures == pytest.approx(expected, rel=2e-4)
+
+    ((expected, _),) = on_ranks(1, PROGRAMS["use_trainer"].stock, tmp_path)
+    on_ranks(2, check, expected)
+
+
+def test_the_doctors_report_keeps_the_fields_of_release_2(tmp_path):
+    """autopar reads no report, but a user's tools may."""
+    saved, report = json.loads((released_2.FILES / "doctor.json").read_text()), Report(tmp_path / "report.json", True)
+    for check, findings in saved["checks"].items():
+        report.end(check, [Finding(**fields) for fields in findings])
+    assert contains(json.loads(report.path.read_text()), saved)

@@ -36,10 +36,14 @@ def outcome(model, log):
     }
 
 
-def log_of(trainer):
-    """Every entry that a transformers Trainer has logged, in order, but for those that measure time."""
-    entries = (item for entry in trainer.state.log_history for item in entry.items())
+def untimed(history):
+    """All that a transformers Trainer has logged, in order, but for what measures time."""
+    entries = (item for entry in history for item in entry.items())
     return [(key, value) for key, value in entries if not key.endswith(("runtime", "per_second", "time"))]
+
+
+def log_of(trainer):
+    return untimed(trainer.state.log_history)
 
 
 def assert_same_log(ours, stock, tolerance=2e-4):
