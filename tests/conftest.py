@@ -11,9 +11,9 @@ os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # a library that asks on impo
 # The forkserver starts from a fresh interpreter, which must find the helpers to load them ahead of the ranks.
 SUPPORT = Path(__file__).parent / "support"
 os.environ["PYTHONPATH"] = os.pathsep.join([str(SUPPORT), *filter(None, [os.getenv("PYTHONPATH")])])
-multiprocessing.set_forkserver_preload(
-    ["autopar", "harness", "models", "pytest", "torch._dynamo", "peft", "zoo", "frozen"]
-)
+OURS = ["autopar", "harness", "models", "zoo"]
+SLOW_TO_IMPORT = ["pytest", "torch._inductor.compile_fx", "peft", "transformers.trainer", "lightning"]
+multiprocessing.set_forkserver_preload([*OURS, *SLOW_TO_IMPORT, "frozen"])
 torch.set_num_threads(1)
 
 

@@ -236,6 +236,11 @@ def blocking_collectives() -> bool:
     return ("all_reduce", "probe") in found
 
 
+def unsplit_groups() -> bool:
+    """a process group can be made without splitting the default one"""
+    return "_get_split_source" in torch.distributed.distributed_c10d._new_process_group_helper.__code__.co_names
+
+
 def compiled_callers() -> bool:
     """a torch.compile around a call is noticed"""
     # `run` has the same wrapper as `torch.compile`, which would import its backends for half a second.
@@ -267,6 +272,7 @@ PROBES: tuple[Probe, ...] = (
     truncated_normal,
     broadcast_loading,
     blocking_collectives,
+    unsplit_groups,
     compiled_callers,
     autocast_blocks,
 )

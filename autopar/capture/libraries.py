@@ -39,7 +39,7 @@ def _intercept_experts(stack: contextlib.ExitStack, module: Any) -> None:
     choose = module.ExpertsInterface.get_interface
     stack.enter_context(running_instead(choose, functools.partial(_grouped_experts, module, _copy(choose))))
     # It cuts a large batch into chunks, thousands in all, which the graph would only join again.
-    if add_up := getattr(module, "_weighted_sum", None):
+    if (add_up := getattr(module, "_weighted_sum", None)) and "chunk_bytes" in own_code(add_up).co_varnames:
         stack.enter_context(running_instead(add_up, functools.partial(_copy(add_up), chunk_bytes=1 << 60)))
 
 

@@ -70,6 +70,17 @@ def operators() -> bool:
     return [(node.target, node.meta["module"]) for node in nodes] == [(torch.ops.aten.tanh.default, "child")]
 
 
+def casts_and_draws() -> bool:
+    """autocast's casts and random operators are recorded as such"""
+
+    def forward(model: Any, x: Tensor) -> Tensor:
+        with torch.autocast("cpu", torch.bfloat16):
+            return torch.rand_like(x[None] @ x[:, None])
+
+    *_, drawn = _nodes(forward)
+    return "random" in drawn.meta and drawn.meta["type"].dtype == torch.bfloat16
+
+
 def recorded_functions() -> bool:
     """a custom autograd.Function keeps its backward in the graph"""
     nodes = _nodes(lambda model, x: _double(_Double.apply(x)))
@@ -122,9 +133,9 @@ def uncapturable_calls() -> bool:
 
 
 def python_state() -> bool:
-    """a graph is guarded on the attributes, globals and closure variables that its code has read"""
+    """a graph is guarded on the attributes, submodules, globals and closure variables that its code has read"""
     cell, scope = {"scale": 2.0}, {"SCALE": 2.0}
-    model = _Model(lambda model, x: x * (model.scale * SCALE * cell["scale"]), scope)  # type: ignore[name-defined]  # noqa: F821
+    model = _Model(lambda model, x: model.child(x) * (model.scale * SCALE * cell["scale"]), scope)  # type: ignore[name-defined]  # noqa: F821
     state = _capture(model).state
     for holder, key in ((vars(model), "scale"), (scope, "SCALE"), (cell, "scale")):
         held_before = state.hold()
@@ -132,7 +143,8 @@ def python_state() -> bool:
         if not held_before or state.hold():
             return False
         holder[key] = 2.0
-    return True
+    model.add_module("child", nn.Tanh())
+    return not state.hold()
 
 
 def replaced_code() -> bool:
@@ -148,6 +160,7 @@ def replaced_code() -> bool:
 PROBES = (
     *probes.PROBES,
     operators,
+    casts_and_draws,
     recorded_functions,
     recorded_checkpoints,
     tensor_methods,

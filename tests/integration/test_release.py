@@ -229,13 +229,16 @@ def test_each_plan_of_release_2_stores_the_weights_as_it_says_and_matches_one_de
             model, reference = pair(build, plan=path, batch=options.get("batch", "global"))
             with searches() as calls, Meter() as ours:
                 loss = autopar.train_step(model, **batch(0))
-            (expected := reference(**batch(0))["loss"]).backward()
+            with Meter() as theirs:
+                (expected := reference(**batch(0))["loss"]).backward()
             assert_close(loss, expected, name)
             assert_same_gradients(model, reference)
             plan = autopar.get_plan(model)
             assert {key: p.placements for key, p in model.named_parameters()} == saved.layouts, name
             assert (plan.stages, plan.accumulation) == (saved.stages, saved.accumulation), name
-            assert ours.sent > 0 and not calls, name
+            assert not calls and (ours.sent > 0) == (saved.wire_bytes > 0), name
+            # Under "local" each rank has the whole batch here, and "auto" has left so small a model whole.
+            assert name in ("local", "auto") or ours.flops < 0.7 * theirs.flops, name
 
     on_ranks(2, check)
 

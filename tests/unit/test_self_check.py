@@ -19,7 +19,7 @@ from torch import nn
 import autopar
 from autopar import _torch
 from autopar._torch import functions
-from autopar.capture import bytecode, opcodes, python_calls, self_check
+from autopar.capture import bytecode, opcodes, python_calls, recorder, self_check, tracer
 from autopar.capture.watching import Watcher
 
 patch = mock.patch.object
@@ -106,9 +106,11 @@ FAULTS = [
         ),
     ),
     ("blocking_collectives", renamed_collective),
+    ("unsplit_groups", lambda: patch(torch.distributed.distributed_c10d, "_new_process_group_helper", ignored)),
     ("compiled_callers", lambda: patch(torch._dynamo, "run", lambda function: function)),
     ("autocast_blocks", lambda: patch(_torch, "has_been_entered", lambda block: False)),
     ("operators", lambda: patch(nn.Module, "_call_impl", copy_of(nn.Module._call_impl, co_name="renamed"))),
+    ("casts_and_draws", lambda: patch(tracer, "_is_random", lambda *call: False)),
     ("recorded_functions", lambda: patch(python_calls.PythonCalls, "call_function", lambda _, cls, run, x: run(x))),
     ("recorded_checkpoints", lambda: patch(python_calls, "CheckpointFunction", None)),
     ("tensor_methods", lambda: bypassing(torch.Tensor.register_hook)),
@@ -118,6 +120,7 @@ FAULTS = [
     ("python_state", lambda: without_opcode("GLOBALS", "LOAD_GLOBAL")),
     ("python_state", lambda: without_opcode("CELLS", "LOAD_DEREF")),
     ("python_state", lambda: patch(Watcher, "_on_attribute", ignored)),
+    ("python_state", lambda: patch(recorder, "_MODULE_DICTS", ())),
     ("replaced_code", lambda: patch(self_check, "running_instead", ignored)),
 ]
 
@@ -154,6 +157,7 @@ def test_an_interception_that_does_not_fire_is_refused(name, fault):
 @pytest.mark.parametrize("batch", ["global", "local"])
 def test_one_ranks_fault_is_refused_on_all_and_leaves_the_model_alone(batch):
     def check():
+        self_check.check_interceptions.cache_clear()
         model = small()
         fault = patch(_torch, "intercept_functions", ignored) if torch.distributed.get_rank() else ignored()
         with fault, pytest.raises(autopar.AutoparError, match=r"cannot work with torch .* custom autograd\.Function"):
