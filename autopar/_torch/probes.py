@@ -7,7 +7,9 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import warnings
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
 
@@ -278,12 +280,16 @@ PROBES: tuple[Probe, ...] = (
 )
 
 
-def without_global_hooks() -> contextlib.AbstractContextManager[Any]:
-    """The script's hooks on all modules and all optimizers are not to hear of the probes."""
-    modules, steps = nn.modules.module, sys.modules[torch.optim.Optimizer.__module__]
-    stack = contextlib.ExitStack()
-    for owner in (modules, steps):
-        for name, hooks in vars(owner).items():
-            if name.startswith("_global_") and isinstance(hooks, dict):
-                stack.enter_context(mock.patch.dict(hooks, clear=True))
-    return stack
+def run_apart(probing: Callable[[], None]) -> None:
+    """In a new thread, which is free of the script's grad mode, autocast and other modes, and unheard by its hooks."""
+    # A CUDA build without a GPU installs a stand-in for the device when a fake mode is first entered. That belongs to
+    # the entering thread, and torch 2.11 crashes once the thread has ended.
+    with _torch.no_dispatch_modes(), _torch.FakeTensorMode():
+        pass
+    with contextlib.ExitStack() as stack:
+        for owner in (nn.modules.module, sys.modules[torch.optim.Optimizer.__module__]):
+            for name, hooks in vars(owner).items():
+                if name.startswith("_global_") and isinstance(hooks, dict):
+                    stack.enter_context(mock.patch.dict(hooks, clear=True))
+        with warnings.catch_warnings(action="ignore"), ThreadPoolExecutor(1) as thread:
+            thread.submit(probing).result()

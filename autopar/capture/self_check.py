@@ -9,9 +9,7 @@ from __future__ import annotations
 import functools
 import platform
 import types
-import warnings
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -186,7 +184,6 @@ def _run_probes() -> None:
 
 @functools.cache
 def check_interceptions() -> None:
-    """Raises a VersionError if one fails. A new thread is free of the caller's grad mode, autocast and other modes."""
-    with warnings.catch_warnings(action="ignore"), probes.without_global_hooks(), ThreadPoolExecutor(1) as thread:
-        thread.submit(_run_probes).result()
+    """Raises a VersionError if one does not fire."""
+    probes.run_apart(_run_probes)
     warn_if_untested("torch", _UNTESTED)

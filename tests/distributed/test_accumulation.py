@@ -67,7 +67,6 @@ def test_gradients_are_summed_once(strategy):
         assert pieces == pytest.approx(whole, rel=0.001)
 
 
-@pytest.mark.sweep
 def test_the_search_fits_a_batch_of_any_size():
     def build():
         return llama(use_cache=False)
@@ -133,7 +132,6 @@ def test_sparse_gradients_own_rows_autocast_and_dropout():
     on_ranks(2, check)
 
 
-@pytest.mark.sweep
 def test_compiled_pieces():
     def check():
         model, reference = pair(llama, strategy="zero1", accumulation=2, compile=True)

@@ -62,7 +62,6 @@ def test_a_pinned_row_linear_adds_its_bias_once():
     on_ranks(4, check)
 
 
-@pytest.mark.sweep
 def test_pins_outrank_the_search_and_the_strategy():
     def check():
         pins = {"*.up_proj.weight": [Shard(1)], "*.q_proj.weight": [Replicate()]}
@@ -157,7 +156,7 @@ def test_replicas_stay_identical_under_dropout():
     assert all(torch.equal(first, other) for other in others) and not bool((first == 1).all())
 
 
-@pytest.mark.parametrize(("mesh", "strategy"), [slow((2,), "1d"), slow((2, 2), ("dp", "1d"))], ids=str)
+@pytest.mark.parametrize(("mesh", "strategy"), [((2,), "1d"), slow((2, 2), ("dp", "1d"))], ids=str)
 def test_evaluation_clipping_and_stock_optimizers(mesh, strategy):
     def check():
         makers = [

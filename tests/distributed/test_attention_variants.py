@@ -143,7 +143,6 @@ class Compiled(Heads):
         return self.attend(q, k, v, lambda score, row, head, *_: score * (1 + row + head), mask, enable_gqa=True)
 
 
-@pytest.mark.sweep
 def test_the_compiled_kernel_honours_listed_blocks_and_takes_a_ranks_offsets():
     def check():
         kernels._spelt_out = kernels.fused_flex  # the code path of a GPU

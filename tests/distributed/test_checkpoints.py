@@ -267,7 +267,6 @@ def test_whole_weights_come_out_and_go_in(tmp_path):
     assert_same_state(opened, expected, tolerance=0)
 
 
-@pytest.mark.sweep
 def test_torchs_own_tools_work_on_fused_weights(tmp_path):
     def check():
         def fresh():

@@ -20,7 +20,6 @@ def targets(model):
     return [node.target for node in autopar.get_plan(model).graph.graph.nodes]
 
 
-@pytest.mark.sweep
 def test_a_block_is_compiled_once_with_its_collectives():
     def block():
         return nn.Sequential(nn.LayerNorm(8), nn.Linear(8, 16), nn.GELU(), nn.Linear(16, 8), nn.Tanh())
@@ -42,7 +41,6 @@ def test_a_block_is_compiled_once_with_its_collectives():
     on_ranks(2, check, timeout=500)
 
 
-@pytest.mark.sweep
 def test_twin_weights_get_their_own_gradients_and_an_unused_head_none():
     def forward(self, x):
         h = (self.a(x) + self.b(x)).tanh()
@@ -60,7 +58,7 @@ def test_twin_weights_get_their_own_gradients_and_an_unused_head_none():
     on_ranks(1, check, timeout=300)
 
 
-@pytest.mark.parametrize("strategy", [slow("1d"), slow("dp")])
+@pytest.mark.parametrize("strategy", ["1d", slow("dp")])
 def test_a_backward_pass_from_an_inner_result_leaves_the_later_layers_without_gradients(strategy):
     def forward(self, x):
         features = self.body(x).tanh().exp()
@@ -81,7 +79,6 @@ def test_a_backward_pass_from_an_inner_result_leaves_the_later_layers_without_gr
     on_ranks(2, check, timeout=300)
 
 
-@pytest.mark.sweep
 def test_changing_lengths_are_compiled_once():
     def build():
         return nn.Sequential(
@@ -109,7 +106,7 @@ def test_changing_lengths_are_compiled_once():
     ("build", "rows", "mesh", "options"),
     [
         slow(llama, 4, (2,), {"strategy": "dp"}),
-        slow(llama, 4, (2,), {"strategy": "zero3"}),
+        (llama, 4, (2,), {"strategy": "zero3"}),
         slow(llama, 4, (2,), {"strategy": "sp", "recompute": True}),
         slow(llama, 4, (2,), {"strategy": "cp"}),
         slow(llama, 5, (2,), {"strategy": "pipeline", "microbatches": 4}),

@@ -205,7 +205,6 @@ def points(step):
     return rows(8 + 2 * step, 6, seed=step), rows(8 + 2 * step, 6, seed=9)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     "options",
     [
@@ -303,7 +302,6 @@ def test_vmap_around_the_model_is_refused():
     on_ranks(2, check)
 
 
-@pytest.mark.sweep
 def test_a_compiled_backward_says_that_it_has_no_derivative():
     def check():
         build = lambda: Lambda(lambda self, x: self.layer(x).tanh().square().cos(), layer=nn.Linear(6, 4).double())  # noqa: E731

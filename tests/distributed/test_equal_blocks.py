@@ -26,7 +26,7 @@ DEEP = {
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        slow("alternating windows", {"strategy": "zero3", "recompute": True}),
+        ("alternating windows", {"strategy": "zero3", "recompute": True}),
         slow("equal", {"strategy": "sp"}),
         slow("equal", {"strategy": "pipeline"}),
         slow("scaled by the index", {"strategy": "1d"}),

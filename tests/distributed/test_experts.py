@@ -144,7 +144,6 @@ def test_one_rounds_tokens_travel_while_anothers_are_computed():
     assert on_ranks(2, check)[0].startswith("sss" + "ppps" * 2)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{"recompute": True}, slow({"compile": True}), slow({"hardware": OVERLAPPING})])
 def test_experts_compose(options):
     def check():
@@ -180,7 +179,6 @@ def test_microbatches_add_up_the_counts_of_tokens(mesh, options):
     on_ranks(math.prod(mesh), check)
 
 
-@pytest.mark.sweep
 def test_split_experts_move_through_a_checkpoint(tmp_path):
     def check():
         model, reference = pair(olmoe, strategy="ep")
@@ -222,7 +220,6 @@ def mixing(x, w, counts):
     return mixtures.grouped(x.roll(1, 0), w, counts)
 
 
-@pytest.mark.sweep
 def test_what_only_resembles_experts_keeps_one_devices_numbers():
     def check():
         for product in (skipping, centring, weighing, mixing):

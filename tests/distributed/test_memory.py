@@ -143,7 +143,6 @@ def test_recomputation_updates_buffers_once():
     on_ranks(2, check)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("reentrant", [False, slow(True)])
 def test_regions_that_the_model_marks_are_honoured(reentrant):
     def build():
@@ -233,9 +232,8 @@ def test_the_measured_peak_keeps_the_limit(share):
     on_ranks(2, check)
 
 
-@pytest.mark.sweep
 @pytest.mark.gloo_path
-@pytest.mark.parametrize("recompute", [False, True])
+@pytest.mark.parametrize("recompute", [False, slow(True)])
 def test_the_peak_of_a_compiled_step_is_predicted(recompute):
     """A dispatch mode would turn the compiler off, so the allocator's own records count."""
 

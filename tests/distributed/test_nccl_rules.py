@@ -105,7 +105,6 @@ def test_strategies_keep_the_rules(mesh, strategy):
     assert max(under_nccl_model(math.prod(mesh), check)) < 0.8
 
 
-@pytest.mark.sweep
 def test_three_stages_with_tied_weights_join_their_groups_before_they_send():
     def check():
         batch, options = text(0, rows=6), {"strategy": ("pipeline", "dp"), "microbatches": 3}
@@ -229,7 +228,6 @@ def test_dtypes_that_nccl_lacks_travel_as_others(dtype):
     under_nccl_model(2, check)
 
 
-@pytest.mark.sweep
 def test_checkpoints_and_generation_keep_the_rules(tmp_path):
     def check():
         model, reference = pair(llama, (2, 2), strategy=("zero3", "1d"))

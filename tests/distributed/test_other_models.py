@@ -46,7 +46,6 @@ def test_a_rule_is_derived_by_tracing(options):
         assert options.get("recompute") or max(shares.values()) < 0.51, shares
 
 
-@pytest.mark.sweep
 def test_a_derived_rule_never_changes_a_number():
     def check():
         for name in custom_operators.WHOLE_BATCH:
@@ -132,7 +131,6 @@ def utterances(step):
     return torch.randn(16, 30, 4, generator=generator), lengths, labels, torch.randint(1, 4, (16,), generator=generator)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(("layer", "strategy"), [(nn.LSTM, "dp"), slow(nn.GRU, "zero3"), slow(nn.RNN, "dp")])
 def test_packed_sequences_share_out_evenly_and_settle(layer, strategy):
     def build():

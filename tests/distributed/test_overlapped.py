@@ -67,7 +67,6 @@ def test_transfers_start_before_the_products_that_hide_them():
     assert on_ranks(2, check)[0].startswith("spp" + "psp")
 
 
-@pytest.mark.sweep
 def test_chunks_are_taken_only_where_they_pay(tmp_path):
     def plan(**options):
         return autopar.make_plan(llama(), 2, text(0, padded=False), strategy="sp", **options)

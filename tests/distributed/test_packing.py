@@ -321,7 +321,6 @@ def test_padding_stays_live_where_it_reaches_the_loss_or_a_buffer():
     on_ranks(2, check)
 
 
-@pytest.mark.sweep
 def test_the_memory_limit_holds_for_a_batch_with_no_padding():
     def check():
         build, full = (

@@ -90,7 +90,7 @@ def test_parity(build, batch, stages):
     [
         slow((2, 2, 2), {"strategy": ("pipeline", "zero3", "1d"), "recompute": True}),
         slow((2, 2, 2), {"strategy": ("pipeline", "2d")}),
-        slow((2, 2), {"strategy": ("dp", "pipeline"), "offload": True}),
+        ((2, 2), {"strategy": ("dp", "pipeline"), "offload": True}),
     ],
     ids=str,
 )
@@ -123,7 +123,6 @@ def test_uneven_microbatches_changing_shapes_and_accumulation():
     on_ranks(2, check)
 
 
-@pytest.mark.sweep
 def test_interleaving_is_chosen_where_it_is_faster():
     def check():
         model, reference = pair(partial(llama, num_hidden_layers=8), strategy="pipeline", microbatches=2, hardware=SLOW)
@@ -206,7 +205,6 @@ def check_loading_from_another_stage(model, reference):
     assert_same_state(model, reference, tolerance=0)
 
 
-@pytest.mark.sweep
 def test_lazy_weights_and_checkpoints_move_through_a_pipeline(tmp_path):
     def check():
         torch.manual_seed(3)
@@ -253,7 +251,6 @@ def test_activation_memory_does_not_grow_with_the_microbatches(schedule, counts)
     on_ranks(2, check)
 
 
-@pytest.mark.sweep
 def test_a_pipeline_that_auto_chose_ahead_gives_way_to_plain_calls():
     def check():
         hardware = dataclasses.replace(SLOW, inside=Link(1e-3, 1e6))

@@ -198,7 +198,6 @@ def check(setup, seeds, folder):
     return on_ranks(ranks, run_sequences, mesh, options, seeds, folder, timeout=300)[0]
 
 
-@pytest.mark.sweep
 def test_a_few_sequences_under_each_layout(tmp_path):
     done = [check(setup, range(QUICK * setup, QUICK * (setup + 1)), tmp_path) for setup in range(4)]
     assert set().union(*done) == {each.__name__ for each in ACTIONS}

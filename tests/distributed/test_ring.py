@@ -119,7 +119,7 @@ def test_second_derivatives_and_recomputation():
     on_ranks(2, check)
 
 
-@pytest.mark.parametrize("options", [slow({"recompute": True}), slow({"compile": True})])
+@pytest.mark.parametrize("options", [{"recompute": True}, slow({"compile": True})])
 def test_a_llama_on_changing_lengths(options):
     def batch(step):
         return text(step, rows=1, length=20 + 3 * step, padded=False)
@@ -145,7 +145,7 @@ def test_the_search_chooses_the_ring_the_heads_or_both():
     assert (method, sorted(factors)) == (RING, ["kv", "l"])
 
 
-@pytest.mark.parametrize("mesh", [slow((2, 2)), slow((4, 2))])
+@pytest.mark.parametrize("mesh", [(2, 2), slow((4, 2))])
 def test_the_ring_beside_the_exchange_of_heads(mesh):
     parity(llama, lambda step: text(step, rows=1, length=32, padded=False), mesh, share=1.1, strategy="cp")
 

@@ -221,7 +221,6 @@ def check_wrong_rule():
         check_operator(World(init_device_mesh("cpu", (2,))), node, run(program, args)[1], 100)
 
 
-@pytest.mark.sweep
 def test_a_wrong_rule_is_caught():
     on_ranks(2, check_wrong_rule)
 

@@ -76,7 +76,6 @@ def test_torchs_async_save_writes_the_whole_model(strategy, tmp_path):
     assert_same_values(loaded, expected)
 
 
-@pytest.mark.sweep
 def test_a_second_model_in_extra_comes_back_whole(tmp_path):
     def write():
         model, _ = trained_pair("dp")

@@ -67,7 +67,7 @@ def test_a_run_is_the_stock_one_also_after_a_resume_on_other_ranks(strategy, res
     assert_same_run(ours(resumes_on, tmp_path / "ours"), resumed_part(stock), "auto", tolerance)
 
 
-@pytest.mark.parametrize("strategy", [slow("dp"), slow("zero3")])
+@pytest.mark.parametrize("strategy", [slow("dp"), "zero3"])
 def test_with_local_batches_a_run_is_the_stock_one_under_ddp(strategy, tmp_path):
     options = {"autopar_options": {"strategy": strategy, "batch": "local"}}
     for resume in (None, tmp_path / "ours", tmp_path / "stock"):  # on several ranks, a resume shuffles anew

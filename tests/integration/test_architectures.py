@@ -130,7 +130,6 @@ def test_a_rank_holds_only_its_share_of_the_experts(ranks, options):
     on_ranks(ranks, check)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("strategy", [slow("dp"), "1d"])
 def test_experts_in_a_python_loop_are_split_too(strategy):
     def build():

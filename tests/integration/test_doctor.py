@@ -24,7 +24,6 @@ def findings(path, verdict):
     ]
 
 
-@pytest.mark.sweep
 def test_two_local_ranks_are_healthy(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert main(["doctor"]) == 0

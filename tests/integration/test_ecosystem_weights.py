@@ -48,7 +48,6 @@ def test_save_pretrained_and_export_open_in_the_library(strategy, tmp_path):
     on_ranks(2, check)
 
 
-@pytest.mark.sweep
 def test_a_diffusers_model_opens_in_diffusers(tmp_path):
     def check():
         from diffusers import UNet2DModel

@@ -27,7 +27,6 @@ def assert_split(model, flops, options):
     assert held(model) < 0.8 and (flops < 0.85 or "batch" in options)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_new_tokens_and_dora_after_wrapping(options):
     def check():

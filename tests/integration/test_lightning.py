@@ -127,8 +127,7 @@ def test_a_run_is_the_stock_one_also_after_a_resume_on_other_ranks(name, strateg
         assert_same_run(resumed, resumed_part(stock), "auto", tolerance)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize("name", ["trainer", slow("fabric")])
 def test_with_local_batches_a_run_is_the_stock_one_under_ddp(name, tmp_path):
     stock, options = run(name, 2, tmp_path / "stock", "ddp"), {"strategy": "zero3", "batch": "local"}
     for resume in (None, tmp_path / "stock"):

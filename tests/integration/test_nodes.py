@@ -10,9 +10,8 @@ import time
 import psutil
 import pytest
 import torch
-from harness import assert_close
+from harness import assert_close, slow
 
-pytestmark = pytest.mark.sweep
 SCRIPT = """
 import os, sys, time
 from pathlib import Path
@@ -78,7 +77,7 @@ def assert_finish(agents, folder):
     assert not any(codes), "\n".join(log.read_text()[-3000:] for log in sorted(folder.glob("*.log")))
 
 
-@pytest.mark.parametrize("collectives", ["native", ""])
+@pytest.mark.parametrize("collectives", ["native", slow("")])
 def test_a_killed_node_comes_back_and_the_run_ends_as_an_unbroken_one(collectives, start_node, tmp_path):
     """The new node has never restarted, and the other one has, so their counts of restarts differ."""
     (script := tmp_path / "train.py").write_text(SCRIPT)
@@ -107,6 +106,7 @@ def test_a_killed_node_comes_back_and_the_run_ends_as_an_unbroken_one(collective
         assert_close(actual[name], expected[name], name, tolerance=0)
 
 
+@pytest.mark.sweep
 def test_the_doctor_runs_on_two_nodes(start_node, tmp_path):
     port = free_port()
     assert_finish(

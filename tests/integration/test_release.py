@@ -54,12 +54,10 @@ def test_programs_on_ranks(ranks, group, tmp_path):
     released.run_on_ranks(ranks, checks(group), tmp_path)
 
 
-@pytest.mark.sweep
 def test_the_program_that_compiles(tmp_path):
     on_ranks(2, PROGRAMS["use_training"].compiled, tmp_path, timeout=500)
 
 
-@pytest.mark.sweep
 def test_the_program_that_calibrates_two_ranks(tmp_path):
     PROGRAMS["use_command_line"].as_a_module(tmp_path)
 

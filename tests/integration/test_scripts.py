@@ -34,7 +34,6 @@ def captures(model):
     return engine_of(model).graph_cache.num_captures
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize(
     ("build", "mesh", "strategy", "steps"),
     [
@@ -154,7 +153,6 @@ def test_optimizers_that_see_whole_matrices(strategy):
     on_ranks(2, check)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("strategy", [slow("1d"), "zero3", slow("pipeline")])
 def test_freezing_inference_mode_submodules_and_copies(strategy):
     def check():
@@ -218,7 +216,7 @@ def mistral():
 @pytest.mark.parametrize(
     ("build", "strategy"),
     [
-        slow(gpt2, "1d"),
+        (gpt2, "1d"),
         slow(llama, "dp"),
         slow(mistral, "1d"),
         slow(lambda: shrunk("sequence-to-sequence models", "t5")[0], "1d"),

@@ -57,7 +57,7 @@ def train(kind, folder, ranks, lora=False, resume=None, **options):
     return log_of(trainer)
 
 
-@pytest.mark.parametrize("lora", [slow(False), slow(True)])
+@pytest.mark.parametrize("lora", [False, slow(True)])
 def test_the_loss_curve_and_metrics_are_the_stock_trainers_also_after_a_resume(lora, tmp_path):
     (expected,) = on_ranks(1, train, transformers.Trainer, tmp_path / "stock", 1, lora)
     stock_checkpoint = str(tmp_path / "stock/checkpoint-3")

@@ -156,8 +156,7 @@ def test_every_logged_number_and_weight_is_the_stock_trainers(name, strategy, re
         assert_same_run(ours, stock, strategy)
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("case", ["wrapped before", "quantized"])
+@pytest.mark.parametrize("case", ["wrapped before", slow("quantized")])
 def test_trl_takes_a_wrapped_or_a_quantized_model_under_mixed_precision(case, tmp_path):
     def run(ranks):
         import trl

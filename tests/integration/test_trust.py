@@ -116,7 +116,6 @@ def train_until(folder, strategy, steps, kill=None):
     return autopar.full_state_dict(model)
 
 
-@pytest.mark.sweep
 @pytest.mark.parametrize("strategy", [slow("1d"), slow("zero3"), "pipeline"])
 @pytest.mark.parametrize("moments", [1, slow(20)])
 def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(strategy, moments, tmp_path):
@@ -128,7 +127,6 @@ def test_a_killed_run_resumes_to_the_weights_of_an_unbroken_one(strategy, moment
     assert all(torch.equal(resumed[key], unbroken[key]) for key in unbroken)
 
 
-@pytest.mark.sweep
 def test_ctrl_c_leaves_no_rank_behind(tmp_path):
     work = f"(open('{tmp_path}/%d' % os.getpid(), 'w'), time.sleep(99))"
     # A job in the background inherits a SIGINT that is ignored.
@@ -169,8 +167,7 @@ def test_a_soak_keeps_memory_flat_and_replicas_identical(tmp_path):
     assert first and all(map(torch.equal, first, second))
 
 
-@pytest.mark.sweep
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", slow("git")])
 def test_it_installs_and_runs_outside_the_checkout_without_transformers(source, tmp_path):
     root = Path(__file__).parents[2]
     subprocess.run(["git", "clone", "-q", root, tmp_path / "clone"], check=True)

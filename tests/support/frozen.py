@@ -6,6 +6,8 @@ import torch
 
 from autopar.capture.self_check import check_interceptions
 
-if not torch.cuda.is_available():  # with a GPU, autograd would start threads that a fork loses
+# Autograd's first pass starts a thread for each GPU, which a fork would lose. It would count a fake mode's as one.
+if not torch.cuda.is_available():
+    torch.ones((), requires_grad=True).backward()
     check_interceptions()  # once for all ranks, and it warms up what a capture needs
 gc.freeze()

@@ -18,7 +18,6 @@ deep = partial(llama, num_hidden_layers=4, use_cache=False)
 long = partial(text, length=64, padded=False)
 
 
-@pytest.mark.sweep
 def test_only_as_much_is_recomputed_as_the_limit_needs():
     model, batch = deep(), long(0)
     options = {"strategy": "dp", "hardware": dataclasses.replace(PRESETS["cpu"], flops=1e9)}
@@ -32,7 +31,6 @@ def test_only_as_much_is_recomputed_as_the_limit_needs():
     assert least_memory(model, 2, batch, recompute=False, **options) > loose.peak_bytes
 
 
-@pytest.mark.sweep
 def test_offload_takes_weights_and_state_off_a_gpu():
     with torch.device("meta"):
         model = deep(hidden_size=1024, intermediate_size=4096, num_hidden_layers=24)

@@ -121,7 +121,6 @@ def test_names_stay_text(tmp_path):
     assert "[red]?[2J" in str(plan) and "<img" not in (tmp_path / "plan.html").read_text()
 
 
-@pytest.mark.sweep
 def test_auto_puts_a_pipeline_across_a_slow_link():
     with torch.device("meta"):
         model = llama(hidden_size=2048, intermediate_size=8192, num_attention_heads=16, num_hidden_layers=12).bfloat16()

@@ -71,7 +71,6 @@ def test_the_bubbles_of_equal_stages_are_the_known_ones():
     assert span_and_idle(simulate("zero bubble", 4, 8, costs)) == (27, 3)
 
 
-@pytest.mark.sweep
 def test_four_stages_idle_at_most_half_as_long_as_under_1f1b(tmp_path):
     model = llama(num_hidden_layers=4, hidden_size=64, intermediate_size=256, use_cache=False)
     plan = autopar.make_plan(model, 4, text(0, 8, 32, padded=False), strategy="pipeline", microbatches=8, hardware=SLOW)

@@ -120,7 +120,6 @@ def test_the_batch_may_be_the_second_dimension():
     assert {collective.phase for collective in plan.collectives} == {"backward"}
 
 
-@pytest.mark.sweep
 def test_the_printed_plan_folds_blocks_and_explains_what_is_whole():
     class Odd(nn.Module):
         def __init__(self):
