@@ -130,9 +130,9 @@ def summed(x: Tensor, group: Group | None, used_alike: bool = False) -> Tensor:
     return linear_map(x, all_reduce, Tensor.clone if used_alike else all_reduce)
 
 
-def joined(x: Tensor, dim: int, widths: Sequence[int], group: Group) -> Tensor:
-    """The ranks' tensors, which are so wide in `dim`, one after another. Each rank may use the result differently."""
-    rest = x.movedim(dim, 0).shape[1:]
+def _gather_and_scatter(x: Tensor, widths: Sequence[int], group: Group) -> tuple[Map, Map]:
+    """Along the first dimension of tensors that are otherwise like `x`. Each is the other's transpose."""
+    rest = x.shape[1:]
     counts = [width * math.prod(rest) for width in widths]
 
     def all_gather(x: Tensor) -> Tensor:
@@ -141,7 +141,21 @@ def joined(x: Tensor, dim: int, widths: Sequence[int], group: Group) -> Tensor:
     def reduce_scatter(x: Tensor) -> Tensor:
         return group.reduce_scatter(x.contiguous().view(-1), counts).wait().view(widths[group.index], *rest)
 
-    return linear_map(x.movedim(dim, 0), all_gather, reduce_scatter).movedim(0, dim)
+    return all_gather, reduce_scatter
+
+
+def joined(x: Tensor, dim: int, widths: Sequence[int], group: Group) -> Tensor:
+    """The ranks' tensors, which are so wide in `dim`, one after another. Each rank may use the result differently."""
+    x = x.movedim(dim, 0)
+    all_gather, reduce_scatter = _gather_and_scatter(x, widths, group)
+    return linear_map(x, all_gather, reduce_scatter).movedim(0, dim)
+
+
+def reduce_scattered(x: Tensor, dim: int, widths: Sequence[int], group: Group) -> Tensor:
+    """This rank's part of the sum over ranks: the transpose of `joined`."""
+    x = x.movedim(dim, 0)
+    all_gather, reduce_scatter = _gather_and_scatter(x, widths, group)
+    return linear_map(x, reduce_scatter, all_gather).movedim(0, dim)
 
 
 def greatest(x: Tensor, dim: int, group: Group | None) -> Tensor:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.runtime.comm.collectives import Group, Pending
-from autopar.runtime.kernels.derivatives import differentiable_gradients, joined
+from autopar.runtime.kernels.derivatives import joined, reduce_scattered
 
 
 def _blocks(group: Group, own: Tensor, dim: int, widths: Sequence[int]) -> Iterator[Tensor]:
@@ -66,7 +66,7 @@ class _Summa(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, *constants: Any) -> Tensor:
         inputs_dim, widths, rows, columns = constants
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, w if ctx.needs_input_grad[0] else None)
-        ctx.shapes, ctx.constants = (x.shape, w.shape, bias if bias is None else bias.shape), constants
+        ctx.shape, ctx.constants = x.shape, constants
         result = x.new_empty(*x.shape[:-1], w.shape[1 - inputs_dim])
         y = _matrix(result.zero_() if bias is None else result.copy_(bias))
         for a, b in zip(_blocks(columns, _matrix(x), 1, widths), _blocks(rows, w, inputs_dim, widths), strict=True):
@@ -76,28 +76,54 @@ class _Summa(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, w = ctx.saved_tensors
-        if torch.is_grad_enabled():
-            # What was not saved affects none of the gradients that are needed.
-            triples = zip((x, w, None), ctx.shapes, ctx.needs_input_grad, strict=False)
-            inputs = [
-                grad.new_zeros(shape, requires_grad=needs) if saved is None and shape else saved
-                for saved, shape, needs in triples
-            ]
-            return differentiable_gradients(ctx, lambda *xs: _plain_summa(*xs, *ctx.constants), inputs, grad)
-        shape, (inputs_dim, widths, rows, columns) = ctx.shapes[0], ctx.constants
-        grad, x_grad, w_grad = _matrix(grad), None, None
-        if w is not None:
-            sums = _Sums(columns)
-            for root, b in enumerate(_blocks(rows, w, inputs_dim, widths)):
-                sums.add(root, grad @ (b if inputs_dim else b.t()))
-            x_grad = sums.finish()
-        if x is not None:
-            sums = _Sums(rows)
-            for root, a in enumerate(_blocks(columns, _matrix(x), 1, widths)):
-                sums.add(root, grad.t() @ a if inputs_dim else a.t() @ grad)
-            w_grad = sums.finish()
+        grad, gradients = _matrix(grad), _gradients_at_once if torch.is_grad_enabled() else _gradients_by_blocks
+        x_grad, w_grad = gradients(grad, None if x is None else _matrix(x), w, *ctx.constants)
         bias_grad = grad.sum(0) if ctx.needs_input_grad[2] else None
-        return None if x_grad is None else x_grad.view(shape), w_grad, bias_grad, None, None, None, None
+        return None if x_grad is None else x_grad.reshape(ctx.shape), w_grad, bias_grad, None, None, None, None
+
+
+def _gradients_by_blocks(
+    grad: Tensor,
+    x: Tensor | None,
+    w: Tensor | None,
+    inputs_dim: int,
+    widths: Sequence[int],
+    rows: Group,
+    columns: Group,
+) -> tuple[Tensor | None, Tensor | None]:
+    """Those of `x` and `w`. Each is wanted if the other tensor is given."""
+    x_grad = w_grad = None
+    if w is not None:
+        sums = _Sums(columns)
+        for root, b in enumerate(_blocks(rows, w, inputs_dim, widths)):
+            sums.add(root, grad @ (b if inputs_dim else b.t()))
+        x_grad = sums.finish()
+    if x is not None:
+        sums = _Sums(rows)
+        for root, a in enumerate(_blocks(columns, x, 1, widths)):
+            sums.add(root, grad.t() @ a if inputs_dim else a.t() @ grad)
+        w_grad = sums.finish()
+    return x_grad, w_grad
+
+
+def _gradients_at_once(
+    grad: Tensor,
+    x: Tensor | None,
+    w: Tensor | None,
+    inputs_dim: int,
+    widths: Sequence[int],
+    rows: Group,
+    columns: Group,
+) -> tuple[Tensor | None, Tensor | None]:
+    """The same products on joined blocks, which autograd can differentiate again."""
+    x_grad = w_grad = None
+    if w is not None:
+        b = joined(w, inputs_dim, widths, rows)
+        x_grad = reduce_scattered(grad @ (b if inputs_dim else b.t()), 1, widths, columns)
+    if x is not None:
+        a = joined(x, 1, widths, columns)
+        w_grad = reduce_scattered(grad.t() @ a if inputs_dim else a.t() @ grad, inputs_dim, widths, rows)
+    return x_grad, w_grad
 
 
 def _plain_summa(*args: Any) -> Tensor:
