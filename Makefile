@@ -11,12 +11,14 @@ pytest = CUDA_VISIBLE_DEVICES= $(1)/pytest -n 2 --dist worksteal
 files = $(patsubst %,tests/$(1)/test_%.py,$(2))
 
 QUICK := tests/unit $(call files,distributed,custom_functions errors pitfalls speed_passes transfer)
-CORE := $(QUICK) $(call files,distributed,api capture checkpoints clusters compile experts lazy local_batches nccl_rules \
-	parameters parity parting_ranks pipeline random_programs running_ahead stale_graphs) \
+CORE := $(call files,unit,pack passes repeats self_check unwrapped versions) \
+	$(call files,distributed,api capture checkpoints clusters compile custom_functions errors experts lazy local_batches \
+		nccl_rules parameters parity parting_ranks pipeline random_programs running_ahead speed_passes stale_graphs) \
 	$(call files,integration,accelerate lightning release trainer trainer_subclasses)
 RANDOM := $(call files,distributed,random_programs random_scripts)
 
-PARTS := test test-sweeps test-random test-integrations test-nccl-model test-newest test-oldest test-between test-install
+PARTS := test test-sweeps test-random test-random-tokens test-integrations test-nccl-model \
+	test-newest test-oldest test-between test-install
 .PHONY: demo lint test-quick test-latest test-gpu test-all $(PARTS)
 
 $(READY): pyproject.toml constraints.txt
@@ -45,7 +47,10 @@ test-sweeps: $(READY)
 	$(call pytest,$(BIN)) -m sweep tests/unit tests/distributed $(RANDOM:%=--ignore=%)
 
 test-random: $(READY)
-	$(call pytest,$(BIN)) -m sweep $(RANDOM)
+	$(call pytest,$(BIN)) -m sweep $(RANDOM) -k "not token"
+
+test-random-tokens: $(READY)
+	$(call pytest,$(BIN)) -m sweep $(RANDOM) -k token
 
 test-integrations: $(READY)
 	$(call pytest,$(BIN)) -m sweep tests/integration

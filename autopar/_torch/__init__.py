@@ -740,7 +740,7 @@ def restore_subclass_dispatch(cls: Any, in_backward: bool = True) -> None:
         is_attribute = getattr(function, "__name__", "") == "__get__" and function.__self__ in _PLAIN_ATTRIBUTES
         first = torch._C._autograd._get_sequence_nr()
         with torch._C.DisableTorchFunctionSubclass():
-            with contextlib.nullcontext() if is_attribute else Detour():
+            with contextlib.nullcontext() if is_attribute or is_faking() else Detour():  # a capture's modes go first
                 result = function(*args, **(kwargs or {}))
             if (last := torch._C._autograd._get_sequence_nr()) > first:
                 detour_nodes([x.grad_fn for x in tree_leaves(result) if isinstance(x, Tensor)], range(first, last))

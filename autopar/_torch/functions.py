@@ -11,24 +11,26 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.autograd.function import FunctionMeta
+from torch.autograd.function import FunctionMeta, _SingleLevelFunction
 from torch.utils._pytree import tree_map_only
 
-_APPLY = vars(torch.autograd.Function)["apply"]
+_APPLY = vars(torch._C._FunctionBase)["apply"]
+# Before torch 2.14, `Function.apply` is Python code that calls its base class's. Since then it is that C function.
+APPLIES_IN_C = vars(torch.autograd.Function).get("apply") is _APPLY
 
 
 class Function(torch.autograd.Function):
     """Its `apply` is never intercepted, and skips the checks in Python, which cost more than a small operator."""
 
     def __init_subclass__(cls) -> None:
-        cls.apply = super(torch.autograd.Function, cls).apply  # type: ignore[method-assign, misc]
+        cls.apply = _APPLY.__get__(None, cls)  # type: ignore[method-assign]
 
 
 @contextlib.contextmanager
 def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
     """Send this thread's calls of custom functions to `handler(cls, run, *args)`. `run` takes arguments and goes on.
 
-    An alias, as in `swish = Swish.apply`, is bound to torch's own `apply`, so its call is caught only when that asks
+    An alias, as in `swish = Swish.apply`, may be bound to the C function. Its call is then caught only when that asks
     the class for `forward`. By then autograd has noted the arguments: gradients go to them, whatever `run` is given.
     """
     calls = _Calls(handler)
@@ -39,9 +41,10 @@ def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
     def look_up(cls: type, name: str) -> Any:
         return calls.look_up(cls, name)
 
+    owner = torch.autograd.Function if APPLIES_IN_C else _SingleLevelFunction
     with (
-        mock.patch.object(torch.autograd.Function, "apply", classmethod(apply)),
-        mock.patch.object(FunctionMeta, "__getattribute__", look_up),
+        mock.patch.object(owner, "apply", classmethod(apply)),
+        mock.patch.object(FunctionMeta, "__getattribute__", look_up) if APPLIES_IN_C else contextlib.nullcontext(),
     ):
         yield
 

@@ -145,7 +145,8 @@ class Repeater:
             return len(tracer.guards), len(tracer.sources), len(tracer.sparse), tracer.holds_objects, python_rng()
 
         before, inputs = other_effects(), [slot.node for slot in arguments.slots]
-        last, num_assertions, first_draw = next(reversed(tracer.graph.nodes)), len(tracer.assertions), tracer.num_random
+        last = next(iter(reversed(tracer.graph.nodes)))  # in older versions, `reversed` gives no iterator
+        num_assertions, first_draw = len(tracer.assertions), tracer.num_random
         region = tracer.location().get("region")
 
         def finish(result: Any, after: Arguments | None) -> Template | None:

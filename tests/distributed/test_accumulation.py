@@ -132,6 +132,7 @@ def test_sparse_gradients_own_rows_autocast_and_dropout():
     on_ranks(2, check)
 
 
+@pytest.mark.sweep
 def test_compiled_pieces():
     def check():
         model, reference = pair(llama, strategy="zero1", accumulation=2, compile=True)

@@ -233,7 +233,7 @@ def test_the_measured_peak_keeps_the_limit(share):
 
 
 @pytest.mark.gloo_path
-@pytest.mark.parametrize("recompute", [False, slow(True)])
+@pytest.mark.parametrize("recompute", [slow(False), slow(True)])
 def test_the_peak_of_a_compiled_step_is_predicted(recompute):
     """A dispatch mode would turn the compiler off, so the allocator's own records count."""
 

@@ -143,6 +143,6 @@ def test_experts_in_a_python_loop_are_split_too(strategy):
             2 * train_both(model, reference, lambda step: {"input_ids": (x := ids(4, 12) + step), "labels": x})[0]
             < 1.25
         )
-        assert "modeling_mixtral.py:" in str(autopar.get_plan(model))
+        assert not autopar.get_plan(model).breaks
 
     on_ranks(2, check)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from harness import on_ranks
+from harness import on_ranks, slow
 from models import llama, text
 from scripts import ROOT, Shell, blocks, copy_of_checkout
 
@@ -24,8 +24,9 @@ def code(page, language):
     return [body for kind, body in blocks(page) if kind == language]
 
 
-def pages_with(language):
-    return [pytest.param(page, id=page.name) for page in PAGES if page != WALKTHROUGH and code(page, language)]
+def pages_with(language, slow_ones=()):
+    pages = [page for page in PAGES if page != WALKTHROUGH and code(page, language)]
+    return [(slow if page.name in slow_ones else pytest.param)(page, id=page.name) for page in pages]
 
 
 def test_every_block_is_code_that_a_test_runs_or_is_marked_as_text():
@@ -74,7 +75,7 @@ def with_dependencies_only(environment):
     return environment
 
 
-@pytest.mark.parametrize("page", pages_with("sh"))
+@pytest.mark.parametrize("page", pages_with("sh", slow_ones=["gpus.md"]))
 def test_the_shell_blocks_run(page, tmp_path):
     """`make` only prints its commands, since one of them is this test."""
     shell = Shell(copy_of_checkout(tmp_path / "checkout"), with_dependencies_only(tmp_path / "environment"))

@@ -13,7 +13,9 @@ from pathlib import Path
 from unittest import mock
 
 import pytest
+import torch
 import torch.distributed as dist
+import transformers
 from harness import Memory, Meter, adamw, assert_close, assert_same_gradients, assert_same_state, on_ranks, pair
 from torch import nn
 
@@ -54,10 +56,12 @@ def test_programs_on_ranks(ranks, group, tmp_path):
     released.run_on_ranks(ranks, checks(group), tmp_path)
 
 
+@pytest.mark.sweep
 def test_the_program_that_compiles(tmp_path):
     on_ranks(2, PROGRAMS["use_training"].compiled, tmp_path, timeout=500)
 
 
+@pytest.mark.sweep
 def test_the_program_that_calibrates_two_ranks(tmp_path):
     PROGRAMS["use_command_line"].as_a_module(tmp_path)
 
@@ -220,6 +224,9 @@ def test_no_saved_plan_is_left_out(release):
 
 
 def test_each_plan_of_release_2_stores_the_weights_as_it_says_and_matches_one_device():
+    # Other versions than those that wrote a plan may give another graph, for which only the storage carries over.
+    captures_alike = torch.__version__.startswith("2.13.") and transformers.__version__.startswith("5.27.")
+
     def check():
         os.environ.pop("AUTOPAR_HARDWARE", None)
         for name, (build, batch, _, options) in released_2.PLANS.items():
@@ -234,7 +241,8 @@ def test_each_plan_of_release_2_stores_the_weights_as_it_says_and_matches_one_de
             plan = autopar.get_plan(model)
             assert {key: p.placements for key, p in model.named_parameters()} == saved.layouts, name
             assert (plan.stages, plan.accumulation) == (saved.stages, saved.accumulation), name
-            assert not calls and (ours.sent > 0) == (saved.wire_bytes > 0), name
+            assert (ours.sent > 0) == (saved.wire_bytes > 0), name
+            assert not (calls and captures_alike), f"the search ran for {name}"
             # Under "local" each rank has the whole batch here, and "auto" has left so small a model whole.
             assert name in ("local", "auto") or ours.flops < 0.7 * theirs.flops, name
 

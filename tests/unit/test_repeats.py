@@ -181,7 +181,7 @@ def test_planning_equal_blocks_once_finds_as_good_a_plan(build, mesh, options):
     ]
 
 
-@pytest.mark.parametrize("share", [0.2, slow(0.7)])
+@pytest.mark.parametrize("share", [slow(0.2), slow(0.7)])
 def test_the_same_holds_under_a_memory_limit(share):
     model, batch, options = deep_llama(), text(0, rows=16, length=48, padded=False), {"accumulation": 1}
     least, most = least_memory(model, 4, batch, **options), autopar.make_plan(model, 4, batch, **options).peak_bytes

@@ -75,13 +75,20 @@ def bypassed_dispatch():
     return patch(_torch, "wrapper_tensor", lambda cls, shape, like: make(cls.__base__, shape, like))
 
 
+def missed_aliases():
+    """What torch 2.14 did to an interception that was made for earlier versions."""
+    if functions.APPLIES_IN_C:
+        return patch(functions, "APPLIES_IN_C", False)
+    return patch(torch.autograd.Function, "apply", vars(torch._C._FunctionBase)["apply"])
+
+
 def renamed_collective():
     return patch(torch.distributed.distributed_c10d, "__all__", [])
 
 
 FAULTS = [
     ("custom_functions", lambda: patch(_torch, "intercept_functions", ignored)),
-    ("custom_functions", lambda: patch(functions._Calls, "look_up", lambda _, cls, x: type.__getattribute__(cls, x))),
+    ("custom_functions", missed_aliases),
     ("checkpoints", moved_hooks),
     ("module_hooks", lambda: patch(nn.Module, "register_forward_hook", ignored)),
     ("module_hooks", lambda: patch(nn.Module, "register_full_backward_hook", ignored)),
