@@ -71,7 +71,8 @@ test-newest: $(READY)
 	$(call test_core,newest,3.14,-c constraints-newest.txt)
 
 test-oldest: $(READY)
-	$(call test_core,oldest,3.11,-c constraints-oldest.txt)
+	.ci/environment $(ENVS)/oldest 3.11 -c constraints-oldest.txt
+	$(call pytest,$(ENVS)/oldest/bin)
 
 test-between: $(READY)
 	$(call test_core,torch-2.12,3.12,"torch==2.12.*")

@@ -38,6 +38,12 @@ from torch.distributed.tensor.placement_types import _StridedShard as StridedSha
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from autopar._torch.backports import (
+    before_gradients_are_added,
+    is_faking,
+    patch_older_dtensor,
+    restore_subclass_dispatch,
+)
 from autopar._torch.functions import Function, intercept_functions
 
 __all__ = [
@@ -51,7 +57,11 @@ __all__ = [
     "StridedShard",
     "TorchDispatchMode",
     "UnsupportedOperatorException",
+    "before_gradients_are_added",
     "intercept_functions",
+    "is_faking",
+    "patch_older_dtensor",
+    "restore_subclass_dispatch",
     "tree_leaves",
     "tree_map_only",
 ]
@@ -80,7 +90,6 @@ no_dispatch_modes = _disable_current_modes
 outside_compile: Any = torch._disable_dynamo
 check = torch._check
 assert_async = torch._assert_async
-_PLAIN_ATTRIBUTES = [getattr(Tensor, name) for name in ("grad", "shape", "dtype", "device", "ndim", "requires_grad")]
 backward_pass = torch._C._current_graph_task_id  # its number, or -1 outside one
 no_subclass_dispatch: Any = torch._C._DisableTorchDispatch
 no_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
@@ -312,6 +321,11 @@ def symbolic_dispatch() -> contextlib.AbstractContextManager[Any]:
     return enable_python_dispatcher()
 
 
+def symbolic_composites() -> contextlib.AbstractContextManager[Any]:
+    """For code that autograd runs on symbolic sizes. In older versions, its `matmul` would fix them."""
+    return symbolic_dispatch() if torch.__version__ < "2.13" else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def quiet_fake_tensors() -> Iterator[None]:
     """They log a traceback for each error, though it is raised too."""
@@ -397,10 +411,6 @@ def is_view(tensor: Tensor) -> bool:
 def will_run(node: Any) -> bool:
     """From inside a backward pass: whether it goes through this autograd node."""
     return torch._C._will_engine_execute_node(node)
-
-
-def is_faking() -> bool:
-    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE) is not None
 
 
 @functools.cache
@@ -703,69 +713,6 @@ def all_gather(*args: Any, **kwargs: Any) -> Any:
 def reduce_scatter(*args: Any, **kwargs: Any) -> Any:
     dist = torch.distributed
     return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(*args, **kwargs)
-
-
-_DETOURS: list[Callable[[], TorchDispatchMode]] = []
-
-
-def before_gradients_are_added() -> None:
-    """For a node that gives a parameter's gradient, which autograd may add to a plain one. See the next function."""
-    for detour in _DETOURS if backward_pass() >= 0 else ():
-        torch._C._push_on_torch_dispatch_stack(detour())
-
-
-def restore_subclass_dispatch(cls: Any, in_backward: bool = True) -> None:
-    """Older versions skip the `__torch_dispatch__` of a subclass of DTensor, so calls are led there by a mode.
-
-    Their nodes in autograd enter that mode too. The engine drops it again when it has finished with a node.
-    """
-    if torch.__version__ >= "2.13":
-        return
-
-    class Detour(TorchDispatchMode):
-        """Hands the operators that involve `cls` to its own dispatch."""
-
-        def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return cls.__torch_dispatch__(op, types, args, kwargs) if cls in types else op(*args, **(kwargs or {}))
-
-    def detour_nodes(nodes: list[Any], made: range) -> None:
-        seen = set()
-        while nodes:
-            if (node := nodes.pop()) and node not in seen and node._sequence_nr() in made:
-                seen.add(node)
-                node.register_prehook(lambda _: before_gradients_are_added())
-                nodes += [earlier for earlier, _ in node.next_functions]
-
-    def torch_function(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        is_attribute = getattr(function, "__name__", "") == "__get__" and function.__self__ in _PLAIN_ATTRIBUTES
-        first = torch._C._autograd._get_sequence_nr()
-        with torch._C.DisableTorchFunctionSubclass():
-            with contextlib.nullcontext() if is_attribute or is_faking() else Detour():  # a capture's modes go first
-                result = function(*args, **(kwargs or {}))
-            if (last := torch._C._autograd._get_sequence_nr()) > first:
-                detour_nodes([x.grad_fn for x in tree_leaves(result) if isinstance(x, Tensor)], range(first, last))
-        return result
-
-    cls.__torch_function__ = classmethod(torch_function)
-    if in_backward:
-        _DETOURS.append(Detour)
-
-
-def gather_any_stride() -> None:
-    """Older versions refuse to gather a strided shard unless it stands for an order of axes. Later ones fall back."""
-    if torch.__version__ >= "2.13":
-        return
-    from torch.distributed.tensor._redistribute import DTensorRedistributePlanner as Planner
-
-    by_graph = Planner.generate_graph_based_transform_infos
-
-    def generate(self: Any, source: Any, target: Any, shape: Any) -> Any:
-        try:
-            return by_graph(self, source, target, shape)
-        except ValueError:
-            return self.generate_greedy_transform_infos(source, target)
-
-    Planner.generate_graph_based_transform_infos = generate  # type: ignore[method-assign, assignment]
 
 
 def is_transforming() -> bool:

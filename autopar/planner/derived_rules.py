@@ -123,7 +123,8 @@ def _trace(op: Signature, kinds: list[TensorType], device: torch.device, symboli
     call = Call([tensors, *_floats(op)], {}, Varying(uses))
     symbols = Symbols(call.numbers, {at: at for at, x in enumerate(call.numbers) if can_vary(x)}) if symbolic else None
     setting = Setting(torch.nn.Module(), device, keeps_whole, symbols=symbols, differentiates=True, inline=inline)
-    program = capture(setting.root, both_passes, call, setting)
+    with _torch.symbolic_composites():
+        program = capture(setting.root, both_passes, call, setting)
     normalize(program.graph, setting)
     if symbols:
         symbols.lower(program.graph)

@@ -164,9 +164,9 @@ class Varlen(Heads):
     def forward(self, x, edges):
         from varlen_on_cpu import varlen_attn
 
-        return self.out(
-            varlen_attn(*self.split(x), edges, edges, 40, 40, window_size=self.window, enable_gqa=True).flatten(1)
-        )
+        options = {"enable_gqa": True} if torch.__version__ >= "2.12" else {}  # 2.11 has no such option
+        attended = varlen_attn(*self.split(x), edges, edges, 40, 40, window_size=self.window, **options)
+        return self.out(attended.flatten(1))
 
 
 def packed(step):

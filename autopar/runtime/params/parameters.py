@@ -92,7 +92,7 @@ def _set_up_process() -> None:
     register_optimizer_step_post_hook(end_host_step)
     _torch.allow_foreach(ParallelTensor)
     _torch.step_sparse_adam_on_local_tensors(ParallelTensor)
-    _torch.gather_any_stride()
+    _torch.patch_older_dtensor()
 
 
 class Register:

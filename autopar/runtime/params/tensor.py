@@ -177,7 +177,11 @@ class ParallelTensor(DTensor):
         grad = _GRAD.__get__(self)
         if grad is None or type(self.value) is not Shards or (type(grad) is ParallelTensor and grad.value.name):
             return grad
-        if type(grad) is not ParallelTensor or type(grad.value) is not Shards:
+        if type(grad) is DTensor and any(each.is_partial() for each in grad.placements):
+            # Before torch 2.13, autograd stores a stock DTensor in place of ours. A sum that is pending stays so.
+            _GRAD.__set__(self, grad := ParallelTensor.of(shards_of_dtensor(self.value.owner, grad)))
+            grad.value.reduced = layout_of(self)
+        elif type(grad) is not ParallelTensor or type(grad.value) is not Shards:
             _GRAD.__set__(self, grad := ParallelTensor.of(stored_like(self, grad, layout_of(self))))
         if grad.value.name is None and self.value.name:
             grad.value.name = f"the gradient of {self.value.name}"
