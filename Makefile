@@ -55,8 +55,10 @@ test-random-tokens: $(READY)
 test-integrations: $(READY)
 	$(call pytest,$(BIN)) -m sweep tests/integration
 
+# The ignored tests start their ranks by torchrun, which the model does not reach.
 test-nccl-model: $(READY)
-	$(call pytest,$(BIN)) --nccl-model tests/distributed tests/integration
+	$(call pytest,$(BIN)) --nccl-model tests/distributed tests/integration \
+		$(addprefix --ignore=,$(call files,integration,examples nodes))
 
 test-install: $(READY)
 	$(call pytest,$(BIN)) -m install tests/integration/test_install.py

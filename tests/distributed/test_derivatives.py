@@ -8,7 +8,7 @@ import torch
 import torch.autograd.forward_ad as forward_ad
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import Meter, assert_close, assert_same_gradients, on_ranks, pair, slow, train_both
+from harness import Meter, assert_close, assert_same_gradients, on_ranks, pair, slow, train_both, whole
 from models import Lambda, chat, llama, text
 from torch import func, nn
 from torch.utils._pytree import tree_leaves
@@ -288,6 +288,19 @@ def test_each_ranks_penalty_is_averaged(batch):
         else:
             with pytest.raises(AutoparError, match="cannot follow the rows"):
                 tangent(model, x)
+
+    on_ranks(2, check)
+
+
+def test_a_sharded_output_has_second_derivatives_in_whatever_layout_its_gradient_arrives():
+    def check():
+        model, reference = pair(mlp, strategy="dp", outputs="sharded")
+        for each in (model, reference):
+            y = each(x := rows(8, 6).requires_grad_())
+            score = whole(y.cumsum(0).sin().sum())  # DTensor gathers the rows for this, and gives a whole gradient
+            torch.autograd.grad(score, x, create_graph=True)[0].square().sum().backward()
+            assert each is reference or y.placements[0].is_shard(0)
+        assert_same_gradients(model, reference, tolerance=1e-7)
 
     on_ranks(2, check)
 

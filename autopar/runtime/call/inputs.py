@@ -66,7 +66,10 @@ def local_input(world: World, tensor: Tensor) -> Tensor:
 def as_dtensor(world: World, part: Tensor, layout: Layout, shape: Shape) -> DTensor:
     """Wrap each rank's shard as a DTensor, differentiably."""
     stride = torch.empty(shape, device="meta").stride()
-    return DTensor.from_local(part, world.device_mesh, to_placements(layout), shape=torch.Size(shape), stride=stride)
+    placements = to_placements(layout)
+    tensor = DTensor.from_local(part, world.device_mesh, placements, shape=torch.Size(shape), stride=stride)
+    # `from_local` would move a gradient of another layout outside autograd, and a second derivative would lose terms.
+    return tensor.redistribute(placements=placements) if tensor.requires_grad else tensor
 
 
 def whole_input(world: World, tensor: Tensor) -> Tensor:
