@@ -24,6 +24,9 @@ from autopar.runtime.params.tensor import laid_out, layout_of
 SAMPLES = 3  # of each operator
 # These return memory that nothing has set.
 UNDEFINED = {"empty", "empty_like", "empty_permuted", "empty_strided", "new_empty", "new_empty_strided"}
+# How many samples of each operator are refused, on the torch of constraints.txt. These numbers may only go down.
+REFUSED = {"addbmm_": 2, "nn.functional.dropout3d_": 1, "as_strided_": 5, "squeeze_": 4, "unsqueeze_": 2, "t_": 2}
+REFUSED |= {"transpose_": 3, "resize_": 1, "resize__": 1, "resize_as_": 1, "resize_as__": 1}
 
 
 def layouts():
@@ -64,7 +67,7 @@ def sweep(every, start):
 
     warnings.simplefilter("ignore")
     (world, choices), turn = layouts(), itertools.count()
-    counts, faults = collections.Counter(), []
+    counts, refused, faults = collections.Counter(), collections.Counter(), []
 
     def plain(x):
         return x.detach().clone(memory_format=torch.contiguous_format).requires_grad_(x.requires_grad)
@@ -99,15 +102,16 @@ def sweep(every, start):
                             assert a == b
                     counts["equal"] += 1
                 except AutoparError:
-                    counts[f"refused {op.name}{'_' * in_place}"] += 1
+                    refused[op.name + "_" * in_place] += 1
                 except Exception as error:
                     faults.append(f"{op.name}.{op.variant_test_name}{'_' * in_place}: {error!r:.200}")
-    return counts, faults
+    return counts, refused, faults
 
 
 @pytest.mark.parametrize("every", [40, pytest.param(1, marks=pytest.mark.sweep)])
 def test_operators_on_sharded_parameters(every):
-    counts, faults = on_ranks(2, sweep, every, 0, timeout=550)[0]
-    print(dict(counts))
+    counts, refused, faults = on_ranks(2, sweep, every, 0, timeout=550)[0]
+    print(dict(counts), f"{refused.total()} refused:", dict(refused))
+    assert not refused - collections.Counter(REFUSED), "more samples are refused than before"
     assert not faults, "\n".join(faults)
     assert counts["equal"] > 2 * counts["operators"]
