@@ -233,7 +233,7 @@ def test_lazy_weights_and_checkpoints_move_through_a_pipeline(tmp_path):
     on_ranks(2, check)
 
 
-@pytest.mark.parametrize(("schedule", "counts"), [("1F1B", (4, 16)), slow("interleaved 1F1B", (8, 16))])
+@pytest.mark.parametrize(("schedule", "counts"), [("1F1B", (4, 16)), slow("interleaved zero bubble", (8, 16))])
 def test_activation_memory_does_not_grow_with_the_microbatches(schedule, counts):
     def check():
         peaks, free = [], dataclasses.replace(PRESETS["cpu"], op_seconds=0, flops=1e6, inside=Link(0, 1e15))
