@@ -45,6 +45,7 @@ def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
     with (
         mock.patch.object(owner, "apply", classmethod(apply)),
         mock.patch.object(FunctionMeta, "__getattribute__", look_up) if APPLIES_IN_C else contextlib.nullcontext(),
+        contextlib.closing(calls),
     ):
         yield
 
@@ -53,10 +54,15 @@ class _Calls:
     """Follows torch's `apply`, which asks a class for `_backward_cls`, turns grad mode off, and asks for `forward`."""
 
     def __init__(self, handler: Callable[..., Any]) -> None:
-        self._handler, self._thread = handler, threading.get_ident()
+        self._handler = handler
+        self._thread: int | None = threading.get_ident()
         self._handled: type | None = None  # the class whose next call the handler has seen already
         self._missed: type | None = None  # the class whose present call has come by an alias
         self._had_grad_mode = False
+
+    def close(self) -> None:
+        """An alias that was taken meanwhile, as by a module that `forward` imports, stays bound to our `apply`."""
+        self._thread = None
 
     def apply(self, cls: type, args: Any, kwargs: dict[str, Any]) -> Any:
         if threading.get_ident() != self._thread:

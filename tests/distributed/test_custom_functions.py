@@ -114,3 +114,14 @@ def test_another_threads_functions_are_left_alone():
         thread.join()
     sum(results).sum().backward()
     assert_close(x.grad, torch.full((2,), -2.0))
+
+
+def test_an_alias_that_is_taken_during_a_capture_outlives_it():
+    first, second, x = [], [], torch.ones(2, requires_grad=True)
+    with _torch.intercept_functions(lambda cls, run, *args: first.append(cls)):
+        alias = Reverse.apply
+    with _torch.intercept_functions(lambda cls, run, *args: second.append(cls) or run(*args)):
+        inside = alias(x)
+    (inside + alias(x)).sum().backward()
+    assert (first, second) == ([], [Reverse])
+    assert_close(x.grad, torch.full((2,), -2.0))
