@@ -297,7 +297,7 @@ def test_a_sharded_output_has_second_derivatives_in_whatever_layout_its_gradient
         model, reference = pair(mlp, strategy="dp", outputs="sharded")
         for each in (model, reference):
             y = each(x := rows(8, 6).requires_grad_())
-            score = whole(y.cumsum(0).sin().sum())  # DTensor gathers the rows for this, and gives a whole gradient
+            score = whole(y.softmax(0).sin().sum())  # DTensor gathers the rows for this, and gives a whole gradient
             torch.autograd.grad(score, x, create_graph=True)[0].square().sum().backward()
             assert each is reference or y.placements[0].is_shard(0)
         assert_same_gradients(model, reference, tolerance=1e-7)
