@@ -6,6 +6,7 @@ A probe returns whether all is well, and its docstring says what it proves. `cap
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 import warnings
 from collections.abc import Callable
@@ -240,7 +241,10 @@ def blocking_collectives() -> bool:
 
 def unsplit_groups() -> bool:
     """a process group can be made without splitting the default one"""
-    return "_get_split_source" in torch.distributed.distributed_c10d._new_process_group_helper.__code__.co_names
+    c10d = torch.distributed.distributed_c10d
+    helper = inspect.unwrap(c10d._new_process_group_helper)
+    is_torchs = getattr(helper, "__globals__", None) is vars(c10d)  # or else another library has wrapped it
+    return "_get_split_source" in (helper.__code__.co_names if is_torchs else vars(c10d))
 
 
 def compiled_callers() -> bool:

@@ -8,7 +8,7 @@ import weakref
 import pytest
 import torch
 import torch.distributed as dist
-from nccl_model import under_nccl_model
+from nccl_model import host_cuda, under_nccl_model
 from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -27,8 +27,8 @@ def slow(*values, **options):
 
 
 def on_ranks(count, fn, *args, timeout=120):
-    """Under `pytest --nccl-model`, the ranks are also held to NCCL's rules."""
-    if os.environ.get("AUTOPAR_TEST_NCCL_MODEL"):
+    """Under `pytest --nccl-model`, and on the stand-in for CUDA, the ranks are also held to NCCL's rules."""
+    if os.environ.get("AUTOPAR_TEST_NCCL_MODEL") or host_cuda:
         return under_nccl_model(count, fn, *args, timeout=timeout)
     return autopar.launch(fn, count, *args, timeout=timeout)
 
@@ -92,11 +92,15 @@ class Meter(TorchDispatchMode):
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         result = op(*args, **(kwargs or {}))
         name = op.overloadpacket.__name__
-        if op.overloadpacket in flop_registry:
-            self.flops += flop_registry[op.overloadpacket](*args, **(kwargs or {}), out_val=result)
-        elif "flash_attention_for_cpu" in name:
+        if name.startswith("_scaled_dot_product") and "math" not in name:
             query, key = args[1:3] if "backward" in name else args[:2]
             self.flops += (10 if "backward" in name else 4) * query.numel() * key.shape[-2]
+        elif name.startswith("_flash_attention"):  # torch's own count would read the sequences' edges
+            query, key = args[1:3] if "backward" in name else args[:2]
+            longest = key.shape[1] if key.ndim == 4 else args[9 if "backward" in name else 6]
+            self.flops += (10 if "backward" in name else 4) * query.numel() * longest
+        elif op.overloadpacket in flop_registry:
+            self.flops += flop_registry[op.overloadpacket](*args, **(kwargs or {}), out_val=result)
         elif name == "_grouped_mm":
             self.flops += 2 * args[0].numel() * args[1].shape[-1]
         elif name.startswith("mkldnn_rnn_layer"):

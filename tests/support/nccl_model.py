@@ -2,11 +2,16 @@
 
 gloo works on private copies. The caller's result holds poison until it has waited, and its buffers must not change
 before then. Only dtypes that NCCL has may travel.
+
+On the stand-in for CUDA, each group also has a stream, as in ProcessGroupNCCL: a collective there follows the stream
+that started it, and `wait` makes the stream that calls it follow the collective.
 """
 
+import collections
 import contextlib
 import itertools
 import os
+import sys
 import threading
 from unittest import mock
 
@@ -25,13 +30,15 @@ IN_PLACE = ["allreduce", "broadcast", "reduce", "send", "recv"]  # these take a 
 ALL_TO_ALL = ["all_to_all_single", "alltoall_base"]
 OUT_OF_PLACE = ["all_gather_single", "_allgather_base", "reduce_scatter_single", "_reduce_scatter_base", *ALL_TO_ALL]
 ON_THE_HOST = ("/control/", "/status/", "/writers/", "/host ")  # autopar's groups that are gloo's on GPUs too
+host_cuda = sys.modules.get("host_cuda")
 
 
 class Work:
     """`pairs` holds each of the caller's tensors with gloo's copy of it, and `result` is one of them."""
 
-    def __init__(self, recorder, number, name, real, pairs, result):
+    def __init__(self, recorder, number, name, real, pairs, result, event):
         self.recorder, self.number, self.name, self.real, self.result = recorder, number, name, real, result
+        self.event = event
         self.expected = [(x, x.clone()) for x, _ in pairs]
         recorder.unfinished.add(self)
 
@@ -45,6 +52,8 @@ class Work:
                     self.recorder.faults.append(f"a buffer of {self.name} has changed while it was in flight")
                 if self.result:
                     self.result[0].copy_(self.result[1])
+            if self.event:
+                self.event.wait()
             self.recorder.log.append(Wait(self.number))
             self.expected = self.result = None
         return True
@@ -54,6 +63,18 @@ class Recorder:
     def __init__(self):
         self.log, self.faults, self.unfinished = [], [], set()
         self.numbers, self.batch, self.inside = itertools.count(), None, threading.local()
+        self.streams = collections.defaultdict(torch.cuda.Stream)
+
+    def queue(self, name, group, tensors, writes):
+        """On the stand-in: puts the collective on its group's stream, and returns an event behind it."""
+        if any(x.device != torch.device("cuda", torch.cuda.current_device()) for x in tensors):
+            self.faults.append(f"{name} has been given tensors on {[x.device for x in tensors]}")
+        stream = self.streams[group.group_name]
+        stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(stream):
+            for position, x in enumerate(tensors):
+                host_cuda.use(x, name, writes and position == 0)
+        return stream.record_event()
 
     def note(self, name, group, tensors, args):
         """Returns the kernel's number."""
@@ -79,8 +100,14 @@ class Recorder:
             given = args[0] if is_listed else args[: 1 if name in IN_PLACE else 2]
             is_root = getattr(args[-1], "rootRank", None) == group.rank()
             writes = {"send": False, "broadcast": not is_root, "reduce": is_root}.get(name, True)
+            is_on_device = any(x.is_cuda for x in given)
+            if host_cuda and not is_on_device:
+                assert "cpu" in dist.get_backend_config(group), "No backend type associated with device type cpu"
+                return real(group, *args, **kwargs)
             with _disable_current_modes(), torch.inference_mode(False):
-                pairs = [(x.data, x.data.clone(memory_format=torch.contiguous_format)) for x in given]
+                event = self.queue(name, group, given, writes) if is_on_device else None
+                seen = [host_cuda.host_view(x) if is_on_device else x.data for x in given]
+                pairs = [(x, x.clone(memory_format=torch.contiguous_format)) for x in seen]
             with _disable_current_modes(), torch.inference_mode():
                 for x, _ in pairs:
                     if x.dtype not in DTYPES or not x.is_contiguous():
@@ -91,7 +118,7 @@ class Recorder:
             with mock.patch.object(self.inside, "is_set", True, create=True):
                 work = real(group, *([copies, *args[1:]] if is_listed else [*copies, *args[len(copies) :]]), **kwargs)
             with _disable_current_modes(), torch.inference_mode():
-                return Work(self, number, name, work, pairs, pairs[0] if writes else None)
+                return Work(self, number, name, work, pairs, pairs[0] if writes else None, event)
 
         return method
 
@@ -127,6 +154,8 @@ class Recorder:
 def recorded(fn, *args):
     with Recorder().recording() as recorder:
         result = fn(*args)
+    if host_cuda:
+        host_cuda.raise_fault()
     return result, recorder.log, recorder.faults, [(x.number, x.name) for x in recorder.unfinished], aborted_groups()
 
 

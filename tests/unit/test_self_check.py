@@ -15,6 +15,7 @@ from common import rows, small
 from harness import Meter, on_ranks, pair, train_both
 from models import Lambda
 from torch import nn
+from torch.distributed import distributed_c10d as c10d
 
 import autopar
 from autopar import _torch
@@ -113,7 +114,7 @@ FAULTS = [
         ),
     ),
     ("blocking_collectives", renamed_collective),
-    ("unsplit_groups", lambda: patch(torch.distributed.distributed_c10d, "_new_process_group_helper", ignored)),
+    ("unsplit_groups", lambda: patch(c10d, "_new_process_group_helper", c10d.get_rank)),
     ("compiled_callers", lambda: patch(torch._dynamo, "run", lambda function: function)),
     ("autocast_blocks", lambda: patch(_torch, "has_been_entered", lambda block: False)),
     ("operators", lambda: patch(nn.Module, "_call_impl", copy_of(nn.Module._call_impl, co_name="renamed"))),

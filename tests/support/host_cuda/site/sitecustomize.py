@@ -1,0 +1,1 @@
+import host_cuda  # noqa: F401
