@@ -2,12 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
 ENVS := .venvs
+STAND_IN := .venv/lib/libhost_cuda.so
 
 # Each rank and each script imports torch anew, which takes several times as long without cached bytecode.
 unexport PYTHONDONTWRITEBYTECODE
 
 # The tests compare with references on the CPU, so they hide any GPU.
 pytest = CUDA_VISIBLE_DEVICES= $(1)/pytest -n 2 --dist worksteal
+pytest_on_stand_in = tests/support/host_cuda/run $(BIN)/pytest -n 2 --dist worksteal
 files = $(patsubst %,tests/$(1)/test_%.py,$(2))
 
 QUICK := tests/unit $(call files,distributed,custom_functions errors pitfalls speed_passes transfer)
@@ -17,14 +19,17 @@ CORE := $(call files,unit,pack passes repeats self_check unwrapped versions) \
 	$(call files,integration,accelerate lightning release trainer trainer_subclasses)
 RANDOM := $(call files,distributed,random_programs random_scripts)
 
-PARTS := test test-sweeps test-random test-random-tokens test-integrations test-nccl-model \
+PARTS := test test-sweeps test-random test-random-tokens test-integrations test-nccl-model test-stand-in-sweeps \
 	test-newest test-oldest test-between test-install
-.PHONY: demo lint test-quick test-latest test-gpu test-all $(PARTS)
+.PHONY: demo lint test-quick test-stand-in test-latest test-gpu test-all $(PARTS)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e ".[dev]"
 	touch $@
+
+$(STAND_IN): $(READY) $(wildcard tests/support/host_cuda/native/*)
+	tests/support/host_cuda/build .venv
 
 demo: $(READY)
 	$(BIN)/python examples/demo.py
@@ -38,10 +43,16 @@ lint: $(READY)
 test-quick: $(READY)
 	$(call pytest,$(BIN)) $(QUICK)
 
-test: lint
+test: lint test-stand-in
 	$(call pytest,$(BIN))
 
+test-stand-in: $(STAND_IN)
+	$(pytest_on_stand_in) -m "cuda and not sweep"
+
 test-all: $(PARTS)
+
+test-stand-in-sweeps: $(STAND_IN)
+	$(pytest_on_stand_in) -m "cuda and sweep"
 
 test-sweeps: $(READY)
 	$(call pytest,$(BIN)) -m sweep tests/unit tests/distributed $(RANDOM:%=--ignore=%)

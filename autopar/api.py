@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import os
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
@@ -151,7 +150,7 @@ def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, Any]) -> tup
         _require_plain(model)
         require_packable(model)
         given = settings.hardware
-        per_host = given.devices_per_host if given else int(os.environ.get("LOCAL_WORLD_SIZE", count))
+        per_host = given.devices_per_host if given else world.ranks_per_host
         return settings, settings.mesh_shapes(mesh, count, per_host)
 
     settings, meshes = world.together(check)

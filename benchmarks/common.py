@@ -110,6 +110,10 @@ def resting_bytes(model, optimizer):
 def peak_bytes(contender, batch):
     """What rests between steps, plus the most that the allocator hands out during one."""
     contender.step(batch)
+    if torch.cuda.is_available():
+        torch.cuda.reset_peak_memory_stats()
+        contender.step(batch)
+        return torch.cuda.max_memory_allocated()
     resting = resting_bytes(contender.model, contender.optimizer)
     with torch.profiler.profile(profile_memory=True) as profile:
         contender.step(batch)

@@ -18,6 +18,7 @@ import autopar
 
 
 def peak_and_plan(case, mesh, options):
+    options |= {"hardware": "h100"} if torch.cuda.is_available() else {}
     contender = common.ours(case.model(), mesh, **options) if mesh else common.Contender(case.model())
     peak = common.peak_bytes(contender.unfused(), case.batch())
     return peak, autopar.get_plan(contender.model).peak_bytes if mesh else None

@@ -27,5 +27,7 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("it needs CUDA, or the stand-in for it")
     if item.config.getoption("--nccl-model") and item.get_closest_marker("gloo_path"):
         pytest.skip("it counts the messages or the bytes of gloo's code path")

@@ -111,9 +111,38 @@ def fake_step(device: torch.device) -> Iterator[None]:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),
-        FakeTensorMode(allow_non_fake_inputs=True),
+        fake_mode(),
     ):
         yield
+
+
+@contextlib.contextmanager
+def real_step(device_type: str, dtype: torch.dtype, autocasts: bool) -> Iterator[None]:
+    """Operators run on real data and record gradients, in the midst of a capture."""
+    with (
+        real_tensors(),
+        above_autograd(),
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x),
+        torch.autocast(device_type, dtype, autocasts),
+    ):
+        yield
+
+
+def fake_mode(shape_env: Any = None) -> FakeTensorMode:
+    """Its tensors refuse to give an address, also to C++. By default a kernel would be launched on a null one."""
+    mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=shape_env)
+    mode._allow_unsafe_data_ptr_access = False
+    return mode
+
+
+def wanted_an_address(error: BaseException) -> bool:
+    return isinstance(error, RuntimeError) and "Cannot access data pointer" in str(error)
+
+
+def memory_order(x: Tensor) -> tuple[int, ...]:
+    """The dimensions from the greatest stride to the least. It puts no condition on symbolic sizes."""
+    strides = [step if isinstance(step, int) else present_value(step) for step in x.stride()]
+    return tuple(sorted(range(x.ndim), key=lambda dim: -(strides[dim] or math.inf)))
 
 
 def device_asked_for(op: OpOverload, args: Sequence[Any]) -> torch.device | None:
@@ -135,16 +164,22 @@ def is_composite(op: OpOverload) -> bool:
     return torch._C._dispatch_has_kernel(op.name()) and _has_kernel_for(op.name(), _Key.CompositeImplicitAutograd)
 
 
+def has_autocast_policy(op: OpOverload, device_type: str) -> bool:
+    return _has_kernel_for(op.name(), getattr(_Key, f"Autocast{device_type.upper()}"))
+
+
+def with_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
+    """Lets autocast see operators again, from inside a dispatch mode."""
+    return torch._C._SetExcludeDispatchKeyGuard(getattr(_Key, f"Autocast{device_type.upper()}"), False)
+
+
 def run_composite(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], autocast: str | None) -> Any:
     """Run the operators that make up `op`, from inside a dispatch mode.
 
     As in eager mode, autocast on the device type `autocast` sees them unless it has handled `op` itself.
     """
-    with contextlib.ExitStack() as stack:
-        if autocast is not None:
-            key = getattr(_Key, f"Autocast{autocast.upper()}")
-            if not _has_kernel_for(op.name(), key):
-                stack.enter_context(torch._C._SetExcludeDispatchKeyGuard(key, False))
+    casts = autocast is not None and not has_autocast_policy(op, autocast)
+    with with_autocast(autocast) if casts and autocast else contextlib.nullcontext():
         return op._op_dk(_Key.CompositeImplicitAutograd, *args, **kwargs)
 
 
@@ -460,18 +495,31 @@ def copy_on_write(x: Tensor) -> Tensor:
     return torch._lazy_clone(x) if x.untyped_storage().resizable() else x.clone()
 
 
-def has_varlen_attention(query: Tensor, value: Tensor) -> bool:
-    """Whether FlashAttention can take these tensors of tokens, heads and features."""
+def has_varlen_attention(query: Tensor, value: Tensor, dropout: float = 0.0) -> bool:
+    """Whether FlashAttention can take these tensors as they are, also in backward. It looks only at their features."""
     width = query.shape[-1]
-    suits = query.is_cuda and query.itemsize == 2 and width == value.shape[-1] and width % 8 == 0 and width <= 128
-    is_on = suits and torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()
-    return is_on and torch.cuda.get_device_capability(query.device) >= (8, 0)
+    return (
+        width == value.shape[-1] and width % 8 == 0 and has_flash_attention(query.device, query.dtype, width, dropout)
+    )
 
 
-def varlen_attention(*args: Any) -> Tensor:
-    """Takes query, key and value, their sequences' edges and greatest lengths, dropout, causality and the scale."""
-    *leading, scale = args
-    return torch.ops.aten._flash_attention_forward(*leading, False, scale=scale)[0]
+def has_flash_attention(device: torch.device, dtype: torch.dtype, width: int, dropout: float = 0.0) -> bool:
+    """For heads of this width. Cards with little shared memory lack the backward kernels for some of the widest."""
+    suits = device.type == "cuda" and dtype.itemsize == 2 and width <= 256
+    if not (suits and torch.backends.cuda.is_flash_attention_available() and torch.backends.cuda.flash_sdp_enabled()):
+        return False
+    capability = torch.cuda.get_device_capability(device)
+    is_small = (8, 6) <= capability <= (8, 9) or capability >= (12, 0)
+    return capability >= (8, 0) and not (is_small and width > 192 and (width <= 224 or dropout > 0))
+
+
+def varlen_attention(*args: Any, scale: float | None, window: Sequence[int]) -> Tensor:
+    """Takes query, key and value, their sequences' edges and greatest lengths, and dropout.
+
+    `window` is how far a query sees back and ahead, or -1 for no limit.
+    """
+    sides = {"window_size_left": window[0], "window_size_right": window[1]}
+    return torch.ops.aten._flash_attention_forward(*args, window[1] == 0, False, scale=scale, **sides)[0]
 
 
 TAKE_GROUPED_HEADS = ("cpu", "flash")

@@ -5,24 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import sys
-import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from autopar.capture import flex
+from autopar.capture import fla, flex, hub
 from autopar.capture.tracer import Tracer
-from autopar.util.scopes import own_code, running_instead
+from autopar.util.scopes import own_code, own_function, running_instead
 from autopar.util.versions import warn_unrecognized
 
 _EXPERTS_NAMES = ("ExpertsInterface", "ALL_EXPERTS_FUNCTIONS", "grouped_mm_experts_forward")
 _UNKNOWN_EXPERTS = "The numbers stay the same, but a model's experts may run in Python, and whole on every rank."
-
-
-def _copy(function: Any) -> Callable[..., Any]:
-    """It goes on running the function's own code."""
-    return types.FunctionType(
-        own_code(function), function.__globals__, None, function.__defaults__, function.__closure__
-    )
 
 
 def _grouped_experts(module: Any, choose: Callable[..., Any], interface: Any, name: str, default: Any) -> Any:
@@ -37,21 +29,33 @@ def _intercept_experts(stack: contextlib.ExitStack, module: Any) -> None:
     if not all(hasattr(module, name) for name in _EXPERTS_NAMES):
         return warn_unrecognized("transformers", "the mixtures of experts", _UNKNOWN_EXPERTS)
     choose = module.ExpertsInterface.get_interface
-    stack.enter_context(running_instead(choose, functools.partial(_grouped_experts, module, _copy(choose))))
+    stack.enter_context(running_instead(choose, functools.partial(_grouped_experts, module, own_function(choose))))
     # It cuts a large batch into chunks, thousands in all, which the graph would only join again.
     if (add_up := getattr(module, "_weighted_sum", None)) and "chunk_bytes" in own_code(add_up).co_varnames:
-        stack.enter_context(running_instead(add_up, functools.partial(_copy(add_up), chunk_bytes=1 << 60)))
+        stack.enter_context(running_instead(add_up, functools.partial(own_function(add_up), chunk_bytes=1 << 60)))
+
+
+def _uses_flash_attention() -> bool:
+    loaded = getattr(sys.modules.get("transformers.modeling_flash_attention_utils"), "_loaded_implementation", None)
+    return bool(loaded) or not sys.modules.keys().isdisjoint(("flash_attn", "flash_attn_interface"))
 
 
 @contextlib.contextmanager
 def intercept_libraries(tracer: Tracer) -> Iterator[None]:
     """Only a package that has been imported can be called."""
     with contextlib.ExitStack() as stack:
+        stack.enter_context(hub.intercepting())
+        if _uses_flash_attention():
+            from autopar.capture import flash  # it imports flex_attention, which is slow
+
+            stack.enter_context(flash.intercepting())
         if flex.MODULE in sys.modules:
             stack.enter_context(flex.FlexCalls(tracer).intercepting())
         # It pads each expert's rows with zeros by a Triton kernel, and drops their results. Ours need no padding.
         if padding := getattr(sys.modules.get("torchtitan.models.moe.utils"), "indices_padding_wrapper", None):
             stack.enter_context(running_instead(padding, lambda function: function))
+        if layers := sys.modules.get(fla.MODULE):
+            stack.enter_context(fla.intercepting(layers))
         if experts := sys.modules.get("transformers.integrations.moe"):
             _intercept_experts(stack, experts)
         yield

@@ -37,8 +37,13 @@ from autopar.runtime.call.backward import Feeds
 from autopar.runtime.call.inputs import input_layout
 from autopar.runtime.comm.copies import beside_the_queue
 from autopar.runtime.params.replaced import current
+from autopar.util.frames import innermost_line
 
 aten = torch.ops.aten
+_OWN_KERNEL = (
+    "It takes a tensor's address{place}, as for a kernel of its own. A graph can hold that as a "
+    "torch.library.custom_op with register_fake."
+)
 
 
 @dataclass(frozen=True)
@@ -297,8 +302,14 @@ def _tracing(tracer: Tracer) -> Iterator[None]:
     try:
         with autograd, intercepting, libraries, listing, _torch.quiet_fake_tensors(), tracer.fake_mode, tracer, calls:
             yield
+    except RuntimeError as error:
+        if not _torch.wanted_an_address(error):
+            raise
+        raise GraphBreak(_OWN_KERNEL.format(place=innermost_line(error))) from error
     finally:
         torch.set_autocast_cache_enabled(caches_casts)
+    if calls.wants_address:
+        raise GraphBreak(_OWN_KERNEL.format(place=""))
 
 
 def _read_from_copy(tracer: Tracer, placeholder: Node) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import math
+import sys
 import types
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,7 @@ from autopar import _torch
 from autopar._torch import FakeTensor, tree_map_only
 from autopar.capture import kernels
 from autopar.capture.aliases import Slot
+from autopar.capture.library_kernels import KernelCall, is_from_library
 from autopar.capture.reads import is_atom
 from autopar.capture.sparse import call_on_sparse
 from autopar.capture.structure import tensors_in
@@ -27,13 +29,15 @@ from autopar.capture.symbols import SYMBOLIC
 from autopar.capture.tracer import Tracer, pinned
 from autopar.capture.unread import Unread
 from autopar.ir.graph import named, type_of
-from autopar.runtime.kernels.opaque import EMPTY_RESULTS, Pretend
+from autopar.runtime.kernels.opaque import EMPTY_RESULTS
 from autopar.runtime.kernels.ops import new_leaf
 from autopar.util.scopes import temporarily
 
 _REQUIRES_GRAD: Any = Tensor.requires_grad
 _DATA: Any = Tensor.data
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
+_ADDRESSES = {Tensor.data_ptr, getattr(Tensor, "const_data_ptr", None), Tensor.__dlpack__}
+_ADDRESSES |= {vars(Tensor)["__cuda_array_interface__"].__get__}
 _DETACHES = (Tensor.detach, torch.detach, _DATA.__get__)
 _SETS_REQUIRES_GRAD = (Tensor.requires_grad_, _REQUIRES_GRAD.__set__)
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor)
@@ -60,11 +64,16 @@ class PythonCalls(TorchFunctionMode):
     def __init__(self, tracer: Tracer) -> None:
         super().__init__()
         self._tracer = tracer
+        self.wants_address = False  # the model has asked for a fake tensor's, and may have caught the error
+        self._is_trying = False  # a library's kernel is running on real tensors
 
     def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, kwargs = self._tracer, kwargs or {}
         # Inside the dispatcher autocast always reads as disabled, so the tracer gets its state from here.
         tracer.autocast = tracer.device.type if torch.is_autocast_enabled(tracer.device.type) else None
+        if func in _ADDRESSES and isinstance(args[0], FakeTensor):
+            self.wants_address = True
+            raise RuntimeError("Cannot access data pointer of a tensor while autopar captures the model.")
         if tracer.inside_function is None and (args or kwargs):
             if not tracer.differentiates and (func is torch.autograd.grad or _torch.is_transforming()):
                 raise TakesDerivatives
@@ -184,7 +193,7 @@ class PythonCalls(TorchFunctionMode):
     def call_function(self, cls: Any, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         """A custom `autograd.Function` becomes one node, which keeps its own backward."""
         tracer = self._tracer
-        if tracer.inline:
+        if tracer.inline or self._is_trying:
             return run(*args, **kwargs)
         if tracer.differentiates and tracer.inside_function is None:
             raise tracer.error(
@@ -203,8 +212,17 @@ class PythonCalls(TorchFunctionMode):
             with temporarily(tracer, "inside_function", inner):
                 result = EMPTY_RESULTS.get(cls, run)(*copied_args, **copied_kwargs)
                 result = tree_map_only(Tensor, torch.empty_like, result)
-        except (_torch.DataDependentOutputException, _torch.DynamicOutputShapeException) as error:
-            raise tracer.error(f"reads a tensor's value inside the custom function {cls.__name__}") from error
+        except RuntimeError as error:
+            reads = isinstance(error, _torch.DataDependentOutputException | _torch.DynamicOutputShapeException)
+            if not (reads or _torch.wanted_an_address(error)):
+                raise
+            self.wants_address = False
+            if is_from_library(cls) or (tracer.keep(cls) and not reads):
+                return self._record_kernel(cls, args, kwargs)
+            what = "reads a tensor's value" if reads else "launches a kernel of its own"
+            raise tracer.error(f"{what} inside the custom function {cls.__name__}") from error
+        if is_from_library(cls) and any(op.namespace != "aten" for op, _, _ in inner):
+            return self._record_kernel(cls, args, kwargs)
         given = set(map(id, copies.values()))
         if any(id(x) in given or tracer.is_traced(x) for _, _, written in inner for x in written):
             raise tracer.error(f"writes to an argument inside the custom function {cls.__name__}")
@@ -221,14 +239,23 @@ class PythonCalls(TorchFunctionMode):
         def apply(*args: Any, **kwargs: Any) -> Any:
             flags = iter(contiguous)
             args, kwargs = tree_map_only(Tensor, lambda x: x.contiguous() if next(flags) else x, (args, kwargs))
-            pretends = cls in EMPTY_RESULTS and isinstance(tensors_in(args)[0], FakeTensor)
             with torch.autocast(device, *autocast):
-                return Pretend.apply(cls, *args) if pretends else cls.apply(*args, **kwargs)
+                return cls.apply(*args, **kwargs)
 
         random = any(torch.Tag.nondeterministic_seeded in op.tags for op, _, _ in inner)
         node = tracer.record_closure(apply, cls.__name__, args, kwargs, result, random)
         vars(node.target).update(function=cls, holds_objects=holds_objects or cls in EMPTY_RESULTS)
         return result
+
+    def _record_kernel(self, cls: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        """The model's code is not followed into the trial, whose custom functions simply run."""
+        trace = sys.gettrace()
+        sys.settrace(None)
+        try:
+            with temporarily(self, "_is_trying", True):
+                return KernelCall(self._tracer, cls, args, kwargs).record(self._tracer.keep(cls))
+        finally:
+            sys.settrace(trace)
 
     def _reentrant_checkpoint(self, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
         tracer = self._tracer

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from autopar import _torch
 from autopar._torch import probes
 from autopar.capture.call import Call
 from autopar.capture.program import Program, capture
@@ -130,6 +131,21 @@ def uncapturable_calls() -> bool:
     return True
 
 
+def addresses() -> bool:
+    """a fake tensor has no address to launch a kernel on, in Python or in C++"""
+    try:
+        _nodes(lambda _, x: x.data_ptr())
+        return False
+    except GraphBreak:
+        pass
+    with _torch.fake_mode():
+        try:
+            torch.empty(2).data_ptr()
+            return False
+        except RuntimeError as error:
+            return _torch.wanted_an_address(error)
+
+
 def python_state() -> bool:
     """a graph is guarded on the attributes, submodules, globals and closure variables that its code has read"""
     cell, scope = {"scale": 2.0}, {"SCALE": 2.0}
@@ -164,6 +180,7 @@ PROBES = (
     tensor_methods,
     data_reads,
     uncapturable_calls,
+    addresses,
     python_state,
     replaced_code,
 )

@@ -23,9 +23,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from autopar import _torch
-from autopar._torch import FakeTensor, FakeTensorMode, OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
+from autopar._torch import FakeTensor, OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
 from autopar.capture import data_shapes, kernels
 from autopar.capture.aliases import Slot, View
+from autopar.capture.autocast import cast_floats, dtype_from_inner_casts
 from autopar.capture.counts import ExpertLoops
 from autopar.capture.guards import Guard, Values
 from autopar.capture.held import own_parameters
@@ -56,7 +57,9 @@ class Setting(NamedTuple):
 
     root: torch.nn.Module  # parameters and modules are named by their paths in it
     device: torch.device
-    keep: Callable[[Any], bool]  # which composite operators to record whole; the others are recorded as their parts
+    keep: Callable[
+        [Any], bool
+    ]  # which composite operators, and which custom functions, have rules and are recorded whole
     seed: int = 0
     symbols: Symbols | None = None
     reads_parameters: bool = False  # for `make_plan`: follow Python code that depends on plain parameters' values
@@ -77,8 +80,7 @@ class Tracer(TorchDispatchMode):
     def __init__(self, setting: Setting) -> None:
         super().__init__()
         self.graph, self.symbols = Graph(), setting.symbols
-        shape_env = self.symbols.env if self.symbols else None
-        self.fake_mode = FakeTensorMode(allow_non_fake_inputs=True, shape_env=shape_env)
+        self.fake_mode = _torch.fake_mode(self.symbols.env if self.symbols else None)
         self.device = setting.device
         self.values = Values(setting.seed, self.symbols, reads_parameters=setting.reads_parameters, agree=setting.agree)
         self.breaks: list[dict[str, Any]] = []  # where values that depend on parameters were read
@@ -91,11 +93,12 @@ class Tracer(TorchDispatchMode):
         self.inside_function: list[tuple[OpOverload, list[Tensor], list[Tensor]]] | None = None  # operands, written
         self.differentiates, self.detaches = setting.differentiates, False  # the latter within the model's own `detach`
         self.sparse: dict[int, Tensor] = {}  # the dense fakes that stand for sparse tensors, by id
-        self._keep, self._value_of, self._rewrites = setting.keep, setting.value_of, rewrites(setting.edition)
+        self.keep, self._value_of, self._rewrites = setting.keep, setting.value_of, rewrites(setting.edition)
         self._no_grad = without_history if setting.forward_mode else aten.detach.default
         self.inline, self.edition = setting.inline, setting.edition
         is_plain = setting.follows_counts and setting.edition > 1 and not setting.differentiates
         self.expert_loops = ExpertLoops(self) if is_plain else None
+        self._inner_casts: dict[Any, torch.dtype | None] = {}
         self._is_nested = False  # within the handling of another operator
         self._fakes: dict[int, FakeTensor] = {}
         self._reals: dict[int, Tensor] = {}
@@ -297,13 +300,25 @@ class Tracer(TorchDispatchMode):
         is_cut = hasattr(x, _DETACHED) and not x.requires_grad and not any(x is each for each in written)
         return self._view(aten.detach.default, (x,), {}) if is_cut else x
 
+    def _dtype_under_autocast(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
+        """For an operator whose parts are not recorded, so that autocast's casts among them would be lost."""
+        if not self.autocast or not (op in self._rewrites or op in kernels.KERNELS or self.keep(op)):
+            return None
+        key = op, torch.get_autocast_dtype(self.autocast), *(x.dtype for x in tensors_in((args, kwargs)))
+        if key not in self._inner_casts:
+            self._inner_casts[key] = dtype_from_inner_casts(op, args, kwargs, self.device)
+        return self._inner_casts[key]
+
     def _dispatch(self, op: OpOverload, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
+        if dtype := self._dtype_under_autocast(op, args, kwargs):
+            with self:
+                args, kwargs = cast_floats((args, kwargs), dtype)
         with self:
             if op in self._rewrites and (result := self._rewrites[op](*args, **kwargs)) is not NotImplemented:
                 return result
             if op in kernels.KERNELS and (result := kernels.KERNELS[op](self, *args, **kwargs)) is not NotImplemented:
                 return result
-            if not self._keep(op) and _torch.is_composite(op):
+            if not self.keep(op) and _torch.is_composite(op):
                 return _torch.run_composite(op, args, kwargs, self.autocast)
             if self.inline and (code := self.inline(op)) and (result := code(*args, **kwargs)) is not NotImplemented:
                 return result
@@ -393,7 +408,9 @@ class Tracer(TorchDispatchMode):
         if kind.requires_grad and not torch.is_grad_enabled():
             detached = View(aten.detach.default, (), {}, kind)
             base = Slot(self.emit(self._no_grad, (base.node,), {}, kind), base, detached)
-        node = self.emit(op, (base.node, *args[1:]), kwargs, result)
+        # torch detaches a new tensor only while something else refers to it, which differs between the ranks.
+        is_idle = op is aten.detach.default and self._no_grad is op and not kind.requires_grad
+        node = base.node if is_idle else self.emit(op, (base.node, *args[1:]), kwargs, result)
         for index, fake in [(None, result)] if isinstance(result, Tensor) else enumerate(result):
             view = View(op, tuple(args[1:]), kwargs, node.meta["type"], index)
             self.bind(fake, Slot(node if index is None else emit_result(node, index), base, view))

@@ -25,10 +25,11 @@ from autopar.tools.verify import MAX_LOCAL_RANKS
 def _measure(mesh: int | tuple[int, ...] | None, output: str) -> None:
     start_process_group(device := "cuda" if torch.cuda.is_available() else "cpu")
     count = dist.get_world_size()
-    local = int(os.environ.get("LOCAL_WORLD_SIZE", count))
+    world = World(make_mesh((count,), device))
+    local = world.ranks_per_host
     by_host = (count // local, local) if 1 < local < count else (count,)
-    shape = (mesh,) if isinstance(mesh, int) else mesh or by_host
-    hardware = calibration.calibrate(world := World(make_mesh(shape, device)))
+    world.reshape((mesh,) if isinstance(mesh, int) else mesh or by_host)
+    hardware = calibration.calibrate(world)
     world.on_first(lambda: hardware.save(output))
     if world.is_first:
         print(f"{hardware.flops / 1e9:.0f} GFLOP/s, {hardware.inside.bandwidth / 1e9:.2f} GB/s a link: {output}")

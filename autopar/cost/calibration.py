@@ -32,6 +32,7 @@ from autopar.util.scopes import temporarily
 
 # Less overlap than this cannot be told from noise, and the last bucket never hides.
 _LEAST_OVERLAP, _MOST_OVERLAP = 0.5, 0.8
+_LONG_SECONDS = 0.01  # for one product of a measurement
 _KINDS: dict[str, tuple[Placement, Placement]] = {
     "all_reduce": (PARTIAL, REPLICATED),
     "all_gather": (Split(0), REPLICATED),
@@ -40,14 +41,35 @@ _KINDS: dict[str, tuple[Placement, Placement]] = {
 }
 
 
+def product_size(world: World) -> int:
+    """The side of a square product that is long enough to time: 4,096, or less on a slow device."""
+    if world.device.type == "cpu":
+        return 384
+
+    def seconds(x: torch.Tensor) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        torch.mm(x, x)
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    size = 128
+    while (
+        size < 4096
+        and min(seconds(torch.ones(2 * size, 2 * size, device=world.device)) for _ in range(3)) < _LONG_SECONDS
+    ):
+        size *= 2
+    return max(world.gather_objects(size))
+
+
 class _Bench:
     """Times work as it occurs in a training step: once, between matmuls, and with the caches cold."""
 
     def __init__(self, world: World) -> None:
         self.world, self.cpu = world, world.device.type == "cpu"
-        self.size = 384 if self.cpu else 4096
+        self.size = product_size(world)
         self.flops = 6 * self.size**3  # of one `_multiply`
-        self._stream = self._ones(2, 1 << (21 if self.cpu else 26))
+        self._stream = self._ones(2, 1 << 21 if self.cpu else 4 * self.size**2)
         self._weights = self._ones(4, self.size, self.size)
         self._halves = self._ones(2, *[128 if self.cpu else self.size] * 2).bfloat16()
         self._rows = self._ones(2, 8, 16).requires_grad_()
@@ -131,7 +153,7 @@ class _Bench:
         return min(share, _MOST_OVERLAP) if share >= _LEAST_OVERLAP else 0.0
 
     def large_elements(self, group: Group) -> int:
-        return group.size**2 * -(-(1 << (20 if self.cpu else 24)) // group.size**2)
+        return group.size**2 * -(-max(1 << 20, self.size**2) // group.size**2)
 
     def means(self, probes: dict[Any, Callable[[], float]], rounds: int, kept: int) -> dict[Any, float]:
         """The probes take turns, so that a busy moment hits all alike. Each one's fastest rounds are `kept`."""
@@ -185,8 +207,7 @@ def _measure(world: World, brief: bool) -> tuple[dict[str, Any], tuple[dict[str,
 
 def calibrate(world: World, brief: bool = False) -> Hardware:
     """Call it on every rank. Links that this mesh does not have keep the nearest preset's figures."""
-    preset, hosts = nearest_preset(world.device.type, will_measure=True), world.gather_objects(socket.gethostname())
-    per_host = hosts.count(hosts[0])
+    preset, per_host = nearest_preset(world.device.type, will_measure=True), world.ranks_per_host
     no_autocast = torch.autocast(world.device.type, enabled=False)
     with torch.inference_mode(False), torch.enable_grad(), no_autocast, _torch.real_tensors():
         figures, measured = _measure(world, brief)
@@ -213,7 +234,15 @@ def calibrate(world: World, brief: bool = False) -> Hardware:
 def _cache_file(world: World) -> Path:
     network = [os.environ.get(name) for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME", "MASTER_ADDR")]
     device = nearest_preset(world.device.type, will_measure=True).name
-    key = socket.gethostname(), network, device, world.mesh, torch.get_num_threads(), torch.__version__
+    key = (
+        socket.gethostname(),
+        network,
+        device,
+        world.mesh,
+        world.ranks_per_host,
+        torch.get_num_threads(),
+        torch.__version__,
+    )
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "autopar"
     return folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json"
 

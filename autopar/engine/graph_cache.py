@@ -7,7 +7,6 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -44,7 +43,7 @@ from autopar.runtime.pipeline.executor import PipelineExecutor
 from autopar.search.captured import Captured
 from autopar.search.solve import Solution
 from autopar.search.strategies import STAGES
-from autopar.util.frames import is_framework
+from autopar.util.frames import innermost_line
 from autopar.util.scopes import temporarily
 
 
@@ -365,6 +364,5 @@ class GraphCache:
 def _reason(error: Exception) -> str:
     if isinstance(error, GraphBreak):
         return str(error)
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_framework(frame.filename)]
-    where = f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+    where = innermost_line(error)
     return f"It cannot run without data: {type(error).__name__}: {str(error).partition(chr(10))[0][:100]}{where}."

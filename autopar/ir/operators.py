@@ -13,7 +13,7 @@ from autopar.ir.graph import TensorType, operands, symbolic_type, type_of
 from autopar.ir.layout import REPLICATED, Layout, Shape, Split, cuts, gradient_layout, local_shape
 from autopar.ir.sizes import map_nest
 
-ARRANGEMENT = "arrangement"
+ARRANGEMENT, READ_MASKS = "arrangement", "read_masks"
 
 
 @dataclass(frozen=True)

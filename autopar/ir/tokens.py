@@ -11,6 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
+import torch
 from torch.fx import Node
 
 from autopar.ir.operators import Hole
@@ -111,11 +112,11 @@ class Recipe:
     steps: tuple[Step, ...]
     result: int
 
-    def run(self, scores: Any, leaves: Sequence[Any]) -> Any:
+    def run(self, scores: Any, leaves: Sequence[Any], device: torch.device) -> Any:
         values = [scores, *leaves]
         for target, *arguments in self.steps:
             args, kwargs = map_nest(arguments, Hole, lambda hole: values[hole.key])
-            values.append(target(*args, **kwargs))
+            values.append(target(*args, **kwargs | {"device": device} if "device" in kwargs else kwargs))
         return values[self.result]
 
 

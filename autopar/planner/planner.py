@@ -23,7 +23,7 @@ from autopar.capture.tracer import Setting
 from autopar.cost.dry_run import Usage
 from autopar.cost.hardware import Hardware
 from autopar.cost.optimizers import OPTIMIZERS
-from autopar.cost.saved import SavedTensors
+from autopar.cost.saved import SavedTensors, mark_backwards_that_need_data
 from autopar.cost.time import TimeModel
 from autopar.ir.graph import operator_name, stored_type, type_of
 from autopar.ir.layout import REPLICATED, Layout, Shape, Split, owner_of
@@ -161,6 +161,7 @@ class Planner:
         if program.symbols:
             program.symbols.lower(program.graph)
             program.symbols.close()
+        mark_backwards_that_need_data(program.graph, self.device)
         derive_rules(program.graph, self.device)
         analysis, num_rows = Analysis(program.graph), call.rows.total if call.rows else None
         outputs = outputs or self.options.outputs

@@ -68,7 +68,8 @@ class Batched(BySignature):
 
 
 def entry_for(target: Any) -> Entry | None:
-    entry = RULES.get(function := getattr(target, "function", target))
+    """A library's kernel may carry the `rule` that its trial has shown."""
+    entry = RULES.get(function := getattr(target, "function", target)) or getattr(target, "rule", None)
     if entry is None and isinstance(target, OpOverload) and torch.Tag.pointwise in target.tags:
         return None if is_composite(target) else elementwise
     return entry or DERIVED_RULES.get(function)
@@ -76,13 +77,13 @@ def entry_for(target: Any) -> Entry | None:
 
 def is_derived(target: Any) -> bool:
     function = getattr(target, "function", target)
-    return function in DERIVED_RULES and function not in RULES
+    return function in DERIVED_RULES and function not in RULES and not getattr(target, "rule", None)
 
 
-def keeps_whole(op: OpOverload) -> bool:
-    """Whether capture should record a composite operator as it is. `reshape` may or may not be a view."""
+def keeps_whole(op: OpOverload | type) -> bool:
+    """Whether capture should record a composite operator or a function as it is. `reshape` may or may not be a view."""
     losses = torch.ops.aten.cross_entropy_loss.default, torch.ops.aten.nll_loss_nd.default
-    return (op in RULES and not op.is_view) or op in losses
+    return (op in RULES and not getattr(op, "is_view", False)) or op in losses
 
 
 def algorithms_of(rule: Rule) -> dict[str, Algorithm]:

@@ -12,7 +12,7 @@ from typing import Any
 
 from autopar.ir.graph import TensorType
 from autopar.ir.layout import Split
-from autopar.ir.operators import AlgorithmUse, Hole, OpSharding
+from autopar.ir.operators import READ_MASKS, AlgorithmUse, Hole, OpSharding
 from autopar.rules.algorithm import Algorithm, Saved, Site, edges_of, with_placement
 from autopar.rules.rule import Call, call
 from autopar.runtime.kernels.ring import Ring, ring_attention
@@ -85,7 +85,7 @@ class RingAttention(Algorithm):
         op, axes = site.signature, sharding.axes("l")
         queries, keys = (edges_of([kind.shape[2]], axes, site.mesh) for kind in op.operands[:2])
         ring = Ring(queries, keys, _is_causal(site), op.kwargs.get("scale"))
-        return call(ring_attention, *[*operands, None][:4], ring, Hole(axes))
+        return call(ring_attention, *[*operands, None][:4], ring, Hole(axes), Hole(READ_MASKS))
 
 
 RING = RingAttention()

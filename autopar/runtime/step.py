@@ -20,12 +20,13 @@ class Step:
     accumulates: bool = False  # inside `no_sync`
     sizes: Any = None  # where a graph that serves many shapes looks up what depends on them
     arrangement: Any = None  # of the live tokens, for a packed graph
+    read_masks: list[Any] = field(default_factory=list)  # the latest ones that a ring has read, for the next layers
     later: list[Callable[[], None]] | None = None  # collects the weight gradients that a zero-bubble schedule puts off
     watched: int = field(default_factory=_torch.count_dispatch_modes)  # a dispatch mode, such as a FLOP counter, is on
 
     def fill(self, key: tuple[int, ...] | str, label: str) -> Any:
         """What a Hole that is not for an operand stands for."""
-        return self.arrangement if isinstance(key, str) else self.network.group(key, label)
+        return getattr(self, key) if isinstance(key, str) else self.network.group(key, label)
 
 
 def drawing(function: Callable[..., Any], serial: int, axes: Sequence[int]) -> Callable[..., Any]:

@@ -89,6 +89,7 @@ class _ChunkedHead(Algorithm):
 
     def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
         """Each chunk adds to the weight's gradient, and the weight is copied for logits that may be read later."""
+        plain *= 4 / 3 if head.computes_logits_twice(site.signature.results[0].dtype) else 1
         weight = sizes[number := 1 + (site.signature.target is aten.addmm.default)]
         if not site.signature.operands[number].requires_grad:
             return plain + min(sizes[-1] // weight, head.MAX_CHUNKS) * weight / self._hardware.memory_bandwidth
@@ -147,8 +148,6 @@ class Fusions(dict[Node, Algorithm]):
             return "a pipeline returns its logits; train_step does not"
         if leaving - {at for at, exit in enumerate(self._exits) if exit.lazy}:
             return 'the logits are returned at once; outputs="auto" makes them only if they are read'
-        if logits.dtype == torch.float16:
-            return "in fp16 the gradient would underflow before the loss is scaled"
         self._within.update(chain)
         self |= dict.fromkeys([*chain, *loss.users], _Part(HEAD_LOSS))
         # The loss takes its exponentials once, and not again in backward.

@@ -35,3 +35,9 @@ def users_line(frame: FrameType | None) -> str:
     """The innermost line of the user's own code, as " (at file:line)", or nothing if there is none."""
     lines = ((each.f_code.co_filename, line) for each, line in traceback.walk_stack(frame))
     return next((f" (at {file}:{line})" for file, line in lines if not is_library(file)), "")
+
+
+def innermost_line(error: BaseException) -> str:
+    """The last line outside torch and autopar that an error has passed, in the form of `users_line`."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not is_framework(frame.filename)]
+    return f" (at {frames[-1].filename}:{frames[-1].lineno})" if frames else ""

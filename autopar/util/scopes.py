@@ -39,6 +39,18 @@ def running_instead(function: Any, replacement: Callable[..., Any]) -> Iterator[
             del scope[name]
 
 
+def own_function(function: Any) -> Callable[..., Any]:
+    """A copy that goes on running the function's own code while something else is running instead."""
+    if not isinstance(function, types.FunctionType):
+        return function
+    copy = types.FunctionType(
+        own_code(function), function.__globals__, None, function.__defaults__, function.__closure__
+    )
+    copy.__kwdefaults__ = function.__kwdefaults__
+    vars(copy).update(vars(function))
+    return copy
+
+
 def own_code(function: Any) -> types.CodeType:
     """Also while something else is running instead."""
     code = function.__code__

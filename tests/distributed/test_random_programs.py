@@ -9,7 +9,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from harness import assert_close, assert_same_gradients, on_ranks, slow
+from harness import DEVICE, assert_close, assert_same_gradients, on_cuda, on_ranks, slow
 from nccl_model import under_nccl_model
 from programs import (
     FIRST_LARGE_RUN_SEED,
@@ -42,11 +42,11 @@ def is_split(plan):
 
 def check_programs(shape, seeds):
     """Returns what the plans have reached. Every other one of the wider programs takes a second derivative too."""
-    mesh, num_split, reached = init_device_mesh("cpu", shape), 0, set()
+    mesh, num_split, reached = init_device_mesh(DEVICE, shape), 0, set()
     for seed in seeds:
         rng = np.random.default_rng(seed)
         search.minimize = lambda sizes, tables, rng=rng: [int(rng.integers(size)) for size in sizes]
-        reference = Program(seed)
+        reference = Program(seed).to(DEVICE)
         model = autopar.autoparallelize(copy.deepcopy(reference), mesh, recompute=seed % 3 == 0)
         print("seed", seed)  # shown if it fails
         for growth in (0, 1, 4) if seed % 4 == 0 else (0,):
@@ -54,7 +54,7 @@ def check_programs(shape, seeds):
             for each in (reference, model):
                 each.zero_grad()
                 try:
-                    last, rest = each(*(inputs := reference.example(growth)))
+                    last, rest = each(*(inputs := reference.example(growth, DEVICE)))
                 except (RuntimeError, IndexError, ValueError):
                     assert each is reference, f"seed {seed}"
                     break
@@ -231,10 +231,10 @@ def train(model, inputs, reads):
 def check_token_program(mesh, seed, trial):
     """Returns each call's plan."""
     search.minimize = random_minimize(seed, trial.follows_costs)
-    reference, plans = TokenProgram(seed), []
+    reference, plans = TokenProgram(seed).to(DEVICE), []
     model = autopar.autoparallelize(copy.deepcopy(reference), mesh, **trial.options)
     for number, (shape, reads) in enumerate(zip(trial.shapes, trial.reads, strict=False)):
-        inputs, holds = reference.example(*shape), trial.accumulates and number % 2 == 0
+        inputs, holds = [x.to(DEVICE) for x in reference.example(*shape)], trial.accumulates and number % 2 == 0
         expected = train(reference, inputs, [] if trial.steps else reads)
         with autopar.no_sync(model) if holds else contextlib.nullcontext():
             actual = {"loss": autopar.train_step(model, *inputs)} if trial.steps else train(model, inputs, reads)
@@ -254,7 +254,7 @@ def check_token_programs(shape, seeds, compiled_seeds=(), backend="inductor"):
     make_every_pass_report()
     if backend != "inductor":
         _torch.compile_whole = lambda run, options: torch.compile(run, fullgraph=True, dynamic=False, backend=backend)
-    mesh, plans = init_device_mesh("cpu", shape), []
+    mesh, plans = init_device_mesh(DEVICE, shape), []
     for seed, compile in [*((seed, False) for seed in seeds), *((seed, True) for seed in compiled_seeds)]:
         trial = Trial.draw(seed, shape, compile)
         try:
@@ -314,6 +314,20 @@ def test_token_programs_with_windows_and_equal_blocks_match_one_device(first, nu
     start = first + 14 * number
     _, reached = run_token_programs([(2,), (3,), (2, 2)][number], range(start, start + 14))
     assert ("banded attention" if first == FIRST_WINDOW_SEED else "plan equal blocks once", SYMBOLIC) in reached
+
+
+@pytest.mark.parametrize("number", [on_cuda(n, is_slow=n > 0) for n in range(6)])
+def test_random_programs_match_one_device_on_cuda(number):
+    mesh, first = MESHES[number % 3], FIRST_WIDER_SEED - 8 + 1000 * number
+    on_ranks(math.prod(mesh), check_programs, mesh, range(first, first + (50 if number else 16)), timeout=550)
+
+
+@pytest.mark.parametrize(
+    "first",
+    [on_cuda(7602), *(on_cuda(n, is_slow=True) for n in (600, 611, 622, 7600, 7612, 7624, 8600, 9600))],
+)
+def test_token_programs_match_one_device_on_cuda(first):
+    run_token_programs(MESHES[first % 3], range(first, first + (2 if first == 7602 else 8)))
 
 
 NCCL_MESHES = [(2,), (3,), (2, 2), (4,), (3, 2), (2, 2), (4, 2), (2, 2, 2)]

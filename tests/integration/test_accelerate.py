@@ -3,7 +3,7 @@
 import accelerate
 import pytest
 import torch
-from harness import adamw, on_ranks, slow
+from harness import DEVICE, adamw, on_cuda, on_ranks, slow
 from models import llama
 from torch.utils.data import DataLoader
 from trainers import assert_same_run, collate, examples, outcome, resumed_part
@@ -16,7 +16,7 @@ def train(kind, folder, rows, resume=None, precision="no", **options):
     """Two epochs, with a checkpoint between them."""
     torch.manual_seed(0)
     options |= {"mixed_precision": precision, "step_scheduler_with_optimizer": False}  # or it steps once for each rank
-    accelerator = kind(cpu=True, gradient_accumulation_steps=2, **options)
+    accelerator = kind(cpu=DEVICE == "cpu", gradient_accumulation_steps=2, **options)
     model, log = llama(use_cache=False, num_hidden_layers=1), []
     optimizer = adamw(model)
     model, optimizer, training, held_out, schedule = accelerator.prepare(
@@ -54,7 +54,14 @@ def train(kind, folder, rows, resume=None, precision="no", **options):
 
 @pytest.mark.parametrize(
     ("strategy", "resumes_on", "precision"),
-    [("zero3", 1, "no"), slow("auto", 4, "no"), slow("1d", 2, "no"), slow("zero3", 2, "bf16")],
+    [
+        ("zero3", 1, "no"),
+        slow("auto", 4, "no"),
+        slow("1d", 2, "no"),
+        slow("zero3", 2, "bf16"),
+        on_cuda("zero3", 1, "fp16"),
+        on_cuda("1d", 2, "bf16", is_slow=True),
+    ],
 )
 def test_a_run_is_the_stock_one_also_after_a_resume_on_other_ranks(strategy, resumes_on, precision, tmp_path):
     def ours(ranks, resume=None):
@@ -67,7 +74,7 @@ def test_a_run_is_the_stock_one_also_after_a_resume_on_other_ranks(strategy, res
     assert_same_run(ours(resumes_on, tmp_path / "ours"), resumed_part(stock), "auto", tolerance)
 
 
-@pytest.mark.parametrize("strategy", [slow("dp"), "zero3"])
+@pytest.mark.parametrize("strategy", [slow("dp"), "zero3", on_cuda("zero3", is_slow=True)])
 def test_with_local_batches_a_run_is_the_stock_one_under_ddp(strategy, tmp_path):
     options = {"autopar_options": {"strategy": strategy, "batch": "local"}}
     for resume in (None, tmp_path / "ours", tmp_path / "stock"):  # on several ranks, a resume shuffles anew
@@ -80,6 +87,6 @@ def test_with_local_batches_a_run_is_the_stock_one_under_ddp(strategy, tmp_path)
 def test_the_stock_accelerator_names_the_line_to_write():
     def check():
         with pytest.raises(autopar.AutoparError, match=r"autopar\.integrations\.accelerate\.Accelerator"):
-            accelerate.Accelerator(cpu=True).prepare(autopar.autoparallelize(llama()))
+            accelerate.Accelerator(cpu=DEVICE == "cpu").prepare(autopar.autoparallelize(llama()))
 
     on_ranks(2, check)

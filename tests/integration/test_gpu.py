@@ -1,11 +1,11 @@
-"""For `make test-gpu`. Ranks that share a card run on gloo, and again on NCCL. Without a card they use the CPU."""
+"""For `make test-gpu`, and for the stand-in. Ranks that share a card run on gloo, and again on NCCL."""
 
 import copy
 from functools import partial
 
 import pytest
 import torch
-from harness import Meter, adamw, assert_close, assert_same_gradients, on_nccl, on_ranks, pair, train_both
+from harness import DEVICE, Meter, adamw, assert_close, assert_same_gradients, on_nccl, on_ranks, pair, slow, train_both
 from mixtures import olmoe
 from models import MODELS, Lambda, chat, llama, text
 from torch import nn
@@ -13,10 +13,9 @@ from torch import nn
 import autopar
 from autopar.tools.doctor.visit import examine
 
-pytestmark = pytest.mark.sweep
-GPUS = torch.cuda.device_count()
-DEVICE = "cuda" if GPUS else "cpu"
-HARDWARE = "h100" if GPUS else "cpu"
+pytestmark = pytest.mark.cuda
+sweep = pytest.mark.sweep
+HARDWARE = "h100"
 MORE_MODELS = {"olmoe": (olmoe, text), "one key head": (partial(llama, num_key_value_heads=1), text)}
 ON_GLOO = [
     ("llama", 1, {}),
@@ -71,7 +70,7 @@ def train(name, options, folder):
 
 @pytest.mark.parametrize(
     ("nccl", "name", "ranks", "options"),
-    [(False, *case) for case in ON_GLOO] + [(True, *case) for case in ON_NCCL],
+    [(True, *ON_NCCL[2]), *(slow(False, *x) for x in ON_GLOO), *(slow(True, *x) for x in ON_NCCL if x != ON_NCCL[2])],
     ids=str,
 )
 def test_training_matches_one_device(nccl, name, ranks, options, tmp_path):
@@ -79,6 +78,7 @@ def test_training_matches_one_device(nccl, name, ranks, options, tmp_path):
     assert 0 < max(shares) * ranks <= (1.7 if options.get("recompute") or ranks == 3 else 1.3)
 
 
+@sweep
 def test_narrow_attention_kernels_match_one_device():
     def check():
         build = partial(llama, hidden_size=128, num_key_value_heads=1)
@@ -96,6 +96,7 @@ def test_narrow_attention_kernels_match_one_device():
     on_ranks(2, on_nccl, check)
 
 
+@sweep
 def test_flex_attention_matches_plain_attention():
     def check():
         model, reference = pair(partial(llama, hidden_size=128), strategy="dp", hardware=HARDWARE)
@@ -109,6 +110,7 @@ def test_flex_attention_matches_plain_attention():
     on_ranks(2, on_nccl, check, timeout=400)
 
 
+@sweep
 def test_packed_tokens_match_one_device_in_16_bits():
     """On a GPU, the variable-length kernel runs."""
 
@@ -165,8 +167,7 @@ def test_python_may_branch_on_an_input_that_is_still_on_the_host():
     on_ranks(2, on_nccl, check)
 
 
-@pytest.mark.skipif(not GPUS, reason="test_running_ahead.py counts the syncs without a GPU")
-@pytest.mark.parametrize("options", [{"strategy": name} for name in ("zero3", "1d", "pipeline")], ids=str)
+@pytest.mark.parametrize("options", [slow({"strategy": name}) for name in ("zero3", "1d", "pipeline")], ids=str)
 def test_a_steady_step_has_no_sync(options):
     def check():
         model = pair(partial(llama, attention_dropout=0.1), hardware=HARDWARE, **options)[0]

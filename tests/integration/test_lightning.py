@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torchmetrics
-from harness import adamw, on_ranks, slow
+from harness import DEVICE, adamw, on_cuda, on_ranks, slow
 from models import llama
 from torch.utils.data import DataLoader
 from trainers import assert_same_run, collate, examples, outcome, resumed_part
@@ -19,7 +19,7 @@ def loaders(rows):
 
 
 def devices():
-    return {"accelerator": "cpu", "devices": dist.get_world_size()}
+    return {"accelerator": DEVICE, "devices": dist.get_world_size()}
 
 
 class Module(L.LightningModule):
@@ -116,7 +116,14 @@ def run(name, ranks, folder, options, resume=None, precision="32-true"):
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.parametrize(
     ("strategy", "resumes_on", "precision"),
-    [("zero3", 0, "32-true"), slow("zero3", 1, "32-true"), slow("auto", 4, "32-true"), slow("zero3", 2, "bf16-mixed")],
+    [
+        ("zero3", 0, "32-true"),
+        slow("zero3", 1, "32-true"),
+        slow("auto", 4, "32-true"),
+        slow("zero3", 2, "bf16-mixed"),
+        on_cuda("zero3", 0, "16-mixed"),
+        on_cuda("1d", 2, "bf16-mixed", is_slow=True),
+    ],
 )
 def test_a_run_is_the_stock_one_also_after_a_resume_on_other_ranks(name, strategy, resumes_on, precision, tmp_path):
     stock = run(name, 1, tmp_path / "stock", "auto", None, precision)

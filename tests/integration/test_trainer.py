@@ -1,12 +1,14 @@
 """Our Trainer on two ranks against the stock one in one process."""
 
+import importlib
 import os
 
 import peft
 import pytest
 import torch
 import transformers
-from harness import assert_same_state, on_ranks, slow
+from harness import DEVICE, assert_same_state, on_cuda, on_ranks, slow
+from kernel_libraries import installed
 from models import LLAMA, llama
 from trainers import assert_same_log, collate, examples, log_of
 
@@ -22,7 +24,7 @@ def accuracy(prediction):
     }
 
 
-def train(kind, folder, ranks, lora=False, resume=None, **options):
+def train(kind, folder, ranks, lora=False, resume=None, settings=None, **options):
     os.environ.update(MASTER_ADDR="127.0.0.1")
     torch.manual_seed(0)
     model = llama(use_cache=False, num_hidden_layers=1)
@@ -45,9 +47,10 @@ def train(kind, folder, ranks, lora=False, resume=None, **options):
         eval_strategy="steps",
         eval_steps=3,
         save_steps=3,
-        use_cpu=True,
+        use_cpu=DEVICE == "cpu",
         report_to=[],
         disable_tqdm=True,
+        **settings or {},
     )
     if kind is Trainer and not options:
         autopar.autoparallelize(model, strategy="1d", batch="per_rank")
@@ -80,10 +83,30 @@ def test_the_loss_curve_and_metrics_are_the_stock_trainers_also_after_a_resume(l
     assert_same_state(opened("resumed/final"), opened("stock/final"))
 
 
+@pytest.mark.parametrize(
+    "settings",
+    [
+        on_cuda({"fp16": True, "use_liger_kernel": True, "prediction_loss_only": True}),
+        on_cuda({"bf16": True, "prediction_loss_only": True}, is_slow=True),
+    ],
+    ids=str,
+)
+def test_the_loss_curve_is_the_stock_trainers_in_16_bits_and_with_ligers_kernels(settings, tmp_path):
+    def run(kind, ranks, **options):
+        with installed():
+            log = train(kind, tmp_path / str(ranks), ranks, settings=settings, **options)
+            return log, importlib.import_module("launching").programs["swiglu"]
+
+    ((expected, all_rows),) = on_ranks(1, run, transformers.Trainer, 1)
+    actual, own_rows = on_ranks(2, lambda: run(Trainer, 2, autopar_options={"strategy": "zero3"}), timeout=300)[0]
+    assert_same_log(actual, expected, tolerance=2e-2)
+    assert 0 < own_rows < 0.7 * all_rows if "use_liger_kernel" in settings else not all_rows
+
+
 def test_the_stock_trainer_and_ddp_point_to_ours(tmp_path):
     def check():
         model = autopar.autoparallelize(llama())
-        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=DEVICE == "cpu", report_to=[])
         for wrap in (
             lambda: transformers.Trainer(model, arguments, collate, examples(4)).train(),
             lambda: torch.nn.parallel.DistributedDataParallel(model),

@@ -9,13 +9,15 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from harness import on_ranks, slow
+from harness import DEVICE, on_cuda, on_ranks, slow
 from models import LLAMA, llama
 from trainers import assert_same_log, assert_same_run, collate, examples, log_of, outcome
 
 import autopar
 from autopar.engine.engine import engine_of
 from autopar.integrations.hf import parallel
+
+LOADING = {} if DEVICE == "cpu" else {"use_kernels": False}  # or transformers would download them
 
 
 def tokenizer():
@@ -45,7 +47,7 @@ def of_trl(name, columns, settings, **arguments):
 
         return getattr(trl, f"{name}Trainer"), {
             "model": str(base),
-            "args": getattr(trl, f"{name}Config")(**common, bf16=False, **settings),
+            "args": getattr(trl, f"{name}Config")(**common, bf16=False, model_init_kwargs={**LOADING}, **settings),
             "train_dataset": dataset(common["output_dir"], 29, *columns),
             "eval_dataset": dataset(common["output_dir"], 7, *columns),
             "processing_class": tokenizer(),
@@ -113,7 +115,7 @@ def train(name, base, folder, ranks, strategy=None, resume=None):
         "eval_strategy": "steps",
         "eval_steps": 2,
         "save_steps": 2,
-        "use_cpu": True,
+        "use_cpu": DEVICE == "cpu",
         "report_to": [],
         "disable_tqdm": True,
     }
@@ -138,6 +140,7 @@ def train(name, base, folder, ranks, strategy=None, resume=None):
     [
         ("sft with LoRA", "zero3", False),
         *(slow(name, strategy, True) for name in TRAINERS for strategy in ("zero3", "auto")),
+        *(on_cuda(name, "zero3", False, is_slow=True) for name in TRAINERS),
         slow("sft", "1d", False),
         slow("sft", "pipeline", False),
         slow("seq2seq", "pipeline", False),
@@ -156,19 +159,19 @@ def test_every_logged_number_and_weight_is_the_stock_trainers(name, strategy, re
         assert_same_run(ours, stock, strategy)
 
 
-@pytest.mark.parametrize("case", ["wrapped before", slow("quantized")])
+@pytest.mark.parametrize("case", ["wrapped before", slow("quantized"), on_cuda("wrapped before")])
 def test_trl_takes_a_wrapped_or_a_quantized_model_under_mixed_precision(case, tmp_path):
     def run(ranks):
         import trl
 
         torch.manual_seed(0)
         four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
-        options = {"quantization_config": four_bits, "device_map": "cpu"} if case == "quantized" else {}
-        model, cls = LLAMA.from_pretrained(tmp_path / "base", **options), trl.SFTTrainer
+        options = {"quantization_config": four_bits, "device_map": DEVICE} if case == "quantized" else {}
+        model, cls = LLAMA.from_pretrained(tmp_path / "base", **options, **LOADING), trl.SFTTrainer
         if ranks > 1:
             cls = functools.partial(parallel(cls), autopar_options={"strategy": "zero3"})
             model = model if options else autopar.autoparallelize(model, strategy="zero3")
-        settings = {"max_steps": 3, "logging_steps": 1, "learning_rate": 1e-2, "use_cpu": True, "bf16": True}
+        settings = {"max_steps": 3, "logging_steps": 1, "learning_rate": 1e-2, "use_cpu": DEVICE == "cpu", "bf16": True}
         arguments = trl.SFTConfig(tmp_path / str(ranks), per_device_train_batch_size=4 // ranks, **settings)
         trainer = cls(
             model, arguments, None, dataset(tmp_path, 12, "text"), processing_class=tokenizer(), peft_config=LORA
@@ -189,7 +192,13 @@ def test_a_fused_head_that_is_not_recognized_is_mentioned_once_and_keeps_the_num
         forward = head.forward
         head.forward = staticmethod(lambda ctx, *of_a_later_release: forward(ctx, *of_a_later_release))
         torch.manual_seed(0)
-        settings = {"max_steps": 2, "logging_steps": 1, "use_cpu": True, "bf16": False, "save_strategy": "no"}
+        settings = {
+            "max_steps": 2,
+            "logging_steps": 1,
+            "use_cpu": DEVICE == "cpu",
+            "bf16": False,
+            "save_strategy": "no",
+        }
         arguments = trl.SFTConfig(tmp_path / str(ranks), per_device_train_batch_size=4 // ranks, **settings)
         cls = parallel(trl.SFTTrainer) if ranks > 1 else trl.SFTTrainer
         with warnings.catch_warnings(record=True) as said:
@@ -208,7 +217,7 @@ def test_a_transformers_that_is_untested_is_mentioned_and_one_without_our_hooks_
     def check():
         import transformers
 
-        arguments = transformers.TrainingArguments(tmp_path, use_cpu=True, report_to=[])
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=DEVICE == "cpu", report_to=[])
         transformers.__version__ = "9.1.0"
         with pytest.warns(UserWarning, match=r"not been tested with transformers 9\.1\.0\. If it loads"):
             parallel(transformers.Trainer)(llama(), arguments)

@@ -19,11 +19,17 @@ from autopar.capture.program import find_loss
 
 aten = torch.ops.aten
 TOLERANCE = 2e-4
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def slow(*values, **options):
     """A case for `make test-all`."""
     return pytest.param(*values, marks=pytest.mark.sweep, **options)
+
+
+def on_cuda(*values, is_slow=False):
+    """A case for `make test-stand-in`, or if slow for `make test-stand-in-sweeps`."""
+    return pytest.param(*values, marks=[pytest.mark.cuda, *[pytest.mark.sweep] * is_slow])
 
 
 def on_ranks(count, fn, *args, timeout=120):

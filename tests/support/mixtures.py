@@ -27,7 +27,9 @@ def looped(x, w, counts):
 COUNTS = {
     "histc": lambda choices, size: choices.flatten().float().histc(size, 0, size).long(),
     "bincount": lambda choices, size: choices.flatten().bincount(minlength=size),
-    "scatter": lambda choices, size: torch.zeros(len(choices), size).scatter(1, choices, 1).long().sum(0),
+    "scatter": lambda choices, size: (
+        torch.zeros(len(choices), size, device=choices.device).scatter(1, choices, 1).long().sum(0)
+    ),
     "one_hot": lambda choices, size: F.one_hot(choices, size).sum((0, 1)),
 }
 

@@ -115,6 +115,8 @@ class Recorder:
                 if writes:
                     pairs[0][0].fill_(torch.nan if pairs[0][0].is_floating_point() else 113)
             number, copies = self.note(name, group, given, args), [copy for _, copy in pairs]
+            if name in OUT_OF_PLACE and name not in ALL_TO_ALL:  # NCCL only counts the elements
+                copies = [copy.view(-1) for copy in copies]
             with mock.patch.object(self.inside, "is_set", True, create=True):
                 work = real(group, *([copies, *args[1:]] if is_listed else [*copies, *args[len(copies) :]]), **kwargs)
             with _disable_current_modes(), torch.inference_mode():

@@ -19,8 +19,12 @@ from varlen_on_cpu import varlen_attn
 SIZES = (1, 2, 3, 4, 5, 6, 7, 12)
 
 
+def up_to(count, like):
+    return torch.arange(count, device=like.device)
+
+
 def labels(x, classes):
-    return (torch.arange(math.prod(x.shape[:-1])) * 5 % (classes + 1) - 1).view(x.shape[:-1])
+    return (up_to(math.prod(x.shape[:-1]), x) * 5 % (classes + 1) - 1).view(x.shape[:-1])
 
 
 def attend(x, y, dim, new):
@@ -60,7 +64,7 @@ STEPS = [
     lambda x, y, dim, new: torch.cat([x, y], dim),
     lambda x, y, dim, new: torch.stack([x, -y], dim),
     lambda x, y, dim, new: F.pad(x, (1, 2)).flip(dim),
-    lambda x, y, dim, new: x.index_select(dim, torch.tensor([0, 0])),
+    lambda x, y, dim, new: x.index_select(dim, torch.tensor([0, 0], device=x.device)),
     lambda x, y, dim, new: F.embedding(labels(x, 7) + 1, new(8, x.shape[-1]), padding_idx=2) + x,
     lambda x, y, dim, new: F.cross_entropy(
         x.flatten(0, -2), labels(x, x.shape[-1]).flatten(), ignore_index=-1, reduction="none", label_smoothing=0.1
@@ -87,11 +91,11 @@ WIDER_STEPS = [
     lambda x, y, dim, new: F.batch_norm(x, None, None, new(x.shape[1]), new(x.shape[1]), True, eps=0.1),
     lambda x, y, dim, new: F.group_norm(x, 2, new(x.shape[1]), None, 0.1),
     lambda x, y, dim, new: torch.view_as_real(torch.fft.fft(x, dim=dim) * torch.complex(x, x.cos()).conj()),
-    lambda x, y, dim, new: torch.linalg.solve(x @ x.mT + torch.eye(x.shape[-2]), x),
-    lambda x, y, dim, new: x.index_add(dim, torch.arange(y.shape[dim]) // 2, y),
-    lambda x, y, dim, new: x[torch.arange(x.shape[0]) % 3 != 1],
+    lambda x, y, dim, new: torch.linalg.solve(x @ x.mT + torch.eye(x.shape[-2], device=x.device), x),
+    lambda x, y, dim, new: x.index_add(dim, up_to(y.shape[dim], x) // 2, y),
+    lambda x, y, dim, new: x[up_to(x.shape[0], x) % 3 != 1],
     lambda x, y, dim, new: SPLIT["a product"](x, new(None, x.shape[-1])),
-    lambda x, y, dim, new: x.index_select(dim, torch.arange(2 * x.shape[dim]) * 3 % x.shape[dim]),
+    lambda x, y, dim, new: x.index_select(dim, up_to(2 * x.shape[dim], x) * 3 % x.shape[dim]),
     with_own_gradient,
 ]
 
@@ -130,9 +134,10 @@ class Program(nn.Module):
                 self.steps.append(step)
                 self.weights.extend(made)
 
-    def example(self, growth):
+    def example(self, growth, device="cpu"):
         shape = [self.shape[0] + growth, *self.shape[1:]]
-        return (torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0)).requires_grad_(),)
+        x = torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
+        return (x.to(device).requires_grad_(),)
 
     def forward(self, x):
         values, weights = [x], iter(self.weights)
@@ -168,7 +173,7 @@ def spelt_out_gelu(x):
 
 def spelt_out_rotation(x):
     length, half = x.shape[-2], x.shape[-1] // 2
-    angles = torch.arange(length, dtype=x.dtype)[:, None] / torch.arange(1, half + 1, dtype=x.dtype)
+    angles = up_to(length, x).to(x.dtype)[:, None] / (up_to(half, x) + 1)
     angles = torch.cat([angles, angles], -1)
     return x * angles.cos() + torch.cat([-x[..., half:], x[..., :half]], -1) * angles.sin()
 
@@ -219,7 +224,7 @@ class Attention(nn.Module):
         if self.rotates:
             query, key = spelt_out_rotation(query), spelt_out_rotation(key)
         key, value = (each[:, :, None].expand(-1, -1, self.repeats, -1, -1).flatten(1, 2) for each in (key, value))
-        positions = torch.arange(x.shape[1])
+        positions = up_to(x.shape[1], x)
         mask = self.mask(positions[:, None], positions[None], real)
         attend = spelt_out_attention if self.spells_out else F.scaled_dot_product_attention
         return self.out(attend(query, key, value, mask).transpose(1, 2).flatten(2))
@@ -296,7 +301,7 @@ class PackedAttention(nn.Module):
 
     def forward(self, x, real):
         q, k, v = (each(x).flatten(0, 1).unflatten(-1, (2, 2)) for each in self.heads)
-        edges = (torch.arange(4) * q.shape[0] // 3).int()
+        edges = (up_to(4, x) * q.shape[0] // 3).int()
         return self.out(varlen_attn(q, k, v, edges, edges, 9, 9, window_size=self.window).view(*x.shape[:2], 4))
 
 

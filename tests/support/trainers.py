@@ -26,11 +26,11 @@ def collate(rows):
 def outcome(model, log):
     """A run's log of names with numbers, its weights, and the FLOPs and the weights that this rank has of a call."""
     with Meter() as meter, torch.no_grad():
-        batch = collate(examples(8))
-        model.eval()(input_ids=batch["input_ids"], labels=batch["input_ids"])
+        ids = collate(examples(8))["input_ids"].to(next(model.parameters()).device)
+        model.eval()(input_ids=ids, labels=ids)
     return {
         "log": log,
-        "weights": {name: whole(p).detach().clone() for name, p in model.named_parameters()},
+        "weights": {name: whole(p).detach().to("cpu", copy=True) for name, p in model.named_parameters()},
         "flops": meter.flops,
         "held": sum(getattr(p, "to_local", p.detach)().numel() for p in model.parameters()),
     }

@@ -1,6 +1,7 @@
 """torch's `varlen_attn` has kernels only for GPUs. Importing this gives it plain ones for the CPU."""
 
 import itertools
+import sys
 
 import torch
 from torch.nn.attention.varlen import varlen_attn
@@ -46,3 +47,8 @@ def backward(
         for total, term in zip(grads[1:], (scores.mT @ q, weights.mT @ own), strict=True):
             total[keys] = term.unflatten(0, (total.shape[1], -1)).sum(1).transpose(0, 1)
     return tuple(grads)
+
+
+if host_cuda := sys.modules.get("host_cuda"):  # the random programs are in fp64, which FlashAttention does not take
+    torch.library.register_kernel("torch_attn::_varlen_attn", "cuda", host_cuda.kernels.as_kernel(forward))
+    torch.library.register_kernel("torch_attn::_varlen_attn_backward", "cuda", host_cuda.kernels.as_kernel(backward))

@@ -11,10 +11,7 @@ from models import Lambda, chat, llama
 from torch import nn
 
 import autopar
-from autopar import _torch
 from autopar.planner.packing import TITLE
-from autopar.runtime.kernels import packed_attention
-from autopar.runtime.packing.arrangement import Run
 from autopar.runtime.packing.bins import capacity, fill_bins
 
 IDS = torch.arange(12).view(2, 6) % 7
@@ -100,18 +97,3 @@ def test_counts_are_rounded_to_few_shapes_at_little_cost():
     sizes = [capacity(load, 10_000, 2) for load in loads]
     assert all(load <= size < 1.02 * load and size % 2 == 0 for load, size in zip(loads, sizes, strict=True))
     assert len(set(sizes)) == 65 and capacity(999, 999, 1) == 999 and capacity(0, 8, 2) == 4
-
-
-def test_the_variable_length_kernel_gets_every_sequences_edges(monkeypatch):
-    """The kernel itself needs a GPU. Its meta form checks the call."""
-    calls, real = [], _torch.varlen_attention
-
-    def record(*args):
-        calls.append([x.tolist() if isinstance(x, torch.Tensor) else x for x in args[3:]])
-        return real(*(x.to("meta") if isinstance(x, torch.Tensor) else x for x in args))
-
-    monkeypatch.setattr(_torch, "varlen_attention", record)
-    x, runs = torch.ones(12, 2, 8).bfloat16(), [Run("causal", 2, 4, 4), Run("causal", 1, 3, 3), Run("filler", 1, 1, 1)]
-    mask = type("Mask", (), {"scale": 0.5})
-    assert packed_attention._in_one_call(x, x, x, runs, mask, 0.0, True).shape == x.shape
-    assert calls == [[[0, 4, 8, 11, 12], [0, 4, 8, 11, 12], 4, 4, 0.0, True, 0.5]]

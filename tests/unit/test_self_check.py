@@ -87,6 +87,10 @@ def renamed_collective():
     return patch(torch.distributed.distributed_c10d, "__all__", [])
 
 
+def null_addresses():
+    return patch(_torch.FakeTensorMode, "_allow_unsafe_data_ptr_access", property(bool, ignored), create=True)
+
+
 FAULTS = [
     ("custom_functions", lambda: patch(_torch, "intercept_functions", ignored)),
     ("custom_functions", missed_aliases),
@@ -125,6 +129,7 @@ FAULTS = [
     ("tensor_methods", lambda: bypassing(torch.Tensor.requires_grad.__get__)),
     ("data_reads", lambda: bypassing(torch.Tensor.numpy)),
     ("uncapturable_calls", lambda: bypassing(torch.Tensor.data.__set__)),
+    ("addresses", null_addresses),
     ("python_state", lambda: without_opcode("GLOBALS", "LOAD_GLOBAL")),
     ("python_state", lambda: without_opcode("CELLS", "LOAD_DEREF")),
     ("python_state", lambda: patch(Watcher, "_on_attribute", ignored)),

@@ -17,12 +17,14 @@ from autopar.ir import nodes as ir
 from autopar.ir.graph import TensorType
 from autopar.ir.layout import Cut, Layout, Shape, Split, cut_range, cuts, is_legal, local_shape, replicated
 from autopar.ir.operators import Hole, OpSharding, Signature
+from autopar.ir.rounding import is_users
 from autopar.ir.sizes import Formula, PerShape, Sizes, as_planned, formulas_in
 from autopar.rules.algorithm import Site
 from autopar.rules.custom import USER_RULES
 from autopar.rules.registry import algorithms_of, factors_of, is_derived
 from autopar.rules.rule import Factors
 from autopar.runtime.kernels.idle import Rehearsal, nothing
+from autopar.runtime.kernels.opaque import pretend
 from autopar.runtime.nodes.local_call import LocalCall
 from autopar.runtime.nodes.reshard import LocalReshard, Move
 from autopar.runtime.step import Step
@@ -76,6 +78,9 @@ class Share:
         if factors and (use := sharding.algorithm):
             site = Site(op, factors, use.splits, self._mesh)
             return LocalCall(*algorithms_of(factors.rule)[use.name].kernel(sharding, site, holes))
+        if not runs and is_users(op.target):
+            shapes = [(shape, result.dtype) for shape, result in zip(self.result_shapes, op.results, strict=True)]
+            return LocalCall(pretend, (shapes, self.device, op.single, *holes), {})
         if factors and not factors.rule.runs_empty and factors.rule.exchanges.keys().isdisjoint(sharding.factors):
             runs = runs and all(map(self.size, sharding.factors))
         if not runs:

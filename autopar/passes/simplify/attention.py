@@ -164,8 +164,11 @@ def _unrepeated(heads: Node) -> Node | None:
 def grouped_heads(key: Node, value: Node, dtype: torch.dtype, device: torch.device) -> tuple[Node, Node] | None:
     """The key and value before their heads were repeated, if attention's fast kernels can take them so."""
     keys, values = _unrepeated(key), _unrepeated(value)
-    # On a GPU only the kernels for 16 bits take grouped heads.
-    fast = device.type == "cpu" or dtype.itemsize == 2
+    # On a GPU only FlashAttention takes grouped heads.
+    width = type_of(key).shape[-1]
+    fast = device.type == "cpu" or (
+        width == type_of(value).shape[-1] and _torch.has_flash_attention(device, dtype, width)
+    )
     return (keys, values) if fast and keys and values and type_of(keys).shape[1] == type_of(values).shape[1] else None
 
 

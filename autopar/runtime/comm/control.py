@@ -30,7 +30,8 @@ from autopar.errors import RankError
 from autopar.runtime.comm import statuses
 from autopar.runtime.comm.collectives import Group, Network, lost
 from autopar.runtime.comm.copies import mark_queue
-from autopar.runtime.comm.groups import Groups
+from autopar.runtime.comm.groups import Groups, calm_gloo_threads
+from autopar.runtime.comm.hosts import Host
 from autopar.runtime.comm.startup import asks_for_native, find_interface, fresh_name
 from autopar.runtime.comm.statuses import Report, Role, Status, portable, shared
 from autopar.runtime.comm.wires import GlooWire, HostSockets, Wire
@@ -69,7 +70,9 @@ class ControlChannel(Network):
         super().__init__((len(ranks),), (ranks.index(rank),), torch.device("cpu"), is_few and not asks_for_native())
         self.default_group = dist.group.WORLD
         self.data = Groups(self.name, device, find_interface(dist.PrefixStore(self.name, store), len(ranks)))
-        self.lock, self.thread = threading.Lock(), threading.get_ident()
+        self.lock = threading.Lock()
+        # The threads that last used it, from the script and from a backward pass. On a GPU autograd has its own.
+        self.thread = self.backward_thread = threading.get_ident()
         self.count = 0  # of the exchanges that have succeeded or are expected to, which is the same on every rank
         self.rounds = 0  # of messages collected
         self.open: collections.deque[Posted] = collections.deque()
@@ -82,8 +85,12 @@ class ControlChannel(Network):
         self.timeout: float | None = None
         self._failure: Exception | None = None  # which the watchdog has found, and the script has not seen yet
         self._before_abort: Any = None  # `Posted.queued` of the latest run that began soundly
+        self.hosts = [Host.own()]  # each rank's
         if len(ranks) > 1:
             self._process_group = self.data.make(ranks, "control")
+            self.hosts = self._gather_pickles(pickle.dumps(Host.own()))
+            self.data.neighbours = [each for each, host in zip(ranks, self.hosts, strict=True) if host == Host.own()]
+            calm_gloo_threads(self.data.neighbours)
             sockets = HostSockets.connect(self.coordinate[0], ranks, self._gather_numbers) if is_few else None
             self._wire: Wire = sockets or GlooWire(self.data.make(ranks, "status"))
 
@@ -242,13 +249,18 @@ class ControlChannel(Network):
             finally:
                 self.lock.release()
 
+    def _begin(self, activity: str) -> None:
+        self.activity, self.backward_thread = activity, threading.get_ident()
+        if _torch.backward_pass() < 0:
+            self.thread = threading.get_ident()
+
     def exchange(self, activity: str, numbers: Sequence[int], role: Role = Role.CALLING) -> list[list[int]]:
         """Every rank's numbers, once all are about to do `activity`. Otherwise an error that says what each does."""
         if len(self.ranks) == 1:
             return [[*numbers, *[0] * (NUMBERS - len(numbers))]]
         with self.lock:
             self._confirm()
-            self.activity, self.thread = activity, threading.get_ident()
+            self._begin(activity)
             posted = self._post(activity, role, numbers, None)
             self._confirm()
         assert posted.answer
@@ -259,7 +271,7 @@ class ControlChannel(Network):
         with self.lock:
             if self._failure:
                 self._confirm()
-            self.activity, self.thread = activity, threading.get_ident()
+            self._begin(activity)
             report = Report(activity + users_line(sys._getframe()))
             posted = self._post(activity, Role.CALLING, numbers, report, (*premises.items(),))
             self.count += 1

@@ -32,15 +32,17 @@ class Gate:
     def __init__(self, group: Group, digest: int, inputs: Sequence[Tensor], explain: Callable[[], None] | None) -> None:
         self._device, self._size, self.explain = group.network.device, group.size, explain
         with _plainly():
-            own = joint_checksum(inputs, torch.full((1,), digest, dtype=torch.int64, device=self._device))
-            self._pending: Pending | None = group.all_gather(own, [1] * group.size)
+            # `enter` may run on another stream than this one, so both buffers are kept for as long as the gate.
+            self._own = joint_checksum(inputs, torch.full((1,), digest, dtype=torch.int64, device=self._device))
+            self._pending: Pending | None = group.all_gather(self._own, [1] * group.size)
 
     def enter(self) -> None:
         """Put the wait for the other ranks, and the copy of their answers, into the device's queue."""
         if pending := self._pending:
             self._pending = None
             with _plainly():
-                self._answers, self._copied = start_download(pending.wait()), mark_queue(self._device)
+                self._gathered = pending.wait()
+                self._answers, self._copied = start_download(self._gathered), mark_queue(self._device)
 
     @functools.cached_property
     def is_open(self) -> bool:

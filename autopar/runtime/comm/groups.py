@@ -19,19 +19,19 @@ from autopar.runtime.comm.startup import backend_for, is_nccl, listening_on
 _UNUSED_TAG = 0xDEAD
 
 
-def calm_gloo_threads() -> None:
+def calm_gloo_threads(neighbours: Sequence[int]) -> None:
     """Keep gloo's socket threads out of the ranks' way on a machine that has no idle core.
 
     They spin on a lock that the thread they preempt holds, so each message would lose a whole time slice. And one that
-    wakes on another rank's core waits behind that rank's work.
+    wakes on another rank's core waits behind that rank's work. `neighbours` are the ranks on this host.
     """
     for name in Path("/proc/self/task").glob("*/comm"):
         with contextlib.suppress(OSError):
             if name.read_text().startswith("gloo_tcp_loop"):
                 os.sched_setscheduler(thread := int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
                 cores = sorted(os.sched_getaffinity(0))
-                if os.environ.get("LOCAL_WORLD_SIZE", str(dist.get_world_size())) == str(len(cores)):
-                    os.sched_setaffinity(thread, [cores[dist.get_rank() % len(cores)]])
+                if len(neighbours) == len(cores):
+                    os.sched_setaffinity(thread, [cores[neighbours.index(dist.get_rank())]])
 
 
 def _is_nccl(group: Any) -> bool:
@@ -60,6 +60,7 @@ class Groups:
         self._name, self._device, self.interface, self.generation = name, device, interface, 0
         self.backend = backend_for(device.type)
         self._groups: dict[tuple[tuple[int, ...], float | None, bool], Any] = {}
+        self.neighbours: Sequence[int] = ()  # the ranks on this host, once they are known
         self._joined: set[Any] = set()
         # The messages that nobody has waited for yet. gloo would cancel one whose handle an exception has dropped,
         # and a slower rank would wait for it, instead of going on to the same exception.
@@ -70,7 +71,7 @@ class Groups:
         name = f"{self._name}/{purpose}/{backend}/{ranks[0]}-{hash((ranks, timeout or 0)):x}"
         with listening_on(self.interface):
             group = _torch.named_group(ranks, name, backend, timeout or _torch.default_timeout())
-        calm_gloo_threads()
+        calm_gloo_threads(self.neighbours)
         return group
 
     def get(self, ranks: tuple[int, ...], timeout: float | None, on_host: bool = False) -> Any:

@@ -21,6 +21,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from autopar import _torch
 from autopar.errors import OptionError, RankError
 from autopar.ir.layout import Shape
+from autopar.runtime.comm.hosts import local_rank
 
 _POLL_SECONDS = 0.002
 _SIOCGIFADDR = 0x8915  # asks Linux for an interface's IPv4 address
@@ -109,8 +110,8 @@ def choose_gpu() -> None:
     bound = dist.group.WORLD.bound_device_id if dist.group.WORLD else None
     if bound is not None:
         torch.cuda.set_device(bound)
-    elif "LOCAL_RANK" in os.environ and not (torch.cuda.is_initialized() and torch.cuda.current_device()):
-        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    elif (index := local_rank()) is not None and not (torch.cuda.is_initialized() and torch.cuda.current_device()):
+        torch.cuda.set_device(index % torch.cuda.device_count())
 
 
 def start_process_group(device_type: str, timeout: float | None = None) -> None:

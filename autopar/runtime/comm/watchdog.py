@@ -31,6 +31,12 @@ _WATCHED: dict[str, Watchdog] = {}
 script_has_ended = threading.Event()  # for a process that stays alive afterwards
 
 
+def _running_frame(channel: ControlChannel) -> FrameType | None:
+    """Autograd's thread has a frame only while it runs Python."""
+    frames = sys._current_frames()
+    return frames.get(channel.backward_thread) or frames.get(channel.thread)
+
+
 class Watchdog(threading.Thread):
     """Watches the thread that last used `channel`."""
 
@@ -54,7 +60,7 @@ class Watchdog(threading.Thread):
         channel, last, ticks = self._channel, None, 0
         with contextlib.suppress(RuntimeError, ValueError):  # the store or the process group has gone
             while not self._stopped.wait(_TICK_SECONDS) and dist.group.WORLD is channel.default_group:
-                frame = sys._current_frames().get(channel.thread)
+                frame = _running_frame(channel)
                 place = frame and (channel.rounds, channel.count, id(frame), frame.f_lasti)
                 last, ticks = place, ticks + 1 if place == last else 0
                 if channel.open and (ticks or not frame):

@@ -20,6 +20,7 @@ from autopar.runtime.comm.collectives import Group, Network, is_out_of_memory, l
 from autopar.runtime.comm.control import ControlChannel, Posted
 from autopar.runtime.comm.copies import Copier
 from autopar.runtime.comm.gate import Gate
+from autopar.runtime.comm.hosts import ranks_per_host
 from autopar.runtime.comm.startup import asks_for_native, make_mesh
 from autopar.runtime.comm.statuses import Report, Role, portable, shared
 from autopar.runtime.comm.watchdog import Watchdog
@@ -124,6 +125,10 @@ class World(Network, Peers):
             assert device_mesh is not None
             self._others[shape] = World(device_mesh, self.timeout)
         return self if shape == self.mesh else self._others[shape]
+
+    @property
+    def ranks_per_host(self) -> int:
+        return ranks_per_host(self.control.hosts)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> World:
         return self

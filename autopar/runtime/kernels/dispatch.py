@@ -20,7 +20,7 @@ from autopar import _torch
 from autopar.runtime.comm.collectives import Group
 from autopar.runtime.kernels.derivatives import start_linear_map
 from autopar.runtime.kernels.experts import Network, Sorting, checked, plain, run_network
-from autopar.runtime.kernels.grouped import Deferral, Groups
+from autopar.runtime.kernels.grouped import Deferral, Groups, needs_ends_on_host
 from autopar.runtime.kernels.packed import on_device
 
 
@@ -38,13 +38,16 @@ class _Round:
         self.sends, receives = [int(each[group.index].sum()) for each in counts], arriving.sum(1).tolist()
         self._there = functools.partial(_start_rows, group, self.sends, receives)
         self._back = functools.partial(_start_rows, group, receives, self.sends)
-        self.num_experts = arriving.shape[1]
+        self.num_experts, self._counts = arriving.shape[1], arriving.sum(0)
         # Rows arrive in the order of their senders, and have to be in that of their experts.
         if _torch.is_faking():
             keys = torch.empty(sum(receives), dtype=torch.int64, device=device)
         else:
             keys = on_device(np.tile(np.arange(self.num_experts), group.size).repeat(arriving.ravel()), device)
         self.sorting = Sorting(keys, self.num_experts)
+
+    def ends(self, tables: Sequence[Tensor]) -> Tensor:
+        return torch.from_numpy(self._counts.cumsum()) if needs_ends_on_host(tables) else self.sorting.ends
 
     def dispatch(self, x: Tensor) -> Callable[[], Tensor]:
         return start_linear_map(x, self._there, self._back)
@@ -96,7 +99,7 @@ def dispatched_experts(
         own = [parts[number] for parts in own_tables]
         deferral = None if _torch.is_transforming() else Deferral(own)
         xs = [each.sorting.sort(wait()) for wait in arriving[number]]
-        y = run_network(network, Groups(each.sorting.keys, each.sorting.ends, deferral), xs, own, shared)
+        y = run_network(network, Groups(each.sorting.keys, each.ends(own), deferral), xs, own, shared)
         returning.append(each.combine(each.sorting.unsort(y)))
     results = [wait() for wait in returning]
     return sorting.unsort_tokens(torch.cat(results) if num_rounds > 1 else results[0], choices, gates, network)

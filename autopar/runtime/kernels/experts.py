@@ -13,7 +13,7 @@ from autopar import _torch
 from autopar.ir.body import Body
 from autopar.ir.layout import Split
 from autopar.runtime.kernels.derivatives import differentiable_gradients, linear_map
-from autopar.runtime.kernels.grouped import Groups
+from autopar.runtime.kernels.grouped import Groups, needs_ends_on_host
 from autopar.runtime.kernels.ops import check_indices
 
 
@@ -131,13 +131,13 @@ def experts(
         if first_expert is not None:
             keys = (keys - first_expert) % num_experts
         sorting = Sorting(keys, count)
-        own = len(keys)
+        own, ends = len(keys), sorting.ends.cpu() if needs_ends_on_host(tables) else sorting.ends
         if first_expert is not None:
-            own = own * count // num_experts if isinstance(keys, _torch.FakeTensor) else int(sorting.ends[-1])
+            own = own * count // num_experts if isinstance(keys, _torch.FakeTensor) else int(ends[-1])
     xs = [sorting.sort_tokens(x, choices) for x in rows]
     if first_expert is None:
-        y = run_network(network, Groups(sorting.keys, sorting.ends), xs, tables, shared)
+        y = run_network(network, Groups(sorting.keys, ends), xs, tables, shared)
     else:
-        y = run_network(network, Groups(sorting.keys[:own], sorting.ends), [x[:own] for x in xs], tables, shared)
+        y = run_network(network, Groups(sorting.keys[:own], ends), [x[:own] for x in xs], tables, shared)
         y = torch.nn.functional.pad(y, (0, 0, 0, len(keys) - own))
     return sorting.unsort_tokens(y, choices, gates, network)

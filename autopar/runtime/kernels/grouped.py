@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -15,26 +16,46 @@ from autopar.runtime.kernels.derivatives import differentiable_gradients
 _Waiting = list[tuple[int, Callable[[], Tensor]]]  # a table's number, and what computes a term of its gradient
 
 
-def _has_kernel(x: Tensor, weights: Tensor) -> bool:
+def _device_has_kernel(x: Tensor) -> bool:
+    """For other GPUs and dtypes, torch would copy the ends to the host in every product, and loop there."""
+    if not x.is_cuda or isinstance(x, _torch.FakeTensor):
+        return True
+    return x.dtype == torch.bfloat16 and torch.cuda.get_device_capability(x.device)[0] in (9, 10)
+
+
+def _has_kernel(x: Tensor, weights: Tensor, ends: Tensor) -> bool:
     is_aligned = all(size * x.itemsize % 16 == 0 for size in weights.shape[1:])
-    return is_aligned and x.dtype != torch.float64 and not _torch.is_transforming()
+    suits = is_aligned and x.dtype != torch.float64 and ends.device == x.device and _device_has_kernel(x)
+    return suits and not _torch.is_transforming()
+
+
+def _split_at(x: Tensor, ends: Tensor) -> Sequence[Tensor]:
+    """Each expert's rows, and last those of none."""
+    return x.split([stop - start for start, stop in itertools.pairwise([0, *ends.tolist(), len(x)])])
 
 
 def grouped_mm(x: Tensor, weights: Tensor, ends: Tensor, first_row: int | None = None) -> Tensor:
-    """With `first_row`, `x` holds only some of the rows, from that one on."""
+    """With `first_row`, `x` holds only some of the rows, from that one on. `ends` may be on the host."""
     if isinstance(x, _torch.FakeTensor):
         return x @ weights[0]
     if first_row is not None:
         ends = (ends - first_row).clamp_(0, len(x))
-    if _has_kernel(x, weights):
+    if _has_kernel(x, weights, ends):
         dense = weights.is_contiguous() or weights.mT.is_contiguous()
         result = torch.nn.functional.grouped_mm(x.contiguous(), weights if dense else weights.contiguous(), offs=ends)
         if result.requires_grad:  # the kernel refuses a gradient that is a view with odd strides
             result.register_hook(lambda grad: grad if grad is None else grad.contiguous())
         return result
-    *parts, rest = x.tensor_split(ends.tolist())
+    *parts, rest = _split_at(x, ends)
     products = [part @ weight for part, weight in zip(parts, weights.unbind(0), strict=True)]
     return torch.cat([*products, x.new_zeros(len(rest), weights.shape[2])])
+
+
+def needs_ends_on_host(tables: Sequence[Tensor]) -> bool:
+    """Whether a product with one of these will loop over the experts. Its rows have the table's dtype."""
+    return any(
+        x.is_cuda and x.ndim == 3 and not _has_kernel(x, x, x) for x in tables if not isinstance(x, _torch.FakeTensor)
+    )
 
 
 def own_experts(x: Tensor, weights: Tensor, ends: Tensor, first_row: int, first_expert: int) -> Tensor:
@@ -42,7 +63,9 @@ def own_experts(x: Tensor, weights: Tensor, ends: Tensor, first_row: int, first_
     if isinstance(x, _torch.FakeTensor):
         return x @ weights[0]
     ends = torch.nn.functional.pad((ends - first_row).clamp_(0, len(x)), (1, 0))[first_expert:][: len(weights) + 1]
-    start, stop = ends[[0, -1]].tolist()
+    on_host = ends.cpu()
+    start, stop = on_host[[0, -1]].tolist()
+    ends = ends if _has_kernel(x, weights, ends) else on_host
     product = grouped_mm(x[start:stop], weights, ends[1:], start) if stop > start else x[:0] @ weights[0]
     return torch.nn.functional.pad(product, (0, 0, start, len(x) - stop))
 
@@ -77,7 +100,7 @@ class Groups(NamedTuple):
     """Of rows that are sorted by expert."""
 
     experts: Tensor  # each row's
-    ends: Tensor
+    ends: Tensor  # on the host if the products loop there, so that all of them share one sync
     deferral: Deferral | None = None
 
 
@@ -99,9 +122,9 @@ def _table_gradient(a: Tensor, b: Tensor, table: Tensor, ends: Tensor) -> Tensor
     """For each expert, its rows of `a`, transposed, times its rows of `b`."""
     if isinstance(a, _torch.FakeTensor) or not a.shape[0] or not table.shape[0]:
         return (a.T @ b).expand(table.shape).contiguous()
-    if _has_kernel(a, table):
+    if _has_kernel(a, table, ends):
         return torch.nn.functional.grouped_mm(a.T, b, offs=ends)
-    pairs = zip(*(each.tensor_split(ends.tolist())[:-1] for each in (a, b)), strict=True)
+    pairs = zip(*(_split_at(each, ends)[:-1] for each in (a, b)), strict=True)
     return torch.stack([first.T @ second for first, second in pairs])
 
 

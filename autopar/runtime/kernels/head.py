@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -22,45 +23,80 @@ def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     return torch.addmm(total, a, b, out=total) if total.dtype == a.dtype else total.add_(a.mm(b))
 
 
+class _Gradients:
+    """Of the linear's input, weight and bias, filled in chunk by chunk."""
+
+    def __init__(self, x: Tensor, weight: Tensor, bias: Tensor | None, flipped: bool, count: int, trains: bool) -> None:
+        self._weight, self._flipped, self._trains = weight.T if flipped else weight, flipped, trains
+        self.of_input, self.of_weight = x.new_empty(x.shape), None
+        self.of_bias = None if bias is None else torch.zeros_like(bias, dtype=wide_dtype(bias))
+        self._chunks = zip(_chunks(x, count), _chunks(self.of_input, count), strict=True)
+
+    def add(self, grad: Tensor) -> None:
+        """Takes the gradient of the next chunk's logits."""
+        rows, room = next(self._chunks)
+        torch.mm(grad, self._weight, out=room)
+        if self._trains:
+            factors = (rows.T, grad) if self._flipped else (grad.T, rows)
+            self.of_weight = _add_product(self.of_weight, *factors)  # type: ignore[assignment]
+        if self.of_bias is not None:
+            self.of_bias += grad.sum(0, dtype=self.of_bias.dtype)
+
+
+def _chunks(x: Tensor, count: int) -> Sequence[Tensor]:
+    return x.flatten(0, -2).tensor_split(count)
+
+
+def computes_logits_twice(dtype: torch.dtype) -> bool:
+    """fp16 would lose a gradient that is formed before the loss has been scaled."""
+    return dtype == torch.float16
+
+
 class _HeadLoss(_torch.Function):
     """The result is a scalar, so the forward pass can compute the gradients but for one factor."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any) -> Tensor:
         classes, flipped, least_rows, *settings = rest
-        rows, losses = x.flatten(0, -2), []
         # Ranks that exchange statistics hold the same rows, so they count the same chunks.
-        count = min(max(len(rows) // least_rows, 1), MAX_CHUNKS)
-        x_grad, weight_grad = x.new_empty(x.shape), None
-        bias_grad = None if bias is None else torch.zeros_like(bias, dtype=wide_dtype(bias))
-        chunks = (each.tensor_split(count) for each in (rows, target.reshape(-1).long(), x_grad.flatten(0, -2)))
-        for some, labels, room in zip(*chunks, strict=True):
-            grad = torch.nn.functional.linear(some, weight.T if flipped else weight, bias)
-            loss, saved, constants = row_losses(grad, labels, classes, *settings, owned=True)
-            logits_gradient(torch.ones_like(loss), grad, grad, saved, constants)
-            torch.mm(grad, weight.T if flipped else weight, out=room)
-            if ctx.needs_input_grad[1]:
-                weight_grad = _add_product(weight_grad, *((some.T, grad) if flipped else (grad.T, some)))
-            if bias_grad is not None:
-                bias_grad += grad.sum(0, dtype=bias_grad.dtype)
+        count = min(max(target.numel() // least_rows, 1), MAX_CHUNKS)
+        waits = computes_logits_twice(x.dtype)
+        grads = None if waits else _Gradients(x, weight, bias, flipped, count, ctx.needs_input_grad[1])
+        losses, ctx.statistics = [], []
+        for rows, labels in zip(_chunks(x, count), target.reshape(-1).long().tensor_split(count), strict=True):
+            logits = torch.nn.functional.linear(rows, weight.T if flipped else weight, bias)
+            loss, *statistics = row_losses(logits, labels, classes, *settings, owned=True)
+            if grads:
+                grads.add(logits_gradient(torch.ones_like(loss), logits, logits, *statistics))
+            else:
+                ctx.statistics.append(statistics)
             losses.append(loss)
-            del grad
-        ctx.save_for_backward(x_grad, weight_grad, bias_grad, x, weight, bias)
+            del logits
+        ctx.save_for_backward(x, weight, bias, *((grads.of_input, grads.of_weight, grads.of_bias) if grads else ()))
         ctx.rest = target, *rest
         ctx.has_labels = (target != settings[0]).any()
         return torch.cat(losses).sum()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        saved = ctx.saved_tensors
+        x, weight, bias, *unscaled = ctx.saved_tensors
         if torch.is_grad_enabled():
-            return differentiable_gradients(ctx, lambda *xs: _plain_head_loss(*xs, *ctx.rest), saved[3:], grad)
+            return differentiable_gradients(ctx, lambda *xs: _plain_head_loss(*xs, *ctx.rest), (x, weight, bias), grad)
         grad = torch.where(ctx.has_labels, grad, 0)  # a mean over no labels sends an infinite one
-        scaled = [
-            None if not wanted else x.mul_(grad) if _torch.is_last_use(x) else x * grad
-            for x, wanted in zip(saved[:3], ctx.needs_input_grad, strict=False)
-        ]
-        return *scaled, *[None] * (len(ctx.needs_input_grad) - 3)
+        nothing_for_the_rest = [None] * (len(ctx.needs_input_grad) - 3)
+        if unscaled:
+            scaled = [
+                None if not wanted else each.mul_(grad) if _torch.is_last_use(each) else each * grad
+                for each, wanted in zip(unscaled, ctx.needs_input_grad, strict=False)
+            ]
+            return *scaled, *nothing_for_the_rest
+        count, flipped = len(ctx.statistics), ctx.rest[2]
+        grads = _Gradients(x, weight, bias, flipped, count, ctx.needs_input_grad[1])
+        for rows, statistics in zip(_chunks(x, count), ctx.statistics, strict=True):
+            logits = torch.nn.functional.linear(rows, weight.T if flipped else weight, bias)
+            grads.add(logits_gradient(grad.expand(len(rows)), logits, logits, *statistics))
+            del logits
+        return grads.of_input, grads.of_weight, grads.of_bias, *nothing_for_the_rest
 
 
 def _plain_head_loss(*args: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""Custom autograd functions that are never run on fake tensors, since their kernels need data or fix the sizes."""
+"""Operators of the user's or of a library's that are never run on fake tensors, since their kernels may need data."""
 
 from __future__ import annotations
 
@@ -8,20 +8,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-# For each such function: one that takes its arguments, and returns empty tensors like its results.
+from autopar import _torch
+from autopar.runtime.kernels.idle import Types
+
+# For some custom functions: one that takes their arguments, and returns empty tensors like their results.
 EMPTY_RESULTS: dict[type, Callable[..., Any]] = {}
 
 
-class Pretend(torch.autograd.Function):
-    """Stands for one of them in a dry run. It is taken to save its tensor arguments."""
+class _Pretend(_torch.Function):
+    """Its results and gradients are empty tensors."""
 
     @staticmethod
-    def forward(ctx: Any, function: type, *args: Any) -> Any:
-        ctx.positions = [at for at, x in enumerate(args, 1) if isinstance(x, Tensor)]
-        ctx.save_for_backward(*(args[at - 1] for at in ctx.positions))
-        return EMPTY_RESULTS[function](*args)
+    def forward(ctx: Any, results: Types, device: torch.device, *operands: Tensor) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(*operands)
+        return tuple(torch.empty(shape, dtype=dtype, device=device) for shape, dtype in results)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        saved = dict(zip(ctx.positions, ctx.saved_tensors, strict=True))
-        return tuple(torch.empty_like(saved[at]) if needs else None for at, needs in enumerate(ctx.needs_input_grad))
+        pairs = zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True)
+        return None, None, *(torch.empty_like(x) if is_needed else None for x, is_needed in pairs)
+
+
+def pretend(results: Types, device: torch.device, single: bool, *operands: Tensor) -> Any:
+    """Stands for such an operator in a dry run. It is taken to save its operands."""
+    made = _Pretend.apply(results, device, *operands)
+    return made[0] if single else made

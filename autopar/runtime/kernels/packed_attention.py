@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import pad, scaled_dot_product_attention
 
 from autopar import _torch
 from autopar.ir.tokens import Mask
@@ -40,14 +40,14 @@ def packed_attention(
     key_sizes = [run.num_sequences * run.num_keys for run in runs]
     if len(key) > sum(key_sizes):  # it has every rank's keys
         key, value = (x.chunk(group.size)[group.index] for x in (key, value))
-    patterns = {run.pattern for run in runs} - {"filler"}
-    if not patterns or not query.numel():
+    if all(run.pattern in ("filler", "blind") for run in runs) or not query.numel():
         shapes = [((*query.shape[:2], value.shape[-1]), query.dtype)]
         operands = query, key, value, *leaves
         rehearsal = Rehearsal(lambda step, label, *xs: torch.stack(xs).sum().exp(), [((), x.dtype) for x in operands])
-        result = nothing(shapes, query.device, True, [x.requires_grad for x in operands], rehearsal, *operands) + 1
-    elif len(patterns) == 1 and patterns != {"masked"} and _torch.has_varlen_attention(query, value):
-        result = _in_one_call(query, key, value, runs, mask, dropout, patterns == {"causal"})
+        result = nothing(shapes, query.device, True, [x.requires_grad for x in operands], rehearsal, *operands)
+        result = result + on_device(~_is_blind(runs), query.device)[:, None, None]
+    elif _has_kernel(query, value, dropout) and (window := _common_window(runs)):
+        result = _in_one_call(query, key, value, runs, mask, dropout, window)
     else:
         parts = zip(runs, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True)
         results = [_attend(run, q, k, v, leaves, mask, dropout) for run, q, k, v in parts]
@@ -55,27 +55,67 @@ def packed_attention(
     return result.unsqueeze(2) if dim == 0 else result.transpose(0, 1).unsqueeze(0)
 
 
+def _is_blind(runs: Sequence[Run]) -> np.ndarray:
+    """For each query, whether it sees no key, and so gets zeros."""
+    flags = np.array([run.pattern == "blind" for run in runs], bool)
+    return flags.repeat([run.num_sequences * run.num_queries for run in runs])
+
+
+def _padded_width(query: Tensor, value: Tensor) -> int:
+    return -(-max(query.shape[-1], value.shape[-1]) // 8) * 8
+
+
+def _has_kernel(query: Tensor, value: Tensor, dropout: float) -> bool:
+    return _torch.has_flash_attention(query.device, query.dtype, _padded_width(query, value), dropout)
+
+
+def _common_window(runs: Sequence[Run]) -> tuple[int, int] | None:
+    """How far back and ahead the queries of all sequences see, or -1 for no limit. A short one may not reach it."""
+    runs = [run for run in runs if run.pattern not in ("filler", "blind")]
+    if all(run.pattern == "full" for run in runs):
+        return -1, -1
+    if any(run.pattern == "masked" or run.num_queries != run.num_keys for run in runs):
+        return None
+    limits = np.array([run.num_keys - 1 for run in runs])[:, None]
+    own = np.array([run.window or (run.num_keys - 1, (run.num_keys - 1) * (run.pattern == "full")) for run in runs])
+    if (np.minimum(own.max(0), limits) != own).any():
+        return None
+    back, ahead = own.max(0).tolist()
+    return -1 if back == limits.max() else back, ahead
+
+
 def _in_one_call(
-    query: Tensor, key: Tensor, value: Tensor, runs: Sequence[Run], mask: Mask, dropout: float, causal: bool
+    query: Tensor, key: Tensor, value: Tensor, runs: Sequence[Run], mask: Mask, dropout: float, window: Sequence[int]
 ) -> Tensor:
-    """The filler counts as one more sequence."""
+    """The filler counts as one more sequence. Zeros fill the heads up to a width that the kernel takes."""
     lengths = np.repeat([run[2:4] for run in runs], [run.num_sequences for run in runs], 0).T
     edges = on_device(np.pad(lengths, ((0, 0), (1, 0))).cumsum(1).astype(np.int32, order="C"), query.device)
-    return _torch.varlen_attention(query, key, value, *edges, *lengths.max(1).tolist(), dropout, causal, mask.scale)
+    longest = lengths.max(1, initial=2).tolist()  # at 1, the kernel takes every sequence to have just one query
+    width, scale = _padded_width(query, value), query.shape[-1] ** -0.5 if mask.scale is None else mask.scale
+    tensors = [pad(x, (0, width - x.shape[-1])) if x.shape[-1] < width else x for x in (query, key, value)]
+    tensors = [x if x.stride(-1) == 1 else x.contiguous() for x in tensors]
+    result = _torch.varlen_attention(*tensors, *edges, *longest, dropout, scale=scale, window=window)
+    result = result[..., : value.shape[-1]] if value.shape[-1] < width else result
+    is_blind = _is_blind(runs)
+    return result.masked_fill(on_device(is_blind, query.device)[:, None, None], 0) if is_blind.any() else result
 
 
 def _attend(run: Run, q: Tensor, k: Tensor, v: Tensor, leaves: Sequence[Tensor], mask: Mask, dropout: float) -> Tensor:
     """Operands and result have tokens, heads and features."""
     if run.pattern == "filler":  # zeros could be divided by their norm
         return q.new_ones(*q.shape[:2], v.shape[-1])
+    if run.pattern == "blind":
+        return q.new_zeros(*q.shape[:2], v.shape[-1])
     q, k, v = (x.unflatten(0, (run.num_sequences, -1)).transpose(1, 2) for x in (q, k, v))
     if run.origin and mask.spelt_out:
         assert mask.recipe
-        scores = mask.recipe.run(q @ for_each_head(k, q).mT, _of_sequence(leaves, run))
+        scores = mask.recipe.run(q @ for_each_head(k, q).mT, _of_sequence(leaves, run), q.device)
         weights = torch.dropout(scores.softmax(-1, mask.softmax_dtype).to(v.dtype), dropout, dropout > 0)
         result = weights @ for_each_head(v, q)
     else:
         given = _explicit_mask(mask, run, leaves, q.device) if run.origin else None
+        if q.is_cuda and (given is not None or not _torch.has_varlen_attention(q, v, dropout)):
+            k, v = for_each_head(k, q), for_each_head(v, q)  # no other fused kernel takes grouped heads
         causal, grouped = run.pattern == "causal", q.shape[1] != k.shape[1]
         result = scaled_dot_product_attention(q, k, v, given, dropout, causal, scale=mask.scale, enable_gqa=grouped)
     return result.transpose(1, 2).flatten(0, 1)
@@ -84,7 +124,7 @@ def _attend(run: Run, q: Tensor, k: Tensor, v: Tensor, leaves: Sequence[Tensor],
 def _explicit_mask(mask: Mask, run: Run, leaves: Sequence[Tensor], device: torch.device) -> Tensor | None:
     assert run.origin
     if mask.recipe:
-        return mask.recipe.run(None, _of_sequence(leaves, run))
+        return mask.recipe.run(None, _of_sequence(leaves, run), device)
     _, queries, keys = run.origin
     return on_device(np.greater_equal.outer(queries, keys), device) if mask.causal else None
 

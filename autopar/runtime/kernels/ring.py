@@ -39,6 +39,14 @@ class Ring(NamedTuple):
     scale: float | None
 
 
+class _ReadMask(NamedTuple):
+    """A mask with its open tiles."""
+
+    mask: Tensor | None
+    ring: Ring
+    tiles: Tiles | None
+
+
 def _part(x: Tensor, span: range, dim: int = 2) -> Tensor:
     return x.narrow(dim, span.start, len(span))
 
@@ -252,14 +260,21 @@ def _gathering(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, r
     )
 
 
-def ring_attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, ring: Ring, group: Group) -> Tensor:
-    """The mask has this rank's queries, and all keys."""
+def ring_attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, ring: Ring, group: Group, read: list[_ReadMask]
+) -> Tensor:
+    """The mask has this rank's queries, and all keys. The layers of a step share what the host has `read` of it."""
     if _torch.is_transforming():
         return _gathering(query, key, value, mask, ring, group)
+    given = mask
     if mask is not None:
         if mask.dtype == torch.bool:
             mask = query.new_zeros(mask.shape).masked_fill_(~mask, -math.inf)
         mask = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, query.shape[2], ring.key_edges[-1])
-    if (tiles := _open_tiles(mask, ring, group)) is None:
+    known = next((each for each in read if each.mask is given and each.ring == ring), None)
+    if known is None:
+        known = _ReadMask(given, ring, _open_tiles(mask, ring, group))
+        read[:] = *read[-1:], known  # layers with a window may take turns with others
+    if known.tiles is None:
         return _gathering(query, key, value, mask, ring, group)
-    return _RingAttention.apply(query, key, value, mask, tiles, ring, group)
+    return _RingAttention.apply(query, key, value, mask, known.tiles, ring, group)

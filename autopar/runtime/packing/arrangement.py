@@ -11,11 +11,12 @@ import numpy as np
 from autopar.ir.tokens import Grid, Index, Mask, Packing, Selection
 from autopar.runtime.packing.bins import capacity, fill_bins
 from autopar.runtime.packing.sequences import linked_grids, live_tokens, sequence_numbers
-from autopar.runtime.packing.survey import Survey
+from autopar.runtime.packing.survey import Reach, Survey
 
 FILLER = -1
 _UNEVEN = 1.04  # up to this many times an even share, a rank's extra tokens cost less than an all-to-all
-Pattern = Literal["full", "causal", "masked", "filler"]
+# What a sequence's queries see: all keys, those up to themselves, a band of them, none, or whatever the mask says.
+Pattern = Literal["full", "causal", "window", "blind", "masked", "filler"]
 
 
 class Run(NamedTuple):
@@ -25,8 +26,9 @@ class Run(NamedTuple):
     num_sequences: int
     num_queries: int  # of each
     num_keys: int
-    # Only "masked" has these: the sequence's row in the batch, and the positions of its queries and of its keys.
+    # For "window" and "masked": the sequence's row in the batch, and the positions of its queries and of its keys.
     origin: tuple[int, np.ndarray, np.ndarray] | None = None
+    window: tuple[int, int] | None = None  # for "window": the farthest that a query sees back, and ahead
 
 
 class Arrangement:
@@ -149,11 +151,24 @@ class Arrangement:
             return Run("filler", 1, 0, len(keys))
         reach, sizes = self.survey.reaches[mask], (1, len(queries), len(keys))
         row, positions = int(queries[0]) // reach.seen.shape[1], queries % reach.seen.shape[1]
-        seen = reach.seen[row, positions]
+        seen, origin = reach.seen[row, positions], (row, positions, keys % reach.visible.shape[1])
+        if not seen.any() and not mask.spelt_out:
+            return Run("blind", *sizes)
         if reach.plain[row, positions].all():
             if (seen == len(keys)).all():
                 return Run("full", *sizes)
             up_to_itself = mask.queries == mask.keys and (reach.last[row, positions] == positions).all()
             if up_to_itself and (seen == np.arange(1, len(seen) + 1)).all():
                 return Run("causal", *sizes)
-        return Run("masked", *sizes, (row, positions, keys % reach.visible.shape[1]))
+            if mask.queries == mask.keys and (window := _window(positions, reach, row)):
+                return Run("window", *sizes, origin, window)
+        return Run("masked", *sizes, origin)
+
+
+def _window(positions: np.ndarray, reach: Reach, row: int) -> tuple[int, int] | None:
+    """How far back and ahead the tokens at these positions see among one another, if that is alike for all."""
+    own, (first, last) = np.arange(len(positions)), (np.searchsorted(positions, x[row, positions]) for x in reach[:2])
+    back, ahead = int((own - first).max()), int((last - own).max())
+    is_band = (first == np.maximum(own - back, 0)) & (last == np.minimum(own + ahead, own[-1]))
+    has_no_gap = reach.seen[row, positions] == last - first + 1
+    return (back, ahead) if min(back, ahead) >= 0 and (is_band & has_no_gap).all() else None

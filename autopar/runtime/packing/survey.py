@@ -146,7 +146,7 @@ def _joined(parts: Sequence[Tensor], dim: int) -> Tensor:
 def _summarize(mask: Mask, zero: Tensor, leaves: list[Tensor], num_keys: int) -> list[Tensor]:
     """The fields of a Reach, for some rows. They may still have to be broadcast."""
     assert mask.recipe
-    made = mask.recipe.run(zero, leaves)
+    made = mask.recipe.run(zero, leaves, zero.device)
     made = made.reshape((1,) * (4 - made.ndim) + made.shape).expand(-1, -1, -1, num_keys)
     shown = made if made.dtype == torch.bool else ~(made <= _HIDDEN)
     sees = (shown[:, 0] if shown.shape[1] == 1 else shown.any(1)).contiguous()
@@ -158,7 +158,7 @@ def _summarize(mask: Mask, zero: Tensor, leaves: list[Tensor], num_keys: int) ->
     if made.dtype != torch.bool:
         untouched = made == 0
         if mask.spelt_out:  # a score that the recipe has replaced by zero is not untouched
-            untouched = untouched & mask.recipe.run(zero + torch.nan, leaves).isnan()
+            untouched = untouched & mask.recipe.run(zero + torch.nan, leaves, zero.device).isnan()
         blind = (made.amax(-1) <= _FAINT).any(1)
         plain &= (untouched == shown).all(-1).all(1)
         sees = sees | (blind[..., None] & (made > -torch.inf).any(1))

@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from autopar.runtime.comm.world import World
+
 _PUT_BACK: weakref.WeakKeyDictionary[torch.optim.Optimizer, Callable[[], None]] = weakref.WeakKeyDictionary()
 
 
@@ -20,7 +22,7 @@ def _may_fuse(group: dict[str, Any]) -> bool:
     return is_open and all(p.is_cpu and p.is_floating_point() for p in group["params"])
 
 
-def speed_up_host_step(optimizer: torch.optim.Optimizer, device: torch.device) -> None:
+def speed_up_host_step(optimizer: torch.optim.Optimizer, world: World) -> None:
     """For the step that is about to run. Its settings are put back afterwards, so its state dict stays the script's.
 
     Adam takes its fused kernel, which passes over memory once. And the step gets this rank's share of the host's cores,
@@ -31,8 +33,11 @@ def speed_up_host_step(optimizer: torch.optim.Optimizer, device: torch.device) -
     groups, threads = [*filter(_may_fuse, optimizer.param_groups)] if is_adam else [], torch.get_num_threads()
     for group in groups:
         group["fused"] = True
-    if device.type != "cpu":
-        torch.set_num_threads(max(threads, len(os.sched_getaffinity(0)) // int(os.environ.get("LOCAL_WORLD_SIZE", 1))))
+    for name in ("grad_scale", "found_inf"):  # GradScaler's. A fused kernel would read them before their copies arrive.
+        if isinstance(value := getattr(optimizer, name, None), torch.Tensor):
+            setattr(optimizer, name, value.cpu())
+    if world.device.type != "cpu":
+        torch.set_num_threads(max(threads, len(os.sched_getaffinity(0)) // max(len(world.control.data.neighbours), 1)))
 
     def put_back() -> None:
         for group in groups:

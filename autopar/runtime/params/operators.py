@@ -21,6 +21,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.errors import AutoparError
+from autopar.runtime.comm.copies import mark_queue
 from autopar.runtime.comm.world import World
 from autopar.runtime.params.reductions import REDUCTIONS, to_scalars
 from autopar.runtime.params.shards import Shards, Value, View, agreed, own_part, same_on_all_ranks, whole_shards
@@ -270,6 +271,8 @@ def _unscale(call: Operation) -> None:
     grads, found_inf, inverse_scale = call.args
     for value in call.values:
         value.base.reduce()
+    if found_inf.device != call.world.device:  # for offloaded gradients, it has only begun to copy both to the host
+        mark_queue(call.world.device).synchronize()
     call.op([x.local if isinstance(x, Shards) else x for x in grads], found_inf, inverse_scale)
     with call.world.reducing("the gradients that are unscaled"):
         if call.world.size > 1:

@@ -181,7 +181,7 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
     if by_world and all(type(p) in (ParallelTensor, nn.Parameter) for p in parameters):
         _torch.step_on_local_tensors(optimizer)
         if offloading := [world for world in by_world if world.offloads]:
-            speed_up_host_step(optimizer, offloading[0].device)
+            speed_up_host_step(optimizer, offloading[0])
 
 
 def _is_stray(parameter: Any, name: str, value: Any) -> bool:

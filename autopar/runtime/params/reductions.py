@@ -68,9 +68,11 @@ def to_scalars(op: Any, xs: Sequence[Shards], args: Sequence[Any], kwargs: dict[
         x.reduce()
     world, steps = xs[0].owner, [_steps(op, x, given) for x in xs]
     own = [each(x.local if x.local.numel() else x.local.new_ones(1)) for x, (each, _) in zip(xs, steps, strict=True)]
-    data = torch.cat([as_bytes(x).to(world.device) for x in own])
+    # The results of offloaded shards go to the device and back in one copy.
+    home = own[0].device if len({x.device for x in own}) == 1 else world.device
+    data = upload(torch.cat([as_bytes(x).to(home) for x in own]), world.device)
     with world.reducing(xs[0].label, len(data)):
-        rows = world.everyone.all_gather(data, [len(data)] * world.size).wait().view(world.size, -1)
+        rows = world.everyone.all_gather(data, [len(data)] * world.size).wait().view(world.size, -1).to(home)
     columns = rows.split([x.nbytes for x in own], 1)
     return [
         combine(_counted(column, x).view(-1).view(mine.dtype)).to(mine.device)

@@ -17,6 +17,7 @@ from typing import Any
 import torch
 
 import autopar
+from autopar.cost.calibration import product_size
 from autopar.cost.presets import nearest_preset
 from autopar.runtime.comm.startup import is_nccl
 from autopar.runtime.comm.world import World
@@ -77,7 +78,7 @@ def _laggards(speeds: Sequence[float], ranks: Sequence[int]) -> list[tuple[int, 
 
 
 def check_devices(world: World) -> list[Finding]:
-    size = 512 if world.device.type == "cpu" else 8192
+    size = 512 if world.device.type == "cpu" else 2 * product_size(world)
 
     def prepare() -> tuple[torch.Tensor, bool, float]:
         """Small integers multiply and add exactly, in any order and precision."""

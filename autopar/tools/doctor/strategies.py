@@ -27,6 +27,7 @@ NAMES = ("dp", "zero3", "1d", "pipeline", "auto", "zero1", "zero2", "sp", "cp", 
 _MOST_RANKS = 8  # that a strategy is tried on. Further ranks are data parallel copies of those.
 _HEADS, _EXPERTS, _VOCABULARY = 8, 8, 512
 _FAR_OFF = 3  # times the prediction, or a third of it
+_FAST_FLOPS = 1e12  # a GPU that is faster gets a model that keeps it busy
 
 
 class _Block(nn.Module):
@@ -90,7 +91,7 @@ def check_strategy(world: World, name: str, hardware: Hardware, timeout: float) 
     if name == "pipeline" and not world.can_send:
         return [Finding("skipped", "gloo cannot send CUDA tensors. It needs NCCL, and a GPU for each rank.")]
     torch.manual_seed(0)
-    width, length = (128, 32) if world.device.type == "cpu" else (1024, 256)
+    width, length = (1024, 256) if hardware.flops > _FAST_FLOPS and world.device.type != "cpu" else (128, 32)
     reference = _LanguageModel(width, max(2, mesh[-1] // 2) if name == "pipeline" else 2, name == "ep")
     batch = torch.randint(_VOCABULARY, (2, 4 * world.size, length)).to(world.device).unbind()
     options = {"strategy": strategy, "hardware": hardware, "timeout": timeout}

@@ -5,6 +5,7 @@ import math
 from typing import NamedTuple
 
 import torch
+
 from host_cuda.kernels import OnHost, kernel, require
 from host_cuda.native import GENERATORS
 
@@ -29,7 +30,9 @@ class Attention(NamedTuple):
             scores = (scores / self.cap).tanh() * self.cap
             slope = scale * (1 - (scores / self.cap).square())
         num_queries, num_keys = scores.shape[-2:]
-        ahead = torch.arange(num_keys) - torch.arange(num_queries)[:, None] - self.from_the_end * (num_keys - num_queries)
+        ahead = (
+            torch.arange(num_keys) - torch.arange(num_queries)[:, None] - self.from_the_end * (num_keys - num_queries)
+        )
         hidden = ((ahead > self.right) & (self.right >= 0)) | ((-ahead > self.left) & (self.left >= 0))
         return (scores if self.bias is None else scores + self.bias).masked_fill(hidden, -math.inf), slope
 
@@ -53,7 +56,9 @@ class Attention(NamedTuple):
         weights, kept = (scores - log_sum[..., None]).exp(), self._kept(scores)
         of_scores = weights * (g @ v.mT * kept - (g * o).sum(-1, keepdim=True))
         terms = (of_scores * slope) @ k, (of_scores * slope).mT @ q, (weights * kept).mT @ g
-        sums = (x.unflatten(-3, (like.shape[-2], -1)).sum(-3) for x, like in zip(terms, (query, key, value), strict=True))
+        sums = (
+            x.unflatten(-3, (like.shape[-2], -1)).sum(-3) for x, like in zip(terms, (query, key, value), strict=True)
+        )
         return *(x.transpose(-3, -2).to(query.dtype) for x in sums), of_scores
 
 
@@ -141,7 +146,9 @@ def _swapped(*tensors):
 @kernel
 def _scaled_dot_product_flash_attention(query, key, value, dropout=0.0, causal=False, debug=False, *, scale=None):
     no_edges = None, None, 0, 0
-    out, log_sum, *rest = _flash_attention_forward(*_swapped(query, key, value), *no_edges, dropout, causal, debug, scale=scale)
+    out, log_sum, *rest = _flash_attention_forward(
+        *_swapped(query, key, value), *no_edges, dropout, causal, debug, scale=scale
+    )
     return *_swapped(out), log_sum, None, None, query.shape[2], key.shape[2], *rest
 
 
@@ -176,7 +183,9 @@ def _efficient_attention_forward(query, key, value, bias, *others, scale=None):
 @kernel
 def _efficient_attention_backward(grad, query, key, value, bias, out, *others, scale=None):
     *_, log_sum, dropout, seed, _, mask_type, bias_needs_gradient = others
-    is_aligned = all(size <= 1 or step % 8 == 0 for size, step in zip(log_sum.shape[:2], log_sum.stride(), strict=False))
+    is_aligned = all(
+        size <= 1 or step % 8 == 0 for size, step in zip(log_sum.shape[:2], log_sum.stride(), strict=False)
+    )
     require(is_aligned and log_sum.shape[2] >= query.shape[1], "LSE is not correctly aligned (strideH)")
     require(out.shape[1] <= 1 or out.stride(1) == out.shape[2] * out.shape[3], "the kernel takes `out` to be dense")
     attention = _efficient(query, key, value, bias, dropout, mask_type, int(seed), scale)
@@ -185,9 +194,13 @@ def _efficient_attention_backward(grad, query, key, value, bias, out, *others, s
 
 
 @kernel
-def _scaled_dot_product_efficient_attention(query, key, value, bias, gives_log_sum, dropout=0.0, causal=False, *, scale=None):
+def _scaled_dot_product_efficient_attention(
+    query, key, value, bias, gives_log_sum, dropout=0.0, causal=False, *, scale=None
+):
     settings = None, None, None, None, dropout, int(causal), gives_log_sum
-    out, log_sum, seed, offset, *_ = _efficient_attention_forward(*_swapped(query, key, value), bias, *settings, scale=scale)
+    out, log_sum, seed, offset, *_ = _efficient_attention_forward(
+        *_swapped(query, key, value), bias, *settings, scale=scale
+    )
     return *_swapped(out), log_sum, seed, offset
 
 
@@ -197,5 +210,7 @@ def _scaled_dot_product_efficient_attention_backward(grad, query, key, value, bi
         return None, None, None, None
     log_sum, seed, offset, dropout, wanted, causal = (*others, False)[:6]
     tensors = *_swapped(grad, query, key, value), bias, *_swapped(out)
-    *grads, of_bias = _efficient_attention_backward(*tensors, log_sum, dropout, seed, offset, int(causal), wanted[3], scale=scale)
+    *grads, of_bias = _efficient_attention_backward(
+        *tensors, log_sum, dropout, seed, offset, int(causal), wanted[3], scale=scale
+    )
     return *_swapped(*grads), of_bias

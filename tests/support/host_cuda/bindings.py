@@ -4,6 +4,7 @@ import os
 import types
 
 import torch
+
 from host_cuda.native import GENERATORS, library
 
 CUDA = int(torch._C._autograd.DeviceType.CUDA)

@@ -5,8 +5,9 @@ import functools
 import warnings
 
 import torch
-from host_cuda.native import host_view, use
 from torch.utils._pytree import tree_leaves, tree_map_only
+
+from host_cuda.native import host_view, use
 
 aten = torch.ops.aten
 _library = torch.library.Library("aten", "IMPL")
@@ -48,14 +49,16 @@ def as_kernel(function):
                 use(x, name)
             args, kwargs = tree_map_only(torch.Tensor, host_view, (args, kwargs))
             results = function(*args, **kwargs)
-            return tree_map_only((torch.Tensor, OnHost), functools.partial(_result, device=[*devices][0], name=name), results)
+            return tree_map_only(
+                (torch.Tensor, OnHost), functools.partial(_result, device=next(iter(devices)), name=name), results
+            )
 
     return run
 
 
-def register(name, function, key="CUDA"):
+def register(name, function, key="CUDA", library=_library):
     with warnings.catch_warnings(action="ignore"):
-        _library.impl(name, function, key)
+        library.impl(name, function, key)
 
 
 def kernel(function):
@@ -118,6 +121,22 @@ def _grouped_mm(a, b, offs=None, bias=None, out_dtype=None):
     if offs is not None and not (a.dtype == torch.bfloat16 and torch.cuda.get_device_capability()[0] in (9, 10)):
         torch.cuda.current_stream().synchronize()
     return aten._grouped_mm(a, b, offs, bias, out_dtype)
+
+
+@as_kernel
+def _widening_product(a, b, dtype):
+    require(a.dtype == b.dtype and dtype in (a.dtype, torch.float32), "out_dtype must be the inputs' or fp32")
+    return (a.float() @ b.float()).to(dtype)
+
+
+def _widening_addmm(x, a, b, dtype, *, beta=1, alpha=1):
+    return (beta * x + alpha * _widening_product(a, b, dtype)).to(dtype)
+
+
+register("mm.dtype", _widening_product)
+register("bmm.dtype", _widening_product)
+register("addmm.dtype", _widening_addmm)
+register("addmm.dtype_out", lambda *args, out, **factors: out.copy_(_widening_addmm(*args, **factors)))
 
 
 def _lstm_cell(from_input, from_state, cell, input_bias=None, state_bias=None):

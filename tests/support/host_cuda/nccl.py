@@ -5,9 +5,17 @@ import datetime
 
 import torch
 from torch.distributed import distributed_c10d as c10d
+from torch.utils._pytree import tree_map_only
+
+from host_cuda.kernels import register
+from host_cuda.native import host_view
 
 _make_group = c10d._new_process_group_helper
 _UNUSED_TAG = 0xAB07
+_library = torch.library.Library("c10d", "IMPL")
+_COLLECTIVES = """allreduce_ allreduce_coalesced_ broadcast_ reduce_ send recv_ barrier gather_ scatter_ alltoall_base_
+    allgather_ _allgather_base_ allgather_into_tensor_coalesced_ _reduce_scatter_base_
+    reduce_scatter_tensor_coalesced_"""
 
 
 def _make_group_on_gloo(size, rank, ranks, backend, *args, backend_options=None, device_id=None, **options):
@@ -29,8 +37,28 @@ def _abort(group):
             work.wait(datetime.timedelta(milliseconds=1))
 
 
+def _on_host_views(name):
+    """The CPU build's gloo takes no CUDA tensor, so it is given their memory."""
+
+    def kernel(*args, **kwargs):
+        originals = {}
+
+        def view(x):
+            seen = host_view(x, writes=True)
+            originals[id(seen)] = x, seen
+            return seen
+
+        results = getattr(torch.ops.c10d, name)(*tree_map_only(torch.Tensor, view, args), **kwargs)
+        return tree_map_only(torch.Tensor, lambda x: originals.get(id(x), [x])[0], results)
+
+    return kernel
+
+
 def install():
+    for name in _COLLECTIVES.split():
+        register(f"c10d::{name}", _on_host_views(name), library=_library)
     c10d._NCCL_AVAILABLE = True
     c10d._new_process_group_helper = _make_group_on_gloo
     c10d.ProcessGroupNCCL = torch.distributed.ProcessGroupNCCL = type("ProcessGroupNCCL", (), {})
     c10d.ProcessGroup.abort = _abort
+    torch.distributed.Logger.set_runtime_stats_and_log = lambda self: None  # DDP has no timer for this device

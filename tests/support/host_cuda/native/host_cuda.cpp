@@ -18,6 +18,8 @@ void install(void (*hear_of_wait)(const char*, bool)) {
   on_wait = hear_of_wait;
   c10::SetAllocator(c10::kCUDA, &device_allocator);
   at::native::_fused_sdp_choice_stub.set_cuda_dispatch_ptr(choose_attention);
+  (new torch::Library(torch::Library::IMPL, "aten", c10::DispatchKey::CUDA, __FILE__, __LINE__))
+      ->impl("_fused_sdp_choice", choose_attention);
   register_operators();
 }
 
