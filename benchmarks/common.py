@@ -1,6 +1,7 @@
 """Runs, times and measures the contenders of a benchmark."""
 
 import contextlib
+import importlib
 import os
 import statistics
 import sys
@@ -30,6 +31,8 @@ def prepare_environment(keep_pages=True):
 
 def launch(fn, ranks, *args, keep_pages=True):
     prepare_environment(keep_pages)
+    if "host_cuda" in sys.modules:  # on the stand-in, gloo alone would hold a buffer for longer than NCCL does
+        return importlib.import_module("nccl_model").under_nccl_model(ranks, fn, *args, timeout=3000)
     return autopar.launch(fn, ranks, *args, timeout=3000)
 
 

@@ -111,6 +111,7 @@ def fake_step(device: torch.device) -> Iterator[None]:
         torch.inference_mode(False),
         torch.enable_grad(),
         torch.autocast(device.type, enabled=False),
+        torch.autograd.set_multithreading_enabled(False),  # a fake mode serves one thread at a time
         fake_mode(),
     ):
         yield

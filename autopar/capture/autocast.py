@@ -8,6 +8,8 @@ result is in fp32 only because it calls `nll_loss`. A graph runs without autocas
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -19,6 +21,28 @@ from autopar.capture.structure import tensors_in
 
 aten = torch.ops.aten
 _RECURRENT = {aten.lstm: "LSTM", aten.gru: "GRU", aten.rnn_tanh: "RNN", aten.rnn_relu: "RNN"}
+
+
+def _recurrent(name: str, x: Tensor) -> Tensor:
+    return getattr(torch.nn, name)(1, 1, device="meta").to_empty(device=x.device)(x)[0]
+
+
+# Fake tensors do not run these operators' own code, such as cuDNN's. So each is tried on one real element.
+_TRIED: dict[Any, Callable[[Tensor], Tensor]] = {
+    **{op: functools.partial(_recurrent, name) for op, name in _RECURRENT.items()},
+    aten.mvlgamma: lambda x: x.mvlgamma(1),
+    aten.ldexp: lambda x: x.ldexp(x),
+    aten.linalg_pinv: torch.linalg.pinv,
+}
+
+
+def is_tried(op: OpOverload) -> bool:
+    return op.overloadpacket in _TRIED
+
+
+def casts_its_result(op: OpOverload) -> bool:
+    """Only its last product is in 16 bits."""
+    return op.overloadpacket is aten.linalg_pinv
 
 
 class _IntoParts(TorchDispatchMode):
@@ -40,21 +64,19 @@ def dtype_from_inner_casts(
 ) -> torch.dtype | None:
     """The dtype of the result, if autocast changes it from within. It runs `op` on the given fake tensors."""
     floats = [x for x in tensors_in((args, kwargs)) if x.is_floating_point() and x.dtype != torch.float64]
-    if not floats or op.is_view or not _torch.is_composite(op) or _torch.has_autocast_policy(op, device.type):
+    if not floats or op.is_view or _torch.has_autocast_policy(op, device.type):
         return None
-    if op.overloadpacket in _RECURRENT:
-        return _recurrent_dtype(_RECURRENT[op.overloadpacket], floats[0].dtype, device)
-    with _IntoParts(device.type):
-        results = tensors_in(op(*args, **kwargs))
-    dtype = results[0].dtype if results else None
-    return dtype if dtype and dtype.is_floating_point and dtype != floats[0].dtype else None
-
-
-def _recurrent_dtype(layer: str, given: torch.dtype, device: torch.device) -> torch.dtype:
-    """It depends on the backend, and cuDNN's cannot run on fake tensors. So a tiny layer runs on real ones."""
-    with _torch.real_tensors(), _torch.with_autocast(device.type), torch.no_grad():
-        tiny = getattr(torch.nn, layer)(1, 1, device="meta").to_empty(device=device)
-        return tiny(torch.zeros(1, 1, 1, dtype=given, device=device))[0].dtype
+    if is_tried(op):
+        with _torch.real_tensors(), _torch.with_autocast(device.type), torch.no_grad():
+            results = [_TRIED[op.overloadpacket](torch.ones(1, 1, 1, dtype=floats[0].dtype, device=device))]
+    elif _torch.is_composite(op):
+        with _IntoParts(device.type):
+            results = tensors_in(op(*args, **kwargs))
+    else:
+        return None
+    if not results or not results[0].is_floating_point():
+        return None
+    return results[0].dtype if op.overloadpacket in _RECURRENT or results[0].dtype != floats[0].dtype else None
 
 
 def cast_floats(nest: Any, dtype: torch.dtype) -> Any:

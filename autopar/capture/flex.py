@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import gc
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
@@ -108,13 +107,8 @@ class FlexCalls:
             _torch.never_compiling(),
         ):
             yield
-        if self._has_live_masks():
-            gc.collect()  # a finished frame in a reference cycle may still hold one
-        if self._has_live_masks():
+        if any(ref() is not None for ref in self._for_this_call):
             raise GraphBreak("It keeps a mask for flex_attention that it has made from this call's inputs.")
-
-    def _has_live_masks(self) -> bool:
-        return any(ref() is not None for ref in self._for_this_call)
 
     def _trace(self, function: Callable[..., Tensor], like: Tensor, dtypes: Sequence[torch.dtype]) -> Any:
         """The function's body, and the other values that it reads. The body takes those after its own arguments."""

@@ -140,9 +140,9 @@ def _unpacked(data: Tensor, batch_sizes: Tensor, rows: Tensor) -> Tensor:
 
 
 def _pack(tracer: Tracer, x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
-    steps = x.transpose(0, 1) if batch_first else x
+    steps, lengths = x.transpose(0, 1) if batch_first else x, lengths.cpu()  # as an input, it has moved
     is_valid = (lengths[:-1] >= lengths[1:]).all() & (lengths[-1] > 0) & (lengths[0] <= steps.shape[0])
-    if lengths.shape[0] != steps.shape[1] or lengths.device.type != "cpu" or not is_valid.item():
+    if lengths.shape[0] != steps.shape[1] or not is_valid.item():
         raise tracer.error("packs sequences whose lengths are not valid")
     batch_sizes = _is_live(lengths, lengths[0].item()).sum(0)
     return _packed(steps, batch_sizes, torch.arange(steps.shape[1], device=x.device)), batch_sizes

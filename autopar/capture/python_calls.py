@@ -38,6 +38,7 @@ _DATA: Any = Tensor.data
 _READS = {Tensor.tolist, Tensor.numpy, Tensor.__array__}
 _ADDRESSES = {Tensor.data_ptr, getattr(Tensor, "const_data_ptr", None), Tensor.__dlpack__}
 _ADDRESSES |= {vars(Tensor)["__cuda_array_interface__"].__get__}
+_SPLITS = (torch.tensor_split, Tensor.tensor_split)
 _DETACHES = (Tensor.detach, torch.detach, _DATA.__get__)
 _SETS_REQUIRES_GRAD = (Tensor.requires_grad_, _REQUIRES_GRAD.__set__)
 _CONSTRUCTORS = (torch.tensor, torch.as_tensor)
@@ -93,6 +94,8 @@ class PythonCalls(TorchFunctionMode):
             return self._construct(*args, **kwargs)
         if func in _READS and isinstance(args[0], FakeTensor):
             return self._read(func, *args, **kwargs)
+        if func in _SPLITS and len(args) > 1 and isinstance(args[1], Tensor):  # it must be on the host, and has moved
+            return func(args[0], pinned(self._read(Tensor.tolist, tracer.fake(args[1]))), *args[2:], **kwargs)
         if tracer.differentiates:
             return self._beside_autograd(func, args, kwargs)
         if func in kernels.BY_FUNCTION:

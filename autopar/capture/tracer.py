@@ -26,7 +26,7 @@ from autopar import _torch
 from autopar._torch import FakeTensor, OpOverload, TorchDispatchMode, tree_leaves, tree_map_only
 from autopar.capture import data_shapes, kernels
 from autopar.capture.aliases import Slot, View
-from autopar.capture.autocast import cast_floats, dtype_from_inner_casts
+from autopar.capture.autocast import cast_floats, casts_its_result, dtype_from_inner_casts, is_tried
 from autopar.capture.counts import ExpertLoops
 from autopar.capture.guards import Guard, Values
 from autopar.capture.held import own_parameters
@@ -302,7 +302,7 @@ class Tracer(TorchDispatchMode):
 
     def _dtype_under_autocast(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
         """For an operator whose parts are not recorded, so that autocast's casts among them would be lost."""
-        if not self.autocast or not (op in self._rewrites or op in kernels.KERNELS or self.keep(op)):
+        if not self.autocast or not (op in self._rewrites or op in kernels.KERNELS or self.keep(op) or is_tried(op)):
             return None
         key = op, torch.get_autocast_dtype(self.autocast), *(x.dtype for x in tensors_in((args, kwargs)))
         if key not in self._inner_casts:
@@ -310,9 +310,18 @@ class Tracer(TorchDispatchMode):
         return self._inner_casts[key]
 
     def _dispatch(self, op: OpOverload, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
-        if dtype := self._dtype_under_autocast(op, args, kwargs):
+        if (dtype := None if written else self._dtype_under_autocast(op, args, kwargs)) is None:
+            return self._record_operator(op, args, kwargs, written)
+        if casts_its_result(op):
+            with temporarily(self, "autocast", None):
+                result = self._record_operator(op, args, kwargs, written)
             with self:
-                args, kwargs = cast_floats((args, kwargs), dtype)
+                return cast_floats(result, dtype)
+        with self:
+            args, kwargs = cast_floats((args, kwargs), dtype)
+        return self._record_operator(op, args, kwargs, written)
+
+    def _record_operator(self, op: OpOverload, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
         with self:
             if op in self._rewrites and (result := self._rewrites[op](*args, **kwargs)) is not NotImplemented:
                 return result

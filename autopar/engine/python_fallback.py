@@ -55,6 +55,7 @@ if TYPE_CHECKING:
 
 _LAYERS = {F.linear, F.conv1d, F.conv2d, F.conv3d, F.scaled_dot_product_attention, F.embedding}
 _MATMULS = {torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm, Tensor.matmul, Tensor.__matmul__}
+_READ_ON_HOST = ("_pack_padded_sequence", "tensor_split")  # their second argument, which as an input has moved
 _PRODUCTS = {*_LAYERS, *_MATMULS, torch.einsum}
 _DATA: Any = Tensor.data
 # These concern the parameter itself and not its values, so they need no all-gather.
@@ -166,6 +167,8 @@ class PythonFallback(TorchFunctionMode):
         is_view = name == "__get__" and getattr(func.__self__, "__name__", "") in _VIEWS
         if self._suspended or (name in _METADATA and not is_view):
             return func(*args, **kwargs)
+        if name in _READ_ON_HOST and len(args) > 1 and type(args[1]) is Tensor:
+            args = args[0], args[1].cpu(), *args[2:]
         if func in _PRODUCTS and self._world.size > 1 and "out" not in kwargs:
             held = {at: x for at, x in enumerate(args) if id(x) in self._names}
             key = func, *((at, id(x)) for at, x in held.items())

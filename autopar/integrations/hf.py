@@ -135,6 +135,11 @@ class _Parallel(transformers.Trainer):
         add_mixed_precision(self.accelerator, self._wrapped(model, options))
         return model
 
+    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+        """trl's. It calls the model from the constructor, and only wrapping moves that to the device."""
+        self._wrapped(self.model, self._options)
+        return super()._precompute_ref_logps(*args, **kwargs)  # type: ignore[misc]
+
     def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
         return super()._get_dataloader(dataset, description, batch_size * self.args.world_size, *args, **kwargs)
 

@@ -46,7 +46,9 @@ def sweep(part):
 
     warnings.simplefilter("ignore")
     count, faults = 0, []
-    for op, dtype in itertools.product(op_db[part::PARTS], (torch.bfloat16, torch.float32)):
+    # The stand-in has the CPU's kernel for this one, whose statistics are in 16 bits. CUDA's are in fp32.
+    ops = [op for op in op_db if "native_batch_norm" not in op.name]
+    for op, dtype in itertools.product(ops[part::PARTS], (torch.bfloat16, torch.float32)):
         try:
             samples = [*itertools.islice(op.sample_inputs("cuda", dtype), 24)]
         except Exception:
@@ -76,6 +78,11 @@ def test_operators_that_autocast_reaches_only_inside():
             (lambda x: F.interpolate(x, scale_factor=2), (x[None],)),
             (lambda x: F.cosine_similarity(x, x.flip(0)), (x,)),
             (rnn, (x.float(),)),
+            (torch.pinverse, (x.float(),)),
+            (lambda x: x.abs().add(2).mvlgamma(2), (x,)),
+            (torch.ldexp, (x, x)),
+            (torch.tensor_split, (x, torch.tensor([1, 3]))),
+            (lambda x, lengths: nn.utils.rnn.pack_padded_sequence(x, lengths).data, (x, torch.full((6,), 3))),
         ]:
             assert difference(function, args, {}, torch.float16) == (), function
 

@@ -53,8 +53,10 @@ def syncs_of_a_step(name, make_batch):
     mesh, options, *_ = CASES[name]
     if "A100" in name:
         host_cuda.pretend_card("NVIDIA A100-SXM4-80GB", 8, 0)
-    build = partial(olmoe if "experts" in name else llama, num_hidden_layers=LAYERS, use_cache=False)
-    model = pair_on_card(build, mesh, **options)[0]
+    sizes = {"num_hidden_layers": LAYERS, "use_cache": False}
+    model = autopar.autoparallelize(
+        olmoe(**sizes).bfloat16() if "experts" in name else llama(**sizes), mesh, hardware="h100", **options
+    )
     optimizer = adamw(model, fused=True)
     for step in range(4):
         batch = on_card(make_batch(step))

@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import Meter, assert_close, assert_same_gradients, on_ranks, pair, slow, train_both
+from harness import Meter, assert_close, assert_same_gradients, on_cuda, on_ranks, pair, slow, train_both
 from models import Lambda
 from torch import nn
 from torch.nn.utils import rnn
@@ -131,7 +131,10 @@ def utterances(step):
     return torch.randn(16, 30, 4, generator=generator), lengths, labels, torch.randint(1, 4, (16,), generator=generator)
 
 
-@pytest.mark.parametrize(("layer", "strategy"), [(nn.LSTM, "dp"), slow(nn.GRU, "zero3"), slow(nn.RNN, "dp")])
+@pytest.mark.parametrize(
+    ("layer", "strategy"),
+    [(nn.LSTM, "dp"), slow(nn.GRU, "zero3"), slow(nn.RNN, "dp"), on_cuda(nn.LSTM, "dp", is_slow=True)],
+)
 def test_packed_sequences_share_out_evenly_and_settle(layer, strategy):
     def build():
         return Lambda(

@@ -93,14 +93,23 @@ def test_the_loss_curve_and_metrics_are_the_stock_trainers_also_after_a_resume(l
 )
 def test_the_loss_curve_is_the_stock_trainers_in_16_bits_and_with_ligers_kernels(settings, tmp_path):
     def run(kind, ranks, **options):
+        class CountingRows(transformers.TrainerCallback):
+            def on_step_begin(self, *args, **kwargs):
+                programs.clear()
+
+            def on_step_end(self, *args, **kwargs):
+                rows.append(programs["swiglu"])
+
         with installed():
-            log = train(kind, tmp_path / str(ranks), ranks, settings=settings, **options)
-            return log, importlib.import_module("launching").programs["swiglu"]
+            programs, rows = importlib.import_module("launching").programs, []
+            log = train(kind, tmp_path / str(ranks), ranks, settings=settings, callbacks=[CountingRows], **options)
+        return log, rows
 
     ((expected, all_rows),) = on_ranks(1, run, transformers.Trainer, 1)
     actual, own_rows = on_ranks(2, lambda: run(Trainer, 2, autopar_options={"strategy": "zero3"}), timeout=300)[0]
     assert_same_log(actual, expected, tolerance=2e-2)
-    assert 0 < own_rows < 0.7 * all_rows if "use_liger_kernel" in settings else not all_rows
+    if "use_liger_kernel" in settings:  # a step with a capture also runs trials
+        assert min(own / total for own, total in zip(own_rows, all_rows, strict=True)) == 0.5
 
 
 def test_the_stock_trainer_and_ddp_point_to_ours(tmp_path):

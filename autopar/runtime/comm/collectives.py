@@ -135,8 +135,21 @@ class Group:
     def _native(self, kind: str, sent: float, result: Result, call: Any, *args: Any, **kwargs: Any) -> Pending:
         """`sent` counts elements of the first of `args`."""
         num_bytes, args = sent * args[0].itemsize, tuple(_sendable(x) if isinstance(x, Tensor) else x for x in args)
+        if args[0].device.type != self.network.device.type:
+            args, result = self._on_device(args, args[:1], result)
         works = self.network.issue(self, kind, num_bytes, lambda pg: [call(*args, group=pg, async_op=True, **kwargs)])
         return Pending(self, works, result, args)
+
+    def _on_device(self, args: Sequence[Any], written: Sequence[Tensor], result: Result) -> tuple[Any, Result]:
+        """A model on a GPU may compute some values on the host, which NCCL cannot send."""
+        copies = {id(x): x.detach().to(self.network.device) for x in args if isinstance(x, Tensor)}
+
+        def copied_back() -> Any:
+            for x in written:
+                x.detach().copy_(copies[id(x)])
+            return result()
+
+        return [copies.get(id(x), x) for x in args], copied_back
 
     def all_reduce(self, x: Tensor, owned: bool = False) -> Pending:
         """The sum over ranks. An `owned` tensor may be overwritten."""
@@ -213,6 +226,10 @@ class Group:
         """One batch, which NCCL runs as one kernel. So its sends and receives do not wait for one another."""
         sides = (dist.irecv, coming), (dist.isend, going)
         messages = [(call, peer, _sendable(x.detach())) for call, side in sides for peer, x in side if x.numel()]
+        if messages and messages[0][2].device.type != self.network.device.type:
+            received = [x for call, _, x in messages if call is dist.irecv]
+            copies, result = self._on_device([x for _, _, x in messages], received, result)
+            messages = [(call, peer, x) for (call, peer, _), x in zip(messages, copies, strict=True)]
 
         def launch(pg: Any) -> list[Any]:
             batch = [dist.P2POp(call, x, group=pg, group_peer=peer, tag=_TAG) for call, peer, x in messages]

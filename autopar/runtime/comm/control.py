@@ -306,7 +306,12 @@ class ControlChannel(Network):
                 self._collect()
 
     def note_write(self, *description: Any) -> None:
-        self.writes = zlib.crc32(repr(description).encode(), self.writes)
+        """Within a backward pass their order does not count: with offload, autograd runs on two threads."""
+        if _torch.backward_pass() < 0:
+            self.writes = zlib.crc32(repr(description).encode(), self.writes)
+        else:
+            checksum = zlib.crc32(repr(description).encode())
+            self.writes = (self.writes + checksum) % (1 << 32)
 
     def abort(self, reason: str) -> None:
         """This rank has left a run of collectives halfway. The watchdog of a rank that waits for it finds `reason`."""

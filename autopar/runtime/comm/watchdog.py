@@ -32,9 +32,11 @@ script_has_ended = threading.Event()  # for a process that stays alive afterward
 
 
 def _running_frame(channel: ControlChannel) -> FrameType | None:
-    """Autograd's thread has a frame only while it runs Python."""
-    frames = sys._current_frames()
-    return frames.get(channel.backward_thread) or frames.get(channel.thread)
+    """Autograd's thread has a frame only while it runs Python.
+
+    In a variable, the dict of frames would form a cycle with this one, and keep the other threads' tensors alive.
+    """
+    return sys._current_frames().get(channel.backward_thread) or sys._current_frames().get(channel.thread)
 
 
 class Watchdog(threading.Thread):

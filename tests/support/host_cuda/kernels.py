@@ -133,6 +133,9 @@ def _widening_addmm(x, a, b, dtype, *, beta=1, alpha=1):
     return (beta * x + alpha * _widening_product(a, b, dtype)).to(dtype)
 
 
+register("_efficientzerotensor", torch.zeros)  # the CPU's has no memory to adopt
+for _name in ("cudnn_ctc_loss", "cudnn_ctc_loss.Tensor", "miopen_ctc_loss", "miopen_ctc_loss.Tensor"):
+    register(f"_use_{_name}", lambda *args: False)
 register("mm.dtype", _widening_product)
 register("bmm.dtype", _widening_product)
 register("addmm.dtype", _widening_addmm)
