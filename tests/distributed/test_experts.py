@@ -59,7 +59,7 @@ def test_every_way_to_write_experts_is_split(ranks):
             hardware = OVERLAPPING if number % 2 else SLOW
             model, reference = pair(lambda way=way: Mixture(**way), strategy="ep", hardware=hardware)
             train_both(model, reference, tokens, steps=2 + (number < 2))
-            assert not autopar.get_plan(model).breaks, way
+            assert not autopar.get_plan(model).breaks, (way, autopar.get_plan(model).breaks)
             assert max(held_experts(model)) <= math.ceil(len(reference.up) / ranks), way
             yield from algorithms(model)
 
