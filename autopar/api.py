@@ -17,19 +17,26 @@ from autopar.capture.self_check import check_interceptions
 from autopar.cost.calibration import detect
 from autopar.cost.presets import nearest_preset
 from autopar.engine.engine import Engine, engine_of
-from autopar.engine.local import add_module_attribute
+from autopar.engine.runners.local import add_module_attribute
+from autopar.engine.state import Setup
 from autopar.errors import AutoparError, OptionError
 from autopar.ir.layout import Shape
+from autopar.planner.analyze import Tracing, capture_and_analyze
 from autopar.planner.autocast import autocasting_for_gpus
+from autopar.planner.describe import describe
 from autopar.planner.local import LocalPlanner, estimator
 from autopar.planner.options import MeshLike, Options
-from autopar.planner.planner import Planner
+from autopar.planner.solutions import lower
+from autopar.planner.solve import solve
+from autopar.planner.targets import CallKind, make_target, on_mesh
 from autopar.plans.plan import Plan
+from autopar.runtime.call.outputs import Reader
 from autopar.runtime.comm.startup import make_mesh, start_process_group
 from autopar.runtime.comm.world import World
+from autopar.runtime.nodes.region import CodeCache
 from autopar.runtime.params.replaced import Replaced
 from autopar.state.quantized import pack_quantized, require_packable
-from autopar.state.sharding import shard_parameters, share_buffers
+from autopar.state.sharding import share_buffers
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -40,19 +47,17 @@ def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: Any = None,
     Without `example_inputs`, a tuple of arguments or a dict of keywords, the plan is made at the first call.
     docs/api.md lists the options.
     """
-    world, planner = _set_up(model, mesh, options)
-    settings = planner.options
-    engine = Engine(model, world, planner)
-    undo = share_buffers(world, model)
+    setup = _set_up(model, mesh, options)
+    engine = Engine(model, setup)
+    undo = share_buffers(setup.world, model)
     try:
         # Planning comes first, so that a model that cannot fit is refused before it reaches a device.
         if engine.is_local:
-            local = LocalPlanner(planner, model)
+            local = LocalPlanner(setup.target, setup.options, model)
             planned = local.storage(local.fitting(lambda recomputes: 0))
         else:
-            planned = {} if example_inputs is None else engine.prepare(*arguments(example_inputs), model.forward)
-        layouts = {name: planner.first_layout(name, p.shape) for name, p in model.named_parameters()}
-        engine.unset = shard_parameters(world, model, layouts | planned, settings.offload)
+            planned = {} if example_inputs is None else engine.plan_ahead(*arguments(example_inputs))
+        engine.shard(dict(model.named_parameters()), planned)
     except Exception:
         undo()
         raise
@@ -73,25 +78,28 @@ def make_plan(model: nn.Module, mesh: MeshLike, example_inputs: Any, **options: 
     hardware = settings.hardware or nearest_preset(device_type)
     world_size = dist.get_world_size() if dist.is_initialized() else 1
     meshes = settings.mesh_shapes(mesh, world_size, hardware.devices_per_host)
-    engine, planner = engine_of(model), Planner(model, meshes, settings, hardware, device)
-    passing = engine.graph_cache.passing_through() if engine else contextlib.nullcontext()
+    target = make_target(model, meshes, settings, hardware, device)
+    engine = engine_of(model)
+    passing = engine.state.passing_through() if engine else contextlib.nullcontext()
     with passing, autocasting_for_gpus() if hardware.device != device.type == "cpu" else contextlib.nullcontext():
+        call = Call(*arguments(example_inputs))
         if settings.batch == "local":
-            local = LocalPlanner(planner, model)
-            estimate = estimator(planner, model, model, model.forward, Call(*arguments(example_inputs)))
+            local = LocalPlanner(target, settings, model)
+            estimate = estimator(target, model, model, model.forward, call)
             choice = local.fitting(lambda recomputes: estimate(recomputes).activation_bytes)
             return local.describe(choice, estimate(choice.recomputes))
-        captured = planner.capture(model, model.forward, Call(*arguments(example_inputs)), reads_parameters=True)
-    solution = planner.solve(captured, {})
-    planner.settle_on(solution.mesh)
-    return planner.describe(captured, solution, lambda: planner.lower(captured, solution, (0,) * len(solution.mesh)))
+        tracing = Tracing(model, settings.outputs, reads_parameters=True)
+        captured = capture_and_analyze(target, model, model.forward, call, tracing)
+    solution = solve(target, captured, {}, CallKind.EXAMPLE, settings.plan)
+    chosen, first_rank = on_mesh(target, solution.mesh), (0,) * len(solution.mesh)
+    return describe(chosen, captured, solution, lambda: lower(chosen, captured, solution, first_rank, CodeCache()))
 
 
 def get_plan(model: nn.Module) -> Plan:
     """The plan of the latest training call, or of the first call if none has trained."""
-    if (describe := require_engine(model).describe) is None:
+    if (make := require_engine(model).state.describe) is None:
         raise AutoparError("There is no plan yet. Call the model once, or pass example_inputs to autoparallelize.")
-    return describe()
+    return make()
 
 
 def train_step(
@@ -131,7 +139,7 @@ def arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return tuple(example_inputs), {}
 
 
-def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, Any]) -> tuple[World, Planner]:
+def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, Any]) -> Setup:
     """The process group starts before the options are checked, so that one rank's bad argument raises on all."""
     asked = mesh.device_type if isinstance(mesh, DeviceMesh) else str(options.get("device")).partition(":")[0]
     device_type = "cuda" if torch.cuda.is_available() and asked != "cpu" else "cpu"
@@ -159,7 +167,8 @@ def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, Any]) -> tup
     world.timeout, world.offloads = settings.timeout, settings.offload
     world.reshape(meshes[0])
     hardware = settings.hardware or detect(world)
-    return world, world.together(lambda: Planner(model, meshes, settings, hardware, world.device))
+    target = world.together(lambda: make_target(model, meshes, settings, hardware, world.device))
+    return Setup(world, settings, target, Reader(world))
 
 
 def _require_plain(model: nn.Module) -> None:

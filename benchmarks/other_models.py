@@ -87,7 +87,7 @@ def race(name, steps, warmup, strategy):
             start = time.perf_counter()
             trainee.step(batch)
             seconds[number, step] = time.perf_counter() - start
-        captures.append(engine_of(ours.model).graph_cache.num_captures)
+        captures.append(engine_of(ours.model).num_captures)
     dist.all_reduce(seconds, dist.ReduceOp.MAX)
     timed = seconds[:, warmup:]
     speeds = [statistics.median((timed[0] / row).tolist()) for row in timed[1:]]

@@ -53,7 +53,7 @@ class Dense(common.Stepper):
     """Ours without the packed graph."""
 
     def step(self, batch):
-        with mock.patch("autopar.planner.planner.Planner._with_packer", lambda self, dense, *rest: dense):
+        with mock.patch("autopar.planner.analyze.with_packer", lambda target, dense, *rest: dense):
             return super().step(batch)
 
 

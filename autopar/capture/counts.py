@@ -121,7 +121,7 @@ def _marked(marks: Node, size: int) -> Node | None:
 def bincount(tracer: Tracer, choices: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
     """Its length depends on the data, unless no index can pass `minlength`."""
     options = num_options(tracer.read(choices))
-    if tracer.edition == 1 or weights is not None or options is None or options > minlength:
+    if weights is not None or options is None or options > minlength:
         return NotImplemented
     return choices.double().histc(minlength, 0, minlength).long()
 

@@ -77,7 +77,6 @@ class Program:
     symbols: Symbols | None
     breaks: list[dict[str, Any]]
     need_gradients: list[int]  # the placeholders on which `forward` calls `requires_grad_`
-    edition: int  # of the rewrites
     num_copied_blocks: int  # those whose nodes are copies of an equal block's
 
     @functools.cached_property
@@ -269,7 +268,6 @@ def _capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, se
         symbols=symbols,
         breaks=tracer.breaks,
         need_gradients=[at for at, node in enumerate(placeholders) if "sets_requires_grad" in node.meta],
-        edition=setting.edition,
         num_copied_blocks=tracer.num_copied_blocks,
     )
 
@@ -296,7 +294,7 @@ def _tracing(tracer: Tracer) -> Iterator[None]:
     intercepting = _torch.intercept_functions(calls.call_function)
     torch.set_autocast_cache_enabled(False)
     autograd = contextlib.nullcontext() if tracer.differentiates else _torch.below_autograd()
-    is_plain = tracer.edition > 1 and not tracer.differentiates and not tracer.inline
+    is_plain = not tracer.differentiates and not tracer.inline
     libraries = intercept_libraries(tracer) if is_plain else contextlib.nullcontext()
     listing = tracer.expert_loops.listing() if tracer.expert_loops else contextlib.nullcontext()
     try:

@@ -1,7 +1,4 @@
-"""Operators that are captured as other operators. A rewrite returns NotImplemented to keep the original.
-
-A saved plan names its graph's nodes. So the rewrites come in editions, and a plan's model is captured with its own.
-"""
+"""Operators that are captured as other operators. A rewrite returns NotImplemented to keep the original."""
 
 from __future__ import annotations
 
@@ -12,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from autopar._torch import argument_values, overloads_of, spelt_out, tree_map_only, written_positions
+from autopar._torch import OpOverload, argument_values, overloads_of, spelt_out, tree_map_only, written_positions
 from autopar.capture.gradient_rewrites import GRADIENT_REWRITES
 
 aten = torch.ops.aten
-EDITION = 2
 
 
 def _dropout(x: Tensor, p: float, train: bool) -> Any:
@@ -84,32 +80,6 @@ def _copy_of(view: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: tree_map_only(Tensor, Tensor.clone, view(*args, **kwargs))
 
 
-def _spelt_out_batch_norm(
-    x: Tensor,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    training: bool,
-    momentum: float,
-    eps: float,
-    cudnn: bool,
-) -> Any:
-    """The first edition's, which takes twice the passes over memory."""
-    if not training:
-        return NotImplemented
-    dims = [0, *range(2, x.ndim)]
-    per_channel = (-1, *[1] * (x.ndim - 2))
-    wide = x.to(torch.promote_types(x.dtype, torch.float32))
-    mean = wide.mean(dims, keepdim=True)
-    centred = wide - mean
-    variance = (centred * centred).mean(dims, keepdim=True)
-    _update_statistics(x, running_mean, running_var, mean, variance, momentum)
-    scale = (variance + eps).rsqrt()
-    result = centred * (scale if weight is None else scale * weight.view(per_channel))
-    return (result if bias is None else result + bias.view(per_channel)).to(x.dtype)
-
-
 def _cross_entropy(
     logits: Tensor,
     target: Tensor,
@@ -164,18 +134,14 @@ def _functional(name: str) -> list[Any]:
 _UPSAMPLINGS = [f"{kind}{dims}d" for kind in ("upsample_nearest", "_upsample_nearest_exact") for dims in (1, 2, 3)]
 _UPSAMPLINGS += ["upsample_linear1d", "upsample_bilinear2d", "upsample_trilinear3d", "upsample_bicubic2d"]
 _UPSAMPLINGS += ["_upsample_bilinear2d_aa", "_upsample_bicubic2d_aa"]
-_FIRST: dict[Any, Callable[..., Any]] = {
+_VIEWS = ("alias", "diagonal", "expand", "permute", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unfold")
+_SPELT_OUT = "addmv", "addr", "nll_loss_forward", "nll_loss2d_forward", "_chunk_cat"
+SPELLINGS: dict[OpOverload, Callable[..., Any]] = {
     aten.dropout.default: _dropout,
     aten.dropout_.default: _dropout_in_place,
-    aten.batch_norm.default: _spelt_out_batch_norm,
     aten.cross_entropy_loss.default: _cross_entropy,
     aten.addmm.default: _addmm,
     aten.cat.default: _cat,
-}
-
-_VIEWS = ("alias", "diagonal", "expand", "permute", "split_with_sizes", "squeeze", "t", "transpose", "unbind", "unfold")
-_SPELT_OUT = "addmv", "addr", "nll_loss_forward", "nll_loss2d_forward", "_chunk_cat"
-_SECOND: dict[Any, Callable[..., Any]] = {
     aten.batch_norm.default: _batch_norm,
     aten.native_batch_norm.default: _native_batch_norm,
     aten._native_batch_norm_legit.default: _native_batch_norm,
@@ -193,11 +159,8 @@ _SECOND: dict[Any, Callable[..., Any]] = {
         for op in _functional(f"{name}_copy")
     },
     **{getattr(aten, name).default: spelt_out(getattr(aten, name).default) for name in _SPELT_OUT},
+    **GRADIENT_REWRITES,
 }
-
-
-def rewrites(edition: int) -> dict[Any, Callable[..., Any]]:
-    return _FIRST if edition == 1 else _FIRST | _SECOND | GRADIENT_REWRITES
 
 
 # For in-place operators whose out-of-place forms have no derivative: the value that they write.

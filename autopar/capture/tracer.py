@@ -30,7 +30,7 @@ from autopar.capture.autocast import cast_floats, casts_its_result, dtype_from_i
 from autopar.capture.counts import ExpertLoops
 from autopar.capture.guards import Guard, Values
 from autopar.capture.held import own_parameters
-from autopar.capture.rewrites import EDITION, WRITTEN_VALUES, rewrites
+from autopar.capture.rewrites import SPELLINGS, WRITTEN_VALUES
 from autopar.capture.structure import template, tensors_in
 from autopar.capture.symbols import SYMBOLIC, Symbols
 from autopar.errors import CaptureError, GraphBreak
@@ -57,14 +57,11 @@ class Setting(NamedTuple):
 
     root: torch.nn.Module  # parameters and modules are named by their paths in it
     device: torch.device
-    keep: Callable[
-        [Any], bool
-    ]  # which composite operators, and which custom functions, have rules and are recorded whole
+    keep: Callable[[object], bool]  # whether a composite operator or a custom function has a rule, and stays whole
     seed: int = 0
     symbols: Symbols | None = None
     reads_parameters: bool = False  # for `make_plan`: follow Python code that depends on plain parameters' values
     value_of: Callable[[Tensor], Tensor] = lambda tensor: tensor  # computes a tensor that was built lazily
-    edition: int = EDITION  # of the rewrites. A saved plan names its graph as an earlier one captured it.
     differentiates: bool = False  # autograd runs on the fake tensors, for a `forward` that takes derivatives itself
     # Gives the code to trace in place of an operator, if any. With it, custom functions are traced through as well.
     inline: Callable[[OpOverload], Callable[..., Any] | None] | None = None
@@ -93,10 +90,11 @@ class Tracer(TorchDispatchMode):
         self.inside_function: list[tuple[OpOverload, list[Tensor], list[Tensor]]] | None = None  # operands, written
         self.differentiates, self.detaches = setting.differentiates, False  # the latter within the model's own `detach`
         self.sparse: dict[int, Tensor] = {}  # the dense fakes that stand for sparse tensors, by id
-        self.keep, self._value_of, self._rewrites = setting.keep, setting.value_of, rewrites(setting.edition)
+        self.keep = setting.keep
+        self._value_of = setting.value_of
         self._no_grad = without_history if setting.forward_mode else aten.detach.default
-        self.inline, self.edition = setting.inline, setting.edition
-        is_plain = setting.follows_counts and setting.edition > 1 and not setting.differentiates
+        self.inline = setting.inline
+        is_plain = setting.follows_counts and not setting.differentiates
         self.expert_loops = ExpertLoops(self) if is_plain else None
         self._inner_casts: dict[Any, torch.dtype | None] = {}
         self._is_nested = False  # within the handling of another operator
@@ -302,7 +300,7 @@ class Tracer(TorchDispatchMode):
 
     def _dtype_under_autocast(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
         """For an operator whose parts are not recorded, so that autocast's casts among them would be lost."""
-        if not self.autocast or not (op in self._rewrites or op in kernels.KERNELS or self.keep(op) or is_tried(op)):
+        if not self.autocast or not (op in SPELLINGS or op in kernels.KERNELS or self.keep(op) or is_tried(op)):
             return None
         key = op, torch.get_autocast_dtype(self.autocast), *(x.dtype for x in tensors_in((args, kwargs)))
         if key not in self._inner_casts:
@@ -323,7 +321,7 @@ class Tracer(TorchDispatchMode):
 
     def _record_operator(self, op: OpOverload, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
         with self:
-            if op in self._rewrites and (result := self._rewrites[op](*args, **kwargs)) is not NotImplemented:
+            if op in SPELLINGS and (result := SPELLINGS[op](*args, **kwargs)) is not NotImplemented:
                 return result
             if op in kernels.KERNELS and (result := kernels.KERNELS[op](self, *args, **kwargs)) is not NotImplemented:
                 return result

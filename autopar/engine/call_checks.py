@@ -13,8 +13,10 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.capture.call import Call
-from autopar.engine.graph_cache import CachedGraph, ModuleCall
+from autopar.engine.cache import CachedGraph
+from autopar.engine.state import ModuleCall
 from autopar.errors import RankError
+from autopar.planner.targets import CallKind
 from autopar.runtime import rng
 from autopar.runtime.call.inputs import input_checksums, is_sharded
 from autopar.runtime.comm.control import Posted
@@ -40,10 +42,10 @@ class CallChecks:
         self._identity = world.control.count  # the same on all ranks, and so tells this model from another like it
         self._agreed: weakref.WeakSet[CachedGraph] = weakref.WeakSet()
 
-    def wait(self, activity: str, request: ModuleCall, place: str, found: int, compares: bool) -> tuple[set[int], int]:
+    def wait(self, activity: str, request: ModuleCall, found: int) -> tuple[set[int], int]:
         """Returns what the ranks have `found` in their caches, and the first rank's seed."""
-        world = self._world
-        digests = input_checksums(request.call.tensors) if world.size > 1 and compares else []
+        world, place = self._world, request.place
+        digests = input_checksums(request.call.tensors) if world.size > 1 and request.compares_inputs else []
         described = zlib.crc32(repr((digests, request.numbers, place, self._identity)).encode())
         inputs, serials, seeds = zip(*world.exchange_status(activity, described, found, rng.peek_seed()), strict=True)
         if len(set(inputs)) > 1:
@@ -60,7 +62,7 @@ class CallChecks:
 
     def may_run_ahead(self, request: ModuleCall, graph: CachedGraph) -> bool:
         """A call that a checkpoint may repeat needs the first rank's own seed, which the repeat will find again."""
-        if not self._world.may_run_ahead or request.use == "piece" or graph not in self._agreed:
+        if not self._world.may_run_ahead or request.kind is CallKind.SUBGRAPH or graph not in self._agreed:
             return False
         is_repeatable = _torch.checkpoint_region() or _torch.backward_pass() >= 0 or not torch.is_grad_enabled()
         return not graph.program.guards_need_ranks and not (graph.program.draws and is_repeatable)

@@ -5,24 +5,37 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 from torch import nn
 
 from autopar import _torch
 from autopar.capture.reads import ABSENT, StandIn
+from autopar.engine.state import Forward
 from autopar.errors import OptionError
 from autopar.state.hooks import install_state_hooks
 from autopar.state.pretrained import save_pretrained
 
-if TYPE_CHECKING:
-    from autopar.engine.engine import Engine
+
+class CallHandler(Protocol):
+    """What the wrapped methods ask of the model's Engine."""
+
+    @property
+    def is_within_a_call(self) -> bool: ...
+    @property
+    def joins_rows(self) -> bool: ...
+    def call(
+        self, module: nn.Module, forward: Forward, args: Sequence[object], kwargs: dict[str, object]
+    ) -> object: ...
+    def generating(self) -> contextlib.AbstractContextManager[None]: ...
+    def no_sync(self) -> contextlib.AbstractContextManager[None]: ...
 
 
 class _Method(StandIn):
     """Wraps a method of a module. A deep copy wraps the copy's own."""
 
-    def __init__(self, engine: Engine, module: nn.Module, name: str, own: Any) -> None:
+    def __init__(self, engine: CallHandler, module: nn.Module, name: str, own: Any) -> None:
         """`own` is what the module has under that name in place of its class's method, if anything."""
         self.engine, self.module, self.__name__, self._own = engine, module, name, own
 
@@ -44,11 +57,11 @@ class _Method(StandIn):
         return type(self)(*copy.deepcopy((self.engine, self.module, self.__name__, self._own), memo))
 
 
-class Entry(_Method):
+class ForwardEntry(_Method):
     """A module's `forward`. `torch.compile` leaves it alone."""
 
     @_torch.outside_compile
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return self.engine.call(self.module, self.__wrapped__, args, kwargs)
 
     def step_aside(self, attributes: dict[str, Any]) -> None:
@@ -62,12 +75,11 @@ class Entry(_Method):
 class _Generate(_Method):
     """A model's `generate`: a loop of calls that feeds each one's outputs to the next."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         engine = self.engine
-        if engine.graph_cache.tracing or engine.fallback:
+        if engine.is_within_a_call:
             return self.__wrapped__(*args, **kwargs)
-        own_rows = engine.planner.options.batch == "per_rank" and engine.world.size > 1
-        if own_rows and "synced_gpus" in inspect.signature(self.__wrapped__).parameters:
+        if engine.joins_rows and "synced_gpus" in inspect.signature(self.__wrapped__).parameters:
             # A rank whose own sequences have ended must go on calling the model, for the others' collectives.
             kwargs["synced_gpus"] = True
         with engine.generating():
@@ -77,7 +89,7 @@ class _Generate(_Method):
 class _SavePretrained(_Method):
     """The `save_pretrained` of transformers, peft and diffusers, which expects plain tensors."""
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: object, **kwargs: object) -> object:
         return save_pretrained(self.module, self.__wrapped__, args, kwargs)
 
 
@@ -86,7 +98,7 @@ class _NoSync(StandIn):
 
     own = ABSENT
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: CallHandler) -> None:
         self._engine = engine
 
     def __call__(self) -> contextlib.AbstractContextManager[None]:
@@ -109,7 +121,7 @@ class _NoSecondWrapper:
     __iter__ = __bool__
 
 
-def install_entries(model: nn.Module, engine: Engine) -> None:
+def install_entries(model: nn.Module, engine: CallHandler) -> None:
     """Any submodule that has parameters can be called by itself."""
     for name in ("_ddp_params_and_buffers_to_ignore", "_is_accelerate_prepared"):
         vars(model)[name] = _NoSecondWrapper()
@@ -123,11 +135,11 @@ def install_entries(model: nn.Module, engine: Engine) -> None:
             install_state_hooks(module)
             for name, method in (("generate", _Generate), ("save_pretrained", _SavePretrained)):
                 if callable(getattr(type(module), name, None)):
-                    vars(module)[name] = method(engine, module, name, Entry.own_method(module, name))
+                    vars(module)[name] = method(engine, module, name, ForwardEntry.own_method(module, name))
 
 
-def _install_entry(module: nn.Module, engine: Engine) -> None:
-    entry = Entry(engine, module, "forward", Entry.own_method(module, "forward"))
+def _install_entry(module: nn.Module, engine: CallHandler) -> None:
+    entry = ForwardEntry(engine, module, "forward", ForwardEntry.own_method(module, "forward"))
     vars(module).update(_autopar=entry, forward=entry)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import collections
 from dataclasses import dataclass, field
-from typing import Any
 
 from autopar.capture.symbols import Symbols
 
@@ -17,7 +16,7 @@ _FIXES_SIZES = "It fixes sizes or numbers that change from call to call."
 
 @dataclass
 class Misses:
-    """Of one module."""
+    """Counts a module's cache misses."""
 
     in_a_row: list[bool] = field(default_factory=list)  # for each, whether its sizes had been seen before
     num_dropped: int = 0  # graphs that have had to make room
@@ -32,21 +31,21 @@ class Misses:
 
 
 @dataclass
-class Family:
-    """Calls of a module that differ only in their sizes and numbers."""
+class SizeHistory:
+    """The sizes and numbers of a module's calls that differ in nothing else."""
 
-    history: list[tuple[Any, ...]] = field(default_factory=list)  # those of the first, and of the latest few
+    numbers: list[tuple[int | float, ...]] = field(default_factory=list)  # those of the first, and of the latest few
     takes_symbols: bool = True
     measures: bool | None = None  # whether numbers from the data become symbols; None until a graph with some misses
 
-    def add(self, numbers: tuple[Any, ...]) -> None:
-        self.history = [*self.history[:1], *self.history[1:][-_HISTORY:], numbers]
+    def add(self, numbers: tuple[int | float, ...]) -> None:
+        self.numbers = [*self.numbers[:1], *self.numbers[1:][-_HISTORY:], numbers]
 
-    def why_hopeless(self, symbols: Symbols | None) -> str:
+    def fallback_reason(self, symbols: Symbols | None) -> str:
         """A few values of one fixed size are worth a graph each. Those of many that change apart never repeat."""
         changing = collections.defaultdict(list)
-        for position, values in enumerate(zip(*self.history, strict=True)):
+        for position, values in enumerate(zip(*self.numbers, strict=True)):
             if len(set(values)) > 1:
                 changing[values].append(position)
-        fixed = [x for x in changing.values() if not (symbols and symbols.serves_other_values(self.history[-1], x))]
-        return _FIXES_SIZES if len(fixed) > _MOST_FIXED_SIZES and len(self.history) > 2 else ""
+        fixed = [x for x in changing.values() if not (symbols and symbols.serves_other_values(self.numbers[-1], x))]
+        return _FIXES_SIZES if len(fixed) > _MOST_FIXED_SIZES and len(self.numbers) > 2 else ""

@@ -71,7 +71,7 @@ class Accelerator(accelerate.Accelerator):
                 f"The model is on {engine.world.size} ranks, but accelerate runs on {self.state.num_processes}."
             )
         if not self._models:
-            self._has_whole_batches = engine.planner.options.batch == "global"
+            self._has_whole_batches = engine.setup.options.batch == "global"
             if self._has_whole_batches:
                 share_random_state(engine.world)
         self._models.append(model)

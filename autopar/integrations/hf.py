@@ -104,7 +104,7 @@ class _Parallel(transformers.Trainer):
             raise OptionError(
                 f"The model is on {engine.world.size} ranks, but the Trainer runs on {self.args.world_size}."
             )
-        engine.planner.options = dataclasses.replace(engine.planner.options, batch="global")
+        engine.setup.options = dataclasses.replace(engine.setup.options, batch="global")
         if "_original_forward" not in vars(model):
             cover_patches(model)
         for part in filter(is_pretrained, model.modules()):
@@ -161,7 +161,7 @@ class _Parallel(transformers.Trainer):
         is_padded = not isinstance(inputs, Mapping) or "attention_mask" in inputs  # raw rows are padded later
         for each in (model, getattr(self, "ref_model", None)):
             if each is not None and (engine := engine_of(each)):
-                engine.graph_cache.expects_new_shapes = is_padded
+                engine.compiler.capturer.expects_new_shapes = is_padded
         with self._whole_batch_size("per_device_train_batch_size"):
             if not self._takes_the_models_loss(inputs):
                 return super().training_step(model, inputs, num_items_in_batch)

@@ -85,7 +85,7 @@ def has_begun(models: Iterable[nn.Module], loaders: Iterable[Any]) -> bool:
     """Whether the script has held a batch. From then on it must not scale by the ranks, and is told of one process."""
     samplers = (getattr(loader, "batch_sampler", None) for loader in loaders)
     engines = filter(None, map(engine_of, models))
-    return any(getattr(x, "has_begun", False) for x in samplers) or any(x.graph_cache.num_captures for x in engines)
+    return any(getattr(x, "has_begun", False) for x in samplers) or any(x.num_captures for x in engines)
 
 
 def warn_of_untested(*packages: str) -> None:

@@ -65,7 +65,7 @@ class Accumulator:
         first = min(estimates, key=lambda count: estimates[count].seconds, default=counts[-1])
         tries = dict.fromkeys([*counts[counts.index(first) :][:2], counts[-1]])
         best = best_of(Candidate(math.inf, functools.partial(self._fitted, count, stored)) for count in tries)
-        estimates[best.stages.microbatches] = best
+        estimates[best.own_stages.microbatches] = best
         self.weighed = [Accumulated(count, x.seconds, len(x.recomputed)) for count, x in sorted(estimates.items())]
         return dataclasses.replace(best, accumulations=tuple(self.weighed))
 

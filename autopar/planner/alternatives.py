@@ -2,48 +2,54 @@
 
 from __future__ import annotations
 
-import dataclasses
 import difflib
 import math
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from autopar.errors import OptionError, PlanError
 from autopar.ir.graph import operator_name
-from autopar.ir.layout import format_layout
+from autopar.ir.layout import Shape, format_layout
 from autopar.planner.methods import ATTENTION, free_problem, kind_and_method, without_microbatches
+from autopar.planner.options import Options
+from autopar.planner.solutions import measure
+from autopar.planner.solve import solve
+from autopar.planner.targets import CallKind, unconstrained
 from autopar.plans.plan import Alternative
 from autopar.runtime.kernels.experts import experts
 from autopar.search.captured import Captured
 from autopar.search.eliminate import Table
 from autopar.search.propagate import HEAVY
 from autopar.search.solve import Solution, search
+from autopar.search.target import Target
 from autopar.util.units import format_seconds
-
-if TYPE_CHECKING:
-    from autopar.planner.planner import Planner
 
 STRATEGIES = ("dp", "zero3", "1d", "2d", "2.5d", "pipeline")
 _MAX_OPERATORS, _MAX_SHARDINGS = 4, 6
 
 
-def compare(planner: Planner, captured: Captured) -> tuple[Alternative, ...]:
+def _mesh_for(strategy: str, mesh: Shape) -> Shape:
+    """`mesh` if the strategy fits it, and else the best of as many devices."""
+    try:
+        Options(strategy).roles(mesh)
+    except OptionError:
+        count = math.prod(mesh)
+        return Options(strategy).mesh_shapes(count, count, count)[0]
+    return mesh
+
+
+def compare(target: Target, captured: Captured) -> tuple[Alternative, ...]:
     """Each named strategy on as many devices, with no pins and no memory limit."""
-    found, count = [], math.prod(planner.mesh)
+    found, count = [], math.prod(target.mesh)
     has_experts = any(node.target is experts for node in captured.analysis.operators)
     for name in (*STRATEGIES, *["ep"] * has_experts) if count > 1 else ():
         try:
-            try:
-                other = planner.on(planner.mesh, strategy=name, plan=None)
-            except OptionError:
-                options = dataclasses.replace(planner.options, strategy=name, pins=None)
-                other = planner.on(options.mesh_shapes(count, count, count)[0], strategy=name, plan=None)
+            other = unconstrained(target, name, _mesh_for(name, target.mesh))
             too_deep = name == "pipeline" and count > captured.analysis.num_products
-            if too_deep or (captured.needs_this_mesh and other.mesh != planner.mesh):
+            if too_deep or (captured.needs_this_mesh and other.mesh != target.mesh):
                 raise PlanError("does not suit the model")
-            other.pins, other.saved, other.memory_limit = {}, None, 1 << 62
-            usage = other.measure(captured, solution := other.solve(captured, {}))
+            solution = solve(other, captured, {}, CallKind.EXAMPLE)
+            usage = measure(other, captured, solution)
         except (OptionError, PlanError):
             found.append(Alternative(name, (), 0.0, 0, 0))
         else:
@@ -52,7 +58,7 @@ def compare(planner: Planner, captured: Captured) -> tuple[Alternative, ...]:
     return tuple(found)
 
 
-def explain(planner: Planner, captured: Captured, solution: Solution, name: str) -> str:
+def explain(target: Target, captured: Captured, solution: Solution, name: str) -> str:
     """Each layout is priced by a whole search with that one operator held to it."""
     analysis = captured.analysis
     module = analysis.parameters[name].meta["module"] if name in analysis.parameters else name
@@ -61,7 +67,7 @@ def explain(planner: Planner, captured: Captured, solution: Solution, name: str)
         near = difflib.get_close_matches(name, {node.meta["module"] for node in analysis.operators}, cutoff=0)
         raise OptionError(f"No operator of the plan belongs to {name!r}. The nearest modules: {', '.join(near)}.")
     nodes = [node for node in inside if analysis.kind(node) in (*HEAVY, "norm") and "lazy" not in node.meta] or inside
-    problem = free_problem(planner, captured)
+    problem = free_problem(target, captured)
     lines = ["Step times with one operator held to a layout and all else free, without a memory limit or stages."]
     for node in sorted(sorted(nodes, key=lambda x: x.target not in (ATTENTION, experts))[:_MAX_OPERATORS]):
         (variable, shardings), chosen = problem.operators[problem.fold(node)], solution.shardings[node.name]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -14,6 +13,8 @@ from torch.fx import Node
 from autopar.ir.layout import Split
 from autopar.ir.nodes import Outcome, counted
 from autopar.ir.operators import OpSharding
+from autopar.planner.candidates import problem_for
+from autopar.planner.targets import unconstrained
 from autopar.plans.plan import Method
 from autopar.rules.experts import ALL_TO_ALL
 from autopar.rules.overlapped import OVERLAPPED
@@ -24,9 +25,7 @@ from autopar.search.eliminate import Table
 from autopar.search.problem import Problem
 from autopar.search.propagate import Analysis
 from autopar.search.solve import Solution, search
-
-if TYPE_CHECKING:
-    from autopar.planner.planner import Planner
+from autopar.search.target import Target
 
 ATTENTION = torch.ops.aten.scaled_dot_product_attention.default
 
@@ -77,27 +76,26 @@ def without_microbatches(sharding: OpSharding, solution: Solution) -> OpSharding
     return sharding._replace(operands=operands, results=results, splits=sharding.splits[1:], algorithm=use)
 
 
-def free_problem(planner: Planner, captured: Captured) -> Problem:
-    (free := planner.on(planner.mesh, strategy="auto")).pins = {}
-    return free.problem(captured, {})
+def free_problem(target: Target, captured: Captured) -> Problem:
+    return problem_for(unconstrained(target, "auto", target.mesh), captured, {})
 
 
-def weigh_methods(planner: Planner, captured: Captured, solution: Solution) -> tuple[Method, ...]:
+def weigh_methods(target: Target, captured: Captured, solution: Solution) -> tuple[Method, ...]:
     """Each is priced by a whole search. A kind of operator is left out unless the plan comes near its algorithms."""
     chosen = collections.defaultdict(set)
     for node in captured.analysis.operators:
         if captured.analysis.kind(node) == "matmul":
             kind, method = kind_and_method(node, without_microbatches(solution.shardings[node.name], solution))
             chosen[kind].add(method)
-    splits_sequences = "cp" in planner.options.names or any(RING.name in each for each in chosen.get("attention", ()))
+    splits_sequences = "cp" in target.strategies or any(RING.name in each for each in chosen.get("attention", ()))
     has_choice = {
         "attention": splits_sequences,
         "experts": True,
         "linears": bool(chosen.get("linears", set()) - {"whole products"}),
     }
-    if not (kinds := [kind for kind in chosen if has_choice[kind]]) or math.prod(planner.mesh) == 1:
+    if not (kinds := [kind for kind in chosen if has_choice[kind]]) or math.prod(target.mesh) == 1:
         return ()
-    problem, found = free_problem(planner, captured), []
+    problem, found = free_problem(target, captured), []
     for kind in kinds:
         ways = {
             variable: [kind_and_method(node, each)[1] for each in shardings]

@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch.distributed.device_mesh import DeviceMesh
 
+from autopar.cost.hardware import Hardware
 from autopar.cost.optimizers import ADAMW, OPTIMIZERS
 from autopar.cost.presets import given_hardware
 from autopar.errors import OptionError
@@ -50,9 +51,9 @@ class Options:
     microbatches: int | None = None
     batch: str = "global"
     outputs: str = "auto"
-    hardware: Any = None
+    hardware: Hardware | None = None
     compile: bool = False
-    plan: Any = None
+    plan: Plan | None = None
     timeout: float | None = None
     accumulation: int | str | None = None
     optimizer: str = ADAMW.name

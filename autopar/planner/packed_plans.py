@@ -5,30 +5,31 @@ from __future__ import annotations
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
 
 from autopar.cost.dry_run import Usage
 from autopar.errors import OptionError
 from autopar.ir.layout import Layout
-from autopar.search.captured import Captured
+from autopar.planner.candidates import pipelines, unpipelined
+from autopar.planner.solutions import graphs_for
+from autopar.planner.targets import CallKind
+from autopar.search.captured import Captured, PackedGraphs
 from autopar.search.memory.fit import Candidate, DoesNotFit, best_of, is_roomy, needed_bytes
 from autopar.search.solve import Solution
-
-if TYPE_CHECKING:
-    from autopar.planner.planner import Planner
+from autopar.search.target import Target
 
 # With more filler than this, there are too few sequences for the ranks. The dense graph can split each one.
 _MOST_FILLER = 0.25
 
 
-def solve_packed(planners: Sequence[Planner], dense: Captured, stored: Mapping[str, Layout], use: str) -> Solution:
-    """There is a planner for each mesh. Time is priced at the example's counts, and memory at the fullest batch's."""
-    packer = dense.packer
+def solve_packed(
+    targets: Sequence[Target], dense: Captured, packer: PackedGraphs, stored: Mapping[str, Layout], kind: CallKind
+) -> Solution:
+    """There is a target for each mesh. Time is priced at the example's counts, and memory at the fullest batch's."""
     priced = packer.captured(fullest=not packer.is_typical)
     packed = [
-        Candidate(candidate.bound, functools.partial(_for_any_batch, planner, dense, stored, candidate))
-        for planner in planners
-        for candidate in planner.unpipelined(priced, stored, functools.partial(_measure, planner, dense))
+        Candidate(candidate.bound, functools.partial(_for_any_batch, target, dense, packer, stored, candidate))
+        for target in targets
+        for candidate in unpipelined(target, priced, stored, functools.partial(_measure, target, packer))
     ]
     if packer.is_required:
         if not packed:
@@ -37,30 +38,32 @@ def solve_packed(planners: Sequence[Planner], dense: Captured, stored: Mapping[s
                 'outputs="auto", or another strategy.'
             )
         return best_of(packed)
-    pipelines = [candidate for planner in planners for candidate in planner.pipelines(dense, stored, use)]
+    staged = [candidate for target in targets for candidate in pipelines(target, dense, stored, kind)]
     try:
-        best = best_of([*packed, *pipelines])
+        best = best_of([*packed, *staged])
         if not best.packed or packer.filler_share(packer.num_bins(best)) <= _MOST_FILLER:
             return best
         known = [Candidate(best.seconds, lambda: best)]
     except DoesNotFit:
-        known = pipelines
-    return best_of([*(candidate for planner in planners for candidate in planner.unpipelined(dense, stored)), *known])
+        known = staged
+    return best_of([*(candidate for target in targets for candidate in unpipelined(target, dense, stored)), *known])
 
 
-def _measure(planner: Planner, dense: Captured, solution: Solution) -> Usage:
-    return planner.graphs(dense.packer.captured(solution, fullest=True), solution).measure()
+def _measure(target: Target, packer: PackedGraphs, solution: Solution) -> Usage:
+    return graphs_for(target, packer.captured(solution, fullest=True), solution).measure()
 
 
-def _for_any_batch(planner: Planner, dense: Captured, stored: Mapping[str, Layout], for_example: Candidate) -> Solution:
+def _for_any_batch(
+    target: Target, dense: Captured, packer: PackedGraphs, stored: Mapping[str, Layout], for_example: Candidate
+) -> Solution:
     """The example's plan if it leaves room for a batch with no dead token, and else a plan for that batch."""
-    limit, fullest = planner.memory_limit, functools.partial(dense.packer.captured, fullest=True)
+    limit, fullest = target.memory_limit, functools.partial(packer.captured, fullest=True)
     try:
         solution = best_of([for_example])
-        fits = is_roomy(dense.analysis, limit // dense.packer.num_bins(solution))
-        fits = fits or needed_bytes(solution.usage or _measure(planner, dense, solution)) <= limit
+        fits = is_roomy(dense.analysis, limit // packer.num_bins(solution))
+        fits = fits or needed_bytes(solution.usage or _measure(target, packer, solution)) <= limit
     except DoesNotFit:
         fits = False
     if not fits:
-        solution = best_of(planner.unpipelined(fullest(), stored, functools.partial(_measure, planner, dense)))
+        solution = best_of(unpipelined(target, fullest(), stored, functools.partial(_measure, target, packer)))
     return dataclasses.replace(solution, packed=True, usage=None)

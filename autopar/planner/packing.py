@@ -29,9 +29,8 @@ from autopar.runtime.kernels.packed import on_device
 from autopar.runtime.kernels.packed_attention import packed_attention
 from autopar.runtime.packing.arrangement import Arrangement
 from autopar.runtime.packing.survey import Survey, fullest_survey, take_survey
-from autopar.search.captured import Captured
+from autopar.search.captured import Captured, Decided
 from autopar.search.propagate import Analysis
-from autopar.search.solve import Solution
 
 TITLE = "compute only the live tokens"
 _LEAST_DEAD = 0.1  # the share of the example's tokens from which packing pays
@@ -138,7 +137,7 @@ class Packer:
     def _is_sparse_batch(self, sources: Sequence[Tensor], sizes: Sizes) -> bool:
         return self._is_sparse(self._arrange(self._survey(sources, sizes, on_host=True), 1))
 
-    def num_bins(self, solution: Solution | None) -> int:
+    def num_bins(self, solution: Decided | None) -> int:
         """Enough that every attention's share of the tokens consists of whole bins."""
         if solution is None:
             return 1
@@ -152,7 +151,7 @@ class Packer:
         one, many = (sum(self._arranged(n, False).counts[at] for at in attended) for n in (1, num_bins))
         return many / one - 1 if one else 0
 
-    def captured(self, solution: Solution | None = None, fullest: bool = False) -> Captured:
+    def captured(self, solution: Decided | None = None, fullest: bool = False) -> Captured:
         """With the bins that `solution` asks for, and for the example or for a batch with no dead token."""
         arrangement = self._arranged(self.num_bins(solution), fullest)
         if arrangement.counts not in self._at:
@@ -165,7 +164,7 @@ class Packer:
         arrangement.indices = self._indices
         return dataclasses.replace(self._at[arrangement.counts], arrangement=arrangement)
 
-    def outcome(self, solution: Solution) -> Outcome:
+    def outcome(self, solution: Decided) -> Outcome:
         if solution.stages:
             return Outcome(TITLE, False, "a pipeline, like accumulation, keeps the shape of the batch")
         if not solution.packed:

@@ -181,9 +181,9 @@ class Pipeliner:
             found = cut(solution, self._turns(constraints.repeats, stored))
             faster = sorted((each for each in found if each.seconds < found[0].seconds), key=lambda each: each.seconds)
             best = next(filter(None, (fits(dataclasses.replace(each, usage=None)) for each in faster)), found[0])
-            stages = [(each.stages, each.seconds) for each in found if self._count > 1 and self._stepping]
+            stages = [(each.own_stages, each.seconds) for each in found if self._count > 1 and self._stepping]
             compared = [Scheduled(x.schedule, seconds, span_and_idle(x.timeline())[1]) for x, seconds in stages]
-            return dataclasses.replace(best, stages=dataclasses.replace(best.stages, compared=tuple(compared)))
+            return dataclasses.replace(best, stages=dataclasses.replace(best.own_stages, compared=tuple(compared)))
 
         def schedule() -> Candidate:
             bound = min(each.seconds for each in cut(fastest, self._turns(constraints.repeats, stored)))
@@ -310,8 +310,10 @@ class Pipeliner:
         for name, node in self._analysis.parameters.items():
             layouts[name] = solution.storage[name][1:]
             if type_of(node).ndim and self._count > 1:
-                layouts[name] = on_axis(layouts[name], self._axis, Owner.of(solution.stages.owners[name]))
+                layouts[name] = on_axis(layouts[name], self._axis, Owner.of(solution.own_stages.owners[name]))
         return layouts
 
     def graphs(self, solution: Solution) -> StageGraphs:
-        return StageGraphs(self._target, self._captured, solution, self._constraints(solution.stages.microbatches, {}))
+        return StageGraphs(
+            self._target, self._captured, solution, self._constraints(solution.own_stages.microbatches, {})
+        )

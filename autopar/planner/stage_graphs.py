@@ -25,9 +25,11 @@ from autopar.plans.plan import Plan
 from autopar.rules.tables import has_sparse_gradient
 from autopar.runtime.nodes.region import CodeCache
 from autopar.runtime.pipeline.executor import Chunk, Pipeline, Source
+from autopar.search.captured import Captured
 from autopar.search.propagate import is_parameter
-from autopar.search.solve import home, stored_bytes
+from autopar.search.solve import Solution, home, stored_bytes
 from autopar.search.stages import chunk_of, chunks_of, crossing_values, on_axis, reading_stages
+from autopar.search.target import Constraints, Target
 
 
 def _once_a_step(graph: ir.ShardedGraph) -> dict[ir.Value, ir.Reshard]:
@@ -48,9 +50,10 @@ def _on_ranks(collectives: Iterable[Collective]) -> list[Collective]:
 class StageGraphs(Graphs):
     """The chunk None is the prelude: the checks and outputs that follow from the inputs alone, for every stage."""
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        self._stages, self._operators = self.solution.stages, self.captured.analysis.operators
+    def __init__(self, target: Target, captured: Captured, solution: Solution, constraints: Constraints) -> None:
+        super().__init__(target, captured, solution, constraints)
+        self._stages = self.solution.own_stages
+        self._operators = self.captured.analysis.operators
         self._placeholders = self.captured.analysis.placeholders
         self._chunks = chunks_of(self._operators, self._stages.edges)
         self._crossing = [crossing_values(self._operators, edge) for edge in self._stages.edges]
@@ -208,7 +211,7 @@ class StageGraphs(Graphs):
         traffic: list[list[Collective]] = [[] for _ in range(stages.count)]
 
         def send(stage: int, label: str, phase: str, size: int, repeats: int = 1) -> None:
-            traffic[stage] += [Collective(label, phase, "send", (stages.axis,), size)] * repeats if size else []
+            traffic[stage] += [Collective(label, phase, "send", (stages.axis or 0,), size)] * repeats if size else []
 
         distinct = self._distinct_stages()
         for chunk, nodes in enumerate(self._chunks):

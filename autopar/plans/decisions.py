@@ -41,7 +41,6 @@ def _axes(sharding: OpSharding) -> list[str]:
 def remember(captured: Captured, solution: Solution) -> dict[str, Any]:
     return {
         "graph": _digest(captured),
-        "edition": captured.program.edition,
         "operators": {name: _axes(sharding) for name, sharding in solution.shardings.items()},
         "hubs": {name: format_layout(layout) for name, layout in solution.hubs.items()},
         "reruns": [[x.label, x.whole, sorted(x.operators), sorted(x.others)] for x in solution.recomputed],

@@ -80,7 +80,7 @@ def is_derived(target: Any) -> bool:
     return function in DERIVED_RULES and function not in RULES and not getattr(target, "rule", None)
 
 
-def keeps_whole(op: OpOverload | type) -> bool:
+def keeps_whole(op: object) -> bool:
     """Whether capture should record a composite operator or a function as it is. `reshape` may or may not be a view."""
     losses = torch.ops.aten.cross_entropy_loss.default, torch.ops.aten.nll_loss_nd.default
     return (op in RULES and not getattr(op, "is_view", False)) or op in losses

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from autopar import _torch
+from autopar.ir.sizes import PerShape, Sizes
 from autopar.runtime.comm.collectives import Network
+from autopar.runtime.packing.arrangement import Arrangement
 from autopar.runtime.rng import seeded
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -18,11 +22,19 @@ class Step:
     network: Network
     seed: int = 0
     accumulates: bool = False  # inside `no_sync`
-    sizes: Any = None  # where a graph that serves many shapes looks up what depends on them
-    arrangement: Any = None  # of the live tokens, for a packed graph
+    sizes: Sizes | None = None  # where a graph that serves many shapes looks up what depends on them
+    bindings: Sequence[object] = ()  # the same within a compiled region, looked up ahead of it
+    arrangement: Arrangement | None = None  # of the live tokens, for a packed graph
     read_masks: list[Any] = field(default_factory=list)  # the latest ones that a ring has read, for the next layers
     later: list[Callable[[], None]] | None = None  # collects the weight gradients that a zero-bubble schedule puts off
     watched: int = field(default_factory=_torch.count_dispatch_modes)  # a dispatch mode, such as a FLOP counter, is on
+
+    def lookup(self, key: PerShape[T] | int) -> T:
+        """What depends on the sizes. Within a compiled region, a number stands for it."""
+        if isinstance(key, int):
+            return cast(T, self.bindings[key])
+        assert self.sizes is not None
+        return self.sizes[key]
 
     def fill(self, key: tuple[int, ...] | str, label: str) -> Any:
         """What a Hole that is not for an operand stands for."""

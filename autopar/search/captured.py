@@ -1,22 +1,62 @@
 """What the search starts from."""
 
+from __future__ import annotations
+
 import collections
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
+from torch import Tensor
 from torch.fx import Node
 
 from autopar.capture.program import Program
 from autopar.cost.saved import SavedTensors
 from autopar.ir.graph import ancestors, needs_gradient, operands
+from autopar.ir.layout import Shape
 from autopar.ir.nodes import Outcome
+from autopar.ir.operators import OpSharding
+from autopar.ir.sizes import Sizes
+from autopar.runtime.packing.arrangement import Arrangement
 from autopar.search.exits import Exit
 from autopar.search.kernels import FusedKernels
 from autopar.search.memory.blocks import Block, find_blocks
 from autopar.search.propagate import Analysis
-from autopar.search.stages import Crossings
+from autopar.search.stages import Crossings, Stages
+
+
+class Decided(Protocol):
+    """What a Solution says of the graph that it is for."""
+
+    @property
+    def packed(self) -> bool: ...
+    @property
+    def stages(self) -> Stages | None: ...
+    @property
+    def mesh(self) -> Shape: ...
+    @property
+    def shardings(self) -> Mapping[str, OpSharding]: ...
+
+
+class PackedGraphs(Protocol):
+    """Makes the graph that computes only the live tokens, for any counts of them. See `planner/packing.py`."""
+
+    is_required: bool
+
+    @property
+    def pays(self) -> bool: ...
+    @property
+    def is_typical(self) -> bool: ...
+    def has_come_to_pay(self, sources: Sequence[Tensor], sizes: Sizes | None) -> bool: ...
+    def num_bins(self, solution: Decided | None) -> int: ...
+    def filler_share(self, num_bins: int) -> float: ...
+    def captured(self, solution: Decided | None = None, fullest: bool = False) -> Captured: ...
+    def outcome(self, solution: Decided) -> Outcome: ...
+    def fullest_sizes(self, sizes: Sizes, num_bins: int) -> Sizes: ...
+    def begin(
+        self, sources: Sequence[Tensor], sizes: Sizes | None, num_bins: int
+    ) -> tuple[Arrangement, Sizes, list[Tensor]]: ...
 
 
 @dataclass(frozen=True)
@@ -30,12 +70,12 @@ class Captured:
     needs_this_mesh: bool  # an input is sharded over it already
     outcomes: Sequence[Outcome] = ()  # of simplifying it
     rounds_differently: bool = False  # replicas may get other bits, as on GPUs or from an operator of the user's
-    packer: Any = None  # makes its packed twin, if it has one
+    packer: PackedGraphs | None = None
     # A packed graph has these: the tokens' places at its sizes, and the share of filler that so many bins add.
-    arrangement: Any = None
+    arrangement: Arrangement | None = None
     filler_share: Callable[[int], float] = lambda num_bins: 0
 
-    def solved_by(self, solution: Any) -> "Captured":
+    def solved_by(self, solution: Decided) -> Captured:
         """This graph or its packed twin, whichever a Solution is for."""
         return self.packer.captured(solution) if solution.packed and self.packer else self
 

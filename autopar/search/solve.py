@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch.fx import Node
 
@@ -19,6 +19,7 @@ from autopar.search.memory.blocks import Recomputed
 from autopar.search.prices import local_bytes
 from autopar.search.problem import TICKS_PER_SECOND, Problem, Source
 from autopar.search.propagate import is_parameter
+from autopar.search.stages import Stages
 from autopar.search.target import Constraints
 
 _COVER = 0.6  # the share of a step's work that comes after its first gradient and before its optimizer
@@ -46,9 +47,15 @@ class Solution:
     tight: bool = False  # the memory limit has shaped it
     usage: Usage | None = None
     mesh: Shape = ()  # the real one, also for a pipeline
-    stages: Any = None  # how a pipeline is cut
+    stages: Stages | None = None  # how a pipeline is cut
     packed: bool = False  # it is for the graph's packed twin
     accumulations: tuple[Accumulated, ...] = ()  # those that were weighed
+
+    @property
+    def own_stages(self) -> Stages:
+        """For a solution that is known to have microbatches."""
+        assert self.stages
+        return self.stages
 
 
 def total(tables: Sequence[Table], values: Sequence[int]) -> float:

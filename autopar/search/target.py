@@ -19,11 +19,15 @@ from autopar.search.strategies import Role
 
 @dataclass(frozen=True)
 class Target:
-    """The mesh, the hardware and the user's options. `device` is where graphs are traced and run."""
+    """What a plan is made for: the mesh, the hardware and the user's options."""
 
+    model_name: str
+    meshes: tuple[Shape, ...]  # those that the search may still choose from
     mesh: Shape
-    hardware: Hardware
-    device: torch.device
+    profile: Hardware  # as given or measured
+    hardware: Hardware  # with the rate of TF32, if the script allows that
+    device: torch.device  # where graphs are traced and run
+    strategy: str | tuple[str, ...]
     roles: tuple[Role, ...]
     pins: Mapping[str, Layout]
     memory_limit: int
@@ -33,6 +37,10 @@ class Target:
     microbatches: int | None
     accumulation: int | str | None = None
     optimizer: Optimizer = ADAMW
+
+    @property
+    def strategies(self) -> tuple[str, ...]:
+        return self.strategy if isinstance(self.strategy, tuple) else (self.strategy,)
 
     def constraints(self, exits: Sequence[Exit], stored: Mapping[str, Layout]) -> Constraints:
         return Constraints(

@@ -74,7 +74,7 @@ def _write_whole(model: nn.Module, method: Callable[[], Any], options: dict[str,
         with _showing(model, wholes), torch.no_grad():
             return method()
 
-    with entry.engine.graph_cache.passing_through() if entry else contextlib.nullcontext():
+    with entry.engine.state.passing_through() if entry else contextlib.nullcontext():
         written = _written(model, options)
         if any(map(is_packed, written)):
             raise CheckpointError(

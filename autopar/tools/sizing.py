@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from autopar.cost.hardware import Hardware
 from autopar.cost.optimizers import OPTIMIZERS
 from autopar.errors import OptionError, PlanError
 from autopar.planner.options import Options
@@ -33,9 +34,14 @@ def attempt(plan_for: Callable[[int], Plan], count: int) -> Point:
         return Point(count, None, min(error.least_bytes, error.least_bytes_in_any_way))
 
 
+def _hardware(options: Options) -> Hardware:
+    assert options.hardware
+    return options.hardware
+
+
 def _counts(options: Options, most: int) -> list[int]:
     """Any part of one host, and then whole hosts, as far as the strategy can form a mesh of them."""
-    per_host, found = options.hardware.devices_per_host, []
+    per_host, found = _hardware(options).devices_per_host, []
     for count in (*range(1, min(per_host, most + 1)), *range(per_host, most + 1, per_host)):
         with contextlib.suppress(OptionError):
             options.mesh_shapes(count, count, per_host)
@@ -45,7 +51,7 @@ def _counts(options: Options, most: int) -> list[int]:
 
 def _resting_bytes(model: nn.Module, options: Options) -> tuple[int, int]:
     """What all devices together hold for certain, and what they hold if every parameter gets a gradient."""
-    if options.offload and options.hardware.device != "cpu":
+    if options.offload and _hardware(options).device != "cpu":
         return 0, 0
     optimizer, parameters = OPTIMIZERS[options.optimizer], [*model.parameters()]
     return sum(p.nbytes for p in parameters), sum(optimizer.resting_bytes(p.nbytes, p) for p in parameters)
@@ -54,7 +60,7 @@ def _resting_bytes(model: nn.Module, options: Options) -> tuple[int, int]:
 def least_devices(plan_for: Callable[[int], Plan], model: nn.Module, given: Mapping[str, Any], most: int) -> Least:
     """A job that fits on some devices is taken to fit on more. Counts double until one fits, and are then bisected."""
     options = Options.parse(given)
-    limit, counts = options.memory_limit or options.hardware.usable_memory, _counts(options, most)
+    limit, counts = options.memory_limit or _hardware(options).usable_memory, _counts(options, most)
     if not counts:
         raise OptionError(f"strategy={options.strategy!r} has no mesh of up to {most:,} devices.")
     refusal = f"It does not fit on up to {counts[-1]:,} devices of {format_bytes(limit)}"

@@ -22,7 +22,11 @@ from autopar.engine.engine import Engine
 from autopar.errors import OptionError
 from autopar.ir.graph import has_one_result, type_of
 from autopar.ir.layout import gradient_layout, replicated
+from autopar.planner.analyze import Tracing, capture_and_analyze
 from autopar.planner.options import MeshLike, Options
+from autopar.planner.solutions import lower
+from autopar.planner.solve import solve
+from autopar.planner.targets import CallKind
 from autopar.rules.custom import USER_RULES
 from autopar.rules.registry import RULES
 from autopar.runtime.comm.transfer import Transfer
@@ -157,11 +161,12 @@ class _Recorder(Interpreter):
 
 def _first_difference(engine: Engine, model: nn.Module, example_inputs: Any, tolerance: float) -> str | None:
     """Runs the captured graph and the rewritten one side by side: values in order, then gradients in reverse."""
-    planner, world, call = engine.planner, engine.world, Call(*api.arguments(example_inputs))
-    captured = dataclasses.replace(planner.capture(model, model.forward, call, "full"), packer=None)
+    target, world, call = engine.setup.target, engine.world, Call(*api.arguments(example_inputs))
+    captured = capture_and_analyze(target, model, model.forward, call, Tracing(model, "full", may_pack=False))
     program, stored = captured.program, api.get_plan(engine.model).stored
-    solution = world.on_first(lambda: dataclasses.replace(planner.solve(captured, stored, "call"), recomputed=()))
-    rewritten = planner.lower(captured, solution, world.coordinate).module
+    solution = world.on_first(lambda: solve(target, captured, stored, CallKind.CALL, engine.setup.options.plan))
+    solution = dataclasses.replace(solution, recomputed=())
+    rewritten = lower(target, captured, solution, world.coordinate, engine.setup.code_cache).module
     program.state.hold()
     runs = [_Recorder(module, garbage_collect_values=False) for module in (GraphModule({}, program.graph), rewritten)]
     for run, each, extra in zip(runs, (model, engine.model), ((), (Step(world),)), strict=True):

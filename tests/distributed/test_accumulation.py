@@ -50,7 +50,7 @@ def test_pieces_give_the_whole_batchs_loss_on_changing_shapes(mesh, strategy, bu
         for step, (rows, length) in enumerate([(12, 9), (18, 12), (11, 7), (2, 10), (13, 11)]):
             shares.append(step_both(model, reference, text(step, rows, length), scale=step + 1)[1])
             assert autopar.get_plan(model).accumulation == 3 and autopar.get_plan(model).stages is None
-        assert engine_of(model).graph_cache.num_captures == 2
+        assert engine_of(model).num_captures == 2
         train_both(model, reference, text, steps=1)
         return shares[1]
 

@@ -90,9 +90,9 @@ def test_flex_attention_is_one_operator_with_one_devices_gradients(mesh, strateg
             assert_close(model(*batch(0, made)), reference(*batch(0, made)))
         reference.__class__ = Spelt
         share, _ = train_both(model, reference, lambda step: batch(step, made))
-        captures = engine_of(model).graph_cache.num_captures
+        captures = engine_of(model).num_captures
         train_both(model, reference, lambda step: batch(3, made), steps=1)
-        assert not autopar.get_plan(model).breaks and engine_of(model).graph_cache.num_captures == captures
+        assert not autopar.get_plan(model).breaks and engine_of(model).num_captures == captures
         return share
 
     shares = on_ranks(torch.Size(mesh).numel(), check, timeout=300)

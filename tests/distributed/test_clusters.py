@@ -28,16 +28,22 @@ def test_timeout_works_beside_a_group_that_only_some_ranks_are_in():
     on_ranks(3, check, timeout=60)
 
 
-@pytest.mark.parametrize(("names", "mesh"), [("aabb", (2, 2)), slow("abab", (4,)), slow("aaaa", (4,))])
-def test_the_hosts_of_a_mesh_are_found_from_their_names(names, mesh):
+@pytest.mark.parametrize(
+    ("names", "per_host", "mesh"), [("aabb", 2, (2, 2)), slow("abab", 1, (4,)), slow("aaaa", 4, (4,))]
+)
+def test_the_hosts_of_a_mesh_are_found_from_their_names(names, per_host, mesh):
     """Lightning and srun do not set LOCAL_WORLD_SIZE."""
 
     def check():
         del os.environ["LOCAL_WORLD_SIZE"], os.environ["AUTOPAR_HARDWARE"]
-        with mock.patch("socket.gethostname", lambda: names[dist.get_rank()]):
-            return engine_of(autopar.autoparallelize(small(), strategy="dp")).world.mesh
+        with (
+            mock.patch("socket.gethostname", lambda: names[dist.get_rank()]),
+            mock.patch("autopar.api.detect", lambda world: PRESETS["cpu"]),
+        ):
+            world = engine_of(autopar.autoparallelize(small())).world
+        return world.ranks_per_host, world.mesh
 
-    assert on_ranks(4, check) == [mesh] * 4
+    assert on_ranks(4, check) == [(per_host, mesh)] * 4
 
 
 def test_an_axis_takes_the_timeout_of_the_process_group():

@@ -144,7 +144,7 @@ def test_packed_sequences_share_out_evenly_and_settle(layer, strategy):
     def check():
         model, reference = pair(build, strategy=strategy)
         share, _ = train_both(model, reference, utterances, steps=7)
-        assert engine_of(model).graph_cache.num_captures <= 3 and not autopar.get_plan(model).breaks
+        assert engine_of(model).num_captures <= 3 and not autopar.get_plan(model).breaks
         return share
 
     assert max(on_ranks(2, check)) < 0.56

@@ -122,11 +122,11 @@ def test_a_step_computes_only_the_live_tokens(name, mesh, strategy, side):
         model, reference = pair(BUILDS[name], mesh, strategy=strategy)
         prepare = with_targets if name == "t5" else dict
         share = step_both(model, reference, prepare(chat(0, side=side)))
-        captures = engine_of(model).graph_cache.num_captures
+        captures = engine_of(model).num_captures
         for batch in (chat(1, side=side), *untidy(side)):
             step_both(model, reference, prepare(batch))
         assert "attended" in outcome(model).detail
-        assert engine_of(model).graph_cache.num_captures <= captures + 1  # for a mask of ones
+        assert engine_of(model).num_captures <= captures + 1  # for a mask of ones
         for step, (rows, length) in enumerate([(5, 19), (7, 30), (2, 21)]):
             step_both(model, reference, prepare(chat(step, rows, length, side=side)))
         return share
@@ -143,7 +143,7 @@ def test_a_dense_graph_gives_way_once_labels_turn_sparse():
         assert step_both(model, reference, changed(batches[0], labels=(slice(None), 5))) > 0.49
         assert not outcome(model).applied
         assert all(step_both(model, reference, batch) < 0.42 for batch in batches[1:])
-        assert engine_of(model).graph_cache.num_captures == 2
+        assert engine_of(model).num_captures == 2
 
     on_ranks(2, check)
 
@@ -368,7 +368,7 @@ def test_a_saved_plan_of_a_packed_graph_skips_the_search(tmp_path, monkeypatch):
     full = changed(chat(0), attention_mask=((slice(None), slice(-1)), 1), labels=(slice(None), 5))
     assert plan.step_seconds < autopar.make_plan(llama(), (2,), full, **options).step_seconds
     plan.save(tmp_path / "plan.json")
-    monkeypatch.setattr("autopar.planner.planner.search", None)
+    monkeypatch.setattr("autopar.planner.candidates.search", None)
     again = autopar.make_plan(llama(), (2,), chat(1), plan=tmp_path / "plan.json", **options)
     assert again.decisions() == plan.decisions() and again.decisions()["packed"]
 

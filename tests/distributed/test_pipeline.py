@@ -271,7 +271,7 @@ def test_zero_bubble_schedules_on_changing_lengths(stages, layers):
         )
         share = step_both(model, reference, lambda step: text(step, 4 * stages - step, 12 + step), steps=4)
         assert "zero bubble" in autopar.get_plan(model).stages.schedule
-        assert engine_of(model).graph_cache.num_captures == 2
+        assert engine_of(model).num_captures == 2
         return share
 
     assert sum(on_ranks(stages, check, timeout=400)) < (1.4 if layers == 6 else 1.01)

@@ -18,7 +18,7 @@ from autopar._torch import is_composite, overloads_of, tree_leaves
 from autopar.capture.call import Call
 from autopar.capture.kernels import KERNELS
 from autopar.capture.program import capture
-from autopar.capture.rewrites import EDITION, rewrites
+from autopar.capture.rewrites import SPELLINGS
 from autopar.capture.tracer import Setting
 from autopar.errors import OptionError
 from autopar.ir.graph import TensorType, emit, is_operator, operands, result_types
@@ -194,7 +194,7 @@ def test_the_samples_use_every_rule():
 def test_every_core_operator_has_a_rule_or_is_captured_as_others():
     packets = (getattr(aten, name) for name in dir(aten))
     core = {op for packet in packets for op in overloads_of(packet) if torch.Tag.core in op.tags}
-    rewritten = {*rewrites(EDITION), *KERNELS, *REWRITES}
+    rewritten = {*SPELLINGS, *KERNELS, *REWRITES}
     left = {str(op) for op in core if entry_for(op) is None and op not in rewritten and not is_composite(op)}
     assert len(core) > 180 and left == {f"aten.{name}" for name in WITHOUT_RULE}, sorted(left)
 

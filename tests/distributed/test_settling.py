@@ -156,7 +156,7 @@ def check_case(forward, arguments, is_one_graph, options):
                 losses[-1].backward()
         assert_close(*losses, f"{forward.__name__} in step {step}")
         assert_same_gradients(model, reference)
-        captures.append(engine_of(model).graph_cache.num_captures)
+        captures.append(engine_of(model).num_captures)
     assert model.calls == reference.calls
     assert captures[settled - 1] == captures[-1], (forward.__name__, captures)
     assert bool(autopar.get_plan(model).breaks) != is_one_graph, (forward.__name__, autopar.get_plan(model).breaks)

@@ -37,7 +37,7 @@ class Helper:
 
 
 def captures(model):
-    return engine_of(model).graph_cache.num_captures
+    return engine_of(model).num_captures
 
 
 class Scaled(Tagger):

@@ -145,7 +145,7 @@ def test_compiling_after_wrapping_warns_and_generate_plans_once_for_all_lengths(
         for rows, length in ((2, 5), (2, 9), (3, 7)):
             prompt = {"input_ids": text(length, rows, length)["input_ids"], "max_new_tokens": 4, "min_new_tokens": 4}
             assert torch.equal(model.generate(**prompt), reference.generate(**prompt))
-            assert require_engine(model).graph_cache.num_captures == 3  # the first places the weights for training
+            assert require_engine(model).num_captures == 3  # the first places the weights for training
         with pytest.warns(UserWarning, match="Pass compile=True"):
             assert_close(torch.compile(model)(**text(0)).loss, reference(**text(0)).loss)
 

@@ -31,7 +31,7 @@ from autopar.engine.engine import engine_of
 
 
 def captures(model):
-    return engine_of(model).graph_cache.num_captures
+    return engine_of(model).num_captures
 
 
 @pytest.mark.parametrize(

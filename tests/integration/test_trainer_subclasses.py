@@ -96,7 +96,7 @@ class Captures(transformers.TrainerCallback):
         self.counts, self.plans = [], []
 
     def on_step_end(self, args, state, control, model, **parts):
-        self.counts.append((engine := engine_of(model)) and engine.graph_cache.num_captures)
+        self.counts.append((engine := engine_of(model)) and engine.num_captures)
         self.plans.append(engine and autopar.get_plan(model))
 
 

@@ -73,10 +73,10 @@ def test_a_mistake_on_one_rank_is_an_error_on_all_and_leaves_the_model_usable():
         for wrap in (nn.parallel.DistributedDataParallel, fully_shard):
             with pytest.raises(AutoparError, match="Pass the plain model"):
                 autopar.autoparallelize(wrap(nn.Linear(2, 2)))
-        search, autopar.planner.planner.search = autopar.planner.planner.search, lambda problem: 1 / 0
+        search, autopar.planner.candidates.search = autopar.planner.candidates.search, lambda problem: 1 / 0
         with pytest.raises((AutoparError, ZeroDivisionError), match="division by zero"):
             autopar.autoparallelize(model, None, text(0, padded=False))
-        autopar.planner.planner.search = search
+        autopar.planner.candidates.search = search
         autopar.autoparallelize(model).load_state_dict(reference.state_dict())
         with pytest.raises(IndexError, match="out of bounds"):
             model(**text(0) | {"attention_mask": torch.ones(3, 5, 7)})

@@ -27,8 +27,11 @@ from autopar.passes import checks
 from autopar.passes.manager import OPTIMIZE, SIMPLIFY
 from autopar.passes.optimize.schedule import Schedule
 from autopar.passes.optimize.scheduler import POLICIES
+from autopar.planner.analyze import Tracing, capture_and_analyze
 from autopar.planner.options import Options
-from autopar.planner.planner import Planner
+from autopar.planner.solutions import graphs_for
+from autopar.planner.solve import solve
+from autopar.planner.targets import CallKind, make_target
 from autopar.rules import RULES, keeps_whole
 from autopar.rules.algorithm import Algorithm
 from autopar.search.eliminate import Table
@@ -42,11 +45,11 @@ COLUMNS, ROWS, WHOLE = [Shard(0)], [Shard(1)], [Replicate()]
 
 def planned(model, inputs, earlier=None, mesh=(2,), **options):
     """The builder of a model's sharded graph. The sizes that differ from an `earlier` call's are symbols."""
-    planner, call = Planner(model, [mesh], Options.parse(options), SLOW, CPU), Call(inputs, {})
+    target, call = make_target(model, [mesh], Options.parse(options), SLOW, CPU), Call(inputs, {})
     likely = [None] * len(call.numbers)
     symbols = earlier and Symbols(call.numbers, varying([Call(earlier, {}).numbers, call.numbers], likely))
-    captured = planner.capture(model, model.forward, call, symbols=symbols)
-    return planner.graphs(captured, planner.solve(captured, {}, "call"))
+    captured = capture_and_analyze(target, model, model.forward, call, Tracing(model, "auto", symbols=symbols))
+    return graphs_for(target, captured, solve(target, captured, {}, CallKind.CALL))
 
 
 def partitioned(builder):

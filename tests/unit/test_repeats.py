@@ -15,8 +15,9 @@ from unfolded import block_by_block
 import autopar
 from autopar.capture.call import Call
 from autopar.cost.presets import PRESETS
+from autopar.planner.analyze import Tracing, capture_and_analyze
 from autopar.planner.options import Options
-from autopar.planner.planner import Planner
+from autopar.planner.targets import make_target
 
 DEPTH = 6
 SCALES = [1.0, 1.0, 1.0, 1.0, 2.0, 1.0]
@@ -56,8 +57,8 @@ class Stack(nn.Module):
 
 
 def captured(model, *args, **kwargs):
-    planner = Planner(model, [(2,)], Options(), PRESETS["cpu"], torch.device("cpu"))
-    return planner.capture(model, model.forward, Call(args, kwargs))
+    target = make_target(model, [(2,)], Options(), PRESETS["cpu"], torch.device("cpu"))
+    return capture_and_analyze(target, model, model.forward, Call(args, kwargs), Tracing(model, "auto"))
 
 
 def outline(found):

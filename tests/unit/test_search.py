@@ -13,8 +13,10 @@ from torch.distributed.tensor import Replicate, Shard
 import autopar
 from autopar.capture.call import Call
 from autopar.cost.presets import PRESETS
+from autopar.planner.analyze import Tracing, capture_and_analyze
+from autopar.planner.candidates import problem_for
 from autopar.planner.options import Options
-from autopar.planner.planner import Planner
+from autopar.planner.targets import make_target
 from autopar.search import eliminate
 from autopar.search.eliminate import Table, minimize
 from autopar.search.solve import total
@@ -66,8 +68,10 @@ class Branches(nn.Module):
 )
 def test_the_search_equals_an_exact_milp(build, batch, mesh):
     model = build()
-    planner = Planner(model, [mesh], Options(), SLOW, torch.device("cpu"))
-    problem = planner.problem(planner.capture(model, model.forward, Call((), batch)), {})
+    target = make_target(model, [mesh], Options(), SLOW, torch.device("cpu"))
+    problem = problem_for(
+        target, capture_and_analyze(target, model, model.forward, Call((), batch), Tracing(model, "auto")), {}
+    )
     values = minimize(problem.sizes, problem.times)
     assert any(option[values[variable]].factors for variable, option in problem.operators.values())
     assert total(problem.times, values) == pytest.approx(milp_minimum(problem.sizes, problem.times), rel=1e-9)

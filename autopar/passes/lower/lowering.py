@@ -177,7 +177,7 @@ class _Lowering:
             target, (args, kwargs) = key.target, map_nest((key.args, key.kwargs), Hole, fill)
         else:
             target, args, kwargs = (
-                named(lambda step, *xs: step.sizes[key](step, *xs), name),
+                named(lambda step, *xs: step.lookup(key)(step, *xs), name),
                 (step, node.module, *xs),
                 {},
             )

@@ -126,7 +126,7 @@ class _Joiner:
 
 def join_chunks(graph: Graph, setting: Setting) -> None:
     splits = [x for x in graph.nodes if x.target in (aten.split_with_sizes.default, split_by_counts)]
-    if setting.edition == 1 or not splits:
+    if not splits:
         return
     for node in [x for x in graph.nodes if x.target in (aten.cat.default, joined_pieces)]:
         dim: Any = (*node.args, 0)[1]

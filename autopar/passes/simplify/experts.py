@@ -241,7 +241,7 @@ def _sort_behind(ends: Node) -> Node | None:
 
 def route_experts(graph: Graph, setting: Setting) -> list[Outcome]:
     products = graph.find_nodes(op="call_function", target=grouped_mm)
-    if setting.edition == 1 or not products:
+    if not products:
         return []
     count, reason = 0, "the groups of a product do not come from a sort and a count of the same numbers"
     for sort in filter(None, dict.fromkeys(_sort_behind(operands(x)[2]) for x in products)):

@@ -15,7 +15,6 @@ from torch.fx import Graph, Node
 
 from autopar._torch import OpOverload, argument_names
 from autopar.capture.aliases import RESHAPES
-from autopar.capture.rewrites import EDITION
 from autopar.capture.tracer import Setting
 from autopar.ir.graph import TensorType, emit, has_one_result, is_operator, result_types, type_of
 from autopar.rules.elementwise import ELEMENTWISE_LOSSES
@@ -30,8 +29,9 @@ _REARRANGING = (aten.reshape.default, aten.slice.Tensor, aten.clone.default, ate
 class Builder:
     """Adds operators in front of `node`, in its name."""
 
-    def __init__(self, node: Node, device: torch.device, edition: int = EDITION) -> None:
-        self.node, self.device, self.edition = node, device, edition
+    def __init__(self, node: Node, device: torch.device) -> None:
+        self.node = node
+        self.device = device
         self.assertions: list[Node] = []
 
     @property
@@ -60,7 +60,7 @@ def _unless_idle(b: Builder, x: Node, *args: Any, **kwargs: Any) -> Node | None:
 
 def _cat(b: Builder, xs: list[Node], dim: int = 0) -> Node | None:
     """Of one tensor, or of one and some empty ones that have no gradient."""
-    if b.edition > 1 and len(xs) > 1 and b.node.graph.output_node() not in b.node.users:
+    if len(xs) > 1 and b.node.graph.output_node() not in b.node.users:
         full = [x for x in xs if type_of(x).requires_grad or "0" not in map(repr, type_of(x).shape)]
         xs = full if full and type_of(full[0]).dtype == b.type.dtype else xs
     return xs[0] if len(xs) == 1 else None
@@ -93,7 +93,7 @@ def _drawn(op: OpOverload) -> Callable[..., Node]:
 
 def _embedding(b: Builder, table: Node, indices: Node, *options: Any) -> Node:
     b.check(indices, type_of(table).shape[0], None, "index")
-    return b.add(aten.embedding.default, b.type, table, indices, *options[: 2 if b.edition == 1 else 3])
+    return b.add(aten.embedding.default, b.type, table, indices, *options[:3])
 
 
 def _embedding_bag(b: Builder, table: Node, indices: Node, *others: Any) -> Node:
@@ -178,7 +178,7 @@ def _elementwise_loss(b: Builder, *args: Any) -> Node | None:
 
 def _scatter_add(b: Builder, x: Node, dim: int, index: Node, source: Node) -> Node | None:
     """Graph libraries spell `index_add` this way, with an index that is repeated along all other dimensions."""
-    if b.edition == 1 or index.target is not aten.expand.default or type_of(index).shape != type_of(source).shape:
+    if index.target is not aten.expand.default or type_of(index).shape != type_of(source).shape:
         return None
     (column,), kind = index.all_input_nodes, type_of(source)
     length, others = kind.shape[dim], [at for at in range(kind.ndim) if at != dim % kind.ndim]
@@ -196,7 +196,7 @@ def _rows_first(by_rows: OpOverload) -> Callable[..., Node | None]:
     def rewrite(b: Builder, x: Node, *args: Any, **kwargs: Any) -> Node | None:
         kind, op = type_of(x), b.node.target
         # The gradient of an extreme is shared among all its ties.
-        if b.edition == 1 or kind.ndim < 2 or kind.numel == 0 or (kind.requires_grad and by_rows in _EXTREMES):
+        if kind.ndim < 2 or kind.numel == 0 or (kind.requires_grad and by_rows in _EXTREMES):
             return None
         if by_rows is aten.linalg_vector_norm.default and (
             args not in ((), (1,), (2,)) or kwargs or kind.dtype.itemsize < 4
@@ -252,7 +252,7 @@ def normalize(graph: Graph, setting: Setting) -> None:
     output = graph.output_node()
     for node in list(graph.nodes):
         if is_operator(node) and node.target in REWRITES:
-            builder = Builder(node, node.meta.get("device", setting.device), setting.edition)
+            builder = Builder(node, node.meta.get("device", setting.device))
             if (new := REWRITES[node.target](builder, *node.args, **node.kwargs)) is not None:
                 node.replace_all_uses_with(new)
                 graph.erase_node(node)

@@ -105,7 +105,7 @@ class Executor:
                 old.copy_(new)
 
     def _deliver(self, step: Step, value: Any, number: int, reader: Reader, rows: Rows | None) -> Tensor:
-        result = step.sizes[known] if isinstance(known := self._results[number], PerShape) else known
+        result = step.lookup(known) if isinstance(known := self._results[number], PerShape) else known
         if result.form == "sharded":
             return as_dtensor(self.world, value.contiguous(), result.layout, result.shape)
         transfer, shape = result.gather.moves[0].forward, result.shape

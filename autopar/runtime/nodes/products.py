@@ -161,7 +161,7 @@ def accumulating_linear(step: Step, flipped: bool, x: Tensor, weight: Tensor, bi
 def sharing_a_gather(parts: Sequence[tuple[Any, int]], label: str, step: Step, *xs: Tensor) -> Sequence[Tensor]:
     """Each part is a linear's call and its number of operands. Where the sizes do not suit, each runs alone."""
     remaining = iter(xs)
-    calls = [step.sizes[call] if isinstance(call, PerShape) else call for call, _ in parts]
+    calls = [step.lookup(call) if isinstance(call, PerShape) else call for call, _ in parts]
     operands = [[next(remaining) for _ in range(count)] for _, count in parts]
     if not all(isinstance(call, LocalCall) and call.target is gathering_linear for call in calls):
         return [call(step, label, *each) for call, each in zip(calls, operands, strict=True)]

@@ -88,7 +88,7 @@ class _Code:
             for number, dim in self._symbolic:
                 _torch.check(inputs[number].shape[dim] == symbols[shapes[number][dim]])
             calls = _with_sizes(outline, (symbols.get(size, size) for size in pattern))[1]  # type: ignore[arg-type]
-            return graph(Step(TracedNetwork(network, handle), sizes=[*map(_traced, calls)]), *inputs)
+            return graph(Step(TracedNetwork(network, handle), bindings=[*map(_traced, calls)]), *inputs)
 
         def region(*inputs: Tensor) -> Sequence[Tensor]:
             return body(*inputs)
@@ -174,7 +174,7 @@ class Region:
         self.__name__, self.__module__ = "region", "autopar"
 
     def _bound(self, step: Step) -> list[Any]:
-        return [step.sizes[each] if isinstance(each, PerShape) else each for each in self._bindings]
+        return [step.lookup(each) if isinstance(each, PerShape) else each for each in self._bindings]
 
     def _prepare(self, step: Step, inputs: Sequence[Tensor]) -> tuple[_Code, list[Tensor], Site] | None:
         """None where an operator has to run on whole tensors at these sizes, which holds for all ranks or none."""
@@ -197,14 +197,14 @@ class Region:
     def __call__(self, step: Step, *inputs: Tensor) -> Sequence[Tensor]:
         """torch.compile refuses to run under a dispatch mode, and a recomputation must do as the first run did."""
         if _torch.is_transforming():
-            return self.graph(dataclasses.replace(step, sizes=self._bound(step)), *inputs)
+            return self.graph(dataclasses.replace(step, bindings=self._bound(step)), *inputs)
         known = self._fixed if step.sizes is None else step.sizes
         hidden = _torch.count_dispatch_modes() and not step.watched
         with _torch.no_dispatch_modes() if hidden else contextlib.nullcontext():
             if not step.watched and self not in known:
                 known[self] = self._prepare(step, inputs)
             if step.watched or known[self] is None:
-                return self.graph(dataclasses.replace(step, sizes=self._bound(step)), *inputs)
+                return self.graph(dataclasses.replace(step, bindings=self._bound(step)), *inputs)
             code, symbols, site = known[self]
             outputs = code(site.handle, symbols, inputs)
             if node := _torch.compiled_backward(outputs, inputs):

@@ -110,7 +110,7 @@ class ReshardCall:
 
     def __init__(self, reshard: LocalReshard, step: Step) -> None:
         self.reshard, self.step, self.handling, moves = reshard, step, reshard.handling, reshard.moves
-        self.moves: Sequence[Move] = moves if isinstance(moves[0], Move) else [step.sizes[moves[0]]]
+        self.moves: Sequence[Move] = moves if isinstance(moves[0], Move) else [step.lookup(moves[0])]
         self.network: Any = step.network
         self._parameters: Sequence[Any] = ()
         self._pending: PendingTransfer | list[Tensor] = []

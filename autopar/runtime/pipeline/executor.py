@@ -220,7 +220,7 @@ class PipelineExecutor(Executor):
         return with_value(value, copy)
 
     def _deliver(self, step: Step, value: Tensor, number: int, reader: Reader, rows: Rows | None) -> Tensor:
-        result = step.sizes[known] if isinstance(known := self._results[number], PerShape) else known
+        result = step.lookup(known) if isinstance(known := self._results[number], PerShape) else known
 
         def finish(x: Tensor) -> Tensor:
             x = self.from_maker(x, number)

@@ -6,8 +6,8 @@ import contextlib
 import copy
 import functools
 import zlib
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -16,48 +16,50 @@ from torch.utils.checkpoint import checkpoint
 from autopar import _torch
 from autopar.capture.call import Call
 from autopar.capture.structure import Flattener, unflatten
-from autopar.planner.local import Choice, Estimator, LocalPlanner, estimator
+from autopar.engine.state import Forward, ModelState
+from autopar.planner.local import Estimate, LocalChoice, LocalPlanner, estimator
+from autopar.planner.targets import CallKind
 from autopar.runtime.call.inputs import accept, whole_input
 from autopar.runtime.local.lender import Lender
 from autopar.runtime.params import parameters
 from autopar.util.checksums import as_bytes
 
-if TYPE_CHECKING:
-    from autopar.engine.engine import Engine
-
 
 class LocalRunner:
     """For one set of parameters. It takes the place of the graph cache."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine, self._world, self._model = engine, engine.world, engine.model
-        self._planner = LocalPlanner(engine.planner, engine.model)
+    def __init__(self, state: ModelState) -> None:
+        self._state = state
+        self._world = state.world
+        self._model = state.model
+        self._options = state.setup.options
+        self._planner = LocalPlanner(state.setup.target, state.setup.options, state.model)
         self._has_trained = False
         self._compiled: dict[Any, Callable[..., Any]] = {}
         self._take(self._planner.fitting(lambda recomputes: 0))
 
-    def _take(self, choice: Choice) -> None:
+    def _take(self, choice: LocalChoice) -> None:
         """Call it on every rank."""
         world, units = self._world, self._planner.units
         with torch.inference_mode(False), world.running_collectives():
             parameters.settle(dict(self._model.named_parameters()), self._planner.storage(choice))
         self._choice, self._lender = choice, Lender(world, units.all, choice.regathers, self._share_buffers)
-        by_block = self._lender.is_sharded or (self._engine.planner.options.offload and choice.regathers)
+        by_block = self._lender.is_sharded or (self._options.offload and choice.regathers)
         self._needs = units.find_needs(self._model, by_block)
-        self._acts_on_blocks = by_block or choice.recomputes or self._engine.planner.options.compile
+        self._acts_on_blocks = by_block or choice.recomputes or self._options.compile
         self._within: dict[nn.Module, list[dict[str, Any]]] = {}
 
     @property
     def is_idle(self) -> bool:
         return self._lender.is_idle
 
-    def call(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def call(self, module: nn.Module, forward: Forward, args: Sequence[object], kwargs: dict[str, object]) -> object:
         if not self.is_idle or _torch.backward_pass() >= 0:
             if self.is_idle and self._lender.is_sharded:  # a checkpoint runs it again
                 self._lender.begin_backward()
             return self._run(module, forward, args, kwargs)
         args, kwargs = self._on_device((args, kwargs))
-        is_new = self._engine.describe is None or (torch.is_grad_enabled() and not self._has_trained)
+        is_new = self._state.describe is None or (torch.is_grad_enabled() and not self._has_trained)
         if is_new and not _torch.is_transforming():
             self.plan(module, forward, Call(args, kwargs))
         with self.calling(module):
@@ -70,9 +72,9 @@ class LocalRunner:
         if not self.is_idle:
             return contextlib.nullcontext()
         if torch.is_grad_enabled():
-            is_asked = self._engine.accumulates or not vars(self._model).get("require_backward_grad_sync", True)
+            is_asked = self._state.accumulates or not vars(self._model).get("require_backward_grad_sync", True)
             self._lender.holds = is_asked and all(role.holds_gradients for role in self._choice.roles)
-        return self._lender.calling(self._engine.activity(module, "call"))
+        return self._lender.calling(self._state.activity(module, CallKind.CALL))
 
     def expect_backward(self, result: Any) -> None:
         if torch.is_grad_enabled():
@@ -85,20 +87,25 @@ class LocalRunner:
         named = zip(flattener.tensors, flattener.paths, strict=True)
         return unflatten(spec, [whole_input(world, accept(world, x, name)) for x, name in named], {})
 
-    def plan(self, module: nn.Module, forward: Callable[..., Any], call: Call) -> None:
-        engine, world = self._engine, self._world
+    def plan(self, module: nn.Module, forward: Forward, call: Call) -> None:
+        state, world = self._state, self._world
         call.tensors = [x.detach().requires_grad_(x.requires_grad) for x in call.tensors]
-        estimate = passing_through(engine, estimator(engine.planner, self._model, module, forward, call))
+        estimate_alone = estimator(state.setup.target, self._model, module, forward, call)
+
+        def estimate(recomputes: bool) -> Estimate:
+            with state.passing_through(), _torch.outside_checkpoint():
+                return estimate_alone(recomputes)
+
         if torch.is_grad_enabled() and self._planner.may_be_tight:
-            world.exchange_status(engine.activity(module, "call"))
+            world.exchange_status(state.activity(module, CallKind.CALL))
             most = functools.cache(lambda recomputes: max(world.gather_objects(estimate(recomputes).activation_bytes)))
             self._take(self._planner.fitting(most))
         self._has_trained, choice = torch.is_grad_enabled(), self._choice
-        engine.describe = functools.cache(lambda: self._planner.describe(choice, estimate(choice.recomputes)))
+        state.describe = functools.cache(lambda: self._planner.describe(choice, estimate(choice.recomputes)))
 
-    def _run(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+    def _run(self, module: nn.Module, forward: Forward, args: Sequence[object], kwargs: dict[str, object]) -> object:
         is_block = module in self._planner.units.blocks
-        if is_block and self._engine.planner.options.compile:
+        if is_block and self._options.compile:
             forward = self._compiled.get(forward) or self._compiled.setdefault(forward, torch.compile(forward))
 
         def run(*args: Any, **kwargs: Any) -> Any:
@@ -168,14 +175,6 @@ def _replayable(block: nn.Module, run: Callable[..., Any], args: Any, kwargs: An
                 x.data.copy_(before)
 
     return call
-
-
-def passing_through(engine: Engine, estimate: Estimator) -> Estimator:
-    def passing(recomputes: bool) -> Any:
-        with engine.graph_cache.passing_through(), _torch.outside_checkpoint():
-            return estimate(recomputes)
-
-    return passing
 
 
 def add_module_attribute(model: nn.Module) -> None:

@@ -11,8 +11,9 @@ import copy
 import functools
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+import zlib
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,17 +28,23 @@ from autopar.capture.reads import is_atom
 from autopar.capture.recorder import UncheckableState
 from autopar.capture.structure import Flattener, unflatten
 from autopar.cost.dry_run import Collective, Usage
-from autopar.engine.graph_cache import ModuleCall
+from autopar.engine.call_checks import CallChecks
+from autopar.engine.capturing import Capturer
+from autopar.engine.runners import Ran, finish_step
+from autopar.engine.runners.graph import GraphRunner, HookBreak
+from autopar.engine.state import Forward, ModelState, ModuleCall
 from autopar.errors import GraphBreak, PlanError, RankError
 from autopar.ir.layout import REPLICATED, replicated
 from autopar.ir.nodes import Outcome
 from autopar.ir.rounding import decides, is_users
 from autopar.ir.sizes import map_nest
 from autopar.planner import accumulation
+from autopar.planner.targets import CallKind
 from autopar.plans.plan import Code, Plan, join
 from autopar.runtime import rng
 from autopar.runtime.call.backward import with_entries
 from autopar.runtime.call.inputs import accept, as_dtensor, input_checksums, whole_input
+from autopar.runtime.call.rows import Rows
 from autopar.runtime.comm.replicas import first_ranks
 from autopar.runtime.comm.statuses import is_shared
 from autopar.runtime.kernels.ops import with_value
@@ -48,10 +55,6 @@ from autopar.runtime.params.tensor import expect_gradients, layout_of
 from autopar.runtime.step import Step
 from autopar.search.exits import EAGER_ELEMENTS
 from autopar.util.frames import users_line
-from autopar.util.scopes import temporarily
-
-if TYPE_CHECKING:
-    from autopar.engine.engine import Engine
 
 _LAYERS = {F.linear, F.conv1d, F.conv2d, F.conv3d, F.scaled_dot_product_attention, F.embedding}
 _MATMULS = {torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm, Tensor.matmul, Tensor.__matmul__}
@@ -63,11 +66,7 @@ _METADATA = {"__get__", "size", "dim", "numel", "is_floating_point", "register_h
 _VIEWS = {"T", "mT", "H", "mH", "data"}
 
 
-class HookBreak(GraphBreak):
-    """A graph break that a hook on some rank forces. It lasts only while the hook is there."""
-
-
-class _Product(nn.Module):
+class _FunctionModule(nn.Module):
     """A torch function as a module, which holds the parameters among its arguments."""
 
     def __init__(self, function: Callable[..., Any], held: dict[int, nn.Parameter]) -> None:
@@ -79,40 +78,60 @@ class _Product(nn.Module):
         return self.function(*(held.get(at, x) for at, x in enumerate(args)), **kwargs)
 
 
-class PythonFallback(TorchFunctionMode):
+class PythonRunner(TorchFunctionMode):
     """Runs one call eagerly. As a mode, it hands torch functions all-gathered copies of the parameters."""
 
-    def __init__(self, engine: Engine) -> None:
+    def __init__(
+        self,
+        state: ModelState,
+        graphs: GraphRunner,
+        capturer: Capturer,
+        checks: CallChecks,
+        function_modules: dict[Hashable, nn.Module],
+        reason: GraphBreak,
+        taking_calls: Callable[[PythonRunner], contextlib.AbstractContextManager[None]],
+    ) -> None:
+        """`reason` says why no graph holds the call. Inside `taking_calls`, the submodules' go to `call_child`."""
         super().__init__()
-        self._engine, self._world = engine, engine.world
-        self._names = {id(parameter): name for name, parameter in own_parameters(engine.model).items()}
-        self._paths = {module: path for path, module in engine.model.named_modules()}
-        self._step = Step(engine.world)
+        self._state = state
+        self._world = state.world
+        self._graphs = graphs
+        self._capturer = capturer
+        self._checks = checks
+        self._function_modules = function_modules
+        self._reason = reason
+        self._taking_calls = taking_calls
+        self._names = {id(parameter): name for name, parameter in own_parameters(state.model).items()}
+        self._paths = {module: path for path, module in state.model.named_modules()}
+        self._step = Step(state.world)
         self._copies: dict[int, tuple[Any, Tensor, int]] = {}
         self._sources: dict[int, Any] = {}  # the shards behind each copy, which assigning `.data` replaces
         self._plans: list[Plan] = []
-        self._rows: Any = None
+        self._rows: Rows | None = None
         self._breaks: dict[nn.Module, GraphBreak] = {}
         self._suspended, self._trains = False, torch.is_grad_enabled()
-        self._rounds_differently = not engine.world.direct  # or else, once an operator of the user's has run
+        self._rounds_differently = not state.world.direct  # or else, once an operator of the user's has run
 
     @property
     def may_differ(self) -> bool:
         """Whether the Python code reads state that could be another on each rank."""
         return any(isinstance(reason, UncheckableState) for reason in self._breaks.values())
 
-    def run(self, request: ModuleCall, reason: GraphBreak) -> Any:
-        call, engine = request.call, self._engine
-        if engine.graph_cache.is_pipelined:
+    def train_step(self, request: ModuleCall, scale: float | Tensor) -> Ran:
+        return finish_step(self.run(request), scale)
+
+    def run(self, request: ModuleCall) -> Ran:
+        call, reason = request.call, self._reason
+        if self._state.is_pipelined:
             problem = "A pipeline is cut from one graph, which cannot hold this model."
             raise PlanError(f"{problem} {reason} Use another strategy.")
         tensors = [whole_input(self._world, x) for x in call.tensors]
         # The caller's own containers are refilled only if they need no other tensors, and are otherwise copied.
         same = all(map(operator.is_, tensors, call.tensors)) and call.rows is None
-        refilled = dict(enumerate(call.objects)) if same or engine.reader.in_step else {}
+        refilled = dict(enumerate(call.objects)) if same or self._state.setup.reader.in_step else {}
         args, kwargs = call.rebuild(tensors, call.scalars, refilled, call.given)
         self._breaks[request.module], self._rows = reason, call.rows
-        with rng.in_step(self._world), temporarily(engine, "fallback", self):
+        with rng.in_step(self._world), self._taking_calls(self):
             try:
                 with self, _torch.intercept_functions(self._call_function):
                     result = request.forward(*args, **kwargs)
@@ -124,7 +143,7 @@ class PythonFallback(TorchFunctionMode):
             is_small = type(x) is Tensor and x.numel() <= EAGER_ELEMENTS  # a script may branch on it
             if is_small and not self.may_differ and (first := first_ranks(self._world, "an output", x)) is not x:
                 x.data.copy_(first)
-        engine.exchange_status("the model's end")
+        self._require_same_place("the model's end")
         if self.may_differ:
             self._world.require_same(
                 input_checksums(Flattener.tensors_of(result)),
@@ -132,8 +151,15 @@ class PythonFallback(TorchFunctionMode):
             )
         for module, why in self._breaks.items():
             if not isinstance(why, HookBreak):  # once Python has run the module, a capture is not tried again
-                engine.breaks[module, module.training] = why
-        return self._deliver(result, call, request.outputs)
+                self._graphs.fallback_reasons[module, module.training] = why
+        return Ran(self._deliver(result, call, request.outputs), self._describer(), torch.is_grad_enabled())
+
+    def _require_same_place(self, place: str) -> None:
+        """Raises on all ranks unless the model's Python code has brought all of them to the same `place`."""
+        activity = self._state.activity(self._state.model, CallKind.SUBGRAPH)
+        everyone = self._world.exchange_status(activity, zlib.crc32(place.encode()))
+        if len({theirs[0] for theirs in everyone}) > 1:
+            self._checks.require_same_place(place)
 
     @contextlib.contextmanager
     def _suspend(self) -> Iterator[None]:
@@ -144,16 +170,31 @@ class PythonFallback(TorchFunctionMode):
         finally:
             self._suspended = before
 
-    def _subgraph(self, module: nn.Module, forward: Any, args: Any, kwargs: dict[str, Any], place: str) -> Any:
+    def _subgraph(
+        self, module: nn.Module, forward: Forward, args: Sequence[object], kwargs: dict[str, object], place: str
+    ) -> object:
         with self._suspend():
-            call = Call(args, kwargs, self._engine.graph_cache.varying(module))
+            call = Call(args, kwargs, self._capturer.varying(module))
             named = zip(call.tensors, call.names, strict=True)
             call.tensors = [accept(self._world, self._whole(x), name) for x, name in named]
-            graph, result = self._engine.run(ModuleCall(module, forward, call, "full", "piece", self._rows), place)
-            self._plans.append(graph.plan)
-            return result
+            # Python code that has read an iterator or an RNG of its own may have got other values on each rank.
+            request = ModuleCall(
+                module,
+                forward,
+                call,
+                "full",
+                CallKind.SUBGRAPH,
+                rows=self._rows,
+                place=place,
+                compares_inputs=self.may_differ,
+            )
+            ran = self._graphs.run(request)
+            self._plans.append(ran.describe())
+            return ran.result
 
-    def enter(self, module: nn.Module, forward: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def call_child(
+        self, module: nn.Module, forward: Forward, args: Sequence[object], kwargs: dict[str, object]
+    ) -> object:
         try:
             return self._subgraph(module, forward, args, kwargs, self._paths.get(module) or "the model")
         except GraphBreak as error:
@@ -173,7 +214,9 @@ class PythonFallback(TorchFunctionMode):
             held = {at: x for at, x in enumerate(args) if id(x) in self._names}
             key = func, *((at, id(x)) for at, x in held.items())
             with self._suspend():
-                product = self._engine.products.get(key) or self._engine.products.setdefault(key, _Product(func, held))
+                if key not in self._function_modules:
+                    self._function_modules[key] = _FunctionModule(func, held)
+            product = self._function_modules[key]
             with contextlib.suppress(GraphBreak):
                 rest = [None if at in held else x for at, x in enumerate(args)]
                 return self._subgraph(product, product.forward, rest, kwargs, name)
@@ -228,7 +271,7 @@ class PythonFallback(TorchFunctionMode):
     def _gather(self, parameter: DTensor) -> LocalReshard:
         mesh, stored = self._world.mesh, layout_of(parameter)
         replicas = tuple(axis for axis, placement in enumerate(stored) if placement == REPLICATED)
-        handling = Handling(True, offloaded=self._engine.planner.options.offload, replicas=replicas)
+        handling = Handling(True, offloaded=self._state.setup.options.offload, replicas=replicas)
         move = Move.between(stored, replicated(mesh), tuple(parameter.shape), mesh, replicas=replicas)
         return LocalReshard([move], self._names[id(parameter)], handling)
 
@@ -238,8 +281,8 @@ class PythonFallback(TorchFunctionMode):
         if self._sources.get(id(tensor)) is not tensor.value:
             self._sources[id(tensor)] = tensor.value
             with self._suspend(), torch.set_grad_enabled(self._trains):
-                self._engine.exchange_status(self._names[id(tensor)])
-                self._engine.graph_cache.placed[id(tensor)] = tensor
+                self._require_same_place(self._names[id(tensor)])
+                self._state.placed[id(tensor)] = tensor
                 with self._world.running_collectives():
                     (whole,) = self._gather(tensor)(self._step, tensor)
                 self._copies[id(tensor)] = tensor, whole, _torch.version(whole)
@@ -261,44 +304,44 @@ class PythonFallback(TorchFunctionMode):
         tensors = with_entries(self._world, [*map(convert, flattener.tensors)], flattener.paths, feeds)
         return unflatten(spec, tensors, dict(enumerate(flattener.objects)))
 
-    def describer(self) -> Callable[[], Plan]:
+    def _describer(self) -> Callable[[], Plan]:
         """A function that makes this call's Plan, and keeps none of its tensors alive."""
         breaks = tuple((self._paths.get(module, ""), str(why)) for module, why in self._breaks.items())
         copied = [self._names[key] for key in self._copies]
-        return functools.cache(functools.partial(_describe, self._engine, self._plans, breaks, copied))
+        return functools.cache(functools.partial(_describe, self._state, self._plans, breaks, copied))
 
 
-def _describe(engine: Engine, plans: list[Plan], breaks: tuple[tuple[str, str], ...], copied: list[str]) -> Plan:
-    planner, world = engine.planner, engine.world
-    named: dict[str, Any] = own_parameters(engine.model)
+def _describe(state: ModelState, plans: list[Plan], breaks: tuple[tuple[str, str], ...], copied: list[str]) -> Plan:
+    target, world = state.setup.target, state.world
+    named: dict[str, Any] = own_parameters(state.model)
     sizes = {name: _torch.local_tensor(p).nbytes for name, p in named.items()}
     trained = [sizes[name] for name, p in named.items() if p.requires_grad]
     memory = {
         "weights": sum(sizes.values()),
         "gradients": sum(trained),
-        "optimizer state": sum(planner.optimizer.state_bytes(sizes[name], p) for name, p in named.items()),
-        "optimizer scratch": planner.optimizer.scratch_bytes(trained, world.device.type == "cpu"),
+        "optimizer state": sum(target.optimizer.state_bytes(sizes[name], p) for name, p in named.items()),
+        "optimizer scratch": target.optimizer.scratch_bytes(trained, world.device.type == "cpu"),
         "gathered weights": sum(named[name].nbytes for name in copied if named[name].nbytes > sizes[name]),
     }
     axes = tuple(range(len(world.mesh)))
     gathers = [Collective(name, "forward", "all_gather", axes, named[name].nbytes - sizes[name]) for name in copied]
     stays_whole = Outcome(accumulation.TITLE, False, "a model that runs partly in Python takes its batch whole")
     rest = Plan(
-        model=planner.name,
+        model=target.model_name,
         mesh=world.mesh,
-        strategy=planner.options.strategy,
-        hardware=planner.profile,
-        optimizer=planner.options.optimizer,
+        strategy=target.strategy,
+        hardware=target.profile,
+        optimizer=target.optimizer.name,
         step_seconds=0,
         shapes={name: tuple(p.shape) for name, p in named.items()},
         stored={name: layout_of(p) for name, p in named.items()},
         computed=dict.fromkeys(copied, replicated(world.mesh)),
         regathered=(),
         recomputed=(),
-        memory_limit=planner.memory_limit,
+        memory_limit=target.memory_limit,
         unsplit=(),
         breaks=breaks,
         measure=lambda: Usage(tuple(each for each in gathers if each.sent_bytes), memory, 0),
-        generate=lambda: Code(optimizations=(stays_whole,) if planner.options.accumulation else ()),
+        generate=lambda: Code(optimizations=(stays_whole,) if target.accumulation else ()),
     )
     return join(plans, rest)

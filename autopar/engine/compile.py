@@ -1,0 +1,184 @@
+"""From a call that no graph serves to one that does. `Compiler._compile` has the steps in order."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import functools
+import itertools
+from collections.abc import Hashable
+
+import torch
+from torch import nn
+
+from autopar import _torch
+from autopar.capture.call import Varying
+from autopar.capture.held import own_parameters
+from autopar.capture.recorder import UncheckableState
+from autopar.capture.unread import WasRead
+from autopar.engine.batches import require_batch
+from autopar.engine.cache import CachedGraph, GraphCache, Hit
+from autopar.engine.capturing import Capturer
+from autopar.engine.misses import MAX_GRAPHS, SizeHistory
+from autopar.engine.state import ModelState, ModuleCall
+from autopar.errors import GraphBreak
+from autopar.ir.graph import fingerprint, operands, type_of
+from autopar.planner import solutions
+from autopar.planner.describe import describe
+from autopar.planner.solve import solve
+from autopar.planner.targets import CallKind, as_torch_is_set, on_mesh
+from autopar.runtime.call.executor import Executor
+from autopar.runtime.call.inputs import input_checksums
+from autopar.runtime.comm.statuses import shared
+from autopar.runtime.params import parameters
+from autopar.runtime.params.tensor import layout_of
+from autopar.runtime.pipeline.executor import PipelineExecutor
+from autopar.search.captured import Captured
+from autopar.search.solve import Solution
+
+_OTHER_GRAPH = (
+    "The model computes something else on rank {rank} than on the first rank. Check that all ranks pass the same "
+    "arguments, are in the same train and grad mode, allow TF32 alike, and seed `random` and numpy alike."
+)
+
+
+class Compiler:
+    """Builds the graphs of one model, on all ranks together."""
+
+    def __init__(self, state: ModelState) -> None:
+        self._state = state
+        self._setup = state.setup
+        self._world = state.world
+        self.cache = GraphCache(state.world.device)
+        self.capturer = Capturer(state)
+        self._solutions: dict[Hashable, Solution] = {}
+        self._serials = itertools.count(1)
+
+    def forget_graphs(self) -> None:
+        self.cache.clear()
+        self._solutions.clear()
+
+    def compile(self, request: ModuleCall, seed: int) -> Hit:
+        """Raises GraphBreak on every rank if the module is better run in Python."""
+        self._setup.target = as_torch_is_set(self._setup.target)
+        with _torch.outside_checkpoint():
+            self.capturer.find_what_varies(request, seed, [graph.program for graph in self.cache.alike(request)])
+            with contextlib.suppress(WasRead):
+                return self._compile(request, seed)
+            # On another path through the model, it does read an argument that it had left unread.
+            self.capturer.set_varying(request, Varying())
+            return self._compile(request, seed)
+
+    def _compile(self, request: ModuleCall, seed: int) -> Hit:
+        cache_key, history = self.cache.key(request), self._note_miss(request)
+        self._place_for_training(request, seed)
+        captured = self._capture(request, seed, history)
+        graph_key = self._agree(captured, request.kind)
+        solution = self._search(captured, request.kind, graph_key)
+        self._place(captured, solution)
+        graph = self._lower(request, captured, solution)
+        if not all(self._world.gather_objects(graph.program.state.hold())):
+            raise shared(UncheckableState("It reads Python values that change by themselves."))
+        if not graph.program.python_rng:
+            self.cache.add(request.module, cache_key, graph)
+        return graph, captured.program.symbols.planned if captured.program.symbols else None
+
+    def _note_miss(self, request: ModuleCall) -> SizeHistory:
+        history, misses = self.cache.history(request), self.cache.misses[request.module]
+        self._fall_back_if(request.module, misses.add(request.numbers in history.numbers, self._state.is_pipelined))
+        guards = (guard for graph in self.cache.alike(request) for guard in graph.program.guards)
+        if history.measures is None and any(guard.can_be_symbol for guard in guards):
+            history.measures = True
+        history.add(request.numbers)
+        return history
+
+    def _fall_back_if(self, module: nn.Module, reason: str) -> None:
+        """The first rank's `reason`, if it has one, sends the module to Python on all of them."""
+        if reason := self._world.gather_objects(reason)[0]:
+            self.cache.misses[module].in_a_row.clear()
+            raise shared(GraphBreak(reason))
+
+    def _place_for_training(self, request: ModuleCall, seed: int) -> None:
+        """Parameters are placed once, so place them for training even if the first call only evaluates."""
+        if torch.is_grad_enabled() or any(id(p) in self._state.placed for p in request.module.parameters()):
+            return
+        training = dataclasses.replace(request, outputs=self._setup.options.outputs)
+        with torch.inference_mode(False), torch.enable_grad():
+            captured = self.capturer.on_all_ranks(training, seed)
+            _require_joinable_rows(request, captured)
+            self._place(captured, self._search(captured, request.kind, self._agree(captured, request.kind)))
+
+    def _capture(self, request: ModuleCall, seed: int, history: SizeHistory) -> Captured:
+        captured = self.capturer.with_symbols(request, seed, history) or self.capturer.on_all_ranks(request, seed)
+        _require_joinable_rows(request, captured)
+        reason = "" if self._state.is_pipelined else history.fallback_reason(captured.program.symbols)
+        self._fall_back_if(request.module, reason)
+        return captured
+
+    def _agree(self, captured: Captured, kind: CallKind) -> Hashable:
+        """Raises unless all ranks have captured the same graph. Returns all that its solution depends on."""
+        graph, packer = captured.program.graph, captured.packer
+        sources = tuple((node.meta["role"], node.meta["name"]) for node in graph.find_nodes(op="placeholder"))
+        names = tuple(node.name for node in captured.analysis.operators)  # they may differ between equal graphs
+        packing = (packer.pays, packer.is_required) if packer else None
+        flops = self._setup.target.hardware.flops
+        key = fingerprint(graph), tuple(captured.exits), sources, names, kind, packing, flops
+        checksums = input_checksums(captured.program.constants)
+        self._world.require_same((key, checksums), lambda first, other, rank: _OTHER_GRAPH.format(rank=rank))
+        return key
+
+    def _search(self, captured: Captured, kind: CallKind, key: Hashable) -> Solution:
+        """The first rank searches, and the others take its answer."""
+        if key not in self._solutions:
+            target, saved = self._setup.target, self._setup.options.plan
+            named = own_parameters(self._state.model)
+            stored = {name: layout_of(p) for name, p in named.items() if id(p) in self._state.placed}
+            self._solutions[key] = self._world.on_first(lambda: solve(target, captured, stored, kind, saved))
+            if len(self._solutions) > MAX_GRAPHS:
+                del self._solutions[next(iter(self._solutions))]
+        return self._solutions[key]
+
+    def _place(self, captured: Captured, solution: Solution) -> None:
+        """Move the parameters to the solution's mesh and layouts."""
+        named = own_parameters(self._state.model)
+        if solution.mesh != self._world.mesh:
+            with torch.inference_mode(False), self._world.running_collectives():
+                parameters.move_to_mesh(self._world, solution.mesh, named.values())
+        self._setup.target = on_mesh(self._setup.target, solution.mesh)
+        storage = solutions.storage(self._setup.target, captured, solution)
+        with torch.inference_mode(False), self._world.running_collectives():
+            parameters.settle(named, storage)
+        self._state.placed |= {id(named[name]): named[name] for name in storage}
+
+    def _lower(self, request: ModuleCall, captured: Captured, solution: Solution) -> CachedGraph:
+        world, target, program = self._world, self._setup.target, captured.program
+        code_cache = self._setup.code_cache
+        lowered = world.together(lambda: solutions.lower(target, captured, solution, world.coordinate, code_cache))
+        plan = describe(target, captured, solution, lambda: lowered)
+        roles = [node.meta["role"] for node in captured.solved_by(solution).analysis.placeholders]
+        executor: Executor
+        if lowered.pipeline:
+            executor = PipelineExecutor(world, lowered.pipeline, roles, lowered.results, program.written)
+        else:
+            executor = Executor(world, lowered.module.forward, roles, lowered.results, program.written)
+        results = operands(program.graph.output_node())[: program.num_results]
+        graph = CachedGraph(
+            serial=next(self._serials),
+            numbers=request.numbers,
+            program=program,
+            executor=executor,
+            plan=plan,
+            trains=any(type_of(value).requires_grad for value in results),
+            serves=solutions.serves(target, captured, solution, plan) if program.symbols else None,
+        )
+        packer = captured.packer
+        if packer and solution.packed:
+            return dataclasses.replace(graph, pack=functools.partial(packer.begin, num_bins=packer.num_bins(solution)))
+        if packer and not (packer.pays or solution.stages or self._setup.options.plan):
+            return dataclasses.replace(graph, should_pack=packer.has_come_to_pay)
+        return graph
+
+
+def _require_joinable_rows(request: ModuleCall, captured: Captured) -> None:
+    if rows := request.call.rows or request.rows:
+        require_batch(captured, rows, is_part=request.call.rows is None)

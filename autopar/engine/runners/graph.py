@@ -1,0 +1,140 @@
+"""Runs a call as one graph: a cached one if all ranks have it, and otherwise a new one."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from autopar import _torch
+from autopar.capture.call import Call
+from autopar.capture.program import Program, global_hook, hooked_module
+from autopar.engine import transforms
+from autopar.engine.cache import CachedGraph
+from autopar.engine.call_checks import CallChecks
+from autopar.engine.compile import Compiler
+from autopar.engine.runners import Ran, finish_step
+from autopar.engine.state import ModelState, ModuleCall
+from autopar.errors import AutoparError, GraphBreak
+from autopar.ir.graph import type_of
+from autopar.ir.sizes import Sizes
+from autopar.planner.targets import CallKind
+from autopar.runtime.call.backward import with_entries
+from autopar.runtime.call.outputs import Unavailable
+from autopar.runtime.comm.statuses import shared
+from autopar.runtime.pipeline.executor import NO_OUTSIDE_DERIVATIVES, PipelineExecutor
+from autopar.runtime.step import Step
+
+_BREAKS = (1 << 32) - 1  # a rank sends this, in place of the numbers of its graphs, if it must run the call in Python
+
+
+class HookBreak(GraphBreak):
+    """A graph break that a hook on some rank forces. It lasts only while the hook is there."""
+
+
+class GraphRunner:
+    """Its methods raise GraphBreak on every rank if the call has to run in Python."""
+
+    def __init__(self, state: ModelState, compiler: Compiler, checks: CallChecks) -> None:
+        self._state = state
+        self._world = state.world
+        self._reader = state.setup.reader
+        self._compiler = compiler
+        self._checks = checks
+        self.fallback_reasons: dict[tuple[nn.Module, bool], GraphBreak] = {}  # by module, and whether it trains
+
+    def run(self, request: ModuleCall) -> Ran:
+        if _torch.is_transforming():
+            return self._run_transformed(request)
+        graph, step, sources = self._begin(request)
+        return _ran(graph, self._execute(graph, step, sources, request.call))
+
+    def train_step(self, request: ModuleCall, scale: float | Tensor) -> Ran:
+        graph, step, sources = self._begin(request)
+        program = graph.program
+        if not (isinstance(graph.executor, PipelineExecutor) and graph.trains):
+            return finish_step(_ran(graph, self._execute(graph, step, sources, request.call)), scale)
+        with self._world.running_collectives():
+            loss = graph.executor.train(step, sources, program.loss, scale)
+        self._world.confirm()
+        return _ran(graph, program.finish(_after_microbatches(program, loss), sources, request.call, step.sizes))
+
+    def _run_transformed(self, request: ModuleCall) -> Ran:
+        """The graph is found for plain tensors, and then runs on those that the transform has wrapped."""
+        if self._state.is_pipelined:
+            raise shared(AutoparError(NO_OUTSIDE_DERIVATIVES))
+        plain = dataclasses.replace(
+            request, outputs="full", kind=CallKind.SUBGRAPH, forward_mode=_torch.is_in_forward_mode()
+        )
+        with transforms.unwrapping(request.module, request.call) as (plain.call, wrap):
+            graph, step, sources = self._begin(plain)
+        sources = [*map(wrap, sources)]
+        with self._world.running_collectives():
+            results = graph.executor.run(step, sources, self._reader, None)
+        return _ran(graph, graph.program.finish(results, sources, plain.call, step.sizes))
+
+    def _execute(self, graph: CachedGraph, step: Step, sources: list[Tensor], call: Call) -> object:
+        program = graph.program
+        with self._world.running_collectives():
+            results = graph.executor.run(step, sources, self._reader, call.rows)
+            self._world.enter_gates()
+        if graph.trains:
+            results = with_entries(self._world, results, program.names, program.feeds)
+        else:  # no backward pass will do it
+            self._world.confirm()
+        return program.finish(results, sources, call, step.sizes)
+
+    def _begin(self, request: ModuleCall) -> tuple[CachedGraph, Step, list[Tensor]]:
+        graph, sizes, seed = self._choose_graph(request)
+        sources, arrangement = graph.program.sources(request.call.tensors), None
+        for number in graph.program.need_gradients:
+            sources[number].requires_grad_()
+        if graph.pack:
+            arrangement, sizes, indices = graph.pack(sources, sizes)
+            sources += indices
+        return graph, Step(self._world, seed, self._state.accumulates, sizes, arrangement=arrangement), sources
+
+    def _choose_graph(self, request: ModuleCall) -> tuple[CachedGraph, Sizes | None, int]:
+        """The graph that all ranks run for this call, its sizes and its seed."""
+        call, module, checks = request.call, request.module, self._checks
+        cache = self._compiler.cache
+        activity, hook = self._state.activity(module, request.kind), global_hook(module)
+        reason = self.fallback_reasons.get((module, module.training))
+        known = [] if hook or reason else cache.find(request)
+        if not known:  # a graph that holds has read every hook
+            hook = hook or hooked_module(module)
+        suiting = functools.cache(lambda seed: cache.first_suiting(known, request, seed, self._compiler.capturer.agree))
+        is_steady = known and all(checks.may_run_ahead(request, graph) for graph, _ in known)
+        if is_steady and (hit := suiting(0)):
+            return *hit, checks.run_ahead(activity, call, hit[0])
+        found = _BREAKS if hook or reason else sum(graph.serial for graph, _ in known) % _BREAKS
+        serials, seed = checks.wait(activity, request, found)
+        if reason and not hook:
+            raise copy.copy(reason)
+        if _BREAKS in serials:
+            raise HookBreak(hook or "Another rank has a hook on it.")
+        if len(serials) > 1 or not (hit := suiting(0 if is_steady else seed)):
+            checks.require_same_structure(call)
+            hit = self._compiler.compile(request, seed)
+        checks.note_agreed(hit[0])
+        return *hit, seed
+
+
+def _ran(graph: CachedGraph, result: object) -> Ran:
+    return Ran(result, lambda: graph.plan, graph.trains, len(graph.plan.shapes))
+
+
+def _after_microbatches(program: Program, loss: Tensor) -> list[Tensor]:
+    """The results of a pipeline's step, of which only the loss is ever put together."""
+    nodes: Any = program.graph.output_node().args[0]
+    original = nodes[program.loss]
+    return [
+        loss
+        if node is original or (node.target is torch.ops.aten.detach.default and node.args[0] is original)
+        else Unavailable.named(name, type_of(node).shape, type_of(node).dtype, loss.device)
+        for node, name in zip(nodes, program.names, strict=False)
+    ]

@@ -1,0 +1,109 @@
+"""From a call of the model to a simplified graph, with all that the search needs to know of it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+from torch.nn import Module
+
+from autopar import _torch
+from autopar.capture.call import Call
+from autopar.capture.counts import CountsAreRead
+from autopar.capture.program import Program, capture
+from autopar.capture.symbols import Symbols
+from autopar.capture.tracer import Setting
+from autopar.cost.saved import SavedTensors, mark_backwards_that_need_data
+from autopar.ir.nodes import Outcome
+from autopar.ir.rounding import is_users
+from autopar.passes.manager import SIMPLIFY, run_passes
+from autopar.planner.derived_rules import derive_rules
+from autopar.planner.packing import TITLE, Packer, Unpackable
+from autopar.rules import keeps_whole
+from autopar.runtime.comm.startup import asks_for_native
+from autopar.search.captured import Captured
+from autopar.search.exits import choose_exits
+from autopar.search.propagate import Analysis
+from autopar.search.target import Target
+from autopar.state.lazy import value_of
+from autopar.util.garbage import collecting_rarely
+
+
+class Tracing(NamedTuple):
+    """How one call is captured."""
+
+    root: Module  # parameters are named by their paths in it
+    outputs: str  # as the option of that name
+    seed: int = 0
+    symbols: Symbols | None = None
+    agree: Callable[[Tensor], Tensor] | None = None  # gives the first rank's value of a tensor that Python reads
+    reads_parameters: bool = False  # for `make_plan`
+    forward_mode: bool = False
+    is_subgraph: bool = False  # the Python code around it may hand it gradients that differ between replicas
+    may_pack: bool = True
+
+
+@collecting_rarely()
+def capture_and_analyze(
+    target: Target, module: Module, forward: Callable[..., object], call: Call, tracing: Tracing
+) -> Captured:
+    program, outcomes = _simplified(target, module, forward, call, tracing)
+    mark_backwards_that_need_data(program.graph, target.device)
+    derive_rules(program.graph, target.device)
+    analysis = Analysis(program.graph)
+    num_rows = call.rows.total if call.rows else None
+    has_users_operator = any(is_users(node.target) for node in program.graph.nodes)
+    is_on_gpus = target.hardware.device != "cpu" or asks_for_native()
+    dense = Captured(
+        program=program,
+        analysis=analysis,
+        exits=choose_exits(analysis, program.num_results, program.loss, tracing.outputs, num_rows),
+        saved_tensors=SavedTensors(target.device),
+        needs_this_mesh=bool(call.rows) or any("layout" in node.meta for node in program.graph.nodes),
+        outcomes=outcomes,
+        rounds_differently=is_on_gpus or tracing.is_subgraph or has_users_operator,
+    )
+    return with_packer(target, dense, call, tracing.outputs == "unpadded") if tracing.may_pack else dense
+
+
+def _simplified(
+    target: Target, module: Module, forward: Callable[..., object], call: Call, tracing: Tracing
+) -> tuple[Program, list[Outcome]]:
+    setting = Setting(
+        root=tracing.root,
+        device=target.device,
+        keep=keeps_whole,
+        seed=tracing.seed,
+        symbols=tracing.symbols,
+        reads_parameters=tracing.reads_parameters,
+        agree=tracing.agree,
+        value_of=value_of,
+        forward_mode=tracing.forward_mode,
+    )
+    with warnings.catch_warnings(), _torch.no_dispatch_modes():
+        warnings.filterwarnings("ignore", "Raw Sym")  # they are gone again before any code is generated
+        try:
+            program = capture(module, forward, call, setting)
+            outcomes = run_passes(SIMPLIFY, program.graph, setting)
+        except CountsAreRead:
+            if not setting.reads_parameters:
+                raise
+            program = capture(module, forward, call, setting._replace(follows_counts=False))
+            outcomes = run_passes(SIMPLIFY, program.graph, setting)
+    if program.symbols:
+        program.symbols.lower(program.graph)
+        program.symbols.close()
+    return program, outcomes
+
+
+def with_packer(target: Target, dense: Captured, call: Call, unpadded: bool) -> Captured:
+    splits_sequences = "cp" in target.strategies and not unpadded
+    try:
+        packer = Packer(dense, call.tensors, math.prod(target.mesh), target.device, splits_sequences, unpadded)
+    except Unpackable as error:
+        return dataclasses.replace(dense, outcomes=[*dense.outcomes, Outcome(TITLE, False, str(error))])
+    return dataclasses.replace(dense, packer=packer)
