@@ -12,7 +12,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
-from autopar.capture.call import Call
+from autopar.capture.arguments.call import Call
 from autopar.capture.self_check import check_interceptions
 from autopar.cost.calibration import detect
 from autopar.cost.presets import nearest_preset

@@ -10,15 +10,15 @@ import types
 import common
 from cases import REGIMES
 
-from autopar.capture.reads import Reads
+from autopar.capture.python_state.reads import Reads
 from autopar.engine import call_checks, engine
 from autopar.runtime.comm.control import ControlChannel
-from autopar.runtime.params.parameters import Register
+from autopar.runtime.params.parameters import ParameterRegistry
 from autopar.runtime.params.shards import Shards
 
 SHORTCUTS = [
     (Reads, "hold", lambda self: self.values or self._read_again()),
-    (Register, "is_current", lambda self, model: True),
+    (ParameterRegistry, "is_current", lambda self, model: True),
     (Shards, "note_write", lambda self, *description: None),
     (ControlChannel, "exchange", lambda self, activity, numbers, role=None: [[*numbers]] * len(self.ranks)),
     (call_checks, "input_checksums", lambda tensors: []),

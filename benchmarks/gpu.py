@@ -18,7 +18,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy
 
 import autopar
 from autopar.ir.graph import type_of
-from autopar.runtime.comm.collectives import Network
+from autopar.runtime.comm.collectives import Communicator
 from autopar.runtime.step import Step
 
 GPUS = torch.cuda.device_count()
@@ -114,7 +114,7 @@ def one_rank_of_many(mesh=(8, 8)):
     model, batch = llama_3("8B", 64) if GPUS else llama_3("8B", 8, layers=1, length=8)
     model = model if GPUS else model.float()
     plan = autopar.make_plan(model, mesh, batch, strategy=("zero3", "sp"), device=DEVICE)
-    world, sources = Network(mesh, (0,) * len(mesh), torch.device(DEVICE), direct=False), []
+    world, sources = Communicator(mesh, (0,) * len(mesh), torch.device(DEVICE), direct=False), []
     for node in plan.graph.graph.find_nodes(op="placeholder")[1:]:
         kind = type_of(node)
         sources.append(torch.zeros(kind.shape, dtype=kind.dtype, device=DEVICE, requires_grad=kind.requires_grad))

@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from autopar.integrations.lora import with_lora
-from autopar.search.memory.blocks import Block
+from autopar.search.blocks import Block
 
 # Hidden size, MLP size, heads, key heads, layers and vocabulary.
 _LLAMAS = {

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Protocol
 from unittest import mock
 
 import torch
@@ -17,6 +17,16 @@ from torch.utils._pytree import tree_map_only
 _APPLY = vars(torch._C._FunctionBase)["apply"]
 # Before torch 2.14, `Function.apply` is Python code that calls its base class's. Since then it is that C function.
 APPLIES_IN_C = vars(torch.autograd.Function).get("apply") is _APPLY
+
+
+class Context(Protocol):
+    """A custom function's `ctx`. Forward may leave any attribute on it for backward."""
+
+    needs_input_grad: tuple[bool, ...]
+
+    def save_for_backward(self, *tensors: Tensor | None) -> None: ...
+    def __getattr__(self, name: str) -> Any: ...
+    def __setattr__(self, name: str, value: object) -> None: ...
 
 
 class Function(torch.autograd.Function):

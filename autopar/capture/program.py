@@ -17,20 +17,21 @@ from torch.distributed.tensor import DTensor
 from torch.fx import Graph, Node
 
 from autopar import _torch
-from autopar.capture.call import Call
+from autopar.capture.arguments.call import Call
+from autopar.capture.arguments.structure import Flattener, Spec, unflatten
+from autopar.capture.arguments.unread import refuse_unread, watching_unread
+from autopar.capture.builder import Setting
 from autopar.capture.guards import Guard, Values
-from autopar.capture.held import HeldTensors, is_users
-from autopar.capture.libraries import intercept_libraries
+from autopar.capture.libraries.intercept import intercept_libraries
 from autopar.capture.python_calls import PythonCalls, TakesDerivatives
-from autopar.capture.python_rng import python_rng, set_python_rng
-from autopar.capture.reads import Reads
-from autopar.capture.recorder import apply_edits
+from autopar.capture.python_state.held import HeldTensors, is_users
+from autopar.capture.python_state.python_rng import python_rng, set_python_rng
+from autopar.capture.python_state.reads import Reads
+from autopar.capture.python_state.recorder import apply_edits
+from autopar.capture.python_state.watching import Watcher
 from autopar.capture.repeats import Repeater, repeated_blocks
-from autopar.capture.structure import Flattener, Spec, unflatten
 from autopar.capture.symbols import SYMBOLIC, Symbols
-from autopar.capture.tracer import Setting, Tracer
-from autopar.capture.unread import refuse_unread, watching_unread
-from autopar.capture.watching import Watcher
+from autopar.capture.tracer import Tracer
 from autopar.errors import CaptureError, GraphBreak
 from autopar.ir.graph import has_one_result, type_of
 from autopar.runtime.call.backward import Feeds

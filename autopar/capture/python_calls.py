@@ -19,15 +19,16 @@ from torch.utils.hooks import RemovableHandle
 
 from autopar import _torch
 from autopar._torch import FakeTensor, tree_map_only
-from autopar.capture import kernels
 from autopar.capture.aliases import Slot
-from autopar.capture.library_kernels import KernelCall, is_from_library
-from autopar.capture.reads import is_atom
-from autopar.capture.sparse import call_on_sparse
-from autopar.capture.structure import tensors_in
+from autopar.capture.arguments.structure import tensors_in
+from autopar.capture.arguments.unread import Unread
+from autopar.capture.builder import pinned
+from autopar.capture.libraries.kernel_calls import LibraryCall, is_from_library
+from autopar.capture.operators import kernels
+from autopar.capture.operators.sparse import call_on_sparse
+from autopar.capture.python_state.reads import is_atom
 from autopar.capture.symbols import SYMBOLIC
-from autopar.capture.tracer import Tracer, pinned
-from autopar.capture.unread import Unread
+from autopar.capture.tracer import Tracer
 from autopar.ir.graph import named, type_of
 from autopar.runtime.kernels.opaque import EMPTY_RESULTS
 from autopar.runtime.kernels.ops import new_leaf
@@ -256,7 +257,7 @@ class PythonCalls(TorchFunctionMode):
         sys.settrace(None)
         try:
             with temporarily(self, "_is_trying", True):
-                return KernelCall(self._tracer, cls, args, kwargs).record(self._tracer.keep(cls))
+                return LibraryCall(self._tracer, cls, args, kwargs).record(self._tracer.keep(cls))
         finally:
             sys.settrace(trace)
 

@@ -1,7 +1,7 @@
 """Traces one of a model's equal blocks, and copies its nodes for the others.
 
-A block's call becomes a `Template` if it has done nothing but add nodes to the graph. It then serves any twin of that
-block (see `twins.py`) that gets arguments of the same types in the same modes. The graph comes out as if all had run.
+A block's call becomes a `Template` if it has done nothing but add nodes to the graph. It then serves any equal
+block (see `equal_blocks.py`) that gets arguments of the same types in the same modes. The graph is as if all had run.
 """
 
 from __future__ import annotations
@@ -19,11 +19,12 @@ from torch.fx import Node, map_arg
 
 from autopar import _torch
 from autopar.capture.aliases import Slot
-from autopar.capture.python_rng import python_rng
-from autopar.capture.structure import Flattener, unflatten
-from autopar.capture.tracer import MAX_OPERATORS, SLOT, Tracer
-from autopar.capture.twins import Dependencies
-from autopar.capture.watching import Watcher
+from autopar.capture.arguments.structure import Flattener, unflatten
+from autopar.capture.builder import MAX_OPERATORS, SLOT
+from autopar.capture.python_state.equal_blocks import Dependencies
+from autopar.capture.python_state.python_rng import python_rng
+from autopar.capture.python_state.watching import Watcher
+from autopar.capture.tracer import Tracer
 from autopar.ir.graph import add_call, type_of
 from autopar.util.scopes import temporarily
 
@@ -51,7 +52,7 @@ class Arguments(NamedTuple):
     passed_along: list[Any]
 
 
-class Template(NamedTuple):
+class BlockTrace(NamedTuple):
     """What one call has added to the graph, and what it has returned."""
 
     arguments: Arguments
@@ -71,7 +72,7 @@ class Repeater:
 
     def __init__(self, tracer: Tracer, watcher: Watcher) -> None:
         self._tracer, self._watcher = tracer, watcher
-        self._templates: dict[type, list[Template]] = collections.defaultdict(list)
+        self._templates: dict[type, list[BlockTrace]] = collections.defaultdict(list)
         self._attempts: collections.Counter[type] = collections.Counter()
         self._is_within_block = False
 
@@ -137,7 +138,7 @@ class Repeater:
     def _is_as_given(self, placeholder: Node) -> bool:
         return self._tracer.slot(self._tracer.sources[placeholder]).node is placeholder
 
-    def _begin_template(self, arguments: Arguments, dependencies: Dependencies) -> Callable[..., Template | None]:
+    def _begin_template(self, arguments: Arguments, dependencies: Dependencies) -> Callable[..., BlockTrace | None]:
         """The result takes the call's return value, and its arguments as they are afterwards."""
         tracer, watcher = self._tracer, self._watcher
 
@@ -149,7 +150,7 @@ class Repeater:
         num_assertions, first_draw = len(tracer.assertions), tracer.num_random
         region = tracer.location().get("region")
 
-        def finish(result: Any, after: Arguments | None) -> Template | None:
+        def finish(result: Any, after: Arguments | None) -> BlockTrace | None:
             if tracer.holds_objects or other_effects() != before or after is None or after.key != arguments.key:
                 return None
             if [slot.node for slot in after.slots] != inputs or not dependencies.finish(watcher.stored_names):
@@ -163,7 +164,7 @@ class Repeater:
                 return None
             steps = [(node, node.args, node.kwargs, dict(node.meta)) for node in nodes]
             added = steps, tracer.assertions[num_assertions:], range(first_draw, tracer.num_random), region
-            return Template(
+            return BlockTrace(
                 arguments._replace(tensors=[], objects=[]), dependencies, inputs, sources, *added, *returned
             )
 
@@ -194,7 +195,7 @@ class Repeater:
         numbers = flattener.numbers
         return lambda tensors: unflatten(spec, tensors, {}, numbers), results
 
-    def _renamed(self, template: Template, block: nn.Module, arguments: Arguments) -> tuple[Any, Any] | None:
+    def _renamed(self, template: BlockTrace, block: nn.Module, arguments: Arguments) -> tuple[Any, Any] | None:
         """What takes the place of the nodes that the template reads, and of its modules' paths."""
         tracer = self._tracer
         if template.arguments.key != arguments.key or (pairs := template.dependencies.counterparts(block)) is None:
@@ -212,7 +213,7 @@ class Repeater:
             return None
         return nodes, {tracer.paths.get(id(a)): tracer.paths.get(id(b)) for a, b in pairs if isinstance(a, nn.Module)}
 
-    def _copy(self, template: Template, block: nn.Module, arguments: Arguments) -> tuple[Any] | None:
+    def _copy(self, template: BlockTrace, block: nn.Module, arguments: Arguments) -> tuple[Any] | None:
         """The call's return value, in a tuple. None if the template does not serve."""
         tracer = self._tracer
         if len(tracer.graph.nodes) > MAX_OPERATORS or not (renamed := self._renamed(template, block, arguments)):

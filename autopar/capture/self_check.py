@@ -18,9 +18,9 @@ from torch.utils.checkpoint import checkpoint
 
 from autopar import _torch
 from autopar._torch import probes
-from autopar.capture.call import Call
+from autopar.capture.arguments.call import Call
+from autopar.capture.builder import Setting
 from autopar.capture.program import Program, capture
-from autopar.capture.tracer import Setting
 from autopar.errors import GraphBreak
 from autopar.util.scopes import running_instead
 from autopar.util.versions import refusal, warn_if_untested

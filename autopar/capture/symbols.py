@@ -23,7 +23,7 @@ from autopar.ir.sizes import MAX_SHAPES, Formula, Sizes, formulas_in, map_nest
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
-class Template(NamedTuple):
+class SymbolicNode(NamedTuple):
     """A node's arguments and type, with a Formula wherever a number varies."""
 
     args: Any
@@ -81,7 +81,7 @@ class Symbols:
 
     def lower(self, graph: Graph) -> None:
         for node in graph.nodes:
-            template = Template(*self.formulate((node.args, dict(node.kwargs), node.meta.get("type"))))
+            template = SymbolicNode(*self.formulate((node.args, dict(node.kwargs), node.meta.get("type"))))
             node.args, node.kwargs, node.meta["type"] = self.planned.fill(tuple(template))
             if formulas_in(template):
                 node.meta["symbolic"] = template

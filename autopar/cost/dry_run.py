@@ -22,7 +22,7 @@ from autopar.cost.optimizers import Optimizer
 from autopar.ir.graph import TensorType, type_of
 from autopar.ir.layout import Shape
 from autopar.ir.repeats import Elision, numbered_module, times_counted
-from autopar.runtime.comm.collectives import Group, Network
+from autopar.runtime.comm.collectives import Communicator, Group
 from autopar.runtime.comm.startup import asks_for_native
 from autopar.runtime.nodes.region import Region
 from autopar.runtime.step import Step
@@ -64,7 +64,7 @@ class Usage:
         return sum(self.memory.values())
 
 
-class _Recorder(Network):
+class _SilentNetwork(Communicator):
     """Notes each collective, and sends nothing."""
 
     def __init__(self, mesh: Shape, device: torch.device, ledger: _Ledger) -> None:
@@ -275,7 +275,7 @@ def dry_run(
     cpu = hardware.device == "cpu"
     # What rests on the host takes none of a GPU's memory.
     ledger = _Ledger(hardware, elsewhere=_RESTING if offload and not cpu else ())
-    network = _Recorder(mesh, device, ledger)
+    network = _SilentNetwork(mesh, device, ledger)
     purposes = {"parameter": "weights", "state": "buffers", "input": "activations"}
     with _torch.fake_step(device), ledger:
         sources, trained = [], []

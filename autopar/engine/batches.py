@@ -7,7 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from autopar.capture.call import Call
+from autopar.capture.arguments.call import Call
 from autopar.errors import GraphBreak, OptionError
 from autopar.ir.graph import type_of
 from autopar.runtime.call.rows import Rows

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from autopar.capture.call import Call
+from autopar.capture.arguments.call import Call
 from autopar.capture.guards import Values
 from autopar.capture.program import Program
 from autopar.engine.misses import MAX_GRAPHS, Misses, SizeHistory

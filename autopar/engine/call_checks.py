@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.capture.call import Call
+from autopar.capture.arguments.call import Call
 from autopar.engine.cache import CachedGraph
 from autopar.engine.state import ModuleCall
 from autopar.errors import RankError

@@ -9,10 +9,10 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from autopar.capture.call import Call, Varying
+from autopar.capture.arguments.call import Call, Varying
+from autopar.capture.arguments.unread import WasRead
 from autopar.capture.program import Program
 from autopar.capture.symbols import Symbols, varying
-from autopar.capture.unread import WasRead
 from autopar.engine.misses import SizeHistory
 from autopar.engine.state import ModelState, ModuleCall
 from autopar.engine.variation import Variation

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from autopar import _torch
-from autopar.capture.call import Varying
-from autopar.capture.held import own_parameters
-from autopar.capture.recorder import UncheckableState
-from autopar.capture.unread import WasRead
+from autopar.capture.arguments.call import Varying
+from autopar.capture.arguments.unread import WasRead
+from autopar.capture.python_state.held import own_parameters
+from autopar.capture.python_state.recorder import UncheckableState
 from autopar.engine.batches import require_batch
 from autopar.engine.cache import CachedGraph, GraphCache, Hit
 from autopar.engine.capturing import Capturer

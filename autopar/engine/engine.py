@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from autopar import _torch
-from autopar.capture.call import Call
-from autopar.capture.held import HeldTensors
+from autopar.capture.arguments.call import Call
 from autopar.capture.program import find_loss, global_hook, hooked_module
+from autopar.capture.python_state.held import HeldTensors
 from autopar.engine import transforms
 from autopar.engine.batches import Joiner
 from autopar.engine.call_checks import CallChecks
@@ -80,7 +80,7 @@ class Engine:
         self._python_runner: PythonRunner | None = None  # while a call runs in Python
         self._function_modules: dict[Hashable, nn.Module] = {}  # for the Python runners
         self._model_with_loss = _ModelWithLoss(model)
-        self._registry = parameters.Register(nn.Module())
+        self._registry = parameters.ParameterRegistry(nn.Module())
         self._joiner = Joiner()
         self._expects_steps = False
 
@@ -231,7 +231,7 @@ class Engine:
 
     def adopt(self, placed: bool) -> None:
         """Register the model's current parameters. With `placed`, graphs already rely on their layouts."""
-        self._registry = parameters.Register(self.model)
+        self._registry = parameters.ParameterRegistry(self.model)
         self.state.names = {module: name for name, module in self.model.named_modules()}
         self.state.placed = {id(p): p for p in self.model.parameters() if placed or id(p) in self.state.placed}
         install_entries(self.model, self)

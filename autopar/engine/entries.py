@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from torch import nn
 
 from autopar import _torch
-from autopar.capture.reads import ABSENT, StandIn
+from autopar.capture.python_state.reads import ABSENT, StandIn
 from autopar.engine.state import Forward
 from autopar.errors import OptionError
 from autopar.state.hooks import install_state_hooks

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from autopar.capture.call import Call
+from autopar.capture.arguments.call import Call
 from autopar.ir.layout import owner_of
 from autopar.planner.options import Options
 from autopar.planner.targets import CallKind

@@ -11,8 +11,8 @@ from collections.abc import Callable, Iterator
 from torch import Tensor, nn
 
 from autopar import _torch
-from autopar.capture.call import Call
-from autopar.capture.held import HeldTensors
+from autopar.capture.arguments.call import Call
+from autopar.capture.python_state.held import HeldTensors
 from autopar.errors import AutoparError
 from autopar.runtime.kernels.derivatives import linear_map
 from autopar.runtime.params.tensor import ParallelTensor, expect_gradients

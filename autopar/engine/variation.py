@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch.fx import Node, map_arg
 
-from autopar.capture.call import Call, Use, Varying, numbers_as_tensor
+from autopar.capture.arguments.call import Call, Use, Varying, numbers_as_tensor
+from autopar.capture.arguments.unread import WasRead
 from autopar.capture.program import Program
 from autopar.capture.symbols import Symbols, varying
-from autopar.capture.unread import WasRead
 from autopar.ir.graph import is_operator, producer
 
 aten = torch.ops.aten

@@ -77,7 +77,7 @@ def _hook_embeddings_once(model: Any) -> None:
         type(model).enable_input_require_grads(model)
 
 
-class _Parallel(transformers.Trainer):
+class _ParallelTrainer(transformers.Trainer):
     """Trains as the stock class does in one process, with a batch of `per_device_train_batch_size` times the ranks.
 
     Every rank loads that whole batch. So padding, token counts, custom losses and metrics are exactly one process's.
@@ -181,7 +181,7 @@ class _Parallel(transformers.Trainer):
         """Whether a step is nothing but the model's own loss and its backward pass, which `train_step` can run."""
         own = [name for name in ("training_step", "compute_loss") if name in vars(self)]
         subclasses = [
-            cls for cls in type(self).__mro__ if cls is not _Parallel and issubclass(cls, transformers.Trainer)
+            cls for cls in type(self).__mro__ if cls is not _ParallelTrainer and issubclass(cls, transformers.Trainer)
         ]
         own += [name for cls in subclasses[:-1] for name in ("training_step", "compute_loss") if name in vars(cls)]
         is_plain = not (own or self.label_smoother or self.compute_loss_func or "lomo" in self.args.optim)
@@ -249,7 +249,7 @@ class _Parallel(transformers.Trainer):
         return getattr(self.optimizer, "optimizer", self.optimizer)
 
 
-class Trainer(_Parallel):
+class Trainer(_ParallelTrainer):
     """In place of `transformers.Trainer`. It takes `mesh` and `autopar_options` as well."""
 
     def __init__(
@@ -268,7 +268,7 @@ def parallel(cls: type) -> Any:
     """A subclass of a Trainer class that trains a parallel model. It takes `mesh` and `autopar_options` as well."""
     if not (isinstance(cls, type) and issubclass(cls, transformers.Trainer)):
         raise OptionError(f"parallel takes a subclass of transformers.Trainer, such as trl.SFTTrainer, not {cls!r}.")
-    if issubclass(cls, _Parallel):
+    if issubclass(cls, _ParallelTrainer):
         return cls
     if cls is transformers.Trainer:
         return Trainer
@@ -276,6 +276,6 @@ def parallel(cls: type) -> Any:
     def __init__(self: Any, *args: Any, mesh: Any = None, autopar_options: Any = None, **kwargs: Any) -> None:
         self._set_up(functools.partial(super(subclass, self).__init__, *args, **kwargs), mesh, autopar_options)
 
-    members = {"__init__": __init__, "__doc__": _Parallel.__doc__, "__module__": __name__}
-    subclass: Any = type(cls.__name__, (_Parallel, cls), members)
+    members = {"__init__": __init__, "__doc__": _ParallelTrainer.__doc__, "__module__": __name__}
+    subclass: Any = type(cls.__name__, (_ParallelTrainer, cls), members)
     return subclass

@@ -37,7 +37,7 @@ def _is_distributed() -> bool:
     return False
 
 
-class _Parallel:
+class _ParallelStrategy:
     """What the two strategies share. It comes before Lightning's DDPStrategy, which starts the ranks."""
 
     root_device: torch.device
@@ -86,7 +86,7 @@ class _Parallel:
         return super().all_gather(tensor, *args, **kwargs)  # type: ignore[misc]
 
 
-class Strategy(_Parallel, strategies.DDPStrategy):
+class Strategy(_ParallelStrategy, strategies.DDPStrategy):
     """For `Trainer(strategy=Strategy())`."""
 
     _holds_a_batch = False  # only within a step, since a DataModule may divide its batch size by the ranks at any time
@@ -143,20 +143,20 @@ class Strategy(_Parallel, strategies.DDPStrategy):
         self.checkpoint_io.teardown()
 
 
-class _NoSync(_BackwardSyncControl):
+class _FabricNoSync(_BackwardSyncControl):
     """For Fabric's `no_backward_sync`."""
 
     def no_backward_sync(self, module: nn.Module, enabled: bool) -> contextlib.AbstractContextManager[None]:
         return no_sync(module) if enabled else contextlib.nullcontext()
 
 
-class FabricStrategy(_Parallel, fabric.DDPStrategy):
+class FabricStrategy(_ParallelStrategy, fabric.DDPStrategy):
     """For `Fabric(strategy=FabricStrategy())`."""
 
     def __init__(self, mesh: Any = None, **options: Any) -> None:
         require_attributes("lightning", fabric.DDPStrategy, ["_convert_stateful_objects_in_state"])
         super().__init__(mesh, **options)
-        self._backward_sync_control = _NoSync()
+        self._backward_sync_control = _FabricNoSync()
 
     def setup_module(self, module: nn.Module) -> Any:
         return self._wrap(module)

@@ -17,7 +17,6 @@ import torch
 from autopar.ir.graph import TensorType
 from autopar.ir.layout import PARTIAL, Layout, Shape, cuts, gradient_layout, replaced
 from autopar.ir.operators import OpSharding, Signature
-from autopar.ir.repeats import Elision
 from autopar.ir.route import Hop, route
 from autopar.ir.sizes import as_planned
 
@@ -59,7 +58,7 @@ class Node:
     reruns: bool = field(default=False, kw_only=True)  # the search has chosen to run it again for backward
 
     @property
-    def fate(self) -> dict[str, Any]:
+    def remat_info(self) -> dict[str, Any]:
         """The two fields above, for a node that takes this one's place."""
         return {"block": self.block, "reruns": self.reruns}
 
@@ -201,29 +200,6 @@ def merge_outcomes(outcomes: Iterable[Outcome]) -> tuple[Outcome, ...]:
 
 def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
-
-
-@dataclass
-class ShardedGraph:
-    """The nodes in the order that they run."""
-
-    mesh: Shape
-    inputs: list[Input]
-    nodes: list[Node]
-    outputs: list[Value]
-    blocks: Sequence[str] = ()  # labels of those that are recomputed
-    tight: bool = False  # the memory limit has shaped the plan
-    pipelined: bool = False  # it is one chunk of a pipeline, and its first mesh axis is the microbatches
-    zero_bubble: bool = False  # its schedule puts the weights' gradients off
-    agreed_outputs: Sequence[int] = ()  # those that must be equal to the bit on all replicas
-    elisions: Sequence[Elision] = ()  # in a graph that has been shortened for a dry run
-    unfused: dict[str, str] = field(default_factory=dict)  # for each fused operator, what keeps the search from it
-    outcomes: list[Outcome] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        from autopar.ir.printing import render
-
-        return render(self)
 
 
 def producers(nodes: Iterable[Node]) -> dict[Value, Node]:

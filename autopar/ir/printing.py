@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from autopar.ir import nodes as ir
 from autopar.ir.layout import Placement, Split
@@ -26,8 +26,8 @@ def _placement(placement: Placement) -> str:
 class _Printer:
     """Numbers the values in the order that they are made."""
 
-    def __init__(self, graph: ir.ShardedGraph) -> None:
-        self._names, self._numbers = {each.value: f"%{each.name}" for each in graph.inputs}, itertools.count()
+    def __init__(self, inputs: Iterable[ir.Input]) -> None:
+        self._names, self._numbers = {each.value: f"%{each.name}" for each in inputs}, itertools.count()
 
     def names(self, values: Iterable[ir.Value]) -> str:
         return ", ".join(self._names.get(x) or self._names.setdefault(x, f"%{next(self._numbers)}") for x in values)
@@ -66,9 +66,9 @@ class _Printer:
         return f"{type(node).__name__.lower()} {inputs}"
 
 
-def render(graph: ir.ShardedGraph) -> str:
-    printer = _Printer(graph)
-    inputs = [f"{each.role} {printer.typed(each.value)}" for each in graph.inputs]
-    text = "\n".join([*inputs, *printer.lines(graph.nodes), f"return {printer.names(graph.outputs)}"])
+def render(inputs: Sequence[ir.Input], nodes: Sequence[ir.Node], outputs: Sequence[ir.Value]) -> str:
+    printer = _Printer(inputs)
+    heads = [f"{each.role} {printer.typed(each.value)}" for each in inputs]
+    text = "\n".join([*heads, *printer.lines(nodes), f"return {printer.names(outputs)}"])
     symbols: dict[str, str] = {}  # torch numbers them by a hash
     return re.sub(r"\bs\d+\b(?=[^<>\n]*>)", lambda found: symbols.setdefault(found[0], f"s{len(symbols)}"), text)

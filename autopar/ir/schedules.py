@@ -32,7 +32,7 @@ class ChunkCost(NamedTuple):
     delay: float  # until what it sends has arrived
 
 
-class Slot(NamedTuple):
+class TimeSlot(NamedTuple):
     """An action in time."""
 
     action: Action
@@ -97,11 +97,11 @@ def most_in_flight(order: Sequence[Action], chunk: int) -> int:
     return most
 
 
-def simulate(schedule: str, num_stages: int, microbatches: int, costs: Sequence[ChunkCost]) -> list[list[Slot]]:
+def simulate(schedule: str, num_stages: int, microbatches: int, costs: Sequence[ChunkCost]) -> list[list[TimeSlot]]:
     """Each stage's timeline, if every action starts as soon as its stage is free and its input has arrived."""
     orders = [order_of(schedule, stage, num_stages, len(costs), microbatches) for stage in range(num_stages)]
     defers = defers_weight_grads(schedule)
-    timelines: list[list[Slot]] = [[] for _ in orders]
+    timelines: list[list[TimeSlot]] = [[] for _ in orders]
     finished: dict[Action, float] = {}
     awake = collections.deque(range(num_stages))
     while awake:
@@ -117,14 +117,14 @@ def simulate(schedule: str, num_stages: int, microbatches: int, costs: Sequence[
                 start = max(start, arrival + costs[min(source, chunk)].delay)
             seconds = {FORWARD: cost.forward, BACKWARD: cost.backward - defers * cost.weights, WEIGHTS: cost.weights}
             finished[action] = start + seconds[kind]
-            timeline.append(Slot(action, start, finished[action]))
+            timeline.append(TimeSlot(action, start, finished[action]))
         if len(timeline) > before:
             awake.extend(each for each in {(stage - 1) % num_stages, (stage + 1) % num_stages} if each not in awake)
     assert all(len(timeline) == len(order) for timeline, order in zip(timelines, orders, strict=True))
     return timelines
 
 
-def span_and_idle(timelines: Sequence[Sequence[Slot]]) -> tuple[float, float]:
+def span_and_idle(timelines: Sequence[Sequence[TimeSlot]]) -> tuple[float, float]:
     """The seconds until all stages have finished, and those in which a stage idles, on average."""
     span = max(timeline[-1].stop for timeline in timelines)
     return span, span - sum(slot.stop - slot.start for timeline in timelines for slot in timeline) / len(timelines)

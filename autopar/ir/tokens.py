@@ -85,7 +85,7 @@ class Index:
     only: Need | None = None  # the tokens outside this count as lacking
 
 
-class Step(NamedTuple):
+class RecipeStep(NamedTuple):
     """One pointwise call of a Recipe."""
 
     target: Any
@@ -109,7 +109,7 @@ class Recipe:
     """
 
     leaves: tuple[Leaf, ...]
-    steps: tuple[Step, ...]
+    steps: tuple[RecipeStep, ...]
     result: int
 
     def run(self, scores: Any, leaves: Sequence[Any], device: torch.device) -> Any:

@@ -9,6 +9,7 @@ from torch.fx import Graph
 from autopar.ir import nodes as ir
 from autopar.ir.graph import is_operator
 from autopar.ir.operators import are_equivalent
+from autopar.ir.sharded_graph import ShardedGraph
 from autopar.ir.sizes import as_planned
 from autopar.rules import factors_of
 from autopar.search.shardings import derive
@@ -20,20 +21,20 @@ def is_functional(graph: Graph) -> None:
     assert all("type" in node.meta for node in graph.nodes if is_operator(node)), "an operator has no type"
 
 
-def is_unscheduled(graph: ir.ShardedGraph) -> None:
+def is_unscheduled(graph: ShardedGraph) -> None:
     """Each reshard moves one tensor, at once, and no gradient is deferred or tensor freed."""
     for node in graph.nodes:
         alone = isinstance(node, ir.Reshard) and len(node.inputs) == 1
         assert alone or isinstance(node, ir.Op | ir.Lazy), f"a {type(node).__name__} is scheduled already"
 
 
-def is_well_sharded(graph: ir.ShardedGraph) -> None:
+def is_well_sharded(graph: ShardedGraph) -> None:
     """Values are made once and before they are read, each token is used once, and layouts agree with the rules."""
     _check_scope([each.value for each in graph.inputs], graph.nodes, graph.outputs, graph)
 
 
 def _check_scope(
-    inputs: Iterable[ir.Value], nodes: Sequence[ir.Node], outputs: Iterable[ir.Value], graph: ir.ShardedGraph
+    inputs: Iterable[ir.Value], nodes: Sequence[ir.Node], outputs: Iterable[ir.Value], graph: ShardedGraph
 ) -> None:
     made, users = set(inputs), ir.users(nodes)
     for node in nodes:

@@ -15,8 +15,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from autopar.ir.layout import Layout
 from autopar.ir.nodes import Outcome
 from autopar.planner.pipelines import Pipeliner, even_count
+from autopar.search.blocks import saved_bytes
 from autopar.search.captured import Captured
-from autopar.search.memory.blocks import saved_bytes
 from autopar.search.memory.fit import Candidate, DoesNotFit, best_of, is_roomy
 from autopar.search.solve import Accumulated, Solution
 from autopar.search.stages import MAX_MICROBATCHES

@@ -15,7 +15,7 @@ from autopar.planner.options import Options
 from autopar.planner.solutions import measure
 from autopar.planner.solve import solve
 from autopar.planner.targets import CallKind, unconstrained
-from autopar.plans.plan import Alternative
+from autopar.plans.contents import Alternative
 from autopar.runtime.kernels.experts import experts
 from autopar.search.captured import Captured
 from autopar.search.eliminate import Table

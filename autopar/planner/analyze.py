@@ -12,11 +12,11 @@ from torch import Tensor
 from torch.nn import Module
 
 from autopar import _torch
-from autopar.capture.call import Call
-from autopar.capture.counts import CountsAreRead
+from autopar.capture.arguments.call import Call
+from autopar.capture.builder import Setting
+from autopar.capture.operators.counts import CountsAreRead
 from autopar.capture.program import Program, capture
 from autopar.capture.symbols import Symbols
-from autopar.capture.tracer import Setting
 from autopar.cost.saved import SavedTensors, mark_backwards_that_need_data
 from autopar.ir.nodes import Outcome
 from autopar.ir.rounding import is_users

@@ -21,10 +21,10 @@ from torch import Tensor
 from torch.fx import Graph, Node
 
 from autopar import _torch
-from autopar.capture.call import Call, Use, Varying
+from autopar.capture.arguments.call import Call, Use, Varying
+from autopar.capture.builder import Setting
 from autopar.capture.program import Program, capture
 from autopar.capture.symbols import Symbols, can_vary
-from autopar.capture.tracer import Setting
 from autopar.ir.graph import TensorType, ancestors, is_operator, operands, symbolic_type
 from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Placement, Split
 from autopar.ir.operators import Signature

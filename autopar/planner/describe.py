@@ -15,8 +15,9 @@ from autopar.planner.graphs import Lowered
 from autopar.planner.methods import describe_algorithms, weigh_methods
 from autopar.planner.solutions import measure, storage
 from autopar.planner.work import work_of
+from autopar.plans.contents import Code, Unsplit
 from autopar.plans.decisions import remember
-from autopar.plans.plan import Code, Plan, Unsplit
+from autopar.plans.plan import Plan
 from autopar.rules.custom import suggest_rule
 from autopar.rules.registry import is_derived
 from autopar.search.captured import Captured

@@ -14,7 +14,7 @@ from torch.fx import GraphModule, Node
 from autopar.cost.dry_run import Usage, dry_run
 from autopar.ir.graph import TensorType, operands, symbolic_type, type_of
 from autopar.ir.layout import REPLICATED, Layout, Shape
-from autopar.ir.nodes import ShardedGraph
+from autopar.ir.sharded_graph import ShardedGraph
 from autopar.ir.sizes import PerShape, Sizes, formulas_in
 from autopar.passes.lower.binder import Binder, Rank
 from autopar.passes.lower.lowering import lower
@@ -26,7 +26,7 @@ from autopar.plans.plan import Plan
 from autopar.runtime.call.executor import Result
 from autopar.runtime.nodes.region import CodeCache
 from autopar.runtime.nodes.reshard import LocalReshard, Move
-from autopar.runtime.pipeline.executor import Pipeline
+from autopar.runtime.pipeline.run import Pipeline
 from autopar.search.captured import Captured
 from autopar.search.exits import Exit
 from autopar.search.fusions import Fusions

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from autopar.capture.call import Call
+from autopar.capture.arguments.call import Call
 from autopar.cost.dry_run import Collective, Usage
 from autopar.cost.time import TimeModel
 from autopar.errors import CaptureError, PlanError
@@ -27,7 +27,8 @@ from autopar.planner.solutions import measure
 from autopar.planner.solve import solve
 from autopar.planner.targets import CallKind, as_torch_is_set, split_by_rows, unconstrained
 from autopar.planner.work import work_of
-from autopar.plans.plan import Code, Plan, Work
+from autopar.plans.contents import Code, Work
+from autopar.plans.plan import Plan
 from autopar.runtime.local.units import Units
 from autopar.search.strategies import STRATEGIES, Role
 from autopar.search.target import Target

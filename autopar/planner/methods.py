@@ -15,7 +15,7 @@ from autopar.ir.nodes import Outcome, counted
 from autopar.ir.operators import OpSharding
 from autopar.planner.candidates import problem_for
 from autopar.planner.targets import unconstrained
-from autopar.plans.plan import Method
+from autopar.plans.contents import Method
 from autopar.rules.experts import ALL_TO_ALL
 from autopar.rules.overlapped import OVERLAPPED
 from autopar.rules.ring import RING, why_no_ring

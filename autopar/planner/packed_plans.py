@@ -1,4 +1,4 @@
-"""Searches a graph's packed twin, and decides between that and the dense graph."""
+"""Searches a packed graph, and decides between that and the dense graph."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""A captured graph's packed twin: at the example's counts of tokens, at the fullest batch's, and for each new batch."""
+"""The packed graph: at the example's counts of tokens, at the fullest batch's, and for each new batch."""
 
 from __future__ import annotations
 

@@ -198,7 +198,7 @@ class Pipeliner:
         is_free = self._count > 1 and not any(map(owner_of, stored.values()))
         return [1, 2] if is_free and microbatches % self._count == 0 else [1]
 
-    def _puts_off(self, node: Node, solution: Solution) -> bool:
+    def _defers_weight_grad(self, node: Node, solution: Solution) -> bool:
         """Whether the operator's weight gradient can wait for a bubble."""
         numbers, sharding = linear_operands(self._analysis.signatures[node]), solution.shardings[node.name]
         if not numbers or sharding.method or self._target.compile:
@@ -226,7 +226,7 @@ class Pipeliner:
                 stored_bytes(x, solution, problem.constraints), stored_type(x)
             )
         for at in np.flatnonzero(heavy).tolist():
-            weights[at] = forward[at] * self._puts_off(self._operators[at], solution)
+            weights[at] = forward[at] * self._defers_weight_grad(self._operators[at], solution)
         crossing = self._captured.crossings.costs(sending).round(12)
         return Loads(whole + forward * again, resting, saved * ~again, crossing, heavy, forward, weights)
 

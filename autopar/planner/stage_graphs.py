@@ -16,6 +16,7 @@ from autopar.ir.graph import TensorType, ancestors, needs_gradient, symbolic_typ
 from autopar.ir.layout import REPLICATED, Layout, Shape, local_shape, without_owner
 from autopar.ir.repeats import numbered_module
 from autopar.ir.route import communicates
+from autopar.ir.sharded_graph import ShardedGraph
 from autopar.ir.sizes import Formula, PerShape, Sizes
 from autopar.passes.lower.lowering import lower, lower_reshard
 from autopar.passes.lower.microbatches import MicrobatchBinder, keeps_apart
@@ -24,7 +25,7 @@ from autopar.planner.graphs import Graphs, Lowered
 from autopar.plans.plan import Plan
 from autopar.rules.tables import has_sparse_gradient
 from autopar.runtime.nodes.region import CodeCache
-from autopar.runtime.pipeline.executor import Chunk, Pipeline, Source
+from autopar.runtime.pipeline.run import Chunk, Pipeline, StageInput
 from autopar.search.captured import Captured
 from autopar.search.propagate import is_parameter
 from autopar.search.solve import Solution, home, stored_bytes
@@ -32,7 +33,7 @@ from autopar.search.stages import chunk_of, chunks_of, crossing_values, on_axis,
 from autopar.search.target import Constraints, Target
 
 
-def _once_a_step(graph: ir.ShardedGraph) -> dict[ir.Value, ir.Reshard]:
+def _once_a_step(graph: ShardedGraph) -> dict[ir.Value, ir.Reshard]:
     """The reshards of parameters that need not run for each microbatch, by the stored parameter."""
     reshards = (node for node in graph.nodes if isinstance(node, ir.Reshard) and node.handling.of_parameters)
     return {
@@ -67,7 +68,7 @@ class StageGraphs(Graphs):
         """What a chunk receives, and what it sends."""
         return [[], []] if chunk is None else self._crossing[chunk : chunk + 2]
 
-    def _partition(self, chunk: int | None, dry: bool = False) -> tuple[ir.ShardedGraph, list[int]]:
+    def _partition(self, chunk: int | None, dry: bool = False) -> tuple[ShardedGraph, list[int]]:
         """A chunk's graph, which returns what it sends and then its results, and the placeholders that it takes."""
         received, sent = self._sides(chunk)
         outputs: list[Any] = [(value, home(value, self.solution, self.constraints)) for value in sent]
@@ -80,7 +81,7 @@ class StageGraphs(Graphs):
 
     def _chunk_graph(
         self, chunk: int | None, dry: bool = False
-    ) -> tuple[ir.ShardedGraph, list[int], dict[int, ir.Reshard]]:
+    ) -> tuple[ShardedGraph, list[int], dict[int, ir.Reshard]]:
         """Optimized, and without the reshards that run once a step. Those come last, by their input's position."""
         graph, taken = self._partition(chunk, dry)
         hoisted = _once_a_step(graph)
@@ -140,14 +141,14 @@ class StageGraphs(Graphs):
         symbols = [Formula(name, None, planned) for name in planned.symbols]
         return PerShape(symbols, lambda sizes: sizes[suits] and sizes[apart])
 
-    def _sources(self, place: Shape) -> list[Source]:
+    def _sources(self, place: Shape) -> list[StageInput]:
         count, sources = self._stages.count, []
         readers = reading_stages(self._chunks, count) | {value: [*range(count)] for value, _ in self.outputs}
         for node in self._placeholders:
             staged = is_parameter(node) and type_of(node).ndim and count > 1
             owner = self._stages.owners[node.meta["name"]] if staged else None
             users, shape = tuple(sorted({*readers.get(node, ())})), self._part(node, (0, *place)).shape
-            sources.append(Source(owner, users, shape, is_parameter(node) and has_sparse_gradient(node)))
+            sources.append(StageInput(owner, users, shape, is_parameter(node) and has_sparse_gradient(node)))
         return sources
 
     def _reach(self, value: Node) -> frozenset[int]:
@@ -155,7 +156,7 @@ class StageGraphs(Graphs):
         reached = ancestors([value], needs_gradient)
         return frozenset(number for number, node in enumerate(self._placeholders) if node in reached)
 
-    def _dry_run_chunk(self, chunk: int, graph: ir.ShardedGraph, hoisted: Mapping[int, ir.Reshard]) -> Usage:
+    def _dry_run_chunk(self, chunk: int, graph: ShardedGraph, hoisted: Mapping[int, ir.Reshard]) -> Usage:
         stages, mesh, loss = self._stages, self.constraints.mesh, self.captured.program.loss
         shards = {at: reshard.inputs[0].planned for at, reshard in hoisted.items()}
         stored = {
@@ -170,7 +171,7 @@ class StageGraphs(Graphs):
             stored=stored,
         )
 
-    def _hoisted_collectives(self, graph: ir.ShardedGraph, reshards: Collection[ir.Reshard]) -> list[Collective]:
+    def _hoisted_collectives(self, graph: ShardedGraph, reshards: Collection[ir.Reshard]) -> list[Collective]:
         found, rest = [], dict.fromkeys(reshards)
         for elision in graph.elisions:
             counted = [x for x in reshards if numbered_module(x.module) in elision.counted]
@@ -182,9 +183,7 @@ class StageGraphs(Graphs):
     def _collectives_of(self, reshards: Iterable[ir.Reshard]) -> Sequence[Collective]:
         buckets = [joined(each) for each in self._buckets(x for x in reshards if any(map(communicates, x.routes)))]
         inputs = [ir.Input(x, "parameter", x.name) for each in buckets for x in each.inputs]
-        graph = ir.ShardedGraph(
-            self.constraints.mesh, inputs, [*buckets], [x for each in buckets for x in each.outputs]
-        )
+        graph = ShardedGraph(self.constraints.mesh, inputs, [*buckets], [x for each in buckets for x in each.outputs])
         return self.dry_run(graph).collectives if buckets else ()
 
     def _distinct_stages(self) -> set[int]:

@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 
 from autopar.ir.graph import result_types, type_of
-from autopar.plans.plan import Work
+from autopar.plans.contents import Work
 from autopar.search.captured import Captured
 from autopar.search.prices import model_flops
 
 
 def work_of(dense: Captured, solved: Captured, uses_tf32: bool) -> Work:
-    """`solved` is `dense` or its packed twin. The first input counts as tokens if it holds rows of integers."""
+    """`solved` is `dense` or its packed form. The first input counts as tokens if it holds rows of integers."""
     inputs = [type_of(x) for x in dense.analysis.placeholders if x.meta["role"] == "input" and x.users]
     first = next((kind for kind in inputs if kind.ndim), None)
     has_tokens = first is not None and first.ndim == 2 and not first.is_floating

@@ -16,9 +16,9 @@ from autopar.ir.graph import fingerprint, operands, type_of
 from autopar.ir.layout import REPLICATED, VARYING, Layout, Shape, format_layout, without_owner
 from autopar.ir.operators import OpSharding
 from autopar.plans.plan import Plan
+from autopar.search.blocks import Recomputed
 from autopar.search.captured import Captured
 from autopar.search.fusions import Fusions
-from autopar.search.memory.blocks import Recomputed
 from autopar.search.propagate import Analysis, is_parameter, results
 from autopar.search.shardings import Choice, by_algorithms, choice_on, choices_of, combine, is_runnable
 from autopar.search.solve import Solution

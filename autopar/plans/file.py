@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 from autopar.cost.dry_run import Collective, Span, Usage
 from autopar.cost.hardware import Hardware
@@ -25,7 +25,7 @@ from autopar.ir.layout import (
 )
 from autopar.ir.nodes import Outcome
 from autopar.ir.schedules import ChunkCost, allows_zero_bubble
-from autopar.plans.plan import Alternative, Code, Method, Plan, Unsplit, Work
+from autopar.plans.contents import Alternative, Code, Method, PlanContents, Unsplit, Work
 from autopar.search.solve import Accumulated
 from autopar.search.stages import MAX_MICROBATCHES, Scheduled, Stages
 from autopar.search.strategies import STRATEGIES
@@ -33,9 +33,10 @@ from autopar.util.documents import Field, PathLike, read_document, write_documen
 
 VERSION, MAX_FILE_BYTES = 1, 128 << 20
 Reader = Callable[[Field], Any]
+P = TypeVar("P", bound=PlanContents)
 
 
-def write_plan(plan: Plan, path: PathLike) -> None:
+def write_plan(plan: PlanContents, path: PathLike) -> None:
     def parameter(name: str) -> dict[str, Any]:
         computed = format_layout(plan.computed[name]) if name in plan.computed else None
         facts = {"shape": plan.shapes[name], "stored": format_layout(plan.stored[name]), "computed": computed}
@@ -146,7 +147,7 @@ def _decisions(root: Field) -> dict[str, Any]:
     } | {key: value for key, value in optional.items() if value is not None}
 
 
-def read_plan(path: PathLike) -> Plan:
+def read_plan(cls: type[P], path: PathLike) -> P:
     root = read_document(path, "plan", VERSION, MAX_FILE_BYTES)
     text, flag, number, count = Field.text, Field.flag, Field.number, Field.count
     mesh, parameters, named = _mesh(root["mesh"]), dict(root["parameters"].entries()), root["strategy"]
@@ -166,7 +167,7 @@ def read_plan(path: PathLike) -> Plan:
     methods = root.optional("methods", lambda table: _rows(table, text, text, number, flag))
     work = root.optional("work", lambda table: _rows(table, count, text, number, text))
     per_axis = isinstance(named.value, list)
-    return Plan(
+    return cls(
         model=root["model"].text(),
         mesh=mesh,
         strategy=tuple(x.text(*STRATEGIES) for x in named.items()) if per_axis else named.text(*STRATEGIES),

@@ -1,236 +1,61 @@
-"""What autopar decided for one model on one mesh, and what it expects of a step."""
+"""The Plan that users hold: its contents, with its reports and its file."""
 
 from __future__ import annotations
 
 import dataclasses
-import functools
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
-from torch.distributed.tensor import Placement
 from torch.fx import Graph, GraphModule
 
-from autopar.cost.dry_run import Collective, Usage
-from autopar.cost.hardware import Hardware
-from autopar.cost.optimizers import ADAMW
-from autopar.errors import OptionError, PlanError, listed
-from autopar.ir.layout import Layout, Shape, to_placements
-from autopar.ir.nodes import Outcome, ShardedGraph, merge_outcomes
-from autopar.search.solve import Accumulated
-from autopar.search.stages import Stages
+from autopar.cost.dry_run import Usage
+from autopar.errors import OptionError, PlanError
+from autopar.ir.nodes import merge_outcomes
+from autopar.plans.contents import Code, PlanContents, Work
+from autopar.plans.file import read_plan, write_plan
+from autopar.plans.report import html, text
 from autopar.util.documents import PathLike, write_text
 from autopar.util.units import printable
 
 
-@dataclass(frozen=True)
-class Unsplit:
-    """An operator that every rank runs in full."""
-
-    module: str
-    operator: str
-    reason: str
-    flops: float
-    input_bytes: int
-
-
-class Alternative(NamedTuple):
-    """A named strategy on as many devices. Its mesh is empty where it has none."""
-
-    strategy: str
-    mesh: Shape
-    step_seconds: float
-    peak_bytes: int
-    wire_bytes: int
-
-
-class Method(NamedTuple):
-    """A step's time with all operators of one kind run in one way, and all else free."""
-
-    operators: str
-    name: str
-    step_seconds: float
-    chosen: bool
-
-
-class Work(NamedTuple):
-    """What all ranks together do in a step. A plan of the first release does not say."""
-
-    size: int = 0  # of the batch, padding included
-    unit: str = "samples"  # or "tokens"
-    flops: float = 0
-    precision: str = ""  # of most of the products
-
-
-class Code(NamedTuple):
-    """What the passes have made of a plan."""
-
-    module: GraphModule | None = None
-    sharded_graphs: tuple[ShardedGraph, ...] = ()
-    optimizations: tuple[Outcome, ...] = ()
-
-
 @dataclass(frozen=True, repr=False, eq=False)
-class Plan:
-    """Figures are predictions for one step on the first rank, which has the largest share."""
-
-    model: str
-    mesh: Shape
-    strategy: str | tuple[str, ...]
-    hardware: Hardware
-    step_seconds: float
-    shapes: dict[str, Shape]
-    stored: dict[str, Layout]
-    computed: dict[str, Layout]
-    regathered: tuple[str, ...]  # parameters that are freed after use, and gathered again for backward
-    recomputed: tuple[tuple[str, bool], ...]  # blocks, and whether all of each or only its cheap operators
-    memory_limit: int
-    unsplit: tuple[Unsplit, ...]
-    breaks: tuple[tuple[str, str], ...]  # modules that run in Python, on whole tensors, and why
-    measure: Callable[[], Usage] = field(compare=False)
-    stages: Stages | None = None
-    # These take time, and so run only when they are asked for.
-    decisions: Callable[[], dict[str, Any]] = dict
-    compare: Callable[[], tuple[Alternative, ...]] = tuple
-    explainer: Callable[[str], str] | None = None
-    generate: Callable[[], Code] = Code
-    accumulation: int = 1  # the pieces in which `train_step` runs the batch, without a pipeline
-    accumulations: tuple[Accumulated, ...] = ()  # the counts that were weighed
-    weigh_methods: Callable[[], tuple[Method, ...]] = tuple
-    optimizer: str = ADAMW.name  # whose state and update the figures count
-    work: Work = Work()  # noqa: RUF009
-
-    @property
-    def throughput(self) -> float:
-        """Tokens, or else samples, for each second and device."""
-        return self.work.size / (self.step_seconds * math.prod(self.mesh) or math.inf)
-
-    @property
-    def mfu(self) -> float:
-        """Model FLOPs utilization: against the data sheet's peak in 16 bits, or else the measured rate."""
-        peak = self.hardware.peak_flops or max(self.hardware.flops, self.hardware.half_flops)
-        return self.work.flops / (self.step_seconds * math.prod(self.mesh) * peak or math.inf)
-
-    @functools.cached_property
-    def _code(self) -> Code:
-        return self.generate()
-
-    @property
-    def optimizations(self) -> tuple[Outcome, ...]:
-        """What each has done, or why it did not apply."""
-        return self._code.optimizations
-
-    @property
-    def sharded_graphs(self) -> tuple[ShardedGraph, ...]:
-        """One, or one for each chunk of a pipeline. A loaded plan has none."""
-        return self._code.sharded_graphs
-
-    @property
-    def module(self) -> GraphModule | None:
-        return self._code.module
-
-    @property
-    def graph(self) -> GraphModule:
-        """What this rank runs. Under a pipeline, its first chunk."""
-        if self.module is None:
-            raise PlanError(
-                'A loaded plan carries no code: pass it as plan= to make_plan. One for batch="local" has none.'
-            )
-        return self.module
-
-    @functools.cached_property
-    def alternatives(self) -> tuple[Alternative, ...]:
-        return self.compare()
-
-    @functools.cached_property
-    def methods(self) -> tuple[Method, ...]:
-        """The ways to run attention, experts and linears beside collectives, where the plan has had a choice."""
-        return self.weigh_methods()
+class Plan(PlanContents):
+    """What was chosen, and why. It prints, explains itself, and is saved and loaded."""
 
     def explain(self, name: str) -> str:
         """What the other layouts of a module, or of a parameter's module, would cost. So would other schedules."""
-        from autopar.plans.report.text import timing
-
         if self.explainer is None:
             raise PlanError("This plan is not of one graph at hand. For a loaded one, pass it as plan= to make_plan.")
-        return printable(self.explainer(name), keep="\n") + timing(self)
+        return printable(self.explainer(name), keep="\n") + text.timing(self)
 
     def save(self, path: PathLike) -> None:
         """As `.json`, which `load` reads, or as `.html`."""
-        from autopar.plans.file import write_plan
-        from autopar.plans.report.html import render
-
         suffix = Path(path).suffix.lower()
         if suffix not in (".json", ".html"):
             raise OptionError(f"A plan is saved as .json or as .html, not as {Path(path).name}.")
-        write_plan(self, path) if suffix == ".json" else write_text(path, render(self))
+        write_plan(self, path) if suffix == ".json" else write_text(path, html.render(self))
 
     @staticmethod
     def load(path: PathLike) -> Plan:
-        from autopar.plans.file import read_plan
-
-        return read_plan(path)
-
-    def require_fit(self, model: str, shapes: dict[str, Shape], mesh: Shape) -> None:
-        pairs = {"mesh": (self.mesh, mesh), "model": (self.model, model)}
-        differences = [f"the {what} is {a} in the plan and {b} here" for what, (a, b) in pairs.items() if a != b]
-        differences += [
-            f"{name} is {self.shapes.get(name, 'absent')} in the plan and {shapes.get(name, 'absent')} here"
-            for name in self.shapes | shapes
-            if self.shapes.get(name) != shapes.get(name)
-        ]
-        if differences:
-            raise PlanError(f"The plan is for another model or mesh: {listed(differences, 5)}.")
-
-    @functools.cached_property
-    def usage(self) -> Usage:
-        return self.measure()
-
-    @property
-    def layouts(self) -> dict[str, tuple[Placement, ...]]:
-        """Each parameter's DTensor placements."""
-        return {name: to_placements(layout) for name, layout in self.stored.items()}
-
-    @property
-    def collectives(self) -> tuple[Collective, ...]:
-        return self.usage.collectives
-
-    @property
-    def wire_bytes(self) -> int:
-        return sum(collective.sent_bytes for collective in self.collectives)
-
-    @property
-    def memory(self) -> dict[str, int]:
-        """The bytes alive at the peak, by what they are for."""
-        return self.usage.memory
-
-    @property
-    def peak_bytes(self) -> int:
-        return self.usage.peak_bytes
+        return read_plan(Plan, path)
 
     def __str__(self) -> str:
-        from autopar.plans.report.text import render
-
-        return render(self)
-
-    def __repr__(self) -> str:
-        return f"<Plan for {self.model} on mesh {self.mesh}, strategy {self.strategy!r}>"
+        return text.render(self)
 
 
-def join(pieces: Sequence[Plan], rest: Plan) -> Plan:
-    """The plan of a call that runs the subgraphs `pieces` one after another. `rest` has all that they do not say."""
+def join(subgraphs: Sequence[Plan], rest: Plan) -> Plan:
+    """The plan of a call that runs `subgraphs` one after another. `rest` has all that they do not say."""
     root, graph = torch.nn.Module(), Graph()
-    for number, piece in enumerate(pieces):
-        root.add_module(f"piece_{number}", piece.graph)
-        graph.call_module(f"piece_{number}")
+    for number, subgraph in enumerate(subgraphs):
+        root.add_module(f"subgraph_{number}", subgraph.graph)
+        graph.call_module(f"subgraph_{number}")
     graph.output(None)
 
     def measure() -> Usage:
         """Each subgraph's activations are still alive at the peak, but only one subgraph's buffers."""
-        usages = [piece.usage for piece in (*pieces, rest)]
+        usages = [subgraph.usage for subgraph in (*subgraphs, rest)]
         memory = dict(rest.memory)
         for purpose in ("activations", "gathered weights", "backward buffers"):
             sizes = [usage.memory.get(purpose, 0) for usage in usages]
@@ -240,16 +65,18 @@ def join(pieces: Sequence[Plan], rest: Plan) -> Plan:
 
     return dataclasses.replace(
         rest,
-        step_seconds=sum(piece.step_seconds for piece in pieces),
-        computed=rest.computed | {name: layout for piece in pieces for name, layout in piece.computed.items()},
-        regathered=tuple(name for piece in pieces for name in piece.regathered),
-        recomputed=tuple(block for piece in pieces for block in piece.recomputed),
-        unsplit=tuple(each for piece in pieces for each in piece.unsplit),
+        step_seconds=sum(subgraph.step_seconds for subgraph in subgraphs),
+        computed=rest.computed | {name: layout for subgraph in subgraphs for name, layout in subgraph.computed.items()},
+        regathered=tuple(name for subgraph in subgraphs for name in subgraph.regathered),
+        recomputed=tuple(block for subgraph in subgraphs for block in subgraph.recomputed),
+        unsplit=tuple(each for subgraph in subgraphs for each in subgraph.unsplit),
         measure=measure,
-        work=pieces[0].work._replace(flops=sum(piece.work.flops for piece in pieces)) if pieces else Work(),
+        work=subgraphs[0].work._replace(flops=sum(subgraph.work.flops for subgraph in subgraphs))
+        if subgraphs
+        else Work(),
         generate=lambda: Code(
             GraphModule(root, graph, rest.model),
-            tuple(graph for piece in pieces for graph in piece.sharded_graphs),
-            merge_outcomes(each for piece in (*pieces, rest) for each in piece.optimizations),
+            tuple(graph for subgraph in subgraphs for graph in subgraph.sharded_graphs),
+            merge_outcomes(each for subgraph in (*subgraphs, rest) for each in subgraph.optimizations),
         ),
     )

@@ -5,13 +5,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from autopar.ir.layout import Layout, Placement, Shape, Split, local_shape
 from autopar.ir.operators import FactorSplit, OpSharding, Signature
-
-if TYPE_CHECKING:
-    from autopar.rules.rule import Call, Factors
+from autopar.rules.rule import Factors, KernelCall
 
 
 class Saved(NamedTuple):
@@ -74,6 +72,6 @@ class Algorithm:
         """The bytes of gradients that are alive at once in its backward. A tensor that has none counts as zero."""
         return sum(sizes)
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
         """The call that every rank makes, also one whose share is empty. `Hole(axes)` stands for a process group."""
         raise NotImplementedError

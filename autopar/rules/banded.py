@@ -8,7 +8,7 @@ from typing import Any
 
 from autopar.ir.operators import AlgorithmUse, OpSharding
 from autopar.rules.algorithm import Algorithm, Site
-from autopar.rules.rule import Call, call
+from autopar.rules.rule import KernelCall, call
 from autopar.runtime.kernels.banded import banded_attention, chunks_around
 
 _OPERATORS = 6  # for one chunk
@@ -33,7 +33,7 @@ class BandedAttention(Algorithm):
         overhead = (1 + any(site.signature.flows)) * (copies + count * _OPERATORS * hardware.op_seconds)
         return plain * min(met / count, 1) + overhead
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
         assert sharding.algorithm
         args, kwargs = site.signature.arguments(operands)
         return call(banded_attention, *sharding.algorithm.window, *args, **kwargs)

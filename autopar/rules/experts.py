@@ -16,7 +16,7 @@ from autopar.ir.layout import Split
 from autopar.ir.operators import AlgorithmUse, Hole, OpSharding
 from autopar.rules.algorithm import Algorithm, Site, edges_of, with_placement
 from autopar.rules.registry import register
-from autopar.rules.rule import Call, Place, Rule, call, line
+from autopar.rules.rule import KernelCall, Place, Rule, call, line
 from autopar.runtime.kernels import experts, grouped
 from autopar.runtime.kernels.dispatch import dispatched_experts
 
@@ -25,7 +25,7 @@ _OPERATORS = 15  # for each pass: to sort rows and put them back, or for one rou
 
 @register(grouped.grouped_mm)
 def grouped_mm(x: TensorType, weights: TensorType, ends: TensorType) -> Rule:
-    def local(place: Place, x: Any, weights: Any, ends: Any) -> Call | None:
+    def local(place: Place, x: Any, weights: Any, ends: Any) -> KernelCall | None:
         if place.is_split("g"):
             return call(grouped.own_experts, x, weights, ends, place.offset("m"), place.offset("g"))
         return call(grouped.grouped_mm, x, weights, ends, place.offset("m")) if place.is_split("m") else None
@@ -75,7 +75,7 @@ class AllToAll(Algorithm):
         overhead = time_model.collective(axes, 0, "all_to_all") + passes * rounds * _OPERATORS * hardware.op_seconds
         return load * plain + traffic - hidden + copies / hardware.memory_bandwidth + overhead
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
         assert sharding.algorithm
         axes, (arguments, _) = sharding.algorithm.axes, site.signature.arguments(operands)
         edges = edges_of([site.factors.sizes["g"]], axes, site.mesh)
@@ -105,7 +105,7 @@ def mixture(
     for number, (term, (dim, outer, inner)) in enumerate(zip(terms, network.hidden, strict=False)):
         term[dim] = f"(!outer{number}={outer} n !inner{number}={inner})"
 
-    def local(place: Place, *operands: Any) -> Call | None:
+    def local(place: Place, *operands: Any) -> KernelCall | None:
         if not place.is_split("g"):
             return None
         lists = iter(operands[1:])

@@ -11,8 +11,8 @@ from typing import Any
 
 from autopar.ir.operators import AlgorithmUse, Hole, OpSharding, Signature
 from autopar.rules.algorithm import Algorithm, Site, edges_of
-from autopar.rules.rule import Call
-from autopar.runtime.kernels.halo import Cut, Slab
+from autopar.rules.rule import KernelCall
+from autopar.runtime.kernels.halo import HaloSplit, Slab
 
 # From an operator, one of its spatial dimensions (counted from the end) and a range of its result there: the input.
 Reach = Callable[[Signature, int, int, int], Slab]
@@ -23,20 +23,20 @@ class Halo(Algorithm):
 
     name, suits_any_strategy = "halo exchange", True
 
-    def __init__(self, reach: Reach, make_call: Callable[..., Call]) -> None:
+    def __init__(self, reach: Reach, make_call: Callable[..., KernelCall]) -> None:
         self._reach, self._make_call = reach, make_call
 
     def shardings(self, plain: OpSharding, site: Site) -> Iterator[OpSharding]:
         if axes := tuple(sorted(axis for factor in site.factors.windows for axis in plain.axes(factor))):
             yield plain._replace(algorithm=AlgorithmUse(self.name, axes))
 
-    def _cuts(self, sharding: OpSharding, site: Site) -> list[tuple[tuple[int, ...], Cut]]:
+    def _cuts(self, sharding: OpSharding, site: Site) -> list[tuple[tuple[int, ...], HaloSplit]]:
         op, found = site.signature, []
         for dim, term in enumerate(site.factors.results[0], -op.results[0].ndim):
             if term and term[0] in site.factors.windows and (axes := sharding.axes(term[0])):
                 held, made = (edges_of([kind.shape[dim]], axes, site.mesh) for kind in (op.operands[0], op.results[0]))
                 slabs = [self._reach(op, dim, a, b) if a < b else Slab() for a, b in itertools.pairwise(made)]
-                found.append((axes, Cut(dim, held, slabs)))
+                found.append((axes, HaloSplit(dim, held, slabs)))
         return found
 
     def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
@@ -50,6 +50,6 @@ class Halo(Algorithm):
                 extra += 2 * sizes[0] / hardware.memory_bandwidth + 10 * hardware.op_seconds
         return plain + (1 + site.signature.flows[0]) * extra
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
         cuts = [(cut, Hole(axes)) for axes, cut in self._cuts(sharding, site)]
         return self._make_call(sharding, site, operands, cuts)

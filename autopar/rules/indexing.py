@@ -10,7 +10,7 @@ import torch
 from autopar.ir.graph import TensorType, is_differentiable
 from autopar.rules.needed_rows import NEEDED_ROWS
 from autopar.rules.registry import Batched, register
-from autopar.rules.rule import Call, Place, Rule, call, dims, line
+from autopar.rules.rule import KernelCall, Place, Rule, call, dims, line
 from autopar.runtime.kernels import ops
 
 aten = torch.ops.aten
@@ -118,7 +118,7 @@ register(aten.grid_sampler_3d.default)("n c _ _ _, n z y x _ -> n c z y x")
 
 @register(aten.affine_grid_generator.default)
 def affine_grid(theta: TensorType, size: Sequence[int], align_corners: bool) -> Rule:
-    def local(place: Place, theta: Any) -> Call:
+    def local(place: Place, theta: Any) -> KernelCall:
         return call(aten.affine_grid_generator.default, theta, [place.size("n"), *size[1:]], align_corners)
 
     return Rule(f"n _ _ -> n{' _' * (len(size) - 1)}", local=local)
@@ -133,7 +133,7 @@ def masked_scatter(x: TensorType, mask: TensorType, source: TensorType) -> Rule 
     if not x.ndim or torch.broadcast_shapes(x.shape, mask.shape) != x.shape:
         return None
 
-    def local(place: Place, *operands: Any) -> Call | None:
+    def local(place: Place, *operands: Any) -> KernelCall | None:
         return call(ops.masked_scatter_rows, *operands, place.offset("d0")) if place.is_split("d0") else None
 
     rows = dims(x.ndim, range(1, x.ndim))

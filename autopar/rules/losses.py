@@ -8,7 +8,7 @@ import torch
 
 from autopar.ir.graph import TensorType
 from autopar.rules.registry import register
-from autopar.rules.rule import Call, Place, Rule, call, dims
+from autopar.rules.rule import KernelCall, Place, Rule, call, dims
 from autopar.runtime.kernels import head, sequences, vocabulary
 
 aten = torch.ops.aten
@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 @register(head.head_loss)
 def head_loss(x: TensorType, weight: TensorType, bias: Any, target: TensorType, classes: Any, *settings: Any) -> Rule:
-    def local(place: Place, *operands: Any) -> Call | None:
+    def local(place: Place, *operands: Any) -> KernelCall | None:
         given = iter(operands)
         tensors = [each and next(given) for each in (x, weight, bias, target, classes)]
         if place.is_split("v"):
@@ -31,7 +31,7 @@ def head_loss(x: TensorType, weight: TensorType, bias: Any, target: TensorType, 
 
 @register(vocabulary.cross_entropy)
 def cross_entropy(logits: TensorType, target: TensorType, weight: TensorType | None, *settings: Any) -> Rule:
-    def local(place: Place, logits: Any, target: Any, weight: Any = None) -> Call | None:
+    def local(place: Place, logits: Any, target: Any, weight: Any = None) -> KernelCall | None:
         if not place.is_split("v"):
             return None
         return call(vocabulary.cross_entropy, logits, target, weight, *settings, place.offset("v"), place.group("v"))
@@ -41,7 +41,7 @@ def cross_entropy(logits: TensorType, target: TensorType, weight: TensorType | N
 
 @register(vocabulary.pick)
 def pick(x: TensorType, indices: TensorType, ignore_index: int) -> Rule:
-    def local(place: Place, x: Any, indices: Any) -> Call:
+    def local(place: Place, x: Any, indices: Any) -> KernelCall:
         return call(vocabulary.pick, x, indices, ignore_index, place.offset("v"))
 
     return Rule("... v, ... -> ...", kind="loss", local=local, ranged=("v",))

@@ -13,7 +13,7 @@ from autopar.rules.banded import BANDED
 from autopar.rules.overlapped import OVERLAPPED
 from autopar.rules.registry import register
 from autopar.rules.ring import RING, why_no_ring
-from autopar.rules.rule import Call, Place, Rule, call
+from autopar.rules.rule import KernelCall, Place, Rule, call
 from autopar.rules.summa import SUMMA
 from autopar.runtime.kernels import attention as kernels
 from autopar.runtime.kernels.fused import scaled_linear
@@ -79,7 +79,7 @@ def attention(
         algorithms += (BANDED,)
 
     def rule(heads: str, key_heads: str) -> Rule:
-        def local(place: Place, q: Any, k: Any, v: Any, m: Any = None) -> Call | None:
+        def local(place: Place, q: Any, k: Any, v: Any, m: Any = None) -> KernelCall | None:
             picks = heads == "h" and place.is_split("h")
             if not picks and not (causal and place.is_split("l")):
                 return None

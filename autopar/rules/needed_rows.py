@@ -13,7 +13,7 @@ from typing import Any
 from autopar.ir.layout import REPLICATED, Split, is_legal
 from autopar.ir.operators import AlgorithmUse, Hole, OpSharding
 from autopar.rules.algorithm import Algorithm, Site, edges_of, with_placement
-from autopar.rules.rule import Call, call
+from autopar.rules.rule import KernelCall, call
 from autopar.runtime.kernels.needed_rows import add_rows, pick_rows
 
 _OPERATORS = 40  # to work out which rows travel
@@ -53,7 +53,7 @@ class NeededRows(Algorithm):
         each_way = time_model.collective(axes, sent, "all_to_all") + 2 * sizes[0] / hardware.memory_bandwidth
         return plain + _OPERATORS * hardware.op_seconds + (1 + any(site.signature.flows)) * each_way
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
         op, axes = site.signature, sharding.axes("e")
         (x, index, *source), dim = operands, op.args[1]
         edges = [edges_of([size], axes, site.mesh) for size in (op.operands[0].shape[dim], op.operands[1].numel)]

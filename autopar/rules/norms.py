@@ -9,7 +9,7 @@ import torch
 
 from autopar.ir.graph import TensorType
 from autopar.rules.registry import Batched, register
-from autopar.rules.rule import Call, Place, Rule, call, dims, line
+from autopar.rules.rule import KernelCall, Place, Rule, call, dims, line
 from autopar.runtime.kernels import batch_norm, fused, statistics
 
 aten = torch.ops.aten
@@ -20,7 +20,7 @@ def _norm(x: TensorType, num_dims: int, weight_type: TensorType | None, eps: flo
         row = " _" * num_dims
         return Rule(f"...{row},{row},{row} -> ...{row}", kind="norm")
 
-    def local(place: Place, operand: Any, *affine: Any) -> Call | None:
+    def local(place: Place, operand: Any, *affine: Any) -> KernelCall | None:
         weight, bias = [*([] if weight_type else [None]), *affine, None, None][:2]
         if place.is_split("h"):
             return call(statistics.norm, operand, weight, bias, eps, centre, x.shape[-1], place.group("h"))
@@ -60,7 +60,7 @@ def group_norm(
 ) -> Rule:
     space = dims(x.ndim)[2:]
 
-    def local(place: Place, x: Any, *affine: Any) -> Call:
+    def local(place: Place, x: Any, *affine: Any) -> KernelCall:
         given = iter(affine)
         both = [None if absent is None else next(given) for absent in (weight, bias)]
         if any(map(place.is_split, space)):
@@ -73,7 +73,7 @@ def group_norm(
 
 @register(aten.native_group_norm.default)
 def native_group_norm(x: TensorType, weight: Any, bias: Any, rows: int, *settings: Any) -> Rule:
-    def local(place: Place, x: Any, *affine: Any) -> Call:
+    def local(place: Place, x: Any, *affine: Any) -> KernelCall:
         given = iter(affine)
         both = [None if absent is None else next(given) for absent in (weight, bias)]
         return call(batch_norm.native_group_norm, x, *both, place.size("d0"), *settings)
@@ -93,7 +93,7 @@ def batch_norm_in_training(x: TensorType, weight: Any, bias: Any, training: bool
     names = dims(x.ndim)
     across = [name for name in names if name != "d1"]
 
-    def local(place: Place, x: Any, *affine: Any) -> Call | None:
+    def local(place: Place, x: Any, *affine: Any) -> KernelCall | None:
         given = iter(affine)
         both = [None if absent is None else next(given) for absent in (weight, bias)]
         return (

@@ -13,9 +13,9 @@ from typing import Any
 from autopar.ir.layout import REPLICATED, Layout, Split, local_shape
 from autopar.ir.operators import AlgorithmUse, FactorSplit, Hole, OpSharding
 from autopar.rules.algorithm import Algorithm, Site, num_passes, with_placement
-from autopar.rules.rule import Call, call, split_of
+from autopar.rules.rule import KernelCall, call, split_of
 from autopar.rules.summa import as_product
-from autopar.runtime.kernels.overlapped import NUM_CHUNKS, Rows, gathering_linear, reducing_linear
+from autopar.runtime.kernels.overlapped import NUM_CHUNKS, RowSplit, gathering_linear, reducing_linear
 
 _OPERATORS = 8  # for each chunk and pass
 
@@ -48,13 +48,13 @@ class _Overlapped(Algorithm):
         overhead = copies / hardware.memory_bandwidth + passes * chunks * _OPERATORS * hardware.op_seconds
         return plain + overhead + traffic - min(traffic * hardware.overlap, plain * (1 - 1 / chunks))
 
-    def _call(self, kernel: Any, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
+    def _call(self, kernel: Any, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
         assert sharding.algorithm
         (axis,), product, rows = sharding.algorithm.axes, as_product(site.factors), None
         for split in sharding.algorithm.splits:
             size, ranks = site.factors.sizes[split.factor], site.mesh[axis]
             widths = [local_shape((Split(0),), (size,), (ranks,), (rank,))[0] for rank in range(ranks)]
-            rows = Rows(site.factors.results[0].index((split.factor,)), widths)
+            rows = RowSplit(site.factors.results[0].index((split.factor,)), widths)
         tensors = [None if number is None else operands[number] for number in product[:3]]
         return call(kernel, *tensors, product.inputs_dim == 0, rows, Hole((axis,)))
 
@@ -78,7 +78,7 @@ class OverlappedGather(_Overlapped):
         traffic = trips * (ranks - 1) * time_model.collective(axes, sizes[product.x], "send") / site.num_sharing
         return self._seconds(plain, traffic, ranks, site, sizes, time_model)
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
         return self._call(gathering_linear, sharding, site, operands)
 
 
@@ -100,7 +100,7 @@ class OverlappedScatter(_Overlapped):
         whole = 4 * (ranks - 1) * sizes[-1] / time_model.hardware.memory_bandwidth  # the terms for the other ranks
         return self._seconds(plain + whole, traffic, ranks, site, sizes, time_model)
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
         return self._call(reducing_linear, sharding, site, operands)
 
 
@@ -120,7 +120,7 @@ class OverlappedAllReduce(_Overlapped):
         traffic = NUM_CHUNKS * time_model.collective(axes, 2 * sizes[-1] * (1 - 1 / ranks) / NUM_CHUNKS, "all_reduce")
         return plain - forward + self._seconds(forward, traffic, NUM_CHUNKS, site, sizes, time_model)
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
         return self._call(reducing_linear, sharding, site, operands)
 
 

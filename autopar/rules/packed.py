@@ -11,7 +11,7 @@ from autopar.ir.layout import Layout, Split
 from autopar.ir.operators import ARRANGEMENT, AlgorithmUse, Hole, OpSharding
 from autopar.rules.algorithm import Algorithm, Site, edges_of
 from autopar.rules.registry import register
-from autopar.rules.rule import Call, Place, Rule, call, dims, line
+from autopar.rules.rule import KernelCall, Place, Rule, call, dims, line
 from autopar.runtime.kernels import packed
 from autopar.runtime.kernels.packed_attention import packed_attention
 
@@ -39,7 +39,7 @@ class _TakeAcrossRanks(Algorithm):
         exchange = time_model.collective(sharding.axes("t"), min(sizes[0], sizes[-1]) / 2, "all_to_all")
         return plain + (1 + site.signature.flows[0]) * (exchange + 5 * time_model.hardware.op_seconds)
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
         (x, index), settings, axes = site.signature.operands, site.signature.args[2:], sharding.axes("t")
         edges = edges_of([x.shape[dim] for dim in settings[0]], axes, site.mesh), edges_of(index.shape, axes, site.mesh)
         return call(packed.take_across_ranks, *operands, *settings, edges, Hole(axes), Hole(ARRANGEMENT))
@@ -56,7 +56,7 @@ class _OwnKeys(Algorithm):
             keys = (_with_split(layout, axes, site.signature.args[5]) for layout in (key, value))
             yield plain._replace(operands=(query, *keys, *leaves), algorithm=AlgorithmUse(self.name, axes))
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
         return _attention_call(operands, site.signature.args[4:8], Hole(sharding.axes("t")))
 
 
@@ -70,7 +70,7 @@ def take(x: TensorType, index: TensorType, token_dims: Sequence[int], *settings:
     return Rule(line([source, [*tokens.values()]], [result]), algorithms=(_ACROSS_RANKS,))
 
 
-def _attention_call(operands: Sequence[Any], settings: Sequence[Any], group: Any) -> Call:
+def _attention_call(operands: Sequence[Any], settings: Sequence[Any], group: Any) -> KernelCall:
     return call(packed_attention, *operands[:3], [*operands[3:]], *settings, group, Hole(ARRANGEMENT))
 
 
@@ -85,7 +85,7 @@ def attention(
 ) -> Rule:
     _, dim, _, length = settings
 
-    def local(place: Place, *operands: Any) -> Call:
+    def local(place: Place, *operands: Any) -> KernelCall:
         return _attention_call(operands, settings, place.group("t"))
 
     def term(tokens: str, heads: str) -> list[str]:

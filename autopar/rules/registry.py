@@ -87,7 +87,8 @@ def keeps_whole(op: object) -> bool:
 
 
 def algorithms_of(rule: Rule) -> dict[str, Algorithm]:
-    return {each.name: each for each in (*rule.algorithms, *([SUMMA] if rule.summa else []))}
+    algorithms = *rule.algorithms, *([SUMMA] if rule.summa else [])
+    return {each.name: each for each in algorithms if isinstance(each, Algorithm)}
 
 
 def factors_of(signature: Signature) -> tuple[Factors, ...]:

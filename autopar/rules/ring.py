@@ -14,7 +14,7 @@ from autopar.ir.graph import TensorType
 from autopar.ir.layout import Split
 from autopar.ir.operators import READ_MASKS, AlgorithmUse, Hole, OpSharding
 from autopar.rules.algorithm import Algorithm, Saved, Site, edges_of, with_placement
-from autopar.rules.rule import Call, call
+from autopar.rules.rule import KernelCall, call
 from autopar.runtime.kernels.ring import Ring, ring_attention
 
 _OPERATORS = 30  # of one step
@@ -81,7 +81,7 @@ class RingAttention(Algorithm):
     def scratch(self, sizes: Sequence[int]) -> int:
         return 3 * sum(sizes[:3])
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
         op, axes = site.signature, sharding.axes("l")
         queries, keys = (edges_of([kind.shape[2]], axes, site.mesh) for kind in op.operands[:2])
         ring = Ring(queries, keys, _is_causal(site), op.kwargs.get("scale"))

@@ -24,7 +24,6 @@ from typing import Any, NamedTuple, Protocol
 from autopar.errors import OptionError
 from autopar.ir.layout import Shape, Split
 from autopar.ir.operators import FactorSplit
-from autopar.rules.algorithm import Algorithm
 
 Term = tuple[tuple[str, ...], ...]  # a tensor's dimensions, each a product of factors
 
@@ -42,7 +41,12 @@ class Place(Protocol):
     def group(self, *factors: str) -> Any: ...
 
 
-class Call(NamedTuple):
+class Named(Protocol):
+    @property
+    def name(self) -> str: ...
+
+
+class KernelCall(NamedTuple):
     """A function and its arguments, as one rank calls it."""
 
     target: Any
@@ -50,8 +54,8 @@ class Call(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def call(target: Any, *args: Any, **kwargs: Any) -> Call:
-    return Call(target, args, kwargs)
+def call(target: Any, *args: Any, **kwargs: Any) -> KernelCall:
+    return KernelCall(target, args, kwargs)
 
 
 @dataclass(frozen=True)
@@ -63,7 +67,7 @@ class Rule:
     linear: tuple[tuple[int, ...], ...] = ()
     # Gives the call that a rank makes, from its Place and the tensor operands. None keeps the original call.
     # A built-in one asks the Place for any size that may change, so that lowering knows when to ask it again.
-    local: Callable[..., Call | None] | None = None
+    local: Callable[..., KernelCall | None] | None = None
     # Factors of which a rank must hold one range, since `local` uses its offset.
     ranged: tuple[str, ...] = ()
     # Factors across which `local` exchanges statistics itself: how often in forward and in backward.
@@ -77,7 +81,7 @@ class Rule:
     # Short for offering SUMMA: the operator is nothing but a matrix product plus its addend.
     summa: bool = False
     # Other ways to run the operator, which the search prices beside the plain one.
-    algorithms: tuple[Algorithm, ...] = ()
+    algorithms: tuple[Named, ...] = ()  # instances of Algorithm
     # Results that are an operand handed on unchanged, and so keep its layout: {result: operand}.
     hands_on: Mapping[int, int] = field(default_factory=dict)
 

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from autopar.ir.layout import REPLICATED, Split, local_shape
 from autopar.ir.operators import AlgorithmUse, Hole, OpSharding
 from autopar.rules.algorithm import Algorithm, Site, num_passes
-from autopar.rules.rule import Call, Factors, call, split_of
+from autopar.rules.rule import Factors, KernelCall, call, split_of
 from autopar.runtime.kernels.summa import summa
 
 
@@ -70,7 +70,7 @@ class Summa(Algorithm):
         rereading = 2 * sizes[-1] / hardware.memory_bandwidth + 8 * hardware.op_seconds
         return plain + passes * steps * (step + rereading) - hidden
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> Call:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
         assert sharding.algorithm
         (rows, columns), (split,) = sharding.algorithm.axes, sharding.algorithm.splits
         product = as_product(site.factors)

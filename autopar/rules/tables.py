@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from autopar.ir.graph import TensorType, needs_gradient
 from autopar.rules.registry import register
-from autopar.rules.rule import Call, Place, Rule, call, dims, line
+from autopar.rules.rule import KernelCall, Place, Rule, call, dims, line
 from autopar.runtime.kernels import bags, vocabulary
 
 aten = torch.ops.aten
@@ -22,7 +22,7 @@ _SPARSE_UPDATE = 6  # a lookup together with the optimizer's update of its row, 
 def embedding(
     table: TensorType, indices: TensorType, padding_idx: int = -1, by_frequency: bool = False, sparse: bool = False
 ) -> Rule:
-    def local(place: Place, table: Any, indices: Any) -> Call | None:
+    def local(place: Place, table: Any, indices: Any) -> KernelCall | None:
         offset = place.offset("v") if place.is_split("v") else None
         if sparse:
             return call(vocabulary.sparse_embedding, table, indices, offset, padding_idx)
@@ -41,7 +41,7 @@ def embedding(
 
 @register(vocabulary.tied_embedding)
 def tied_embedding(table: TensorType, indices: TensorType, offset: int, padding_idx: int) -> Rule:
-    def local(place: Place, table: Any, indices: Any) -> Call:
+    def local(place: Place, table: Any, indices: Any) -> KernelCall:
         return call(vocabulary.tied_embedding, table, indices, place.offset("v"), padding_idx)
 
     return Rule("v h, ... -> ... h, v h", kind="table", local=local, ranged=("v",), runs_empty=True, hands_on={1: 0})
@@ -53,7 +53,7 @@ def embedding_bag(
 ) -> list[Rule]:
     """Splitting the table's rows `v` or its columns `h` leaves it where it is, and only pooled vectors travel."""
 
-    def local(place: Place, table: Any, indices: Any, starts: Any, ends: Any, weights: Any = None) -> Call:
+    def local(place: Place, table: Any, indices: Any, starts: Any, ends: Any, weights: Any = None) -> KernelCall:
         first_row = place.offset("v") if place.is_split("v") else None
         return call(bags.embedding_bag, table, indices, starts, ends, weights, settings, first_row)
 
@@ -82,7 +82,7 @@ def embedding_bag(
 def sparse_product(matrix: TensorType, x: TensorType, num_rows: int) -> Rule:
     """The sparse matrix's type has one entry for each that is stored. Every rank holds it, and takes its own rows."""
 
-    def local(place: Place, matrix: Any, x: Any) -> Call:
+    def local(place: Place, matrix: Any, x: Any) -> KernelCall:
         return call(bags.sparse_product, matrix, x, place.size("m"), place.offset("m"))
 
     flops = 2.0 * matrix.numel * x.shape[1]

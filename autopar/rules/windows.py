@@ -14,7 +14,7 @@ from autopar.ir.operators import OpSharding, Signature
 from autopar.rules.algorithm import Site
 from autopar.rules.halo import Halo
 from autopar.rules.registry import Batched, register
-from autopar.rules.rule import Call, Place, Rule, call, dims, line
+from autopar.rules.rule import KernelCall, Place, Rule, call, dims, line
 from autopar.runtime.kernels import halo
 from autopar.runtime.kernels.depthwise import depthwise
 from autopar.runtime.kernels.halo import Slab
@@ -52,7 +52,7 @@ def _convolution_reach(op: Signature, dim: int, start: int, stop: int) -> Slab:
     return Slab(first, end, first_read, end_read, start + padding - first * stride, stop - start)
 
 
-def _convolution_call(sharding: OpSharding, site: Site, operands: Sequence[Any], cuts: Any) -> Call:
+def _convolution_call(sharding: OpSharding, site: Site, operands: Sequence[Any], cuts: Any) -> KernelCall:
     op, (x, weight, bias) = site.signature, [*operands, None][:3]
     group_inputs = op.operands[0].shape[1] // op.args[8] if op.args[8] > 1 else 0
     return call(halo.convolution, x, weight, bias, _convolution_settings(op), group_inputs, cuts)
@@ -85,7 +85,7 @@ def convolution(
     is_plain = not transposed and {*stride, *dilation} == {1} and x.dtype == torch.float32 and weight.requires_grad
     is_wide_depthwise = is_plain and weight.shape[:2] == (groups, 1) and weight.ndim == 4 and max(weight.shape[2:]) > 3
 
-    def local(place: Place, x: Any, weight: Any, bias: Any = None) -> Call:
+    def local(place: Place, x: Any, weight: Any, bias: Any = None) -> KernelCall:
         if is_wide_depthwise and place.device.type == "cpu":
             return call(depthwise, x, weight, bias, [*padding, *padding][:2])
         return call(aten.convolution.default, x, weight, bias, *settings, place.size("g"))
@@ -126,7 +126,7 @@ def _pool_reach(op: Signature, dim: int, start: int, stop: int) -> Slab:
     )
 
 
-def _pool_call(sharding: OpSharding, site: Site, operands: Sequence[Any], cuts: Any) -> Call:
+def _pool_call(sharding: OpSharding, site: Site, operands: Sequence[Any], cuts: Any) -> KernelCall:
     op = site.signature
     return call(halo.pool, op.target, operands[0], op.args[1:], op.operands[0].shape[-_POOLS[op.target] :], cuts)
 
@@ -171,7 +171,7 @@ def _upsampling_reach(op: Signature, dim: int, start: int, stop: int) -> Slab:
     return Slab(first, end, first, end, start - first * scale, stop - start)
 
 
-def _upsampling_call(sharding: OpSharding, site: Site, operands: Sequence[Any], cuts: Any) -> Call:
+def _upsampling_call(sharding: OpSharding, site: Site, operands: Sequence[Any], cuts: Any) -> KernelCall:
     op = site.signature
     return call(halo.upsample, op.target, operands[0], op.args[1], op.args[2:], op.operands[0].shape[2:], cuts)
 

@@ -8,7 +8,7 @@ from typing import Any, TypeVar, cast
 
 from autopar import _torch
 from autopar.ir.sizes import PerShape, Sizes
-from autopar.runtime.comm.collectives import Network
+from autopar.runtime.comm.collectives import Communicator
 from autopar.runtime.packing.arrangement import Arrangement
 from autopar.runtime.rng import seeded
 
@@ -19,7 +19,7 @@ T = TypeVar("T")
 class Step:
     """One call of the model."""
 
-    network: Network
+    network: Communicator
     seed: int = 0
     accumulates: bool = False  # inside `no_sync`
     sizes: Sizes | None = None  # where a graph that serves many shapes looks up what depends on them

@@ -19,9 +19,9 @@ from autopar.ir.nodes import Outcome
 from autopar.ir.operators import OpSharding
 from autopar.ir.sizes import Sizes
 from autopar.runtime.packing.arrangement import Arrangement
+from autopar.search.blocks import Block, find_blocks
 from autopar.search.exits import Exit
 from autopar.search.kernels import FusedKernels
-from autopar.search.memory.blocks import Block, find_blocks
 from autopar.search.propagate import Analysis
 from autopar.search.stages import Crossings, Stages
 
@@ -76,7 +76,7 @@ class Captured:
     filler_share: Callable[[int], float] = lambda num_bins: 0
 
     def solved_by(self, solution: Decided) -> Captured:
-        """This graph or its packed twin, whichever a Solution is for."""
+        """This graph or its packed form, whichever a Solution is for."""
         return self.packer.captured(solution) if solution.packed and self.packer else self
 
     @functools.cached_property

@@ -21,7 +21,7 @@ _LONGEST_BODY = 8  # blocks
 _FLAGS = frozenset({"random", "region", "lazy", "by_data"})
 
 
-class Segment(NamedTuple):
+class BlockNodes(NamedTuple):
     """The searched nodes of one block. Two with equal keys differ at most in which of the `inputs` they read."""
 
     path: str
@@ -50,7 +50,7 @@ def _lists_of_blocks(nodes: Sequence[Node]) -> Iterator[list[tuple[str, list[Nod
             yield [*others, (path, last[: len(last) - max(after - between, 0)])]
 
 
-def _segment(path: str, nodes: list[Node], searched: Collection[Node], form: Callable[[Node], Hashable]) -> Segment:
+def _segment(path: str, nodes: list[Node], searched: Collection[Node], form: Callable[[Node], Hashable]) -> BlockNodes:
     places: dict[Node, Hashable] = {node: at for at, node in enumerate(nodes)}
     parameters, inputs = list[Node](), list[Node]()
     for value in (x for node in nodes for x in node.all_input_nodes if x not in places):
@@ -64,10 +64,10 @@ def _segment(path: str, nodes: list[Node], searched: Collection[Node], form: Cal
             places[value] = "input", len(inputs)
             inputs.append(value)
     key = tuple((form(node), _FLAGS.intersection(node.meta), *map(places.get, operands(node))) for node in nodes)
-    return Segment(path, nodes, parameters, inputs, key)
+    return BlockNodes(path, nodes, parameters, inputs, key)
 
 
-def _repeat(bodies: Sequence[Sequence[Segment]]) -> Repeat | None:
+def _repeat(bodies: Sequence[Sequence[BlockNodes]]) -> Repeat | None:
     """Of as many of these equal bodies as take their inputs alike."""
     copies = [
         [*(x for each in body for x in each.nodes), *(x for each in body for x in each.parameters)] for body in bodies

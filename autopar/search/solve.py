@@ -14,8 +14,8 @@ from autopar.errors import PlanError
 from autopar.ir.graph import producer, stored_type
 from autopar.ir.layout import Layout, Shape, replicated
 from autopar.ir.operators import OpSharding
+from autopar.search.blocks import Recomputed
 from autopar.search.eliminate import Table, minimize
-from autopar.search.memory.blocks import Recomputed
 from autopar.search.prices import local_bytes
 from autopar.search.problem import TICKS_PER_SECOND, Problem, Source
 from autopar.search.propagate import is_parameter
@@ -48,7 +48,7 @@ class Solution:
     usage: Usage | None = None
     mesh: Shape = ()  # the real one, also for a pipeline
     stages: Stages | None = None  # how a pipeline is cut
-    packed: bool = False  # it is for the graph's packed twin
+    packed: bool = False  # it is for the packed graph
     accumulations: tuple[Accumulated, ...] = ()  # those that were weighed
 
     @property

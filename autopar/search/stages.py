@@ -13,7 +13,7 @@ from torch.fx import Node
 
 from autopar.ir.graph import operands, producer
 from autopar.ir.repeats import Fold
-from autopar.ir.schedules import ChunkCost, Slot, most_in_flight, name_of, order_of, simulate
+from autopar.ir.schedules import ChunkCost, TimeSlot, most_in_flight, name_of, order_of, simulate
 from autopar.search.propagate import is_parameter, results
 
 MAX_MICROBATCHES = 1 << 16
@@ -64,7 +64,7 @@ class Stages:
         order = order_of(self.schedule, chunk % self.count, self.count, self.num_chunks, self.microbatches)
         return most_in_flight(order, chunk)
 
-    def timeline(self) -> list[list[Slot]]:
+    def timeline(self) -> list[list[TimeSlot]]:
         """What each stage does when, as predicted."""
         return simulate(self.schedule, self.count, self.microbatches, self.costs) if self.costs else []
 

@@ -14,9 +14,9 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar._torch import tree_leaves, tree_map_only
-from autopar.capture.structure import template, tensors_in
+from autopar.capture.arguments.structure import template, tensors_in
 from autopar.state.parts import Stored
-from autopar.state.tape import Cell, Entry, Ref, compute, settle_generators
+from autopar.state.tape import Cell, Ref, TapeEntry, compute, settle_generators
 
 aten = torch.ops.aten
 _CELLS: weakref.WeakKeyDictionary[Any, Cell] = weakref.WeakKeyDictionary()  # by meta storage
@@ -50,9 +50,9 @@ class Deferred(Tensor):
     def fills_cell(self) -> bool:
         return self._meta.is_contiguous() and self._meta.nbytes == self.cell.num_bytes
 
-    def overwrite(self, write: Callable[[Tensor], Tensor], stored: Stored | None = None) -> Entry:
+    def overwrite(self, write: Callable[[Tensor], Tensor], stored: Stored | None = None) -> TapeEntry:
         parents = [] if self.fills_cell else [self.cell.writer]
-        self.cell.writer = entry = Entry(lambda real: [write(real)], [self.ref], [], parents, stored)
+        self.cell.writer = entry = TapeEntry(lambda real: [write(real)], [self.ref], [], parents, stored)
         return entry
 
     @classmethod
@@ -143,7 +143,7 @@ def _constant(real: Tensor) -> Deferred:
     with _torch.real_tensors():
         kept = real.detach().clone()
         result = Deferred.over(torch.empty_like(kept, device="meta"), kept.device)
-    result.cell.writer = Entry(lambda: [kept.clone()], [], [result.ref], [])
+    result.cell.writer = TapeEntry(lambda: [kept.clone()], [], [result.ref], [])
     return result
 
 
@@ -210,7 +210,7 @@ def _record(op: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> A
     cells = [_CELLS[x.untyped_storage()] for x in made]
     read = operands[1:] if op.overloadpacket in _OVERWRITES and operands[0].fills_cell else operands
     results = [Ref.to(cell, x) if new else None for cell, x, new in zip(cells, made, fresh, strict=True)]
-    entry = Entry(run, [x.ref for x in operands], results, [x.cell.writer for x in read])
+    entry = TapeEntry(run, [x.ref for x in operands], results, [x.cell.writer for x in read])
     for cell in [*(x.cell for x in written), *(cell for cell, new in zip(cells, fresh, strict=True) if new)]:
         cell.writer = entry
     if torch.Tag.nondeterministic_seeded in op.tags:
@@ -218,7 +218,7 @@ def _record(op: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> A
     return result
 
 
-class _Recorder(_torch.TorchDispatchMode):
+class _FactoryRecorder(_torch.TorchDispatchMode):
     """Inside `lazy_init`, records factory functions too, which have no Deferred operand."""
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -237,5 +237,5 @@ def _in_one_step(draw: Callable[..., Tensor], tensor: Tensor, *args: Any, genera
 @contextlib.contextmanager
 def lazy_init() -> Iterator[None]:
     """Build a model without allocating it. `autoparallelize` then gives each rank its shards of the same values."""
-    with _Recorder(), _torch.intercept_truncated_normal(lambda draw: functools.partial(_in_one_step, draw)):
+    with _FactoryRecorder(), _torch.intercept_truncated_normal(lambda draw: functools.partial(_in_one_step, draw)):
         yield

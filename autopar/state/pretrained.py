@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from autopar.capture.held import HeldTensors
+from autopar.capture.python_state.held import HeldTensors
 from autopar.errors import CheckpointError
 from autopar.runtime.params.tensor import ParallelTensor
 from autopar.state.hooks import entry_of, peers_of

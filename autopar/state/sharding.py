@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
-from autopar.capture.held import HeldTensors
+from autopar.capture.python_state.held import HeldTensors
 from autopar.errors import AutoparError, listed
 from autopar.ir.layout import Layout, local_shape
 from autopar.runtime.comm.world import World

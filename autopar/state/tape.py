@@ -19,9 +19,9 @@ from autopar import _torch
 from autopar.state.parts import Stored
 from autopar.util import heap
 
-_MARKS: weakref.WeakValueDictionary[bytes, Entry] = weakref.WeakValueDictionary()
+_MARKS: weakref.WeakValueDictionary[bytes, TapeEntry] = weakref.WeakValueDictionary()
 # The latest draw on each generator. A draw that no tensor keeps still counts for those that follow.
-_LATEST: dict[torch.Generator, Entry] = {}
+_LATEST: dict[torch.Generator, TapeEntry] = {}
 
 
 class Cell:
@@ -29,7 +29,7 @@ class Cell:
 
     def __init__(self, num_bytes: int, device: torch.device) -> None:
         self.key, self.num_bytes, self.device = object(), num_bytes, device
-        self.writer: Entry | None = None
+        self.writer: TapeEntry | None = None
         self.real: torch.UntypedStorage | None = None
 
 
@@ -51,17 +51,17 @@ class Ref(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class Entry:
+class TapeEntry:
     """One recorded operator. `parents` wrote what it reads; `before` and `after` are RNG states, if it is random."""
 
     run: Callable[..., Any]  # takes the operands and returns the results
     operands: list[Ref]
     results: list[Ref | None]
-    parents: list[Entry | None]
+    parents: list[TapeEntry | None]
     stored: Stored | None = None  # set if it only reads a file
     time: int = field(default_factory=itertools.count().__next__)
     generator: torch.Generator | None = None
-    before: Entry | Tensor | None = None
+    before: TapeEntry | Tensor | None = None
     after: Tensor | None = None
 
     def draws_from(self, generator: torch.Generator) -> None:
@@ -72,21 +72,21 @@ class Entry:
             _MARKS[generator.get_state().numpy().tobytes()] = _LATEST[generator] = self
 
 
-def _state_after(last: Entry | Tensor | None) -> Tensor:
+def _state_after(last: TapeEntry | Tensor | None) -> Tensor:
     """The generator's real state after a draw, which may have to run first. A state is returned as it is."""
     pending, earlier = [], last
-    while isinstance(earlier, Entry) and earlier.after is None:
+    while isinstance(earlier, TapeEntry) and earlier.after is None:
         pending.append(earlier)
         earlier = earlier.before
     for draw in reversed(pending):
         _replay(draw, None)
         heap.release(sum(ref.num_bytes for ref in (*draw.operands, *draw.results) if ref))
-    state = last.after if isinstance(last, Entry) else last
+    state = last.after if isinstance(last, TapeEntry) else last
     assert state is not None
     return state
 
 
-def _replay(last: Entry | None, wanted: object) -> torch.UntypedStorage | None:
+def _replay(last: TapeEntry | None, wanted: object) -> torch.UntypedStorage | None:
     """Run `last` and all that it reads, in order, and free each storage after its last use."""
     needed, stack = set(), [last] if last else []
     while stack:
@@ -104,7 +104,7 @@ def _replay(last: Entry | None, wanted: object) -> torch.UntypedStorage | None:
     return storages.get(wanted)
 
 
-def _execute(entry: Entry, storages: dict[object, torch.UntypedStorage]) -> None:
+def _execute(entry: TapeEntry, storages: dict[object, torch.UntypedStorage]) -> None:
     start = _state_after(entry.before) if entry.generator else None  # first, since it may allocate a tensor itself
     for ref in entry.operands:
         if ref.key not in storages:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from autopar.capture.structure import Flattener, unflatten
+from autopar.capture.arguments.structure import Flattener, unflatten
 from autopar.runtime.comm.world import Peers
 from autopar.runtime.params.replaced import current
 from autopar.runtime.params.tensor import ParallelTensor

@@ -11,10 +11,10 @@ from torch import Tensor
 from torch.fx import GraphModule, Interpreter
 
 from autopar._torch import tree_leaves
-from autopar.capture.call import Call
+from autopar.capture.arguments.call import Call
+from autopar.capture.builder import Setting
 from autopar.capture.program import capture
 from autopar.capture.self_check import check_interceptions
-from autopar.capture.tracer import Setting
 from autopar.errors import OptionError, RuleError
 from autopar.ir.graph import is_operator, operands
 from autopar.ir.layout import PARTIAL, Layout, as_array, cuts, gradient_layout, held

@@ -77,7 +77,7 @@ def least_devices(plan_for: Callable[[int], Plan], model: nn.Module, given: Mapp
         low = high
     at = bisect.bisect_left(range(high), True, low, key=lambda at: point(at).plan is not None)
     plan = point(at).plan
-    assert plan
+    assert isinstance(plan, Plan)
     if at == floor:
         return Least(plan, f"On {counts[at - 1]:,}, the weights alone are too large." if at else "")
     return Least(plan, f"On {counts[at - 1]:,}, each would need {format_bytes(point(at - 1).least_bytes)}.")

@@ -15,9 +15,9 @@ from torch import Tensor, nn
 from torch.fx import GraphModule, Interpreter, Node
 
 from autopar import _torch, api
-from autopar.capture.call import Call
+from autopar.capture.arguments.call import Call
+from autopar.capture.arguments.structure import Flattener
 from autopar.capture.program import find_loss
-from autopar.capture.structure import Flattener
 from autopar.engine.engine import Engine
 from autopar.errors import OptionError
 from autopar.ir.graph import has_one_result, type_of
@@ -150,7 +150,7 @@ def _verify(build: Callable[[], nn.Module], mesh: Any, example_inputs: Any, opti
     return dataclasses.replace(verdict, first_module=wrong[-1].rpartition(".")[0] if first is None and wrong else first)
 
 
-class _Recorder(Interpreter):
+class _GradientKeeper(Interpreter):
     """Runs a graph, and keeps the gradient of every value."""
 
     def run_node(self, node: Node) -> Any:
@@ -168,7 +168,9 @@ def _first_difference(engine: Engine, model: nn.Module, example_inputs: Any, tol
     solution = dataclasses.replace(solution, recomputed=())
     rewritten = lower(target, captured, solution, world.coordinate, engine.setup.code_cache).module
     program.state.hold()
-    runs = [_Recorder(module, garbage_collect_values=False) for module in (GraphModule({}, program.graph), rewritten)]
+    runs = [
+        _GradientKeeper(module, garbage_collect_values=False) for module in (GraphModule({}, program.graph), rewritten)
+    ]
     for run, each, extra in zip(runs, (model, engine.model), ((), (Step(world),)), strict=True):
         own = dict(each.named_parameters())
         names = [

@@ -18,6 +18,7 @@ from autopar import _torch
 from autopar.cost.presets import PRESETS
 from autopar.engine.engine import engine_of
 from autopar.planner.packing import TITLE
+from autopar.runtime.comm.startup import asks_for_native
 from autopar.runtime.packing import survey
 
 
@@ -142,7 +143,8 @@ def test_a_dense_graph_gives_way_once_labels_turn_sparse():
         batches = [{name: x for name, x in chat(step).items() if name != "attention_mask"} for step in range(4)]
         assert step_both(model, reference, changed(batches[0], labels=(slice(None), 5))) > 0.49
         assert not outcome(model).applied
-        assert all(step_both(model, reference, batch) < 0.42 for batch in batches[1:])
+        shares = [step_both(model, reference, batch) for batch in batches[1:]]
+        assert max(shares[asks_for_native() :]) < 0.42  # on NCCL, a batch is looked at a call later
         assert engine_of(model).num_captures == 2
 
     on_ranks(2, check)

@@ -15,11 +15,11 @@ from torch.fx import Graph, Interpreter
 
 from autopar import _torch
 from autopar._torch import is_composite, overloads_of, tree_leaves
-from autopar.capture.call import Call
-from autopar.capture.kernels import KERNELS
+from autopar.capture.arguments.call import Call
+from autopar.capture.builder import Setting
+from autopar.capture.operators.kernels import KERNELS
+from autopar.capture.operators.rewrites import SPELLINGS
 from autopar.capture.program import capture
-from autopar.capture.rewrites import SPELLINGS
-from autopar.capture.tracer import Setting
 from autopar.errors import OptionError
 from autopar.ir.graph import TensorType, emit, is_operator, operands, result_types
 from autopar.ir.layout import gradient_layout

@@ -60,7 +60,7 @@ class Events(TorchDispatchMode):
             log[before:] = ["message"]
             return everyone
 
-        def is_open(gate):
+        def matches(gate):
             """gloo needs the gate's answer before the next collective. NCCL reads it once all work is queued."""
             return gate.enter() or True
 
@@ -69,7 +69,7 @@ class Events(TorchDispatchMode):
                 stack.enter_context(mock.patch.object(torch.Tensor, name, noting("sync", getattr(torch.Tensor, name))))
             stack.enter_context(mock.patch.object(HostSockets, "collect", noting("message", collect)))
             stack.enter_context(mock.patch.object(ControlChannel, "gather_numbers", gather_numbers))
-            stack.enter_context(mock.patch.object(Gate, "is_open", property(is_open)))
+            stack.enter_context(mock.patch.object(Gate, "matches", property(matches)))
             stack.enter_context(mock.patch("autopar.runtime.rng.peek_seed", lambda: 0))  # it reads the host's generator
             stack.enter_context(mock.patch.object(HostSockets, "has_arrived", lambda self: False))  # for the watchdog
             stack.enter_context(mock.patch.object(Packer, "_is_sparse_batch", lambda *_: False))  # of the host's copies

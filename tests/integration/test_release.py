@@ -223,6 +223,7 @@ def test_no_saved_plan_is_left_out(release):
     assert {path.stem for path in release.FILES.glob("plans/*")} == release.PLANS.keys()
 
 
+@pytest.mark.gloo_path
 def test_each_plan_of_release_2_stores_the_weights_as_it_says_and_matches_one_device():
     # Other versions than those that wrote a plan may give another graph, for which only the storage carries over.
     captures_alike = torch.__version__.startswith("2.13.") and transformers.__version__.startswith("5.27.")

@@ -13,10 +13,10 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 import autopar
-from autopar.capture.call import Call
+from autopar.capture.arguments.call import Call
+from autopar.capture.builder import Setting
 from autopar.capture.program import capture
 from autopar.capture.symbols import Symbols, varying
-from autopar.capture.tracer import Setting
 from autopar.cost.hardware import Link
 from autopar.cost.presets import PRESETS
 from autopar.cost.time import TimeModel

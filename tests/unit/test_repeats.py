@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from unfolded import block_by_block
 
 import autopar
-from autopar.capture.call import Call
+from autopar.capture.arguments.call import Call
 from autopar.cost.presets import PRESETS
 from autopar.planner.analyze import Tracing, capture_and_analyze
 from autopar.planner.options import Options

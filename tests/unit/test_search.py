@@ -11,7 +11,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 
 import autopar
-from autopar.capture.call import Call
+from autopar.capture.arguments.call import Call
 from autopar.cost.presets import PRESETS
 from autopar.planner.analyze import Tracing, capture_and_analyze
 from autopar.planner.candidates import problem_for

@@ -20,8 +20,9 @@ from torch.distributed import distributed_c10d as c10d
 import autopar
 from autopar import _torch
 from autopar._torch import functions
-from autopar.capture import bytecode, opcodes, python_calls, recorder, self_check, tracer
-from autopar.capture.watching import Watcher
+from autopar.capture import python_calls, self_check, tracer
+from autopar.capture.python_state import bytecode, opcodes, recorder
+from autopar.capture.python_state.watching import Watcher
 
 patch = mock.patch.object
 
@@ -44,7 +45,7 @@ def moved_hooks():
     def elsewhere():
         return (found := hooks()) and (types.SimpleNamespace(__module__="torch.elsewhere"), found[1])
 
-    return patch(_torch, "saved_tensor_hooks", elsewhere)
+    return patch(_torch.autograd, "saved_tensor_hooks", elsewhere)
 
 
 def one_more_use():

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from autopar import _torch
-from autopar.capture.call import Call
+from autopar.capture.arguments.call import Call
 from autopar.capture.program import Program, global_hook, hooked_module
 from autopar.engine import transforms
 from autopar.engine.cache import CachedGraph
@@ -26,7 +26,8 @@ from autopar.planner.targets import CallKind
 from autopar.runtime.call.backward import with_entries
 from autopar.runtime.call.outputs import Unavailable
 from autopar.runtime.comm.statuses import shared
-from autopar.runtime.pipeline.executor import NO_OUTSIDE_DERIVATIVES, PipelineExecutor
+from autopar.runtime.pipeline.executor import PipelineExecutor
+from autopar.runtime.pipeline.run import NO_OUTSIDE_DERIVATIVES
 from autopar.runtime.step import Step
 
 _BREAKS = (1 << 32) - 1  # a rank sends this, in place of the numbers of its graphs, if it must run the call in Python

@@ -14,13 +14,13 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from autopar import _torch
-from autopar.capture.call import Call
-from autopar.capture.structure import Flattener, unflatten
+from autopar.capture.arguments.call import Call
+from autopar.capture.arguments.structure import Flattener, unflatten
 from autopar.engine.state import Forward, ModelState
 from autopar.planner.local import Estimate, LocalChoice, LocalPlanner, estimator
 from autopar.planner.targets import CallKind
 from autopar.runtime.call.inputs import accept, whole_input
-from autopar.runtime.local.lender import Lender
+from autopar.runtime.local.unsharder import Unsharder
 from autopar.runtime.params import parameters
 from autopar.util.checksums import as_bytes
 
@@ -43,20 +43,20 @@ class LocalRunner:
         world, units = self._world, self._planner.units
         with torch.inference_mode(False), world.running_collectives():
             parameters.settle(dict(self._model.named_parameters()), self._planner.storage(choice))
-        self._choice, self._lender = choice, Lender(world, units.all, choice.regathers, self._share_buffers)
-        by_block = self._lender.is_sharded or (self._options.offload and choice.regathers)
+        self._choice, self._unsharder = choice, Unsharder(world, units.all, choice.regathers, self._share_buffers)
+        by_block = self._unsharder.is_sharded or (self._options.offload and choice.regathers)
         self._needs = units.find_needs(self._model, by_block)
         self._acts_on_blocks = by_block or choice.recomputes or self._options.compile
         self._within: dict[nn.Module, list[dict[str, Any]]] = {}
 
     @property
     def is_idle(self) -> bool:
-        return self._lender.is_idle
+        return self._unsharder.is_idle
 
     def call(self, module: nn.Module, forward: Forward, args: Sequence[object], kwargs: dict[str, object]) -> object:
         if not self.is_idle or _torch.backward_pass() >= 0:
-            if self.is_idle and self._lender.is_sharded:  # a checkpoint runs it again
-                self._lender.begin_backward()
+            if self.is_idle and self._unsharder.is_sharded:  # a checkpoint runs it again
+                self._unsharder.begin_backward()
             return self._run(module, forward, args, kwargs)
         args, kwargs = self._on_device((args, kwargs))
         is_new = self._state.describe is None or (torch.is_grad_enabled() and not self._has_trained)
@@ -73,12 +73,12 @@ class LocalRunner:
             return contextlib.nullcontext()
         if torch.is_grad_enabled():
             is_asked = self._state.accumulates or not vars(self._model).get("require_backward_grad_sync", True)
-            self._lender.holds = is_asked and all(role.holds_gradients for role in self._choice.roles)
-        return self._lender.calling(self._state.activity(module, CallKind.CALL))
+            self._unsharder.no_sync = is_asked and all(role.holds_gradients for role in self._choice.roles)
+        return self._unsharder.calling(self._state.activity(module, CallKind.CALL))
 
     def expect_backward(self, result: Any) -> None:
         if torch.is_grad_enabled():
-            self._lender.expect_backward(Flattener.tensors_of(result))
+            self._unsharder.expect_backward(Flattener.tensors_of(result))
 
     def _on_device(self, nest: Any) -> Any:
         spec, world = (flattener := Flattener()).flatten(nest), self._world
@@ -109,9 +109,9 @@ class LocalRunner:
             forward = self._compiled.get(forward) or self._compiled.setdefault(forward, torch.compile(forward))
 
         def run(*args: Any, **kwargs: Any) -> Any:
-            if self.is_idle and self._lender.is_sharded:  # backward is recomputing the block
-                self._lender.begin_backward()
-            with self._lender.lending(self._needs[module]), self._without_entries(module):
+            if self.is_idle and self._unsharder.is_sharded:  # backward is recomputing the block
+                self._unsharder.begin_backward()
+            with self._unsharder.unshard(self._needs[module]), self._without_entries(module):
                 return forward(*args, **kwargs)
 
         recomputes = is_block and self._choice.recomputes and torch.is_grad_enabled() and not _torch.checkpoint_region()
@@ -183,15 +183,15 @@ def add_module_attribute(model: nn.Module) -> None:
     def absent(self: Any) -> Any:
         raise AttributeError("module")
 
-    def twin_of(original: nn.Module) -> nn.Module:
+    def alias_of(original: nn.Module) -> nn.Module:
         def deep_copy(self: Any, memo: dict[int, Any]) -> nn.Module:
-            return twin_of(copy.deepcopy(original, memo))
+            return alias_of(copy.deepcopy(original, memo))
 
         cls = type(original)
         members = {"module": property(absent), "__deepcopy__": deep_copy, "__module__": cls.__module__}
-        twin: nn.Module = object.__new__(type(cls.__name__, (cls,), members))
-        object.__setattr__(twin, "__dict__", vars(original))
-        return twin
+        alias: nn.Module = object.__new__(type(cls.__name__, (cls,), members))
+        object.__setattr__(alias, "__dict__", vars(original))
+        return alias
 
     if not hasattr(model, "module"):
-        vars(model)["module"] = twin_of(model)
+        vars(model)["module"] = alias_of(model)

@@ -22,11 +22,11 @@ from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
 from autopar import _torch
-from autopar.capture.call import Call
-from autopar.capture.held import own_parameters
-from autopar.capture.reads import is_atom
-from autopar.capture.recorder import UncheckableState
-from autopar.capture.structure import Flattener, unflatten
+from autopar.capture.arguments.call import Call
+from autopar.capture.arguments.structure import Flattener, unflatten
+from autopar.capture.python_state.held import own_parameters
+from autopar.capture.python_state.reads import is_atom
+from autopar.capture.python_state.recorder import UncheckableState
 from autopar.cost.dry_run import Collective, Usage
 from autopar.engine.call_checks import CallChecks
 from autopar.engine.capturing import Capturer
@@ -40,7 +40,8 @@ from autopar.ir.rounding import decides, is_users
 from autopar.ir.sizes import map_nest
 from autopar.planner import accumulation
 from autopar.planner.targets import CallKind
-from autopar.plans.plan import Code, Plan, join
+from autopar.plans.contents import Code
+from autopar.plans.plan import Plan, join
 from autopar.runtime import rng
 from autopar.runtime.call.backward import with_entries
 from autopar.runtime.call.inputs import accept, as_dtensor, input_checksums, whole_input

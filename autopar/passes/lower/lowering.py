@@ -20,6 +20,7 @@ from autopar.ir.graph import named
 from autopar.ir.layout import Split, local_shape
 from autopar.ir.operators import Hole
 from autopar.ir.route import communicates, hop_kinds
+from autopar.ir.sharded_graph import ShardedGraph
 from autopar.ir.sizes import as_planned, map_nest
 from autopar.passes.lower.binder import Binder
 from autopar.rules import factors_of
@@ -34,7 +35,7 @@ from autopar.runtime.step import drawing
 Call = tuple[Any, Sequence[Any], dict[str, Any]]
 
 
-def lower(graph: ir.ShardedGraph, binder: Binder, cache: CodeCache, name: str = "GraphModule") -> GraphModule:
+def lower(graph: ShardedGraph, binder: Binder, cache: CodeCache, name: str = "GraphModule") -> GraphModule:
     """The result takes a Step and then the graph's inputs. Their placeholders say what a dry run should pass."""
     module = _Lowering(binder, cache).module([each.value for each in graph.inputs], graph.nodes, graph.outputs, name)
     for placeholder, (value, role, label) in zip(

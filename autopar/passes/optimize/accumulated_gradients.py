@@ -8,6 +8,7 @@ from __future__ import annotations
 import torch
 
 from autopar.ir import nodes as ir
+from autopar.ir.sharded_graph import ShardedGraph
 from autopar.passes.optimize.schedule import Schedule
 from autopar.search.fusions import linear_operands
 from autopar.search.target import Target
@@ -15,7 +16,7 @@ from autopar.search.target import Target
 _TITLE = "add weight gradients in place over microbatches"
 
 
-def accumulate_in_place(order: Schedule, graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:
+def accumulate_in_place(order: Schedule, graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
     """The weights have to be inputs of the graph, and so the same tensors for all microbatches."""
     if not graph.pipelined or graph.mesh[0] == 1:
         return []
@@ -26,7 +27,7 @@ def accumulate_in_place(order: Schedule, graph: ir.ShardedGraph, target: Target)
             rows_agree = x.type.shape[:-1] == node.outputs[0].type.shape[:-1]
             if rows_agree and resting.issuperset(weights) and weights[0].type.requires_grad:
                 flipped = node.signature.target is torch.ops.aten.addmm.default
-                settings = {"biased": [len(weights) > 1], "flipped": [flipped], **node.fate}
+                settings = {"biased": [len(weights) > 1], "flipped": [flipped], **node.remat_info}
                 order.merge([node], ir.AccumulatingLinear([x, *weights], node.outputs, node.module, **settings))
                 count += 1
     idle = "the linears are compiled, frozen, or gather their weights for each microbatch"

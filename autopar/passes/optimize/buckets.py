@@ -16,6 +16,7 @@ from autopar.cost.time import USUAL_BUCKETS, lean_buckets
 from autopar.ir import nodes as ir
 from autopar.ir.repeats import Elision, numbered_module, times_counted
 from autopar.ir.route import communicates, hop_kinds
+from autopar.ir.sharded_graph import ShardedGraph
 from autopar.passes.optimize.schedule import Schedule
 from autopar.search.target import Target
 
@@ -62,7 +63,7 @@ def joined(bucket: Sequence[ir.Reshard]) -> ir.Reshard:
     )
 
 
-def bucket_parameters(order: Schedule, graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:
+def bucket_parameters(order: Schedule, graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
     """An all-reduce frees no memory, so it is waited for only at the end of backward, unless memory is tight."""
     reshards = [node for node in order.nodes if isinstance(node, ir.Reshard) and node.handling.of_parameters]
     counts = [times_counted(graph.elisions, node.module) for node in reshards]

@@ -20,6 +20,7 @@ from autopar.ir import nodes as ir
 from autopar.ir.layout import local_shape
 from autopar.ir.repeats import times_counted
 from autopar.ir.route import communicates
+from autopar.ir.sharded_graph import ShardedGraph
 from autopar.passes.optimize.schedule import Schedule
 from autopar.search.fusions import linear_operands
 from autopar.search.target import Target
@@ -45,7 +46,7 @@ class _Deferrer:
         """This linear and the later ones on its input, if any has a weight to train. All are recomputed, or none."""
         users = self._users[self.linears[first][0]]
         group = [x for x in users[users.index(first) :] if x in self.linears and x in self._order]
-        group = [x for x in group if x.fate == first.fate]
+        group = [x for x in group if x.remat_info == first.remat_info]
         return group if any(x.type.requires_grad for x in self.weights(group) if x) else []
 
     def weights(self, group: list[ir.Node]) -> list[ir.Value | None]:
@@ -69,7 +70,7 @@ class _Deferrer:
         order.merge(
             group,
             ir.Linears(
-                inputs, outputs, first.module, biased=[*map(bool, weights[1::2])], flipped=flipped, **first.fate
+                inputs, outputs, first.module, biased=[*map(bool, weights[1::2])], flipped=flipped, **first.remat_info
             ),
         )
 
@@ -91,7 +92,7 @@ def _cover_reshards(order: Schedule) -> tuple[int, int]:
     return total, covered
 
 
-def cover_activation_gradients(order: Schedule, graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:
+def cover_activation_gradients(order: Schedule, graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
     title = "overlap activations' collectives with weight gradients"
     if graph.zero_bubble:
         return [ir.Outcome(title, False, "the pipeline's schedule fills its bubbles with them")]
@@ -114,7 +115,7 @@ def _all_reduce_seconds(node: ir.Node, target: Target) -> float:
     )
 
 
-def _cover_all_reduces(order: Schedule, graph: ir.ShardedGraph, target: Target) -> list[str] | str:
+def _cover_all_reduces(order: Schedule, graph: ShardedGraph, target: Target) -> list[str] | str:
     """The modules whose gradients are put off, or why none is. Each then holds its result's gradient until the end."""
     if graph.pipelined:
         return "the parameters' gradients are reduced once, after the last microbatch"
@@ -152,7 +153,7 @@ def _cover_all_reduces(order: Schedule, graph: ir.ShardedGraph, target: Target) 
     return deferred or "no unfused linear layer with sharded weights follows the last of them"
 
 
-def cover_parameter_gradients(order: Schedule, graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:
+def cover_parameter_gradients(order: Schedule, graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
     found = _cover_all_reduces(order, graph, target)
     detail = found if isinstance(found, str) else ", ".join(found)
     return [ir.Outcome("overlap the last all-reduces with the head's gradient", isinstance(found, list), detail)]

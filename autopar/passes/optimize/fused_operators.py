@@ -18,6 +18,7 @@ import torch
 from autopar.ir import nodes as ir
 from autopar.ir.layout import Shape
 from autopar.ir.operators import Hole, OpSharding, Signature
+from autopar.ir.sharded_graph import ShardedGraph
 from autopar.ir.sizes import as_planned, map_nest
 from autopar.rules import factors_of
 from autopar.runtime.kernels import head, vocabulary
@@ -26,7 +27,7 @@ from autopar.search.shardings import derive
 from autopar.search.target import Target
 
 
-def _outcome(graph: ir.ShardedGraph, title: str, fusion: str, fused: list[ir.Op]) -> list[ir.Outcome]:
+def _outcome(graph: ShardedGraph, title: str, fusion: str, fused: list[ir.Op]) -> list[ir.Outcome]:
     names = ", ".join(node.module or "the model" for node in fused)
     return [ir.Outcome(title, bool(fused), names or graph.unfused[fusion])]
 
@@ -45,7 +46,7 @@ def _fused(target: Any, args: list[Any], outputs: list[ir.Value], like: ir.Op, m
     return found and ir.Op(inputs, outputs, like.module, signature=op, sharding=sharding._replace(splits=found.splits))
 
 
-def fuse_head_loss(graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:
+def fuse_head_loss(graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
     makers, users, fused = ir.producers(graph.nodes), ir.users(graph.nodes), []
     for loss in [x for x in graph.nodes if _is_part(x, HEAD_LOSS)]:
         if not isinstance(loss, ir.Op) or loss.signature.target is not vocabulary.cross_entropy:
@@ -77,7 +78,7 @@ def fuse_head_loss(graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:
     return _outcome(graph, "fuse the head with its loss", HEAD_LOSS, fused)
 
 
-def tie_embeddings(graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:
+def tie_embeddings(graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
     fused = []
     for at, lookup in enumerate(graph.nodes):
         if isinstance(lookup, ir.Op) and _is_part(lookup, TIED_EMBEDDING) and lookup.inputs[0].is_weight:

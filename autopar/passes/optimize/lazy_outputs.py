@@ -7,10 +7,11 @@ logits = linear(h, w)              ->   logits = lazy h, w
 from __future__ import annotations
 
 from autopar.ir import nodes as ir
+from autopar.ir.sharded_graph import ShardedGraph
 from autopar.search.target import Target
 
 
-def defer_outputs(graph: ir.ShardedGraph, target: Target) -> None:
+def defer_outputs(graph: ShardedGraph, target: Target) -> None:
     lazy = [node for node in graph.nodes if isinstance(node, ir.Op) and node.is_lazy]
     if not lazy:
         return

@@ -12,6 +12,7 @@ import itertools
 from collections.abc import Sequence
 
 from autopar.ir import nodes as ir
+from autopar.ir.sharded_graph import ShardedGraph
 from autopar.passes.optimize.schedule import Schedule
 from autopar.runtime.kernels import vocabulary
 from autopar.search.target import Target
@@ -75,7 +76,7 @@ class _Freer:
         return bool(replay)
 
 
-def free_saved_tensors(order: Schedule, graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:
+def free_saved_tensors(order: Schedule, graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
     nodes, freer, blocks = order.nodes, _Freer(order), collections.defaultdict(list)
     for node in nodes:
         if node.reruns and node.block is not None:

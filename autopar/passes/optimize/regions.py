@@ -17,6 +17,7 @@ from autopar import _torch
 from autopar._torch import OpOverload
 from autopar.ir import nodes as ir
 from autopar.ir.repeats import numbered_module
+from autopar.ir.sharded_graph import ShardedGraph
 from autopar.ir.sizes import as_planned, formulas_in
 from autopar.passes.optimize.schedule import Schedule
 from autopar.rules.banded import BANDED
@@ -87,7 +88,7 @@ def _runs(nodes: list[ir.Node]) -> Iterator[list[ir.Node]]:
     yield run
 
 
-def cut_regions(order: Schedule, graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:
+def cut_regions(order: Schedule, graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
     if not target.compile:
         return [ir.Outcome("compile", False, "compile=True was not passed")]
     users, count = ir.users(order), 0
@@ -110,7 +111,7 @@ def cut_regions(order: Schedule, graph: ir.ShardedGraph, target: Target) -> list
         sources = [[*map(inputs.index, ir.free_values(ir.needed_for([x], body)))] for x in outputs]
         label = numbered_module(last.module) or last.module
         order.merge(
-            reversed(run), region := ir.Compiled(inputs, outputs, label, body=body, sources=sources, **last.fate)
+            reversed(run), region := ir.Compiled(inputs, outputs, label, body=body, sources=sources, **last.remat_info)
         )
         for node in views:
             order.put_after(region, node)

@@ -21,13 +21,14 @@ from autopar.ir import nodes as ir
 from autopar.ir.graph import is_differentiable
 from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, replaced
 from autopar.ir.rounding import is_decision, is_exact, is_users
+from autopar.ir.sharded_graph import ShardedGraph
 from autopar.search.target import Target
 
 
 class _Replicas:
     """Walks the graph, and knows along which axes each value may differ."""
 
-    def __init__(self, graph: ir.ShardedGraph) -> None:
+    def __init__(self, graph: ShardedGraph) -> None:
         self._graph, self._read = graph, {*ir.users(graph.nodes), *graph.outputs}
         self._axes = {axis for axis in range(graph.pipelined, len(graph.mesh)) if graph.mesh[axis] > 1}
         self._from_floats = {each.value for each in graph.inputs if is_differentiable(each.value.type.dtype)}
@@ -45,7 +46,9 @@ class _Replicas:
         first = ir.Value(own.name, own.type, replaced(own.layout, axes, PARTIAL))
         for old, new in ((own, first), (first, agreed)):
             flows = own.type.requires_grad
-            self.nodes.append(ir.Reshard([old], [new], like.module, mesh=self._graph.mesh, flows=flows, **like.fate))
+            self.nodes.append(
+                ir.Reshard([old], [new], like.module, mesh=self._graph.mesh, flows=flows, **like.remat_info)
+            )
         self._from_floats |= {agreed} if own in self._from_floats else set()
         self._unsure[agreed], self.num_agreed = set(), self.num_agreed + 1
 
@@ -80,7 +83,7 @@ class _Replicas:
                 self._agree(own, value, self._unsure[value], node)
 
 
-def agree_replicas(graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:
+def agree_replicas(graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
     replicas = _Replicas(graph)
     for node in graph.nodes:
         replicas.add(node)

@@ -9,6 +9,7 @@ from __future__ import annotations
 import torch
 
 from autopar.ir import nodes as ir
+from autopar.ir.sharded_graph import ShardedGraph
 from autopar.runtime.kernels.fused import scaled_linear
 from autopar.search.target import Target
 
@@ -27,7 +28,7 @@ def _widens(node: ir.Node | None) -> bool:
     )
 
 
-def scale_inputs(graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:
+def scale_inputs(graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
     makers, users, gone = ir.producers(graph.nodes), ir.users(graph.nodes), set()
     for node in () if target.compile else graph.nodes:
         if not isinstance(node, ir.Op) or node.signature.target is not aten.mul.Tensor or len(node.inputs) != 1:
@@ -40,7 +41,7 @@ def scale_inputs(graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:
             and _widens(linear)
             and alone
             and type(factor) in (int, float)
-            and linear.fate == node.fate
+            and linear.remat_info == node.remat_info
         ):
             linear.signature = linear.signature._replace(
                 target=scaled_linear, args=(*linear.signature.args[:2], factor)

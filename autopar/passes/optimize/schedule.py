@@ -40,8 +40,8 @@ class Schedule(dict[ir.Node, tuple[int, ...]]):
     def split(self, reshard: ir.Reshard) -> tuple[ir.Start, ir.Wait]:
         """Wait for a reshard where it stands, and start it just before. The Start may then move up."""
         token = ir.Value.token()
-        start = ir.Start(reshard.inputs, [token], reshard.module, reshard=reshard, **reshard.fate)
-        wait = ir.Wait([token], reshard.outputs, reshard.module, reshard=reshard, **reshard.fate)
+        start = ir.Start(reshard.inputs, [token], reshard.module, reshard=reshard, **reshard.remat_info)
+        wait = ir.Wait([token], reshard.outputs, reshard.module, reshard=reshard, **reshard.remat_info)
         self.merge([reshard], wait)
         self.put_before(wait, start)
         return start, wait

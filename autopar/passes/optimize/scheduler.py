@@ -8,6 +8,7 @@ Schedule, and takes the others' nodes as it finds them, so none excludes another
 from __future__ import annotations
 
 from autopar.ir import nodes as ir
+from autopar.ir.sharded_graph import ShardedGraph
 from autopar.passes.optimize.accumulated_gradients import accumulate_in_place
 from autopar.passes.optimize.buckets import bucket_parameters
 from autopar.passes.optimize.deferred_gradients import cover_activation_gradients, cover_parameter_gradients
@@ -29,7 +30,7 @@ POLICIES = (
 )
 
 
-def schedule(graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:
+def schedule(graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
     order = Schedule(graph.nodes)
     outcomes = [outcome for policy in POLICIES for outcome in policy(order, graph, target)]
     graph.nodes = order.nodes

@@ -9,12 +9,13 @@ from __future__ import annotations
 import collections
 
 from autopar.ir import nodes as ir
+from autopar.ir.sharded_graph import ShardedGraph
 from autopar.passes.optimize.schedule import Schedule
 from autopar.rules.overlapped import OverlappedGather
 from autopar.search.target import Target
 
 
-def share_gathers(order: Schedule, graph: ir.ShardedGraph, target: Target) -> list[ir.Outcome]:
+def share_gathers(order: Schedule, graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
     makers, groups = ir.producers(order), collections.defaultdict(list)
     for node in order.nodes:
         if isinstance(node, ir.Op) and node.sharding.method == OverlappedGather.name:
@@ -29,7 +30,8 @@ def share_gathers(order: Schedule, graph: ir.ShardedGraph, target: Target) -> li
         parts = [first, *others]
         inputs, outputs = ([x for node in parts for x in getattr(node, side)] for side in ("inputs", "outputs"))
         order.merge(
-            parts, ir.GatheringLinears(inputs, outputs, first.module, parts=parts, biased=[], flipped=[], **first.fate)
+            parts,
+            ir.GatheringLinears(inputs, outputs, first.module, parts=parts, biased=[], flipped=[], **first.remat_info),
         )
     detail = ir.counted(len(shared), "gather") if shared else "no two linears gather one input in chunks"
     return [ir.Outcome("share an overlapped all-gather", bool(shared), detail)] if groups else []

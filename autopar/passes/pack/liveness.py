@@ -16,7 +16,7 @@ from autopar.ir.graph import ancestors, has_one_result, is_operator, operands, p
 from autopar.ir.tokens import Mask, Need, Packing, Selection, Window
 from autopar.passes.pack.attention import Attention
 from autopar.passes.pack.recipes import is_repeatable
-from autopar.passes.pack.tokens import Tokens, View
+from autopar.passes.pack.tokens import Tokens, TokenView
 from autopar.runtime.kernels import vocabulary
 from autopar.search.captured import Captured
 
@@ -133,7 +133,7 @@ class Liveness:
         view, ignored = self.tokens.own_views[loss], loss.args[IGNORING[loss.target]]
         return Need("unequal", view.grid, view.window, (labels,), view.dims, ignored)  # type: ignore[arg-type]
 
-    def _has_tokens(self, value: Node, view: View) -> bool:
+    def _has_tokens(self, value: Node, view: TokenView) -> bool:
         """Whether `value` is known ahead of the graph, and has an entry for each token of `view`."""
         return is_repeatable(value, self._analysis) and type_of(value).ndim > max(view.dims)
 

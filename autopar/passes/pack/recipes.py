@@ -12,7 +12,7 @@ from autopar._torch import OpOverload
 from autopar.ir.graph import ancestors, is_opaque, operands, symbolic_type, type_of
 from autopar.ir.operators import Hole
 from autopar.ir.sizes import formulas_in, map_nest
-from autopar.ir.tokens import Leaf, Recipe, Size, Step
+from autopar.ir.tokens import Leaf, Recipe, RecipeStep, Size
 from autopar.search.propagate import Analysis
 
 aten = torch.ops.aten
@@ -45,7 +45,7 @@ class RecipeWriter:
         """`scores` are the nodes from the product of queries and keys to the softmax."""
         self._analysis, self._rows, self._heads, self._scores = analysis, rows, heads, scores
         self._leaves: dict[Leaf, Hole] = {}
-        self._steps: list[Step] = []
+        self._steps: list[RecipeStep] = []
         self.scale, self.only_hides = 1.0, True
 
     def recipe(self, end: Node) -> Recipe:
@@ -55,11 +55,11 @@ class RecipeWriter:
         def renumber(hole: Any) -> Hole:
             return Hole(hole.key + count if hole.key > 0 else -hole.key)
 
-        steps = tuple(Step(step.target, *map_nest(step[1:], Hole, renumber)) for step in self._steps)
+        steps = tuple(RecipeStep(step.target, *map_nest(step[1:], Hole, renumber)) for step in self._steps)
         return Recipe(tuple(self._leaves), steps, renumber(result).key)  # type: ignore[arg-type]
 
     def _step(self, target: Any, *args: Any, **kwargs: Any) -> Hole:
-        self._steps.append(Step(target, args, kwargs))
+        self._steps.append(RecipeStep(target, args, kwargs))
         return Hole(len(self._steps))
 
     def _repeat(self, node: Node, merged: bool) -> Hole:

@@ -17,12 +17,12 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from autopar.capture.symbols import Template
+from autopar.capture.symbols import SymbolicNode
 from autopar.ir.graph import TensorType, has_one_result, is_operator, operands, producer, symbolic_type, type_of
 from autopar.ir.sizes import Formula, Sizes, as_planned, formulas_in, map_nest
 from autopar.ir.tokens import Index, Need, Packing, Selection, Size
 from autopar.passes.pack.liveness import DENSE, IGNORING, Level, Liveness, covers
-from autopar.passes.pack.tokens import Reading, View
+from autopar.passes.pack.tokens import Reading, TokenView
 from autopar.runtime.kernels.packed import take
 from autopar.runtime.kernels.packed_attention import packed_attention
 from autopar.search.captured import Captured
@@ -78,7 +78,7 @@ class Rewriter:
 
     def _add(self, target: Any, args: Any, kwargs: Any, kind: Any, name: str | None = None, **meta: Any) -> Node:
         """Arguments and type are symbolic."""
-        template = Template(tuple(args), dict(kwargs), kind)
+        template = SymbolicNode(tuple(args), dict(kwargs), kind)
         planned = as_planned(template)
         node = self.graph.create_node("call_function", target, planned.args, planned.kwargs, name)
         node.meta = (
@@ -135,7 +135,7 @@ class Rewriter:
             if user.target is operator.getitem and not has_one_result(node):
                 into[user] = self._add(operator.getitem, (new, user.args[1]), {}, kind[user.args[1]], user.name)
 
-    def _operand(self, value: Node, reading: Reading | None, view: View, level: Selection, fill: Any) -> Node:
+    def _operand(self, value: Node, reading: Reading | None, view: TokenView, level: Selection, fill: Any) -> Node:
         if reading is None:
             return self._at(value, DENSE)
         if reading.linked and fill is None:
@@ -153,7 +153,9 @@ class Rewriter:
             x, own = self._take(x, self._tokens.views[value], own, DENSE, 0), DENSE
         return x if own == level else self._take(x, self._tokens.views[value], own, level, None)
 
-    def _take(self, x: Node, view: View, source: Level, target: Level, fill: Any, only: Need | None = None) -> Node:
+    def _take(
+        self, x: Node, view: TokenView, source: Level, target: Level, fill: Any, only: Need | None = None
+    ) -> Node:
         kind, grid = symbolic_type(x), view.grid
         if view.is_flattened and not (source and target):  # a dense tensor is split by its rows
             (dim,), dense = view.dims, (grid.rows, view.window.length)
@@ -192,7 +194,7 @@ class Rewriter:
                 node = self.indices[index] = self._last_input = self.graph.placeholder(name)
             node.meta = {"role": "input", "name": name, "module": "", "source": "", "tokens": True}
             node.meta |= {"type": as_planned(kind)} | (
-                {"symbolic": Template((), {}, kind)} if formulas_in(kind) else {}
+                {"symbolic": SymbolicNode((), {}, kind)} if formulas_in(kind) else {}
             )
         return self.indices[index]
 

@@ -29,7 +29,7 @@ Dims = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class View:
+class TokenView:
     """Where a value has its tokens: rows and positions in two dimensions, or row by row in one."""
 
     grid: Grid
@@ -44,10 +44,10 @@ class View:
     def is_whole(self) -> bool:
         return self.window == Window(0, self.grid.length)
 
-    def at(self, dims: Dims) -> View:
+    def at(self, dims: Dims) -> TokenView:
         return dataclasses.replace(self, dims=dims)
 
-    def matches(self, other: View) -> bool:
+    def matches(self, other: TokenView) -> bool:
         sizes = [(each.grid.rows, each.grid.length) for each in (self, other)]
         return (self.dims, self.window, sizes[0]) == (other.dims, other.window, sizes[1])
 
@@ -80,8 +80,8 @@ class Tokens:
 
     def __init__(self, analysis: Analysis, attentions: dict[Node, Attention]) -> None:
         self._analysis, self._same = analysis, UnionFind()
-        self.views: dict[Node, View] = {}
-        self.own_views: dict[Node, View] = {}  # of the token-wise operators' first results
+        self.views: dict[Node, TokenView] = {}
+        self.own_views: dict[Node, TokenView] = {}  # of the token-wise operators' first results
         self.result_dims: dict[Node, list[Dims]] = {}  # of all their results, also those that nothing reads
         self.readings: dict[Node, list[Reading | None]] = {}
         self.windows: set[Node] = set()  # the slices of each row's positions, which leave packed tokens as they are
@@ -110,16 +110,16 @@ class Tokens:
         self._same.union(*(self.views[x].grid for x in (attention.key, attention.value)))
         return True
 
-    def _guesses(self, shape: Sequence[Size]) -> Iterator[View]:
+    def _guesses(self, shape: Sequence[Size]) -> Iterator[TokenView]:
         """For a value that inherits no view: those on a new grid with the shape of an input's."""
         for rows, length in self._shapes:
             self._num_grids += 1
             grid, whole = Grid(self._num_grids, rows, length), Window(0, length)
             for positions in (1, 2):
                 if tuple(shape[0 : positions + 1 : positions]) == (rows, length):
-                    yield View(grid, _dims_for(grid, 0, positions), whole)
+                    yield TokenView(grid, _dims_for(grid, 0, positions), whole)
             if shape and _is_product(shape[0], (rows, length)):
-                yield View(grid, (0,), whole)
+                yield TokenView(grid, (0,), whole)
 
     def _follow(self, node: Node) -> None:
         values, made = operands(node), symbolic_type(node)
@@ -132,7 +132,7 @@ class Tokens:
         for view in () if found else self._guesses(kinds[0].shape):
             if found := self._by_rule(node, len(values), view):
                 break
-        views: Sequence[View | None] = [next(self._guesses(kind.shape), None) for kind in kinds]
+        views: Sequence[TokenView | None] = [next(self._guesses(kind.shape), None) for kind in kinds]
         if found:
             self.readings[node], views = found
             self.own_views[node] = own = found[1][0]
@@ -141,13 +141,13 @@ class Tokens:
             self._same.union(own.grid, *(self.views[x].grid for x, reading in pairs if reading and reading.linked))
         self.views.update({value: view for value, view in zip(results(node), views, strict=True) if value and view})
 
-    def _rearranged(self, node: Node) -> tuple[list[Reading | None], list[View]] | None:
+    def _rearranged(self, node: Node) -> tuple[list[Reading | None], list[TokenView]] | None:
         """A reshape that keeps the tokens apart from all else, or a slice of each row's positions."""
         view = self.views.get(operands(node)[0]) if node.target in (aten.reshape.default, aten.slice.Tensor) else None
         new = view and (_reshaped(node, view) if node.target is aten.reshape.default else _sliced(node, view))
         return ([Reading(view.dims, True)], [new]) if view and new else None
 
-    def _by_rule(self, node: Node, known: int, view: View) -> tuple[list[Reading | None], list[View]] | None:
+    def _by_rule(self, node: Node, known: int, view: TokenView) -> tuple[list[Reading | None], list[TokenView]] | None:
         """`view` is that of the tensor number `known`, counting the operands and then the results."""
         if not self._analysis.readings[node] or "by_data" in node.meta or node.target is aten.reshape.default:
             return None
@@ -194,7 +194,7 @@ def _broadcast(node: Node, value: Node, dims: Sequence[int | None], of_result: D
     return aligned if agree and all(term.strip().startswith("...") for term in rule.split(",")) else None
 
 
-def _reshaped(node: Node, view: View) -> View | None:
+def _reshaped(node: Node, view: TokenView) -> TokenView | None:
     old, new = symbolic_type(operands(node)[0]).shape, symbolic_type(node).shape
     planned, grid = type_of(node).shape, view.grid
     sizes = [size for size, whole in ((grid.rows, grid.rows), (view.window.length, grid.length)) if whole != 1]
@@ -215,7 +215,7 @@ def _reshaped(node: Node, view: View) -> View | None:
     return view.at(dims) if None not in dims and all(isinstance(size, int) for size in others) else None
 
 
-def _sliced(node: Node, view: View) -> View | None:
+def _sliced(node: Node, view: TokenView) -> TokenView | None:
     given: Any = node.meta["symbolic"].args if "symbolic" in node.meta else node.args
     _, dim, start, _, step = given + (None, 0, None, None, 1)[len(given) :]
     dim, start = dim % type_of(node).ndim, start or 0

@@ -18,6 +18,7 @@ from autopar.ir.graph import is_opaque, is_operator, operands, producer, symboli
 from autopar.ir.layout import PARTIAL, Layout, gradient_layout, is_storable, replicated
 from autopar.ir.operators import OpSharding, Signature
 from autopar.ir.route import SUM_KINDS, communicates, gathered_axes, hop_kinds
+from autopar.ir.sharded_graph import ShardedGraph
 from autopar.passes.partition.side_values import only_splits, plan_side_values
 from autopar.passes.partition.symbolic_layouts import SymbolicLayouts, may_differ
 from autopar.search.captured import Captured
@@ -72,7 +73,7 @@ class Partitioner:
             for name in (block.operators | block.others) - left_out
         }
 
-    def partition(self, outputs: Outputs, operators: Sequence[Node], received: Sequence[Node] = ()) -> ir.ShardedGraph:
+    def partition(self, outputs: Outputs, operators: Sequence[Node], received: Sequence[Node] = ()) -> ShardedGraph:
         """Run these searched `operators`, and return each output in its layout. An assertion has none.
 
         The graph takes every placeholder, and the values `received` from an earlier stage.
@@ -101,7 +102,7 @@ class Partitioner:
                 self._operator(node, sharding)
         values = [self._output(value, layout) for value, layout in outputs if layout]
         blocks, pipelined = [block.label for block in solution.recomputed], bool(self._constraints.num_stages)
-        return ir.ShardedGraph(self._mesh, inputs, self._nodes, values, blocks, solution.tight, pipelined)
+        return ShardedGraph(self._mesh, inputs, self._nodes, values, blocks, solution.tight, pipelined)
 
     def _value(self, value: Node, layout: Layout, kind: Any = None) -> ir.Value:
         kind = kind or symbolic_type(value)

@@ -13,8 +13,8 @@ import torch
 from torch.fx import Graph, Node
 
 from autopar import _torch
+from autopar.capture.builder import Setting
 from autopar.capture.symbols import Symbols
-from autopar.capture.tracer import Setting
 from autopar.ir.graph import ancestors, emit, is_opaque, operands, symbolic_type, type_of
 from autopar.ir.nodes import Outcome, counted
 from autopar.ir.sizes import Formula, Sizes, map_nest

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node, map_arg
 
-from autopar.capture.counts import CountsAreRead, joined_pieces, split_by_counts
-from autopar.capture.tracer import Setting
+from autopar.capture.builder import Setting
+from autopar.capture.operators.counts import CountsAreRead, joined_pieces, split_by_counts
 from autopar.ir.graph import emit_result, has_one_result, operands, producer, result_types, type_of
 from autopar.passes.simplify.rows import (
     SHAPED,

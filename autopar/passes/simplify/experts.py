@@ -6,7 +6,7 @@ y = grouped_mm(act(grouped_mm(rows, w1, ends)), w2, ends)   ->   out = experts(c
 out[order] = y
 
 A sort of the whole batch would make every rank gather it. But the sort only permutes rows, and all that follows treats
-them alike until they are put back. So each sorted value has a twin in the tokens' own order, which takes its place.
+them alike until they are put back. So each sorted value is replaced by its counterpart in the tokens' own order.
 """
 
 from __future__ import annotations
@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.fx import Graph, Node
 
-from autopar.capture.counts import SORTS, counted_choices, uncopied
-from autopar.capture.tracer import Setting
+from autopar.capture.builder import Setting
+from autopar.capture.operators.counts import SORTS, counted_choices, uncopied
 from autopar.ir.graph import ancestors, emit_result, is_operator, operands, producer, type_of
 from autopar.ir.nodes import Outcome, counted
 from autopar.passes.simplify.expert_networks import Unsupported, absorb_sum, extract_network
@@ -41,7 +41,7 @@ TITLE = "route tokens to experts where they are"
 _DIVISIONS = (aten.floor_divide.default, aten.floor_divide.Scalar, aten.div.Tensor_mode, aten.div.Scalar_mode)
 
 
-class _Twin(NamedTuple):
+class _Unsorted(NamedTuple):
     """Before the sort, a value was `node` with each row repeated. Without a node, it was the rows' numbers."""
 
     node: Node | None
@@ -69,19 +69,19 @@ def _numbering(node: Node, rows: Any) -> int | None:
 
 
 class _Unsorter:
-    """Follows one sort. It adds the twins as it goes, and the graph reads them only once all has gone well."""
+    """Follows one sort. It adds the unsorted values as it goes, and the graph reads them only if all goes well."""
 
     def __init__(self, sort: Node) -> None:
         self._sort, (self._choices,) = sort, operands(sort)
         self._rows = type_of(self._choices).shape[0]
-        self._twins = {x: _Twin(None if producer(x)[1] else self._choices) for x in sort.users}
+        self._unsorted = {x: _Unsorted(None if producer(x)[1] else self._choices) for x in sort.users}
         self._inverses: set[Node] = set()  # of the sort's permutation
         self._replaced: dict[Node, Node] = {}
-        self._waiting: set[Node] = set()  # sorted values between two products, which get no twin
+        self._waiting: set[Node] = set()  # sorted values between two products, which get no unsorted form
         self.count = 0
 
     def run(self) -> None:
-        pending = {user for x in self._twins for user in x.users}
+        pending = {user for x in self._unsorted for user in x.users}
         while pending:
             pending.remove(node := min(pending))
             with node.graph.inserting_before(node):
@@ -95,7 +95,7 @@ class _Unsorter:
                     user.replace_all_uses_with(reshaped(new, type_of(user).shape, user))
 
     def _is_sorted(self, node: Node) -> bool:
-        return node in self._twins or node in self._waiting
+        return node in self._unsorted or node in self._waiting
 
     def _visit(self, node: Node) -> None:
         if node.op == "output":
@@ -106,7 +106,7 @@ class _Unsorter:
             return self._between_products(node)
         if node.target is operator.getitem:
             return self._result(node)
-        if node.target in SORTS and self._twins.get(operands(node)[0]) == _Twin(None) and _is_ascending(node):
+        if node.target in SORTS and self._unsorted.get(operands(node)[0]) == _Unsorted(None) and _is_ascending(node):
             return self._inverses.add(node)
         if (parts := _along_rows(node)) and self._by_position(node, *parts):
             return None
@@ -118,63 +118,72 @@ class _Unsorter:
         source, number = producer(node)
         if source in self._inverses and number == 1:
             self._inverses.add(node)
-        elif source in self._twins:
-            self._twins[node] = _Twin(emit_result(self._twins[source].node, number), self._twins[source].repeats)  # type: ignore[arg-type]
+        elif source in self._unsorted:
+            results, repeats = self._unsorted[source]
+            assert results
+            self._unsorted[node] = _Unsorted(emit_result(results, number), repeats)
         elif node.users:
             raise Unsupported(f"the sorted order is sorted again (at {node.meta['source']})")
 
     def _by_position(self, node: Node, x: Node, index: Node, source: Node | None) -> bool:
         """Sorting, by `x[order]`, and putting back, by `x[order] = y`, `y[inverse]` or adding into the tokens."""
-        if source is None and index in self._inverses and x in self._twins:
+        if source is None and index in self._inverses and x in self._unsorted:
             self._replaced[node] = self._spelt_out(x)
             return True
-        twin, kind = self._twins.get(index), type_of(x)
-        if twin is None or twin.node or self._is_sorted(x) or not is_same(kind.shape[0] * twin.repeats, self._rows):
+        unsorted, kind = self._unsorted.get(index), type_of(x)
+        if (
+            unsorted is None
+            or unsorted.node
+            or self._is_sorted(x)
+            or not is_same(kind.shape[0] * unsorted.repeats, self._rows)
+        ):
             return False
         adds = node.target is aten.index_add.default or node.args[3:] == (True,)
         if source is None:
             repeats = _numbering(x, self._rows)
-            self._twins[node] = _Twin(None, repeats) if repeats else _Twin(x, twin.repeats)
-        elif not adds and twin.repeats == 1 == _numbering(source, self._rows):
+            self._unsorted[node] = _Unsorted(None, repeats) if repeats else _Unsorted(x, unsorted.repeats)
+        elif not adds and unsorted.repeats == 1 == _numbering(source, self._rows):
             self._inverses.add(node)
-        elif source not in self._twins or not is_same(type_of(source).shape[1:], kind.shape[1:]):
+        elif source not in self._unsorted or not is_same(type_of(source).shape[1:], kind.shape[1:]):
             return False
         elif adds:
-            parts = reshaped(self._spelt_out(source), (kind.shape[0], twin.repeats, *kind.shape[1:]), node)
+            parts = reshaped(self._spelt_out(source), (kind.shape[0], unsorted.repeats, *kind.shape[1:]), node)
             total = emit_beside(node, aten.sum.dim_IntList, kind, parts, [1], dtype=kind.dtype)
             is_zero = x.target is aten.full.default and x.args[1] == 0
             self._replaced[node] = total if is_zero else emit_beside(node, aten.add.Tensor, kind, x, total)
-        elif twin.repeats == 1 and not kind.requires_grad:
+        elif unsorted.repeats == 1 and not kind.requires_grad:
             self._replaced[node] = self._spelt_out(source)
         else:
             return False
         return True
 
     def _row_by_row(self, node: Node) -> None:
-        twins = {x: self._twins[x] for x in node.all_input_nodes if x in self._twins}
-        first = next(iter(twins.values()))
+        sources = {x: self._unsorted[x] for x in node.all_input_nodes if x in self._unsorted}
+        first = next(iter(sources.values()))
         if node.target is aten.histc.default:
             self._replaced[node] = emit_beside(
-                node, node.target, type_of(node), self._spelt_out(*twins), *node.args[1:]
+                node, node.target, type_of(node), self._spelt_out(*sources), *node.args[1:]
             )
-        elif not treats_rows_alike(node, twins):
+        elif not treats_rows_alike(node, sources):
             raise Unsupported(f"an operator mixes the sorted tokens (at {node.meta['source']})")
         elif first.node is None and node.target in _DIVISIONS and type(by := node.args[1]) is int and by > 0:
             if node.kwargs.get("rounding_mode", "floor") is None:
                 raise Unsupported(f"it computes with the tokens' positions (at {node.meta['source']})")
-            self._twins[node] = _Twin(None, first.repeats * by)
+            self._unsorted[node] = _Unsorted(None, first.repeats * by)
         elif first.node is None and node.target in SHAPED:
-            self._twins[node] = first
-        elif "random" not in node.meta and all(x.node and x.repeats == first.repeats for x in twins.values()):
+            self._unsorted[node] = first
+        elif "random" not in node.meta and all(x.node and x.repeats == first.repeats for x in sources.values()):
             rows = self._rows // first.repeats
-            new = emit_like(node, lambda x: twins[x].node if x in twins else x, 0, rows)
-            self._twins[node] = _Twin(new, first.repeats)
+            new = emit_like(node, lambda x: sources[x].node if x in sources else x, 0, rows)
+            self._unsorted[node] = _Unsorted(new, first.repeats)
         else:
-            self._twins[node] = _Twin(emit_like(node, lambda x: self._spelt_out(x) if x in twins else x, 0, self._rows))
+            self._unsorted[node] = _Unsorted(
+                emit_like(node, lambda x: self._spelt_out(x) if x in sources else x, 0, self._rows)
+            )
 
     def _spelt_out(self, value: Node) -> Node:
-        """The twin with all of its rows."""
-        (node, repeats), kind = self._twins[value], type_of(value)
+        """The unsorted value with all of its rows."""
+        (node, repeats), kind = self._unsorted[value], type_of(value)
         if node is None:
             raise Unsupported(f"it computes with the tokens' positions (at {value.meta['source']})")
         if repeats == 1:
@@ -196,20 +205,24 @@ class _Unsorter:
         if self._leads_to_product(node):
             return self._waiting.add(node)
         inside = ancestors([node], lambda each: each is node or each in self._waiting)
-        choices = {x for x, twin in self._twins.items() if twin.node and uncopied(twin.node) is uncopied(self._choices)}
-        network, rows, tables, shared = extract_network(sorted(inside), self._twins, choices)
-        repeats = max(self._twins[each].repeats for each in rows)
+        choices = {
+            x
+            for x, unsorted in self._unsorted.items()
+            if unsorted.node and uncopied(unsorted.node) is uncopied(self._choices)
+        }
+        network, rows, tables, shared = extract_network(sorted(inside), self._unsorted, choices)
+        repeats = max(self._unsorted[each].repeats for each in rows)
         tokens = self._rows // repeats
 
         def by_token(value: Node) -> Node:
-            twin = self._twins[value]
-            source, slots = (twin.node, 1) if twin.repeats == repeats else (None, repeats)
+            unsorted = self._unsorted[value]
+            source, slots = (unsorted.node, 1) if unsorted.repeats == repeats else (None, repeats)
             return reshaped(source or self._spelt_out(value), (tokens, slots, *type_of(value).shape[1:]), node)
 
         kind = type_of(node)._replace(shape=(tokens, repeats, type_of(node).shape[1]))
         chosen = reshaped(self._choices, (tokens, repeats), node)
         result = emit_beside(node, experts, kind, chosen, [*map(by_token, rows)], tables, shared, None, network)
-        self._twins[node] = _Twin(reshaped(result, type_of(node).shape, node))
+        self._unsorted[node] = _Unsorted(reshaped(result, type_of(node).shape, node))
         self.count += 1
         return None
 

@@ -13,10 +13,10 @@ from typing import Any
 import torch
 from torch.fx import Graph, Node
 
-from autopar.capture.tracer import Setting
+from autopar.capture.builder import Setting
 from autopar.ir.graph import emit, type_of
 from autopar.ir.nodes import Outcome, counted
-from autopar.rules.rule import Call, call
+from autopar.rules.rule import KernelCall, call
 from autopar.runtime.kernels.fused import rotate
 
 aten = torch.ops.aten
@@ -55,7 +55,7 @@ _CUBIC = _ADD, "x", (_MUL, (aten.pow.Tensor_Scalar, "x", 3), 0.044715)
 _GELU = _MUL, (_MUL, "x", 0.5), (_ADD, (aten.tanh.default, (_MUL, _CUBIC, math.sqrt(2 / math.pi))), 1)
 
 
-def _rms_norm(node: Node) -> Call | None:
+def _rms_norm(node: Node) -> KernelCall | None:
     found: dict[str, Any] = {}
     if not _match((_MUL, "weight", _NORMED), node, found) and not _match(_NORMED, node, found):
         return None
@@ -68,7 +68,7 @@ def _rms_norm(node: Node) -> Call | None:
     return call(aten.rms_norm.default, found["x"], [kind.shape[-1]], weight, found["eps"]) if wide else None
 
 
-def _rotation(node: Node) -> Call | None:
+def _rotation(node: Node) -> KernelCall | None:
     found: dict[str, Any] = {}
     if not _match(_ROTATED, node, found) or not all(isinstance(found[name], Node) for name in ("cos", "sin")):
         return None
@@ -80,7 +80,7 @@ def _rotation(node: Node) -> Call | None:
     return call(rotate, found["x"], found["cos"], found["sin"]) if fits else None
 
 
-def _gelu(node: Node) -> Call | None:
+def _gelu(node: Node) -> KernelCall | None:
     found: dict[str, Any] = {}
     if not _match(_GELU, node, found) or type_of(found["x"]).dtype not in (torch.float32, torch.float64):
         return None

@@ -15,7 +15,7 @@ from torch.fx import Graph, Node
 
 from autopar._torch import OpOverload, argument_names
 from autopar.capture.aliases import RESHAPES
-from autopar.capture.tracer import Setting
+from autopar.capture.builder import Setting
 from autopar.ir.graph import TensorType, emit, has_one_result, is_operator, result_types, type_of
 from autopar.rules.elementwise import ELEMENTWISE_LOSSES
 from autopar.runtime.kernels import bags, vocabulary
@@ -280,7 +280,7 @@ def merge_repeats(graph: Graph, setting: Setting) -> None:
     for node in list(graph.nodes):
         pure = isinstance(node.target, OpOverload) and "random" not in node.meta and has_one_result(node)
         if pure and node.target is not aten.clone.default and output not in node.users:
-            twin = first.setdefault((node.target, repr((node.args, node.kwargs)), node.meta.get("region")), node)
-            if twin is not node:
-                node.replace_all_uses_with(twin)
+            earlier = first.setdefault((node.target, repr((node.args, node.kwargs)), node.meta.get("region")), node)
+            if earlier is not node:
+                node.replace_all_uses_with(earlier)
                 graph.erase_node(node)

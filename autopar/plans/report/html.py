@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from autopar.ir.layout import Layout, Shape, cuts, format_layout, held, is_elsewhere
-from autopar.plans.plan import Plan
+from autopar.plans.contents import PlanContents
 from autopar.plans.report import tables
 from autopar.plans.report.scaling import Point, scaling_plots, scaling_table
 from autopar.runtime.params.boxes import runs
@@ -34,7 +34,7 @@ def _text(value: Any) -> str:
     return html.escape(str(value))
 
 
-def _table(table: tables.Table) -> str:
+def _table(table: tables.ReportTable) -> str:
     def row(cells: Sequence[Any], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in cells) + "</tr>"
 
@@ -56,7 +56,7 @@ def _picture(layout: Layout, shape: Shape, mesh: Shape) -> str:
     return f'<svg width="40" height="16">{"".join(boxes)}</svg>{_text(format_layout(layout))}'
 
 
-def _tree(plan: Plan) -> str:
+def _tree(plan: PlanContents) -> str:
     def nest() -> Any:
         return collections.defaultdict(nest)
 
@@ -85,7 +85,7 @@ def _tree(plan: Plan) -> str:
     return f'<h2>Modules</h2>{note}<div class="tensor note">{head}</div>{draw(root)}'
 
 
-def _charts(plan: Plan) -> str:
+def _charts(plan: PlanContents) -> str:
     spans = plan.usage.timeline
     total, top = sum(span.seconds for span in spans), max((span.live_bytes for span in spans), default=0)
     if not total or not top:
@@ -107,7 +107,7 @@ def _charts(plan: Plan) -> str:
     return f'<h2>A step</h2><p class="note">{note}</p>{chart}'
 
 
-def _schedule(plan: Plan) -> str:
+def _schedule(plan: PlanContents) -> str:
     """A row for each stage. The gaps are its bubbles."""
     if not plan.stages or not plan.stages.stepping or plan.stages.microbatches * plan.stages.num_chunks > _MOST_BARS:
         return ""
@@ -131,7 +131,7 @@ def _page(title: str, parts: Sequence[str]) -> str:
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(parts) + "\n</body></html>\n"
 
 
-def render(plan: Plan) -> str:
+def render(plan: PlanContents) -> str:
     title, *facts = tables.summary(plan)
     parts = [f"<h1>{_text(title)}</h1>", *(f"<p>{_text(fact)}</p>" for fact in facts), _table(tables.comparison(plan))]
     parts += [*map(_table, (tables.methods(plan), *tables.timing(plan))), _schedule(plan), _charts(plan)]

@@ -6,8 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from autopar.plans.plan import Plan
-from autopar.plans.report.tables import Table, rate, sizes
+from autopar.plans.contents import PlanContents
+from autopar.plans.report.tables import ReportTable, rate, sizes
 from autopar.util.units import format_bytes, format_seconds
 
 _LEFT, _RIGHT, _TOP, _BOTTOM = 70, 470, 30, 210  # of a plot, in a picture of 490 by 250
@@ -18,18 +18,18 @@ class Point(NamedTuple):
     """A number of devices with its plan, or else with the least that a device would have to hold."""
 
     devices: int
-    plan: Plan | None
+    plan: PlanContents | None
     least_bytes: float = 0
 
 
-def _savings(plan: Plan) -> str:
+def _savings(plan: PlanContents) -> str:
     found = [f"{plan.stages.count} stages, {plan.stages.microbatches} microbatches"] if plan.stages else []
     found += [f"{plan.accumulation} pieces"] if plan.accumulation > 1 else []
     found += [f"recomputes in {len(plan.recomputed)} blocks"] if plan.recomputed else []
     return "; ".join(found)
 
 
-def scaling_table(points: Sequence[Point]) -> Table:
+def scaling_table(points: Sequence[Point]) -> ReportTable:
     plans = [point.plan for point in points if point.plan]
     unit, rows = plans[0].work.unit if plans else "samples", []
     for count, plan, least_bytes in points:
@@ -41,7 +41,9 @@ def scaling_table(points: Sequence[Point]) -> Table:
             [count, sizes(plan.mesh), *speeds, f"{plan.mfu:.1%}", format_bytes(plan.peak_bytes), _savings(plan)]
         )
     title = f"{plans[0].model} on {plans[0].hardware.name}, as predicted" if plans else "Predicted"
-    return Table(title, ["devices", "mesh", "step", f"{unit}/s", f"{unit}/s a device", "MFU", "peak", "notes"], rows)
+    return ReportTable(
+        title, ["devices", "mesh", "step", f"{unit}/s", f"{unit}/s a device", "MFU", "peak", "notes"], rows
+    )
 
 
 def _plot(title: str, counts: Sequence[int], values: dict[int, float]) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from autopar.ir.layout import format_layout
-from autopar.plans.plan import Alternative, Plan
+from autopar.plans.contents import Alternative, PlanContents
 from autopar.util.units import format_bytes, format_seconds
 
 LEGEND = (
@@ -42,7 +42,7 @@ def _ranges(numbers: Sequence[int]) -> str:
     return ",".join(words if len(words) <= 4 else [*words[:2], "..", words[-1]])
 
 
-class Table(NamedTuple):
+class ReportTable(NamedTuple):
     """A table without rows is not shown."""
 
     title: str
@@ -58,7 +58,7 @@ def rate(per_second: float) -> str:
     return f"{per_second:,.0f}" if per_second >= 100 else f"{per_second:.3g}"
 
 
-def summary(plan: Plan) -> list[str]:
+def summary(plan: PlanContents) -> list[str]:
     uses = sorted(plan.memory.items(), key=lambda use: (-use[1], use[0]))
     memory = ", ".join(f"{what} {format_bytes(size)}" for what, size in uses)
     lines = [
@@ -81,7 +81,7 @@ def summary(plan: Plan) -> list[str]:
     return lines
 
 
-def timing(plan: Plan) -> list[Table]:
+def timing(plan: PlanContents) -> list[ReportTable]:
     """The schedules and the counts of pieces that were weighed."""
 
     def marked(name: object, is_chosen: bool) -> str:
@@ -97,18 +97,18 @@ def timing(plan: Plan) -> list[Table]:
         for pieces, step, blocks in plan.accumulations
     ]
     return [
-        Table("Schedules", ["schedule", "step", "a stage idles, on average"], schedules),
-        Table("Accumulation, within the memory limit", ["pieces", "step", "recomputed blocks"], counts),
+        ReportTable("Schedules", ["schedule", "step", "a stage idles, on average"], schedules),
+        ReportTable("Accumulation, within the memory limit", ["pieces", "step", "recomputed blocks"], counts),
     ]
 
 
-def methods(plan: Plan) -> Table:
+def methods(plan: PlanContents) -> ReportTable:
     rows = [(x.operators, x.name + " (chosen)" * x.chosen, format_seconds(x.step_seconds)) for x in plan.methods]
     title = "Algorithms, each with all else free, and without a memory limit or microbatches"
-    return Table(title, ["operators", "run by", "step"], rows)
+    return ReportTable(title, ["operators", "run by", "step"], rows)
 
 
-def comparison(plan: Plan) -> Table:
+def comparison(plan: PlanContents) -> ReportTable:
     def row(x: Alternative) -> Sequence[str]:
         if not x.mesh:
             return x.strategy, "none fits", "", "", ""
@@ -118,10 +118,10 @@ def comparison(plan: Plan) -> Table:
     own = Alternative("this plan", plan.mesh, plan.step_seconds, plan.peak_bytes, plan.wire_bytes)
     rows = [*map(row, (own, *plan.alternatives))] if plan.alternatives else []
     title = "Beside the named strategies, which get no memory limit"
-    return Table(title, ["strategy", "mesh", "step", "peak", "sent"], rows)
+    return ReportTable(title, ["strategy", "mesh", "step", "peak", "sent"], rows)
 
 
-def parameters(plan: Plan) -> Table:
+def parameters(plan: PlanContents) -> ReportTable:
     again = set(plan.regathered)
 
     def facts(name: str) -> tuple[str, str, str]:
@@ -130,20 +130,20 @@ def parameters(plan: Plan) -> Table:
         return sizes(plan.shapes[name]), re.sub(r"stage \d+", "stage", format_layout(plan.stored[name])), used
 
     rows = [(name, *found) for name, found, _ in fold((name, facts(name)) for name in plan.stored)]
-    return Table("Parameters", ["name", "shape", "stored", "computed with"], rows)
+    return ReportTable("Parameters", ["name", "shape", "stored", "computed with"], rows)
 
 
-def collectives(plan: Plan) -> Table:
+def collectives(plan: PlanContents) -> ReportTable:
     folded = fold((c.module or "(model)", (c.phase, c.kind, c.axes, c.sent_bytes)) for c in plan.collectives)
     rows = [
         (name, phase, kind, ",".join(map(str, axes)), count, format_bytes(sent))
         for name, (phase, kind, axes, sent), count in sorted(folded, key=lambda row: -row[1][3] * row[2])
     ]
     columns = ["for", "pass", "kind", "axis", "count", "bytes sent by each"]
-    return Table("Collectives, the most bytes first", columns, rows)
+    return ReportTable("Collectives, the most bytes first", columns, rows)
 
 
-def details(plan: Plan) -> list[Table]:
+def details(plan: PlanContents) -> list[ReportTable]:
     stages = [(at % plan.stages.count, x) for at, x in enumerate(plan.stages.labels)] if plan.stages else []
     recomputed = [(name, "all" if whole else "cheap operators", count) for name, whole, count in fold(plan.recomputed)]
     folded = fold((u.module or "(model)", (u.operator, u.reason, u.flops, u.input_bytes)) for u in plan.unsplit)
@@ -154,9 +154,9 @@ def details(plan: Plan) -> list[Table]:
     breaks = [row[:2] for row in fold((name or "(model)", _INDEX.sub("*", why)) for name, why in plan.breaks)]
     done = [(x.name, "applied" if x.applied else "not applied", x.detail) for x in plan.optimizations]
     return [
-        Table("Optimizations", ["optimization", "status", "where, or why not"], done),
-        Table("Stages", ["stage", "runs"], stages),
-        Table("Recomputed in backward", ["block", "what", "count"], recomputed),
-        Table("Runs unsplit", ["module", "operator", "count", "whole inputs", "FLOPs", "because"], unsplit),
-        Table("Runs in Python on whole tensors, around split children", ["module", "because"], breaks),
+        ReportTable("Optimizations", ["optimization", "status", "where, or why not"], done),
+        ReportTable("Stages", ["stage", "runs"], stages),
+        ReportTable("Recomputed in backward", ["block", "what", "count"], recomputed),
+        ReportTable("Runs unsplit", ["module", "operator", "count", "whole inputs", "FLOPs", "because"], unsplit),
+        ReportTable("Runs in Python on whole tensors, around split children", ["module", "because"], breaks),
     ]

@@ -11,15 +11,15 @@ from rich.console import Console
 from rich.text import Text
 
 from autopar.ir.layout import format_layout
-from autopar.plans.plan import Plan
+from autopar.plans.contents import PlanContents
 from autopar.plans.report import tables
-from autopar.plans.report.tables import Table
+from autopar.plans.report.tables import ReportTable
 from autopar.util.units import format_bytes, format_seconds, printable
 
 _MAX_ROWS = 20
 
 
-def show(parts: Iterable[str | Table], most_rows: int = _MAX_ROWS) -> str:
+def show(parts: Iterable[str | ReportTable], most_rows: int = _MAX_ROWS) -> str:
     console = Console(file=(buffer := io.StringIO()), width=400, color_system=None, markup=False, emoji=False)
     for part in parts:
         if isinstance(part, str):
@@ -36,23 +36,23 @@ def show(parts: Iterable[str | Table], most_rows: int = _MAX_ROWS) -> str:
     return "\n".join(line.rstrip() for line in buffer.getvalue().splitlines())
 
 
-def render(plan: Plan) -> str:
+def render(plan: PlanContents) -> str:
     main = tables.comparison(plan), *tables.timing(plan), tables.parameters(plan), tables.collectives(plan)
     return show([*tables.summary(plan), *main, *tables.details(plan), "", tables.LEGEND])
 
 
-def least_devices(plan: Plan, why_not_fewer: str) -> str:
+def least_devices(plan: PlanContents, why_not_fewer: str) -> str:
     answer = f"The least number of devices on which this fits is {math.prod(plan.mesh):,}. {why_not_fewer}"
     return show([answer, "", *tables.summary(plan)])
 
 
-def timing(plan: Plan) -> str:
+def timing(plan: PlanContents) -> str:
     shown = show(tables.timing(plan))
     return shown and f"\n{shown}"
 
 
-def difference(a: Plan, b: Plan) -> str:
-    def facts(plan: Plan) -> dict[str, str]:
+def difference(a: PlanContents, b: PlanContents) -> str:
+    def facts(plan: PlanContents) -> dict[str, str]:
         found = {
             "model": plan.model,
             "mesh": tables.sizes(plan.mesh),
@@ -74,6 +74,6 @@ def difference(a: Plan, b: Plan) -> str:
     pairs = [(name, (first.get(name, "absent"), second.get(name, "absent"))) for name in first | second]
     rows = [(name, *pair) for name, pair, _ in tables.fold(pairs) if pair[0] != pair[1]]
     if rows:
-        return show([Table("Differences", ["", "first", "second"], rows)]).lstrip()
+        return show([ReportTable("Differences", ["", "first", "second"], rows)]).lstrip()
     same = a.decisions() == b.decisions()
     return "The plans are the same." if same else "The plans differ only in activations' layouts."

@@ -23,7 +23,7 @@ from autopar.runtime.nodes.reshard import LocalReshard
 from autopar.runtime.step import Step
 
 
-class Deferred(NamedTuple):
+class DeferredOutput(NamedTuple):
     """An output that is `make(*operands)`, if anybody reads it. The operands are copies, so it keeps its value."""
 
     operands: Sequence[Tensor]
@@ -39,7 +39,7 @@ def lazy_output(
     communicates: bool,
     step: Step,
     *operands: Tensor,
-) -> Deferred:
+) -> DeferredOutput:
     """An operand that is a `frozen` weight is copied only if something writes to it."""
 
     def make(*copies: Tensor) -> Tensor:
@@ -47,7 +47,9 @@ def lazy_output(
             return graph(step, *copies)[0]
 
     pairs = zip(operands, frozen, strict=True)
-    return Deferred([_torch.copy_on_write(x) if rests else x.clone() for x, rests in pairs], make, dtype, communicates)
+    return DeferredOutput(
+        [_torch.copy_on_write(x) if rests else x.clone() for x, rests in pairs], make, dtype, communicates
+    )
 
 
 @dataclass(frozen=True)
@@ -121,7 +123,7 @@ class Executor:
                 x = rows.own(x, result.shape) if result.form == "rows" else rows.shared(x)
             return x.contiguous() if result.contiguous or result.lazy else x
 
-        if isinstance(value, Deferred):
+        if isinstance(value, DeferredOutput):
             what = result.name if communicates or value.communicates else None
             return reader.defer(value.operands, lambda *xs: finish(value.make(*xs)), shape, value.dtype, what)
         if not (result.lazy and communicates):

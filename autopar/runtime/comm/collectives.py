@@ -85,7 +85,7 @@ class Pending:
         return self._result()
 
 
-class Network:
+class Communicator:
     """One rank's place in a mesh. This base class has no peers behind it, and serves for dry runs."""
 
     traced = False  # torch.compile is recording the calls
@@ -123,7 +123,7 @@ class Network:
 class Group:
     """The ranks along some mesh axes. It calls the backend's own collectives, within NCCL's rules."""
 
-    def __init__(self, network: Network, axes: tuple[int, ...], label: str) -> None:
+    def __init__(self, network: Communicator, axes: tuple[int, ...], label: str) -> None:
         self.network, self.axes, self.label = network, axes, label
         self.kind = "a collective"  # the latest one issued, for error messages
         self.size = math.prod(network.mesh[axis] for axis in axes)

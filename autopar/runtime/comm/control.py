@@ -28,12 +28,12 @@ from torch import Tensor
 from autopar import _torch
 from autopar.errors import RankError
 from autopar.runtime.comm import statuses
-from autopar.runtime.comm.collectives import Group, Network, lost
+from autopar.runtime.comm.collectives import Communicator, Group, lost
 from autopar.runtime.comm.copies import mark_queue
 from autopar.runtime.comm.groups import Groups, calm_gloo_threads
 from autopar.runtime.comm.hosts import Host
 from autopar.runtime.comm.startup import asks_for_native, find_interface, fresh_name
-from autopar.runtime.comm.statuses import Report, Role, Status, portable, shared
+from autopar.runtime.comm.statuses import Arrival, Status, StatusReport, portable, shared
 from autopar.runtime.comm.wires import GlooWire, HostSockets, Wire
 from autopar.util.frames import users_line
 
@@ -51,13 +51,13 @@ class Posted:
 
     status: Status
     message: bytes
-    report: Report | None
+    report: StatusReport | None
     count: int  # of the exchanges before it
     queued: Any  # an event behind all the work that the device had been given by then
     answer: list[list[int]] | None = None
 
 
-class ControlChannel(Network):
+class ControlChannel(Communicator):
     """One for each set of ranks. All their models share it, so ranks that call different models notice.
 
     It never uses a GPU. `lock` lets the watchdog's thread in.
@@ -129,7 +129,7 @@ class ControlChannel(Network):
         return [*map(pickle.loads, np.split(self._all_gather(data, lengths).numpy(), np.cumsum(lengths)[:-1]))]  # type: ignore[arg-type]
 
     def _post(
-        self, activity: str, role: Role, numbers: Sequence[int], report: Report | None, premises: Any = None
+        self, activity: str, role: Arrival, numbers: Sequence[int], report: StatusReport | None, premises: Any = None
     ) -> Posted:
         status = Status(activity, role, self.aborted, self.writes, premises)
         message = _MESSAGE.pack(status.digest, *numbers, *[0] * (NUMBERS - len(numbers)))
@@ -151,11 +151,11 @@ class ControlChannel(Network):
         """Take the answer to the oldest open status. Raises if the ranks differ, or posts again if others only read."""
         posted, rows = self.open[0], self._next_round()
         mine, everyone = posted.status, [posted.status]
-        if mine.role >= Role.AWAY or any(row[0] != mine.digest for row in rows):
+        if mine.role >= Arrival.AWAY or any(row[0] != mine.digest for row in rows):
             everyone, reports = self._compare(posted)
-            others = {theirs[:2] for theirs in everyone if theirs.role != Role.READING}
+            others = {theirs[:2] for theirs in everyone if theirs.role != Arrival.READING}
             are_apart = any(theirs[:2] != mine[:2] for theirs in everyone)
-            if are_apart and len(others) == 1 and mine.role == Role.CALLING:
+            if are_apart and len(others) == 1 and mine.role == Arrival.CALLING:
                 for each in self.open:
                     self._wire.post(each.message)
                 return
@@ -163,7 +163,7 @@ class ControlChannel(Network):
             has_run_ahead = any(theirs.premises is not None for theirs in everyone)
             if has_run_ahead and not (are_apart and len(others) == 1):
                 self._cancel(posted, everyone)
-            if mine.role >= Role.AWAY:
+            if mine.role >= Arrival.AWAY:
                 return
             if are_apart or has_run_ahead:
                 reason = self.abort_reason() if any(theirs.aborted for theirs in everyone) else None
@@ -175,9 +175,9 @@ class ControlChannel(Network):
             self._settle(everyone)
         posted.answer = [row[1:] for row in rows]
 
-    def _compare(self, posted: Posted) -> tuple[list[Status], list[Report]]:
+    def _compare(self, posted: Posted) -> tuple[list[Status], list[StatusReport]]:
         """Every rank's whole status. The later ones of ranks that have run ahead are taken off the wire."""
-        report = posted.report or Report(posted.status.activity + users_line(sys._getframe()))
+        report = posted.report or StatusReport(posted.status.activity + users_line(sys._getframe()))
         everyone, reports, depths = zip(
             *self._gather_pickles(pickle.dumps((posted.status, report, len(self.open)))), strict=True
         )
@@ -254,7 +254,7 @@ class ControlChannel(Network):
         if _torch.backward_pass() < 0:
             self.thread = threading.get_ident()
 
-    def exchange(self, activity: str, numbers: Sequence[int], role: Role = Role.CALLING) -> list[list[int]]:
+    def exchange(self, activity: str, numbers: Sequence[int], role: Arrival = Arrival.CALLING) -> list[list[int]]:
         """Every rank's numbers, once all are about to do `activity`. Otherwise an error that says what each does."""
         if len(self.ranks) == 1:
             return [[*numbers, *[0] * (NUMBERS - len(numbers))]]
@@ -272,8 +272,8 @@ class ControlChannel(Network):
             if self._failure:
                 self._confirm()
             self._begin(activity)
-            report = Report(activity + users_line(sys._getframe()))
-            posted = self._post(activity, Role.CALLING, numbers, report, (*premises.items(),))
+            report = StatusReport(activity + users_line(sys._getframe()))
+            posted = self._post(activity, Arrival.CALLING, numbers, report, (*premises.items(),))
             self.count += 1
         return posted
 
@@ -295,14 +295,14 @@ class ControlChannel(Network):
         if len(self.ranks) > 1:
             with self.lock:
                 self._confirm()
-                self._post("failing", Role.FAILED, (), portable(error))
+                self._post("failing", Arrival.FAILED, (), portable(error))
                 self._collect()
 
     def report_absence(self, rounds: int, doing: str) -> None:
         """For the watchdog: tell a rank that waits, after so many `rounds`, where this one is instead."""
         with self.lock:
             if self.rounds == rounds and not self.open:
-                self._post("away", Role.AWAY, (), Report(doing))
+                self._post("away", Arrival.AWAY, (), StatusReport(doing))
                 self._collect()
 
     def note_write(self, *description: Any) -> None:

@@ -45,7 +45,7 @@ class Gate:
                 self._answers, self._copied = start_download(self._gathered), mark_queue(self._device)
 
     @functools.cached_property
-    def is_open(self) -> bool:
+    def matches(self) -> bool:
         """The host waits until the device has come as far as `enter`, and not for the work behind that."""
         self.enter()
         self._copied.synchronize()

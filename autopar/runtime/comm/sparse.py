@@ -12,7 +12,7 @@ from torch import Tensor
 from autopar._torch import sparse_parts
 from autopar.ir.layout import Indices, Shape, as_array, held
 from autopar.ir.route import LOCAL_KINDS, Hop
-from autopar.runtime.comm.collectives import Group, Network
+from autopar.runtime.comm.collectives import Communicator, Group
 
 Rows = tuple[Tensor, Tensor]  # positions in the first dimension, which may repeat, and the entries there
 
@@ -69,7 +69,7 @@ def _from_everyone(group: Group, tables: Sequence[Rows]) -> list[Rows]:
     ]
 
 
-def move_sparse(network: Network, ways: Sequence[tuple[Sequence[Hop], Shape, Tensor]], label: str) -> list[Tensor]:
+def move_sparse(network: Communicator, ways: Sequence[tuple[Sequence[Hop], Shape, Tensor]], label: str) -> list[Tensor]:
     """Each tensor comes with its hops and its whole shape. All take the same steps, and wait for them at once."""
     steps, place = ways[0][0], (network.mesh, network.coordinate)
     if not steps:

@@ -25,7 +25,7 @@ class ReadAlone(RankError):
     """This rank has read a value that the others have not. They go on undisturbed."""
 
 
-class Role(enum.IntEnum):
+class Arrival(enum.IntEnum):
     """How a rank comes to an exchange."""
 
     CALLING = 0
@@ -38,7 +38,7 @@ class Status(NamedTuple):
     """Only its digest travels, unless the ranks' differ."""
 
     activity: str
-    role: Role
+    role: Arrival
     aborted: bool  # whether an exception has cut a run of collectives short since the last exchange
     writes: int  # a checksum of the changes to weights and gradients so far
     premises: tuple[tuple[str, str], ...] | None  # of a rank that runs ahead: what must be equal on all, by name
@@ -48,17 +48,17 @@ class Status(NamedTuple):
         return zlib.crc32(f"{self.activity} {self.role:d} {self.aborted} {self.writes} {self.premises}".encode())
 
 
-class Report(NamedTuple):
+class StatusReport(NamedTuple):
     """What a rank tells the others once their statuses differ."""
 
     text: str
     kind: type[Exception] = RankError
 
 
-def portable(error: BaseException) -> Report:
+def portable(error: BaseException) -> StatusReport:
     if isinstance(error, AutoparError):
-        return Report(str(error), type(error))
-    return Report(f"{type(error).__name__}: {error}")
+        return StatusReport(str(error), type(error))
+    return StatusReport(f"{type(error).__name__}: {error}")
 
 
 def shared(error: E) -> E:
@@ -82,11 +82,15 @@ def unequal_writes(ranks: Sequence[int], everyone: Sequence[Status]) -> RankErro
 
 
 def explain(
-    ranks: Sequence[int], mine: Status, everyone: Sequence[Status], reports: Sequence[Report], abort_reason: str | None
+    ranks: Sequence[int],
+    mine: Status,
+    everyone: Sequence[Status],
+    reports: Sequence[StatusReport],
+    abort_reason: str | None,
 ) -> Exception:
     doing = collections.defaultdict(list)
     for rank, status, report in zip(ranks, everyone, reports, strict=True):
-        if status.role == Role.FAILED:
+        if status.role == Arrival.FAILED:
             return report.kind(f"On rank {rank}: {report.text}")
         doing[report.text].append(rank)
     if all(theirs[:2] == mine[:2] for theirs in everyone):
@@ -97,7 +101,7 @@ def explain(
         f"rank {some[0]} {f'and {len(some) - 1} more are' if some[1:] else 'is'} {text}" for text, some in doing.items()
     ]
     message = f"The ranks are at different calls: {'; '.join(parts)}."
-    if mine.role is Role.READING:
+    if mine.role is Arrival.READING:
         what = mine.activity.removeprefix("reading ")
         advice = 'Read it on every rank, and print the result on one. Outputs are whole with outputs="full".'
         return ReadAlone(f"{message} The value of {what} was read on only some ranks, but is sharded. {advice}")

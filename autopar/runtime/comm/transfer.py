@@ -17,7 +17,7 @@ from torch import Tensor
 from autopar import _torch
 from autopar.ir.layout import Indices, Layout, Shape, as_array, cuts, held, intersect
 from autopar.ir.route import LOCAL_KINDS, SUM_KINDS, Hop, communicates, route
-from autopar.runtime.comm.collectives import Group, Network, Pending
+from autopar.runtime.comm.collectives import Communicator, Group, Pending
 from autopar.runtime.comm.sparse import move_sparse
 
 # Among sends and receives, a tensor of this size costs less as a message of its own than as a copy into a shared one.
@@ -222,7 +222,7 @@ class Transfer:
     shape: Shape
     _legs: dict[Shape, list[Leg]] = field(default_factory=dict, compare=False, repr=False)
 
-    def legs(self, network: Network) -> list[Leg]:
+    def legs(self, network: Communicator) -> list[Leg]:
         me = network.coordinate
         if me not in self._legs:
             self._legs[me] = [_leg(hop, self.shape, network.mesh, me) for hop in self.hops]
@@ -240,7 +240,7 @@ class Transfer:
     def communicates(self) -> bool:
         return communicates(self.hops)
 
-    def __call__(self, network: Network, x: Tensor, label: str = "") -> Tensor:
+    def __call__(self, network: Communicator, x: Tensor, label: str = "") -> Tensor:
         return PendingTransfer(network, [self], [x], label).wait()[0]
 
 
@@ -248,7 +248,7 @@ class PendingTransfer:
     """Tensors in flight, whose transfers have the same steps. Making one starts the first collective."""
 
     def __init__(
-        self, network: Network, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool = False
+        self, network: Communicator, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool = False
     ) -> None:
         """`owned` tensors may be overwritten."""
         self._sparse: dict[int, Tensor] = {}
@@ -301,7 +301,12 @@ class PendingBatch:
     """Any tensors in flight. Those with the same steps and dtype share their collectives."""
 
     def __init__(
-        self, network: Network, transfers: Sequence[Transfer], xs: Sequence[Tensor], label: str, owned: bool = False
+        self,
+        network: Communicator,
+        transfers: Sequence[Transfer],
+        xs: Sequence[Tensor],
+        label: str,
+        owned: bool = False,
     ) -> None:
         alike = collections.defaultdict(list)
         for number, (transfer, x) in enumerate(zip(transfers, xs, strict=True)):

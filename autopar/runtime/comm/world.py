@@ -16,13 +16,13 @@ from torch.distributed.device_mesh import DeviceMesh
 from autopar import _torch
 from autopar.errors import AutoparError, OptionError, RankError
 from autopar.ir.layout import Shape
-from autopar.runtime.comm.collectives import Group, Network, is_out_of_memory, lost
+from autopar.runtime.comm.collectives import Communicator, Group, is_out_of_memory, lost
 from autopar.runtime.comm.control import ControlChannel, Posted
 from autopar.runtime.comm.copies import Copier
 from autopar.runtime.comm.gate import Gate
 from autopar.runtime.comm.hosts import ranks_per_host
 from autopar.runtime.comm.startup import asks_for_native, make_mesh
-from autopar.runtime.comm.statuses import Report, Role, portable, shared
+from autopar.runtime.comm.statuses import Arrival, StatusReport, portable, shared
 from autopar.runtime.comm.watchdog import Watchdog
 
 T = TypeVar("T")
@@ -60,7 +60,7 @@ class Peers:
         """Run `work` on the mesh's first rank, and give every rank its result or its error."""
         return self.gather_objects(self.together(lambda: work() if self.is_first else None))[0]  # type: ignore[return-value]
 
-    def _raise_first(self, errors: Sequence[Report | None]) -> None:
+    def _raise_first(self, errors: Sequence[StatusReport | None]) -> None:
         for rank, error in zip(self.ranks, errors, strict=True):
             if error is not None:
                 raise shared(error.kind(f"On rank {rank}: {error.text}"))
@@ -73,7 +73,7 @@ class Peers:
                 raise shared(RankError(explain(values[0], other, rank)))
 
 
-class World(Network, Peers):
+class World(Communicator, Peers):
     """The running ranks of one model: its device mesh, and a process group for each set of axes."""
 
     def __init__(self, device_mesh: DeviceMesh, timeout: float | None = None) -> None:
@@ -83,7 +83,7 @@ class World(Network, Peers):
         self.offloads = False
         self._others: dict[Shape, World] = {}
         self._take(device_mesh)
-        self._habits: set[tuple[str, int]] = set()  # reductions that all ranks have made together
+        self._agreed_reductions: set[tuple[str, int]] = set()  # reductions that all ranks have made together
 
     def _take(self, device_mesh: DeviceMesh) -> None:
         ranks = device_mesh.mesh
@@ -92,7 +92,7 @@ class World(Network, Peers):
             raise OptionError(f"A mesh must hold this rank, and list its ranks in rising order. Got {ranks.tolist()}.")
         cpu = device_mesh.device_type == "cpu"
         device = torch.device("cpu") if cpu else torch.device("cuda", torch.cuda.current_device())
-        Network.__init__(self, tuple(ranks.shape), tuple(coordinate), device, cpu and not asks_for_native())
+        Communicator.__init__(self, tuple(ranks.shape), tuple(coordinate), device, cpu and not asks_for_native())
         self.copier = Copier(device)
         self.device_mesh = device_mesh
         self.ranks = ranks.flatten().tolist()
@@ -157,7 +157,7 @@ class World(Network, Peers):
         except RuntimeError as error:
             raise self.lost(group.describe(group.kind), error) from error
 
-    def exchange_status(self, activity: str, *numbers: int, role: Role = Role.CALLING) -> list[list[int]]:
+    def exchange_status(self, activity: str, *numbers: int, role: Arrival = Arrival.CALLING) -> list[list[int]]:
         try:
             self.confirm()
             return self.control.exchange(activity, numbers, role)
@@ -198,7 +198,7 @@ class World(Network, Peers):
         """Call it before a collective."""
         for gate in self.control.gates:
             gate.enter()
-            if self.control.data.backend == "gloo" and not gate.is_open:
+            if self.control.data.backend == "gloo" and not gate.matches:
                 return self.confirm()
 
     def confirm_statuses(self) -> None:
@@ -216,7 +216,7 @@ class World(Network, Peers):
         self.confirm_statuses()
         gates, self.control.gates = self.control.gates, []
         for gate in () if self.control.aborted else gates:
-            if not gate.is_open:
+            if not gate.matches:
                 gate.explain()
 
     def before_write(self) -> None:
@@ -247,20 +247,20 @@ class World(Network, Peers):
     @contextlib.contextmanager
     def reading(self, what: str, *numbers: int) -> Iterator[list[list[int]]]:
         """For the collectives that give every rank a sharded tensor's value. Yields every rank's `numbers`."""
-        everyone = self.exchange_status(f"reading {what}", *numbers, role=Role.READING)
+        everyone = self.exchange_status(f"reading {what}", *numbers, role=Arrival.READING)
         with self.running_collectives():
             yield everyone
 
     @contextlib.contextmanager
     def reducing(self, what: str, size: int = 0) -> Iterator[None]:
         """As `reading`, for a reduction such as the gradients' norm. One that all ranks have made before runs ahead."""
-        if self.may_run_ahead and (what, size) in self._habits:
+        if self.may_run_ahead and (what, size) in self._agreed_reductions:
             self.confirm()
             self.run_ahead(f"reading {what}", {"read different amounts": f"{size} bytes"})
         else:
-            self.exchange_status(f"reading {what}", size, role=Role.READING)
-            if len(self._habits) < _MAX_HABITS:
-                self._habits.add((what, size))
+            self.exchange_status(f"reading {what}", size, role=Arrival.READING)
+            if len(self._agreed_reductions) < _MAX_HABITS:
+                self._agreed_reductions.add((what, size))
         with self.running_collectives():
             yield
 

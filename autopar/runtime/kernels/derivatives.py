@@ -1,7 +1,7 @@
 """What lets kernels and collectives be differentiated twice, in forward mode, and under `torch.func`.
 
-A collective is a linear map, whose derivatives of any order are that map or its transpose. A fused kernel has a plain
-twin, made of differentiable operators, which takes its place in these cases.
+A collective is a linear map, whose derivatives of any order are that map or its transpose. A fused kernel has a
+reference kernel, made of differentiable operators, which takes its place in these cases.
 """
 
 from __future__ import annotations

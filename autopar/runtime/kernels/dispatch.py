@@ -20,7 +20,7 @@ from autopar import _torch
 from autopar.runtime.comm.collectives import Group
 from autopar.runtime.kernels.derivatives import start_linear_map
 from autopar.runtime.kernels.experts import Network, Sorting, checked, plain, run_network
-from autopar.runtime.kernels.grouped import Deferral, Groups, needs_ends_on_host
+from autopar.runtime.kernels.grouped import Deferral, ExpertGroups, needs_ends_on_host
 from autopar.runtime.kernels.packed import on_device
 
 
@@ -99,7 +99,7 @@ def dispatched_experts(
         own = [parts[number] for parts in own_tables]
         deferral = None if _torch.is_transforming() else Deferral(own)
         xs = [each.sorting.sort(wait()) for wait in arriving[number]]
-        y = run_network(network, Groups(each.sorting.keys, each.ends(own), deferral), xs, own, shared)
+        y = run_network(network, ExpertGroups(each.sorting.keys, each.ends(own), deferral), xs, own, shared)
         returning.append(each.combine(each.sorting.unsort(y)))
     results = [wait() for wait in returning]
     return sorting.unsort_tokens(torch.cat(results) if num_rounds > 1 else results[0], choices, gates, network)

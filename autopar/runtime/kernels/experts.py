@@ -13,7 +13,7 @@ from autopar import _torch
 from autopar.ir.body import Body
 from autopar.ir.layout import Split
 from autopar.runtime.kernels.derivatives import differentiable_gradients, linear_map
-from autopar.runtime.kernels.grouped import Groups, needs_ends_on_host
+from autopar.runtime.kernels.grouped import ExpertGroups, needs_ends_on_host
 from autopar.runtime.kernels.ops import check_indices
 
 
@@ -105,7 +105,11 @@ def checked(choices: Tensor, num_experts: int) -> Tensor:
 
 
 def run_network(
-    network: Network, groups: Groups, rows: Sequence[Tensor], tables: Sequence[Tensor], shared: Sequence[Tensor]
+    network: Network,
+    groups: ExpertGroups,
+    rows: Sequence[Tensor],
+    tables: Sequence[Tensor],
+    shared: Sequence[Tensor],
 ) -> Tensor:
     """The copies keep the shared tensors' gradients apart, as the products keep the tables'."""
     return network.body.function(groups, rows, tables, [x.clone() for x in shared])
@@ -136,8 +140,8 @@ def experts(
             own = own * count // num_experts if isinstance(keys, _torch.FakeTensor) else int(ends[-1])
     xs = [sorting.sort_tokens(x, choices) for x in rows]
     if first_expert is None:
-        y = run_network(network, Groups(sorting.keys, ends), xs, tables, shared)
+        y = run_network(network, ExpertGroups(sorting.keys, ends), xs, tables, shared)
     else:
-        y = run_network(network, Groups(sorting.keys[:own], ends), [x[:own] for x in xs], tables, shared)
+        y = run_network(network, ExpertGroups(sorting.keys[:own], ends), [x[:own] for x in xs], tables, shared)
         y = torch.nn.functional.pad(y, (0, 0, 0, len(keys) - own))
     return sorting.unsort_tokens(y, choices, gates, network)

@@ -96,7 +96,7 @@ class Deferral:
         self.link = _TableGradients.apply(self.waiting, *tables)
 
 
-class Groups(NamedTuple):
+class ExpertGroups(NamedTuple):
     """Of rows that are sorted by expert."""
 
     experts: Tensor  # each row's
@@ -104,7 +104,7 @@ class Groups(NamedTuple):
     deferral: Deferral | None = None
 
 
-def own_product(x: Tensor, weights: Tensor, flipped: bool, groups: Groups) -> Tensor:
+def own_product(x: Tensor, weights: Tensor, flipped: bool, groups: ExpertGroups) -> Tensor:
     """Each row times its expert's matrix. Without rows or experts, the gradients are still there, as zeros."""
     if groups.deferral and (number := groups.deferral.numbers.get(id(weights))) is not None:
         return _DeferringProduct.apply(
@@ -114,7 +114,7 @@ def own_product(x: Tensor, weights: Tensor, flipped: bool, groups: Groups) -> Te
     return grouped_mm(x, weights, groups.ends) if x.shape[0] and weights.shape[0] else x @ weights.sum(0)
 
 
-def own_entries(table: Tensor, groups: Groups) -> Tensor:
+def own_entries(table: Tensor, groups: ExpertGroups) -> Tensor:
     return table.index_select(0, groups.experts)
 
 
@@ -135,12 +135,12 @@ class _DeferringProduct(_torch.Function):
     def forward(ctx: Any, x: Tensor, link: Tensor, table: Tensor, number: int, flipped: bool, *more: Any) -> Tensor:
         ctx.save_for_backward(x, table)
         ctx.constants = number, flipped, *more
-        return own_product(x, table, flipped, Groups(more[0], more[0])).detach()
+        return own_product(x, table, flipped, ExpertGroups(more[0], more[0])).detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, table), (number, flipped, ends, waiting) = ctx.saved_tensors, ctx.constants
-        groups, grad = Groups(ends, ends), grad.contiguous()
+        groups, grad = ExpertGroups(ends, ends), grad.contiguous()
         if torch.is_grad_enabled():
             return differentiable_gradients(
                 ctx, lambda x, _, w: own_product(x, w, flipped, groups), (x, None, table), grad

@@ -25,7 +25,7 @@ class Slab(NamedTuple):
     count: int = 0  # type: ignore[assignment]
 
 
-class Cut(NamedTuple):
+class HaloSplit(NamedTuple):
     """A split dimension, counted from the end: where each rank's input starts, and each rank's slab."""
 
     dim: int
@@ -42,14 +42,14 @@ class Cut(NamedTuple):
         return self.slabs[rank][:2] == (self.edges[rank], self.edges[rank + 1])
 
 
-Cuts = Sequence[tuple[Cut, Group]]
+Cuts = Sequence[tuple[HaloSplit, Group]]
 
 
 def _sized(shape: Sequence[int], dim: int, size: int) -> list[int]:
     return [size if at == dim else other for at, other in enumerate(shape, -len(shape))]
 
 
-def _with_halo(x: Tensor, cut: Cut, group: Group) -> Tensor:
+def _with_halo(x: Tensor, cut: HaloSplit, group: Group) -> Tensor:
     """This rank's slab."""
     me, dim, ranks = group.index, cut.dim, range(group.size)
     travels = any(part for reader in ranks for owner, part in enumerate(cut.parts(reader)) if owner != reader)

@@ -22,7 +22,7 @@ NUM_CHUNKS = 4  # for an all-reduce, which splits no rows by itself
 Weights = Sequence[Tensor | None]  # each linear's weight, with its output features first, and its bias
 
 
-class Rows(NamedTuple):
+class RowSplit(NamedTuple):
     """The dimension that the ranks split, and how many of its entries each has."""
 
     dim: int
@@ -35,7 +35,7 @@ class Rows(NamedTuple):
         return *x.shape[: self.dim], width, *x.shape[self.dim + 1 : -1], features
 
 
-def _arriving(x: Tensor, rows: Rows, group: Group) -> Iterator[tuple[int, Tensor]]:
+def _arriving(x: Tensor, rows: RowSplit, group: Group) -> Iterator[tuple[int, Tensor]]:
     """Starts an all-gather. Gives each rank and its chunk as they arrive, this rank's own first."""
     senders, x = [(group.index - distance) % group.size for distance in range(group.size)], x.contiguous()
     shapes = [rows.shape(x, rows.widths[sender], x.shape[-1]) for sender in senders]
@@ -44,7 +44,7 @@ def _arriving(x: Tensor, rows: Rows, group: Group) -> Iterator[tuple[int, Tensor
     return zip(senders, itertools.chain([x], others), strict=True)
 
 
-def _scattered(term: Callable[[int], Tensor], rows: Rows, group: Group) -> Callable[[], Tensor]:
+def _scattered(term: Callable[[int], Tensor], rows: RowSplit, group: Group) -> Callable[[], Tensor]:
     """A reduce-scatter, which sends the `term` for each rank as soon as it is made. The result waits for the sum."""
     pendings = []
     for by in range(1, group.size):
@@ -71,7 +71,7 @@ def _add_product(total: Tensor | None, grad: Tensor, x: Tensor) -> Tensor:
     return a @ b if total is None else torch.addmm(total, a, b, out=total)
 
 
-def _plain_gathering(x: Tensor, weights: Weights, rows: Rows, group: Group) -> list[Tensor]:
+def _plain_gathering(x: Tensor, weights: Weights, rows: RowSplit, group: Group) -> list[Tensor]:
     x = joined(x, rows.dim, rows.widths, group)
     return [linear(x, w, bias) for w, bias in zip(weights[::2], weights[1::2], strict=True)]  # type: ignore[arg-type]
 
@@ -113,18 +113,18 @@ class _Gathering(_torch.Function):
         return wait and wait(), *map(found.get, range(1, len(wanted)))
 
 
-def gathering_linears(x: Tensor, weights: Weights, rows: Rows, group: Group) -> Sequence[Tensor]:
+def gathering_linears(x: Tensor, weights: Weights, rows: RowSplit, group: Group) -> Sequence[Tensor]:
     """Linears that share an input, of which this rank has some rows. The results have all rows."""
     if _torch.is_transforming():
         return _plain_gathering(x, weights, rows, group)
     return _Gathering.apply(x, *weights, rows, group)
 
 
-def gathering_linear(x: Tensor, w: Tensor, bias: Tensor | None, flipped: bool, rows: Rows, group: Group) -> Tensor:
+def gathering_linear(x: Tensor, w: Tensor, bias: Tensor | None, flipped: bool, rows: RowSplit, group: Group) -> Tensor:
     return gathering_linears(x, [w.T if flipped else w, bias], rows, group)[0]
 
 
-def _plain_reducing(x: Tensor, w: Tensor, bias: Tensor | None, rows: Rows | None, group: Group) -> Tensor:
+def _plain_reducing(x: Tensor, w: Tensor, bias: Tensor | None, rows: RowSplit | None, group: Group) -> Tensor:
     if rows is None:
         return summed(linear(x, w, bias), group, used_alike=True)
     return rows.of(summed(linear(x, w, bias), group), group.index)
@@ -134,7 +134,7 @@ class _Reducing(_torch.Function):
     """A linear whose input features are split. It all-reduces its result, or with `rows` reduce-scatters it."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, rows: Rows | None, group: Group) -> Tensor:
+    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, rows: RowSplit | None, group: Group) -> Tensor:
         ctx.save_for_backward(x, w, bias)
         ctx.constants = rows, group
         if rows:
@@ -165,7 +165,7 @@ class _Reducing(_torch.Function):
 
 
 def reducing_linear(
-    x: Tensor, w: Tensor, bias: Tensor | None, flipped: bool, rows: Rows | None, group: Group
+    x: Tensor, w: Tensor, bias: Tensor | None, flipped: bool, rows: RowSplit | None, group: Group
 ) -> Tensor:
     run = _plain_reducing if _torch.is_transforming() else _Reducing.apply
     return run(x, w.T if flipped else w, bias, rows, group)

@@ -250,7 +250,7 @@ class _RingAttention(_torch.Function):
 
 
 def _gathering(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, ring: Ring, group: Group) -> Tensor:
-    """The plain twin, which holds all keys and values."""
+    """The reference kernel, which holds all keys and values."""
     key, value = (joined(x, 2, _lengths(ring.key_edges), group) for x in (key, value))
     if not query.numel():
         return query.sum(-1, keepdim=True) * value.sum((1, 2), keepdim=True) + key.sum()

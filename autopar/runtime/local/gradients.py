@@ -27,12 +27,12 @@ from autopar.runtime.params.tensor import ParallelTensor, has_own_hooks, laid_ou
 _BUCKET_BYTES = 4 << 20
 
 
-class Averager:
-    """The gradients of one backward pass. With `holds`, as under `no_sync`, they stay on their rank."""
+class GradReducer:
+    """The gradients of one backward pass. With `no_sync`, they stay on their rank."""
 
-    def __init__(self, world: World, units: Sequence[Unit], holds: bool, lean: bool) -> None:
-        """With `lean`, each reduction ends when the next begins, so that few whole gradients are alive at once."""
-        self._world, self.holds, self._lean = world, holds, lean
+    def __init__(self, world: World, units: Sequence[Unit], no_sync: bool, low_memory: bool) -> None:
+        """With `low_memory`, each reduction ends when the next begins, so few whole gradients are alive at once."""
+        self._world, self.no_sync, self._low_memory = world, no_sync, low_memory
         self._order = [unit for unit in reversed(units) if any(p.requires_grad for p in unit.parameters)]
         self._parameters = [p for unit in self._order for p in unit.parameters if p.requires_grad]
         self._sparse = set().union(*(unit.sparse for unit in units))
@@ -43,7 +43,7 @@ class Averager:
         self._num_started = 0
         self._in_flight: list[tuple[list[Any], PendingBatch]] = []
         self._averages: dict[int, Tensor] = {}
-        if not holds:
+        if not no_sync:
             world.averagers.add(self)
 
     @property
@@ -55,7 +55,7 @@ class Averager:
     def num_complete(self) -> int:
         """How many units, in the order of their reductions, expect no more gradients on this rank."""
         pending = (at for at, unit in enumerate(self._order) if unit not in self._complete)
-        return 0 if self.holds else next(pending, len(self._order))
+        return 0 if self.no_sync else next(pending, len(self._order))
 
     def add(self, unit: Unit, grads: Sequence[Tensor | None], is_complete: bool) -> None:
         for parameter, grad in zip(unit.parameters, grads, strict=True):
@@ -63,7 +63,7 @@ class Averager:
                 grad, earlier = self._in_own_format(parameter, grad.detach()), self._waiting.get(id(parameter))
                 self._waiting[id(parameter)] = grad if earlier is None else earlier + grad
                 self._used.add(id(parameter))
-                if self.holds:
+                if self.no_sync:
                     self._hold(parameter)
         if is_complete:
             self._complete.add(unit)
@@ -107,7 +107,7 @@ class Averager:
         """Small units wait for the next ones, since each collective has a fixed cost."""
         for end in range(self._num_started + 1, min(count, len(self._order)) + 1):
             units = self._order[self._num_started : end]
-            if self._lean or end == len(self._order) or sum(unit.nbytes for unit in units) >= _BUCKET_BYTES:
+            if self._low_memory or end == len(self._order) or sum(unit.nbytes for unit in units) >= _BUCKET_BYTES:
                 self._start(
                     [p for unit in units for p in unit.parameters if p.requires_grad], units[0].label, adds_earlier=True
                 )
@@ -115,7 +115,7 @@ class Averager:
 
     def _start(self, parameters: list[Any], label: str, adds_earlier: bool) -> None:
         world, terms = self._world, []
-        if self._lean:
+        if self._low_memory:
             self._wait()
         for p in parameters:
             own, earlier = self._waiting.pop(id(p), None), self._take_earlier(p) if adds_earlier else None

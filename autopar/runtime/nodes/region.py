@@ -19,11 +19,11 @@ from torch.autograd.graph import get_gradient_edge
 from autopar import _torch
 from autopar.errors import AutoparError
 from autopar.ir.sizes import Formula, PerShape, map_nest
-from autopar.runtime.comm.collectives import Network
+from autopar.runtime.comm.collectives import Communicator
 from autopar.runtime.kernels import depthwise, fused
 from autopar.runtime.nodes.local_call import LocalCall
 from autopar.runtime.nodes.reshard import Move
-from autopar.runtime.nodes.traced import Site, TracedNetwork, TracedTransfer
+from autopar.runtime.nodes.traced import RegionCollectives, TracedNetwork, TracedTransfer
 from autopar.runtime.step import Step
 
 Graph = Callable[..., Sequence[Tensor]]
@@ -77,7 +77,7 @@ class _Code:
     `pattern` goes through the outline's sizes, with the number for a fixed one, and a name for a symbol.
     """
 
-    def __init__(self, graph: Graph, network: Network, outline: Any, pattern: Sequence[int | str]) -> None:
+    def __init__(self, graph: Graph, network: Communicator, outline: Any, pattern: Sequence[int | str]) -> None:
         names = [*dict.fromkeys(size for size in pattern if isinstance(size, str))]
         shapes = _with_sizes(outline[0], pattern)
         self._symbolic = [(n, d) for n, shape in enumerate(shapes) for d, size in enumerate(shape) if size in names]
@@ -110,7 +110,7 @@ class CodeCache:
         self._patterns: dict[Any, tuple[int | str, ...]] = {}
         self._codes: dict[Any, _Code] = {}
 
-    def find(self, region: Region, network: Network, outline: Any) -> tuple[_Code, list[Tensor]]:
+    def find(self, region: Region, network: Communicator, outline: Any) -> tuple[_Code, list[Tensor]]:
         """The code, and for each of its symbols an empty tensor of that length."""
         sizes: list[int] = []
         key = region.wiring, network.mesh, repr(_map_sizes(outline, lambda size: sizes.append(size) or 2))  # type: ignore[func-returns-value]
@@ -176,7 +176,7 @@ class Region:
     def _bound(self, step: Step) -> list[Any]:
         return [step.lookup(each) if isinstance(each, PerShape) else each for each in self._bindings]
 
-    def _prepare(self, step: Step, inputs: Sequence[Tensor]) -> tuple[_Code, list[Tensor], Site] | None:
+    def _prepare(self, step: Step, inputs: Sequence[Tensor]) -> tuple[_Code, list[Tensor], RegionCollectives] | None:
         """None where an operator has to run on whole tensors at these sizes, which holds for all ranks or none."""
         network = step.network
         calls: list[Any] = []
@@ -192,7 +192,7 @@ class Region:
             else:
                 return None
         outline = [*map(_with_counts, (x.shape for x in inputs), self._input_shapes)], calls
-        return *self._cache.find(self, network, outline), Site(network, self.label, transfers)
+        return *self._cache.find(self, network, outline), RegionCollectives(network, self.label, transfers)
 
     def __call__(self, step: Step, *inputs: Tensor) -> Sequence[Tensor]:
         """torch.compile refuses to run under a dispatch mode, and a recomputation must do as the first run did."""

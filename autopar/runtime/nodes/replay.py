@@ -34,7 +34,7 @@ class Segment:
     prefetch: Segment | None = None  # the gather that backward needs after this one
 
 
-class Box:
+class SavedBox:
     """One saved tensor. It lives as long as autograd needs that tensor."""
 
     def __init__(self, tensor: Tensor) -> None:
@@ -58,10 +58,10 @@ class Tape:
     """One call's state of one segment."""
 
     def __init__(self) -> None:
-        self.own: list[weakref.ref[Box]] = []  # saved by the segment's operators, in order
-        self.read: list[weakref.ref[Box]] = []  # saved by its readers
-        self.views: list[tuple[weakref.ref[Box], int, Any]] = []  # those of `read` that are views of its values
-        self.inputs: list[tuple[Box, bool]] | None = None  # set from `drop` until the replay begins
+        self.own: list[weakref.ref[SavedBox]] = []  # saved by the segment's operators, in order
+        self.read: list[weakref.ref[SavedBox]] = []  # saved by its readers
+        self.views: list[tuple[weakref.ref[SavedBox], int, Any]] = []  # those of `read` that are views of its values
+        self.inputs: list[tuple[SavedBox, bool]] | None = None  # set from `drop` until the replay begins
         self.pending: Replay | None = None
 
 
@@ -81,13 +81,13 @@ class Tapes:
             return call()
         lists = [self._tape(member_of).own] if member_of else [self._tape(segment).read for segment in reads]
 
-        def pack(tensor: Tensor) -> Box:
-            box = Box(tensor)
+        def pack(tensor: Tensor) -> SavedBox:
+            box = SavedBox(tensor)
             for boxes in lists:
                 boxes.append(weakref.ref(box))
             return box
 
-        with saved_tensors_hooks(pack, Box.open):
+        with saved_tensors_hooks(pack, SavedBox.open):
             result = call()
         needs = [member_of] if member_of else reads
         for tensor in result if isinstance(result, tuple | list) else (result,):
@@ -99,7 +99,7 @@ class Tapes:
         if _torch.is_transforming():
             return
         tape = self._tape(segment)
-        tape.inputs = [(Box(_torch.local_tensor(x)), x.requires_grad) for x in inputs]
+        tape.inputs = [(SavedBox(_torch.local_tensor(x)), x.requires_grad) for x in inputs]
         for earlier in segment.needs:
             self._tape(earlier).read += [weakref.ref(box) for box, _ in tape.inputs]
         numbers = {

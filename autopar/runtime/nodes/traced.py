@@ -17,17 +17,17 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.runtime.comm.collectives import Group, Network, Pending
+from autopar.runtime.comm.collectives import Communicator, Group, Pending
 from autopar.runtime.comm.transfer import PendingTransfer, Transfer
 
-_SITES: weakref.WeakValueDictionary[int, Site] = weakref.WeakValueDictionary()
+_SITES: weakref.WeakValueDictionary[int, RegionCollectives] = weakref.WeakValueDictionary()
 _SERIALS = itertools.count()
 
 
-class Site:
+class RegionCollectives:
     """One region's collectives at one set of sizes. Equal regions share their code, so `handle` is an input of it."""
 
-    def __init__(self, network: Network, label: str, transfers: Sequence[Transfer]) -> None:
+    def __init__(self, network: Communicator, label: str, transfers: Sequence[Transfer]) -> None:
         self.network, self.label, self.transfers = network, label, transfers
         self.in_flight: dict[int, tuple[Any, Tensor]] = {}
         _SITES[serial := next(_SERIALS)] = self
@@ -79,12 +79,12 @@ class TracedTransfer(NamedTuple):
         return self.shape is not None
 
 
-class TracedNetwork(Network):
+class TracedNetwork(Communicator):
     """Records each collective in the graph that is being compiled."""
 
     traced = True
 
-    def __init__(self, real: Network, handle: Tensor) -> None:
+    def __init__(self, real: Communicator, handle: Tensor) -> None:
         super().__init__(real.mesh, real.coordinate, real.device, direct=False)
         self._handle, self._numbers = handle, itertools.count()
 

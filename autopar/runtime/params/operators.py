@@ -24,10 +24,10 @@ from autopar.errors import AutoparError
 from autopar.runtime.comm.copies import mark_queue
 from autopar.runtime.comm.world import World
 from autopar.runtime.params.reductions import REDUCTIONS, to_scalars
-from autopar.runtime.params.shards import Shards, Value, View, agreed, own_part, same_on_all_ranks, whole_shards
+from autopar.runtime.params.shards import Shards, ShardView, Value, agreed, own_part, same_on_all_ranks, whole_shards
 
 aten = torch.ops.aten
-_VALUES = (Shards, View)
+_VALUES = (Shards, ShardView)
 _BLANKS = {aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like, aten.zero_, aten.fill_}
 _ELEMENTWISE = {aten.clone, aten._to_copy, aten.copy_, aten.fill, aten.masked_fill, aten.masked_fill_, *_BLANKS}
 _NEW = {aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full}
@@ -57,7 +57,7 @@ def flat(items: Any) -> list[Any]:
 
 
 def map_results(function: Callable[[Any], Any], result: Any) -> Any:
-    if isinstance(result, list | tuple) and not isinstance(result, View):
+    if isinstance(result, list | tuple) and not isinstance(result, ShardView):
         return type(result)([map_results(function, x) for x in result])
     return function(result)
 
@@ -164,16 +164,16 @@ def _view(call: Operation) -> Any:
     op, (source, *args), kwargs = _COPYING_VIEWS.get(call.op, call.op), call.args, call.kwargs
     if not isinstance(source, _VALUES):
         return _gathering(call)
-    if isinstance(source, View):
+    if isinstance(source, ShardView):
         steps, meta = source.steps, source.meta
     else:
         steps, meta = (), torch.empty(source.shape, dtype=source.local.dtype, device="meta")
     result = op(meta, *args, **kwargs)
     if not isinstance(result, Tensor):
-        return [View(source.base, (*steps, (op, tuple(args), kwargs, at)), x) for at, x in enumerate(result)]
+        return [ShardView(source.base, (*steps, (op, tuple(args), kwargs, at)), x) for at, x in enumerate(result)]
     if op is aten.view.default and result.shape == meta.shape:
         return source
-    return View(source.base, (*steps, (op, tuple(args), kwargs, None)), result)
+    return ShardView(source.base, (*steps, (op, tuple(args), kwargs, None)), result)
 
 
 def _new(call: Operation) -> Any:
@@ -183,7 +183,7 @@ def _new(call: Operation) -> Any:
         op, rest = (aten.new_empty.default, []) if call.op is aten.new_empty_strided.default else (call.op, rest)
         return source.like(op(source.local, source.local.shape, *rest, **call.kwargs))
     local = source.base.local
-    local = local.new_empty(0, dtype=source.meta.dtype) if isinstance(source, View) else local
+    local = local.new_empty(0, dtype=source.meta.dtype) if isinstance(source, ShardView) else local
     return whole_shards(call.world, call.op(local, shape, *rest, **call.kwargs))
 
 
@@ -255,7 +255,7 @@ def _on_lists(call: Operation) -> Any:
         )
 
     if not call.records and all(map(is_aligned, *lists)):
-        results = call.call(lambda x: x.local if isinstance(x, Shards) else x.read() if isinstance(x, View) else x)
+        results = call.call(lambda x: x.local if isinstance(x, Shards) else x.read() if isinstance(x, ShardView) else x)
         call.note_writes()
         return results and [x.like(result) for x, result in zip(lists[0], results, strict=True)]
     results = []
@@ -338,7 +338,7 @@ def _gathering(call: Operation, agreed: bool = False) -> Any:
     args, kwargs = map_operands(lambda x: x.on(wholes[x.base]) if isinstance(x, _VALUES) else x, call.args, call.kwargs)
     is_common = call.has_only_constants and not any(base.per_rank for base in wholes)
     targets = [x for x in call.written if isinstance(x, _VALUES)]
-    if any(step[0] in _COPYING_VIEWS.values() for x in targets if isinstance(x, View) for step in x.steps):
+    if any(step[0] in _COPYING_VIEWS.values() for x in targets if isinstance(x, ShardView) for step in x.steps):
         raise AutoparError(f"{targets[0].base.label} cannot be written to through a conjugated view.")
     with _drawing_alike(call) if draws and (is_common or targets) else contextlib.nullcontext():
         result = op(*args, **kwargs)

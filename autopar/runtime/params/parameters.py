@@ -20,7 +20,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from autopar import _torch
 from autopar.errors import PlanError
 from autopar.ir.layout import Layout, Split, replicated
-from autopar.runtime.comm.collectives import Network
+from autopar.runtime.comm.collectives import Communicator
 from autopar.runtime.comm.transfer import PendingBatch, Transfer
 from autopar.runtime.comm.world import World
 from autopar.runtime.params.host_optimizer import end_host_step, speed_up_host_step
@@ -30,7 +30,7 @@ from autopar.runtime.params.tensor import ParallelTensor, layout_of, shards_of, 
 from autopar.util import heap
 from autopar.util.scopes import temporarily
 
-_REGISTERS: weakref.WeakSet[Register] = weakref.WeakSet()
+_REGISTERS: weakref.WeakSet[ParameterRegistry] = weakref.WeakSet()
 
 
 def settle(parameters: Mapping[str, Any], layouts: Mapping[str, Layout]) -> None:
@@ -67,7 +67,7 @@ def is_held(parameter: Any) -> bool:
 
 
 @torch.no_grad()
-def sum_held_gradients(network: Network, parameters: Iterable[Any], label: str) -> None:
+def sum_held_gradients(network: Communicator, parameters: Iterable[Any], label: str) -> None:
     """Reduce what `no_sync` has left partial. Gradients that need the same collectives share a bucket."""
     held = [*filter(is_held, parameters)]
     transfers = [Transfer.between(layout_of(p.grad), layout_of(p), tuple(p.shape), network.mesh) for p in held]
@@ -95,7 +95,7 @@ def _set_up_process() -> None:
     _torch.patch_older_dtensor()
 
 
-class Register:
+class ParameterRegistry:
     """The parameters of one model, by id. Their shards get their names, and so writes to them are checked."""
 
     def __init__(self, model: nn.Module) -> None:

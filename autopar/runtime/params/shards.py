@@ -186,7 +186,7 @@ class Shards:
             self.owner.forget_gathered()
 
 
-class View(NamedTuple):
+class ShardView(NamedTuple):
     """A view of shards, such as a row or a transpose. It holds no data, and so is never out of date."""
 
     base: Shards
@@ -211,7 +211,7 @@ class View(NamedTuple):
         return whole if layout is None else own_part(self.base.world, whole, layout)
 
 
-Value = Shards | View
+Value = Shards | ShardView
 
 
 def whole_shards(world: World, whole: Tensor) -> Shards:

@@ -21,8 +21,8 @@ from autopar.runtime.params.operators import Operation, flat, handler_of, map_op
 from autopar.runtime.params.shards import (
     SAVED_LAYOUT,
     Shards,
+    ShardView,
     Value,
-    View,
     agreed,
     own_part,
     same_on_all_ranks,
@@ -54,7 +54,7 @@ class ParallelTensor(DTensor):
 
     @staticmethod
     def of(value: Value) -> ParallelTensor:
-        if isinstance(value, View):
+        if isinstance(value, ShardView):
             tensor = _torch.wrapper_like(ParallelTensor, value.meta, value.base.local.device)
         else:
             tensor = _torch.wrapper_tensor(ParallelTensor, value.shape, value.memory)
@@ -90,7 +90,7 @@ class ParallelTensor(DTensor):
             targets = [args[at] if at < len(args) else kwargs[name] for at, name in written]
             if _torch.returns_its_arguments(op):
                 return targets[0] if len(targets) == 1 else tuple(targets)
-        return map_results(lambda x: cls.of(x) if isinstance(x, Shards | View) else x, result)
+        return map_results(lambda x: cls.of(x) if isinstance(x, Shards | ShardView) else x, result)
 
     def _reshape_in_place(self, op: Any, args: Any, kwargs: dict[str, Any]) -> ParallelTensor:
         view = aten.transpose.int if op is aten.transpose_.default else _torch.out_of_place(op)
@@ -113,7 +113,7 @@ class ParallelTensor(DTensor):
     @property
     def _spec(self) -> Any:  # type: ignore[override]
         value = self.value
-        if isinstance(value, View):
+        if isinstance(value, ShardView):
             value = Shards(value.base.owner, value.meta, replicated(value.base.owner.mesh), value.shape)
         return value.spec
 

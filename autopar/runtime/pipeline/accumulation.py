@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-if TYPE_CHECKING:
-    from autopar.runtime.pipeline.executor import Run
+from autopar.runtime.pipeline.run import PipelineCall
 
 
 class _HandOver(torch.autograd.Function):
@@ -29,7 +28,7 @@ class _HandOver(torch.autograd.Function):
 class GradientSums:
     """The microbatches add into leaves, from which one more backward pass goes on to the parameters."""
 
-    def __init__(self, run: Run, sources: Sequence[Tensor]) -> None:
+    def __init__(self, run: PipelineCall, sources: Sequence[Tensor]) -> None:
         self._run, self._grads = run, list[Tensor | None]()
         self._keys = [key for key, x in run.values.items() if x.requires_grad]
         self._root = _HandOver.apply(self._grads, run.token, *map(run.values.__getitem__, self._keys))

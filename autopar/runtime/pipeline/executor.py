@@ -2,147 +2,32 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.tensor import DTensor
 
-from autopar import _torch
-from autopar.errors import AutoparError, OptionError
-from autopar.ir.graph import TensorType
-from autopar.ir.layout import Shape, replicated
+from autopar.errors import OptionError
+from autopar.ir.layout import replicated
 from autopar.ir.sizes import MICROBATCH, PerShape, Sizes
 from autopar.runtime.call.executor import Executor, Results
 from autopar.runtime.call.inputs import as_dtensor, whole_input
 from autopar.runtime.call.outputs import Reader
 from autopar.runtime.call.rows import Rows
-from autopar.runtime.comm.collectives import Group, Network
-from autopar.runtime.comm.sparse import no_rows
+from autopar.runtime.comm.collectives import Group
 from autopar.runtime.comm.world import World
 from autopar.runtime.kernels.ops import with_value
-from autopar.runtime.nodes.reshard import LocalReshard
-from autopar.runtime.params.tensor import laid_out_like
 from autopar.runtime.pipeline.accumulation import GradientSums
+from autopar.runtime.pipeline.run import (
+    Kinds,
+    Microbatch,
+    Pipeline,
+    PipelineCall,
+    empty_of,
+)
 from autopar.runtime.pipeline.schedule import StageRunner
 from autopar.runtime.step import Step
-
-NO_OUTSIDE_DERIVATIVES = (
-    "A pipeline has only first derivatives, by backward. For create_graph=True, torch.func or forward-mode AD, take "
-    "the derivative inside the model's forward, or use another strategy."
-)
-
-Kinds = Sequence[TensorType]
-
-
-@dataclass(frozen=True)
-class Chunk:
-    """A stage's part of the model. The types of its messages depend on the call's sizes and on the microbatch."""
-
-    # The placeholders that it takes before what it receives, and whether each is resharded first, once a step.
-    sources: Sequence[tuple[int, bool]]
-    graph: torch.fx.GraphModule
-    received: PerShape[Any]
-    sent: PerShape[Any]
-
-
-class Source(NamedTuple):
-    """Which stages hold and use a placeholder."""
-
-    owner: Any  # the stage that holds it, or None if all do
-    users: tuple[int, ...]
-    shape: Shape  # of a user's part
-    sparse: bool = False  # its gradient is
-
-    def borrowers(self, stage: int) -> list[int]:
-        """The stages that the owner lends it to, in the exchanges that `stage` takes part in."""
-        return [user for user in self.users if self.owner not in (None, user) and stage in (self.owner, user)]
-
-
-@dataclass(frozen=True)
-class Pipeline:
-    """One rank's view. The last three fields go by output."""
-
-    axis: int | None  # none for gradient accumulation, which is a single stage
-    num_chunks: int
-    microbatches: int
-    schedule: str
-    chunks: dict[int, Chunk]
-    prelude: Chunk  # checks and outputs that follow from the inputs alone, for every stage
-    sources: list[Source]
-    buckets: list[tuple[list[int], LocalReshard]]  # the parameters that are resharded once a step
-    makers: list[int | None]  # the chunk
-    types: PerShape[Any]  # of the local parts
-    reaches: list[frozenset[int]]  # the placeholders that a result's gradient reaches
-
-
-class Microbatch(Network):
-    """A stage's ranks as its graphs see them, with the microbatches as the first axis."""
-
-    def __init__(self, world: World, axis: int | None, count: int, index: int) -> None:
-        ends = (world.mesh, 1), (world.coordinate, 0)
-        mesh, at = ([alone if number == axis else each for number, each in enumerate(x)] for x, alone in ends)
-        super().__init__((count, *mesh), (index, *at), world.device, world.direct)
-        self._world, self.in_flight, self.copier = world, world.in_flight, world.copier
-        self.can_send = world.can_send
-
-    def lost(self, where: str, error: BaseException) -> AutoparError:
-        return self._world.lost(where, error)
-
-    def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
-        assert 0 not in group.axes, "microbatches cannot communicate"
-        group.kind = kind or group.kind
-        in_world = self._world.group(tuple(axis - 1 for axis in group.axes), group.label)
-        return self._world.issue(in_world, kind, num_bytes, launch)
-
-
-class Run:
-    """One call's view of the parameters and inputs, which all its chunks and microbatches share."""
-
-    def __init__(self, executor: PipelineExecutor, step: Step, sources: Sequence[Tensor]) -> None:
-        self.pipeline, self.group, self._executor, self._step = executor.pipeline, executor.group, executor, step
-        self.sizes = executor.sizes_by_microbatch(step.sizes)
-        self.used: set[int] = set()  # the results that the current backward pass starts from
-        inputs = [whole_input(executor.world, x) if at in executor.inputs else x for at, x in enumerate(sources)]
-        self.token, *self._parts = _Borrow.apply(self.group, self.pipeline, self.used, *inputs)
-        # By placeholder, and whether it has been through its reshard.
-        self.values = {(number, False): part for number, part in enumerate(self._parts)}
-        for numbers, reshard in self.pipeline.buckets:
-            parts = reshard(self.step(0), *(self._parts[number] for number in numbers))
-            self.values |= {(number, True): part for number, part in zip(numbers, parts, strict=True)}
-        # The outputs of each of this stage's chunks that has run, by its number, and under None the prelude's.
-        self.made: dict[int | None, Sequence[Tensor]] = {None: self.chunk(self.pipeline.prelude, 0, ())}
-
-    def step(self, microbatch: int) -> Step:
-        return Step(self._executor.networks[microbatch], self._step.seed, sizes=self.sizes[microbatch])
-
-    def release(self) -> None:
-        """Let go of the gathered weights."""
-        self.values.clear()
-        self._parts.clear()
-
-    def chunk(self, chunk: Chunk, microbatch: int, received: Sequence[Tensor], later: Any = None) -> Sequence[Tensor]:
-        (step := self.step(microbatch)).later = later
-        sources = [self.values[source] for source in chunk.sources]
-        with torch.autocast(self.token.device.type, enabled=False):
-            return chunk.graph.forward(step, *sources, *received)
-
-    def keep(self, chunk: int, outputs: Sequence[Any]) -> None:
-        """A microbatch's outputs. The new values of buffers come last, and are summed over the microbatches."""
-        kept = [x.detach() if isinstance(x, Tensor) else x for x in outputs]
-        for at in range(self.pipeline.makers[: len(self.pipeline.reaches)].count(chunk), len(kept)):
-            kept[at] = kept[at] + self.made[chunk][at] if chunk in self.made else kept[at]
-        self.made[chunk] = kept
-
-    def outputs(self) -> list[Tensor]:
-        """The outputs in order. Another stage's is a stand-in that takes no memory."""
-        own, token = {chunk: iter(outputs) for chunk, outputs in self.made.items()}, self.token
-        return [
-            next(own[maker]) if maker in own else token.new_zeros((), dtype=kind.dtype).detach().expand(kind.shape)
-            for maker, kind in zip(self.pipeline.makers, self.sizes[0][self.pipeline.types], strict=True)
-        ]
 
 
 class PipelineExecutor(Executor):
@@ -166,9 +51,15 @@ class PipelineExecutor(Executor):
             sizes[self] = [Sizes(sizes.symbols | {MICROBATCH: number}) for number in range(len(self.networks))]
         return sizes[self]
 
+    def _begin(self, step: Step, sources: Sequence[Tensor]) -> PipelineCall:
+        pairs = zip(self.networks, self.sizes_by_microbatch(step.sizes), strict=True)
+        steps = [Step(network, step.seed, sizes=sizes) for network, sizes in pairs]
+        inputs = [whole_input(self.world, x) if at in self.inputs else x for at, x in enumerate(sources)]
+        return PipelineCall(self.pipeline, self.group, steps, inputs)
+
     def train(self, step: Step, sources: Sequence[Tensor], loss: Any, scale: Any) -> Tensor:
         """Forward and backward over all microbatches. `loss` says which result that is, alike in every call."""
-        sums = GradientSums(run := Run(self, step, sources), sources)
+        sums = GradientSums(run := self._begin(step, sources), sources)
         losses = self._run_in_turn(run, loss, scale) if self.group.size == 1 else StageRunner(run, loss, scale).run()
         outputs = run.outputs()
         sums.finish(loss)
@@ -176,7 +67,7 @@ class PipelineExecutor(Executor):
         total = torch.stack(losses).sum(0) if losses else outputs[loss]
         return self.from_maker(total, loss)
 
-    def _run_in_turn(self, run: Run, loss: int, scale: Any) -> list[Tensor]:
+    def _run_in_turn(self, run: PipelineCall, loss: int, scale: Any) -> list[Tensor]:
         """Returns each microbatch's part of the loss."""
         position, losses = self.pipeline.makers[:loss].count(0), []
         for microbatch in range(self.pipeline.microbatches):
@@ -192,7 +83,7 @@ class PipelineExecutor(Executor):
         return sources
 
     def _forward(self, step: Step, *sources: Tensor) -> list[Tensor]:
-        run, group = Run(self, step, sources), self.group
+        run, group = self._begin(step, sources), self.group
         token, sizes = run.token, run.sizes[0]
         for number, chunk in self.pipeline.chunks.items():
             token, *received = _Receive.apply(token, group, (number - 1) % group.size, sizes[chunk.received])
@@ -237,66 +128,13 @@ class PipelineExecutor(Executor):
         return reader.defer([value], finish, shape, value.dtype, result.name)
 
 
-def _empty(kind: TensorType, device: torch.device) -> Tensor:
-    return torch.empty(kind.shape, dtype=kind.dtype, device=device)
-
-
-class _Borrow(torch.autograd.Function):
-    """This stage's local shards, and a token that all else depends on. A weight that several stages use is lent out."""
-
-    @staticmethod
-    def forward(ctx: Any, group: Group, pipeline: Pipeline, used: set[int], *sources: Tensor) -> tuple[Tensor, ...]:
-        ctx.set_materialize_grads(False)
-        ctx.constants = group, pipeline, used, sources
-        parts, device = [_torch.local_tensor(x).detach() for x in sources], group.network.device
-        for number, source in enumerate(pipeline.sources):
-            for user in source.borrowers(group.index):
-                if group.index == source.owner:
-                    group.send([parts[number].to(device)], user)
-                else:
-                    part = parts[number].new_empty(source.shape, device=device)
-                    group.receive([part], source.owner)
-                    parts[number] = part.to(parts[number].device)
-        ctx.mark_non_differentiable(*(part for part, x in zip(parts, sources, strict=True) if not x.requires_grad))
-        return torch.empty(0, device=device), *parts
-
-    @staticmethod
-    def backward(ctx: Any, token: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        if torch.is_grad_enabled():
-            raise AutoparError(NO_OUTSIDE_DERIVATIVES)
-        group, pipeline, used, tensors = ctx.constants
-        me, device = group.index, group.network.device
-        results: list[Tensor | None] = [None] * len(tensors)
-        for number in sorted({number for result in used for number in pipeline.reaches[result]}):
-            source, tensor, grad = pipeline.sources[number], tensors[number], grads[number]
-            local = _torch.local_tensor(tensor)
-            shape = source.shape if me in source.users and source.owner is not None else local.shape
-            if source.sparse and (group.size == 1 or source.users == (source.owner,)):
-                results[number] = laid_out_like(tensor, no_rows(local) if grad is None else grad)
-                continue
-            grad = local.new_zeros(shape) if grad is None else grad.to_dense().contiguous()
-            if source.owner is None and group.size > 1:
-                grad = group.all_reduce(grad.to(device).view(-1)).wait().view(shape).to(local.device)
-            for user in source.borrowers(me):
-                if me == source.owner:
-                    part = torch.empty_like(grad, device=device)
-                    group.receive([part], user)
-                    grad = part.to(local.device).add_(grad)
-                else:
-                    group.send([grad.to(device)], source.owner)
-                    grad = torch.zeros_like(local)
-            results[number] = laid_out_like(tensor, grad) if isinstance(tensor, DTensor) else grad
-        _torch.before_gradients_are_added()
-        return None, None, None, *results
-
-
 class _Receive(torch.autograd.Function):
     """Takes values from the stage before, and in backward sends it their gradients."""
 
     @staticmethod
     def forward(ctx: Any, token: Tensor, group: Group, peer: int, kinds: Kinds) -> tuple[Tensor, ...]:
         ctx.constants = group, peer, kinds
-        values = [_empty(kind, token.device) for kind in kinds]
+        values = [empty_of(kind, token.device) for kind in kinds]
         group.receive(values, peer)
         ctx.mark_non_differentiable(*(x for x, kind in zip(values, kinds, strict=True) if not kind.requires_grad))
         return token.detach(), *values
@@ -320,7 +158,7 @@ class _Send(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, token: Tensor) -> tuple[Tensor | None, ...]:
         group, peer, kinds = ctx.constants
-        grads = [_empty(kind, token.device) if kind.requires_grad else None for kind in kinds]
+        grads = [empty_of(kind, token.device) if kind.requires_grad else None for kind in kinds]
         group.receive([grad for grad in grads if grad is not None], peer)
         return token, None, None, None, *grads
 

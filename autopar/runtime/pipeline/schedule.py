@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,9 +12,7 @@ from torch import Tensor
 from autopar.ir.graph import TensorType
 from autopar.ir.schedules import BACKWARD, FORWARD, Action, Exchange, defers_weight_grads, program_of
 from autopar.runtime.comm.collectives import Pending
-
-if TYPE_CHECKING:
-    from autopar.runtime.pipeline.executor import Run
+from autopar.runtime.pipeline.run import PipelineCall
 
 _SENDS_IN_FLIGHT = 2  # a stage waits for older ones, which frees their tensors
 
@@ -29,7 +27,7 @@ class _Forwarded(NamedTuple):
 class StageRunner:
     """One `train_step` on one stage. `loss` says which of the graph's results that is, and `scale` multiplies it."""
 
-    def __init__(self, run: Run, loss: int, scale: float | Tensor) -> None:
+    def __init__(self, run: PipelineCall, loss: int, scale: float | Tensor) -> None:
         self._run, self._pipeline, self._group, self._scale = run, run.pipeline, run.group, scale
         self._last_chunk = run.pipeline.num_chunks - 1
         self._loss_position = run.pipeline.makers[:loss].count(self._last_chunk)

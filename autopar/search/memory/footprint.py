@@ -17,14 +17,14 @@ from torch.fx import Node
 from autopar.ir.graph import is_operator, operands, producer, stored_type, type_of
 from autopar.ir.layout import Layout, cuts
 from autopar.ir.route import gathered_axes
-from autopar.search.memory.blocks import Block
+from autopar.search.blocks import Block
 from autopar.search.prices import local_bytes
 from autopar.search.problem import Problem
 from autopar.search.propagate import is_parameter, results
 from autopar.search.solve import Solution, home, stored_bytes
 
 
-class Way(NamedTuple):
+class RematOption(NamedTuple):
     """How a block gets through to its backward pass."""
 
     kept: float  # bytes, from its forward pass on
@@ -97,7 +97,7 @@ class Footprint:
             return (self._fixed + self._at_step + in_flight) / stages + float(np.max(live - kept, initial=0))
         return self._fixed + float((kept.cumsum() - kept + live + self._in_backward).max(initial=self._at_step))
 
-    def _hull(self, block: Block) -> list[Way]:
+    def _hull(self, block: Block) -> list[RematOption]:
         """The fastest way, then each way that frees more bytes at the least price per byte."""
         recompute = self._constraints.recompute
         last = block is self._blocks[-1] and any(self._analysis.kind(node) == "loss" for node in block.nodes)
@@ -112,7 +112,7 @@ class Footprint:
             hull.append(min(smaller, key=lambda way: (way.seconds - hull[-1].seconds) / (hull[-1].kept - way.kept)))
         return hull
 
-    def _way(self, block: Block, rerun: frozenset[Node], optional: tuple[str, ...]) -> Way:
+    def _way(self, block: Block, rerun: frozenset[Node], optional: tuple[str, ...]) -> RematOption:
         kept: dict[object, float] = {}
         remade: dict[object, float] = {}
         gathers: dict[tuple[Node, Layout], tuple[float, float]] = {}
@@ -156,7 +156,7 @@ class Footprint:
             if node in rerun:
                 seconds += self._problem.forward_seconds(node, sharding)
         sizes = sorted(size for size, _ in gathers.values())
-        return Way(
+        return RematOption(
             sum(kept.values()),
             sum(kept.values()) + sum(remade.values()) + sum(sizes if rerun else sizes[-2:]),
             seconds + sum(time + self._problem.time_model.replay() for _, time in gathers.values()),

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar._torch import OpOverload, TorchDispatchMode, tree_map_only
-from autopar.capture.structure import tensors_in
+from autopar.capture.arguments.structure import tensors_in
 
 aten = torch.ops.aten
 _RECURRENT = {aten.lstm: "LSTM", aten.gru: "GRU", aten.rnn_tanh: "RNN", aten.rnn_relu: "RNN"}

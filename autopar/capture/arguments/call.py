@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from autopar.capture.structure import Flattener, Spec, attributes_of, unflatten
-from autopar.capture.unread import Unread
+from autopar.capture.arguments.structure import Flattener, Spec, attributes_of, unflatten
+from autopar.capture.arguments.unread import Unread
 from autopar.runtime.call.inputs import input_layout
 
 

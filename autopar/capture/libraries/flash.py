@@ -45,7 +45,7 @@ class Places(NamedTuple):
     is_real: Tensor | None = None  # and not padding
 
 
-class Options(NamedTuple):
+class AttentionOptions(NamedTuple):
     """`left` and `right` are how far a query sees, or None for no limit."""
 
     scale: float | None
@@ -61,7 +61,7 @@ class Options(NamedTuple):
         return bool(self.cap) or self.sinks is not None or self.slopes is not None
 
 
-def _sees(options: Options, queries: Places, keys: Places, of_query: Any, of_key: Any) -> Tensor | None:
+def _sees(options: AttentionOptions, queries: Places, keys: Places, of_query: Any, of_key: Any) -> Tensor | None:
     """`of_query` and `of_key` pick the entries of a pair from a tensor of Places. None if all pairs see each other."""
     conditions = []
     if options.right is not None:
@@ -81,7 +81,7 @@ def _repeated(x: Tensor, num_heads: int) -> Tensor:
     return x[:, :, None].expand(rows, heads, num_heads // heads, *rest).reshape(rows, num_heads, *rest)
 
 
-def _by_flex(q: Tensor, k: Tensor, v: Tensor, options: Options, queries: Places, keys: Places) -> Tensor:
+def _by_flex(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, queries: Places, keys: Places) -> Tensor:
     def picking(row: Tensor, at: Tensor) -> Callable[[Tensor], Tensor]:
         return lambda x: x[row if x.shape[0] > 1 else 0, at]
 
@@ -105,7 +105,7 @@ def _by_flex(q: Tensor, k: Tensor, v: Tensor, options: Options, queries: Places,
     return (out * (extra.lse - options.sinks[:, None]).sigmoid()[..., None]).to(out.dtype)
 
 
-def _attend(q: Tensor, k: Tensor, v: Tensor, options: Options, places: tuple[Places, Places] | None) -> Tensor:
+def _attend(q: Tensor, k: Tensor, v: Tensor, options: AttentionOptions, places: tuple[Places, Places] | None) -> Tensor:
     """The tensors have rows, positions, heads and features. Padding gets zeros."""
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
     is_square = options.right == 0 and q.shape[2] == k.shape[2]
@@ -139,7 +139,9 @@ def _in_sequences(edges: Tensor, total: int) -> Places:
     return Places((tokens - edges[1:][sequence])[None], sequence[None])
 
 
-def _attend_sequences(q: Tensor, k: Tensor, v: Tensor, edges: tuple[Tensor, Tensor], options: Options) -> Tensor:
+def _attend_sequences(
+    q: Tensor, k: Tensor, v: Tensor, edges: tuple[Tensor, Tensor], options: AttentionOptions
+) -> Tensor:
     """The tensors have tokens, heads and features. The counts of tokens bound the lengths, in every batch."""
     if options.changes_scores or options.dropout or not _torch.has_varlen_attention(q, v):
         places = _in_sequences(edges[0], q.shape[0]), _in_sequences(edges[1], k.shape[0])
@@ -149,12 +151,14 @@ def _attend_sequences(q: Tensor, k: Tensor, v: Tensor, edges: tuple[Tensor, Tens
     return _torch.varlen_operator()(q, k, v, *edges, q.shape[0], k.shape[0], *settings)[0]
 
 
-def _take_options(given: dict[str, Any]) -> Options:
+def _take_options(given: dict[str, Any]) -> AttentionOptions:
     left, right = (None if side is None or side < 0 else side for side in given.pop("window_size", (None, None)))
     scale, dropout = given.pop("softmax_scale", None), given.pop("dropout_p", 0.0)
     right = 0 if given.pop("causal", False) else right
     sinks = given.pop("s_aux", given.pop("learnable_sink", None))
-    return Options(scale, dropout, left, right, given.pop("softcap", 0.0), sinks, given.pop("alibi_slopes", None))
+    return AttentionOptions(
+        scale, dropout, left, right, given.pop("softcap", 0.0), sinks, given.pop("alibi_slopes", None)
+    )
 
 
 def _flash_attention(

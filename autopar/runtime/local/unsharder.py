@@ -22,16 +22,16 @@ from autopar.runtime.call.backward import OpenPass
 from autopar.runtime.comm.statuses import shared
 from autopar.runtime.comm.transfer import PendingBatch, Transfer
 from autopar.runtime.comm.world import World
-from autopar.runtime.local.gradients import Averager
+from autopar.runtime.local.gradients import GradReducer
 from autopar.runtime.local.units import Unit
-from autopar.runtime.nodes.replay import Box
+from autopar.runtime.nodes.replay import SavedBox
 from autopar.runtime.params.shards import own_part
 from autopar.runtime.params.tensor import layout_of
 
 _BACKWARD = "running backward"
 
 
-class Lender:
+class Unsharder:
     """For one model. `regathers` frees whole weights after the forward pass, as ZeRO-3 does."""
 
     def __init__(self, world: World, units: Sequence[Unit], regathers: bool, at_end: Callable[[], None]) -> None:
@@ -39,16 +39,16 @@ class Lender:
         self._world, self._units, self._at_end = world, units, at_end
         self.is_sharded = not all(p.value.is_whole for unit in units for p in unit.parameters)
         self._regathers = regathers and self.is_sharded
-        self.holds = False  # whether the latest call was made under `no_sync`
+        self.no_sync = False  # whether the latest call was made under `no_sync`
         self.lent: dict[Unit, Sequence[Tensor]] = {}
         self._activity: str | None = None  # while a call of the model runs
         self._arriving: dict[Unit, PendingBatch] = {}
         self._kept: dict[Unit, list[Tensor]] = {}  # gathered weights that may be needed again soon
-        self._averager: Callable[[], Averager | None] = lambda: None
+        self._reducer: Callable[[], GradReducer | None] = lambda: None
 
     @property
     def is_idle(self) -> bool:
-        return self._activity is None and (_torch.backward_pass() < 0 or self._averager() is None)
+        return self._activity is None and (_torch.backward_pass() < 0 or self._reducer() is None)
 
     @contextlib.contextmanager
     def calling(self, activity: str) -> Iterator[None]:
@@ -78,10 +78,10 @@ class Lender:
 
     def _round(self, wanted: Sequence[Unit], is_done: bool = False) -> bool:
         """Start the gathers that any rank wants, and the reductions that all are ready for. True if all are done."""
-        world, averager = self._world, self._averager() if _torch.backward_pass() >= 0 else None
+        world, reducer = self._world, self._reducer() if _torch.backward_pass() >= 0 else None
         first, second = *[unit.number + 1 for unit in wanted], *[0] * (2 - len(wanted))
-        progress = len(self._units) + 1 if is_done else averager.num_complete if averager else 0
-        everyone = world.exchange_status(_BACKWARD if averager else self._activity or "", first, second, progress)
+        progress = len(self._units) + 1 if is_done else reducer.num_complete if reducer else 0
+        everyone = world.exchange_status(_BACKWARD if reducer else self._activity or "", first, second, progress)
         with world.running_collectives():
             for number in dict.fromkeys(theirs[at] for at in (0, 1) for theirs in everyone if theirs[at]):
                 pending = self._start_gather(unit := self._units[number - 1])
@@ -90,8 +90,8 @@ class Lender:
                 else:
                     pending.wait()
             least = min(theirs[2] for theirs in everyone)
-            if averager and not averager.holds:
-                averager.reduce_up_to(least)
+            if reducer and not reducer.no_sync:
+                reducer.reduce_up_to(least)
         return least > len(self._units)
 
     def _start_gather(self, unit: Unit) -> PendingBatch:
@@ -130,7 +130,7 @@ class Lender:
         return wholes
 
     @contextlib.contextmanager
-    def lending(self, units: Sequence[Unit]) -> Iterator[None]:
+    def unshard(self, units: Sequence[Unit]) -> Iterator[None]:
         """In this block, the modules hold plain whole tensors in place of these units' parameters."""
         units, num_writes = [unit for unit in units if unit not in self.lent], self._world.num_writes
         try:
@@ -157,7 +157,7 @@ class Lender:
         """Where autograd would save a whole weight, it saves the way to gather it again."""
         if _torch.checkpoint_region() or not torch.is_grad_enabled() or _torch.is_transforming():
             return contextlib.nullcontext()
-        outer_pack, outer_unpack = _torch.saved_tensor_hooks() or (Box, Box.open)
+        outer_pack, outer_unpack = _torch.saved_tensor_hooks() or (SavedBox, SavedBox.open)
         # Tensors of one unit may share a buffer, so a view is told by its address.
         spans = {
             (_torch.storage_id(x), x.dtype, x.storage_offset(), x.storage_offset() + x.numel()): (unit, position)
@@ -194,46 +194,46 @@ class Lender:
         for node in {x.grad_fn for x in outputs if x.grad_fn}:
             node.register_prehook(begin)
 
-    def begin_backward(self) -> Averager:
-        if averager := self._averager():
-            return averager
-        world, averager = self._world, Averager(self._world, self._units, self.holds, lean=self.is_sharded)
+    def begin_backward(self) -> GradReducer:
+        if reducer := self._reducer():
+            return reducer
+        world, reducer = self._world, GradReducer(self._world, self._units, self.no_sync, low_memory=self.is_sharded)
         self._arriving.clear()  # after an exception
-        is_silent = averager.holds and not self.is_sharded
+        is_silent = reducer.no_sync and not self.is_sharded
         if not is_silent and world.may_run_ahead:
-            premises = {"different parameters to train": f"checksum {averager.digest}"}
-            world.run_ahead("beginning a backward pass", premises | {"no_sync set differently": str(averager.holds)})
+            premises = {"different parameters to train": f"checksum {reducer.digest}"}
+            world.run_ahead("beginning a backward pass", premises | {"no_sync set differently": str(reducer.no_sync)})
         elif not is_silent:
-            everyone = world.exchange_status("beginning a backward pass", averager.digest, averager.holds)
+            everyone = world.exchange_status("beginning a backward pass", reducer.digest, reducer.no_sync)
             if any(theirs != everyone[0] for theirs in everyone):
                 raise shared(RankError("The ranks train different parameters, or only some of them are in no_sync."))
 
         def finish() -> None:
-            self._averager = lambda: averager
+            self._reducer = lambda: reducer
             try:
                 self._serve()
                 self._drop_gathered()
-                if not averager.holds:
-                    averager.finish()
+                if not reducer.no_sync:
+                    reducer.finish()
                     self._at_end()
             finally:
-                self._averager = lambda: None
+                self._reducer = lambda: None
             for unit in self._units:
                 unit.was_used = bool(unit.nodes)
 
-        # Only the callback holds the averager, and autograd drops that if the pass raises.
-        self._averager = weakref.ref(averager)
+        # Only the callback holds the reducer, and autograd drops that if the pass raises.
+        self._reducer = weakref.ref(reducer)
         _torch.after_backward(finish)
         if not is_silent:
             _torch.after_backward(OpenPass(world))
-        return averager
+        return reducer
 
-    def take_back(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
-        averager = self.begin_backward()
-        averager.add(unit, grads, is_complete=not any(map(_torch.will_run, unit.nodes)))
+    def reduce_grads(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
+        reducer = self.begin_backward()
+        reducer.add(unit, grads, is_complete=not any(map(_torch.will_run, unit.nodes)))
         if not self.is_sharded:
-            averager.reduce_up_to(averager.num_complete)
-        elif not averager.holds:
+            reducer.reduce_up_to(reducer.num_complete)
+        elif not reducer.no_sync:
             self._round([])
 
 
@@ -241,7 +241,9 @@ class _Lend(_torch.Function):
     """From a unit's parameters to their whole values. The gradients go to the lender, and not to autograd."""
 
     @staticmethod
-    def forward(ctx: Any, lender: Lender, unit: Unit, wholes: list[Tensor], *parameters: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, lender: Unsharder, unit: Unit, wholes: list[Tensor], *parameters: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.lender, ctx.unit = lender, unit
         results = [x.detach() for x in wholes]
@@ -255,5 +257,5 @@ class _Lend(_torch.Function):
         ctx.unit.nodes.discard(ctx)
         if _torch.captures_gradients(ctx):  # `autograd.grad` gives the rank's own, as under DDP
             return None, None, None, *grads
-        ctx.lender.take_back(ctx.unit, grads)
+        ctx.lender.reduce_grads(ctx.unit, grads)
         return (None,) * (3 + len(grads))

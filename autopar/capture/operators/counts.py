@@ -13,7 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
@@ -21,13 +21,11 @@ from torch.fx import Node
 
 from autopar._torch import FakeTensor
 from autopar.capture.aliases import RESHAPES
-from autopar.capture.structure import tensors_in
+from autopar.capture.arguments.structure import tensors_in
+from autopar.capture.builder import GraphBuilder
 from autopar.errors import GraphBreak
 from autopar.ir.graph import ancestors, operands, producer, type_of
 from autopar.util.scopes import temporarily
-
-if TYPE_CHECKING:
-    from autopar.capture.tracer import Tracer
 
 aten = torch.ops.aten
 SORTS = (aten.sort.default, aten.sort.stable)
@@ -118,7 +116,7 @@ def _marked(marks: Node, size: int) -> Node | None:
     return None
 
 
-def bincount(tracer: Tracer, choices: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+def bincount(tracer: GraphBuilder, choices: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
     """Its length depends on the data, unless no index can pass `minlength`."""
     options = num_options(tracer.read(choices))
     if weights is not None or options is None or options > minlength:
@@ -152,7 +150,7 @@ class Count:
 class ExpertLoops:
     """One capture's lists of counts, and the pieces that they have made."""
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: GraphBuilder) -> None:
         self._tracer = tracer
         self._given: list[weakref.ref[Count]] = []
         self._split_node: Node | None = None  # the latest

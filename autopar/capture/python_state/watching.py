@@ -23,9 +23,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from autopar import _torch
-from autopar.capture import reads
-from autopar.capture.bytecode import Line, Trail, outline
-from autopar.capture.recorder import Observer, Recorder, is_python_class
+from autopar.capture.python_state import reads
+from autopar.capture.python_state.bytecode import Line, Trail, outline
+from autopar.capture.python_state.recorder import Observer, Recorder, is_python_class
 from autopar.errors import GraphBreak
 from autopar.util.frames import TORCH, is_framework, is_library, is_standard_library, users_line
 from autopar.util.scopes import temporarily

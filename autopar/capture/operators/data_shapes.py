@@ -3,22 +3,20 @@
 from __future__ import annotations
 
 import functools
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autopar._torch import OpOverload, tree_leaves
+from autopar.capture.builder import GraphBuilder
 from autopar.capture.guards import count
 from autopar.ir.graph import set_types
-
-if TYPE_CHECKING:
-    from autopar.capture.tracer import Tracer
 
 aten = torch.ops.aten
 
 
-def record(tracer: Tracer, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def record(tracer: GraphBuilder, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
     result: Any = _from_masks(tracer, op, *args)
     node = tracer.record(op, args, kwargs, () if result is None else result, False)
     node.meta["by_data"] = True
@@ -38,7 +36,7 @@ def _size(number: int, dim: int, results: Any) -> int:
     return tree_leaves(results)[number].shape[dim]
 
 
-def _from_masks(tracer: Tracer, op: OpOverload, x: Any, *others: Any) -> Tensor | None:
+def _from_masks(tracer: GraphBuilder, op: OpOverload, x: Any, *others: Any) -> Tensor | None:
     """A blank result, where only a mask's count decides its shape. What is picked may then depend on parameters."""
     if op is aten.nonzero.default:
         return tracer.blank([tracer.read_data(tracer.read(x), count), x.ndim], x, torch.int64)

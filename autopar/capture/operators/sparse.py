@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.capture.structure import tensors_in
-from autopar.capture.tracer import Tracer
+from autopar.capture.arguments.structure import tensors_in
+from autopar.capture.builder import GraphBuilder
 from autopar.runtime.kernels.bags import sparse_product
 
 _METADATA = {
@@ -32,7 +32,7 @@ _CONVERSIONS = {"to", "float", "double", "cpu", "cuda", "type_as"}
 _PRODUCTS = {"mm", "spmm", "dsmm", "matmul", "__matmul__", "_sparse_mm"}
 
 
-def call_on_sparse(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_on_sparse(tracer: GraphBuilder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """NotImplemented unless one of the arguments is sparse."""
     found = [x for x in tensors_in((args, kwargs)) if id(x) in tracer.sparse or x.layout is not torch.strided]
     if not found:
@@ -56,16 +56,16 @@ def call_on_sparse(tracer: Tracer, function: Any, args: Any, kwargs: dict[str, A
     raise tracer.error(f"calls {name} on a sparse tensor")
 
 
-def _product(tracer: Tracer, matrix: Tensor, x: Tensor) -> Tensor:
+def _product(tracer: GraphBuilder, matrix: Tensor, x: Tensor) -> Tensor:
     result = tracer.blank([matrix.shape[0], x.shape[1]], matrix)
     return tracer.call(sparse_product, (matrix, tracer.fake(x), matrix.shape[0]), result)
 
 
-def _changes_nothing(tracer: Tracer, function: Any, matrix: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:
+def _changes_nothing(tracer: GraphBuilder, function: Any, matrix: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:
     with _torch.real_tensors(), tracer.fake_mode:
         return function(matrix, *args, **kwargs) is matrix
 
 
-def _multiplies(tracer: Tracer, matrix: Tensor, x: Tensor) -> bool:
+def _multiplies(tracer: GraphBuilder, matrix: Tensor, x: Tensor) -> bool:
     is_plain = not tracer.differentiates and not torch.is_autocast_enabled(tracer.device.type)
     return is_plain and matrix.ndim == x.ndim == 2 and matrix.dtype == x.dtype and bool(matrix.shape[1] == x.shape[0])

@@ -19,19 +19,20 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.capture import hub
-from autopar.capture.reads import is_atom
-from autopar.capture.structure import template, tensors_in
+from autopar.capture.arguments.structure import template, tensors_in
+from autopar.capture.builder import pinned
+from autopar.capture.libraries import hub
+from autopar.capture.libraries.trials import Axis, Join, Operand, Trial, TrialResult, count_of, in_order
+from autopar.capture.python_state.reads import is_atom
 from autopar.capture.symbols import SYMBOLIC
-from autopar.capture.tracer import Tracer, pinned
-from autopar.capture.trials import Axis, Join, Operand, Outcome, Trial, count_of, in_order
+from autopar.capture.tracer import Tracer
 from autopar.errors import AutoparError
 from autopar.ir.graph import ancestors, type_of
 
 _PACKAGES = ("liger_kernel", "fla", "causal_conv1d", "mamba_ssm", "flash_attn", "flash_attn_interface")
 _MOST_ROWS, _MOST_TOKENS = 5, 257  # in a trial. The latter is more than a chunk or a block of any of their kernels.
 _TOO_FAINT = ("use_l2warp",)  # these arguments add a term that depends on the count of rows, and is lost in rounding
-_OUTCOMES: dict[Any, Outcome] = {}
+_OUTCOMES: dict[Any, TrialResult] = {}
 
 
 def is_from_library(cls: type) -> bool:
@@ -63,7 +64,7 @@ def _found_by_size(shapes: Mapping[int, Sequence[Any]], dim: int) -> Axis | None
     return axis
 
 
-def _splittable(outcome: Outcome, needs_rows: bool) -> list[int]:
+def _splittable(outcome: TrialResult, needs_rows: bool) -> list[int]:
     """The numbers of the axes that may be split, also together. With `needs_rows`, only beside the first."""
     numbers = [number for number, joins in enumerate(outcome.joins) if joins is not None]
     if not numbers or (needs_rows and numbers[0] != 0):
@@ -72,7 +73,7 @@ def _splittable(outcome: Outcome, needs_rows: bool) -> list[int]:
     return numbers[:1] if Join.MEAN in joins else [number for number in numbers if outcome.joins[number] == joins]
 
 
-class KernelCall:
+class LibraryCall:
     """One call of such a function, on the tracer's fake tensors."""
 
     def __init__(self, tracer: Tracer, cls: Any, args: Any, kwargs: dict[str, Any]) -> None:
@@ -127,7 +128,7 @@ class KernelCall:
             operands.append(Operand(tuple(shape), x.dtype, needs_gradient, _torch.memory_order(x), ignore_index))
         return operands
 
-    def _outcome(self, operands: Sequence[Operand], axes: Sequence[Axis], expanded: Sequence[int]) -> Outcome:
+    def _outcome(self, operands: Sequence[Operand], axes: Sequence[Axis], expanded: Sequence[int]) -> TrialResult:
         device = self._tracer.device
         key = self._cls, repr((self._arguments(operands), axes, self._autocast, device))
         if key not in _OUTCOMES:
@@ -163,7 +164,7 @@ class KernelCall:
             results[at] = (blanks[at] / kernel.count(at, tensors)).to(outcome.results[at].dtype)
         return self._hand_back(results, outcome)
 
-    def _hand_back(self, results: Sequence[Tensor], outcome: Outcome) -> Any:
+    def _hand_back(self, results: Sequence[Tensor], outcome: TrialResult) -> Any:
         """The function's return value. The arguments that it overwrites get their new values."""
         tracer, num_own = self._tracer, len(results) - len(outcome.written)
         for at, new in zip(outcome.written, results[num_own:], strict=True):
@@ -204,7 +205,7 @@ class _Kernel:
         call: Callable[..., Any],
         operands: Sequence[Operand],
         axes: Sequence[Axis],
-        outcome: Outcome,
+        outcome: TrialResult,
         split: Sequence[int],
     ) -> None:
         self._name, self._call, self._operands, self._axes, self._outcome = name, call, operands, axes, outcome

@@ -12,7 +12,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,15 +20,12 @@ from torch.fx import Graph, Node
 from torch.overrides import TorchFunctionMode
 
 from autopar import _torch
-from autopar.capture.tracer import pinned
+from autopar.capture.builder import GraphBuilder, pinned
 from autopar.errors import GraphBreak
 from autopar.ir.body import Body
 from autopar.ir.graph import ancestors
 from autopar.runtime.kernels.flex import Flex, flex_attention, indexed
 from autopar.util.scopes import running_instead
-
-if TYPE_CHECKING:
-    from autopar.capture.tracer import Tracer
 
 MODULE = "torch.nn.attention.flex_attention"
 
@@ -94,7 +91,7 @@ def _with_blocks(mask: Any) -> Callable[..., Tensor]:
 class FlexCalls:
     """One capture's calls of the two functions."""
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: GraphBuilder) -> None:
         self._tracer = tracer
         self._for_this_call: list[weakref.ref[Any]] = []  # block masks that follow from its tensors or sizes
 

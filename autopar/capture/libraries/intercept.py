@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from autopar.capture import fla, flex, hub
+from autopar.capture.libraries import fla, flex, hub
 from autopar.capture.tracer import Tracer
 from autopar.util.scopes import own_code, own_function, running_instead
 from autopar.util.versions import warn_unrecognized
@@ -46,7 +46,7 @@ def intercept_libraries(tracer: Tracer) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(hub.intercepting())
         if _uses_flash_attention():
-            from autopar.capture import flash  # it imports flex_attention, which is slow
+            from autopar.capture.libraries import flash  # it imports flex_attention, which is slow
 
             stack.enter_context(flash.intercepting())
         if flex.MODULE in sys.modules:

@@ -15,9 +15,9 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from autopar.capture import reads
-from autopar.capture.reads import Match, Reader, is_atom
-from autopar.capture.recorder import Recorder, Touch, is_python_class
+from autopar.capture.python_state import reads
+from autopar.capture.python_state.reads import Match, Reader, is_atom
+from autopar.capture.python_state.recorder import Recorder, Touch, is_python_class
 
 _CONTAINERS = (dict, list, set, collections.deque)
 

@@ -8,22 +8,22 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from autopar._torch import PAD_PACKED, assert_async
-from autopar.capture.counts import bincount
+from autopar.capture.builder import GraphBuilder
+from autopar.capture.operators.counts import bincount
 from autopar.runtime.kernels import bags, grouped, sequences
-
-if TYPE_CHECKING:
-    from autopar.capture.tracer import Tracer
 
 aten = torch.ops.aten
 
 
-def _grouped_mm(tracer: Tracer, x: Tensor, w: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> Any:
+def _grouped_mm(
+    tracer: GraphBuilder, x: Tensor, w: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
+) -> Any:
     """torch's fake kernel takes only bf16, and its real one only aligned rows, which a shard may not have."""
     if (x.ndim, w.ndim, bias, out_dtype) != (2, 3, None, None):
         return NotImplemented
@@ -33,7 +33,7 @@ def _grouped_mm(tracer: Tracer, x: Tensor, w: Tensor, offs: Any = None, bias: An
 
 
 def _embedding_bag(
-    tracer: Tracer,
+    tracer: GraphBuilder,
     table: Tensor,
     indices: Tensor,
     offsets: Tensor,
@@ -55,7 +55,7 @@ def _embedding_bag(
     return result, *(tracer.blank([0], indices) for _ in range(3))
 
 
-def _native_embedding_bag(tracer: Tracer, *args: Any) -> Any:
+def _native_embedding_bag(tracer: GraphBuilder, *args: Any) -> Any:
     """Here a padding index below zero means none."""
     return _embedding_bag(tracer, *(args[:8] if args[8:] and args[8] < 0 else args))
 
@@ -67,7 +67,7 @@ def _as_tensor(numbers: Tensor | Sequence[int], like: Tensor) -> Tensor:
 
 
 def _ctc_loss(
-    tracer: Tracer,
+    tracer: GraphBuilder,
     log_probs: Tensor,
     targets: Tensor,
     lengths: Any,
@@ -84,7 +84,7 @@ def _ctc_loss(
     return rows if reduction == 0 else (rows / target_lengths.clamp(min=1)).mean() if reduction == 1 else rows.sum()
 
 
-def _with_tensors_for_lengths(tracer: Tracer, *args: Any, **kwargs: Any) -> Tensor:
+def _with_tensors_for_lengths(tracer: GraphBuilder, *args: Any, **kwargs: Any) -> Tensor:
     """Calls `ctc_loss`."""
     given = (
         dict(
@@ -103,7 +103,7 @@ def _with_tensors_for_lengths(tracer: Tracer, *args: Any, **kwargs: Any) -> Tens
 
 
 def _gaussian_loss(
-    tracer: Tracer,
+    tracer: GraphBuilder,
     input: Tensor,
     target: Tensor,
     var: Any,
@@ -139,7 +139,7 @@ def _unpacked(data: Tensor, batch_sizes: Tensor, rows: Tensor) -> Tensor:
     return data[(starts[:, None] + rows).clamp(max=data.shape[0] - 1)]
 
 
-def _pack(tracer: Tracer, x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+def _pack(tracer: GraphBuilder, x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
     steps, lengths = x.transpose(0, 1) if batch_first else x, lengths.cpu()  # as an input, it has moved
     is_valid = (lengths[:-1] >= lengths[1:]).all() & (lengths[-1] > 0) & (lengths[0] <= steps.shape[0])
     if lengths.shape[0] != steps.shape[1] or not is_valid.item():
@@ -148,7 +148,9 @@ def _pack(tracer: Tracer, x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
     return _packed(steps, batch_sizes, torch.arange(steps.shape[1], device=x.device)), batch_sizes
 
 
-def _pad_packed(tracer: Tracer, data: Tensor, batch_sizes: Tensor, batch_first: bool, value: Any, length: int) -> Any:
+def _pad_packed(
+    tracer: GraphBuilder, data: Tensor, batch_sizes: Tensor, batch_first: bool, value: Any, length: int
+) -> Any:
     live = _is_live(batch_sizes, batch_sizes[0].item())
     steps = _unpacked(data, batch_sizes, torch.arange(live.shape[1], device=data.device))
     steps = steps.masked_fill(~live.to(data.device).view(*live.shape, *[1] * (data.ndim - 1)), value)
@@ -158,7 +160,7 @@ def _pad_packed(tracer: Tracer, data: Tensor, batch_sizes: Tensor, batch_first: 
 
 
 def _recurrence(
-    layer: str, tracer: Tracer, data: Tensor, batch_sizes: Tensor, state: Any, weights: Any, *settings: Any
+    layer: str, tracer: GraphBuilder, data: Tensor, batch_sizes: Tensor, state: Any, weights: Any, *settings: Any
 ) -> Any:
     """Rows come sorted by length. Multiples of the golden ratio shuffle them, so each rank gets as many steps."""
     states = [state] if isinstance(state, Tensor) else state

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
-from autopar.capture import opcodes
+from autopar.capture.python_state import opcodes
 
 
 class Access(NamedTuple):

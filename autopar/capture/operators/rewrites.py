@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from autopar._torch import OpOverload, argument_values, overloads_of, spelt_out, tree_map_only, written_positions
-from autopar.capture.gradient_rewrites import GRADIENT_REWRITES
+from autopar.capture.operators.gradient_rewrites import GRADIENT_REWRITES
 
 aten = torch.ops.aten
 

@@ -31,10 +31,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from autopar.capture import reads
-from autopar.capture.bytecode import Access, Trail
-from autopar.capture.reads import ABSENT, Match, Read, Reader, Reads, is_atom
-from autopar.capture.structure import refill
+from autopar.capture.arguments.structure import refill
+from autopar.capture.python_state import reads
+from autopar.capture.python_state.bytecode import Access, Trail
+from autopar.capture.python_state.reads import ABSENT, Match, Read, Reader, Reads, is_atom
 from autopar.errors import GraphBreak
 from autopar.util.frames import is_framework, is_library, is_standard_library
 from autopar.util.scopes import own_code, temporarily

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.capture.structure import template, tensors_in
+from autopar.capture.arguments.structure import template, tensors_in
 
 _SPREAD = 0.25  # of the random values, which keeps gates and decays from overflowing
 _ROUNDINGS = 4  # by which a part may differ from the whole, in units of the coarsest dtype's precision
@@ -43,7 +43,7 @@ class Join(enum.Enum):
     LABELLED_MEAN = enum.auto()  # over the labels that are not ignored
 
 
-class Outcome(NamedTuple):
+class TrialResult(NamedTuple):
     """What a trial has shown. `results` are the function's own, and then the operands that it overwrites."""
 
     rebuild: Callable[[Sequence[Tensor]], Any]  # the function's return value, from its tensors
@@ -128,7 +128,7 @@ class Trial:
         self._upstream = [self._sample(_described(x)) if x.ndim else torch.ones_like(x) for x in results]
         return self._upstream
 
-    def run(self, axes: Sequence[Axis]) -> Outcome:
+    def run(self, axes: Sequence[Axis]) -> TrialResult:
         """The generators are left as they were."""
         devices = [] if self._device.type == "cpu" else [self._device]
         with torch.random.fork_rng(devices):
@@ -141,7 +141,7 @@ class Trial:
         own = tensors_in(whole.value)
         results = [*map(_described, own), *(self._operands[at] for at in whole.written)]
         effects = whole.written, whole.clobbered, whole.clobbers_gradients, draws
-        return Outcome(template(whole.value), results, *effects, [x for x, _ in tried], [x for _, x in tried])
+        return TrialResult(template(whole.value), results, *effects, [x for x, _ in tried], [x for _, x in tried])
 
     def _generator_states(self) -> list[Tensor]:
         on_device = [] if self._device.type == "cpu" else [torch.cuda.get_rng_state(self._device)]

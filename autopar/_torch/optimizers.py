@@ -1,0 +1,72 @@
+"""Lets torch's optimizers step on a rank's own shards."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import weakref
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from autopar._torch.distributed import local_tensor
+
+
+def step_on_local_tensors(optimizer: torch.optim.Optimizer, local: Callable[[Tensor], Tensor] = local_tensor) -> None:
+    """Make a stock optimizer hand its kernels plain tensors. Its state stays as it is.
+
+    These work element by element, so a subclass's dispatch adds nothing but time: on a CPU, more than the step itself.
+    """
+    names = ["Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "SGD"]
+    if type(optimizer) not in [getattr(torch.optim, name) for name in names] or "_init_group" in vars(optimizer):
+        return
+    owner: Any = weakref.ref(optimizer)
+
+    def init_group(group: Any, *lists: list[Tensor]) -> Any:
+        result = type(owner())._init_group(owner(), group, *lists)
+        if isinstance(owner(), torch.optim.SGD) and group["momentum"]:
+            if any(buffer is None for buffer in lists[-1]):
+                return result
+            # It stores the buffers in its state again, under the tensors in the first list.
+            stepped.extend(map(local, lists[0]))
+        for tensors in lists:
+            tensors[:] = map(local, tensors)
+        return result
+
+    def drop_stepped(*_: Any) -> None:
+        while stepped:
+            owner().state.pop(stepped.pop(), None)
+
+    stepped: list[Tensor] = []
+    vars(optimizer)["_init_group"] = init_group
+    hooks: Any = optimizer._optimizer_step_post_hooks
+    hooks[-1] = drop_stepped
+    hooks.move_to_end(-1, last=False)
+
+
+def allow_foreach(cls: Any) -> None:
+    """Let optimizers and clipping take their `foreach` path for this subclass, as they do for DTensor."""
+    from torch.optim.optimizer import _foreach_supported_types as for_optimizers
+    from torch.utils._foreach_utils import _foreach_supported_types as for_clipping
+
+    for_optimizers.append(cls)
+    for_clipping.append(cls)
+
+
+def intercept_sparse_adam(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Replace the function behind SparseAdam's step with `wrap(function)`."""
+    from torch.optim import _functional
+
+    return mock.patch.object(_functional, "sparse_adam", wrap(_functional.sparse_adam))
+
+
+def step_sparse_adam_on_local_tensors(cls: type[Tensor]) -> None:
+    """As `step_on_local_tensors`, for the rest of the process. SparseAdam has no such hook."""
+
+    def on_local_tensors(step: Callable[..., None], *lists: list[Any], **settings: Any) -> None:
+        step(*([local_tensor(x) if type(x) is cls else x for x in each] for each in lists), **settings)
+
+    intercept_sparse_adam(lambda step: functools.partial(on_local_tensors, step)).__enter__()

@@ -1,0 +1,77 @@
+"""A tensor's storage and version, subclasses without data, and sparse tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import (
+    FakeTensor,
+)
+
+from autopar._torch.modes import real_tensors
+
+SPARSE_METHODS = ["to_dense", "to_sparse", "coalesce", "is_coalesced", "indices", "values", "sparse_dim", "dense_dim"]
+SPARSE_METHODS += ["_indices", "_values", "_nnz", "new"]
+
+
+def is_view(tensor: Tensor) -> bool:
+    return tensor._is_view()
+
+
+def version(tensor: Tensor) -> int:
+    """How often the tensor has been written to in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def storage_id(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def is_last_use(saved: Tensor) -> bool:
+    """From inside a backward pass: whether no other tensor and no later pass can see this one's memory."""
+    storage = saved.untyped_storage()  # counts as one more use
+    # Memory that is shared with numpy or with another process cannot be resized.
+    alone = torch._C._storage_Use_Count(storage._cdata) == 2 and storage.resizable()
+    return alone and not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def copy_on_write(x: Tensor) -> Tensor:
+    """A copy that shares its memory until either tensor is written to. Memory that numpy or a file owns cannot."""
+    if isinstance(x, FakeTensor):
+        return x.detach()
+    return torch._lazy_clone(x) if x.untyped_storage().resizable() else x.clone()
+
+
+def wrapper_tensor(cls: Any, shape: Sequence[int], like: Tensor) -> Any:
+    """An instance of the tensor subclass `cls` that has a shape and no data."""
+    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+
+
+def wrapper_like(cls: Any, like: Tensor, device: torch.device) -> Any:
+    """As `wrapper_tensor`, with the shape and strides of `like`."""
+    geometry = like.shape, like.stride(), like.storage_offset()
+    return Tensor._make_wrapper_subclass(cls, *geometry, dtype=like.dtype, device=device)
+
+
+def intercept_truncated_normal(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[Any]:
+    """Replace the function behind `nn.init.trunc_normal_` and all its aliases with `wrap(function)`."""
+    return mock.patch.object(torch.nn.init, "_no_grad_trunc_normal_", wrap(torch.nn.init._no_grad_trunc_normal_))
+
+
+def sparse_parts(x: Tensor) -> tuple[Tensor, ...]:
+    """The plain tensors that a sparse one is stored in: its indices, and last its values."""
+    if x.is_sparse:
+        return x._indices(), x._values()
+    by_rows = x.layout in (torch.sparse_csr, torch.sparse_bsr)
+    return *((x.crow_indices(), x.col_indices()) if by_rows else (x.ccol_indices(), x.row_indices())), x.values()
+
+
+def num_stored(x: Tensor) -> int:
+    """How many entries a sparse tensor holds."""
+    with real_tensors():
+        return x._nnz()

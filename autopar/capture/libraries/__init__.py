@@ -1,0 +1,1 @@
+"""Functions of other packages that a capture cannot see into."""

@@ -1,0 +1,1 @@
+"""torch's operators that are captured as something else than themselves."""
