@@ -31,7 +31,7 @@ def has_flash_attention(device: torch.device, dtype: torch.dtype, width: int, dr
     return capability >= (8, 0) and not (is_small and width > 192 and (width <= 224 or dropout > 0))
 
 
-def varlen_attention(*args: Any, scale: float | None, window: Sequence[int]) -> Tensor:
+def varlen_attention(*args: object, scale: float | None, window: Sequence[int]) -> Tensor:
     """Takes query, key and value, their sequences' edges and greatest lengths, and dropout.
 
     `window` is how far a query sees back and ahead, or -1 for no limit.

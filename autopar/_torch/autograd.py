@@ -20,7 +20,7 @@ def checkpoint_region() -> object | None:
     return hooks[0] if hooks and getattr(hooks[0], "__module__", "") == "torch.utils.checkpoint" else None
 
 
-def outside_checkpoint() -> contextlib.AbstractContextManager[Any]:
+def outside_checkpoint() -> contextlib.AbstractContextManager[object]:
     """Keep a `checkpoint` call that is running from counting the tensors that are saved in this block."""
     hooks = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x)
     return hooks if checkpoint_region() else contextlib.nullcontext()
@@ -59,7 +59,7 @@ def clear_hooks(tensor: Tensor) -> None:
             hooks.clear()
 
 
-def hooks_of(tensor: Tensor) -> dict[int, Any]:
+def hooks_of(tensor: Tensor) -> dict[int, object]:
     """The dict that holds the tensor's gradient hooks, also those that are registered later."""
     Tensor.register_hook(tensor, lambda grad: None).remove()
     return tensor._backward_hooks  # type: ignore[return-value]
@@ -74,7 +74,7 @@ def put_hook_first(tensor: Tensor, hook: Callable[[Tensor], Tensor | None]) -> N
     tensor._backward_hooks = kept
 
 
-def gradient_hooks(tensor: Tensor) -> list[Any]:
+def gradient_hooks(tensor: Tensor) -> list[object]:
     return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
 
 

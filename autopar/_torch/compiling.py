@@ -17,7 +17,7 @@ from torch._ops import OpOverload
 outside_compile: Any = torch._disable_dynamo
 
 
-def effectful_operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> OpOverload:
+def effectful_operator(schema: str, run: Callable[..., object], fake: Callable[..., object]) -> OpOverload:
     """A new operator that torch.compile takes to have side effects."""
     name, bracket, rest = schema.partition("(")
     torch.library.define(qualified := f"autopar::{name}", bracket + rest)
@@ -50,6 +50,6 @@ def is_under_compile() -> bool:
     return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in frames)
 
 
-def never_compiling() -> contextlib.AbstractContextManager[Any]:
+def never_compiling() -> contextlib.AbstractContextManager[object]:
     """A compiled function runs its own code. Without Dynamo loaded, there is none."""
     return torch.compiler.set_stance("force_eager") if "torch._dynamo" in sys.modules else contextlib.nullcontext()

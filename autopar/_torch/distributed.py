@@ -48,7 +48,7 @@ def binding_for(backend: str) -> dict[str, Any]:
     return {"device_id": torch.device("cuda", torch.cuda.current_device())} if is_eager else {}
 
 
-def named_group(ranks: Sequence[int], name: str, backend: str, timeout: float) -> Any:
+def named_group(ranks: Sequence[int], name: str, backend: str, timeout: float) -> object:
     """A group that only its members make, whatever else the script has done.
 
     `new_group` derives a name from the groups that a rank has joined, which differ if the script has made some. And
@@ -106,12 +106,12 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def all_gather(*args: Any, **kwargs: Any) -> Any:
+def all_gather(*args: object, **kwargs: object) -> Any:
     """This and `reduce_scatter` have new names in later versions."""
     dist = torch.distributed
     return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(*args, **kwargs)
 
 
-def reduce_scatter(*args: Any, **kwargs: Any) -> Any:
+def reduce_scatter(*args: object, **kwargs: object) -> object:
     dist = torch.distributed
     return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(*args, **kwargs)

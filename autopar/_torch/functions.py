@@ -25,7 +25,7 @@ class Context(Protocol):
     needs_input_grad: tuple[bool, ...]
 
     def save_for_backward(self, *tensors: Tensor | None) -> None: ...
-    def __getattr__(self, name: str) -> Any: ...
+    def __getattr__(self, name: str) -> object: ...
     def __setattr__(self, name: str, value: object) -> None: ...
 
 
@@ -37,7 +37,7 @@ class Function(torch.autograd.Function):
 
 
 @contextlib.contextmanager
-def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
+def intercept_functions(handler: Callable[..., object]) -> Iterator[None]:
     """Send this thread's calls of custom functions to `handler(cls, run, *args)`. `run` takes arguments and goes on.
 
     An alias, as in `swish = Swish.apply`, may be bound to the C function. Its call is then caught only when that asks
@@ -45,10 +45,10 @@ def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
     """
     calls = _Calls(handler)
 
-    def apply(cls: type, *args: Any, **kwargs: Any) -> Any:
+    def apply(cls: type, *args: object, **kwargs: object) -> Any:
         return calls.apply(cls, args, kwargs)
 
-    def look_up(cls: type, name: str) -> Any:
+    def look_up(cls: type, name: str) -> object:
         return calls.look_up(cls, name)
 
     owner = torch.autograd.Function if APPLIES_IN_C else _SingleLevelFunction
@@ -63,7 +63,7 @@ def intercept_functions(handler: Callable[..., Any]) -> Iterator[None]:
 class _Calls:
     """Follows torch's `apply`, which asks a class for `_backward_cls`, turns grad mode off, and asks for `forward`."""
 
-    def __init__(self, handler: Callable[..., Any]) -> None:
+    def __init__(self, handler: Callable[..., object]) -> None:
         self._handler = handler
         self._thread: int | None = threading.get_ident()
         self._handled: type | None = None  # the class whose next call the handler has seen already
@@ -79,14 +79,14 @@ class _Calls:
             return _APPLY.__get__(None, cls)(*args, **kwargs)
         return self._handler(cls, functools.partial(self._run, cls), *args, **kwargs)
 
-    def _run(self, cls: type, /, *args: Any, **kwargs: Any) -> Any:
+    def _run(self, cls: type, /, *args: object, **kwargs: object) -> Any:
         self._handled = cls
         try:
             return _APPLY.__get__(None, cls)(*args, **kwargs)
         finally:
             self._handled = None
 
-    def look_up(self, cls: type, name: str) -> Any:
+    def look_up(self, cls: type, name: str) -> object:
         value = type.__getattribute__(cls, name)
         if name not in ("_backward_cls", "forward") or threading.get_ident() != self._thread:
             return value
@@ -99,10 +99,12 @@ class _Calls:
             return functools.partial(self._forward, cls, value, self._had_grad_mode)
         return value
 
-    def _forward(self, cls: Any, forward: Callable[..., Any], grad_mode: bool, /, *given: Any, **kwargs: Any) -> Any:
+    def _forward(
+        self, cls: Any, forward: Callable[..., object], grad_mode: bool, /, *given: object, **kwargs: object
+    ) -> object:
         num_contexts = int(cls.setup_context is torch.autograd.Function.setup_context)
 
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: object, **kwargs: object) -> Any:
             # Autograd would overwrite the history of a result that it does not know to be an argument.
             swapped = {id(x) for x in args} - {id(x) for x in given}
             with torch.no_grad():

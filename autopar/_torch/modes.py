@@ -80,7 +80,7 @@ def above_autograd() -> Iterator[None]:
         yield
 
 
-def with_autocast(device_type: str) -> contextlib.AbstractContextManager[Any]:
+def with_autocast(device_type: str) -> contextlib.AbstractContextManager[object]:
     """Lets autocast see operators again, from inside a dispatch mode."""
     return torch._C._SetExcludeDispatchKeyGuard(getattr(DispatchKey, f"Autocast{device_type.upper()}"), False)
 
@@ -102,7 +102,7 @@ def has_been_entered(block: torch.autocast) -> bool:
     return hasattr(block, "prev")
 
 
-def active_modes() -> list[Any]:
+def active_modes() -> list[object]:
     """The function modes, such as that of `with torch.device(...)`, and the dispatch modes."""
     modes = torch.overrides._get_current_function_mode_stack()
     return [*modes, *torch.utils._python_dispatch._get_current_dispatch_mode_stack()]
@@ -119,7 +119,7 @@ def is_bare_fake(x: Tensor, but: str) -> bool:
     return isinstance(x, FakeTensor) and x.constant is None and vars(x).keys() - _fake_attributes() <= {but}
 
 
-def without_mode(mode: torch.overrides.TorchFunctionMode) -> contextlib.AbstractContextManager[Any]:
+def without_mode(mode: torch.overrides.TorchFunctionMode) -> contextlib.AbstractContextManager[object]:
     """Lift `mode` for a while, if it is the innermost."""
     innermost = torch.overrides._get_current_function_mode() is mode
     return torch.overrides._pop_mode_temporarily() if innermost else contextlib.nullcontext()
@@ -133,7 +133,7 @@ def quiet_fake_tensors() -> Iterator[None]:
         yield
 
 
-def indexing_by_scalars() -> contextlib.AbstractContextManager[Any]:
+def indexing_by_scalars() -> contextlib.AbstractContextManager[object]:
     """Under `vmap`, `x[i]` then picks an entry for each `i`, and does not read it as a number."""
     from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 

@@ -22,7 +22,7 @@ ITEM = torch.ops.aten._local_scalar_dense.default
 assert_async = torch._assert_async
 
 
-def device_asked_for(op: OpOverload, args: Sequence[Any]) -> torch.device | None:
+def device_asked_for(op: OpOverload, args: Sequence[object]) -> torch.device | None:
     """A fake tensor's device, if that is all that `op` gives."""
     return getattr(args[0], "fake_device", None) if op is torch.ops.prim.device.default else None
 
@@ -38,7 +38,7 @@ def has_autocast_policy(op: OpOverload, device_type: str) -> bool:
     return _has_kernel_for(op.name(), getattr(DispatchKey, f"Autocast{device_type.upper()}"))
 
 
-def run_composite(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], autocast: str | None) -> Any:
+def run_composite(op: OpOverload, args: Sequence[object], kwargs: dict[str, object], autocast: str | None) -> object:
     """Run the operators that make up `op`, from inside a dispatch mode.
 
     As in eager mode, autocast on the device type `autocast` sees them unless it has handled `op` itself.
@@ -48,7 +48,7 @@ def run_composite(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], a
         return op._op_dk(DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-def run_on_fakes(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+def run_on_fakes(op: OpOverload, args: Sequence[Any], kwargs: dict[str, object]) -> object:
     """Older versions give an LSTM's last states one dimension too many, unless it takes oneDNN's path."""
     result = op(*args, **kwargs)
     if op is torch.ops.aten.lstm.input:
@@ -56,7 +56,7 @@ def run_on_fakes(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) ->
     return result
 
 
-def overloads_of(op: Any) -> list[OpOverload]:
+def overloads_of(op: object) -> list[OpOverload]:
     """Those of a `custom_op` or of an entry such as `torch.ops.aten.add`."""
     if isinstance(op, torch.library.CustomOpDef):
         return [op._opoverload]
@@ -67,13 +67,13 @@ def argument_names(op: OpOverload) -> list[str]:
     return [argument.name for argument in op._schema.arguments]
 
 
-def argument_values(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+def argument_values(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> dict[str, object]:
     """A call's arguments by name, defaults included."""
     defaults = {argument.name: argument.default_value for argument in op._schema.arguments}
     return defaults | dict(zip(defaults, args, strict=False)) | kwargs
 
 
-def written_arguments(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
+def written_arguments(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> list[Tensor]:
     """The tensors that this call writes to."""
     written = [args[at] if at < len(args) else kwargs.get(name) for at, name in written_positions(op)]
     return [leaf for leaf in tree_leaves(written) if isinstance(leaf, Tensor)] if written else []
@@ -124,7 +124,7 @@ def batch_statistics(x: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
 def spelt_out(op: OpOverload) -> Callable[..., Any]:
     """torch's own definition of `op` by other operators. Its table is slow to import, so that waits for the call."""
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def run(*args: object, **kwargs: object) -> Any:
         from torch._decomp import decomposition_table
 
         return decomposition_table[op](*args, **kwargs)
@@ -132,7 +132,7 @@ def spelt_out(op: OpOverload) -> Callable[..., Any]:
     return run
 
 
-def python_code_of(op: OpOverload, device_type: str) -> Callable[..., Any] | None:
+def python_code_of(op: OpOverload, device_type: str) -> Callable[..., object] | None:
     """What a `custom_op` runs on this device, or else torch's definition of `op` by other operators."""
     from torch._decomp import decomposition_table
     from torch._library.custom_ops import OPDEFS

@@ -25,7 +25,7 @@ def step_on_local_tensors(optimizer: torch.optim.Optimizer, local: Callable[[Ten
         return
     owner: Any = weakref.ref(optimizer)
 
-    def init_group(group: Any, *lists: list[Tensor]) -> Any:
+    def init_group(group: Any, *lists: list[Tensor]) -> object:
         result = type(owner())._init_group(owner(), group, *lists)
         if isinstance(owner(), torch.optim.SGD) and group["momentum"]:
             if any(buffer is None for buffer in lists[-1]):
@@ -36,7 +36,7 @@ def step_on_local_tensors(optimizer: torch.optim.Optimizer, local: Callable[[Ten
             tensors[:] = map(local, tensors)
         return result
 
-    def drop_stepped(*_: Any) -> None:
+    def drop_stepped(*_: object) -> None:
         while stepped:
             owner().state.pop(stepped.pop(), None)
 
@@ -56,7 +56,7 @@ def allow_foreach(cls: Any) -> None:
     for_clipping.append(cls)
 
 
-def intercept_sparse_adam(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[Any]:
+def intercept_sparse_adam(wrap: Callable[[Any], object]) -> contextlib.AbstractContextManager[object]:
     """Replace the function behind SparseAdam's step with `wrap(function)`."""
     from torch.optim import _functional
 
@@ -66,7 +66,7 @@ def intercept_sparse_adam(wrap: Callable[[Any], Any]) -> contextlib.AbstractCont
 def step_sparse_adam_on_local_tensors(cls: type[Tensor]) -> None:
     """As `step_on_local_tensors`, for the rest of the process. SparseAdam has no such hook."""
 
-    def on_local_tensors(step: Callable[..., None], *lists: list[Any], **settings: Any) -> None:
+    def on_local_tensors(step: Callable[..., None], *lists: list[object], **settings: object) -> None:
         step(*([local_tensor(x) if type(x) is cls else x for x in each] for each in lists), **settings)
 
     intercept_sparse_adam(lambda step: functools.partial(on_local_tensors, step)).__enter__()

@@ -33,7 +33,7 @@ class _InBackward(torch.autograd.Function):
     """Calls `action` with its node in backward. It saves a tensor that nothing else holds."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, action: Callable[[Any], Any]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, action: Callable[[Any], object]) -> Tensor:
         ctx.action = action
         ctx.save_for_backward(x + 1)
         return x.sum()
@@ -51,7 +51,7 @@ def custom_functions() -> bool:
     """calls of a custom autograd.Function are intercepted"""
     seen = []
 
-    def handler(cls: type, run: Callable[..., Tensor], x: Tensor, action: Any) -> Tensor:
+    def handler(cls: type, run: Callable[..., Tensor], x: Tensor, action: object) -> Tensor:
         seen.append((cls, torch.is_grad_enabled()))
         return run(x * 3, action)
 
@@ -103,7 +103,7 @@ def backward_passes() -> bool:
     """the start, the end and the kind of a backward pass are known"""
     x, calls = _leaf(), list[Any]()
 
-    def look(node: Any) -> None:
+    def look(node: object) -> None:
         _torch.after_backward(lambda: calls.append("end"))
         calls.append((_torch.backward_pass() >= 0, _torch.accumulates_everywhere(), _torch.captures_gradients(node)))
 
@@ -168,7 +168,7 @@ def subclass_dispatch() -> bool:
         """Answers every operator with a number."""
 
         @classmethod
-        def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        def __torch_dispatch__(cls, op: Any, types: Any, args: object = (), kwargs: object = None) -> Any:  # type: ignore[override]
             return torch.tensor(7.0)
 
     _torch.restore_subclass_dispatch(Subclass, in_backward=False)
@@ -228,7 +228,7 @@ def blocking_collectives() -> bool:
     class Instead(TorchFunctionMode):
         """Looks at the stack in place of the collective."""
 
-        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> None:
+        def __torch_function__(self, func: object, types: Any, args: object = (), kwargs: object = None) -> None:
             frame = sys._getframe()
             while frame := frame.f_back:  # type: ignore[assignment]
                 found.append(_torch.blocking_collective(frame))

@@ -32,21 +32,21 @@ def symbolic_number(env: Any, hint: float, name: str) -> Any:
     return env.create_symintnode(env.create_symbol(hint, source, DimDynamic.DYNAMIC), hint=hint, source=source)
 
 
-def python_source(expression: Any) -> str:
+def python_source(expression: object) -> str:
     """A sympy expression over sizes as Python code, which may use `math` and `torch`."""
     from torch.utils._sympy.printers import PythonPrinter
 
     return PythonPrinter().doprint(expression)
 
 
-def symbolic_dispatch() -> contextlib.AbstractContextManager[Any]:
+def symbolic_dispatch() -> contextlib.AbstractContextManager[object]:
     """Prefer torch's Python kernels for shapes, since some in C++ fix symbolic sizes at their present values."""
     from torch._dispatch.python import enable_python_dispatcher
 
     return enable_python_dispatcher()
 
 
-def symbolic_composites() -> contextlib.AbstractContextManager[Any]:
+def symbolic_composites() -> contextlib.AbstractContextManager[object]:
     """For code that autograd runs on symbolic sizes. In older versions, its `matmul` would fix them."""
     return symbolic_dispatch() if torch.__version__ < "2.13" else contextlib.nullcontext()
 

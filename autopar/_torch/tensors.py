@@ -58,7 +58,7 @@ def wrapper_like(cls: Any, like: Tensor, device: torch.device) -> Any:
     return Tensor._make_wrapper_subclass(cls, *geometry, dtype=like.dtype, device=device)
 
 
-def intercept_truncated_normal(wrap: Callable[[Any], Any]) -> contextlib.AbstractContextManager[Any]:
+def intercept_truncated_normal(wrap: Callable[[Any], object]) -> contextlib.AbstractContextManager[object]:
     """Replace the function behind `nn.init.trunc_normal_` and all its aliases with `wrap(function)`."""
     return mock.patch.object(torch.nn.init, "_no_grad_trunc_normal_", wrap(torch.nn.init._no_grad_trunc_normal_))
 

@@ -43,7 +43,7 @@ class Setting(NamedTuple):
     value_of: Callable[[Tensor], Tensor] = lambda tensor: tensor  # computes a tensor that was built lazily
     differentiates: bool = False  # autograd runs on the fake tensors, for a `forward` that takes derivatives itself
     # Gives the code to trace in place of an operator, if any. With it, custom functions are traced through as well.
-    inline: Callable[[OpOverload], Callable[..., Any] | None] | None = None
+    inline: Callable[[OpOverload], Callable[..., object] | None] | None = None
     follows_counts: bool = True  # a loop over experts may be captured without the lengths of its pieces
     forward_mode: bool = False  # the graph will run under forward-mode AD, which `no_grad` does not stop
     agree: Callable[[Tensor], Tensor] | None = None  # gives the first rank's, of a tensor that may differ by rounding
@@ -58,7 +58,7 @@ class GraphBuilder:
         self.fake_mode = _torch.fake_mode(self.symbols.env if self.symbols else None)
         self.device = setting.device
         self.values = Values(setting.seed, self.symbols, reads_parameters=setting.reads_parameters, agree=setting.agree)
-        self.breaks: list[dict[str, Any]] = []  # where values that depend on parameters were read
+        self.breaks: list[dict[str, object]] = []  # where values that depend on parameters were read
         self.guards: list[Guard] = []
         self.assertions: list[Node] = []
         self.sources: dict[Node, FakeTensor] = {}
@@ -154,7 +154,7 @@ class GraphBuilder:
             if path is None and code is _torch.MODULE_CALL:
                 path = self.paths.get(id(frame.f_locals["self"]))
             frame = frame.f_back
-        meta: dict[str, Any] = {"module": path or "", "source": source}
+        meta: dict[str, object] = {"module": path or "", "source": source}
         if region := self.region or _torch.checkpoint_region():
             # The number goes on the region, since holding the region would keep its arguments alive.
             if not hasattr(region, SLOT):
@@ -176,7 +176,9 @@ class GraphBuilder:
         """A value as an operator reads it under `no_grad`."""
         return self.emit(self._no_grad, (node,), {}, type_of(node)) if type_of(node).requires_grad else node
 
-    def record(self, target: Any, args: Sequence[Any], kwargs: dict[str, Any], types: Any, random: bool) -> Node:
+    def record(
+        self, target: object, args: Sequence[object], kwargs: dict[str, object], types: object, random: bool
+    ) -> Node:
         """Add an operator on the current values of these tensors."""
 
         def operand(tensor: Tensor) -> Node:
@@ -192,7 +194,7 @@ class GraphBuilder:
             self.num_random += 1
         return node
 
-    def read_data(self, node: Node, measure: Callable[[Any], Any], may_vary: bool = True) -> Any:
+    def read_data(self, node: Node, measure: Callable[[Any], object], may_vary: bool = True) -> Any:
         """What `measure` gives for the real value of `node` in this call.
 
         Adds a guard: the graph is valid only for calls in which it gives the same, unless that has become a symbol.
@@ -246,7 +248,13 @@ class GraphBuilder:
                 self.bind(fake, Slot(emit_result(node, index)))
 
     def record_closure(
-        self, function: Callable[..., Any], name: str, args: Any, kwargs: dict[str, Any], result: Any, random: bool
+        self,
+        function: Callable[..., Any],
+        name: str,
+        args: object,
+        kwargs: dict[str, Any],
+        result: object,
+        random: bool,
     ) -> Node:
         """Record a call whose arguments or results FX cannot hold, as a function from tensors to tensors.
 
@@ -256,7 +264,7 @@ class GraphBuilder:
         kinds = Tensor, torch.SymFloat
         arguments, single = template((args, kwargs), kinds), isinstance(result, Tensor)
 
-        def call(*operands: Any) -> Any:
+        def call(*operands: object) -> Any:
             args, kwargs = arguments(operands)
             out = function(*args, **kwargs)
             return out if single else tensors_in(out)
@@ -271,7 +279,7 @@ class GraphBuilder:
         return node
 
 
-def pinned(nest: Any) -> Any:
+def pinned(nest: object) -> Any:
     """Specialize symbolic numbers to their present values. The graph is then valid only for those."""
     return tree_map_only(SYMBOLIC, lambda x: {torch.SymInt: int, torch.SymFloat: float}.get(type(x), bool)(x), nest)
 

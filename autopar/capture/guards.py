@@ -32,7 +32,9 @@ class Guard:
     measure: Callable[[Any], Any]
     expected: Any
     is_symbol: bool = False
-    _constant: dict[Any, Any] = field(default_factory=dict, compare=False, repr=False)  # by the latest call's numbers
+    _constant: dict[object, object] = field(
+        default_factory=dict, compare=False, repr=False
+    )  # by the latest call's numbers
 
     @functools.cached_property
     def placeholders(self) -> list[Node]:
@@ -46,7 +48,7 @@ class Guard:
     def is_rounded(self) -> bool:
         return bool(Rounding.behind(self.node).unsure)
 
-    def read(self, values: Values, numbers: tuple[Any, ...]) -> Any:
+    def read(self, values: Values, numbers: tuple[object, ...]) -> Any:
         """A value that follows from the sizes alone is not read again, since the host would wait for the device."""
         if numbers in self._constant:
             return self._constant[numbers]
@@ -60,7 +62,7 @@ class Guard:
     def can_be_symbol(self) -> bool:
         return not isinstance(self.expected, bool)
 
-    def holds(self, measured: Any) -> bool:
+    def holds(self, measured: object) -> bool:
         return torch.equal(measured, self.expected) if isinstance(measured, torch.Tensor) else measured == self.expected
 
 
@@ -77,7 +79,7 @@ class Values:
         symbols: Symbols | None = None,
         sizes: Sizes | None = None,
         reads_parameters: bool = False,
-        agree: Callable[[Any], Any] | None = None,
+        agree: Callable[[Any], object] | None = None,
         on_host: bool = False,
     ) -> None:
         """While `symbols` are being traced, their planned sizes apply. `agree` gives the first rank's tensor."""

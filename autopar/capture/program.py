@@ -73,7 +73,7 @@ class Program:
     draws: bool  # random numbers, from torch's generator
     guards: list[Guard]
     guard_sources: list[Node]
-    python_rng: tuple[Any, Any] | None  # the states of `random` and numpy after the call, if it advances them
+    python_rng: tuple[object, object] | None  # the states of `random` and numpy after the call, if it advances them
     numbers: list[Any]  # the formulas of the sizes in `spec`
     symbols: Symbols | None
     breaks: list[dict[str, Any]]
@@ -91,8 +91,8 @@ class Program:
         return [values[x] if isinstance(x, int) else current(x) for x in (*self.held, *inputs, *self.others)]
 
     def check_guards(
-        self, sources: Sequence[Tensor], values: Values, numbers: tuple[Any, ...]
-    ) -> tuple[Any, ...] | None:
+        self, sources: Sequence[Tensor], values: Values, numbers: tuple[object, ...]
+    ) -> tuple[object, ...] | None:
         """None unless the model's Python code would take the captured path for these tensors.
 
         Otherwise the call's `numbers`, followed by those that are measured on its data.
@@ -102,7 +102,7 @@ class Program:
         with beside_the_queue(values.known[node] for guard in self.guards for node in guard.placeholders):
             return self._check_guards(values, numbers)
 
-    def _check_guards(self, values: Values, numbers: tuple[Any, ...]) -> tuple[Any, ...] | None:
+    def _check_guards(self, values: Values, numbers: tuple[object, ...]) -> tuple[object, ...] | None:
         for guard in self.guards:
             measured = guard.read(values, numbers)
             if guard.is_symbol and self.symbols:
@@ -127,7 +127,7 @@ class Program:
         return value
 
 
-def find_loss(output: Any) -> Tensor | None:
+def find_loss(output: object) -> Tensor | None:
     """A model's loss is its scalar return value, its `["loss"]` or its `.loss`."""
     if not isinstance(output, Tensor):
         output = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
@@ -150,12 +150,12 @@ def global_hook(model: torch.nn.Module) -> str | None:
     return f"There is a hook on all modules{_place_of(hooks[0])}." if hooks and [*model.children()] else None
 
 
-def _place_of(hook: Any) -> str:
+def _place_of(hook: Callable[..., object]) -> str:
     code = getattr(hook, "__code__", None)
     return f" (at {code.co_filename}:{code.co_firstlineno})" if code else ""
 
 
-def capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, setting: Setting) -> Program:
+def capture(model: torch.nn.Module, forward: Callable[..., object], call: Call, setting: Setting) -> Program:
     """Trace `forward` under the current grad mode and autocast. The model and the arguments are left as they were."""
     try:
         return _capture(model, forward, call, setting)
@@ -166,7 +166,7 @@ def capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, set
     )
 
 
-def _capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, setting: Setting) -> Program:
+def _capture(model: torch.nn.Module, forward: Callable[..., object], call: Call, setting: Setting) -> Program:
     held, tracer, symbols = HeldTensors(model), Tracer(setting), setting.symbols
     for tensor, name in zip(map(current, held.tensors), held.names, strict=True):
         role = "parameter" if id(tensor) in tracer.parameter_names else "state"
@@ -177,7 +177,7 @@ def _capture(model: torch.nn.Module, forward: Callable[..., Any], call: Call, se
         tracer.add_source(x, "input", name, [next(numbers) for _ in x.shape])
         for x, name in zip(call.tensors, call.names, strict=True)
     ]
-    copies: dict[int, Any] = {}
+    copies: dict[int, object] = {}
     args, kwargs = call.rebuild(fakes, scalars, copies, given := call.stand_ins(fakes))
     objects = [copies[number] for number in range(len(copies))]
 

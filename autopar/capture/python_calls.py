@@ -7,7 +7,7 @@ import functools
 import math
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -83,7 +83,7 @@ class PythonCalls(TorchFunctionMode):
                 return result
         return func(*args, **kwargs)
 
-    def _intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> object:
         tracer = self._tracer
         if func in _REFUSED:
             raise tracer.error(_REFUSED[func])
@@ -107,7 +107,7 @@ class PythonCalls(TorchFunctionMode):
             return self._set_requires_grad(*args, **kwargs)
         return self._register_hook(*args, **kwargs) if func is Tensor.register_hook else NotImplemented
 
-    def _read(self, func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def _read(self, func: Any, x: Tensor, *args: object, **kwargs: object) -> object:
         tracer = self._tracer
         if func is Tensor.tolist and tracer.symbols and tracer.symbols.measures and x.numel() <= _MOST_SYMBOLS:
             node, shape = tracer.read(x), pinned([*x.shape])
@@ -120,7 +120,7 @@ class PythonCalls(TorchFunctionMode):
         with _torch.real_tensors():
             return func(real, *args, **kwargs)
 
-    def _construct(self, data: Any, *args: Any, **options: Any) -> Any:
+    def _construct(self, data: Any, *args: object, **options: Any) -> object:
         """A tensor from a Python value that changes is an input of the graph, or is made from its symbols."""
         if args or options.keys() - {"dtype", "device"}:
             return NotImplemented
@@ -134,7 +134,7 @@ class PythonCalls(TorchFunctionMode):
         scalars = [torch.scalar_tensor(x, **options) for x in numbers]
         return torch.stack(scalars) if type(data) in (list, tuple) else scalars[0]
 
-    def _beside_autograd(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _beside_autograd(self, func: Any, args: Any, kwargs: dict[str, Any]) -> object:
         """Autograd itself knows what needs a gradient, and the graph follows it."""
         tracer = self._tracer
         if func is Tensor.register_hook:
@@ -177,7 +177,7 @@ class PythonCalls(TorchFunctionMode):
         if not type_of(node).requires_grad:
             raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
         tracer.holds_objects = True
-        hooks: collections.OrderedDict[int, Any] = collections.OrderedDict()
+        hooks: collections.OrderedDict[int, object] = collections.OrderedDict()
         handle = RemovableHandle(hooks)
         hooks[handle.id] = hook
 
@@ -194,7 +194,7 @@ class PythonCalls(TorchFunctionMode):
         tracer.slot(tensor).node = new
         return handle
 
-    def call_function(self, cls: Any, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def call_function(self, cls: Any, run: Callable[..., Any], *args: Any, **kwargs: object) -> Any:
         """A custom `autograd.Function` becomes one node, which keeps its own backward."""
         tracer = self._tracer
         if tracer.inline or self._is_trying:
@@ -240,7 +240,7 @@ class PythonCalls(TorchFunctionMode):
         autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         contiguous = [x.is_contiguous() for x in tensors_in((args, kwargs))]
 
-        def apply(*args: Any, **kwargs: Any) -> Any:
+        def apply(*args: object, **kwargs: object) -> Any:
             flags = iter(contiguous)
             args, kwargs = tree_map_only(Tensor, lambda x: x.contiguous() if next(flags) else x, (args, kwargs))
             with torch.autocast(device, *autocast):
@@ -251,7 +251,7 @@ class PythonCalls(TorchFunctionMode):
         vars(node.target).update(function=cls, holds_objects=holds_objects or cls in EMPTY_RESULTS)
         return result
 
-    def _record_kernel(self, cls: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _record_kernel(self, cls: object, args: Sequence[object], kwargs: dict[str, object]) -> object:
         """The model's code is not followed into the trial, whose custom functions simply run."""
         trace = sys.gettrace()
         sys.settrace(None)
@@ -261,7 +261,7 @@ class PythonCalls(TorchFunctionMode):
         finally:
             sys.settrace(trace)
 
-    def _reentrant_checkpoint(self, function: Callable[..., Any], preserve_rng_state: bool, *args: Any) -> Any:
+    def _reentrant_checkpoint(self, function: Callable[..., object], preserve_rng_state: bool, *args: Any) -> object:
         tracer = self._tracer
         # As on one device, no gradient enters the region unless one of its arguments needs one.
         flows = torch.is_grad_enabled() and any(self._requires_grad(x) for x in args if isinstance(x, Tensor))

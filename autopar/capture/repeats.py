@@ -10,7 +10,7 @@ import collections
 import contextlib
 import itertools
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -63,7 +63,7 @@ class BlockTrace(NamedTuple):
     assertions: list[Node]
     draws: range  # the serial numbers of its random operators
     region: int | None  # the checkpoint around the whole call
-    build: Callable[[list[Tensor]], Any]  # the return value, from its tensors
+    build: Callable[[list[Tensor]], object]  # the return value, from its tensors
     results: list[tuple[Slot, int | Callable[[], Tensor]]]  # each with its number among the arguments, or its maker
 
 
@@ -86,7 +86,7 @@ class Repeater:
         finally:
             sys.settrace(trace)
 
-    def call(self, block: nn.Module, run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def call(self, block: nn.Module, run: Callable[..., Any], /, *args: object, **kwargs: object) -> Any:
         if self._is_within_block or self._tracer.inside_function is not None:
             return run(*args, **kwargs)
         modes = self._modes()
@@ -122,7 +122,7 @@ class Repeater:
             return False
         return tracer.slot(x).version == tracer.slot(x).root.version
 
-    def _arguments(self, args: Any, kwargs: Mapping[str, Any], modes: Any) -> Arguments | None:
+    def _arguments(self, args: Sequence[object], kwargs: Mapping[str, object], modes: object) -> Arguments | None:
         known = self._watcher.recorder.numbers
         spec = (flattener := Flattener(opaque=known)).flatten((args, tuple(kwargs.items())))
         if not all(map(self._is_plain, flattener.tensors)) or any(id(x) not in known for x in flattener.passed_along):
@@ -150,7 +150,7 @@ class Repeater:
         num_assertions, first_draw = len(tracer.assertions), tracer.num_random
         region = tracer.location().get("region")
 
-        def finish(result: Any, after: Arguments | None) -> BlockTrace | None:
+        def finish(result: object, after: Arguments | None) -> BlockTrace | None:
             if tracer.holds_objects or other_effects() != before or after is None or after.key != arguments.key:
                 return None
             if [slot.node for slot in after.slots] != inputs or not dependencies.finish(watcher.stored_names):
@@ -170,7 +170,7 @@ class Repeater:
 
         return finish
 
-    def _returned(self, result: Any, arguments: Arguments, nodes: set[Node]) -> tuple[Any, Any] | None:
+    def _returned(self, result: object, arguments: Arguments, nodes: set[Node]) -> tuple[Any, Any] | None:
         """A template holds no traced tensor, which would count as one that the model has kept."""
         tracer, given = self._tracer, {id(x): number for number, x in enumerate(arguments.tensors)}
         spec = (flattener := Flattener(opaque=self._watcher.recorder.numbers)).flatten(result)
@@ -187,7 +187,7 @@ class Repeater:
             return None if slot.base and not base else kept.setdefault(slot, Slot(slot.node, base, slot.view))
 
         kept: dict[Slot, Slot] = {}
-        results: list[Any] = []
+        results: list[object] = []
         for x in flattener.tensors:
             if not self._is_plain(x) or not (slot := frozen(tracer.slot(x))) or repr(x.storage_offset()) != "0":
                 return None
@@ -213,7 +213,7 @@ class Repeater:
             return None
         return nodes, {tracer.paths.get(id(a)): tracer.paths.get(id(b)) for a, b in pairs if isinstance(a, nn.Module)}
 
-    def _copy(self, template: BlockTrace, block: nn.Module, arguments: Arguments) -> tuple[Any] | None:
+    def _copy(self, template: BlockTrace, block: nn.Module, arguments: Arguments) -> tuple[object] | None:
         """The call's return value, in a tuple. None if the template does not serve."""
         tracer = self._tracer
         if len(tracer.graph.nodes) > MAX_OPERATORS or not (renamed := self._renamed(template, block, arguments)):

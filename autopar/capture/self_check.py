@@ -56,7 +56,7 @@ class _Double(torch.autograd.Function):
     """It is never run backward."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: _torch.Context, x: Tensor) -> Tensor:
         return x * 2
 
 
@@ -72,7 +72,7 @@ def operators() -> bool:
 def casts_and_draws() -> bool:
     """autocast's casts and random operators are recorded as such"""
 
-    def forward(model: Any, x: Tensor) -> Tensor:
+    def forward(model: object, x: Tensor) -> Tensor:
         with torch.autocast("cpu", torch.bfloat16):
             return torch.rand_like(x[None] @ x[:, None])
 
@@ -101,7 +101,7 @@ def recorded_checkpoints() -> bool:
 def tensor_methods() -> bool:
     """requires_grad and register_hook are intercepted"""
 
-    def forward(model: Any, x: Tensor) -> Tensor:
+    def forward(model: object, x: Tensor) -> Tensor:
         if (y := x.sin()).requires_grad:
             y.register_hook(abs)
         return y

@@ -66,13 +66,13 @@ class Symbols:
         self.num_measured += 1
         return symbol
 
-    def formula(self, expression: Any) -> Formula:
+    def formula(self, expression: object) -> Formula:
         source = _torch.python_source(expression)
         if source not in self._formulas:
             self._formulas[source] = Formula(source, expression, self.planned)
         return self._formulas[source]
 
-    def formulate(self, nest: Any) -> Any:
+    def formulate(self, nest: object) -> Any:
         def convert(value: Any) -> Any:
             formula = self.formula(value.node.expr)
             return formula if value.node.expr.free_symbols else self.planned[formula]
@@ -107,18 +107,18 @@ class Symbols:
                 return True
         return False
 
-    def constrained(self) -> set[Any]:
+    def constrained(self) -> set[object]:
         """Once it is closed: the symbols that have a condition on them, other than that two of them are equal."""
         facts = (self.env.replace(each.expression) for stage in self._conditions.values() for each in stage)
         return {symbol for fact in facts if not _is_identity(fact) for symbol in fact.free_symbols}
 
-    def _sizes_for(self, numbers: tuple[Any, ...]) -> Sizes | None:
+    def _sizes_for(self, numbers: tuple[object, ...]) -> Sizes | None:
         """The sizes of a call with these numbers, or None if the graph does not hold for them.
 
         After the call's own come those that have been measured so far, for which the graph is known to hold but for
         the last.
         """
-        values: dict[str, Any] = {}
+        values: dict[str, object] = {}
         for name, number in zip(self._pattern, numbers, strict=False):
             if isinstance(name, str) and not can_vary(number):
                 return None
@@ -138,12 +138,12 @@ def _is_identity(fact: Any) -> bool:
     return getattr(fact, "rel_op", "") == "==" and fact.lhs == fact.rhs
 
 
-def can_vary(number: Any) -> bool:
+def can_vary(number: object) -> bool:
     """torch takes a symbolic size to be 2 or more."""
     return math.isfinite(number) if type(number) is float else type(number) is int and number >= 2
 
 
-def varying(calls: Sequence[Sequence[Any]], likely: Sequence[int | None]) -> dict[int, object]:
+def varying(calls: Sequence[Sequence[object]], likely: Sequence[int | None]) -> dict[int, object]:
     """Which of the latest call's numbers to make symbols, given earlier calls like it.
 
     Those that have changed, and those that are `likely` to, such as a batch size. Numbers that have always been equal

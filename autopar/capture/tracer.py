@@ -35,7 +35,7 @@ aten = torch.ops.aten
 _DETACHED = "_autopar_detached"
 
 
-def _is_random(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+def _is_random(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> bool:
     if torch.Tag.nondeterministic_seeded not in op.tags:
         return False
     given = dict(zip(_torch.argument_names(op), args, strict=False)) | kwargs
@@ -50,7 +50,7 @@ class Tracer(GraphBuilder, TorchDispatchMode):
         GraphBuilder.__init__(self, setting)
         is_plain = setting.follows_counts and not setting.differentiates
         self.expert_loops = ExpertLoops(self) if is_plain else None
-        self._inner_casts: dict[Any, torch.dtype | None] = {}
+        self._inner_casts: dict[object, torch.dtype | None] = {}
         self._is_nested = False  # within the handling of another operator
 
     def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -61,7 +61,7 @@ class Tracer(GraphBuilder, TorchDispatchMode):
         finally:
             sys.settrace(trace)
 
-    def _on_operator(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _on_operator(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> object:
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
@@ -92,7 +92,9 @@ class Tracer(GraphBuilder, TorchDispatchMode):
         is_cut = hasattr(x, _DETACHED) and not x.requires_grad and not any(x is each for each in written)
         return self._view(aten.detach.default, (x,), {}) if is_cut else x
 
-    def _dtype_under_autocast(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> torch.dtype | None:
+    def _dtype_under_autocast(
+        self, op: OpOverload, args: Sequence[object], kwargs: dict[str, object]
+    ) -> torch.dtype | None:
         """For an operator whose parts are not recorded, so that autocast's casts among them would be lost."""
         if not self.autocast or not (op in SPELLINGS or op in kernels.KERNELS or self.keep(op) or is_tried(op)):
             return None
@@ -101,7 +103,9 @@ class Tracer(GraphBuilder, TorchDispatchMode):
             self._inner_casts[key] = dtype_from_inner_casts(op, args, kwargs, self.device)
         return self._inner_casts[key]
 
-    def _dispatch(self, op: OpOverload, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
+    def _dispatch(
+        self, op: OpOverload, args: Sequence[object], kwargs: dict[str, object], written: list[Tensor]
+    ) -> Any:
         if (dtype := None if written else self._dtype_under_autocast(op, args, kwargs)) is None:
             return self._record_operator(op, args, kwargs, written)
         if casts_its_result(op):
@@ -113,7 +117,7 @@ class Tracer(GraphBuilder, TorchDispatchMode):
             args, kwargs = cast_floats((args, kwargs), dtype)
         return self._record_operator(op, args, kwargs, written)
 
-    def _record_operator(self, op: OpOverload, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
+    def _record_operator(self, op: OpOverload, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> object:
         with self:
             if op in SPELLINGS and (result := SPELLINGS[op](*args, **kwargs)) is not NotImplemented:
                 return result
@@ -196,7 +200,7 @@ class Tracer(GraphBuilder, TorchDispatchMode):
         setattr(args[0], SLOT, slot)
         return args[0]
 
-    def _write(self, op: OpOverload, args: Any, kwargs: dict[str, Any], written: list[Tensor]) -> Any:
+    def _write(self, op: OpOverload, args: Sequence[object], kwargs: dict[str, object], written: list[Tensor]) -> Any:
         shapes = [x.shape for x in written]
         result = op(*args, **kwargs)
         if shapes != [x.shape for x in written]:
@@ -223,7 +227,7 @@ class Tracer(GraphBuilder, TorchDispatchMode):
 def _on_copies(op: OpOverload, positions: list[int]) -> Callable[..., list[Tensor]]:
     """`op` as a function that returns the operands it would write to, and then its other results."""
 
-    def run(*args: Any, **kwargs: Any) -> list[Tensor]:
+    def run(*args: object, **kwargs: object) -> list[Tensor]:
         leaves = [x.clone() if i in positions else x for i, x in enumerate(tensors_in((args, kwargs)))]
         args, kwargs = template((args, kwargs))(leaves)
         results = tensors_in(op(*args, **kwargs))

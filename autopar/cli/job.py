@@ -26,7 +26,7 @@ _MAX_TOKENS = 1 << 28
 _OPTIONS = "strategy hardware memory_limit microbatches accumulation recompute offload compile optimizer"
 
 
-def options_of(args: argparse.Namespace) -> dict[str, Any]:
+def options_of(args: argparse.Namespace) -> dict[str, object]:
     options = {name: value for name in _OPTIONS.split() if (value := getattr(args, name, None)) is not None}
     if "," in options.get("strategy", ""):
         options["strategy"] = tuple(args.strategy.replace(" ", "").split(","))
@@ -37,7 +37,7 @@ def _is_config(model: str) -> bool:
     return not re.fullmatch(r"[\w.]+:[\w.]+", model) or os.path.exists(model)
 
 
-def _without_adapters(args: argparse.Namespace) -> tuple[torch.nn.Module, Any]:
+def _without_adapters(args: argparse.Namespace) -> tuple[torch.nn.Module, object]:
     """A function of the user's returns a model and its example inputs, or just a transformers model."""
     dtype = args.dtype and getattr(torch, args.dtype)
     has_master_weights = getattr(args, "autocast", None) and not args.lora
@@ -65,7 +65,7 @@ def build(args: argparse.Namespace) -> tuple[torch.nn.Module, Any]:
     return with_lora(model, args.lora, targets) if args.lora else model, inputs
 
 
-def inputs_of(args: argparse.Namespace, model: torch.nn.Module, given: Any, rows: int | None = None) -> Any:
+def inputs_of(args: argparse.Namespace, model: torch.nn.Module, given: object, rows: int | None = None) -> object:
     if (rows := rows or args.batch) * args.seq > _MAX_TOKENS:
         raise OptionError(f"--batch times --seq is past the limit of {_MAX_TOKENS:,} tokens.")
     return hf_models.example_batch(model, rows, args.seq) if given is None else given

@@ -77,7 +77,7 @@ class _Bench:
     def _ones(self, *shape: int) -> torch.Tensor:
         return torch.ones(shape, device=self.world.device)
 
-    def _seconds(self, work: Callable[[], Any]) -> float:
+    def _seconds(self, work: Callable[[], object]) -> float:
         synchronize = (lambda: None) if self.cpu else torch.cuda.synchronize
         synchronize()
         start = time.perf_counter()
@@ -85,7 +85,7 @@ class _Bench:
         synchronize()
         return time.perf_counter() - start
 
-    def _multiply(self) -> Any:
+    def _multiply(self) -> object:
         """The three matmuls of a linear's forward and backward, each with its transposes."""
         a, b, c, d = self._weights
         return a @ b.T, c @ d, b.T @ c
@@ -155,7 +155,7 @@ class _Bench:
     def large_elements(self, group: Group) -> int:
         return group.size**2 * -(-max(1 << 20, self.size**2) // group.size**2)
 
-    def means(self, probes: dict[Any, Callable[[], float]], rounds: int, kept: int) -> dict[Any, float]:
+    def means(self, probes: dict[object, Callable[[], float]], rounds: int, kept: int) -> dict[object, float]:
         """The probes take turns, so that a busy moment hits all alike. Each one's fastest rounds are `kept`."""
         times = []
         for _ in range(rounds):

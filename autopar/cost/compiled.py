@@ -17,7 +17,7 @@ _CHEAP_TAGS = frozenset({"pointwise", "reduction"})
 _CHEAP_NAMES = frozenset({"_to_copy", "cat", "_softmax", "_log_softmax", "native_layer_norm"})
 
 
-def _tensors(nest: Any) -> list[Tensor]:
+def _tensors(nest: object) -> list[Tensor]:
     return [x for x in _torch.tree_leaves(nest) if isinstance(x, Tensor)]
 
 
@@ -25,9 +25,9 @@ class CheapValues:
     """Follows the operators of one run of a region."""
 
     def __init__(self) -> None:
-        self._roots: dict[int, dict[int, Any]] = {}  # by storage: the storages from which a cheap one can be remade
+        self._roots: dict[int, dict[int, object]] = {}  # by storage: the storages from which a cheap one can be remade
 
-    def note(self, op: Any, args: Any, result: Any) -> None:
+    def note(self, op: Any, args: Sequence[object], result: Any) -> None:
         if op.is_view or not (made := _tensors(result)):
             return
         read, roots = {_torch.storage_id(x): x for x in _tensors(args)}, dict[int, Any]()
@@ -41,7 +41,7 @@ class CheapValues:
             self._roots.pop(key, None)  # a freed storage may have had this address
             self._roots |= {key: roots} if is_cheap else {}
 
-    def remade(self, outputs: Sequence[Tensor], live: Collection[int]) -> Iterator[tuple[int, list[Any]]]:
+    def remade(self, outputs: Sequence[Tensor], live: Collection[int]) -> Iterator[tuple[int, list[object]]]:
         """Each storage that only autograd holds on to, with those that are kept in its place."""
         leaving = {*map(_torch.storage_id, _tensors(outputs))}
         return ((key, [*roots.values()]) for key, roots in self._roots.items() if key in live and key not in leaving)

@@ -71,7 +71,7 @@ class _SilentNetwork(Communicator):
         super().__init__(mesh, (0,) * len(mesh), device, ledger.hardware.device == "cpu" and not asks_for_native())
         self._ledger = ledger
 
-    def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
+    def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[object]]) -> list[object]:
         if kind:
             sent = Collective(group.label, self._ledger.phase, kind, group.axes, round(num_bytes))
             self._ledger.collectives.append(sent)
@@ -118,7 +118,7 @@ class _Ledger(_torch.TorchDispatchMode):
         self.outputs: set[int] = set()
         self.with_outputs = self._freed_outputs = 0
         self._cheap: CheapValues | None = None
-        self._kept_instead: dict[int, list[Any]] = {}
+        self._kept_instead: dict[int, list[object]] = {}
         self._saved_by_regions: set[int] = set()
 
     def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -139,7 +139,7 @@ class _Ledger(_torch.TorchDispatchMode):
                 self.spend(self.phase, self.label, 2 * tensor.nbytes / self.hardware.memory_bandwidth)
         return result
 
-    def as_compiled(self, region: Callable[[], Any]) -> Any:
+    def as_compiled(self, region: Callable[[], Any]) -> object:
         """Run a region's operators, and from then on count only what its compiled code would keep."""
         self._cheap, before = CheapValues(), set(self.live)
         outputs = region()
@@ -227,7 +227,7 @@ class _Runner(Interpreter):
         self.extra_traceback, self._ledger, self._elisions = False, ledger, elisions
         self._marks: dict[tuple[str, int], _Mark | None] = {}  # by phase and elision; None once it has been counted
 
-    def _enter(self, label: str, *_: Any) -> None:
+    def _enter(self, label: str, *_: object) -> None:
         """A counted stretch lasts from its first operator to that of the next stretch."""
         ledger, block = self._ledger, numbered_module(label)
         ledger.label = label
@@ -239,7 +239,7 @@ class _Runner(Interpreter):
                 ledger.repeat_since(mark, each)
                 self._marks[key] = None
 
-    def run_node(self, node: Node) -> Any:
+    def run_node(self, node: Node) -> object:
         self._ledger.purpose = "gathered weights" if node.meta.get("of_parameters") else "activations"
         label = self._ledger.label = node.meta.get("module", self._ledger.label)
         if node.meta.get("computes"):

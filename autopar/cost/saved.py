@@ -35,7 +35,7 @@ def mark_backwards_that_need_data(graph: Graph, device: torch.device) -> None:
             return True
         return False
 
-    known: dict[Any, bool] = {}
+    known: dict[object, bool] = {}
     for node in graph.nodes:
         if is_users(node.target) and not is_opaque(node) and needs_gradient(node):
             if (key := call_key(node)) not in known:
@@ -49,7 +49,7 @@ class SavedTensors:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._by_node: dict[Node, Saved] = {}
-        self._by_call: dict[Any, Saved] = {}
+        self._by_call: dict[object, Saved] = {}
 
     def __getitem__(self, node: Node) -> Saved:
         if node not in self._by_node:

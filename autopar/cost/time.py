@@ -201,7 +201,7 @@ def split_axes(layouts: Sequence[Layout]) -> np.ndarray:
     return np.array([[isinstance(placement, Split) for placement in layout] for layout in layouts])
 
 
-def gathers(sources: Sequence[Layout], targets: Sequence[Layout], axes: Any = ...) -> np.ndarray:
+def gathers(sources: Sequence[Layout], targets: Sequence[Layout], axes: object = ...) -> np.ndarray:
     """For each source and target, whether the source has a split on one of `axes` that the target lacks."""
     return (split_axes(sources)[:, None] & ~split_axes(targets)[None])[:, :, axes].any(-1)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import collections
 import functools
 from collections.abc import Callable
-from typing import Any
 
 from autopar.capture.arguments.call import Call
 from autopar.errors import GraphBreak, OptionError
@@ -26,10 +25,10 @@ class Joiner:
     """
 
     def __init__(self) -> None:
-        self._verdicts: dict[Any, tuple[int, ...]] = {}
-        self.known_rows: dict[Any, set[tuple[str, str]]] = collections.defaultdict(set)  # by module
+        self._verdicts: dict[object, tuple[int, ...]] = {}
+        self.known_rows: dict[object, set[tuple[str, str]]] = collections.defaultdict(set)  # by module
 
-    def join(self, call: Call, rows: Rows, key: Any, capture: Callable[[Call], Captured]) -> Call:
+    def join(self, call: Call, rows: Rows, key: object, capture: Callable[[Call], Captured]) -> Call:
         """`capture` raises a GraphBreak on every rank if it fails."""
         joined = functools.cache(lambda position: rows.join(call.tensors[position]))
 

@@ -35,12 +35,12 @@ class CallHandler(Protocol):
 class _Method(StandIn):
     """Wraps a method of a module. A deep copy wraps the copy's own."""
 
-    def __init__(self, engine: CallHandler, module: nn.Module, name: str, own: Any) -> None:
+    def __init__(self, engine: CallHandler, module: nn.Module, name: str, own: object) -> None:
         """`own` is what the module has under that name in place of its class's method, if anything."""
         self.engine, self.module, self.__name__, self._own = engine, module, name, own
 
     @staticmethod
-    def own_method(module: nn.Module, name: str) -> Any:
+    def own_method(module: nn.Module, name: str) -> object:
         is_inherited = name not in vars(module) and inspect.isfunction(inspect.getattr_static(module, name))
         return None if is_inherited else getattr(module, name)
 
@@ -53,7 +53,7 @@ class _Method(StandIn):
         """The class's method is looked up in each call, since a script may patch it."""
         return getattr(type(self.module), self.__name__).__get__(self.module) if self._own is None else self._own
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
         return type(self)(*copy.deepcopy((self.engine, self.module, self.__name__, self._own), memo))
 
 
@@ -64,7 +64,7 @@ class ForwardEntry(_Method):
     def __call__(self, *args: object, **kwargs: object) -> object:
         return self.engine.call(self.module, self.__wrapped__, args, kwargs)
 
-    def step_aside(self, attributes: dict[str, Any]) -> None:
+    def step_aside(self, attributes: dict[str, object]) -> None:
         """Give the module, whose `vars` these are, the `forward` that it had."""
         if self._own is None:
             del attributes["forward"]
@@ -108,7 +108,7 @@ class _NoSync(StandIn):
 class _NoSecondWrapper:
     """Set on the attributes that DDP and Accelerate read before they wrap a model, so that they raise instead."""
 
-    def __bool__(self) -> Any:
+    def __bool__(self) -> object:
         raise OptionError(
             "This model is parallel already. Remove DistributedDataParallel, or in place of a stock trainer write:\n"
             "  for transformers: autopar.integrations.hf.Trainer(...)\n"

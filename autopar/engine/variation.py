@@ -33,9 +33,9 @@ class Variation:
 
     def __init__(self) -> None:
         self.varying = Varying()
-        self._latest: dict[str, Any] = {}
+        self._latest: dict[str, object] = {}
         self._changes: collections.Counter[str] = collections.Counter()
-        self._tried: set[Any] = set()
+        self._tried: set[object] = set()
 
     def suspects(self, call: Call, programs: Iterable[Program]) -> Varying | None:
         """What has changed and has not been tried yet. `programs` are the graphs for this kind of call."""

@@ -78,7 +78,9 @@ class Accelerator(accelerate.Accelerator):
         add_mixed_precision(self, model)
         return model
 
-    def prepare_data_loader(self, data_loader: Any, device_placement: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def prepare_data_loader(
+        self, data_loader: Any, device_placement: Any = None, *args: object, **kwargs: object
+    ) -> Any:
         if not self._has_whole_batches or getattr(data_loader, "_is_accelerate_prepared", False):
             return super().prepare_data_loader(data_loader, device_placement, *args, **kwargs)
         loader = for_all_ranks(data_loader, 1 if self.split_batches else self.state.num_processes)
@@ -110,11 +112,11 @@ class Accelerator(accelerate.Accelerator):
         """Call it on every rank. The first gets the whole weights, and the others an empty dict."""
         return full_state_dict(model) if engine_of(model) else super().get_state_dict(model, unwrap)
 
-    def save_model(self, model: Any, save_directory: Any, *args: Any, **kwargs: Any) -> None:
+    def save_model(self, model: Any, save_directory: Any, *args: object, **kwargs: object) -> None:
         """Call it on every rank."""
         export(save_directory, model)
 
-    def save_state(self, output_dir: Any = None, *args: Any, **kwargs: Any) -> Any:
+    def save_state(self, output_dir: Any = None, *args: object, **kwargs: object) -> Any:
         """Call it on every rank. The files are the stock ones, so they load on any number of ranks."""
         self._peers.exchange_status("calling save_state")
         with temporarily(self, "_optimizers", [_WholeState(each, self._peers) for each in self._optimizers]):
@@ -122,7 +124,7 @@ class Accelerator(accelerate.Accelerator):
         self.wait_for_everyone()
         return result
 
-    def load_state(self, input_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+    def load_state(self, input_dir: Any = None, *args: object, **kwargs: Any) -> None:
         def load_models(models: list[Any], folder: str) -> None:
             """It comes after the script's own hooks, which remove the models that they load."""
             for number, model in enumerate(models):
@@ -177,7 +179,7 @@ def add_mixed_precision(accelerator: Any, model: Any) -> None:
         )
 
         @functools.wraps(forward)
-        def mixed(*args: Any, **kwargs: Any) -> Any:
+        def mixed(*args: object, **kwargs: object) -> Any:
             with torch.autocast(device, dtype):
                 return recursively_apply(torch.Tensor.float, forward(*args, **kwargs), test_type=_needs_upcast)
 

@@ -65,7 +65,7 @@ class _OneProcess(accelerate.Accelerator):
     def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
         return accelerate.utils.recursively_apply(torch.clone, tensor)
 
-    def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+    def prepare_data_loader(self, data_loader: Any, *args: object, **kwargs: object) -> Any:
         if getattr(data_loader, "_is_accelerate_prepared", False):
             return data_loader
         return prepare_whole_batches(self, for_all_ranks(data_loader, 1), on_device=True)
@@ -124,7 +124,7 @@ class _ParallelTrainer(transformers.Trainer):
         vars(self.accelerator)["prepare_model"] = self._prepare_model
         self.gather_function = self.accelerator.gather_for_metrics
 
-    def _prepare_model(self, model: Any, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_model(self, model: Any, *args: object, **kwargs: object) -> Any:
         """Another model than the trained one, such as a reference model, only evaluates. So it is sharded."""
         options = self._options
         if model is not self.model and not engine_of(model):
@@ -135,7 +135,7 @@ class _ParallelTrainer(transformers.Trainer):
         add_mixed_precision(self.accelerator, self._wrapped(model, options))
         return model
 
-    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+    def _precompute_ref_logps(self, *args: object, **kwargs: object) -> Any:
         """trl's. It calls the model from the constructor, and only wrapping moves that to the device."""
         self._wrapped(self.model, self._options)
         return super()._precompute_ref_logps(*args, **kwargs)  # type: ignore[misc]

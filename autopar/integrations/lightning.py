@@ -49,7 +49,7 @@ class _ParallelStrategy:
         self._mesh, self._options, self._peers = mesh, options, Peers()
         self._has_whole_batches = options.get("batch", "global") == "global"
         self._modules: list[nn.Module] = []
-        self._loaders: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
+        self._loaders: weakref.WeakSet[DataLoader[object]] = weakref.WeakSet()
 
     def _wrap(self, module: nn.Module) -> nn.Module:
         if engine_of(module) is None:
@@ -80,7 +80,7 @@ class _ParallelStrategy:
             self._loaders.add(dataloader := for_all_ranks(dataloader, super().world_size))  # type: ignore[misc]
         return dataloader
 
-    def all_gather(self, tensor: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    def all_gather(self, tensor: Tensor, *args: object, **kwargs: object) -> Tensor:
         if self._has_whole_batches:
             return tensor.unsqueeze(0)
         return super().all_gather(tensor, *args, **kwargs)  # type: ignore[misc]
@@ -115,7 +115,7 @@ class Strategy(_ParallelStrategy, strategies.DDPStrategy):
         assert self.model
         return no_sync(self.model)
 
-    def training_step(self, *args: Any, **kwargs: Any) -> Any:
+    def training_step(self, *args: object, **kwargs: object) -> Any:
         """With batch="local" the step is one call of the model, so each rank may use other parts of it."""
         module = self.lightning_module
         assert module is not None

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import accelerate.utils
@@ -27,24 +27,24 @@ _SETTINGS = {"temperature", "chunk_size", "final_logit_softcapping", "logit_scal
 _UNKNOWN_HEAD = "The numbers stay the same, but the model may run in Python, and its head whole on every rank."
 
 
-def _by_name(signature: inspect.Signature, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+def _by_name(signature: inspect.Signature, args: Sequence[object], kwargs: dict[str, object]) -> dict[str, Any]:
     call = signature.bind(None, *args, **kwargs)  # the first is the function's context
     call.apply_defaults()
     return call.arguments
 
 
-def _empty_log_probs(signature: inspect.Signature, *args: Any, **kwargs: Any) -> tuple[Tensor | None, ...]:
+def _empty_log_probs(signature: inspect.Signature, *args: object, **kwargs: object) -> tuple[Tensor | None, ...]:
     given = _by_name(signature, args, kwargs)
     hidden, score_ids = given["hidden"], given["score_ids"]
 
-    def empty(shape: Any, name: str = "") -> Tensor:
+    def empty(shape: object, name: str = "") -> Tensor:
         return hidden.new_empty(shape, dtype=torch.bool if name == "is_top1" else torch.float32)
 
     optional = (empty(hidden.shape[:1], name) if name in given["outputs"] else None for name in _OPTIONAL)
     return empty(hidden.shape[:1]), *optional, None if score_ids is None else empty(score_ids.shape)
 
 
-def _log_probs_rule(signature: inspect.Signature, *args: Any, **kwargs: Any) -> Rule:
+def _log_probs_rule(signature: inspect.Signature, *args: object, **kwargs: object) -> Rule:
     """Each token is scored by itself."""
     given = _by_name(signature, args, kwargs)
     operands = [_TERMS[name] for name, x in given.items() if name in _TERMS and x is not None]
@@ -69,12 +69,12 @@ def _splitting_the_head() -> contextlib.AbstractContextManager[None]:
     return temporarily(helpers, "_use_triton", lambda device: False)
 
 
-def _first_ranks(tensor: Any) -> Any:
+def _first_ranks(tensor: object) -> Any:
     """Every rank has computed all the rewards, but a reward function need not be deterministic."""
     return accelerate.utils.broadcast(accelerate.utils.recursively_apply(torch.clone, tensor))
 
 
-def _set_seed_alike(seed: int, device_specific: bool = False, **options: Any) -> None:
+def _set_seed_alike(seed: int, device_specific: bool = False, **options: object) -> None:
     accelerate.utils.set_seed(seed, **options)
 
 

@@ -93,5 +93,5 @@ def warn_of_untested(*packages: str) -> None:
         warn_if_untested(package, _UNTESTED)
 
 
-def unchanged(value: Any, *args: Any, **kwargs: Any) -> Any:
+def unchanged(value: Any, *args: object, **kwargs: object) -> Any:
     return value

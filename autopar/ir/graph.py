@@ -124,7 +124,7 @@ def ancestors(values: Iterable[Node], within: Callable[[Node], bool] | None = No
     return seen
 
 
-def _stops_gradients(target: Any) -> bool:
+def _stops_gradients(target: object) -> bool:
     """`detach`, and operators such as `zeros_like` that take only a shape from their operand."""
     name = target.overloadpacket.__name__ if isinstance(target, OpOverload) and target.namespace == "aten" else ""
     return (
@@ -169,7 +169,7 @@ def emit_result(node: Node, index: int) -> Node:
     return value
 
 
-def named(function: Callable[..., Any], name: str, **attributes: Any) -> Callable[..., Any]:
+def named(function: Callable[..., Any], name: str, **attributes: object) -> Callable[..., Any]:
     """Name a closure, so that it reads well as a node's target."""
     function.__name__ = function.__qualname__ = name
     function.__module__ = "autopar"
@@ -197,7 +197,7 @@ def fingerprint(graph: Graph) -> str:
 def call_key(node: Node) -> Hashable:
     """Equal for nodes that make the same call on the same types."""
 
-    def frozen(x: Any) -> Any:
+    def frozen(x: object) -> Any:
         if isinstance(x, Node):
             return x.meta["type"]
         if isinstance(x, list | tuple):

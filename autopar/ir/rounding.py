@@ -33,7 +33,7 @@ _TO_PYTHON = {"item", "tolist", "numpy", "allclose", "equal", "is_nonzero", "__b
 _TO_PYTHON |= {"__floordiv__", "__mod__"}
 
 
-def _aten_name(target: Any) -> str:
+def _aten_name(target: object) -> str:
     return target.overloadpacket.__name__ if isinstance(target, OpOverload) and target.namespace == "aten" else ""
 
 
@@ -41,7 +41,7 @@ def _reads_no_values(name: str) -> bool:
     return name.endswith("_like") or name.startswith("new_")
 
 
-def is_users(target: Any) -> bool:
+def is_users(target: object) -> bool:
     """Whether the operator is a library's or the user's own, so that nothing is known of its arithmetic."""
     if isinstance(target, OpOverload):
         return target.namespace not in ("aten", "prims", "autopar")
@@ -54,14 +54,14 @@ def is_exact(target: Any) -> bool:
     return bool(name) and (target.is_view or name in _EXACT or name in _STEPS or _reads_no_values(name))
 
 
-def is_decision(target: Any, read: Iterable[TensorType], kwargs: Mapping[str, Any]) -> bool:
+def is_decision(target: object, read: Iterable[TensorType], kwargs: Mapping[str, object]) -> bool:
     """Whether the last bit of an operand can change one of the results that are `read` by much."""
     name = _aten_name(target)
     jumps = name in _STEPS or name == "bernoulli" or bool(name == "div" and kwargs.get("rounding_mode"))
     return not _reads_no_values(name) and (jumps or any(not is_differentiable(kind.dtype) for kind in read))
 
 
-def decides(name: str, result: Any, kwargs: Mapping[str, Any]) -> bool:
+def decides(name: str, result: object, kwargs: Mapping[str, object]) -> bool:
     """As `is_decision`, for a torch function that has run. One that works in place cannot be run again, and is left."""
     if _reads_no_values(name) or (name.endswith("_") and not name.endswith("__")) or "out" in kwargs:
         return False

@@ -112,7 +112,7 @@ class Recipe:
     steps: tuple[RecipeStep, ...]
     result: int
 
-    def run(self, scores: Any, leaves: Sequence[Any], device: torch.device) -> Any:
+    def run(self, scores: object, leaves: Sequence[object], device: torch.device) -> Any:
         values = [scores, *leaves]
         for target, *arguments in self.steps:
             args, kwargs = map_nest(arguments, Hole, lambda hole: values[hole.key])
@@ -131,7 +131,7 @@ class Mask:
     scale: float | None
     spelt_out: bool  # the model has written out the products and the softmax, and the recipe takes the scores
     only_hides: bool  # the recipe scales the scores and hides keys, unless its leaves' values make it do more
-    softmax_dtype: Any = None
+    softmax_dtype: object = None
 
 
 @dataclass(frozen=True)

@@ -47,7 +47,7 @@ OPTIMIZE = [
 ]
 
 
-def run_passes(passes: Sequence[Pass], graph: Any, context: Any) -> list[Outcome]:
+def run_passes(passes: Sequence[Pass], graph: object, context: object) -> list[Outcome]:
     outcomes: list[Outcome] = []
     checking = os.environ.get("AUTOPAR_CHECK_PASSES") == "1"
     known: tuple[Check, ...] = ()

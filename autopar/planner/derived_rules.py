@@ -90,7 +90,7 @@ def _floats(op: Signature) -> list[float]:
     return [x for x in op.args if type(x) is float] if hasattr(op.target, "arguments") else []
 
 
-def _with_floats(op: Signature, floats: Iterable[Any]) -> Signature:
+def _with_floats(op: Signature, floats: Iterable[object]) -> Signature:
     given = iter(floats)
     return op._replace(args=tuple(next(given) if type(x) is float else x for x in op.args)) if _floats(op) else op
 
@@ -104,7 +104,7 @@ def _trace(op: Signature, kinds: list[TensorType], device: torch.device, symboli
     """The graph gives the results, and the gradients of the operands with the numbers that are returned beside it."""
     reached: list[int] = []
 
-    def both_passes(tensors: list[Tensor], *floats: Any) -> list[Tensor]:
+    def both_passes(tensors: list[Tensor], *floats: object) -> list[Tensor]:
         args, kwargs = _with_floats(op, floats).arguments(xs := tensors[: len(op.operands)])
         made = _torch.tree_leaves(op.target(*args, **kwargs))
         pairs = [(x, grad) for x, grad in zip(made, tensors[len(xs) :], strict=True) if x.requires_grad]
@@ -181,15 +181,15 @@ def _is(size: Any, symbol: Any) -> bool:
     return size.expression == symbol
 
 
-def _has(nest: Any, symbol: Any) -> bool:
+def _has(nest: object, symbol: object) -> bool:
     return any(symbol in x.expression.free_symbols for x in formulas_in(nest))
 
 
-def _dims_with(kind: TensorType, symbol: Any) -> list[int]:
+def _dims_with(kind: TensorType, symbol: object) -> list[int]:
     return [dim for dim, size in enumerate(kind.shape) if _has(size, symbol)]
 
 
-def _splits(op: Signature, program: Program, reached: list[int], symbol: Any) -> bool:
+def _splits(op: Signature, program: Program, reached: list[int], symbol: object) -> bool:
     """Whether ranks that run the code on shards of this size get their parts of the results and of the gradients."""
     placements: dict[Node, Placement] = {}
     inputs = program.graph.find_nodes(op="placeholder")
@@ -208,7 +208,7 @@ def _splits(op: Signature, program: Program, reached: list[int], symbol: Any) ->
     return [placements[x] for x in operands(program.graph.output_node())[: len(like)]] == wanted
 
 
-def _choice(node: Node, given: tuple[Placement, ...], symbol: Any) -> tuple[Placement, ...] | None:
+def _choice(node: Node, given: tuple[Placement, ...], symbol: object) -> tuple[Placement, ...] | None:
     """The placements of the results, if the very same call on the shards gives each rank its part."""
     op, symbolic = Signature.of(node), Signature.of(node, symbolic=True)
     shape_at = _SHAPE_ARGUMENTS.get(op.target)
@@ -239,7 +239,7 @@ def _choice(node: Node, given: tuple[Placement, ...], symbol: Any) -> tuple[Plac
     return None
 
 
-def _holds_for_one_entry(op: Signature, program: Program, symbol: Any, device: torch.device) -> bool:
+def _holds_for_one_entry(op: Signature, program: Program, symbol: object, device: torch.device) -> bool:
     """A symbol stands for 2 or more, and code such as `squeeze()` treats a shard of one entry differently."""
     assert program.symbols
     one = Sizes(program.symbols.planned.symbols | {str(symbol): 1})

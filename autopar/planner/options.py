@@ -43,7 +43,7 @@ class Options:
     """What the user asked for. docs/api.md describes each field."""
 
     strategy: str | tuple[str, ...] = "auto"
-    pins: Mapping[str, Sequence[Any]] | None = None
+    pins: Mapping[str, Sequence[object]] | None = None
     device: str | None = None
     memory_limit: int | None = None
     recompute: bool | str = "auto"

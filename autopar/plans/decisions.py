@@ -6,7 +6,6 @@ import dataclasses
 import hashlib
 import itertools
 from collections.abc import Mapping
-from typing import Any
 
 from torch.fx import Node
 
@@ -38,7 +37,7 @@ def _axes(sharding: OpSharding) -> list[str]:
     return [_words(choice_on(sharding, axis)) for axis in range(len(sharding.splits))]
 
 
-def remember(captured: Captured, solution: Solution) -> dict[str, Any]:
+def remember(captured: Captured, solution: Solution) -> dict[str, object]:
     return {
         "graph": _digest(captured),
         "operators": {name: _axes(sharding) for name, sharding in solution.shardings.items()},

@@ -134,7 +134,7 @@ def _decisions(root: Field) -> dict[str, Any]:
     if root.optional("graph", Field.text) is None:
         return {}
     algorithms = root.optional("algorithms", lambda field: {name: x.text() for name, x in field.entries()})
-    optional: dict[str, Any] = {"algorithms": algorithms, "packed": root.optional("packed", Field.flag)}
+    optional: dict[str, object] = {"algorithms": algorithms, "packed": root.optional("packed", Field.flag)}
     optional["edition"] = root.optional("edition", lambda field: field.count(1))  # only to be saved again
     optional["pieces"] = root.optional("pieces", lambda field: field.count(1, MAX_MICROBATCHES))
     return {

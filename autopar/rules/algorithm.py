@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from autopar.ir.layout import Layout, Placement, Shape, Split, local_shape
 from autopar.ir.operators import FactorSplit, OpSharding, Signature
@@ -61,7 +61,9 @@ class Algorithm:
         """Those that it derives from one of the rule's own, each marked with the algorithm's name."""
         raise NotImplementedError
 
-    def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
+    def seconds(
+        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: object
+    ) -> float:
         """Forward and backward, given the time of the plain local call."""
         return plain
 
@@ -72,6 +74,6 @@ class Algorithm:
         """The bytes of gradients that are alive at once in its backward. A tensor that has none counts as zero."""
         return sum(sizes)
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[object]) -> KernelCall:
         """The call that every rank makes, also one whose share is empty. `Hole(axes)` stands for a process group."""
         raise NotImplementedError

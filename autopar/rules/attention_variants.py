@@ -65,7 +65,7 @@ def flex(
     """What the score and mask functions read stays whole, and they get each rank's own indices."""
     heads, per_head = _heads(query.shape[1], key.shape[1])
 
-    def local(place: Place, *operands: Any) -> KernelCall:
+    def local(place: Place, *operands: object) -> KernelCall:
         reads = [*operands[3 : 3 + len(score_reads)]], [*operands[3 + len(score_reads) :]]
         firsts = [place.offset(factor) * times for factor, times in (("b", 1), ("h", per_head), ("l", 1))]
         return call(flex_attention, *operands[:3], *reads, settings, firsts)
@@ -108,7 +108,7 @@ class NeededKeys(Algorithm):
         )
         return plain + _OPERATORS * hardware.op_seconds + 2 * (1 + any(site.signature.flows)) * each_way
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[object]) -> KernelCall:
         op, axes = site.signature, sharding.axes("t")
         args, cuts = op.arguments(operands)[0], [edges_of(x.shape[:1], axes, site.mesh) for x in op.operands[:2]]
         return call(varlen_with_needed_keys, *args[:3], [*args[3:5]], [*args[7:]], cuts, Hole(axes))
@@ -124,7 +124,7 @@ def varlen(query: TensorType, key: TensorType, value: TensorType, *others: Any) 
     if any(isinstance(x, TensorType) for x in settings) or query.ndim != 3:
         return None
 
-    def local(place: Place, q: Any, k: Any, v: Any, *edges: Any) -> KernelCall | None:
+    def local(place: Place, q: Any, k: Any, v: Any, *edges: object) -> KernelCall | None:
         if not place.is_split("t"):
             return None
         return call(varlen_for_queries, q, k, v, [*edges, None][:2], [*settings], place.offset("t"), query.shape[0])

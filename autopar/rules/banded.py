@@ -33,7 +33,7 @@ class BandedAttention(Algorithm):
         overhead = (1 + any(site.signature.flows)) * (copies + count * _OPERATORS * hardware.op_seconds)
         return plain * min(met / count, 1) + overhead
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[object]) -> KernelCall:
         assert sharding.algorithm
         args, kwargs = site.signature.arguments(operands)
         return call(banded_attention, *sharding.algorithm.window, *args, **kwargs)

@@ -14,10 +14,10 @@ from autopar.ir.operators import Signature
 from autopar.rules.registry import RULES, Entry
 from autopar.rules.rule import Rule, line
 
-USER_RULES: dict[Any, Entry] = {}  # for `verify` to hand to its ranks
+USER_RULES: dict[object, Entry] = {}  # for `verify` to hand to its ranks
 
 
-def register_rule(op: Any, rule: Entry) -> None:
+def register_rule(op: object, rule: Entry) -> None:
     """Say how `op` can be split, as in `register_rule(MyMatmul, "m k, k n -> m n")`. Do so on every rank.
 
     `op` is an `autograd.Function`, a `torch.library.custom_op` or an entry of `torch.ops`. `rule` is a line, a Rule,
@@ -40,7 +40,7 @@ def _multiplies(text: str) -> bool:
     return any(a & b - set(re.findall(r"\w+", right)) for a, b in itertools.combinations(terms, 2))
 
 
-def targets_of(op: Any) -> list[Any]:
+def targets_of(op: object) -> list[Any]:
     function = getattr(op, "__self__", op)  # `MyFunction.apply` stands for its class
     if isinstance(function, type) and issubclass(function, torch.autograd.Function):
         return [function]

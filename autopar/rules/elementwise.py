@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 
 from autopar.ir.graph import TensorType
@@ -24,24 +22,24 @@ register(aten.leaky_relu.default, aten._prelu_kernel.default)(elementwise)
 
 
 @register(aten.add.Tensor, aten.sub.Tensor)
-def add(a: Any, b: Any, *, alpha: float = 1) -> Rule:
+def add(a: object, b: object, *, alpha: float = 1) -> Rule:
     both = isinstance(a, TensorType) and isinstance(b, TensorType)
     return Rule(elementwise(a, b), linear=((0, 1),) if both else ())
 
 
 @register(aten.mul.Tensor)
-def mul(a: Any, b: Any) -> Rule:
+def mul(a: object, b: object) -> Rule:
     both = isinstance(a, TensorType) and isinstance(b, TensorType)
     return Rule(elementwise(a, b), linear=((0,), (1,)) if both else ((0,),))
 
 
 @register(aten.div.Tensor)
-def div(a: Any, b: Any) -> Rule:
+def div(a: object, b: object) -> Rule:
     return Rule(elementwise(a, b), linear=((0,),) if isinstance(a, TensorType) else ())
 
 
 @register(aten.full.default)
-def full(size: Any, value: Any, **options: Any) -> Rule:
+def full(size: object, value: object, **options: object) -> Rule:
     return Rule(" -> ...", local=lambda place: call(aten.full.default, list(place.result_shapes[0]), value, **options))
 
 

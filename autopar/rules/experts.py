@@ -75,7 +75,7 @@ class AllToAll(Algorithm):
         overhead = time_model.collective(axes, 0, "all_to_all") + passes * rounds * _OPERATORS * hardware.op_seconds
         return load * plain + traffic - hidden + copies / hardware.memory_bandwidth + overhead
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[object]) -> KernelCall:
         assert sharding.algorithm
         axes, (arguments, _) = sharding.algorithm.axes, site.signature.arguments(operands)
         edges = edges_of([site.factors.sizes["g"]], axes, site.mesh)
@@ -105,7 +105,7 @@ def mixture(
     for number, (term, (dim, outer, inner)) in enumerate(zip(terms, network.hidden, strict=False)):
         term[dim] = f"(!outer{number}={outer} n !inner{number}={inner})"
 
-    def local(place: Place, *operands: Any) -> KernelCall | None:
+    def local(place: Place, *operands: object) -> KernelCall | None:
         if not place.is_split("g"):
             return None
         lists = iter(operands[1:])

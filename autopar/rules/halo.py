@@ -50,6 +50,6 @@ class Halo(Algorithm):
                 extra += 2 * sizes[0] / hardware.memory_bandwidth + 10 * hardware.op_seconds
         return plain + (1 + site.signature.flows[0]) * extra
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[object]) -> KernelCall:
         cuts = [(cut, Hole(axes)) for axes, cut in self._cuts(sharding, site)]
         return self._make_call(sharding, site, operands, cuts)

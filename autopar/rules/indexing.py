@@ -22,7 +22,7 @@ def _matching(dim: int, *xs: TensorType) -> list[str]:
 
 
 @register(aten.gather.default)
-def gather(x: TensorType, dim: int, index: TensorType, **options: Any) -> str | None:
+def gather(x: TensorType, dim: int, index: TensorType, **options: object) -> str | None:
     if x.ndim == 0 or x.ndim != index.ndim:
         return None
     source = _matching(dim, x, index)
@@ -32,7 +32,9 @@ def gather(x: TensorType, dim: int, index: TensorType, **options: Any) -> str | 
 
 
 @register(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce, aten.scatter_reduce.two)
-def scatter(x: TensorType, dim: int, index: TensorType, source: Any, *reduction: str, **options: Any) -> str | None:
+def scatter(
+    x: TensorType, dim: int, index: TensorType, source: object, *reduction: str, **options: object
+) -> str | None:
     xs = [x, index, source] if isinstance(source, TensorType) else [x, index]
     if x.ndim == 0 or any(other.ndim != x.ndim for other in xs):
         return None
@@ -60,7 +62,7 @@ def _with(names: Sequence[str], dim: int, name: str) -> list[str]:
 
 
 @register(aten.index_add.default)
-def index_add(x: TensorType, dim: int, index: TensorType, source: TensorType, **scale: Any) -> Rule | None:
+def index_add(x: TensorType, dim: int, index: TensorType, source: TensorType, **scale: object) -> Rule | None:
     if not x.ndim == source.ndim >= index.ndim == 1:
         return None
     names = dims(x.ndim, [dim])
@@ -68,7 +70,7 @@ def index_add(x: TensorType, dim: int, index: TensorType, source: TensorType, **
 
 
 @register(aten.index_copy.default, aten.index_reduce.default, aten.index_fill.int_Scalar, aten.index_fill.int_Tensor)
-def index_write(x: TensorType, dim: int, index: TensorType, source: Any, *reduction: str, **options: Any) -> str:
+def index_write(x: TensorType, dim: int, index: TensorType, source: object, *reduction: str, **options: object) -> str:
     names = dims(x.ndim, [dim])
     return line([names, ["_"] * index.ndim, names if getattr(source, "ndim", 0) else []], [names])
 
@@ -133,7 +135,7 @@ def masked_scatter(x: TensorType, mask: TensorType, source: TensorType) -> Rule 
     if not x.ndim or torch.broadcast_shapes(x.shape, mask.shape) != x.shape:
         return None
 
-    def local(place: Place, *operands: Any) -> KernelCall | None:
+    def local(place: Place, *operands: object) -> KernelCall | None:
         return call(ops.masked_scatter_rows, *operands, place.offset("d0")) if place.is_split("d0") else None
 
     rows = dims(x.ndim, range(1, x.ndim))

@@ -16,12 +16,12 @@ from autopar.rules.shapes import along
 aten = torch.ops.aten
 
 
-def _cubic(a: TensorType, *others: Any, **options: Any) -> float:
+def _cubic(a: TensorType, *others: object, **options: object) -> float:
     """A factorization's arithmetic, as the FLOPs of a product that takes about as long."""
     return 20.0 * a.numel * min(a.shape[-2:], default=1)
 
 
-def _matrices(*cores: Any) -> Batched:
+def _matrices(*cores: object) -> Batched:
     return Batched(*cores, flops=_cubic)
 
 
@@ -40,7 +40,7 @@ register(aten.linalg_lu_solve.default, aten.linalg_ldl_solve.default, aten.ormqr
 
 
 @register(aten._linalg_solve_ex.default)
-def solve(a: TensorType, b: TensorType, **options: Any) -> Rule | None:
+def solve(a: TensorType, b: TensorType, **options: object) -> Rule | None:
     """`b` holds vectors if it has the shape of `a` less one dimension, which a split could bring about by chance."""
     lead = dims(a.ndim - 2)
     vectors = b.ndim == 1 or b.shape == a.shape[:-1]
@@ -56,7 +56,7 @@ register(aten.linalg_cross.default)(lambda a, b, *, dim=-1: line([dims(a.ndim, [
 
 
 @register(aten._cdist_forward.default)
-def distances(a: TensorType, b: TensorType, *settings: Any) -> Rule:
+def distances(a: TensorType, b: TensorType, *settings: object) -> Rule:
     return Rule("... m _, ... n _ -> ... m n", flops=2.0 * a.numel * b.shape[-2])
 
 
@@ -72,6 +72,6 @@ def trilinear(a: TensorType, b: TensorType, c: TensorType, *settings: Any) -> Ru
 
 
 @register(aten._fft_r2c.default, aten._fft_c2r.default, aten._fft_c2c.default)
-def fourier_transform(x: TensorType, transformed: Sequence[int], *settings: Any) -> Rule:
+def fourier_transform(x: TensorType, transformed: Sequence[int], *settings: object) -> Rule:
     flops = 20.0 * x.numel * math.log2(max(math.prod(x.shape[dim] for dim in transformed), 2))
     return Rule(along(x, transformed), linear=((0,),), flops=flops)

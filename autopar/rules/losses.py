@@ -15,8 +15,10 @@ aten = torch.ops.aten
 
 
 @register(head.head_loss)
-def head_loss(x: TensorType, weight: TensorType, bias: Any, target: TensorType, classes: Any, *settings: Any) -> Rule:
-    def local(place: Place, *operands: Any) -> KernelCall | None:
+def head_loss(
+    x: TensorType, weight: TensorType, bias: Any, target: TensorType, classes: Any, *settings: object
+) -> Rule:
+    def local(place: Place, *operands: object) -> KernelCall | None:
         given = iter(operands)
         tensors = [each and next(given) for each in (x, weight, bias, target, classes)]
         if place.is_split("v"):
@@ -30,7 +32,7 @@ def head_loss(x: TensorType, weight: TensorType, bias: Any, target: TensorType, 
 
 
 @register(vocabulary.cross_entropy)
-def cross_entropy(logits: TensorType, target: TensorType, weight: TensorType | None, *settings: Any) -> Rule:
+def cross_entropy(logits: TensorType, target: TensorType, weight: TensorType | None, *settings: object) -> Rule:
     def local(place: Place, logits: Any, target: Any, weight: Any = None) -> KernelCall | None:
         if not place.is_split("v"):
             return None
@@ -49,7 +51,7 @@ def pick(x: TensorType, indices: TensorType, ignore_index: int) -> Rule:
 
 @register(aten.multi_margin_loss.default)
 def multi_margin(
-    x: TensorType, target: TensorType, p: Any = 1, margin: Any = 1, weight: Any = None, reduction: int = 1
+    x: TensorType, target: TensorType, p: object = 1, margin: object = 1, weight: object = None, reduction: int = 1
 ) -> str | None:
     return "n _, n, _ -> n" if x.ndim == 2 and not reduction else None
 
@@ -60,6 +62,6 @@ def multilabel_margin(x: TensorType, target: TensorType, reduction: int) -> str 
 
 
 @register(sequences.ctc_loss)
-def ctc_loss(log_probs: TensorType, targets: TensorType, *others: Any) -> Rule:
+def ctc_loss(log_probs: TensorType, targets: TensorType, *others: object) -> Rule:
     labels = "n _" if targets.ndim == 2 else "_"
     return Rule(f"_ n _, {labels}, n, n, n -> n", kind="loss", ranged=("n",))

@@ -41,12 +41,12 @@ register(scaled_linear)(Rule("... k, n k -> ... n", kind="matmul", runs_empty=Tr
 
 
 @register(aten.addmm.default)
-def addmm(bias: TensorType, a: TensorType, b: TensorType, **ones: Any) -> Rule:
+def addmm(bias: TensorType, a: TensorType, b: TensorType, **ones: object) -> Rule:
     return _product(f"+{' '.join('mn'[2 - bias.ndim :])}, m k, k n -> m n")
 
 
 @register(aten.baddbmm.default)
-def baddbmm(bias: TensorType, a: TensorType, b: TensorType, **scales: Any) -> Rule:
+def baddbmm(bias: TensorType, a: TensorType, b: TensorType, **scales: object) -> Rule:
     return Rule(f"+{' '.join('bmn'[3 - bias.ndim :])}, b m k, b k n -> b m n", kind="matmul")
 
 
@@ -113,7 +113,9 @@ def attention(
 
 
 @register(aten._scaled_dot_product_flash_attention_for_cpu.default)
-def cpu_attention(query: TensorType, key: TensorType, *others: Any, attn_mask: Any = None, **options: Any) -> Rule:
+def cpu_attention(
+    query: TensorType, key: TensorType, *others: object, attn_mask: Any = None, **options: object
+) -> Rule:
     """The kernel below attention, which a capture meets where `forward` takes a gradient itself."""
     mask = "" if attn_mask is None else "n _ _ _" if attn_mask.ndim == 4 else "_ _"
     flops = 4.0 * query.numel * key.shape[-2]
@@ -121,5 +123,5 @@ def cpu_attention(query: TensorType, key: TensorType, *others: Any, attn_mask: A
 
 
 @register(QuantizedLinear)
-def _quantized_linear(x: Any, packed: Any, format: Any) -> Rule:
+def _quantized_linear(x: Any, packed: object, format: Any) -> Rule:
     return Rule("... _, _ -> ... _", kind="matmul", flops=2.0 * math.prod(x.shape) * format.shape[0])

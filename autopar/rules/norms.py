@@ -20,7 +20,7 @@ def _norm(x: TensorType, num_dims: int, weight_type: TensorType | None, eps: flo
         row = " _" * num_dims
         return Rule(f"...{row},{row},{row} -> ...{row}", kind="norm")
 
-    def local(place: Place, operand: Any, *affine: Any) -> KernelCall | None:
+    def local(place: Place, operand: Any, *affine: object) -> KernelCall | None:
         weight, bias = [*([] if weight_type else [None]), *affine, None, None][:2]
         if place.is_split("h"):
             return call(statistics.norm, operand, weight, bias, eps, centre, x.shape[-1], place.group("h"))
@@ -33,7 +33,7 @@ def _norm(x: TensorType, num_dims: int, weight_type: TensorType | None, eps: flo
 
 @register(aten.layer_norm.default)
 def layer_norm(
-    x: TensorType, shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn: bool = True
+    x: TensorType, shape: Sequence[int], weight: Any = None, bias: object = None, eps: float = 1e-5, cudnn: bool = True
 ) -> Rule:
     return _norm(x, len(shape), weight, eps, centre=True)
 
@@ -56,11 +56,11 @@ def layer_norm_gradients(grad: TensorType, x: TensorType, shape: Sequence[int], 
 
 @register(aten.group_norm.default)
 def group_norm(
-    x: TensorType, groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5, cudnn: bool = True
+    x: TensorType, groups: int, weight: object = None, bias: object = None, eps: float = 1e-5, cudnn: bool = True
 ) -> Rule:
     space = dims(x.ndim)[2:]
 
-    def local(place: Place, x: Any, *affine: Any) -> KernelCall:
+    def local(place: Place, x: Any, *affine: object) -> KernelCall:
         given = iter(affine)
         both = [None if absent is None else next(given) for absent in (weight, bias)]
         if any(map(place.is_split, space)):
@@ -72,8 +72,8 @@ def group_norm(
 
 
 @register(aten.native_group_norm.default)
-def native_group_norm(x: TensorType, weight: Any, bias: Any, rows: int, *settings: Any) -> Rule:
-    def local(place: Place, x: Any, *affine: Any) -> KernelCall:
+def native_group_norm(x: TensorType, weight: object, bias: object, rows: int, *settings: object) -> Rule:
+    def local(place: Place, x: Any, *affine: object) -> KernelCall:
         given = iter(affine)
         both = [None if absent is None else next(given) for absent in (weight, bias)]
         return call(batch_norm.native_group_norm, x, *both, place.size("d0"), *settings)
@@ -83,17 +83,19 @@ def native_group_norm(x: TensorType, weight: Any, bias: Any, rows: int, *setting
 
 
 @register(aten.batch_norm.default)
-def batch_norm_in_eval(x: TensorType, *others: Any) -> str:
+def batch_norm_in_eval(x: TensorType, *others: object) -> str:
     return line([dims(x.ndim), *[["d1"]] * 4], [dims(x.ndim)])
 
 
 @register(aten._native_batch_norm_legit.no_stats)
-def batch_norm_in_training(x: TensorType, weight: Any, bias: Any, training: bool, momentum: float, eps: float) -> Rule:
+def batch_norm_in_training(
+    x: TensorType, weight: object, bias: object, training: bool, momentum: float, eps: float
+) -> Rule:
     """Gives the batch's mean and inverse deviation too. Ranks exchange three numbers a channel, and two in backward."""
     names = dims(x.ndim)
     across = [name for name in names if name != "d1"]
 
-    def local(place: Place, x: Any, *affine: Any) -> KernelCall | None:
+    def local(place: Place, x: Any, *affine: object) -> KernelCall | None:
         given = iter(affine)
         both = [None if absent is None else next(given) for absent in (weight, bias)]
         return (

@@ -78,7 +78,7 @@ class OverlappedGather(_Overlapped):
         traffic = trips * (ranks - 1) * time_model.collective(axes, sizes[product.x], "send") / site.num_sharing
         return self._seconds(plain, traffic, ranks, site, sizes, time_model)
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[object]) -> KernelCall:
         return self._call(gathering_linear, sharding, site, operands)
 
 
@@ -100,7 +100,7 @@ class OverlappedScatter(_Overlapped):
         whole = 4 * (ranks - 1) * sizes[-1] / time_model.hardware.memory_bandwidth  # the terms for the other ranks
         return self._seconds(plain + whole, traffic, ranks, site, sizes, time_model)
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[object]) -> KernelCall:
         return self._call(reducing_linear, sharding, site, operands)
 
 
@@ -120,7 +120,7 @@ class OverlappedAllReduce(_Overlapped):
         traffic = NUM_CHUNKS * time_model.collective(axes, 2 * sizes[-1] * (1 - 1 / ranks) / NUM_CHUNKS, "all_reduce")
         return plain - forward + self._seconds(forward, traffic, NUM_CHUNKS, site, sizes, time_model)
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[object]) -> KernelCall:
         return self._call(reducing_linear, sharding, site, operands)
 
 

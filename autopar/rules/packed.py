@@ -39,7 +39,7 @@ class _TakeAcrossRanks(Algorithm):
         exchange = time_model.collective(sharding.axes("t"), min(sizes[0], sizes[-1]) / 2, "all_to_all")
         return plain + (1 + site.signature.flows[0]) * (exchange + 5 * time_model.hardware.op_seconds)
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[object]) -> KernelCall:
         (x, index), settings, axes = site.signature.operands, site.signature.args[2:], sharding.axes("t")
         edges = edges_of([x.shape[dim] for dim in settings[0]], axes, site.mesh), edges_of(index.shape, axes, site.mesh)
         return call(packed.take_across_ranks, *operands, *settings, edges, Hole(axes), Hole(ARRANGEMENT))
@@ -56,7 +56,7 @@ class _OwnKeys(Algorithm):
             keys = (_with_split(layout, axes, site.signature.args[5]) for layout in (key, value))
             yield plain._replace(operands=(query, *keys, *leaves), algorithm=AlgorithmUse(self.name, axes))
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[object]) -> KernelCall:
         return _attention_call(operands, site.signature.args[4:8], Hole(sharding.axes("t")))
 
 
@@ -64,13 +64,13 @@ _ACROSS_RANKS, _OWN_KEYS = _TakeAcrossRanks(), _OwnKeys()
 
 
 @register(packed.take)
-def take(x: TensorType, index: TensorType, token_dims: Sequence[int], *settings: Any) -> Rule:
+def take(x: TensorType, index: TensorType, token_dims: Sequence[int], *settings: object) -> Rule:
     source, tokens = dims(x.ndim, token_dims), dict(zip(token_dims, "tu", strict=False))
     result = [tokens.get(dim, name) for dim, name in enumerate(source)]
     return Rule(line([source, [*tokens.values()]], [result]), algorithms=(_ACROSS_RANKS,))
 
 
-def _attention_call(operands: Sequence[Any], settings: Sequence[Any], group: Any) -> KernelCall:
+def _attention_call(operands: Sequence[object], settings: Sequence[object], group: object) -> KernelCall:
     return call(packed_attention, *operands[:3], [*operands[3:]], *settings, group, Hole(ARRANGEMENT))
 
 
@@ -85,7 +85,7 @@ def attention(
 ) -> Rule:
     _, dim, _, length = settings
 
-    def local(place: Place, *operands: Any) -> KernelCall:
+    def local(place: Place, *operands: object) -> KernelCall:
         return _attention_call(operands, settings, place.group("t"))
 
     def term(tokens: str, heads: str) -> list[str]:

@@ -16,7 +16,7 @@ aten = torch.ops.aten
 
 
 @register(aten.lstm.input, aten.gru.input, aten.rnn_tanh.input, aten.rnn_relu.input)
-def recurrent(x: TensorType, state: Any, weights: Sequence[TensorType], *settings: Any) -> Rule:
+def recurrent(x: TensorType, state: Any, weights: Sequence[TensorType], *settings: object) -> Rule:
     steps = ["n", "_", "_"] if settings[-1] else ["_", "n", "_"]
     states = [["_", "n", "_"]] * (1 if isinstance(state, TensorType) else len(state))
     flops = 2.0 * x.shape[0] * x.shape[1] * sum(weight.numel for weight in weights)
@@ -26,7 +26,7 @@ def recurrent(x: TensorType, state: Any, weights: Sequence[TensorType], *setting
 
 @register(sequences.recurrence)
 def recurrence_by_length(
-    x: TensorType, lengths: TensorType, states: Sequence[TensorType], weights: Sequence[TensorType], *settings: Any
+    x: TensorType, lengths: TensorType, states: Sequence[TensorType], weights: Sequence[TensorType], *settings: object
 ) -> Rule:
     steps, state = ["_", "n", "_"], [["_", "n", "_"]] * len(states)
     flops = 2.0 * x.shape[0] * x.shape[1] * sum(weight.numel for weight in weights)

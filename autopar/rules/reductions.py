@@ -32,7 +32,7 @@ def _reduction(x: TensorType, dim: Dims, keepdim: bool, summed: bool, num_result
 
 
 @register(aten.nansum.default, aten.count_nonzero.default, aten.count_nonzero.dim_IntList)
-def nonlinear_sum(x: TensorType, dim: Dims = None, keepdim: bool = False, **options: Any) -> str:
+def nonlinear_sum(x: TensorType, dim: Dims = None, keepdim: bool = False, **options: object) -> str:
     return _reduction(x, dim, keepdim, summed=True)
 
 
@@ -69,7 +69,7 @@ def mean(x: TensorType, dim: Dims = None, keepdim: bool = False, *, dtype: torch
 @register(aten.amax.default, aten.amin.default, aten.argmax.default, aten.argmin.default)
 @register(aten.any.dim, aten.all.dim, aten.any.dims, aten.all.dims, aten.logsumexp.default, aten.prod.dim_int)
 @register(aten.hash_tensor.default)
-def whole_reduction(x: TensorType, dim: Dims = None, keepdim: bool = False, **options: Any) -> str:
+def whole_reduction(x: TensorType, dim: Dims = None, keepdim: bool = False, **options: object) -> str:
     return _reduction(x, dim, keepdim, summed=False)
 
 
@@ -79,17 +79,17 @@ def extreme(x: TensorType, dim: int = -1, keepdim: bool = False) -> str:
 
 
 @register(aten.var.correction, aten.std.correction)
-def spread(x: TensorType, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> str:
+def spread(x: TensorType, dim: Dims = None, *, correction: object = None, keepdim: bool = False) -> str:
     return _reduction(x, dim, keepdim, summed=False)
 
 
 @register(aten.var_mean.correction, aten.std_mean.correction, aten.aminmax.default)
-def two_statistics(x: TensorType, dim: Dims = None, *, correction: Any = None, keepdim: bool = False) -> str:
+def two_statistics(x: TensorType, dim: Dims = None, *, correction: object = None, keepdim: bool = False) -> str:
     return _reduction(x, dim, keepdim, summed=False, num_results=2)
 
 
 @register(aten.linalg_vector_norm.default, aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype)
-def vector_norm(x: TensorType, order: Any = 2, dim: Dims = None, keepdim: bool = False, **options: Any) -> str:
+def vector_norm(x: TensorType, order: object = 2, dim: Dims = None, keepdim: bool = False, **options: object) -> str:
     return _reduction(x, dim, keepdim, summed=False)
 
 
@@ -131,7 +131,7 @@ def softmax_gradient(grad: TensorType, result: TensorType, dim: int, dtype: torc
 
 
 @register(aten.segment_reduce.default)
-def segment_reduce(x: TensorType, reduction: str, *, axis: int = 0, **options: Any) -> str:
+def segment_reduce(x: TensorType, reduction: str, *, axis: int = 0, **options: object) -> str:
     """The lengths or offsets have the dimensions in front of `axis`, and one for the segments."""
     names = dims(x.ndim, [axis])
     return line([names, *[names[: axis % x.ndim + 1]] * 3], [names])

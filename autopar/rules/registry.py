@@ -17,8 +17,8 @@ from autopar.rules.summa import SUMMA
 Entry = Rule | str | Callable[..., Rule | str | Sequence[Rule] | None]
 F = TypeVar("F", bound=Entry)
 
-RULES: dict[Any, Entry] = {}
-DERIVED_RULES: dict[Any, Entry] = {}  # of the operators without one that captures have met
+RULES: dict[object, Entry] = {}
+DERIVED_RULES: dict[object, Entry] = {}  # of the operators without one that captures have met
 
 
 def register(*ops: Any) -> Callable[[F], F]:
@@ -67,7 +67,7 @@ class Batched(BySignature):
         )
 
 
-def entry_for(target: Any) -> Entry | None:
+def entry_for(target: object) -> Entry | None:
     """A library's kernel may carry the `rule` that its trial has shown."""
     entry = RULES.get(function := getattr(target, "function", target)) or getattr(target, "rule", None)
     if entry is None and isinstance(target, OpOverload) and torch.Tag.pointwise in target.tags:
@@ -75,7 +75,7 @@ def entry_for(target: Any) -> Entry | None:
     return entry or DERIVED_RULES.get(function)
 
 
-def is_derived(target: Any) -> bool:
+def is_derived(target: object) -> bool:
     function = getattr(target, "function", target)
     return function in DERIVED_RULES and function not in RULES and not getattr(target, "rule", None)
 

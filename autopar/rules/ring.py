@@ -81,7 +81,7 @@ class RingAttention(Algorithm):
     def scratch(self, sizes: Sequence[int]) -> int:
         return 3 * sum(sizes[:3])
 
-    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:
+    def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[object]) -> KernelCall:
         op, axes = site.signature, sharding.axes("l")
         queries, keys = (edges_of([kind.shape[2]], axes, site.mesh) for kind in op.operands[:2])
         ring = Ring(queries, keys, _is_causal(site), op.kwargs.get("scale"))

@@ -131,7 +131,7 @@ def stack(xs: Sequence[TensorType], dim: int = 0) -> Rule:
 
 
 @register(aten.slice_scatter.default)
-def slice_scatter(x: TensorType, part: TensorType, dim: int = 0, *bounds: Any) -> Rule:
+def slice_scatter(x: TensorType, part: TensorType, dim: int = 0, *bounds: object) -> Rule:
     names = dims(x.ndim, [dim])
     return Rule(line([names, names], [names]), linear=((0, 1),))
 

@@ -49,7 +49,12 @@ def tied_embedding(table: TensorType, indices: TensorType, offset: int, padding_
 
 @register(bags.embedding_bag)
 def embedding_bag(
-    table: TensorType, indices: TensorType, starts: TensorType, ends: TensorType, weights: Any, settings: bags.Settings
+    table: TensorType,
+    indices: TensorType,
+    starts: TensorType,
+    ends: TensorType,
+    weights: object,
+    settings: bags.Settings,
 ) -> list[Rule]:
     """Splitting the table's rows `v` or its columns `h` leaves it where it is, and only pooled vectors travel."""
 

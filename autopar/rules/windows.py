@@ -52,7 +52,7 @@ def _convolution_reach(op: Signature, dim: int, start: int, stop: int) -> Slab:
     return Slab(first, end, first_read, end_read, start + padding - first * stride, stop - start)
 
 
-def _convolution_call(sharding: OpSharding, site: Site, operands: Sequence[Any], cuts: Any) -> KernelCall:
+def _convolution_call(sharding: OpSharding, site: Site, operands: Sequence[object], cuts: object) -> KernelCall:
     op, (x, weight, bias) = site.signature, [*operands, None][:3]
     group_inputs = op.operands[0].shape[1] // op.args[8] if op.args[8] > 1 else 0
     return call(halo.convolution, x, weight, bias, _convolution_settings(op), group_inputs, cuts)
@@ -126,13 +126,13 @@ def _pool_reach(op: Signature, dim: int, start: int, stop: int) -> Slab:
     )
 
 
-def _pool_call(sharding: OpSharding, site: Site, operands: Sequence[Any], cuts: Any) -> KernelCall:
+def _pool_call(sharding: OpSharding, site: Site, operands: Sequence[object], cuts: object) -> KernelCall:
     op = site.signature
     return call(halo.pool, op.target, operands[0], op.args[1:], op.operands[0].shape[-_POOLS[op.target] :], cuts)
 
 
 def _pool(op: Any, count: int) -> Callable[..., Rule]:
-    def rule(x: TensorType, *settings: Any) -> Rule:
+    def rule(x: TensorType, *settings: object) -> Rule:
         lead, (before, after) = " ".join(dims(x.ndim - count)), _space(count, lambda dim: x.shape[dim] > 1)
         results = ", ".join([f"{lead} {after}"] * (1 + ("indices" in op.name())))
         return Rule(f"{lead} {before} -> {results}", algorithms=(_POOL,))
@@ -171,7 +171,7 @@ def _upsampling_reach(op: Signature, dim: int, start: int, stop: int) -> Slab:
     return Slab(first, end, first, end, start - first * scale, stop - start)
 
 
-def _upsampling_call(sharding: OpSharding, site: Site, operands: Sequence[Any], cuts: Any) -> KernelCall:
+def _upsampling_call(sharding: OpSharding, site: Site, operands: Sequence[object], cuts: object) -> KernelCall:
     op = site.signature
     return call(halo.upsample, op.target, operands[0], op.args[1], op.args[2:], op.operands[0].shape[2:], cuts)
 
@@ -180,7 +180,7 @@ _UPSAMPLING = Halo(_upsampling_reach, _upsampling_call)
 
 
 @register(*_RADII)
-def upsampling(x: TensorType, size: Sequence[int], *settings: Any) -> Rule:
+def upsampling(x: TensorType, size: Sequence[int], *settings: object) -> Rule:
     """Only under a scale that is a power of two does a slab get the very positions and weights of the whole."""
     aligns_corners = any(each is True for each in settings)
     scales = [*(each for each in settings if not isinstance(each, bool)), *[None] * len(size)][: len(size)]

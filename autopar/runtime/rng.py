@@ -25,7 +25,7 @@ def advance() -> None:
     torch.rand((), device="cpu")
 
 
-def seeded(seed: int, salt: tuple[int, ...], function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def seeded(seed: int, salt: tuple[int, ...], function: Callable[..., object], *args: object, **kwargs: object) -> Any:
     """Run `function` on an RNG stream of its own. Ranks that pass the same `salt` draw the same numbers."""
     mixed = int.from_bytes(hashlib.blake2b(repr((seed, salt)).encode(), digest_size=7).digest(), "little")
     generators = [torch.default_generator]
@@ -41,7 +41,7 @@ def seeded(seed: int, salt: tuple[int, ...], function: Callable[..., Any], *args
             generator.set_state(state)
 
 
-def get_states() -> dict[str, Any]:
+def get_states() -> dict[str, object]:
     cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
     return {"cpu": torch.get_rng_state(), "cuda": cuda, "python": random.getstate(), "numpy": np.random.get_state()}
 
@@ -68,7 +68,7 @@ def in_step(peers: Peers) -> Iterator[None]:
         set_states(get_states() | {name: own[name] for name in differing})
 
 
-def _comparable(state: Any) -> Any:
+def _comparable(state: Any) -> object:
     if isinstance(state, torch.Tensor):
         return state.numpy().tobytes()
     return state and [part.tobytes() if isinstance(part, np.ndarray) else part for part in state]

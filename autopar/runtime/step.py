@@ -25,7 +25,7 @@ class Step:
     sizes: Sizes | None = None  # where a graph that serves many shapes looks up what depends on them
     bindings: Sequence[object] = ()  # the same within a compiled region, looked up ahead of it
     arrangement: Arrangement | None = None  # of the live tokens, for a packed graph
-    read_masks: list[Any] = field(default_factory=list)  # the latest ones that a ring has read, for the next layers
+    read_masks: list[object] = field(default_factory=list)  # the latest ones that a ring has read, for the next layers
     later: list[Callable[[], None]] | None = None  # collects the weight gradients that a zero-bubble schedule puts off
     watched: int = field(default_factory=_torch.count_dispatch_modes)  # a dispatch mode, such as a FLOP counter, is on
 
@@ -41,10 +41,10 @@ class Step:
         return getattr(self, key) if isinstance(key, str) else self.network.group(key, label)
 
 
-def drawing(function: Callable[..., Any], serial: int, axes: Sequence[int]) -> Callable[..., Any]:
+def drawing(function: Callable[..., object], serial: int, axes: Sequence[int]) -> Callable[..., object]:
     """`function`, with the step as a new first argument. It draws from the step's seed and its place along `axes`."""
 
-    def draw(step: Step, *args: Any, **kwargs: Any) -> Any:
+    def draw(step: Step, *args: object, **kwargs: object) -> Any:
         salt = serial, *(step.network.coordinate[axis] for axis in axes)
         return seeded(step.seed, salt, function, *args, **kwargs)
 

@@ -64,7 +64,7 @@ class _Part(Algorithm):
     def shardings(self, plain: OpSharding, site: Site) -> Iterator[OpSharding]:
         yield plain._replace(fusion=self.name)
 
-    def seconds(self, plain: float, *rest: Any) -> float:
+    def seconds(self, plain: float, *rest: object) -> float:
         return self._share * plain
 
     def saved(self, plain: Saved) -> Saved:
@@ -87,7 +87,9 @@ class _ChunkedHead(Algorithm):
         if whole_rows and chunk_rows(site.signature, plain, site.mesh, self._hardware)[1] >= 1:
             yield plain._replace(fusion=self.name)
 
-    def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
+    def seconds(
+        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: object
+    ) -> float:
         """Each chunk adds to the weight's gradient, and the weight is copied for logits that may be read later."""
         plain *= 4 / 3 if head.computes_logits_twice(site.signature.results[0].dtype) else 1
         weight = sizes[number := 1 + (site.signature.target is aten.addmm.default)]

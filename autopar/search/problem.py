@@ -93,7 +93,7 @@ class Problem:
         self.hubs: dict[Node, Source] = {}
         self.fusions = Fusions(analysis, constraints.exits, time_model.hardware, constraints.num_stages > 1)
         self.fold = analysis.fold if self._treats_copies_alike() else Fold()
-        self._cache: dict[Any, Any] = {}
+        self._cache: dict[object, object] = {}
         self._pinned: set[Node] = set()
         # Weights after a cast to a narrower dtype. Their gradients are all-reduced before it.
         self._cast: set[Node] = set()
@@ -166,7 +166,7 @@ class Problem:
         costs = self.memo(key, lambda: np.round(np.array(seconds()) * TICKS_PER_SECOND))
         self.times.append(Table(where.variables, costs, where.weight))
 
-    def _add_penalty(self, where: Scope, key: Any, costs: Callable[[], np.ndarray]) -> None:
+    def _add_penalty(self, where: Scope, key: object, costs: Callable[[], np.ndarray]) -> None:
         self.penalties.append(Table(where.variables, self.memo(key, costs), where.weight))
 
     def _note_weight(self, node: Node) -> None:
@@ -378,7 +378,7 @@ class Problem:
             starts, ends = ([layout[:1] for layout in side] for side in (sources, targets))
             if len(where.variables) > 1:
                 rows = {a: np.array([mixes(a, b) for b in ends]) for a in set(starts)}
-                pairs: list[Any] = [rows[a] for a in starts]
+                pairs: list[object] = [rows[a] for a in starts]
             else:
                 pairs = [*map(mixes, starts, ends)]
             return np.array(pairs) * 1e3 * _OFF_STRATEGY

@@ -12,7 +12,6 @@ import collections
 import functools
 import math
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import numpy as np
 import torch
@@ -80,7 +79,7 @@ class Analysis:
         self._propagate()
         self._classify()
 
-    def per_operator(self, measure: Callable[[Node], Any]) -> np.ndarray:
+    def per_operator(self, measure: Callable[[Node], object]) -> np.ndarray:
         """An entry for each of the `operators`, which is worked out once for all copies in a Repeat."""
         distinct, numbers = self._distinct_operators
         return np.array([*map(measure, distinct)], dtype=float)[numbers]

@@ -126,7 +126,7 @@ def follow(operators: Sequence[Node], owners: Mapping[str, int], num_stages: int
     return [*edges, *[min(last, len(operators))] * (-len(edges) % num_stages), len(operators)]
 
 
-def on_axis(per_axis: Sequence[Any], axis: int | None, entry: Any) -> tuple[Any, ...]:
+def on_axis(per_axis: Sequence[object], axis: int | None, entry: object) -> tuple[Any, ...]:
     """A mesh, layout or coordinate with `entry` for the pipeline's axis."""
     return tuple(entry if at == axis else each for at, each in enumerate(per_axis))
 

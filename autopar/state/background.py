@@ -28,7 +28,7 @@ class _Writers(Peers):
         self.ranks, self.size, self.index = ranks, len(ranks), ranks.index(dist.get_rank())
         self.is_first, self._group = self.index == 0, groups.make(ranks, "writers", _TIMEOUT_SECONDS)
 
-    def process_group(self) -> Any:
+    def process_group(self) -> object:
         return self._group
 
     def gather_objects(self, value: T) -> list[T]:

@@ -37,7 +37,7 @@ def save(
     path: PathLike,
     model: nn.Module,
     optimizer: Optimizer | None = None,
-    extra: Any = None,
+    extra: object = None,
     *,
     wait: bool = True,
     frozen: bool = True,
@@ -85,7 +85,7 @@ def save(
     return None
 
 
-def _is_dense(value: Any) -> bool:
+def _is_dense(value: object) -> bool:
     """A sparse buffer is saved whole, among the values that are not tensors."""
     return torch.is_tensor(value) and value.layout is torch.strided
 

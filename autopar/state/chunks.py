@@ -7,7 +7,6 @@ import pickle
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -58,7 +57,7 @@ class _Writer(dcp.FileSystemWriter):
         return None
 
 
-def write_chunks(folder: Path, tensors: Mapping[str, Tensor], group: Any, advance: Callable[[int], None]) -> None:
+def write_chunks(folder: Path, tensors: Mapping[str, Tensor], group: object, advance: Callable[[int], None]) -> None:
     """`group` is the process group of the ranks that call this, or None for a process by itself."""
     planner, writer = _SavePlanner(tensors, advance), _Writer(folder)
     try:
@@ -73,7 +72,7 @@ def write_chunks(folder: Path, tensors: Mapping[str, Tensor], group: Any, advanc
 class _MetadataUnpickler(pickle.Unpickler):
     """Allows only the metadata's classes. torch's own reader would run whatever the file names."""
 
-    def find_class(self, module: str, name: str) -> Any:
+    def find_class(self, module: str, name: str) -> object:
         if name not in _METADATA_NAMES.get(module, "").split():
             raise pickle.UnpicklingError(f"It names {module}.{name}.")
         return super().find_class(module, name)

@@ -32,14 +32,14 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """Call it on every rank. The first gets a copy of the state dict as plain CPU tensors, and the others nothing."""
     peers, entries = peers_of(model), model.state_dict(keep_vars=True)
     peers.exchange_status("calling autopar.full_state_dict")
-    copies: dict[int, Any] = {}
+    copies: dict[int, object] = {}
     for value in entries.values():
         if torch.is_tensor(value) and id(value) not in copies:
             whole = whole_tensor(value)
             copies[id(value)] = whole.to("cpu", copy=True) if peers.is_first else None
     if not peers.is_first:
         return {}
-    result: dict[str, Any] = collections.OrderedDict()
+    result: dict[str, object] = collections.OrderedDict()
     for key, value in entries.items():
         result |= unpacked(key, value, copies.get(id(value), value))
     vars(result).update(vars(entries))  # the modules' versions
@@ -52,7 +52,7 @@ def _header(tensors: dict[str, Tensor], folder: Path) -> bytes:
         raise CheckpointError(
             f"These tensors have no values, or a dtype or sparse layout that safetensors lacks: {listed(odd)}."
         )
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", EXPORTED_AFTER: current_data(folder)}}
+    header: dict[str, object] = {"__metadata__": {"format": "pt", EXPORTED_AFTER: current_data(folder)}}
     end = 0
     for key, x in tensors.items():
         header[key] = {"dtype": names[x.dtype], "shape": list(x.shape), "data_offsets": [end, end := end + x.nbytes]}

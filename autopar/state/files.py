@@ -69,7 +69,7 @@ def weights_in(folder: Path) -> list[Path]:
     return next((files for pattern in _FOLDER_ENTRIES if (files := sorted(folder.glob(pattern)))), [])
 
 
-def open_weights(path: Path) -> dict[str, Any]:
+def open_weights(path: Path) -> dict[str, object]:
     """Each key's Stored tensor, or its value if it is no tensor."""
     if path.is_dir():
         if len(found := weights_in(path)) != 1:
@@ -86,7 +86,7 @@ def open_weights(path: Path) -> dict[str, Any]:
         return _open_safetensors(path) if path.suffix == ".safetensors" or start[8:9] == b"{" else _Pickled(path).open()
 
 
-def _open_index(path: Path) -> dict[str, Any]:
+def _open_index(path: Path) -> dict[str, object]:
     places = json.loads(path.read_bytes())["weight_map"]
     for name in places.values():
         if Path(name).name != name or name.endswith(".json") or (path.parent / name).is_dir():
@@ -98,7 +98,7 @@ def _open_index(path: Path) -> dict[str, Any]:
     return {key: files[name][key] for key, name in places.items()}
 
 
-def _open_safetensors(path: Path) -> dict[str, Any]:
+def _open_safetensors(path: Path) -> dict[str, object]:
     def read(key: str, targets: Sequence[Box]) -> None:
         # The file is mapped for one tensor at a time, so its pages do not pile up in the process.
         with reading(path), safe_open(path, "pt") as file:

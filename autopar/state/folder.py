@@ -68,12 +68,12 @@ def _describe(path: Path) -> dict[str, int]:
         return {"bytes": file.tell(), "crc32": crc}
 
 
-def _decode(file: Any) -> Any:
+def _decode(file: Any) -> object:
     with torch.serialization.safe_globals(_PLAIN_TYPES):
         return torch.load(file, map_location="cpu", weights_only=True)
 
 
-def encode(state: Any) -> bytes:
+def encode(state: object) -> bytes:
     try:
         torch.save(state, buffer := io.BytesIO())
         _decode(io.BytesIO(buffer.getvalue()))
@@ -163,7 +163,7 @@ def write_folder(path: Path, tensors: Mapping[str, Tensor], encoded: bytes, peer
             if not (data / "state.pt").exists():
                 raise _not_shared(path)
 
-        def describe_own() -> dict[str, Any]:
+        def describe_own() -> dict[str, object]:
             with writing(path):
                 return {file.name: _describe(file) for file in sorted(data.iterdir())[peers.index :: peers.size]}
 
@@ -195,7 +195,7 @@ def open_folder(path: Path, peers: Peers) -> tuple[dict[str, Stored], Any]:
                     raise ValueError(f"it has {actual}, and {MANIFEST} says {expected}")
         return data.absolute()
 
-    def open_data() -> tuple[dict[str, Stored], Any]:
+    def open_data() -> tuple[dict[str, Stored], object]:
         with reading(data / "state.pt"):
             return open_chunks(data), _decode(data / "state.pt")
 

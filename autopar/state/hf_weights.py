@@ -16,12 +16,12 @@ from autopar.runtime.params.boxes import Box
 from autopar.state.parts import Stored, copy_boxes
 
 
-def is_pretrained(model: Any) -> bool:
+def is_pretrained(model: object) -> bool:
     module = sys.modules.get("transformers.modeling_utils")
     return module is not None and isinstance(model, module.PreTrainedModel)
 
 
-def rename(model: Any, found: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, Any]:
+def rename(model: Any, found: Mapping[str, Any], expected: Mapping[str, Any]) -> dict[str, object]:
     """The file's tensors under the names that `from_pretrained` would give them, less those that it would ignore."""
     from transformers import core_model_loading as loading
     from transformers.conversion_mapping import get_model_conversion_mapping
@@ -31,7 +31,7 @@ def rename(model: Any, found: Mapping[str, Any], expected: Mapping[str, Any]) ->
     converters = [each for each in transforms if isinstance(each, loading.WeightConverter)]
     buffers = [re.escape(name.removeprefix(f"{model.base_model_prefix}.")) + "$" for name, _ in model.named_buffers()]
     ignored = [*(model._keys_to_ignore_on_load_unexpected or ()), r"rotary_emb\.inv_freq$", *buffers]
-    renamed: dict[str, Any] = {}
+    renamed: dict[str, object] = {}
     converted: dict[str, list[tuple[str, str]]] = {}
     for key in sorted(found, key=loading.dot_natural_key):
         name, pattern = loading.rename_source_key(key, renamings, converters, model.base_model_prefix, dict(expected))
@@ -60,7 +60,7 @@ def rename(model: Any, found: Mapping[str, Any], expected: Mapping[str, Any]) ->
     return renamed
 
 
-def implied_keys(model: Any, tensors: Mapping[str, torch.Tensor]) -> set[str]:
+def implied_keys(model: object, tensors: Mapping[str, torch.Tensor]) -> set[str]:
     """The keys that `from_pretrained` fills in by tying them to others."""
     ties = getattr(model, "all_tied_weights_keys", {})
     return {key for key, source in ties.items() if key in tensors and tensors[key] is tensors.get(source)}

@@ -15,7 +15,7 @@ from autopar.runtime.params.tensor import NO_BROADCAST, ParallelTensor, is_one_b
 from autopar.state import lazy
 
 
-def _require_own_shards(module: nn.Module, entries: dict[str, Any]) -> None:
+def _require_own_shards(module: nn.Module, entries: dict[str, object]) -> None:
     """Before any weight changes, and on every rank."""
     if given := {key: x for key, x in entries.items() if type(x) is DTensor}:
         peers = peers_of(module)
@@ -28,7 +28,7 @@ def _require_own_shards(module: nn.Module, entries: dict[str, Any]) -> None:
         peers.together(check)
 
 
-def _shard_entries(module: nn.Module, entries: dict[str, Any], prefix: str, *others: Any) -> None:
+def _shard_entries(module: nn.Module, entries: dict[str, Any], prefix: str, *others: object) -> None:
     """Reshard the values that `load_state_dict` brings for this module to the layouts of its own tensors."""
     if not prefix or module is entry_of(module).engine.model:
         _require_own_shards(module, entries)
@@ -48,7 +48,7 @@ def install_state_hooks(module: nn.Module) -> None:
     module.register_load_state_dict_pre_hook(_shard_entries)
 
 
-def entry_of(model: Any) -> Any:
+def entry_of(model: object) -> Any:
     """The `Entry` that replaces the `forward` of a wrapped model, of a submodule of one, or of one within `model`."""
     if not isinstance(model, torch.nn.Module):
         raise OptionError(f"Expected a torch.nn.Module, not a {type(model).__name__}.")

@@ -19,7 +19,7 @@ from autopar.state.parts import Stored
 from autopar.state.tape import Cell, Ref, TapeEntry, compute, settle_generators
 
 aten = torch.ops.aten
-_CELLS: weakref.WeakKeyDictionary[Any, Cell] = weakref.WeakKeyDictionary()  # by meta storage
+_CELLS: weakref.WeakKeyDictionary[object, Cell] = weakref.WeakKeyDictionary()  # by meta storage
 _OVERWRITES = (aten.normal_, aten.uniform_, aten.fill_, aten.zero_, aten.copy_, aten.random_)
 _DATA: Any = Tensor.data
 
@@ -77,7 +77,7 @@ class Deferred(Tensor):
         with _torch.real_tensors():
             return _materialize(self).numpy(force=force)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
+    def __deepcopy__(self, memo: dict[int, object]) -> Tensor:
         new = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
         vars(new).update(copy.deepcopy({k: v for k, v in vars(self).items() if k != "_meta"}, memo))
         return new
@@ -179,7 +179,7 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any], inside: bool) -> Any:
     return args[0] if args and result is real_args[0] else result
 
 
-def _record(op: Any, args: Any, kwargs: dict[str, Any], written: list[Any]) -> Any:
+def _record(op: Any, args: object, kwargs: dict[str, Any], written: list[Any]) -> object:
     args, kwargs = tree_map_only(Tensor, lambda x: x if is_waiting(x) else _constant(value_of(x)), (args, kwargs))
     operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Deferred)]
     devices = [kwargs.get("device"), *(x.device for x in operands if x.ndim), *(x.device for x in operands), "cpu"]
@@ -225,7 +225,7 @@ class _FactoryRecorder(_torch.TorchDispatchMode):
         return _dispatch(op, args, kwargs or {}, inside=True)
 
 
-def _in_one_step(draw: Callable[..., Tensor], tensor: Tensor, *args: Any, generator: Any = None) -> Tensor:
+def _in_one_step(draw: Callable[..., Tensor], tensor: Tensor, *args: object, generator: Any = None) -> Tensor:
     """Record `trunc_normal_` as one entry: its rejection sampling would read the values at once."""
     if not isinstance(tensor, Deferred) or not is_waiting(tensor):
         return draw(tensor, *args, generator=generator)

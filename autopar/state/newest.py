@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import safe_open
@@ -29,7 +28,7 @@ def newer_weights(folder: Path) -> tuple[Path, bool] | None:
         return (file, False) if file.stat().st_mtime_ns >= (folder / MANIFEST).stat().st_mtime_ns else None
 
 
-def have_same_values(first: Mapping[str, Any], second: Mapping[str, Any], keys: list[str]) -> bool:
+def have_same_values(first: Mapping[str, object], second: Mapping[str, object], keys: list[str]) -> bool:
     """Reads one pair of tensors at a time."""
     pairs = ((first[key], second[key]) for key in keys)
     return all(

@@ -29,7 +29,7 @@ def _named_groups(model: nn.Module, optimizer: Optimizer) -> list[dict[str, Tens
     ]
 
 
-def take_apart(model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, Any]]:
+def take_apart(model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, Tensor], dict[str, object]]:
     """The tensors to save in shards, and the rest."""
     saved, names = optimizer.state_dict(), [list(group) for group in _named_groups(model, optimizer)]
     tensors: dict[str, Tensor] = {}
@@ -45,14 +45,14 @@ def take_apart(model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, Tensor
     return tensors, {"class": type(optimizer).__name__, "groups": groups, "state": small}
 
 
-def _flattened(state: Mapping[Any, Any]) -> dict[Any, Any]:
+def _flattened(state: Mapping[object, object]) -> dict[object, object]:
     """Some optimizers keep tensors in an inner dict. Their keys become pairs."""
     inner = {key: x for key, x in state.items() if isinstance(x, dict) and any(map(torch.is_tensor, x.values()))}
     own = {key: x for key, x in state.items() if key not in inner}
     return own | {(key, name): x for key, entries in inner.items() for name, x in entries.items()}
 
 
-def _nested(state: Mapping[Any, Any]) -> dict[Any, Any]:
+def _nested(state: Mapping[object, object]) -> dict[object, object]:
     result: dict[Any, Any] = {}
     for key, x in state.items():
         if isinstance(key, tuple):
@@ -73,7 +73,7 @@ def shard_on_loading(optimizer: Optimizer) -> None:
             fits = type(x) is Tensor and isinstance(parameter, ParallelTensor) and x.ndim and x.shape == parameter.shape
             return ParallelTensor.of(stored_like(parameter, x, layout_of(parameter))) if fits else x
 
-        def convert(number: Any, state: Mapping[Any, Any]) -> dict[Any, Any]:
+        def convert(number: object, state: Mapping[object, object]) -> dict[Any, Any]:
             return _nested({key: fit(parameters.get(number), x) for key, x in _flattened(state).items()})
 
         return loaded | {"state": {number: convert(number, state) for number, state in loaded["state"].items()}}

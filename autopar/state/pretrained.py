@@ -22,11 +22,11 @@ from autopar.state.quantized import is_packed
 from autopar.state.whole import is_sharded, whole_on_first, whole_tensor
 
 
-def is_peft(model: Any) -> bool:
+def is_peft(model: object) -> bool:
     return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
 
 
-def _written(model: Any, options: dict[str, Any]) -> Collection[Tensor]:
+def _written(model: Any, options: dict[str, object]) -> Collection[Tensor]:
     """The parameters that go into the files. Of a peft model, these are the adapters'."""
     parameters = [p for p in model.parameters() if isinstance(p, ParallelTensor)]
     if not is_peft(model):
@@ -66,7 +66,7 @@ def save_on_first(model: Any, folder: Path) -> None:
     _write_whole(model, functools.partial(type(model).save_pretrained, model, os.fspath(folder)), {}, on_first=True)
 
 
-def _write_whole(model: nn.Module, method: Callable[[], Any], options: dict[str, Any], on_first: bool) -> Any:
+def _write_whole(model: nn.Module, method: Callable[[], object], options: dict[str, object], on_first: bool) -> object:
     """The library may call a part of the model, such as a prompt encoder. That runs as plain Python."""
     peers, entry, wholes = peers_of(model), entry_of(model), dict[int, Tensor]()
 

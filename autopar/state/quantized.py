@@ -107,7 +107,7 @@ def pack_quantized(model: nn.Module) -> None:
         vars(module).update(forward=_Forward(module, format), **dict.fromkeys({"quant_state"} & vars(module).keys()))
 
 
-def unpacked(key: str, entry: Any, whole: Any) -> dict[str, Any]:
+def unpacked(key: str, entry: Any, whole: Any) -> dict[str, object]:
     """The entries that the unwrapped model's state dict has for this one."""
     if (format := getattr(entry, FORMAT, None)) is None:
         return {key: whole}

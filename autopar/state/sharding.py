@@ -89,7 +89,7 @@ def shard_parameters(world: World, model: nn.Module, layouts: Mapping[str, Layou
     settle_generators(draw="file" not in mine.values())
     HeldTensors(model).replace(lambda tensor: new.get(id(tensor), tensor))
 
-    def shard_state(value: Any, parameter: DTensor) -> Any:
+    def shard_state(value: Any, parameter: DTensor) -> object:
         """An optimizer that was loaded along with a lazy model has state that is still in the file too."""
         if not isinstance(value, Deferred) or value.shape != parameter.shape or not stored_in(value):
             return value_of(value)

@@ -20,13 +20,13 @@ def whole_tensor(tensor: Tensor) -> Tensor:
     return (tensor.full_tensor() if isinstance(tensor, DTensor) else value_of(tensor)).detach()
 
 
-def is_sharded(nest: Any) -> bool:
+def is_sharded(nest: object) -> bool:
     """Whether reading some tensor in it takes the other ranks."""
     tensors = map(current, Flattener.tensors_of(nest))
     return any(not x.value.base.is_whole if isinstance(x, ParallelTensor) else isinstance(x, DTensor) for x in tensors)
 
 
-def whole_on_first(nest: Any, peers: Peers) -> Any:
+def whole_on_first(nest: object, peers: Peers) -> Any:
     """With plain CPU copies of its DTensors. If any is sharded, all ranks call it, and only the first gets them."""
     flattener = Flattener()
     spec = flattener.flatten(nest)

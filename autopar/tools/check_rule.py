@@ -27,7 +27,7 @@ from autopar.search.shardings import combine, is_runnable, split_choice, unsplit
 _RANKS = (2, 3)
 
 
-def check_rule(op: Any, *args: Any, **kwargs: Any) -> None:
+def check_rule(op: Any, *args: object, **kwargs: object) -> None:
     """Raise unless every split that the rule of `op` allows gives the results and gradients of `op(*args, **kwargs)`.
 
     Floating-point tensors are differentiated. Give each dimension a size of its own, of 3 or more.

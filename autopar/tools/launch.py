@@ -38,7 +38,7 @@ _GRACE_SECONDS = 1.0
 class _Pickler(cloudpickle.Pickler):
     """cloudpickle, mended for torch's modules and for code objects."""
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> object:
         # cloudpickle stumbles over module subclasses such as torch.ops, which a function may mention.
         if isinstance(obj, types.ModuleType) and type(obj) is not types.ModuleType:
             return pkgutil.resolve_name, (obj.__name__,)
@@ -47,7 +47,7 @@ class _Pickler(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
 
-def launch(fn: Callable[..., T], ranks: int, *args: Any, timeout: float | None = None) -> list[T]:
+def launch(fn: Callable[..., T], ranks: int, *args: object, timeout: float | None = None) -> list[T]:
     """Call `fn(*args)` on each of `ranks` new processes, inside a process group, and return their results in order.
 
     Under `torchrun` the ranks exist already, so each calls `fn` itself. If a rank fails, or `timeout` seconds pass,
@@ -57,7 +57,7 @@ def launch(fn: Callable[..., T], ranks: int, *args: Any, timeout: float | None =
         raise OptionError(f"ranks={ranks!r} is not a positive count.")
     if "TORCHELASTIC_RUN_ID" in os.environ:
         start_process_group("cuda" if torch.cuda.is_available() else "cpu")
-        pickled: list[Any] = [None] * dist.get_world_size()
+        pickled: list[object] = [None] * dist.get_world_size()
         dist.all_gather_object(pickled, cloudpickle.dumps(fn(*args)))
         return [*map(cloudpickle.loads, pickled)]
 
@@ -99,7 +99,7 @@ def launch(fn: Callable[..., T], ranks: int, *args: Any, timeout: float | None =
 def _main_left_alone() -> Any:
     """multiprocessing would run the user's script again in each rank. `fn` is pickled by value, so there is no need."""
     main = sys.modules["__main__"]
-    hidden: dict[str, Any] = {name: vars(main).pop(name) for name in ("__file__", "__spec__") if name in vars(main)}
+    hidden: dict[str, object] = {name: vars(main).pop(name) for name in ("__file__", "__spec__") if name in vars(main)}
     main.__spec__ = None
     try:
         yield
@@ -110,7 +110,7 @@ def _main_left_alone() -> Any:
 def _collect(pipes: list[Connection], processes: list[Any], timeout: float | None) -> list[Any]:
     deadline = None if timeout is None else time.monotonic() + timeout
     waiting = {pipe: rank for rank, pipe in enumerate(pipes)}
-    results: dict[int, Any] = {}
+    results: dict[int, object] = {}
     failures: list[tuple[float, str]] = []
     while waiting:
         ready: Any = wait(waiting, None if deadline is None else max(0, deadline - time.monotonic()))

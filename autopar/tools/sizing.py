@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import functools
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from torch import nn
 
@@ -57,7 +57,7 @@ def _resting_bytes(model: nn.Module, options: Options) -> tuple[int, int]:
     return sum(p.nbytes for p in parameters), sum(optimizer.resting_bytes(p.nbytes, p) for p in parameters)
 
 
-def least_devices(plan_for: Callable[[int], Plan], model: nn.Module, given: Mapping[str, Any], most: int) -> Least:
+def least_devices(plan_for: Callable[[int], Plan], model: nn.Module, given: Mapping[str, object], most: int) -> Least:
     """A job that fits on some devices is taken to fit on more. Counts double until one fits, and are then bisected."""
     options = Options.parse(given)
     limit, counts = options.memory_limit or _hardware(options).usable_memory, _counts(options, most)

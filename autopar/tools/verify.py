@@ -65,7 +65,7 @@ class Verdict:
         return printable("\n".join([*lines, self.note]).rstrip(), keep="\n")
 
 
-def verify(build_model: Callable[[], nn.Module], mesh: MeshLike, example_inputs: Any, **options: Any) -> Verdict:
+def verify(build_model: Callable[[], nn.Module], mesh: MeshLike, example_inputs: object, **options: object) -> Verdict:
     """Compare outputs, gradients and buffers after one step. The model must fit in one process."""
     if isinstance(build_model, nn.Module) or not callable(build_model):
         raise OptionError("verify takes a function that builds the model, since each rank builds its own.")
@@ -100,7 +100,7 @@ def _objective(loss: Tensor | None, outputs: Sequence[Tensor]) -> Tensor:
     return loss if loss is not None else sum(map(torch.sum, terms), torch.zeros(()))
 
 
-def _step(model: nn.Module, example_inputs: Any, device: torch.device) -> dict[str, Tensor]:
+def _step(model: nn.Module, example_inputs: object, device: torch.device) -> dict[str, Tensor]:
     args, kwargs = _torch.tree_map_only(Tensor, lambda x: x.to(device), copy.deepcopy(api.arguments(example_inputs)))
     (flattener := Flattener()).flatten(output := model(*args, **kwargs))
     if (objective := _objective(find_loss(output), flattener.tensors)).requires_grad:
@@ -108,7 +108,7 @@ def _step(model: nn.Module, example_inputs: Any, device: torch.device) -> dict[s
     return {path or "the output": x for path, x in zip(flattener.paths, flattener.tensors, strict=True)}
 
 
-def _verify(build: Callable[[], nn.Module], mesh: Any, example_inputs: Any, options: Any, rules: Any) -> Verdict:
+def _verify(build: Callable[[], nn.Module], mesh: Any, example_inputs: object, options: Any, rules: Any) -> Verdict:
     torch.manual_seed(0)
     reference, note = build(), ""
     RULES.update((pkgutil.resolve_name(op) if isinstance(op, str) else op, rule) for op, rule in rules)
@@ -153,13 +153,13 @@ def _verify(build: Callable[[], nn.Module], mesh: Any, example_inputs: Any, opti
 class _GradientKeeper(Interpreter):
     """Runs a graph, and keeps the gradient of every value."""
 
-    def run_node(self, node: Node) -> Any:
+    def run_node(self, node: Node) -> object:
         if isinstance(value := super().run_node(node), Tensor) and value.grad_fn:
             value.retain_grad()
         return value
 
 
-def _first_difference(engine: Engine, model: nn.Module, example_inputs: Any, tolerance: float) -> str | None:
+def _first_difference(engine: Engine, model: nn.Module, example_inputs: object, tolerance: float) -> str | None:
     """Runs the captured graph and the rewritten one side by side: values in order, then gradients in reverse."""
     target, world, call = engine.setup.target, engine.world, Call(*api.arguments(example_inputs))
     captured = capture_and_analyze(target, model, model.forward, call, Tracing(model, "full", may_pack=False))

@@ -72,7 +72,7 @@ class Field:
         return int(self.value)
 
 
-def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _no_repeats(pairs: list[tuple[str, Any]]) -> dict[str, object]:
     if len(found := dict(pairs)) < len(pairs):
         keys = [key for key, _ in pairs]
         raise ValueError(f"{next(key for key in found if keys.count(key) > 1)!r} is given twice")

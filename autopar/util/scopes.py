@@ -22,7 +22,7 @@ def temporarily(owner: object, name: str, value: object) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def running_instead(function: Any, replacement: Callable[..., Any]) -> Iterator[None]:
+def running_instead(function: Callable[..., object], replacement: Callable[..., object]) -> Iterator[None]:
     """Under whatever name `function` is known, calling it calls `replacement`."""
     scope, name = function.__globals__, _RELAY + function.__name__
     # A function takes only code with as many variables of enclosing functions as its own has.
@@ -39,7 +39,7 @@ def running_instead(function: Any, replacement: Callable[..., Any]) -> Iterator[
             del scope[name]
 
 
-def own_function(function: Any) -> Callable[..., Any]:
+def own_function(function: Callable[..., object]) -> Callable[..., Any]:
     """A copy that goes on running the function's own code while something else is running instead."""
     if not isinstance(function, types.FunctionType):
         return function
@@ -51,7 +51,7 @@ def own_function(function: Any) -> Callable[..., Any]:
     return copy
 
 
-def own_code(function: Any) -> types.CodeType:
+def own_code(function: Callable[..., object]) -> types.CodeType:
     """Also while something else is running instead."""
     code = function.__code__
     return function.__globals__[code.co_name][1] if code.co_name.startswith(_RELAY) else code

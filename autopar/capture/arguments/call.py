@@ -37,7 +37,7 @@ class Varying:
 _NOTHING = Varying()
 
 
-def numbers_as_tensor(value: Any) -> tuple[Tensor, torch.dtype] | None:
+def numbers_as_tensor(value: object) -> tuple[Tensor, torch.dtype] | None:
     """A Python value's numbers with all their digits, and the dtype that `torch.tensor` gives them."""
     with contextlib.suppress(TypeError, ValueError, RuntimeError, OverflowError):
         tensor = torch.tensor(value, device="cpu")
@@ -55,7 +55,7 @@ class _ArgumentFlattener(Flattener):
         self.given: list[Any] = []
         self.unread: dict[int, tuple[str, Any]] = {}  # by position in `given`: the path, and its numbers if any
 
-    def flatten(self, value: Any, path: str = "") -> Spec:
+    def flatten(self, value: object, path: str = "") -> Spec:
         use = self._uses.get(path) if self._uses and value is not None else None
         if use is Use.NUMBER and type(value) is float:
             self.numbers.append(value)
@@ -75,7 +75,7 @@ class _ArgumentFlattener(Flattener):
 class Call:
     """A call's arguments, flattened into tensors, numbers and a hashable spec."""
 
-    def __init__(self, args: Sequence[Any], kwargs: Mapping[str, Any], varying: Varying = _NOTHING) -> None:
+    def __init__(self, args: Sequence[object], kwargs: Mapping[str, object], varying: Varying = _NOTHING) -> None:
         flattener = _ArgumentFlattener(varying.arguments)
         self.spec = (
             flattener.flatten(tuple(args), "args"),
@@ -114,7 +114,7 @@ class Call:
     def numbers(self) -> tuple[Any, ...]:
         return *self.scalars, *[size for x in self.tensors for size in x.shape]
 
-    def constants(self) -> dict[str, Any]:
+    def constants(self) -> dict[str, object]:
         """The largest parts of the arguments that hold no tensor, by path. A dict's entries count one by one."""
         args, kwargs = self._arguments
         named = [*((f"args[{at}]", x) for at, x in enumerate(args)), *kwargs.items()]
@@ -140,17 +140,17 @@ class Call:
         return given
 
     def rebuild(
-        self, tensors: Sequence[Any], scalars: Sequence[Any], objects: dict[int, Any], given: Sequence[Any]
+        self, tensors: Sequence[object], scalars: Sequence[object], objects: dict[int, object], given: Sequence[object]
     ) -> tuple[Any, Any]:
         """The arguments and keywords, with these tensors. `objects` holds those to refill, and gains the new ones."""
         args = unflatten(self.spec[0], tensors, objects, scalars, given)
         return args, {name: unflatten(spec, tensors, objects, scalars, given) for name, spec in self.spec[1]}
 
     @contextlib.contextmanager
-    def holding(self, scalars: Sequence[Any]) -> Iterator[None]:
+    def holding(self, scalars: Sequence[object]) -> Iterator[None]:
         """In this block, the variables have their entries of `scalars` in place of their own values."""
 
-        def put(numbers: Sequence[Any]) -> None:
+        def put(numbers: Sequence[object]) -> None:
             for (holder, key), number in zip(reversed(self.variables), reversed(numbers), strict=False):
                 holder[key] = number
 
@@ -161,7 +161,7 @@ class Call:
             put(self.scalars)
 
 
-def _constants(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, Any]]:
+def _constants(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, object]]:
     """The paths are those that `Flattener` gives."""
     if isinstance(value, Tensor) or id(value) in seen:
         return

@@ -22,7 +22,7 @@ _NOT_DATA = (torch.nn.Module, type, types.ModuleType)
 class ByIdentity:
     """Holds an object that is compared with `is`."""
 
-    def __init__(self, value: Any) -> None:
+    def __init__(self, value: object) -> None:
         self.value = value
 
     def __eq__(self, other: object) -> bool:
@@ -35,7 +35,7 @@ class ByIdentity:
         return f"<{type(self.value).__name__}>"
 
 
-def tensors_in(nest: Any) -> list[torch.Tensor]:
+def tensors_in(nest: object) -> list[torch.Tensor]:
     return [leaf for leaf in tree_leaves(nest) if isinstance(leaf, torch.Tensor)]
 
 
@@ -51,7 +51,7 @@ def template(nest: Any, kinds: Any = torch.Tensor) -> Callable[[Iterable[Any]], 
     return fill
 
 
-def is_record(value: Any) -> bool:
+def is_record(value: object) -> bool:
     """Whether `value` is an instance of a Python class whose attributes are all there is to it."""
     cls = type(value)
     if cls is types.SimpleNamespace:
@@ -60,11 +60,11 @@ def is_record(value: Any) -> bool:
     return plain and not isinstance(value, _NOT_DATA) and not callable(value)
 
 
-def _is_block_mask(value: Any) -> bool:
+def _is_block_mask(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch.nn.attention.flex_attention"), "BlockMask", ()))
 
 
-def attributes_of(value: Any) -> dict[str, Any]:
+def attributes_of(value: object) -> dict[str, object]:
     slots = [name for cls in type(value).__mro__ for name in vars(cls).get("__slots__", ()) if name[:2] != "__"]
     if isinstance(value, collections.defaultdict):
         slots.append("default_factory")
@@ -81,10 +81,10 @@ class Flattener:
 
     def __init__(
         self,
-        known: Sequence[Any] = (),
+        known: Sequence[object] = (),
         opaque: Collection[int] = (),
         takes_integers: bool = False,
-        given: Sequence[Any] = (),
+        given: Sequence[object] = (),
     ) -> None:
         self.tensors: list[torch.Tensor] = []
         self.paths: list[str] = []
@@ -98,14 +98,14 @@ class Flattener:
         self.passed_along: list[Any] = []  # the objects that it does not look into
 
     @staticmethod
-    def tensors_of(value: Any) -> list[torch.Tensor]:
+    def tensors_of(value: object) -> list[torch.Tensor]:
         (flattener := Flattener()).flatten(value)
         return flattener.tensors
 
-    def _members(self, named: dict[str, Any], path: str) -> Spec:
+    def _members(self, named: dict[str, object], path: str) -> Spec:
         return ("tuple", tuple, tuple(self.flatten(x, f"{path}.{name}") for name, x in named.items()))
 
-    def flatten(self, value: Any, path: str = "") -> Spec:
+    def flatten(self, value: object, path: str = "") -> Spec:
         if self._given and id(value) in self._given:
             return ("given", self._given[id(value)])
         symbolic = isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool)
@@ -169,7 +169,11 @@ def refill(holder: Any, contents: Any) -> None:
 
 
 def unflatten(
-    spec: Spec, tensors: Sequence[Any], objects: dict[int, Any], numbers: Sequence[Any] = (), given: Sequence[Any] = ()
+    spec: Spec,
+    tensors: Sequence[object],
+    objects: dict[int, object],
+    numbers: Sequence[object] = (),
+    given: Sequence[object] = (),
 ) -> Any:
     """Build what `spec` describes. `objects` holds the ones to refill, and gains the new ones."""
     match spec:

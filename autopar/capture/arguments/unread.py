@@ -39,7 +39,7 @@ class Unread:
             raise AttributeError(name)
         _refuse(self)
 
-    def as_tensor(self, dtype: torch.dtype | None = None, device: Any = None) -> Tensor:
+    def as_tensor(self, dtype: torch.dtype | None = None, device: object = None) -> Tensor:
         facts = _facts(self)
         if facts["tensor"] is None:
             _refuse(self)
@@ -50,7 +50,7 @@ def _facts(stand_in: Unread) -> dict[str, Any]:
     return object.__getattribute__(stand_in, "__dict__")
 
 
-def _refuse(stand_in: Unread, *args: Any, **kwargs: Any) -> NoReturn:
+def _refuse(stand_in: Unread, *args: object, **kwargs: object) -> NoReturn:
     facts = _facts(stand_in)
     facts["was_read"], error = True, WasRead(f"It reads {facts['path']}, which changes from call to call.")
     error.path = facts["path"]
@@ -61,14 +61,14 @@ for _name in (*_SPECIAL.split(), *_OPERATORS, *(f"r{name}" for name in _OPERATOR
     setattr(Unread, f"__{_name}__", _refuse)
 
 
-def refuse_unread(given: list[Any]) -> None:
+def refuse_unread(given: list[object]) -> None:
     for each in given:
         if type(each) is Unread:
             _refuse(each)
 
 
 @contextlib.contextmanager
-def watching_unread(given: list[Any]) -> Iterator[None]:
+def watching_unread(given: list[object]) -> Iterator[None]:
     """Raises WasRead for one that was read, even if the model has caught that."""
     stand_ins, from_numpy = [x for x in given if type(x) is Unread], torch.from_numpy
 

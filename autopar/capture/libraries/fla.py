@@ -42,7 +42,7 @@ def intercepting(module: Any) -> Iterator[None]:
     own_unpad, own_repad, own_update = (own_function(getattr(module, name)) for name in _NAMES)
     num_moved = 0  # of the layers that are running
 
-    def unpad(hidden_states: Tensor, cu_seqlens: Any, attention_mask: Tensor | None, q_len: int) -> Any:
+    def unpad(hidden_states: Tensor, cu_seqlens: object, attention_mask: Tensor | None, q_len: int) -> object:
         nonlocal num_moved
         if cu_seqlens is not None or attention_mask is None or hidden_states.ndim != 3 or q_len == 1:
             return own_unpad(hidden_states, cu_seqlens, attention_mask, q_len)
@@ -51,14 +51,14 @@ def intercepting(module: Any) -> Iterator[None]:
         num_moved += 1
         return _picked(hidden_states, order), _Moved(is_real, order.argsort(1)), None
 
-    def repad(hidden_states: Tensor, indices: Any, batch_size: int, q_len: int) -> Tensor:
+    def repad(hidden_states: Tensor, indices: object, batch_size: int, q_len: int) -> Tensor:
         nonlocal num_moved
         if not isinstance(indices, _Moved):
             return own_repad(hidden_states, indices, batch_size, q_len)
         num_moved -= 1
         return _picked(hidden_states, indices.places).masked_fill(~indices.is_real[:, :, None], 0)
 
-    def update(module: Any, past_key_values: Any, **states: Any) -> Any:
+    def update(module: object, past_key_values: object, **states: object) -> Any:
         if num_moved and past_key_values is not None:
             raise GraphBreak("It keeps the last state of a linear attention on a padded batch.")
         return own_update(module, past_key_values, **states)

@@ -162,7 +162,7 @@ def _take_options(given: dict[str, Any]) -> AttentionOptions:
 
 
 def _flash_attention(
-    function: Callable[..., Any], places: tuple[Places, Places] | None, *args: Any, **kwargs: Any
+    function: Callable[..., object], places: tuple[Places, Places] | None, *args: object, **kwargs: object
 ) -> Any:
     """Stands for any of the libraries' functions. `places` are those of a batch that transformers would unpad."""
     signature = inspect.signature(function)
@@ -189,7 +189,7 @@ def _flash_attention(
         return _attend(q, k, v, options, places) if q.ndim == 4 else _attend_sequences(q, k, v, edges, options)
 
 
-def _is_set(value: Any, default: Any) -> bool:
+def _is_set(value: object, default: object) -> bool:
     return isinstance(value, Tensor | torch.SymInt) or (value is not None and value != default)
 
 
@@ -215,7 +215,7 @@ def _documents(position_ids: Tensor) -> tuple[Places, Places]:
     return places, places
 
 
-def _transformers_attention(module: Any, function: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _transformers_attention(module: Any, function: Callable[..., object], *args: object, **kwargs: object) -> object:
     """transformers would read the mask or the positions on the host, and pick tokens from all rows. Here it goes on as
     for a batch with no padding, so its own code still chooses the options that its kernel is given."""
     call = inspect.signature(function).bind(*args, **kwargs)
@@ -231,7 +231,7 @@ def _transformers_attention(module: Any, function: Callable[..., Any], *args: An
         places, given["position_ids"] = _documents(given["position_ids"]), None
     import_kernels = own_function(module.lazy_import_flash_attention)
 
-    def import_ours(*args: Any, **kwargs: Any) -> Any:
+    def import_ours(*args: object, **kwargs: object) -> object:
         (dense, varlen, *others), *rest = import_kernels(*args, **kwargs)
         ours = (x and functools.partial(_flash_attention, own_function(x), places) for x in (dense or varlen, varlen))
         return (*ours, *others), *rest
@@ -240,7 +240,7 @@ def _transformers_attention(module: Any, function: Callable[..., Any], *args: An
         return function(*call.args, **call.kwargs)
 
 
-def _whole_mask(function: Callable[..., Any], *args: Any, **kwargs: Any) -> Tensor | None:
+def _whole_mask(function: Callable[..., object], *args: object, **kwargs: object) -> Tensor | None:
     """transformers would ask on the host whether the mask hides anything."""
     given = inspect.signature(function).bind(*args, **kwargs).arguments
     mask = given.get("attention_mask")

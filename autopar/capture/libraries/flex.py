@@ -93,7 +93,7 @@ class FlexCalls:
 
     def __init__(self, tracer: GraphBuilder) -> None:
         self._tracer = tracer
-        self._for_this_call: list[weakref.ref[Any]] = []  # block masks that follow from its tensors or sizes
+        self._for_this_call: list[weakref.ref[object]] = []  # block masks that follow from its tensors or sizes
 
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
@@ -134,7 +134,7 @@ class FlexCalls:
         return Body(graph), others
 
     def _block_mask(
-        self, mask_mod: Any, B: Any, H: Any, Q_LEN: Any, KV_LEN: Any, device: Any = None, **options: Any
+        self, mask_mod: Any, B: object, H: object, Q_LEN: object, KV_LEN: object, device: Any = None, **options: object
     ) -> Any:
         mask: Any = object.__new__(_unmade_class(sys.modules[MODULE].BlockMask))
         size, counts = options.get("BLOCK_SIZE", 128), (1 if B is None else B, 1 if H is None else H)

@@ -25,7 +25,7 @@ def loaded_modules(names: Collection[str]) -> list[ModuleType]:
     return [kernel.module for kernel in loaded if kernel.metadata.name.python_name in names]
 
 
-def _own_forward(layer: type, forward: Callable[..., Any], module: Any, *args: Any, **kwargs: Any) -> Any:
+def _own_forward(layer: type, forward: Callable[..., Any], module: Any, *args: object, **kwargs: object) -> object:
     """A module that is itself of the kernel's class has no other."""
     return (forward if isinstance(module, layer) else type(module).forward)(module, *args, **kwargs)
 

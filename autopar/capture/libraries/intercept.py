@@ -17,7 +17,7 @@ _EXPERTS_NAMES = ("ExpertsInterface", "ALL_EXPERTS_FUNCTIONS", "grouped_mm_exper
 _UNKNOWN_EXPERTS = "The numbers stay the same, but a model's experts may run in Python, and whole on every rank."
 
 
-def _grouped_experts(module: Any, choose: Callable[..., Any], interface: Any, name: str, default: Any) -> Any:
+def _grouped_experts(module: Any, choose: Callable[..., object], interface: Any, name: str, default: object) -> object:
     """transformers has three spellings of its own models' experts, of which only the grouped one can be dispatched."""
     chosen = choose(interface, name, default)
     is_loop = chosen is default and default.__module__.startswith("transformers.models.")

@@ -32,7 +32,7 @@ from autopar.ir.graph import ancestors, type_of
 _PACKAGES = ("liger_kernel", "fla", "causal_conv1d", "mamba_ssm", "flash_attn", "flash_attn_interface")
 _MOST_ROWS, _MOST_TOKENS = 5, 257  # in a trial. The latter is more than a chunk or a block of any of their kernels.
 _TOO_FAINT = ("use_l2warp",)  # these arguments add a term that depends on the count of rows, and is lost in rounding
-_OUTCOMES: dict[Any, TrialResult] = {}
+_OUTCOMES: dict[object, TrialResult] = {}
 
 
 def is_from_library(cls: type) -> bool:
@@ -76,7 +76,7 @@ def _splittable(outcome: TrialResult, needs_rows: bool) -> list[int]:
 class LibraryCall:
     """One call of such a function, on the tracer's fake tensors."""
 
-    def __init__(self, tracer: Tracer, cls: Any, args: Any, kwargs: dict[str, Any]) -> None:
+    def __init__(self, tracer: Tracer, cls: Any, args: object, kwargs: dict[str, Any]) -> None:
         self._tracer, self._cls = tracer, cls
         args, kwargs = _torch.tree_map_only(SYMBOLIC, pinned, (args, kwargs))
         self._tensors, self._arguments = tensors_in((args, kwargs)), template((args, kwargs))
@@ -164,7 +164,7 @@ class LibraryCall:
             results[at] = (blanks[at] / kernel.count(at, tensors)).to(outcome.results[at].dtype)
         return self._hand_back(results, outcome)
 
-    def _hand_back(self, results: Sequence[Tensor], outcome: TrialResult) -> Any:
+    def _hand_back(self, results: Sequence[Tensor], outcome: TrialResult) -> object:
         """The function's return value. The arguments that it overwrites get their new values."""
         tracer, num_own = self._tracer, len(results) - len(outcome.written)
         for at, new in zip(outcome.written, results[num_own:], strict=True):

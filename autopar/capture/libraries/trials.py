@@ -46,7 +46,7 @@ class Join(enum.Enum):
 class TrialResult(NamedTuple):
     """What a trial has shown. `results` are the function's own, and then the operands that it overwrites."""
 
-    rebuild: Callable[[Sequence[Tensor]], Any]  # the function's return value, from its tensors
+    rebuild: Callable[[Sequence[Tensor]], object]  # the function's return value, from its tensors
     results: Sequence[Operand]
     written: Sequence[int]  # the operands that forward overwrites
     clobbered: Sequence[int]  # those that either pass overwrites
@@ -84,7 +84,11 @@ class Trial:
     """`function` takes the operands. With `expanded`, the parts get those operands with their one row repeated."""
 
     def __init__(
-        self, function: Callable[..., Any], operands: Sequence[Operand], expanded: Sequence[int], device: torch.device
+        self,
+        function: Callable[..., object],
+        operands: Sequence[Operand],
+        expanded: Sequence[int],
+        device: torch.device,
     ) -> None:
         self._function, self._operands, self._expanded, self._device = function, operands, expanded, device
         self._generator = torch.Generator().manual_seed(0)

@@ -9,7 +9,7 @@ result is in fp32 only because it calls `nll_loss`. A graph runs without autocas
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -28,7 +28,7 @@ def _recurrent(name: str, x: Tensor) -> Tensor:
 
 
 # Fake tensors do not run these operators' own code, such as cuDNN's. So each is tried on one real element.
-_TRIED: dict[Any, Callable[[Tensor], Tensor]] = {
+_TRIED: dict[object, Callable[[Tensor], Tensor]] = {
     **{op: functools.partial(_recurrent, name) for op, name in _RECURRENT.items()},
     aten.mvlgamma: lambda x: x.mvlgamma(1),
     aten.ldexp: lambda x: x.ldexp(x),
@@ -60,7 +60,7 @@ class _IntoParts(TorchDispatchMode):
 
 
 def dtype_from_inner_casts(
-    op: OpOverload, args: Any, kwargs: dict[str, Any], device: torch.device
+    op: OpOverload, args: Sequence[object], kwargs: dict[str, object], device: torch.device
 ) -> torch.dtype | None:
     """The dtype of the result, if autocast changes it from within. It runs `op` on the given fake tensors."""
     floats = [x for x in tensors_in((args, kwargs)) if x.is_floating_point() and x.dtype != torch.float64]
@@ -79,6 +79,6 @@ def dtype_from_inner_casts(
     return results[0].dtype if op.overloadpacket in _RECURRENT or results[0].dtype != floats[0].dtype else None
 
 
-def cast_floats(nest: Any, dtype: torch.dtype) -> Any:
+def cast_floats(nest: object, dtype: torch.dtype) -> Any:
     """As autocast, it leaves fp64 alone."""
     return tree_map_only(Tensor, lambda x: x.to(dtype) if x.is_floating_point() and x.itemsize < 8 else x, nest)

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -38,7 +39,7 @@ _TYPE_QUERIES = (
     Tensor.is_floating_point,
     *(getattr(Tensor, x).__get__ for x in ("dtype", "device", "ndim")),
 )
-_FILLED: dict[Any, int] = {
+_FILLED: dict[object, int] = {
     aten.zeros.default: 0,
     aten.new_zeros.default: 0,
     aten.ones.default: 1,
@@ -72,7 +73,7 @@ def _is_count(node: Node) -> bool:
     return uncopied(node).target in (aten.histc.default, aten.scatter.value)
 
 
-def _filling(node: Node) -> Any:
+def _filling(node: Node) -> object:
     return node.args[1] if node.target is aten.full.default else _FILLED.get(node.target)
 
 
@@ -116,7 +117,7 @@ def _marked(marks: Node, size: int) -> Node | None:
     return None
 
 
-def bincount(tracer: GraphBuilder, choices: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Any:
+def bincount(tracer: GraphBuilder, choices: Tensor, weights: Tensor | None = None, minlength: int = 0) -> object:
     """Its length depends on the data, unless no index can pass `minlength`."""
     options = num_options(tracer.read(choices))
     if weights is not None or options is None or options > minlength:
@@ -127,10 +128,10 @@ def bincount(tracer: GraphBuilder, choices: Tensor, weights: Tensor | None = Non
 class Count:
     """The sum of some entries of `counts`. That of all of them is the `total`, which is known."""
 
-    def __init__(self, counts: Tensor, entries: frozenset[int], total: Any) -> None:
+    def __init__(self, counts: Tensor, entries: frozenset[int], total: object) -> None:
         self.counts, self.entries, self.total = counts, entries, total
 
-    def __add__(self, other: object) -> Any:
+    def __add__(self, other: object) -> object:
         entries = self.entries
         if isinstance(other, Count) and other.counts is self.counts and entries.isdisjoint(other.entries):
             entries |= other.entries
@@ -140,7 +141,7 @@ class Count:
 
     __radd__ = __add__
 
-    def _refuse(self, *args: Any) -> NoReturn:
+    def _refuse(self, *args: object) -> NoReturn:
         raise CountsAreRead("It reads in Python how many tokens each expert gets, which depends on parameters.")
 
     __bool__ = __index__ = __int__ = __float__ = __eq__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
@@ -165,7 +166,7 @@ class ExpertLoops:
 
         return temporarily(FakeTensor, "tolist", tolist)
 
-    def intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> object:
         if self._given and func in _SPLITS:
             return self._split(*args, *kwargs.values())
         if self._split_node and any(hasattr(x, _PIECE) for x in tensors_in((args, kwargs))):
@@ -187,7 +188,7 @@ class ExpertLoops:
         self._given += map(weakref.ref, found)
         return found
 
-    def _split(self, x: Tensor, sizes: Any, dim: int = 0) -> Any:
+    def _split(self, x: Tensor, sizes: object, dim: int = 0) -> Any:
         if not isinstance(sizes, list | tuple) or not sizes or not isinstance(first := sizes[0], Count):
             return NotImplemented
         entries = [each.entries if isinstance(each, Count) and each.counts is first.counts else () for each in sizes]
@@ -201,7 +202,7 @@ class ExpertLoops:
             setattr(piece, _PIECE, True)
         return blanks
 
-    def _on_pieces(self, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _on_pieces(self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> object:
         """A result has to be computed from a piece's values. Anything else may follow from its pretended length."""
         result, split = func(*args, **kwargs), self._split_node
         if func in _TYPE_QUERIES:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from autopar.ir.graph import set_types
 aten = torch.ops.aten
 
 
-def record(tracer: GraphBuilder, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
+def record(tracer: GraphBuilder, op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> object:
     result: Any = _from_masks(tracer, op, *args)
     node = tracer.record(op, args, kwargs, () if result is None else result, False)
     node.meta["by_data"] = True
@@ -32,7 +33,7 @@ def record(tracer: GraphBuilder, op: OpOverload, args: Any, kwargs: dict[str, An
     return result
 
 
-def _size(number: int, dim: int, results: Any) -> int:
+def _size(number: int, dim: int, results: object) -> int:
     return tree_leaves(results)[number].shape[dim]
 
 

@@ -13,7 +13,7 @@ from autopar._torch import ZERO_TENSOR, spelt_out
 aten = torch.ops.aten
 
 
-def _batch_norm_backward(grad: Tensor, x: Tensor, *others: Any) -> Any:
+def _batch_norm_backward(grad: Tensor, x: Tensor, *others: Any) -> object:
     """The statistics are computed again, since the saved ones have no history for a second derivative to follow."""
     weight, mean, variance, _, _, training, eps, wanted = others
     dims, per_channel = [0, *range(2, x.ndim)], (-1, *[1] * (x.ndim - 2))
@@ -30,7 +30,7 @@ def _batch_norm_backward(grad: Tensor, x: Tensor, *others: Any) -> Any:
     )
 
 
-def _group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, *others: Any) -> Any:
+def _group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, inverse: Tensor, *others: Any) -> object:
     """`inverse` has no history, and eps is not given. So its derivative comes from the variance, computed again."""
     weight, rows, channels, _, groups, wanted = others
     grouped = x.reshape(rows, groups, -1).to(inverse.dtype)
@@ -44,7 +44,7 @@ def _group_norm_backward(grad: Tensor, x: Tensor, mean: Tensor, inverse: Tensor,
     return (x_grad * scale).reshape(x.shape).to(x.dtype), weight_grad, grad.sum((0, 2)) if wanted[2] else None
 
 
-def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *others: Any) -> Any:
+def _convolution_backward(grad: Tensor, x: Tensor, weight: Tensor, *others: Any) -> object:
     """The input's gradient alone is the opposite convolution, which has all of a convolution's ways to be split."""
     _, stride, padding, dilation, transposed, output_padding, groups, wanted = others
     if [*wanted] != [True, False, False] or any(output_padding):

@@ -22,8 +22,8 @@ aten = torch.ops.aten
 
 
 def _grouped_mm(
-    tracer: GraphBuilder, x: Tensor, w: Tensor, offs: Any = None, bias: Any = None, out_dtype: Any = None
-) -> Any:
+    tracer: GraphBuilder, x: Tensor, w: Tensor, offs: object = None, bias: object = None, out_dtype: object = None
+) -> object:
     """torch's fake kernel takes only bf16, and its real one only aligned rows, which a shard may not have."""
     if (x.ndim, w.ndim, bias, out_dtype) != (2, 3, None, None):
         return NotImplemented
@@ -43,7 +43,7 @@ def _embedding_bag(
     weights: Tensor | None = None,
     has_last_offset: bool = False,
     padding_idx: int | None = None,
-) -> Any:
+) -> object:
     """Each bag gets a start and an end, so that bags can be split. torch's other results serve only backward."""
     if indices.ndim != 1 or table.ndim != 2:
         return NotImplemented
@@ -55,7 +55,7 @@ def _embedding_bag(
     return result, *(tracer.blank([0], indices) for _ in range(3))
 
 
-def _native_embedding_bag(tracer: GraphBuilder, *args: Any) -> Any:
+def _native_embedding_bag(tracer: GraphBuilder, *args: Any) -> object:
     """Here a padding index below zero means none."""
     return _embedding_bag(tracer, *(args[:8] if args[8:] and args[8] < 0 else args))
 
@@ -75,7 +75,7 @@ def _ctc_loss(
     blank: int = 0,
     reduction: int = 1,
     zero_infinity: bool = False,
-) -> Any:
+) -> object:
     if log_probs.ndim != 3:
         return NotImplemented
     lengths, target_lengths = (_as_tensor(x, log_probs) for x in (lengths, target_lengths))
@@ -139,7 +139,7 @@ def _unpacked(data: Tensor, batch_sizes: Tensor, rows: Tensor) -> Tensor:
     return data[(starts[:, None] + rows).clamp(max=data.shape[0] - 1)]
 
 
-def _pack(tracer: GraphBuilder, x: Tensor, lengths: Tensor, batch_first: bool) -> Any:
+def _pack(tracer: GraphBuilder, x: Tensor, lengths: Tensor, batch_first: bool) -> object:
     steps, lengths = x.transpose(0, 1) if batch_first else x, lengths.cpu()  # as an input, it has moved
     is_valid = (lengths[:-1] >= lengths[1:]).all() & (lengths[-1] > 0) & (lengths[0] <= steps.shape[0])
     if lengths.shape[0] != steps.shape[1] or not is_valid.item():
@@ -150,7 +150,7 @@ def _pack(tracer: GraphBuilder, x: Tensor, lengths: Tensor, batch_first: bool) -
 
 def _pad_packed(
     tracer: GraphBuilder, data: Tensor, batch_sizes: Tensor, batch_first: bool, value: Any, length: int
-) -> Any:
+) -> object:
     live = _is_live(batch_sizes, batch_sizes[0].item())
     steps = _unpacked(data, batch_sizes, torch.arange(live.shape[1], device=data.device))
     steps = steps.masked_fill(~live.to(data.device).view(*live.shape, *[1] * (data.ndim - 1)), value)
@@ -161,7 +161,7 @@ def _pad_packed(
 
 def _recurrence(
     layer: str, tracer: GraphBuilder, data: Tensor, batch_sizes: Tensor, state: Any, weights: Any, *settings: Any
-) -> Any:
+) -> object:
     """Rows come sorted by length. Multiples of the golden ratio shuffle them, so each rank gets as many steps."""
     states = [state] if isinstance(state, Tensor) else state
     num_rows, (_, _, dropout, trains, both_ways) = states[0].shape[1], settings
@@ -175,7 +175,7 @@ def _recurrence(
     return _packed(outputs, batch_sizes, columns), *(x[:, columns] for x in states)
 
 
-KERNELS: dict[Any, Callable[..., Any]] = {
+KERNELS: dict[object, Callable[..., object]] = {
     aten._grouped_mm.default: _grouped_mm,
     aten.bincount.default: bincount,
     **dict.fromkeys((aten.embedding_bag.default, aten.embedding_bag.padding_idx), _embedding_bag),
@@ -185,7 +185,7 @@ KERNELS: dict[Any, Callable[..., Any]] = {
     **{getattr(aten, x).data: functools.partial(_recurrence, x) for x in ("lstm", "gru", "rnn_tanh", "rnn_relu")},
 }
 # These are caught above the dispatcher, which would fix their integers at their present values, or never see them.
-BY_FUNCTION: dict[Any, Callable[..., Any]] = {
+BY_FUNCTION: dict[object, Callable[..., object]] = {
     PAD_PACKED: _pad_packed,
     torch.nn.functional.gaussian_nll_loss: _gaussian_loss,
     torch.nn.functional.ctc_loss: _with_tensors_for_lengths,

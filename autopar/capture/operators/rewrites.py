@@ -51,14 +51,14 @@ def _native_batch_norm(x: Tensor, *others: Any) -> Any:
     return result, mean, inverse
 
 
-def _batch_norm(x: Tensor, *others: Any) -> Any:
+def _batch_norm(x: Tensor, *others: object) -> Any:
     return _native_batch_norm(x, *others)[0] if others[4] else NotImplemented
 
 
 def _without_reduction(op: Any, position: int) -> Callable[..., Any]:
     """A loss whose argument at `position` is the reduction, as its rows' losses and their mean or sum."""
 
-    def rewrite(*args: Any) -> Any:
+    def rewrite(*args: object) -> object:
         given = [*argument_values(op, args, {}).values()]
         if not given[position]:
             return NotImplemented
@@ -164,7 +164,7 @@ SPELLINGS: dict[OpOverload, Callable[..., Any]] = {
 
 
 # For in-place operators whose out-of-place forms have no derivative: the value that they write.
-WRITTEN_VALUES: dict[Any, Callable[..., Tensor]] = {
+WRITTEN_VALUES: dict[object, Callable[..., Tensor]] = {
     aten.copy_.default: lambda x, source, non_blocking=False: source.to(x.device, x.dtype).expand(x.shape).clone(),
     aten.fill_.Tensor: lambda x, value: value.to(x.device, x.dtype).expand(x.shape).clone(),
     aten.fill_.Scalar: torch.full_like,

@@ -6,6 +6,7 @@ break, and then runs in Python on the real tensor.
 
 from __future__ import annotations
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ _CONVERSIONS = {"to", "float", "double", "cpu", "cuda", "type_as"}
 _PRODUCTS = {"mm", "spmm", "dsmm", "matmul", "__matmul__", "_sparse_mm"}
 
 
-def call_on_sparse(tracer: GraphBuilder, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def call_on_sparse(tracer: GraphBuilder, function: Any, args: Any, kwargs: dict[str, Any]) -> object:
     """NotImplemented unless one of the arguments is sparse."""
     found = [x for x in tensors_in((args, kwargs)) if id(x) in tracer.sparse or x.layout is not torch.strided]
     if not found:
@@ -61,7 +62,13 @@ def _product(tracer: GraphBuilder, matrix: Tensor, x: Tensor) -> Tensor:
     return tracer.call(sparse_product, (matrix, tracer.fake(x), matrix.shape[0]), result)
 
 
-def _changes_nothing(tracer: GraphBuilder, function: Any, matrix: Tensor, args: Any, kwargs: dict[str, Any]) -> bool:
+def _changes_nothing(
+    tracer: GraphBuilder,
+    function: Callable[..., object],
+    matrix: Tensor,
+    args: Sequence[object],
+    kwargs: dict[str, object],
+) -> bool:
     with _torch.real_tensors(), tracer.fake_mode:
         return function(matrix, *args, **kwargs) is matrix
 

@@ -22,25 +22,25 @@ from autopar.capture.python_state.recorder import Recorder, Touch, is_python_cla
 _CONTAINERS = (dict, list, set, collections.deque)
 
 
-def _are_equal_atoms(a: Any, b: Any) -> bool:
+def _are_equal_atoms(a: object, b: object) -> bool:
     """Their text tells 0.0 from -0.0."""
     return a is b or (type(a) is type(b) and bool(a == b) and (not isinstance(a, float) or repr(a) == repr(b)))
 
 
-def _are_same_items(a: tuple[Any, ...], b: tuple[Any, ...]) -> bool:
+def _are_same_items(a: tuple[object, ...], b: tuple[object, ...]) -> bool:
     return len(a) == len(b) and all(map(operator.is_, a, b))
 
 
 class Dependencies:
     """What one call of `module` reads. It observes the recorder from the call's start until `finish`."""
 
-    def __init__(self, recorder: Recorder, module: nn.Module, arguments: list[Any]) -> None:
+    def __init__(self, recorder: Recorder, module: nn.Module, arguments: list[object]) -> None:
         """`arguments` are the objects among the call's that the recorder knows."""
         self._recorder, self._root = recorder, recorder.numbers[id(module)]
         self._touches: dict[Touch, None] = {}
         self._opened: set[int] = set()
-        self._raw: list[tuple[Reader, Any, Any, Any]] = []  # a reader, its owner, its key, and what it gave
-        self._contents: dict[int, tuple[Any, tuple[Any, ...]]] = {}
+        self._raw: list[tuple[Reader, object, object, object]] = []  # a reader, its owner, its key, and what it gave
+        self._contents: dict[int, tuple[object, tuple[object, ...]]] = {}
         self._integers: set[int] = set()
         self._is_complete = True  # the call has met nothing that the recorder cannot follow
         self.on_open(self._root)
@@ -71,7 +71,7 @@ class Dependencies:
             for each in [*self._recorder.known[number].reaches]:
                 self.on_open(each) if isinstance(each, int) else self.on_read(each)
 
-    def _is_current(self, owner: int, reader: Reader, key: Any, number: int) -> bool:
+    def _is_current(self, owner: int, reader: Reader, key: object, number: int) -> bool:
         """The recorder keeps what a read first gave, which the running call may have replaced since."""
         recorder = self._recorder
         now, first = recorder.value_now(owner, reader, key), recorder.known[number].value

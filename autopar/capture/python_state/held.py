@@ -20,7 +20,7 @@ from autopar.util.frames import is_library
 _MAX_DEPTH = 3  # a tensor that is held deeper stays where it is, and is met when the model uses it
 
 
-def is_users(value: Any) -> bool:
+def is_users(value: object) -> bool:
     """Whether a function or a callable object comes from outside the installed libraries."""
     while isinstance(value, functools.partial | types.MethodType):
         value = value.func if isinstance(value, functools.partial) else value.__func__
@@ -39,11 +39,11 @@ class HeldTensors:
     def __init__(self, model: nn.Module) -> None:
         self.tensors: list[Tensor] = []
         self.names: list[str] = []
-        self._places: list[tuple[Any, Any]] = []
-        self._seen: dict[int, Any] = {}
+        self._places: list[tuple[object, object]] = []
+        self._seen: dict[int, object] = {}
         self._visit(model, "", 0)
 
-    def _visit(self, value: Any, name: str, depth: int) -> None:
+    def _visit(self, value: object, name: str, depth: int) -> None:
         if isinstance(value, tuple):
             for position, item in enumerate(tuple.__iter__(value)):
                 if not isinstance(item, Tensor):
@@ -76,7 +76,7 @@ class HeldTensors:
         """Put `new(tensor)` wherever the model holds a tensor. Returns a function that puts the old ones back."""
         old = [_base(holder).__getitem__(holder, field) for holder, field in self._places]
 
-        def put(tensors: list[Any]) -> None:
+        def put(tensors: list[object]) -> None:
             for (holder, field), tensor in zip(self._places, tensors, strict=True):
                 _base(holder).__setitem__(holder, field, tensor)
 
@@ -86,6 +86,6 @@ class HeldTensors:
         return functools.partial(put, old)
 
 
-def _base(holder: Any) -> Any:
+def _base(holder: object) -> Any:
     """Subclasses may forbid or redirect writes."""
     return dict if isinstance(holder, dict) else list

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 
-def python_rng() -> tuple[Any, Any]:
+def python_rng() -> tuple[object, object]:
     name, keys, *rest = np.random.get_state()
     return random.getstate(), (name, keys.tolist(), *rest)  # type: ignore[attr-defined]
 

@@ -43,7 +43,7 @@ class StandIn:
     own: Any  # the module's own attribute of that name, or ABSENT if it had only its class's
 
 
-def contents(owner: Any) -> tuple[Any, ...]:
+def contents(owner: object) -> tuple[Any, ...]:
     """All that a container holds, a dict's keys too. A subclass's own methods are not asked."""
     if type(owner) in _PLAIN and not owner:  # as most of a module's are
         return ()
@@ -54,22 +54,22 @@ def contents(owner: Any) -> tuple[Any, ...]:
     return tuple(base.__iter__(owner))
 
 
-def digest(owner: Any) -> Any:
+def digest(owner: object) -> Any:
     """For an array, or another object that keeps its state in C."""
     if isinstance(owner, np.ndarray):
         return owner.shape, str(owner.dtype), zlib.crc32(owner.tobytes())
     return zlib.crc32(owner if isinstance(owner, bytearray | memoryview) else pickle.dumps(owner))
 
 
-def context_value(variable: Any) -> Any:
+def context_value(variable: Any) -> object:
     return variable.get(ABSENT)
 
 
-def is_atom(value: Any) -> bool:
+def is_atom(value: object) -> bool:
     return value is ABSENT or issubclass(type(value), _ATOMS)
 
 
-def _is_equal(a: Any, b: Any) -> bool:
+def _is_equal(a: object, b: object) -> bool:
     return a is b or (type(a) is type(b) and bool(a == b))
 
 
@@ -95,10 +95,10 @@ class Read(NamedTuple):
     match: Match
     expected: Any
 
-    def take(self, values: Sequence[Any]) -> Any:
+    def take(self, values: Sequence[object]) -> Any:
         return self.key if self.reader is None else take(self.reader, values[self.owner], self.key)
 
-    def accepts(self, value: Any, values: Sequence[Any]) -> bool:
+    def accepts(self, value: Any, values: Sequence[object]) -> bool:
         match, expected = self.match, self.expected
         if match is Match.EQUAL:
             return _is_equal(value, expected)
@@ -119,7 +119,7 @@ class Read(NamedTuple):
         return items is not None and len(items) == length and all(_is_equal(items[at], x) for at, x in atoms.items())
 
 
-def take(reader: Reader, owner: Any, key: Any) -> Any:
+def take(reader: Reader, owner: object, key: object) -> Any:
     if reader in (item, class_item, attribute):
         return reader(owner, key, ABSENT)
     return reader(owner) if reader in (contents, digest, context_value) else reader(owner, key)
@@ -131,7 +131,7 @@ def unwrapped(value: Any) -> Any:
     return current(value)
 
 
-def tensor_type(tensor: Tensor) -> Any:
+def tensor_type(tensor: Tensor) -> object:
     return _TYPE(tensor)
 
 
@@ -152,7 +152,7 @@ class Reads:
         except (AttributeError, ValueError, TypeError, pickle.PicklingError):  # such as an emptied closure cell
             return False
 
-    def changed_numbers(self) -> list[tuple[dict[Any, Any], Any]]:
+    def changed_numbers(self) -> list[tuple[dict[object, object], object]]:
         """The dicts and keys of the integers and floats that are no longer what they were."""
         found = []
         for read in self._reads if self.values else ():
@@ -163,8 +163,8 @@ class Reads:
         return found
 
     def _read_again(self) -> bool:
-        raw: list[Any] = []
-        values: list[Any] = []
+        raw: list[object] = []
+        values: list[object] = []
         for read in self._reads:
             raw.append(read.take(values))
             values.append(value := unwrapped(raw[-1]))
@@ -198,7 +198,7 @@ def _identity_check(reads: Sequence[Read], raw: Sequence[Any], values: Sequence[
     tensors = [x for read, x in zip(reads, values, strict=True) if read.match is Match.TENSOR]
     kinds, default = [*map(_TYPE, tensors)], itertools.repeat(ABSENT)
 
-    def same(now: Iterable[Any], before: Iterable[Any]) -> bool:
+    def same(now: Iterable[object], before: Iterable[object]) -> bool:
         return all(map(operator.is_, now, before))
 
     def check() -> bool:

@@ -105,7 +105,7 @@ def is_python_class(cls: type) -> bool:
     return cls.__flags__ & (_IS_PYTHON_CLASS | _IS_IMMUTABLE) == _IS_PYTHON_CLASS
 
 
-def file_of(value: Any) -> str:
+def file_of(value: object) -> str:
     """Where a function, a class or a Python module is defined."""
     if isinstance(value, types.FunctionType):
         return value.__code__.co_filename
@@ -127,7 +127,7 @@ class Recorder:
         self._reads: list[Read] = []
         self.known: list[Known] = []
         self.numbers: dict[int, int] = {}  # of the first read of each object, by its id
-        self._made: dict[tuple[int, Any, Any], int] = {}
+        self._made: dict[tuple[int, object, object], int] = {}
         self._class_dicts: dict[type, int] = {}
         self._by_name: list[int] = []
         self._names: set[str] = set()
@@ -151,11 +151,11 @@ class Recorder:
     def match(self, number: int) -> Match:
         return self._reads[number].match
 
-    def value_now(self, owner: int, reader: Reader, key: Any) -> Any:
+    def value_now(self, owner: int, reader: Reader, key: object) -> Any:
         now = reads.unwrapped(reads.take(reader, self.known[owner].value, key))
         return self._real(now) if issubclass(type(now), Tensor) else now
 
-    def read(self, owner: int, reader: Reader, key: Any = None) -> int | None:
+    def read(self, owner: int, reader: Reader, key: object = None) -> int | None:
         """The number of the first read of the object that this one gives. None if the call has put it there itself."""
         number = self._read(owner, reader, key)
         if self._opening or self.observer:
@@ -199,7 +199,7 @@ class Recorder:
             known.before = _copy(value)
         return number
 
-    def _is_module_dict(self, owner: int, key: Any) -> bool:
+    def _is_module_dict(self, owner: int, key: object) -> bool:
         return key == "__dict__" and isinstance(self.known[owner].value, types.ModuleType)
 
     def _attributes(self, number: int) -> int:
@@ -422,7 +422,7 @@ class Recorder:
             raise GraphBreak(f"The model changes {lost[0]}, which a graph cannot repeat.")
         return edits
 
-    def _has_changed(self, read: Read, value: Any) -> bool:
+    def _has_changed(self, read: Read, value: object) -> bool:
         """For variables that are not in a copied dict: globals, closure cells, slots and class attributes."""
         owner = self.known[read.owner]
         if owner.before is not None or read.reader not in (reads.item, reads.class_item, reads.attribute):
@@ -459,7 +459,7 @@ class Recorder:
         return Reads(self._reads)
 
 
-def _expectation(value: Any) -> tuple[Match, Any]:
+def _expectation(value: Any) -> tuple[Match, object]:
     cls = type(value)
     if is_atom(value):
         return Match.EQUAL, value
@@ -482,20 +482,20 @@ def _expectation(value: Any) -> tuple[Match, Any]:
     )
 
 
-def _copy(container: Any) -> Any:
+def _copy(container: object) -> Any:
     items = reads.contents(container)
     if isinstance(container, dict):
         return dict(zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True))
     return [*items]
 
 
-def _differs(value: Any, before: Any) -> bool:
+def _differs(value: object, before: object) -> bool:
     if not isinstance(value, _CONTAINERS):
         return reads.digest(value) != reads.digest(before)
     return [*map(id, reads.contents(value))] != [*map(id, reads.contents(before))]
 
 
-def _edit(number: int, holder: Any, before: Any) -> Edit:
+def _edit(number: int, holder: object, before: Any) -> Edit:
     now = _copy(holder)
     if isinstance(now, list):
         return number, now, ()

@@ -70,7 +70,7 @@ class Watcher:
         self.recorder = Recorder(real, self._watch_instance, self._watch_function)
         self.stored_names: set[str] = set()
         self._instances: set[int] = set()
-        self._patched: dict[type, Any] = {}
+        self._patched: dict[type, object] = {}
         self._functions: dict[int, list[int]] = collections.defaultdict(
             list
         )  # the reads that give each code's closures
@@ -81,7 +81,7 @@ class Watcher:
         self._intercepted: Collection[int] = ()
         self._call: Any = None
 
-    def intercept_calls(self, modules: Collection[int], call: Callable[..., Any]) -> None:
+    def intercept_calls(self, modules: Collection[int], call: Callable[..., object]) -> None:
         """For the modules with these ids, `call` gets the module, the function that calls it, and the arguments."""
         self._intercepted, self._call = modules, call
 
@@ -91,7 +91,7 @@ class Watcher:
         return temporarily(self.recorder, "observer", observer)
 
     @contextlib.contextmanager
-    def watching(self, module: nn.Module, forward: Callable[..., Any], arguments: list[Any]) -> Iterator[None]:
+    def watching(self, module: nn.Module, forward: Callable[..., object], arguments: list[object]) -> Iterator[None]:
         """`arguments` are those that reach `forward` as they are, such as arrays and functions."""
         recorder, outer = self.recorder, sys.gettrace()
         try:
@@ -123,7 +123,7 @@ class Watcher:
         finally:
             self._busy = False
 
-    def _on_call(self, frame: types.FrameType, event: str, _: Any) -> Any:
+    def _on_call(self, frame: types.FrameType, event: str, _: object) -> Any:
         if self._busy or (treatment := _treatment(frame.f_code.co_filename)) is Treatment.SKIP:
             return None
         if treatment is Treatment.FOLLOW:
@@ -131,11 +131,11 @@ class Watcher:
         self._busy, frame.f_trace_lines = True, False
         return self._on_return
 
-    def _on_return(self, frame: types.FrameType, event: str, _: Any) -> Any:
+    def _on_return(self, frame: types.FrameType, event: str, _: object) -> object:
         self._busy = event != "return"
         return self._on_return
 
-    def _on_line(self, frame: types.FrameType, event: str, _: Any) -> Any:
+    def _on_line(self, frame: types.FrameType, event: str, _: object) -> object:
         code = frame.f_code
         if event == "line" and (id(code), frame.f_lineno) not in self._reported:
             self._reported.add((id(code), frame.f_lineno))
@@ -215,7 +215,7 @@ class Watcher:
         bases = [base for base in cls.__mro__ if is_python_class(base)]
         is_custom = any(self._patched.get(base, vars(base).get("__getattribute__")) for base in bases)
 
-        def report(instance: Any, name: str) -> Any:
+        def report(instance: Any, name: str) -> object:
             is_watched = not self._busy and type(instance) is cls and id(instance) in self._instances
             if is_watched and name != "__class__":
                 self._on_attribute(instance, name, sys._getframe(1))
@@ -228,7 +228,7 @@ class Watcher:
 
         type.__setattr__(cls, "__getattribute__", report)
 
-    def _on_attribute(self, instance: Any, name: str, frame: types.FrameType) -> None:
+    def _on_attribute(self, instance: object, name: str, frame: types.FrameType) -> None:
         code = frame.f_code
         if name == "__dict__" and code in _MODULE_BOOKKEEPING:  # `read_attribute` knows where these look
             if code.co_name == "__setattr__":
@@ -238,7 +238,7 @@ class Watcher:
             loaded, trail = outline(code, code.co_filename).trails.get(frame.f_lasti, (None, ()))
             self.recorder.read_attribute(self.recorder.numbers[id(instance)], name, trail if loaded == name else ())
 
-    def _on_computed_attribute(self, instance: Any, name: str, result: Any) -> None:
+    def _on_computed_attribute(self, instance: object, name: str, result: object) -> None:
         """A class with its own `__getattribute__` may have found the result under another name."""
         with self.recording():
             own = getattr(instance, "__dict__", {})

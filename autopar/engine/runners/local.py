@@ -35,7 +35,7 @@ class LocalRunner:
         self._options = state.setup.options
         self._planner = LocalPlanner(state.setup.target, state.setup.options, state.model)
         self._has_trained = False
-        self._compiled: dict[Any, Callable[..., Any]] = {}
+        self._compiled: dict[object, Callable[..., object]] = {}
         self._take(self._planner.fitting(lambda recomputes: 0))
 
     def _take(self, choice: LocalChoice) -> None:
@@ -47,7 +47,7 @@ class LocalRunner:
         by_block = self._unsharder.is_sharded or (self._options.offload and choice.regathers)
         self._needs = units.find_needs(self._model, by_block)
         self._acts_on_blocks = by_block or choice.recomputes or self._options.compile
-        self._within: dict[nn.Module, list[dict[str, Any]]] = {}
+        self._within: dict[nn.Module, list[dict[str, object]]] = {}
 
     @property
     def is_idle(self) -> bool:
@@ -76,11 +76,11 @@ class LocalRunner:
             self._unsharder.no_sync = is_asked and all(role.holds_gradients for role in self._choice.roles)
         return self._unsharder.calling(self._state.activity(module, CallKind.CALL))
 
-    def expect_backward(self, result: Any) -> None:
+    def expect_backward(self, result: object) -> None:
         if torch.is_grad_enabled():
             self._unsharder.expect_backward(Flattener.tensors_of(result))
 
-    def _on_device(self, nest: Any) -> Any:
+    def _on_device(self, nest: object) -> Any:
         spec, world = (flattener := Flattener()).flatten(nest), self._world
         if all(type(x) is Tensor and x.device == world.device for x in flattener.tensors):
             return nest
@@ -108,7 +108,7 @@ class LocalRunner:
         if is_block and self._options.compile:
             forward = self._compiled.get(forward) or self._compiled.setdefault(forward, torch.compile(forward))
 
-        def run(*args: Any, **kwargs: Any) -> Any:
+        def run(*args: object, **kwargs: object) -> Any:
             if self.is_idle and self._unsharder.is_sharded:  # backward is recomputing the block
                 self._unsharder.begin_backward()
             with self._unsharder.unshard(self._needs[module]), self._without_entries(module):
@@ -158,7 +158,9 @@ class LocalRunner:
                 x.data.copy_(part.clone().view(x.dtype).view(x.shape))
 
 
-def _replayable(block: nn.Module, run: Callable[..., Any], args: Any, kwargs: Any) -> Callable[[], Any]:
+def _replayable(
+    block: nn.Module, run: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+) -> Callable[[], object]:
     """A call of the block that may be repeated: it meets its arguments as they were, and updates buffers only once."""
     spec, calls = (flattener := Flattener()).flatten((args, kwargs)), list[None]()
 
@@ -180,11 +182,11 @@ def _replayable(block: nn.Module, run: Callable[..., Any], args: Any, kwargs: An
 def add_module_attribute(model: nn.Module) -> None:
     """DDP scripts reach the model as `.module`. That is the same model, less the attribute, so unwrapping it ends."""
 
-    def absent(self: Any) -> Any:
+    def absent(self: object) -> object:
         raise AttributeError("module")
 
     def alias_of(original: nn.Module) -> nn.Module:
-        def deep_copy(self: Any, memo: dict[int, Any]) -> nn.Module:
+        def deep_copy(self: object, memo: dict[int, object]) -> nn.Module:
             return alias_of(copy.deepcopy(original, memo))
 
         cls = type(original)

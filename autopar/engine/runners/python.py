@@ -74,7 +74,7 @@ class _FunctionModule(nn.Module):
         super().__init__()
         self.function, self.positions, self.held = function, tuple(held), nn.ParameterList(held.values())
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         held = dict(zip(self.positions, self.held, strict=True))
         return self.function(*(held.get(at, x) for at, x in enumerate(args)), **kwargs)
 
@@ -231,7 +231,7 @@ class PythonRunner(TorchFunctionMode):
             agreed = self._first_ranks(name, (args, kwargs))
         return self._on_whole(func, *agreed) if agreed else result
 
-    def _first_ranks(self, name: str, arguments: Any) -> Any:
+    def _first_ranks(self, name: str, arguments: object) -> Any:
         """The arguments with the first rank's values, or None if all ranks have those. Parameters always do."""
         what, changed = f"the operands of {name}{users_line(sys._getframe())}", []
 
@@ -244,7 +244,7 @@ class PythonRunner(TorchFunctionMode):
         agreed = map_nest(arguments, Tensor, first)
         return agreed if changed else None
 
-    def _call_function(self, cls: Any, run: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    def _call_function(self, cls: object, run: Callable[..., object], *args: object, **kwargs: object) -> object:
         """A function that is given code may rerun it in backward, and must then find the parameters that it used."""
         if self._suspended:
             return run(*args, **kwargs)
@@ -256,7 +256,7 @@ class PythonRunner(TorchFunctionMode):
             return self._on_whole(run, args, kwargs)
         return run(*args, **kwargs)
 
-    def _on_whole(self, function: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def _on_whole(self, function: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> Any:
         if any(id(x) in self._names for x in _torch.tree_leaves((args, kwargs))):
             args, kwargs = map_nest((args, kwargs), Tensor, self._whole)
         result = function(*args, **kwargs)

@@ -47,7 +47,7 @@ def lower(graph: ShardedGraph, binder: Binder, cache: CodeCache, name: str = "Gr
     return module
 
 
-def _method(method: Callable[..., Any], name: str) -> Callable[..., Any]:
+def _method(method: Callable[..., Any], name: str) -> Callable[..., object]:
     return named(lambda *args: method(*args), name)
 
 
@@ -59,7 +59,7 @@ class _Lowering:
         # A recomputation runs the very objects that the forward pass has run.
         self.reshard, self._region = functools.cache(self._local_reshard), functools.cache(self._make_region)
 
-    def _key(self, bound: Any) -> Any:
+    def _key(self, bound: Any) -> object:
         if self._slots is None:
             return bound
         self._slots.append(bound)
@@ -224,8 +224,8 @@ def _may_save(node: ir.Node) -> bool:
     return computes and any(x.type.requires_grad for x in node.outputs)
 
 
-def _saving(target: Any, member_of: Segment | None, reads: Sequence[Segment]) -> Callable[..., Any]:
-    def saving(tapes: Tapes, *args: Any, **kwargs: Any) -> Any:
+def _saving(target: Any, member_of: Segment | None, reads: Sequence[Segment]) -> Callable[..., object]:
+    def saving(tapes: Tapes, *args: object, **kwargs: object) -> object:
         return tapes.saving(member_of, reads, functools.partial(target, *args, **kwargs))
 
     return named(saving, target.__name__.split(".")[0])

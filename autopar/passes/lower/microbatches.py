@@ -59,7 +59,7 @@ class MicrobatchBinder(Binder):
 
 def keeps_apart(nodes: Iterable[ir.Node], mesh: Shape) -> PerShape[bool]:
     """Whether, at a call's sizes, these nodes need nothing of one microbatch in another."""
-    moves: dict[Any, None] = {}
+    moves: dict[object, None] = {}
     operators = {}
     for node in nodes:
         if isinstance(node, ir.Reshard):

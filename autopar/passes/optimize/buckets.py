@@ -10,7 +10,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 from autopar.cost.time import USUAL_BUCKETS, lean_buckets
 from autopar.ir import nodes as ir
@@ -38,7 +37,7 @@ def fill_buckets(
     """
     stretches = {path: part[0] for x in elisions for part in (x.before, x.counted, x.after) for path in part}
     buckets: list[list[ir.Reshard]] = []
-    filling: dict[Any, list[ir.Reshard]] = {}
+    filling: dict[object, list[ir.Reshard]] = {}
     for node in reshards:
         routes = tuple(tuple(hop[:2] for hop in hops) for hops in node.routes)
         key = routes, node.outputs[0].type[1:], node.handling, stretches.get(numbered_module(node.module) or "")

@@ -32,11 +32,11 @@ def _outcome(graph: ShardedGraph, title: str, fusion: str, fused: list[ir.Op]) -
     return [ir.Outcome(title, bool(fused), names or graph.unfused[fusion])]
 
 
-def _is_part(node: Any, fusion: str) -> bool:
+def _is_part(node: object, fusion: str) -> bool:
     return isinstance(node, ir.Op) and node.sharding.fusion == fusion
 
 
-def _fused(target: Any, args: list[Any], outputs: list[ir.Value], like: ir.Op, mesh: Shape) -> ir.Op | None:
+def _fused(target: object, args: list[object], outputs: list[ir.Value], like: ir.Op, mesh: Shape) -> ir.Op | None:
     """An operator on values as they are laid out, which splits on the axes that `like` does, if its rule allows."""
     inputs, numbers = [x for x in args if isinstance(x, ir.Value)], itertools.count()
     holes, kinds = map_nest(tuple(args), ir.Value, lambda _: Hole(next(numbers))), tuple(x.type for x in inputs)

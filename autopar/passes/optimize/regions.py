@@ -29,7 +29,7 @@ from autopar.search.target import Target
 
 aten = torch.ops.aten
 # A lookup gains nothing, and a recurrent layer would be unrolled.
-_KEPT_OUT: tuple[Any, ...] = (
+_KEPT_OUT: tuple[object, ...] = (
     aten.embedding.default,
     aten.lstm.input,
     aten.gru.input,

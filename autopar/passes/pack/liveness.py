@@ -24,7 +24,7 @@ aten = torch.ops.aten
 DENSE: Final = None
 Level = Selection | None  # the tokens at which a value is computed
 # Losses that are zero where the label is ignored, and the position of that argument.
-IGNORING: dict[Any, int] = {vocabulary.cross_entropy: 3, vocabulary.pick: 2}
+IGNORING: dict[object, int] = {vocabulary.cross_entropy: 3, vocabulary.pick: 2}
 _MASKING = (aten.mul.Tensor, aten.bitwise_and.Tensor, aten.logical_and.default)
 _FILLING = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 
@@ -51,7 +51,7 @@ class Liveness:
         self.masks: dict[Node, Mask] = {}
         self._later: dict[Node, Level] = {}  # what is wanted of a value only if an output is read
         self._needs: dict[Need, None] = {}
-        self._known_masks: dict[Any, Mask] = {}
+        self._known_masks: dict[object, Mask] = {}
         layers = (x for x in tokens.readings if self._analysis.kind(x) == "matmul")
         self._before_layers = ancestors(x for layer in layers for x in layer.all_input_nodes)
         self._start(captured, unpadded)

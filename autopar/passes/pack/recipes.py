@@ -18,7 +18,7 @@ from autopar.search.propagate import Analysis
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten.expand.default)
 PRODUCTS = (aten.matmul.default, aten.bmm.default, aten.baddbmm.default)
-_SCALES: dict[Any, int] = {
+_SCALES: dict[object, int] = {
     aten.mul.Tensor: 1,
     aten.mul.Scalar: 1,
     aten.div.Tensor: -1,
@@ -58,7 +58,7 @@ class RecipeWriter:
         steps = tuple(RecipeStep(step.target, *map_nest(step[1:], Hole, renumber)) for step in self._steps)
         return Recipe(tuple(self._leaves), steps, renumber(result).key)  # type: ignore[arg-type]
 
-    def _step(self, target: Any, *args: Any, **kwargs: Any) -> Hole:
+    def _step(self, target: object, *args: object, **kwargs: object) -> Hole:
         self._steps.append(RecipeStep(target, args, kwargs))
         return Hole(len(self._steps))
 
@@ -133,7 +133,7 @@ def has_changing_arguments(node: Node) -> bool:
     return "symbolic" in node.meta and bool(formulas_in(node.meta["symbolic"][:2]))
 
 
-def constant(x: Any) -> Any:
+def constant(x: object) -> Any:
     """The number that an argument is, or that a tensor of no dimensions is filled with."""
     if isinstance(x, Node):
         is_filled = x.target is aten.full.default and not type_of(x).ndim and not has_changing_arguments(x)

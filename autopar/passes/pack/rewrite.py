@@ -51,7 +51,7 @@ class Rewriter:
         self.indices: dict[Index, Node] = {}
         self._made: dict[Node, Node] = {}  # each value of the dense graph, at its level
         self._deferred: dict[Node, Node] = {}  # or dense, and computed only if an output is read
-        self._moved: dict[Any, Node] = {}
+        self._moved: dict[object, Node] = {}
         self._place: dict[str, Any] = {}  # of the operator that is being written
         for node in dense.analysis.placeholders:
             self._made[node] = self._last_input = self.graph.node_copy(node)
@@ -76,7 +76,7 @@ class Rewriter:
             if node.op == "call_function" and not node.users:
                 self.graph.erase_node(node)
 
-    def _add(self, target: Any, args: Any, kwargs: Any, kind: Any, name: str | None = None, **meta: Any) -> Node:
+    def _add(self, target: Any, args: Any, kwargs: Any, kind: Any, name: str | None = None, **meta: object) -> Node:
         """Arguments and type are symbolic."""
         template = SymbolicNode(tuple(args), dict(kwargs), kind)
         planned = as_planned(template)
@@ -135,7 +135,7 @@ class Rewriter:
             if user.target is operator.getitem and not has_one_result(node):
                 into[user] = self._add(operator.getitem, (new, user.args[1]), {}, kind[user.args[1]], user.name)
 
-    def _operand(self, value: Node, reading: Reading | None, view: TokenView, level: Selection, fill: Any) -> Node:
+    def _operand(self, value: Node, reading: Reading | None, view: TokenView, level: Selection, fill: object) -> Node:
         if reading is None:
             return self._at(value, DENSE)
         if reading.linked and fill is None:
@@ -154,7 +154,7 @@ class Rewriter:
         return x if own == level else self._take(x, self._tokens.views[value], own, level, None)
 
     def _take(
-        self, x: Node, view: TokenView, source: Level, target: Level, fill: Any, only: Need | None = None
+        self, x: Node, view: TokenView, source: Level, target: Level, fill: object, only: Need | None = None
     ) -> Node:
         kind, grid = symbolic_type(x), view.grid
         if view.is_flattened and not (source and target):  # a dense tensor is split by its rows

@@ -77,10 +77,10 @@ class SymbolicLayouts:
             if not any(size.counts_tokens for size in formulas_in(shapes)):
                 self._learn(*shapes)
 
-    def _value(self, expression: Any) -> Any:
+    def _value(self, expression: object) -> Any:
         return self._symbols.planned[self._symbols.formula(expression)]
 
-    def _learn(self, *shapes: Sequence[Any]) -> None:
+    def _learn(self, *shapes: Sequence[object]) -> None:
         import sympy
 
         sides = [[sympy.sympify(getattr(size, "expression", size)) for size in shape] for shape in shapes]
@@ -96,7 +96,7 @@ class SymbolicLayouts:
                     if factors not in known:
                         known.append(factors)
 
-    def _split(self, split: Split, size: Any) -> Split:
+    def _split(self, split: Split, size: object) -> Split:
         for factors in self._factors.get(size, ()) if isinstance(size, Formula) else ():
             values = [*map(self._value, factors)]
             for at, factor in enumerate(factors):

@@ -46,7 +46,7 @@ class _Masks:
             self._values[node] = node.target(*args, **kwargs)  # type: ignore[operator]
         return self._values[node]
 
-    def _argument(self, x: Node | Formula) -> Any:
+    def _argument(self, x: Node | Formula) -> object:
         return self._value(x) if isinstance(x, Node) else self._sizes[x]
 
     def _vector(self, node: Node) -> torch.Tensor | None:
@@ -100,7 +100,7 @@ class _Masks:
         return (back, ahead) if is_key_first else (ahead, back)
 
 
-def _studied(mask: Node, size: Any, symbols: Symbols | None) -> tuple[str | None, tuple[int, ...]]:
+def _studied(mask: Node, size: object, symbols: Symbols | None) -> tuple[str | None, tuple[int, ...]]:
     """The mask's pattern, or else its window if that is narrow.
 
     With symbolic sizes, the graph then serves only those shapes at which the same holds.
@@ -173,7 +173,7 @@ def grouped_heads(key: Node, value: Node, dtype: torch.dtype, device: torch.devi
 
 
 def simplify_attention(graph: Graph, setting: Setting) -> list[Outcome]:
-    patterns: dict[Any, tuple[str | None, tuple[int, ...]]] = {}
+    patterns: dict[object, tuple[str | None, tuple[int, ...]]] = {}
     device, count, reason = setting.device, 0, "no attention has a boolean mask"
     for node in graph.find_nodes(op="call_function", target=aten.scaled_dot_product_attention.default):
         arguments: Any = node.args + (None, 0.0, False)[len(node.args) - 3 :]

@@ -40,7 +40,7 @@ def _is_halving(node: Node) -> bool:
     return node.target is aten.split_with_sizes.default and len(set(args[1])) == 1 and args[2:] in ((1,), (-1,))
 
 
-def _refuse_symbol(symbol: Any) -> None:
+def _refuse_symbol(symbol: object) -> None:
     raise Unsupported("a number in the experts' network changes from call to call")
 
 

@@ -59,7 +59,7 @@ def _along_rows(node: Node) -> tuple[Node, Node, Any] | None:
     return (args[0], args[2], (*args, None)[3]) if by_rows and args[1] == 0 and not node.kwargs else None
 
 
-def _numbering(node: Node, rows: Any) -> int | None:
+def _numbering(node: Node, rows: object) -> int | None:
     """`k`, if the node is `arange(rows) // k`."""
     source, repeats = uncopied(node), 1
     if source.target is aten.expand.default and type_of(operands(source)[0]).shape[1:] == (1,):

@@ -38,7 +38,7 @@ class Builder:
     def type(self) -> TensorType:
         return type_of(self.node)
 
-    def add(self, target: Any, types: Any, *args: Any, **kwargs: Any) -> Node:
+    def add(self, target: object, types: object, *args: object, **kwargs: object) -> Node:
         meta = dict(self.node.meta)
         with self.node.graph.inserting_before(self.node):
             return emit(self.node.graph, target, args, kwargs, types, meta)
@@ -48,13 +48,13 @@ class Builder:
         self.assertions.append(self.add(check_indices, (), indices, size, ignored, where))
 
 
-def _reshape(b: Builder, x: Node, *args: Any) -> Node:
+def _reshape(b: Builder, x: Node, *args: object) -> Node:
     if x.target is aten.reshape.default and len(x.users) == 1:
         x = x.args[0]  # type: ignore[assignment]
     return x if type_of(x).shape == b.type.shape else b.add(aten.reshape.default, b.type, x, list(b.type.shape))
 
 
-def _unless_idle(b: Builder, x: Node, *args: Any, **kwargs: Any) -> Node | None:
+def _unless_idle(b: Builder, x: Node, *args: object, **kwargs: object) -> Node | None:
     return x if type_of(x).shape == b.type.shape else None
 
 
@@ -71,10 +71,10 @@ def _split(b: Builder, x: Node, size: int, dim: int = 0) -> Node:
     return b.add(aten.split_with_sizes.default, types, x, [t.shape[dim] for t in types], dim)
 
 
-def _filled(value: Any = None) -> Callable[..., Node]:
+def _filled(value: object = None) -> Callable[..., Node]:
     """A new tensor takes only its shape from an operand, so it need not wait for it or share its layout."""
 
-    def rewrite(b: Builder, *args: Any, **kwargs: Any) -> Node:
+    def rewrite(b: Builder, *args: object, **kwargs: object) -> Node:
         fill = args[-1] if value is None else value
         device = kwargs.get("device") or b.device
         return b.add(aten.full.default, b.type, list(b.type.shape), fill, dtype=b.type.dtype, device=device)
@@ -83,7 +83,7 @@ def _filled(value: Any = None) -> Callable[..., Node]:
 
 
 def _drawn(op: OpOverload) -> Callable[..., Node]:
-    def rewrite(b: Builder, like: Node, *bounds: int, **kwargs: Any) -> Node:
+    def rewrite(b: Builder, like: Node, *bounds: int, **kwargs: object) -> Node:
         return b.add(
             op, b.type, *bounds, list(b.type.shape), dtype=b.type.dtype, device=kwargs.get("device") or b.device
         )
@@ -91,12 +91,12 @@ def _drawn(op: OpOverload) -> Callable[..., Node]:
     return rewrite
 
 
-def _embedding(b: Builder, table: Node, indices: Node, *options: Any) -> Node:
+def _embedding(b: Builder, table: Node, indices: Node, *options: object) -> Node:
     b.check(indices, type_of(table).shape[0], None, "index")
     return b.add(aten.embedding.default, b.type, table, indices, *options[:3])
 
 
-def _embedding_bag(b: Builder, table: Node, indices: Node, *others: Any) -> Node:
+def _embedding_bag(b: Builder, table: Node, indices: Node, *others: object) -> Node:
     b.check(indices, type_of(table).shape[0], None, "index")
     return b.add(bags.embedding_bag, b.type, table, indices, *others)
 
@@ -164,7 +164,7 @@ def _nll(
     return _reduce_rows(b, rows, target, weight, reduction, ignore_index)
 
 
-def _elementwise_loss(b: Builder, *args: Any) -> Node | None:
+def _elementwise_loss(b: Builder, *args: object) -> Node | None:
     op: Any = b.node.target
     at = argument_names(op).index("reduction")
     reduction = args[at] if len(args) > at else _MEAN
@@ -193,7 +193,7 @@ def _scatter_add(b: Builder, x: Node, dim: int, index: Node, source: Node) -> No
 def _rows_first(by_rows: OpOverload) -> Callable[..., Node | None]:
     """A reduction of everything that is not a sum. Each row is reduced where it is, and only those results travel."""
 
-    def rewrite(b: Builder, x: Node, *args: Any, **kwargs: Any) -> Node | None:
+    def rewrite(b: Builder, x: Node, *args: object, **kwargs: object) -> Node | None:
         kind, op = type_of(x), b.node.target
         # The gradient of an extreme is shared among all its ties.
         if kind.ndim < 2 or kind.numel == 0 or (kind.requires_grad and by_rows in _EXTREMES):
@@ -218,7 +218,7 @@ def _rows_first(by_rows: OpOverload) -> Callable[..., Node | None]:
 
 
 _EXTREMES = aten.amax.default, aten.amin.default
-REWRITES: dict[Any, Callable[..., Node | None]] = {
+REWRITES: dict[object, Callable[..., Node | None]] = {
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys((aten.slice.Tensor, aten.expand.default), _unless_idle),
     aten.cat.default: _cat,
@@ -276,7 +276,7 @@ def narrow_parameters(graph: Graph, setting: Setting) -> None:
 def merge_repeats(graph: Graph, setting: Setting) -> None:
     """Under autocast, Q, K and V each cast their input. One cast lets them share one collective too."""
     output = graph.output_node()
-    first: dict[Any, Node] = {}
+    first: dict[object, Node] = {}
     for node in list(graph.nodes):
         pure = isinstance(node.target, OpOverload) and "random" not in node.meta and has_one_result(node)
         if pure and node.target is not aten.clone.default and output not in node.users:

@@ -19,7 +19,7 @@ aten = torch.ops.aten
 SHAPED = (aten.reshape.default, aten.expand.default)  # their second argument is the result's shape
 
 
-def is_same(a: Any, b: Any) -> bool:
+def is_same(a: object, b: object) -> bool:
     """Whether two sizes or shapes are equal in every call. Unlike `==`, it puts no condition on the graph."""
     return repr(a) == repr(b)
 
@@ -51,7 +51,7 @@ def with_size(kind: TensorType, dim: int, size: Any) -> TensorType:
     return kind._replace(shape=(*kind.shape[:dim], size, *kind.shape[dim + 1 :]))
 
 
-def emit_like(node: Node, operand: Callable[[Node], Any], dim: int, size: Any) -> Node:
+def emit_like(node: Node, operand: Callable[[Node], Any], dim: int, size: object) -> Node:
     """`node` on other operands, whose rows along `dim` are `size` many."""
     args, kwargs = map_arg((node.args, node.kwargs), operand)
     kinds = [with_size(kind, dim, size) for kind in result_types(node)]
@@ -60,9 +60,9 @@ def emit_like(node: Node, operand: Callable[[Node], Any], dim: int, size: Any) -
     return emit(node.graph, node.target, args, kwargs, types, node.meta)
 
 
-def emit_beside(node: Node, target: Any, types: Any, *args: Any, **kwargs: Any) -> Node:
+def emit_beside(node: Node, target: object, types: object, *args: object, **kwargs: object) -> Node:
     """An operator for the same module and line as `node`."""
-    meta: dict[str, Any] = {key: node.meta[key] for key in ("module", "source", "region") if key in node.meta}
+    meta: dict[str, object] = {key: node.meta[key] for key in ("module", "source", "region") if key in node.meta}
     return emit(node.graph, target, args, kwargs, types, meta)
 
 

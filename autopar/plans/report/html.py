@@ -30,12 +30,12 @@ _COLOURS = {"forward": "#2f6fd0", "backward": "#7ea8e6"}
 _TRAFFIC, _LATER, _WIDTH, _MOST_BARS = "#e08a1e", "#4aa382", 900, 4096
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return html.escape(str(value))
 
 
 def _table(table: tables.ReportTable) -> str:
-    def row(cells: Sequence[Any], tag: str) -> str:
+    def row(cells: Sequence[object], tag: str) -> str:
         return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in cells) + "</tr>"
 
     body = row(table.columns, "th") + "".join(row(cells, "td") for cells in table.rows)

@@ -18,9 +18,9 @@ LEGEND = (
 _INDEX = re.compile(r"(?<![^.])\d+(?![^. ])")
 
 
-def fold(rows: Iterable[tuple[str, Any]]) -> list[tuple[str, Any, int]]:
+def fold(rows: Iterable[tuple[str, object]]) -> list[tuple[str, Any, int]]:
     """Merge rows that differ only in the indices within their names: `blocks.0-31.norm`, its facts, and 32."""
-    groups: dict[tuple[str, Any], list[str]] = collections.defaultdict(list)
+    groups: dict[tuple[str, object], list[str]] = collections.defaultdict(list)
     for name, facts in rows:
         groups[_INDEX.sub("\0", name), facts].append(name)
     folded = []

@@ -26,7 +26,7 @@ class Resident(Tensor):
     __torch_function__ = _torch.no_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: object = (), kwargs: object = None) -> Any:  # type: ignore[override]
         raise AssertionError(op)
 
 
@@ -43,7 +43,7 @@ class Unavailable(Tensor):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: object = (), kwargs: object = None) -> Any:  # type: ignore[override]
         next(x for x in _torch.tree_leaves((args, kwargs)) if isinstance(x, cls)).tolist()
 
     def tolist(self) -> NoReturn:
@@ -147,7 +147,7 @@ class LazyTensor(Tensor):
         return self._read().detach().requires_grad_(self.requires_grad)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: object = None) -> Any:  # type: ignore[override]
         plain_args, plain_kwargs = _torch.tree_map_only(LazyTensor, cls._read, (args, kwargs or {}))
         result = op(*plain_args, **plain_kwargs)
         return args[0] if args and result is plain_args[0] else result
@@ -168,7 +168,7 @@ class LazyTensor(Tensor):
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._plain().__reduce_ex__(protocol)
 
-    def __deepcopy__(self, memo: Any) -> Tensor:
+    def __deepcopy__(self, memo: object) -> Tensor:
         return self._plain().__deepcopy__(memo)
 
     def __repr__(self) -> str:  # type: ignore[override]

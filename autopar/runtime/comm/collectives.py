@@ -132,7 +132,7 @@ class Group:
     def describe(self, kind: str) -> str:
         return f"{kind} on axis {', '.join(map(str, self.axes))}, for {self.label or 'the model'}"
 
-    def _native(self, kind: str, sent: float, result: Result, call: Any, *args: Any, **kwargs: Any) -> Pending:
+    def _native(self, kind: str, sent: float, result: Result, call: Any, *args: Any, **kwargs: object) -> Pending:
         """`sent` counts elements of the first of `args`."""
         num_bytes, args = sent * args[0].itemsize, tuple(_sendable(x) if isinstance(x, Tensor) else x for x in args)
         if args[0].device.type != self.network.device.type:

@@ -42,7 +42,7 @@ NUMBERS = 3  # of 32 bits each, which a status message carries for its sender
 _MESSAGE = struct.Struct(f"{1 + NUMBERS}I")
 _MAX_DIRECT_RANKS = 16  # up to here a rank sends to each of the others by itself
 _WITHIN = "in the midst of "
-_CHANNELS: dict[tuple[Any, ...], ControlChannel] = {}
+_CHANNELS: dict[tuple[object, ...], ControlChannel] = {}
 
 
 @dataclass(eq=False)
@@ -53,7 +53,7 @@ class Posted:
     message: bytes
     report: StatusReport | None
     count: int  # of the exchanges before it
-    queued: Any  # an event behind all the work that the device had been given by then
+    queued: object  # an event behind all the work that the device had been given by then
     answer: list[list[int]] | None = None
 
 
@@ -101,7 +101,7 @@ class ControlChannel(Communicator):
             known = _CHANNELS[key] = ControlChannel(ranks, device)
         return known
 
-    def issue(self, group: Group, kind: str, num_bytes: float, launch: Any) -> list[Any]:
+    def issue(self, group: Group, kind: str, num_bytes: float, launch: Any) -> list[object]:
         for work in launch(self._process_group):
             work.wait(_torch.as_duration(self.timeout)) if self.timeout else work.wait()
         return []
@@ -305,7 +305,7 @@ class ControlChannel(Communicator):
                 self._post("away", Arrival.AWAY, (), StatusReport(doing))
                 self._collect()
 
-    def note_write(self, *description: Any) -> None:
+    def note_write(self, *description: object) -> None:
         """Within a backward pass their order does not count: with offload, autograd runs on two threads."""
         if _torch.backward_pass() < 0:
             self.writes = zlib.crc32(repr(description).encode(), self.writes)

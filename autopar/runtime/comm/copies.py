@@ -42,7 +42,7 @@ def _stream_aside(index: int) -> Any:
     return torch.cuda.Stream(index)
 
 
-def beside_the_queue(sources: Iterable[Tensor]) -> contextlib.AbstractContextManager[Any]:
+def beside_the_queue(sources: Iterable[Tensor]) -> contextlib.AbstractContextManager[object]:
     """For a little work whose result the host reads. If its `sources` are on the host, it overtakes queued steps."""
     if torch.cuda.is_initialized() and all(x.is_cpu for x in sources):
         return torch.cuda.stream(_stream_aside(torch.cuda.current_device()))

@@ -61,7 +61,7 @@ class Groups:
         self.backend = backend_for(device.type)
         self._groups: dict[tuple[tuple[int, ...], float | None, bool], Any] = {}
         self.neighbours: Sequence[int] = ()  # the ranks on this host, once they are known
-        self._joined: set[Any] = set()
+        self._joined: set[object] = set()
         # The messages that nobody has waited for yet. gloo would cancel one whose handle an exception has dropped,
         # and a slower rank would wait for it, instead of going on to the same exception.
         self.in_flight: dict[int, list[Any]] = {}

@@ -35,7 +35,7 @@ class Peers:
     ranks: Sequence[int] = (0,)
     index, size, is_first = 0, 1, True
 
-    def process_group(self) -> Any:
+    def process_group(self) -> object:
         return None
 
     def gather_objects(self, value: T) -> list[T]:
@@ -65,7 +65,7 @@ class Peers:
             if error is not None:
                 raise shared(error.kind(f"On rank {rank}: {error.text}"))
 
-    def require_same(self, value: Any, explain: Callable[[Any, Any, int], str]) -> None:
+    def require_same(self, value: object, explain: Callable[[Any, Any, int], str]) -> None:
         """Raise on all ranks unless all pass an equal value. `explain` gets the first's, another's, and its rank."""
         values = self.gather_objects(value)
         for rank, other in zip(self.ranks, values, strict=True):
@@ -130,10 +130,10 @@ class World(Communicator, Peers):
     def ranks_per_host(self) -> int:
         return ranks_per_host(self.control.hosts)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> World:
+    def __deepcopy__(self, memo: dict[int, object]) -> World:
         return self
 
-    def process_group_of(self, axes: tuple[int, ...]) -> Any:
+    def process_group_of(self, axes: tuple[int, ...]) -> object:
         if axes not in self._members:
             mine = tuple(slice(None) if axis in axes else at for axis, at in enumerate(self.coordinate))
             self._members[axes] = tuple(np.reshape(self.ranks, self.mesh)[mine].ravel().tolist())
@@ -143,11 +143,11 @@ class World(Communicator, Peers):
             self.control.data.join(group)
         return group
 
-    def process_group(self) -> Any:
+    def process_group(self) -> object:
         """All the ranks, on the host."""
         return self.control.data.get(tuple(self.ranks), self.timeout, on_host=True) if self.size > 1 else None
 
-    def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
+    def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[object]]) -> list[object]:
         group.kind = kind or group.kind
         self.enter_gates()
         try:

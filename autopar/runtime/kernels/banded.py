@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -19,7 +18,7 @@ def chunks_around(window: Sequence[int]) -> tuple[int, int, int]:
 
 
 def banded_attention(
-    back: int, ahead: int, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *args: Any, **kwargs: Any
+    back: int, ahead: int, query: Tensor, key: Tensor, value: Tensor, mask: Tensor, *args: object, **kwargs: object
 ) -> Tensor:
     """Keys are split and joined, since the gradient of each slice would be as large as all of them."""
     size, before, after = chunks_around((back, ahead))

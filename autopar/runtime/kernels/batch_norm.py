@@ -44,7 +44,7 @@ class _BatchNorm(_torch.Function):
         return _scaled(x, scale, zeros if bias is None else bias.to(scale.dtype), mean), *statistics
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: Any) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, grad: Tensor, *_: object) -> tuple[Tensor | None, ...]:
         (x, weight, bias), (mean, inverse, scale, count, eps, group) = ctx.saved_tensors, ctx.constants
         if torch.is_grad_enabled():
             plain = functools.partial(plain_batch_norm, eps=eps, group=group)

@@ -15,7 +15,7 @@ class _Depthwise(_torch.Function):
     """The weight's gradient is itself a depthwise convolution: of each input plane, with its result's gradient."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int]) -> Tensor:
+    def forward(ctx: _torch.Context, x: Tensor, weight: Tensor, bias: Tensor | None, padding: Sequence[int]) -> Tensor:
         ctx.save_for_backward(x, weight)
         ctx.padding = padding
         return plain_depthwise(x, weight, bias, padding)

@@ -53,7 +53,7 @@ class _TransformableMap(torch.autograd.Function):
         return linear_map(tangent, *ctx.maps)
 
     @staticmethod
-    def vmap(info: Any, dims: Any, x: Tensor, *maps: Map) -> tuple[Tensor, int]:
+    def vmap(info: object, dims: Any, x: Tensor, *maps: Map) -> tuple[Tensor, int]:
         return torch.stack([linear_map(each, *maps) for each in x.unbind(dims[0])]), 0
 
 
@@ -80,7 +80,7 @@ class _StartMap(_torch.Function):
     """Returns an empty tensor, which orders `_FinishMap` before this in backward."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, flight: _InFlight) -> Tensor:
+    def forward(ctx: _torch.Context, x: Tensor, flight: _InFlight) -> Tensor:
         ctx.flight = flight
         flight.waits.append(flight.start(x))
         return x.new_empty(0)
@@ -94,7 +94,7 @@ class _FinishMap(_torch.Function):
     """Its backward starts the transpose."""
 
     @staticmethod
-    def forward(ctx: Any, link: Tensor, flight: _InFlight) -> Tensor:
+    def forward(ctx: _torch.Context, link: Tensor, flight: _InFlight) -> Tensor:
         ctx.flight = flight
         return flight.waits.pop()().detach()
 
@@ -167,7 +167,7 @@ def greatest(x: Tensor, dim: int, group: Group | None) -> Tensor:
 
 
 def differentiable_gradients(
-    ctx: Any, plain: Callable[..., Any], inputs: Sequence[Tensor | None], *grads: Tensor | None
+    ctx: _torch.Context, plain: Callable[..., object], inputs: Sequence[Tensor | None], *grads: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     """What a fused kernel's backward returns under create_graph=True. `inputs` are its first arguments."""
     # A view takes only the gradient that comes through this kernel, also if one input is computed from another.

@@ -81,7 +81,7 @@ class _GatedSum(_torch.Function):
     """Makes no copy of the experts' results in the tokens' order."""
 
     @staticmethod
-    def forward(ctx: Any, y: Tensor, gates: Tensor, sorting: Sorting) -> Tensor:
+    def forward(ctx: _torch.Context, y: Tensor, gates: Tensor, sorting: Sorting) -> Tensor:
         ctx.save_for_backward(y, gates)
         ctx.sorting = sorting
         return sorting.collect(gates.shape[1], y, gates.detach().contiguous())

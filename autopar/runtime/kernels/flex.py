@@ -30,7 +30,7 @@ class Flex(NamedTuple):
     scale: float | None
     gives_lse: bool
     block_size: tuple[int, ...]
-    kernel_options: tuple[tuple[str, Any], ...]
+    kernel_options: tuple[tuple[str, object], ...]
 
 
 def indexed(x: Tensor, indices: Sequence[Tensor]) -> Tensor:

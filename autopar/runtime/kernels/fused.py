@@ -16,7 +16,7 @@ class _RmsNorm(_torch.Function):
     """RMSNorm that saves only its input, its weight and one scale per row."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    def forward(ctx: _torch.Context, x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
         norm = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
         scale = torch.full_like(norm, eps).addcmul_(norm, norm, value=1 / x.shape[-1]).rsqrt_()
         ctx.save_for_backward(x, weight, scale)
@@ -62,7 +62,7 @@ class _Rotate(_torch.Function):
     """Rotary embedding, whose backward is the inverse rotation and so needs no saved input."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(ctx: _torch.Context, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         first, second = _halves(sin)
         ctx.save_for_backward(cos, first, second)
         return _rotate_halves(x, cos, first, second, 1)

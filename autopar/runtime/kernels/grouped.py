@@ -74,7 +74,7 @@ class _TableGradients(_torch.Function):
     """Its backward computes what the products have left waiting."""
 
     @staticmethod
-    def forward(ctx: Any, waiting: _Waiting, *tables: Tensor) -> Tensor:
+    def forward(ctx: _torch.Context, waiting: _Waiting, *tables: Tensor) -> Tensor:
         ctx.waiting, ctx.count = waiting, len(tables)
         return torch.empty(0, device=tables[0].device)
 
@@ -132,7 +132,9 @@ class _DeferringProduct(_torch.Function):
     """Its backward gives the rows' gradient alone."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, link: Tensor, table: Tensor, number: int, flipped: bool, *more: Any) -> Tensor:
+    def forward(
+        ctx: _torch.Context, x: Tensor, link: Tensor, table: Tensor, number: int, flipped: bool, *more: Any
+    ) -> Tensor:
         ctx.save_for_backward(x, table)
         ctx.constants = number, flipped, *more
         return own_product(x, table, flipped, ExpertGroups(more[0], more[0])).detach()

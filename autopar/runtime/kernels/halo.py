@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -131,7 +131,9 @@ def convolution(
     return _own_results(result, cuts)
 
 
-def pool(function: Any, x: Tensor, settings: Sequence[Any], whole: Sequence[int], cuts: Cuts) -> Any:
+def pool(
+    function: Callable[..., object], x: Tensor, settings: Sequence[object], whole: Sequence[int], cuts: Cuts
+) -> object:
     """`whole` has the input's spatial sizes. The positions of maxima count within those."""
     x = _at_least(_slab(x, cuts), whole, cuts)
     channels = x.shape[(dim := x.ndim - len(whole) - 1)]

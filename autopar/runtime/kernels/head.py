@@ -105,7 +105,7 @@ def _plain_head_loss(*args: Any) -> Tensor:
     return plain_row_losses(logits, target.reshape(-1).long(), classes, *settings).sum()
 
 
-def head_loss(*args: Any) -> Tensor:
+def head_loss(*args: object) -> Tensor:
     """Takes the linear's input, weight and bias, the labels and the classes' weights.
 
     Then whether the weight has its input features first, the fewest rows in a chunk, and the rest of `row_losses`.

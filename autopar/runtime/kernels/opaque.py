@@ -12,14 +12,14 @@ from autopar import _torch
 from autopar.runtime.kernels.idle import Types
 
 # For some custom functions: one that takes their arguments, and returns empty tensors like their results.
-EMPTY_RESULTS: dict[type, Callable[..., Any]] = {}
+EMPTY_RESULTS: dict[type, Callable[..., object]] = {}
 
 
 class _Pretend(_torch.Function):
     """Its results and gradients are empty tensors."""
 
     @staticmethod
-    def forward(ctx: Any, results: Types, device: torch.device, *operands: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: _torch.Context, results: Types, device: torch.device, *operands: Tensor) -> tuple[Tensor, ...]:
         ctx.save_for_backward(*operands)
         return tuple(torch.empty(shape, dtype=dtype, device=device) for shape, dtype in results)
 

@@ -28,15 +28,15 @@ class _WithValue(torch.autograd.Function):
         return new.detach()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+    def setup_context(ctx: Any, inputs: object, output: Tensor) -> None:
         ctx.set_materialize_grads(False)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor, None]:
         return grad, None
 
     @staticmethod
-    def jvp(ctx: Any, old: Tensor | None, new: Tensor | None) -> Tensor | None:
+    def jvp(ctx: _torch.Context, old: Tensor | None, new: Tensor | None) -> Tensor | None:
         """Forward mode sees the writes that `no_grad` hides from backward."""
         return new if new is not None or old is None else torch.zeros_like(old)
 
@@ -69,7 +69,7 @@ def as_complex(x: Tensor) -> Tensor:
     return torch.view_as_complex(x if suits else x.clone(memory_format=torch.contiguous_format))
 
 
-def write_into(x: Tensor, part: Tensor, view: str, *where: Any) -> Tensor:
+def write_into(x: Tensor, part: Tensor, view: str, *where: object) -> Tensor:
     """`slice_scatter` or `select_scatter`, which have no derivative for complex numbers."""
     result = x.clone()
     getattr(torch.ops.aten, view)(result, *where).copy_(part)

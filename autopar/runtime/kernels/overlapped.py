@@ -134,7 +134,9 @@ class _Reducing(_torch.Function):
     """A linear whose input features are split. It all-reduces its result, or with `rows` reduce-scatters it."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, rows: RowSplit | None, group: Group) -> Tensor:
+    def forward(
+        ctx: _torch.Context, x: Tensor, w: Tensor, bias: Tensor | None, rows: RowSplit | None, group: Group
+    ) -> Tensor:
         ctx.save_for_backward(x, w, bias)
         ctx.constants = rows, group
         if rows:

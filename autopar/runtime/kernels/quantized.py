@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from autopar import _torch
 from autopar.runtime.kernels.opaque import EMPTY_RESULTS
 from autopar.util.checksums import as_bytes
 
@@ -37,7 +38,7 @@ class Format:
             start += size + -size % _ALIGNMENT
         return found
 
-    def __deepcopy__(self, memo: Any) -> Format:
+    def __deepcopy__(self, memo: object) -> Format:
         return self
 
 
@@ -45,7 +46,7 @@ class QuantizedLinear(torch.autograd.Function):
     """It dequantizes in both passes, and so saves only the packed bytes."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, packed: Tensor, format: Format) -> Tensor:
+    def forward(ctx: _torch.Context, x: Tensor, packed: Tensor, format: Format) -> Tensor:
         ctx.save_for_backward(packed)
         ctx.format = format
         return F.linear(x, format.dequantize(format.unpack(packed)).to(x.dtype))

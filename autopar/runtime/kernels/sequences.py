@@ -21,7 +21,7 @@ def ctc_loss(
 
 
 def recurrence(
-    x: Tensor, lengths: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor], layer: str, *settings: Any
+    x: Tensor, lengths: Tensor, states: Sequence[Tensor], weights: Sequence[Tensor], layer: str, *settings: object
 ) -> tuple[Tensor, ...]:
     """torch's recurrent `layer` on padded steps, of which it skips those past each row's length.
 

@@ -34,7 +34,7 @@ class _Softmax(torch.autograd.Function):
     """Softmax or log-softmax, from each rank's maximum and sum of exponentials."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dim: int, log: bool, dtype: torch.dtype, group: Group) -> Tensor:
+    def forward(ctx: _torch.Context, x: Tensor, dim: int, log: bool, dtype: torch.dtype, group: Group) -> Tensor:
         wide = x.to(dtype)
         wide = wide.to(wide_dtype(wide))
         top = wide.amax(dim, keepdim=True) if x.shape[dim] else wide.sum(dim, keepdim=True) - torch.inf
@@ -68,7 +68,7 @@ class _Norm(torch.autograd.Function):
     """LayerNorm or RMSNorm that saves only its input and two numbers a row."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor | None, bias: Tensor | None, *constants: Any) -> Tensor:
+    def forward(ctx: _torch.Context, x: Tensor, weight: Tensor | None, bias: Tensor | None, *constants: Any) -> Tensor:
         eps, centre, size, group = constants
         wide, width = x.to(wide_dtype(x)), x.shape[-1]
         mean = None

@@ -63,7 +63,7 @@ class _Summa(torch.autograd.Function):
     """Saves only the rank's own blocks, and broadcasts them again in backward."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, w: Tensor, bias: Tensor | None, *constants: Any) -> Tensor:
+    def forward(ctx: _torch.Context, x: Tensor, w: Tensor, bias: Tensor | None, *constants: Any) -> Tensor:
         inputs_dim, widths, rows, columns = constants
         ctx.save_for_backward(x if ctx.needs_input_grad[1] else None, w if ctx.needs_input_grad[0] else None)
         ctx.shape, ctx.constants = x.shape, constants

@@ -50,7 +50,7 @@ def _on_host(query_edges: Tensor, key_edges: Tensor | None, totals: Sequence[int
     return [np.array(x.tolist()) for x in (query_edges, query_edges if key_edges is None else key_edges)]
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, share: _Share, settings: Sequence[Any]) -> Sequence[Tensor]:
+def _attend(query: Tensor, key: Tensor, value: Tensor, share: _Share, settings: Sequence[object]) -> Sequence[Tensor]:
     """`key` and `value` hold just the share's keys."""
     count, state = len(query), torch.zeros(2, dtype=torch.uint64, device=query.device)
     if not share.keys:
@@ -106,7 +106,7 @@ def varlen_with_needed_keys(
     key: Tensor,
     value: Tensor,
     edges: Sequence[Any],
-    settings: Sequence[Any],
+    settings: Sequence[object],
     cuts: Sequence[Sequence[int]],
     group: Group,
 ) -> Sequence[Tensor]:

@@ -207,7 +207,7 @@ class _CrossEntropy(_torch.Function):
     """
 
     @staticmethod
-    def forward(ctx: Any, link: Tensor, x: Tensor, *rest: Any) -> Tensor:
+    def forward(ctx: _torch.Context, link: Tensor, x: Tensor, *rest: Any) -> Tensor:
         losses, saved, ctx.constants = row_losses(x, *rest)
         ctx.save_for_backward(x.detach(), *saved)
         ctx.link, ctx.rest = link if type(link) is Tensor else None, rest
@@ -235,7 +235,7 @@ class _Link(_torch.Function):
         return x.new_zeros(()).expand(x.shape)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
+    def backward(ctx: _torch.Context, grad: Tensor) -> Tensor:
         return grad
 
 

@@ -23,7 +23,7 @@ class Unit:
     label: str
     is_block: bool
     parameters: list[Any] = field(default_factory=list)
-    places: list[tuple[dict[str, Any], str, int]] = field(default_factory=list)  # a module's dict, a key, which one
+    places: list[tuple[dict[str, object], str, int]] = field(default_factory=list)  # a module's dict, a key, which one
     nodes: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # autograd's, which will bring its gradients
     sparse: set[int] = field(default_factory=set)  # the ids of those whose modules all say that their gradient is
     was_used: bool = False  # since the last backward pass

@@ -153,7 +153,7 @@ class Unsharder:
             if whole.data_ptr() != (shards := parameter.value).local.data_ptr():
                 shards.local.data.copy_(own_part(self._world, whole.detach(), shards.layout))
 
-    def _saving_no_weights(self, units: Sequence[Unit]) -> contextlib.AbstractContextManager[Any]:
+    def _saving_no_weights(self, units: Sequence[Unit]) -> contextlib.AbstractContextManager[object]:
         """Where autograd would save a whole weight, it saves the way to gather it again."""
         if _torch.checkpoint_region() or not torch.is_grad_enabled() or _torch.is_transforming():
             return contextlib.nullcontext()
@@ -187,7 +187,7 @@ class Unsharder:
     def expect_backward(self, outputs: Sequence[Tensor]) -> None:
         """A rank has to join a backward pass even if none of its weights is reached."""
 
-        def begin(_: Any) -> None:
+        def begin(_: object) -> None:
             if self.is_sharded or _torch.accumulates_everywhere():
                 self.begin_backward()
 

@@ -67,7 +67,7 @@ class _Products(_torch.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, deferred: DeferredGradient, link: Any, flipped: Sequence[bool], x: Tensor, *weights: Any
+        ctx: Any, deferred: DeferredGradient, link: object, flipped: Sequence[bool], x: Tensor, *weights: object
     ) -> Any:
         ctx.set_materialize_grads(False)
         ctx.deferred, ctx.flipped, ctx.given = deferred, flipped, [each is not None for each in weights]
@@ -104,7 +104,9 @@ class _Products(_torch.Function):
         return None, torch.empty(0, device=x.device), None, total.view(x.shape), *[None] * len(wanted)
 
 
-def products(token: Token | None, flipped: Sequence[bool], biased: Sequence[bool], x: Tensor, *tensors: Tensor) -> Any:
+def products(
+    token: Token | None, flipped: Sequence[bool], biased: Sequence[bool], x: Tensor, *tensors: Tensor
+) -> object:
     """`tensors` has each linear's weight, and its bias if `biased`. A `flipped` weight has its input features first.
 
     A recomputation has no token, since it only makes the saved tensors again.
@@ -136,7 +138,7 @@ class _AccumulatingLinear(_torch.Function):
     """Its weight and bias are leaves, whose gradients it adds to by itself."""
 
     @staticmethod
-    def forward(ctx: Any, later: Any, flipped: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(ctx: Any, later: object, flipped: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.constants = later, weight, bias, flipped
         ctx.save_for_backward(x)
@@ -154,7 +156,7 @@ class _AccumulatingLinear(_torch.Function):
             return None, None, rows.mm(weight.T if flipped else weight).view(x.shape), None, None
 
 
-def accumulating_linear(step: Step, flipped: bool, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
+def accumulating_linear(step: Step, flipped: bool, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> object:
     return (_AccumulatingLinear.apply(step.later, flipped, x, weight, bias),)
 
 

@@ -28,7 +28,7 @@ from autopar.runtime.step import Step
 
 Graph = Callable[..., Sequence[Tensor]]
 # This reordering would move the work that hides a collective out from between its start and its finish.
-_OPTIONS: dict[str, Any] = {"reorder_for_peak_memory": False}
+_OPTIONS: dict[str, object] = {"reorder_for_peak_memory": False}
 # Inductor fuses these better when they are spelt out.
 _SPELT_OUT: dict[Any, Any] = {
     depthwise.depthwise: depthwise.plain_depthwise,
@@ -107,8 +107,8 @@ class CodeCache:
     """The compiled code of all of a model's graphs. Regions that do the same on this rank share it."""
 
     def __init__(self) -> None:
-        self._patterns: dict[Any, tuple[int | str, ...]] = {}
-        self._codes: dict[Any, _Code] = {}
+        self._patterns: dict[object, tuple[int | str, ...]] = {}
+        self._codes: dict[object, _Code] = {}
 
     def find(self, region: Region, network: Communicator, outline: Any) -> tuple[_Code, list[Tensor]]:
         """The code, and for each of its symbols an empty tensor of that length."""

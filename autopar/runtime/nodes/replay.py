@@ -75,7 +75,7 @@ class Tapes:
     def _tape(self, segment: Segment) -> Tape:
         return self._tapes.get(segment) or self._tapes.setdefault(segment, Tape())
 
-    def saving(self, member_of: Segment | None, reads: Sequence[Segment], call: Callable[[], Any]) -> Any:
+    def saving(self, member_of: Segment | None, reads: Sequence[Segment], call: Callable[[], object]) -> object:
         """Run an operator that belongs to a segment, or that saves values of the segments in `reads`."""
         if _torch.is_transforming():  # `torch.func` allows no hooks on saved tensors, so all of them are kept
             return call()

@@ -136,7 +136,7 @@ class ReshardCall:
         pending, self._pending = self._pending, []
         return pending if isinstance(pending, list) else pending.wait()
 
-    def _kept(self) -> dict[Any, list[Tensor]] | None:
+    def _kept(self) -> dict[object, list[Tensor]] | None:
         return self.network.gathered if self.handling.of_parameters and not self.handling.regathered else None
 
     def begin_forward(self, xs: Sequence[Tensor]) -> None:

@@ -35,7 +35,7 @@ class RegionCollectives:
             self.handle = torch.tensor([serial], device="cpu")
 
 
-def _start(handle: Tensor, x: Tensor, number: int, kind: str, axes: list[int], first: Any, second: Any) -> Tensor:
+def _start(handle: Tensor, x: Tensor, number: int, kind: str, axes: list[int], first: Any, second: object) -> Tensor:
     site = _SITES[int(handle)]
     if kind == "transfer":
         pending = PendingTransfer(site.network, [site.transfers[first[0]]], [x], site.label)
@@ -91,7 +91,9 @@ class TracedNetwork(Communicator):
     def group(self, axes: tuple[int, ...], label: str = "") -> Group:
         return _TracedGroup(self, tuple(sorted(axes)), label)
 
-    def start(self, kind: str, x: Tensor, shape: Any, axes: Any = (), first: Any = (), second: Any = ()) -> Any:
+    def start(
+        self, kind: str, x: Tensor, shape: object, axes: object = (), first: object = (), second: object = ()
+    ) -> Any:
         """Returns the function that waits for the result."""
         self._handle = _START(self._handle, x, number := next(self._numbers), kind, axes, first, second)
 
@@ -101,7 +103,7 @@ class TracedNetwork(Communicator):
 
         return finish
 
-    def start_transfer(self, transfer: TracedTransfer, x: Tensor) -> Any:
+    def start_transfer(self, transfer: TracedTransfer, x: Tensor) -> object:
         finish = self.start("transfer", x, transfer.shape, first=[transfer.number])
         return types.SimpleNamespace(wait=lambda: [finish()])
 

@@ -47,6 +47,6 @@ def speed_up_host_step(optimizer: torch.optim.Optimizer, world: World) -> None:
     _PUT_BACK[optimizer] = put_back
 
 
-def end_host_step(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+def end_host_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if put_back := _PUT_BACK.pop(optimizer, None):
         put_back()

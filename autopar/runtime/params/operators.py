@@ -13,7 +13,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -43,7 +43,9 @@ _LIST_PREFIXES = ("_foreach_", "_fused_adam", "_fused_sgd", "_fused_adagrad")
 _NOT_ELEMENTWISE_LISTS = {"_foreach_norm", "_foreach_max", "_foreach_powsum", "_foreach_mm"}
 
 
-def map_operands(function: Callable[[Any], Any], args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def map_operands(
+    function: Callable[[Any], Any], args: Sequence[object], kwargs: dict[str, object]
+) -> tuple[Any, dict[str, Any]]:
     """An operator's arguments nest no deeper than a list, and this is several times as fast as a pytree."""
 
     def each(x: Any) -> Any:
@@ -56,7 +58,7 @@ def flat(items: Any) -> list[Any]:
     return [x for item in items for x in (item if type(item) in (list, tuple) else (item,))]
 
 
-def map_results(function: Callable[[Any], Any], result: Any) -> Any:
+def map_results(function: Callable[[Any], object], result: object) -> object:
     if isinstance(result, list | tuple) and not isinstance(result, ShardView):
         return type(result)([map_results(function, x) for x in result])
     return function(result)
@@ -102,7 +104,7 @@ class Operation:
         if not (target := next((x for x in bases if x.name or not x.is_whole), None)):
             return
 
-        def agree(x: Any) -> Any:
+        def agree(x: object) -> Any:
             if any(x is each for each in self.written):
                 return x
             if isinstance(x, _VALUES) and x.base.per_rank:
@@ -113,13 +115,13 @@ class Operation:
             self.__init__(self.op, *map_operands(agree, self.args, self.kwargs), self.records)  # type: ignore[misc]
 
 
-def _number(x: Any) -> Any:
+def _number(x: object) -> object:
     if isinstance(x, Tensor):
         return x.item() if x.is_cpu and not x.ndim else None  # a GPU would have to be waited for
     return x if isinstance(x, int | float) else None
 
 
-def on_sparse(call: Operation) -> Any:
+def on_sparse(call: Operation) -> object:
     """An operator with a sparse gradient. Scaling one, or adding it to a tensor, works on the shards."""
     first, packet = call.operands[0], call.op.overloadpacket
     alike = isinstance(first, Shards) and all(isinstance(x, Shards) and x.is_like(first) for x in call.values)
@@ -141,7 +143,7 @@ def on_sparse(call: Operation) -> Any:
 
 
 @functools.cache
-def handler_of(op: Any) -> Callable[[Operation], Any]:
+def handler_of(op: Any) -> Callable[[Operation], object]:
     packet, name = op.overloadpacket, op.overloadpacket.__name__
     if op.namespace == "c10d":
         return _collective
@@ -240,13 +242,13 @@ def _may_stay_sharded(call: Operation, target: Shards) -> bool:
     return same_on_all_ranks(target.owner, call.plain, target.label)
 
 
-def _on_lists(call: Operation) -> Any:
+def _on_lists(call: Operation) -> object:
     """A `foreach` or fused operator: at once where its lists are laid out alike, or else tensor by tensor."""
     lists = [x for x in call.args if isinstance(x, list) and x]
     if any(isinstance(x, (*_VALUES, Tensor)) and x.shape for x in (*call.args, *call.kwargs.values())):
         return _gathering(call)
 
-    def is_aligned(first: Any, *others: Any) -> bool:
+    def is_aligned(first: object, *others: object) -> bool:
         if not isinstance(first, Shards) or first.is_partial:
             return False
         return all(
@@ -279,7 +281,7 @@ def _unscale(call: Operation) -> None:
             found_inf.copy_(call.world.everyone.all_reduce(found_inf.to(call.world.device).view(1)).wait()[0] > 0)
 
 
-def _reduction(call: Operation) -> Any:
+def _reduction(call: Operation) -> object:
     op, (first, *args) = call.op, call.args
     single = not isinstance(first, list)
     op, xs = (op, [first]) if single else (aten.linalg_vector_norm.default, first)
@@ -324,7 +326,7 @@ def _drawing_alike(call: Operation) -> Iterator[None]:
             generator.set_state(own)
 
 
-def _gathering(call: Operation, agreed: bool = False) -> Any:
+def _gathering(call: Operation, agreed: bool = False) -> object:
     if call.written and not agreed:
         call.agree_on_written_values()
     op, packet = call.op, call.op.overloadpacket
@@ -352,7 +354,7 @@ def _gathering(call: Operation, agreed: bool = False) -> Any:
             base.per_rank = True
     call.note_writes()
 
-    def wrap(x: Any) -> Any:
+    def wrap(x: object) -> object:
         if not (is_common and type(x) is Tensor and x.layout is torch.strided) or x.is_meta or x.is_quantized:
             return x
         if packet in _DRAWS_ANEW and isinstance(source := call.values[0], Shards):

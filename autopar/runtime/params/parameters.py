@@ -109,7 +109,7 @@ class ParameterRegistry:
         _REGISTERS.add(self)
         _set_up_process()
 
-    def _current_parts(self) -> Iterator[Any]:
+    def _current_parts(self) -> Iterator[object]:
         return itertools.chain.from_iterable(map(dict.values, self._holders))
 
     def is_current(self, model: nn.Module) -> bool:
@@ -118,7 +118,7 @@ class ParameterRegistry:
         return model is self._model and len(parts) == len(self._parts) and all(map(operator.is_, parts, self._parts))
 
 
-def hand_over(pairs: Sequence[tuple[Tensor, Tensor]], convert: Callable[[Any, Any], Any]) -> None:
+def hand_over(pairs: Sequence[tuple[Tensor, Tensor]], convert: Callable[[Any, Any], object]) -> None:
     """Lead the uses of each old parameter to its new one, also in optimizers that predate wrapping.
 
     `convert` gets each value of their state, and the new parameter.

@@ -34,7 +34,7 @@ class Replaced(nn.Parameter):
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.successor)
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
         return memo.get(id(self.successor)) if id(self.successor) in memo else self.successor.__deepcopy__(memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

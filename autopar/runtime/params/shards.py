@@ -73,12 +73,14 @@ class Shards:
         self.place(local, layout, mesh or owner.mesh)
 
     def place(self, local: Tensor, layout: Layout, mesh: Shape) -> None:
-        self.local, self.layout, self.mesh = local, layout, mesh
+        vars(self)["local"] = local
+        self.layout = layout
+        self.mesh = mesh
         self.is_whole, self.is_partial = _is_whole(layout, mesh), PARTIAL in layout
-        self._spec: Any = None
+        self._spec: object = None
         vars(self).pop("_arriving", None)
 
-    def arrive_with(self, event: Any) -> None:
+    def arrive_with(self, event: object) -> None:
         """A copy from the device is still filling this shard. The first read of `local` waits for it."""
         self._arriving = vars(self).pop("local"), event
 
@@ -179,7 +181,7 @@ class Shards:
                 self.relocate(replicated(self.mesh))
         return self.local
 
-    def note_write(self, *description: Any) -> None:
+    def note_write(self, *description: object) -> None:
         """The next exchange of status checks that every rank has made the same writes."""
         if self.name:
             self.owner.control.note_write(self.name, *description)

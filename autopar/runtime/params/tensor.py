@@ -79,7 +79,7 @@ class ParallelTensor(DTensor):
         if records or not written:
             expect_gradients(tensors, into_parallel=records and bool(written) and isinstance(args[0], cls))
 
-        def unwrap(x: Any) -> Any:
+        def unwrap(x: object) -> object:
             if isinstance(x, DTensor):
                 return x.value if isinstance(x, cls) else shards_of_dtensor(first.owner, x, first)
             return x.clone() if isinstance(x, Tensor) and type(x) not in (Tensor, nn.Parameter) and not written else x
@@ -111,18 +111,18 @@ class ParallelTensor(DTensor):
         self.value.local = local
 
     @property
-    def _spec(self) -> Any:  # type: ignore[override]
+    def _spec(self) -> object:  # type: ignore[override]
         value = self.value
         if isinstance(value, ShardView):
             value = Shards(value.base.owner, value.meta, replicated(value.base.owner.mesh), value.shape)
         return value.spec
 
-    def full_tensor(self, *, grad_placements: Any = None) -> Tensor:
+    def full_tensor(self, *, grad_placements: object = None) -> Tensor:
         if grad_placements is not None:
             return _Read.apply(self, True).full_tensor(grad_placements=grad_placements)
         return _Read.apply(self, False)
 
-    def redistribute(self, *args: Any, **kwargs: Any) -> DTensor:
+    def redistribute(self, *args: object, **kwargs: object) -> DTensor:
         return _Read.apply(self, True).redistribute(*args, **kwargs)
 
     def to_local(self, **options: Any) -> Tensor:
@@ -133,10 +133,10 @@ class ParallelTensor(DTensor):
 
     # torch.distributed.checkpoint would assume one box of an even split.
 
-    def __create_write_items__(self, fqn: str, object: Any) -> list[Any]:
+    def __create_write_items__(self, fqn: str, object: object) -> list[object]:
         return [box.write_item(fqn, self.shape) for box in boxes_of(shards_of(self))]
 
-    def __create_chunk_list__(self) -> list[Any]:
+    def __create_chunk_list__(self) -> list[object]:
         return [box.chunk for box in boxes_of(shards_of(self))]
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:
@@ -188,7 +188,7 @@ class ParallelTensor(DTensor):
         return grad
 
     @grad.setter
-    def grad(self, new: Any) -> None:
+    def grad(self, new: object) -> None:
         if isinstance(new, Tensor) and new.shape == self.shape and not _is_gradient_for(self, new):
             new = ParallelTensor.of(stored_like(self, new, layout_of(self)))
         _GRAD.__set__(self, new)
@@ -209,7 +209,7 @@ class ParallelTensor(DTensor):
 
         return super().register_hook(fitted)
 
-    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> Any:
+    def register_post_accumulate_grad_hook(self, hook: Callable[[Tensor], None]) -> object:
         """With batch="local", autograd passes the parameter before the ranks' average has arrived."""
 
         @functools.wraps(hook)
@@ -232,10 +232,10 @@ class ParallelTensor(DTensor):
             array.flags.writeable = False
         return array
 
-    def __dlpack__(self, **options: Any) -> Any:
+    def __dlpack__(self, **options: Any) -> object:
         return self._plain().__dlpack__(**options)
 
-    def storage(self) -> Any:
+    def storage(self) -> object:
         raise AutoparError(
             f"{self.value.base.label} has no storage of its own. Use .full_tensor(), or autopar.export for a file."
         )
@@ -274,11 +274,11 @@ class ParallelTensor(DTensor):
         return saved.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
 
-def _sparse_method(name: str) -> Callable[..., Any]:
+def _sparse_method(name: str) -> Callable[..., object]:
     """To torch's C++ code a sparse gradient looks dense, so its own methods go to the real tensor, gathered."""
     inherited = getattr(Tensor, name)
 
-    def method(self: ParallelTensor, *args: Any, **kwargs: Any) -> Any:
+    def method(self: ParallelTensor, *args: object, **kwargs: object) -> Any:
         if not self.is_sparse:
             return inherited(self, *args, **kwargs)
         return inherited(self.value.base.make_whole(), *args, **kwargs)
@@ -295,7 +295,7 @@ def _is_parameter(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter)
 
 
-def _attributes(tensor: Tensor) -> dict[str, Any]:
+def _attributes(tensor: Tensor) -> dict[str, object]:
     return {name: value for name, value in vars(tensor).items() if name != _HOOKED}
 
 
@@ -309,7 +309,7 @@ def layout_of(tensor: Any) -> Layout:
     return tensor.value.layout if isinstance(tensor.value, Shards) else replicated(tensor.value.base.owner.mesh)
 
 
-def is_one_box(tensor: Any) -> bool:
+def is_one_box(tensor: object) -> bool:
     """Whether a rank's shard is the one range of rows that its placements suggest."""
     layout = layout_of(tensor)
     return not owner_of(layout) and all(each.outer == 1 for each in layout if isinstance(each, Split))
@@ -426,6 +426,6 @@ class _Read(_torch.Function):
         return _torch.make_dtensor(shards.local.detach(), shards.spec)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+    def backward(ctx: _torch.Context, grad: Tensor | None) -> tuple[Tensor | None, None]:
         _torch.before_gradients_are_added()
         return grad, None

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar import _torch
 from autopar.runtime.pipeline.run import PipelineCall
 
 
@@ -15,7 +16,7 @@ class _HandOver(torch.autograd.Function):
     """Its backward gives `grads` away, so that each is freed as soon as it has been reduced."""
 
     @staticmethod
-    def forward(ctx: Any, grads: list[Tensor | None], token: Tensor, *values: Tensor) -> Tensor:
+    def forward(ctx: _torch.Context, grads: list[Tensor | None], token: Tensor, *values: Tensor) -> Tensor:
         ctx.grads = grads
         return token.detach()
 

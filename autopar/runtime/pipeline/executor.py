@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar import _torch
 from autopar.errors import OptionError
 from autopar.ir.layout import replicated
 from autopar.ir.sizes import MICROBATCH, PerShape, Sizes
@@ -150,7 +151,7 @@ class _Send(torch.autograd.Function):
     """Hands values to the next stage, and in backward receives their gradients."""
 
     @staticmethod
-    def forward(ctx: Any, token: Tensor, group: Group, peer: int, kinds: Kinds, *values: Tensor) -> Tensor:
+    def forward(ctx: _torch.Context, token: Tensor, group: Group, peer: int, kinds: Kinds, *values: Tensor) -> Tensor:
         ctx.constants = group, peer, kinds
         group.send(values, peer)
         return token.detach()

@@ -84,7 +84,7 @@ class Microbatch(Communicator):
     def lost(self, where: str, error: BaseException) -> AutoparError:
         return self._world.lost(where, error)
 
-    def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[Any]]) -> list[Any]:
+    def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[object]]) -> list[object]:
         assert 0 not in group.axes, "microbatches cannot communicate"
         group.kind = kind or group.kind
         in_world = self._world.group(tuple(axis - 1 for axis in group.axes), group.label)
@@ -164,7 +164,7 @@ class _Borrow(torch.autograd.Function):
         return torch.empty(0, device=device), *parts
 
     @staticmethod
-    def backward(ctx: Any, token: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, token: object, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise AutoparError(NO_OUTSIDE_DERIVATIVES)
         group, pipeline, used, tensors = ctx.constants

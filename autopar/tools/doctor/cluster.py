@@ -31,7 +31,7 @@ _SLOW = 0.5  # of the median rank's speed
 _ROUNDS = 5
 
 
-def seconds_of(work: Callable[[], Any], world: World) -> list[float]:
+def seconds_of(work: Callable[[], object], world: World) -> list[float]:
     """Each round's time on this rank. The ranks start each together."""
     times, synchronize = [], torch.get_device_module(world.device).synchronize
     for _ in range(_ROUNDS):
@@ -45,7 +45,7 @@ def seconds_of(work: Callable[[], Any], world: World) -> list[float]:
 
 
 def _description(world: World) -> dict[str, Any]:
-    own: dict[str, Any] = {"host": socket.gethostname(), "python": platform.python_version(), "autopar": __version__}
+    own: dict[str, object] = {"host": socket.gethostname(), "python": platform.python_version(), "autopar": __version__}
     own |= {"torch": str(torch.__version__), "backend": world.control.data.backend, "device": platform.machine()}
     if world.device.type == "cuda":
         card = torch.cuda.get_device_properties(world.device)

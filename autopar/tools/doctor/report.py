@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from autopar.errors import FileError
 from autopar.util.documents import replacing
@@ -22,7 +22,7 @@ class Finding:
     verdict: Verdict
     text: str
     rank: int | None = None
-    figures: dict[str, Any] = field(default_factory=dict)
+    figures: dict[str, object] = field(default_factory=dict)
 
 
 class Report:

@@ -75,7 +75,7 @@ class _LanguageModel(nn.Module):
         return F.cross_entropy(self.head(x).flatten(0, 1), labels.flatten())
 
 
-def _arrangement(name: str, count: int) -> tuple[Shape, Any]:
+def _arrangement(name: str, count: int) -> tuple[Shape, object]:
     """The mesh and the strategy that try `name` on so many ranks. Raises OptionError if there is none."""
     inner = max(size for size in range(1, _MOST_RANKS + 1) if count % size == 0)
     if inner == count or name in ("dp", "zero1", "zero2", "zero3", "auto"):
