@@ -110,7 +110,7 @@ def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
-def will_run(node: Any) -> bool:
+def will_run(node: torch.autograd.graph.Node) -> bool:
     """From inside a backward pass: whether it goes through this autograd node."""
     return torch._C._will_engine_execute_node(node)
 

@@ -218,14 +218,21 @@ class GraphBuilder:
     def value(self, tensor: Tensor) -> Tensor:
         return self.read_data(self.read(tensor), Tensor.detach, may_vary=False)
 
-    def call(self, kernel: Any, args: Sequence[Any], result: Any, needs_data: bool = True, random: bool = False) -> Any:
+    def call(
+        self,
+        kernel: Callable[..., object],
+        args: Sequence[object],
+        result: Any,
+        needs_data: bool = True,
+        random: bool = False,
+    ) -> Any:
         """Record one of our own kernels. `result` holds blank tensors of its results' types."""
         node = self.record(kernel, args, {}, result, random)
         node.meta |= {"by_data": True} if needs_data else {}
         self.bind_results(result, node)
         return result
 
-    def blank(self, shape: Sequence[Any], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+    def blank(self, shape: Sequence[int | torch.SymInt], like: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A fake tensor that no node makes yet."""
         with _torch.real_tensors(), self.fake_mode:
             return torch.empty(shape, dtype=dtype or like.dtype, device=like.device)
@@ -252,7 +259,7 @@ class GraphBuilder:
         function: Callable[..., Any],
         name: str,
         args: object,
-        kwargs: dict[str, Any],
+        kwargs: dict[str, object],
         result: object,
         random: bool,
     ) -> Node:

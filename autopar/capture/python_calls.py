@@ -69,7 +69,7 @@ class PythonCalls(TorchFunctionMode):
         self.wants_address = False  # the model has asked for a fake tensor's, and may have caught the error
         self._is_trying = False  # a library's kernel is running on real tensors
 
-    def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, classes: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         tracer, kwargs = self._tracer, kwargs or {}
         # Inside the dispatcher autocast always reads as disabled, so the tracer gets its state from here.
         tracer.autocast = tracer.device.type if torch.is_autocast_enabled(tracer.device.type) else None
@@ -83,7 +83,7 @@ class PythonCalls(TorchFunctionMode):
                 return result
         return func(*args, **kwargs)
 
-    def _intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> object:
+    def _intercept(self, func: Callable[..., object], args: Any, kwargs: dict[str, Any]) -> object:
         tracer = self._tracer
         if func in _REFUSED:
             raise tracer.error(_REFUSED[func])
@@ -107,7 +107,7 @@ class PythonCalls(TorchFunctionMode):
             return self._set_requires_grad(*args, **kwargs)
         return self._register_hook(*args, **kwargs) if func is Tensor.register_hook else NotImplemented
 
-    def _read(self, func: Any, x: Tensor, *args: object, **kwargs: object) -> object:
+    def _read(self, func: Callable[..., object], x: Tensor, *args: object, **kwargs: object) -> object:
         tracer = self._tracer
         if func is Tensor.tolist and tracer.symbols and tracer.symbols.measures and x.numel() <= _MOST_SYMBOLS:
             node, shape = tracer.read(x), pinned([*x.shape])
@@ -134,7 +134,7 @@ class PythonCalls(TorchFunctionMode):
         scalars = [torch.scalar_tensor(x, **options) for x in numbers]
         return torch.stack(scalars) if type(data) in (list, tuple) else scalars[0]
 
-    def _beside_autograd(self, func: Any, args: Any, kwargs: dict[str, Any]) -> object:
+    def _beside_autograd(self, func: Callable[..., object], args: Any, kwargs: dict[str, Any]) -> object:
         """Autograd itself knows what needs a gradient, and the graph follows it."""
         tracer = self._tracer
         if func is Tensor.register_hook:

@@ -100,7 +100,7 @@ class Symbols:
             stage = max((stages.get(str(symbol), 0) for symbol in fact.free_symbols), default=0)
             self._conditions.setdefault(stage, []).append(self.formula(fact))
 
-    def serves_other_values(self, numbers: tuple[Any, ...], positions: Collection[int]) -> bool:
+    def serves_other_values(self, numbers: tuple[int | float, ...], positions: Collection[int]) -> bool:
         """Whether the graph holds for any of a few calls that differ from `numbers` at just these positions."""
         for step in (1, 2, 8, 64, numbers[min(positions)]):
             if self.sizes_for(tuple(n + step * (at in positions) for at, n in enumerate(numbers))) is not None:

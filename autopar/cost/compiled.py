@@ -27,7 +27,7 @@ class CheapValues:
     def __init__(self) -> None:
         self._roots: dict[int, dict[int, object]] = {}  # by storage: the storages from which a cheap one can be remade
 
-    def note(self, op: Any, args: Sequence[object], result: Any) -> None:
+    def note(self, op: _torch.OpOverload, args: Sequence[object], result: Any) -> None:
         if op.is_view or not (made := _tensors(result)):
             return
         read, roots = {_torch.storage_id(x): x for x in _tensors(args)}, dict[int, Any]()

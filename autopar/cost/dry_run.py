@@ -80,7 +80,7 @@ class _SilentNetwork(Communicator):
         return []
 
 
-def _product_seconds(hardware: Hardware, op: Any, args: Any, kwargs: Any, result: Any) -> float:
+def _product_seconds(hardware: Hardware, op: _torch.OpOverload, args: Any, kwargs: Any, result: Any) -> float:
     name = op.overloadpacket.__name__
     if "attention" in name and "scaled_dot" in name:  # torch's own count refuses grouped keys in some versions
         query, key = args[1:3] if "backward" in name else args[:2]
@@ -121,7 +121,7 @@ class _Ledger(_torch.TorchDispatchMode):
         self._kept_instead: dict[int, list[object]] = {}
         self._saved_by_regions: set[int] = set()
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         if device := _torch.device_asked_for(op, args):  # over half of all calls
             return device
         result = op(*args, **(kwargs or {}))

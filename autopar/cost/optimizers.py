@@ -29,6 +29,16 @@ class Optimizer(NamedTuple):
         """The parameter, its gradient and its state."""
         return nbytes * (1 + kind.requires_grad) + self.state_bytes(nbytes, kind)
 
+    def resting_memory(self, shards: Sequence[tuple[int, TensorType | Tensor]], cpu: bool) -> dict[str, int]:
+        """What a rank holds during the update, by purpose. It takes each shard's bytes, with its parameter."""
+        trained = [nbytes for nbytes, kind in shards if kind.requires_grad]
+        return {
+            "weights": sum(nbytes for nbytes, _ in shards),
+            "gradients": sum(trained),
+            "optimizer state": sum(self.state_bytes(*shard) for shard in shards),
+            "optimizer scratch": self.scratch_bytes(trained, cpu),
+        }
+
     def scratch_bytes(self, sizes: Sequence[int], cpu: bool) -> int:
         return sum(sizes) if self.works_on_all and not cpu else self.temporaries * max(sizes, default=0)
 

@@ -62,7 +62,7 @@ class Accelerator(accelerate.Accelerator):
     def _peers(self) -> Peers:
         return peers_of(self._models[0]) if self._models else Peers()
 
-    def prepare_model(self, model: Any, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
+    def prepare_model(self, model: torch.nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
         if any(model is known for known in self._models):
             return model
         engine = engine_of(model) or require_engine(autoparallelize(model, self._mesh, **self._options))
@@ -93,7 +93,7 @@ class Accelerator(accelerate.Accelerator):
             shard_on_loading(optimizer)
         return super().prepare_optimizer(optimizer, device_placement=False)
 
-    def no_sync(self, model: Any) -> contextlib.AbstractContextManager[None]:
+    def no_sync(self, model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
         return no_sync(model) if engine_of(model) else contextlib.nullcontext()
 
     def gather(self, tensor: Any) -> Any:
@@ -108,11 +108,11 @@ class Accelerator(accelerate.Accelerator):
             return recursively_apply(torch.clone, tensor)  # one process ignores `scale` too
         return super().reduce(tensor, reduction, scale)
 
-    def get_state_dict(self, model: Any, unwrap: bool = True) -> Any:
+    def get_state_dict(self, model: torch.nn.Module, unwrap: bool = True) -> Any:
         """Call it on every rank. The first gets the whole weights, and the others an empty dict."""
         return full_state_dict(model) if engine_of(model) else super().get_state_dict(model, unwrap)
 
-    def save_model(self, model: Any, save_directory: Any, *args: object, **kwargs: object) -> None:
+    def save_model(self, model: torch.nn.Module, save_directory: Any, *args: object, **kwargs: object) -> None:
         """Call it on every rank."""
         export(save_directory, model)
 

@@ -96,7 +96,7 @@ class _ParallelTrainer(transformers.Trainer):
         self._wrapped(self.model, self._options)
         self.args.average_tokens_across_devices = False
 
-    def _wrapped(self, model: Any, options: Mapping[str, Any]) -> Any:
+    def _wrapped(self, model: torch.nn.Module, options: Mapping[str, Any]) -> Any:
         engine = engine_of(model) or require_engine(
             autoparallelize(model, self._mesh, **{**options, "batch": "global"})
         )
@@ -124,7 +124,7 @@ class _ParallelTrainer(transformers.Trainer):
         vars(self.accelerator)["prepare_model"] = self._prepare_model
         self.gather_function = self.accelerator.gather_for_metrics
 
-    def _prepare_model(self, model: Any, *args: object, **kwargs: object) -> Any:
+    def _prepare_model(self, model: torch.nn.Module, *args: object, **kwargs: object) -> Any:
         """Another model than the trained one, such as a reference model, only evaluates. So it is sharded."""
         options = self._options
         if model is not self.model and not engine_of(model):
@@ -157,7 +157,7 @@ class _ParallelTrainer(transformers.Trainer):
         with as_in_one_process(type(self)), self._whole_batch_size("per_device_eval_batch_size"):
             return super().evaluation_loop(*args, **kwargs)
 
-    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+    def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
         is_padded = not isinstance(inputs, Mapping) or "attention_mask" in inputs  # raw rows are padded later
         for each in (model, getattr(self, "ref_model", None)):
             if each is not None and (engine := engine_of(each)):
@@ -191,7 +191,7 @@ class _ParallelTrainer(transformers.Trainer):
     def floating_point_ops(self, inputs: Any) -> Any:
         return super().floating_point_ops(inputs) / self.args.world_size  # they are summed over the ranks
 
-    def _move_model_to_device(self, model: Any, device: Any) -> None:
+    def _move_model_to_device(self, model: torch.nn.Module, device: Any) -> None:
         """Does nothing: the mesh and `offload` decide where the shards are."""
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
+import torch
 from torch import nn
 
 from autopar.errors import OptionError
 
 
-def with_lora(model: Any, rank: int, targets: Sequence[str] = ()) -> nn.Module:
+def with_lora(model: torch.nn.Module, rank: int, targets: Sequence[str] = ()) -> nn.Module:
     """On the modules whose names end in one of `targets`, or else on all linear layers but the head."""
     try:
         import peft

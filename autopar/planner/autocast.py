@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from autopar import _torch
-from autopar.util.scopes import temporarily
+from autopar.util.scopes import on_this_thread, temporarily
 
 
 @contextlib.contextmanager
@@ -27,5 +27,5 @@ def autocasting_for_gpus() -> Iterator[None]:
     if _torch.is_in_dead_autocast():  # torch keeps no trace of `enabled=False`, so the user is told what is assumed
         callers = torch.autocast("cpu", dtype := torch.get_autocast_dtype("cuda"))
         warnings.warn(f'There is no GPU here, but this plan takes autocast("cuda") as on, in {dtype}.', stacklevel=4)
-    with callers, temporarily(torch.autocast, "__init__", on_cpu):
+    with callers, temporarily(torch.autocast, "__init__", on_this_thread(on_cpu, torch.autocast.__init__)):
         yield

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
 
+from autopar.cost.dry_run import Usage
 from autopar.cost.time import TimeModel
 from autopar.ir.graph import operator_name, stored_type, type_of
 from autopar.ir.nodes import Outcome, counted, merge_outcomes
@@ -28,6 +30,27 @@ from autopar.search.target import Target
 from autopar.util.units import format_bytes, format_seconds
 
 
+def blank_plan(target: Target) -> Plan:
+    """It says only what it is for. All plans start as this one."""
+    return Plan(
+        model=target.model_name,
+        mesh=target.mesh,
+        strategy=target.strategy,
+        hardware=target.profile,
+        memory_limit=target.memory_limit,
+        optimizer=target.optimizer.name,
+        step_seconds=0,
+        shapes={},
+        stored={},
+        computed={},
+        regathered=(),
+        recomputed=(),
+        unsplit=(),
+        breaks=(),
+        measure=lambda: Usage((), {}, 0),
+    )
+
+
 def describe(target: Target, dense: Captured, solution: Solution, lower: Callable[[], Lowered]) -> Plan:
     """`lower` is called only if the plan is asked for its graphs or its optimizations."""
     captured = dense.solved_by(solution)
@@ -45,11 +68,8 @@ def describe(target: Target, dense: Captured, solution: Solution, lower: Callabl
         done = merge_outcomes([*outcomes, *(x for each in lowered.graphs for x in each.outcomes)])
         return Code(lowered.module, tuple(lowered.graphs), done)
 
-    return Plan(
-        model=target.model_name,
-        mesh=target.mesh,
-        strategy=target.strategy,
-        hardware=target.profile,
+    return dataclasses.replace(
+        blank_plan(target),
         step_seconds=solution.seconds,
         shapes={name: type_of(node).shape for name, node in parameters.items()},
         stored=storage(target, captured, solution),
@@ -59,11 +79,9 @@ def describe(target: Target, dense: Captured, solution: Solution, lower: Callabl
         computed={name: hubs[x.name][-len(target.mesh) :] for name, x in parameters.items() if x.name in hubs},
         regathered=tuple(name for name, node in parameters.items() if node.name in solution.regathered),
         recomputed=tuple((block.label, block.whole) for block in solution.recomputed),
-        memory_limit=target.memory_limit,
         unsplit=_unsplit(target, captured.analysis, solution),
         breaks=tuple((module, f"It reads a tensor's value in Python (at {source}).") for module, source in reads),
         generate=generate,
-        optimizer=target.optimizer.name,
         work=work_of(dense, captured, target.hardware is not target.profile),
         decisions=functools.partial(remember, dense, solution),
         compare=functools.partial(compare, target, dense),

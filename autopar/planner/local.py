@@ -22,6 +22,7 @@ from autopar.errors import CaptureError, PlanError
 from autopar.ir.layout import REPLICATED, Layout, local_shape, replicated
 from autopar.ir.nodes import Outcome, counted
 from autopar.planner.analyze import Tracing, capture_and_analyze
+from autopar.planner.describe import blank_plan
 from autopar.planner.options import Options
 from autopar.planner.solutions import measure
 from autopar.planner.solve import solve
@@ -114,21 +115,18 @@ class LocalPlanner:
 
     def memory(self, choice: LocalChoice, activation_bytes: int) -> dict[str, int]:
         stored, target = self.storage(choice), self._target
-        sizes = {
-            name: math.prod(local_shape(stored[name], tuple(p.shape), self._mesh)) * p.itemsize
+        shards = [
+            (math.prod(local_shape(stored[name], tuple(p.shape), self._mesh)) * p.itemsize, p)
             for name, p in self._parameters.items()
-        }
-        trained = [sizes[name] for name, p in self._parameters.items() if p.requires_grad]
-        state = sum(target.optimizer.state_bytes(sizes[name], p) for name, p in self._parameters.items())
-        resting = {"weights": sum(sizes.values()), "gradients": sum(trained), "optimizer state": state}
-        resting["optimizer scratch"] = target.optimizer.scratch_bytes(trained, target.hardware.device == "cpu")
+        ]
+        resting = target.optimizer.resting_memory(shards, target.hardware.device == "cpu")
         is_offloaded = target.offload and target.hardware.device != "cpu"
         units, blocks = self.units.all, sorted(unit.nbytes for unit in self.units.all if unit.is_block)
         gathered = sum(unit.nbytes for unit in units) - (sum(blocks[:-2]) if choice.regathers else 0)
         is_whole = resting["weights"] == sum(unit.nbytes for unit in units) and not is_offloaded
         largest = max((sum(p.nbytes for p in unit.parameters if p.requires_grad) for unit in units), default=0)
         memory = {"gathered weights": 0 if is_whole else gathered, "activations": activation_bytes}
-        memory["backward buffers"] = sum(trained) if is_whole else 3 * largest
+        memory["backward buffers"] = resting["gradients"] if is_whole else 3 * largest
         return {what: size for what, size in (({} if is_offloaded else resting) | memory).items() if size}
 
     def fitting(self, activation_bytes: Callable[[bool], int]) -> LocalChoice:
@@ -189,22 +187,16 @@ class LocalPlanner:
             for name, on in asked.items()
         ]
         outcomes.append(Outcome("rewrite the graph", False, _NO_GRAPH))
-        return Plan(
-            model=target.model_name,
-            mesh=self._mesh,
-            strategy=target.strategy,
-            hardware=target.profile,
+        return dataclasses.replace(
+            blank_plan(target),
             step_seconds=estimate.seconds + exposed,
             shapes={name: tuple(p.shape) for name, p in self._parameters.items()},
             stored=self.storage(choice),
             computed=dict.fromkeys(self._parameters, replicated(self._mesh)),
             regathered=tuple(self._parameters) if choice.regathers else (),
             recomputed=tuple((label, True) for label in blocks if choice.recomputes),
-            memory_limit=target.memory_limit,
-            unsplit=(),
             breaks=estimate.breaks,
             measure=lambda: Usage(collectives, memory, sum(memory.values())),
-            optimizer=target.optimizer.name,
             work=estimate.work._replace(size=ranks * estimate.work.size, flops=ranks * estimate.work.flops),
             generate=lambda: Code(optimizations=tuple(outcomes)),
         )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from autopar.ir.layout import Layout, Placement, Shape, Split, local_shape
 from autopar.ir.operators import FactorSplit, OpSharding, Signature
@@ -18,6 +18,25 @@ class Saved(NamedTuple):
     operands: frozenset[int] = frozenset()
     results: frozenset[int] = frozenset()
     other_bytes: float = 0  # such as a dropout mask, for the whole operator
+
+
+class Rates(Protocol):
+    """What an algorithm's price needs of the hardware."""
+
+    @property
+    def overlap(self) -> float: ...
+    @property
+    def memory_bandwidth(self) -> float: ...
+    @property
+    def op_seconds(self) -> float: ...
+
+
+class Prices(Protocol):
+    """The model of time, as `cost/time.py` implements it."""
+
+    @property
+    def hardware(self) -> Rates: ...
+    def collective(self, axes: tuple[int, ...], sent_bytes: float, kind: str = "all_gather") -> float: ...
 
 
 class Site(NamedTuple):
@@ -62,7 +81,7 @@ class Algorithm:
         raise NotImplementedError
 
     def seconds(
-        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: object
+        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Prices
     ) -> float:
         """Forward and backward, given the time of the plain local call."""
         return plain

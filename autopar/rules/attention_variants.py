@@ -16,7 +16,7 @@ from autopar.ir.body import Body
 from autopar.ir.graph import TensorType
 from autopar.ir.layout import Split
 from autopar.ir.operators import AlgorithmUse, Hole, OpSharding
-from autopar.rules.algorithm import Algorithm, Site, edges_of, with_placement
+from autopar.rules.algorithm import Algorithm, Prices, Site, edges_of, with_placement
 from autopar.rules.registry import register
 from autopar.rules.rule import KernelCall, Place, Rule, call, line
 from autopar.runtime.kernels.flex import Flex, flex_attention
@@ -98,7 +98,9 @@ class NeededKeys(Algorithm):
                 operands=(plain.operands[0], *keys, *plain.operands[3:]), algorithm=AlgorithmUse(self.name, axes)
             )
 
-    def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
+    def seconds(
+        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Prices
+    ) -> float:
         """A rank is taken to need half of an average sequence from the others."""
         axes, hardware = sharding.axes("t"), time_model.hardware
         ranks, sequences = math.prod(site.mesh[axis] for axis in axes), site.signature.operands[3].numel - 1
@@ -124,7 +126,7 @@ def varlen(query: TensorType, key: TensorType, value: TensorType, *others: Any) 
     if any(isinstance(x, TensorType) for x in settings) or query.ndim != 3:
         return None
 
-    def local(place: Place, q: Any, k: Any, v: Any, *edges: object) -> KernelCall | None:
+    def local(place: Place, q: Hole, k: Hole, v: Hole, *edges: object) -> KernelCall | None:
         if not place.is_split("t"):
             return None
         return call(varlen_for_queries, q, k, v, [*edges, None][:2], [*settings], place.offset("t"), query.shape[0])

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from autopar.ir.operators import AlgorithmUse, OpSharding
-from autopar.rules.algorithm import Algorithm, Site
+from autopar.rules.algorithm import Algorithm, Prices, Site
 from autopar.rules.rule import KernelCall, call
 from autopar.runtime.kernels.banded import banded_attention, chunks_around
 
@@ -25,7 +24,9 @@ class BandedAttention(Algorithm):
         if site.window and is_busy and not plain.axes("l"):
             yield plain._replace(algorithm=AlgorithmUse(self.name, (), window=site.window))
 
-    def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
+    def seconds(
+        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Prices
+    ) -> float:
         assert site.window
         (size, before, after), hardware = chunks_around(site.window), time_model.hardware
         count, met = math.ceil(site.signature.operands[0].shape[-2] / size), before + 1 + after

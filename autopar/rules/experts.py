@@ -9,12 +9,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from autopar.ir.graph import TensorType
 from autopar.ir.layout import Split
 from autopar.ir.operators import AlgorithmUse, Hole, OpSharding
-from autopar.rules.algorithm import Algorithm, Site, edges_of, with_placement
+from autopar.rules.algorithm import Algorithm, Prices, Site, edges_of, with_placement
 from autopar.rules.registry import register
 from autopar.rules.rule import KernelCall, Place, Rule, call, line
 from autopar.runtime.kernels import experts, grouped
@@ -25,7 +24,7 @@ _OPERATORS = 15  # for each pass: to sort rows and put them back, or for one rou
 
 @register(grouped.grouped_mm)
 def grouped_mm(x: TensorType, weights: TensorType, ends: TensorType) -> Rule:
-    def local(place: Place, x: Any, weights: Any, ends: Any) -> KernelCall | None:
+    def local(place: Place, x: Hole, weights: Hole, ends: Hole) -> KernelCall | None:
         if place.is_split("g"):
             return call(grouped.own_experts, x, weights, ends, place.offset("m"), place.offset("g"))
         return call(grouped.grouped_mm, x, weights, ends, place.offset("m")) if place.is_split("m") else None
@@ -54,7 +53,9 @@ class AllToAll(Algorithm):
                     operands[number] = with_placement(operands[number], axes, Split(0))
                 yield plain._replace(operands=tuple(operands), algorithm=AlgorithmUse(self.name, axes))
 
-    def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
+    def seconds(
+        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Prices
+    ) -> float:
         """Tokens are taken to spread evenly over the experts, so the rank with the most experts has the most to do."""
         assert sharding.algorithm
         op, axes, hardware, rounds = site.signature, sharding.algorithm.axes, time_model.hardware, self.num_rounds

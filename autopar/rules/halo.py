@@ -7,10 +7,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 from autopar.ir.operators import AlgorithmUse, Hole, OpSharding, Signature
-from autopar.rules.algorithm import Algorithm, Site, edges_of
+from autopar.rules.algorithm import Algorithm, Prices, Site, edges_of
 from autopar.rules.rule import KernelCall
 from autopar.runtime.kernels.halo import HaloSplit, Slab
 
@@ -39,7 +38,9 @@ class Halo(Algorithm):
                 found.append((axes, HaloSplit(dim, held, slabs)))
         return found
 
-    def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
+    def seconds(
+        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Prices
+    ) -> float:
         """Each cut costs a copy of the input, and the faces that the busiest rank receives."""
         hardware, extra = time_model.hardware, 0.0
         for axes, cut in self._cuts(sharding, site):

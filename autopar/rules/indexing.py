@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
 from autopar.ir.graph import TensorType, is_differentiable
+from autopar.ir.operators import Hole
 from autopar.rules.needed_rows import NEEDED_ROWS
 from autopar.rules.registry import Batched, register
 from autopar.rules.rule import KernelCall, Place, Rule, call, dims, line
@@ -120,7 +120,7 @@ register(aten.grid_sampler_3d.default)("n c _ _ _, n z y x _ -> n c z y x")
 
 @register(aten.affine_grid_generator.default)
 def affine_grid(theta: TensorType, size: Sequence[int], align_corners: bool) -> Rule:
-    def local(place: Place, theta: Any) -> KernelCall:
+    def local(place: Place, theta: Hole) -> KernelCall:
         return call(aten.affine_grid_generator.default, theta, [place.size("n"), *size[1:]], align_corners)
 
     return Rule(f"n _ _ -> n{' _' * (len(size) - 1)}", local=local)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from autopar.ir.graph import TensorType
+from autopar.ir.operators import Hole
 from autopar.rules.registry import register
 from autopar.rules.rule import KernelCall, Place, Rule, call, dims
 from autopar.runtime.kernels import head, sequences, vocabulary
@@ -33,7 +35,7 @@ def head_loss(
 
 @register(vocabulary.cross_entropy)
 def cross_entropy(logits: TensorType, target: TensorType, weight: TensorType | None, *settings: object) -> Rule:
-    def local(place: Place, logits: Any, target: Any, weight: Any = None) -> KernelCall | None:
+    def local(place: Place, logits: Any, target: Callable[..., object], weight: Any = None) -> KernelCall | None:
         if not place.is_split("v"):
             return None
         return call(vocabulary.cross_entropy, logits, target, weight, *settings, place.offset("v"), place.group("v"))
@@ -43,7 +45,7 @@ def cross_entropy(logits: TensorType, target: TensorType, weight: TensorType | N
 
 @register(vocabulary.pick)
 def pick(x: TensorType, indices: TensorType, ignore_index: int) -> Rule:
-    def local(place: Place, x: Any, indices: Any) -> KernelCall:
+    def local(place: Place, x: Hole, indices: Hole) -> KernelCall:
         return call(vocabulary.pick, x, indices, ignore_index, place.offset("v"))
 
     return Rule("... v, ... -> ...", kind="loss", local=local, ranged=("v",))

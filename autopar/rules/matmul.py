@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from autopar.ir.graph import TensorType
+from autopar.ir.operators import Hole
 from autopar.rules.algorithm import Algorithm
 from autopar.rules.banded import BANDED
 from autopar.rules.overlapped import OVERLAPPED
@@ -79,7 +80,7 @@ def attention(
         algorithms += (BANDED,)
 
     def rule(heads: str, key_heads: str) -> Rule:
-        def local(place: Place, q: Any, k: Any, v: Any, m: Any = None) -> KernelCall | None:
+        def local(place: Place, q: Hole, k: Hole, v: Hole, m: Any = None) -> KernelCall | None:
             picks = heads == "h" and place.is_split("h")
             if not picks and not (causal and place.is_split("l")):
                 return None

@@ -12,7 +12,7 @@ from typing import Any
 
 from autopar.ir.layout import REPLICATED, Split, is_legal
 from autopar.ir.operators import AlgorithmUse, Hole, OpSharding
-from autopar.rules.algorithm import Algorithm, Site, edges_of, with_placement
+from autopar.rules.algorithm import Algorithm, Prices, Site, edges_of, with_placement
 from autopar.rules.rule import KernelCall, call
 from autopar.runtime.kernels.needed_rows import add_rows, pick_rows
 
@@ -43,7 +43,9 @@ class NeededRows(Algorithm):
                 algorithm=AlgorithmUse(self.name, axes),
             )
 
-    def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
+    def seconds(
+        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Prices
+    ) -> float:
         """What travels depends on the data. It is at most what an all-gather would send, and is taken to be a tenth.
 
         An index into nodes usually follows their order, as that of a batch of graphs does.

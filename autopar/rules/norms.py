@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from autopar.ir.graph import TensorType
+from autopar.ir.operators import Hole
 from autopar.rules.registry import Batched, register
 from autopar.rules.rule import KernelCall, Place, Rule, call, dims, line
 from autopar.runtime.kernels import batch_norm, fused, statistics
@@ -20,7 +21,7 @@ def _norm(x: TensorType, num_dims: int, weight_type: TensorType | None, eps: flo
         row = " _" * num_dims
         return Rule(f"...{row},{row},{row} -> ...{row}", kind="norm")
 
-    def local(place: Place, operand: Any, *affine: object) -> KernelCall | None:
+    def local(place: Place, operand: Hole, *affine: object) -> KernelCall | None:
         weight, bias = [*([] if weight_type else [None]), *affine, None, None][:2]
         if place.is_split("h"):
             return call(statistics.norm, operand, weight, bias, eps, centre, x.shape[-1], place.group("h"))
@@ -60,7 +61,7 @@ def group_norm(
 ) -> Rule:
     space = dims(x.ndim)[2:]
 
-    def local(place: Place, x: Any, *affine: object) -> KernelCall:
+    def local(place: Place, x: Hole, *affine: object) -> KernelCall:
         given = iter(affine)
         both = [None if absent is None else next(given) for absent in (weight, bias)]
         if any(map(place.is_split, space)):
@@ -73,7 +74,7 @@ def group_norm(
 
 @register(aten.native_group_norm.default)
 def native_group_norm(x: TensorType, weight: object, bias: object, rows: int, *settings: object) -> Rule:
-    def local(place: Place, x: Any, *affine: object) -> KernelCall:
+    def local(place: Place, x: Hole, *affine: object) -> KernelCall:
         given = iter(affine)
         both = [None if absent is None else next(given) for absent in (weight, bias)]
         return call(batch_norm.native_group_norm, x, *both, place.size("d0"), *settings)
@@ -95,7 +96,7 @@ def batch_norm_in_training(
     names = dims(x.ndim)
     across = [name for name in names if name != "d1"]
 
-    def local(place: Place, x: Any, *affine: object) -> KernelCall | None:
+    def local(place: Place, x: Hole, *affine: object) -> KernelCall | None:
         given = iter(affine)
         both = [None if absent is None else next(given) for absent in (weight, bias)]
         return (

@@ -12,7 +12,7 @@ from typing import Any
 
 from autopar.ir.layout import REPLICATED, Layout, Split, local_shape
 from autopar.ir.operators import AlgorithmUse, FactorSplit, Hole, OpSharding
-from autopar.rules.algorithm import Algorithm, Site, num_passes, with_placement
+from autopar.rules.algorithm import Algorithm, Prices, Site, num_passes, with_placement
 from autopar.rules.rule import KernelCall, call, split_of
 from autopar.rules.summa import as_product
 from autopar.runtime.kernels.overlapped import NUM_CHUNKS, RowSplit, gathering_linear, reducing_linear
@@ -71,7 +71,9 @@ class OverlappedGather(_Overlapped):
                 operands[x] = with_placement(plain.operands[x], axes, rows)
                 yield plain._replace(operands=tuple(operands), algorithm=AlgorithmUse(self.name, axes, (split,)))
 
-    def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
+    def seconds(
+        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Prices
+    ) -> float:
         assert sharding.algorithm
         axes, product, flows = sharding.algorithm.axes, as_product(site.factors), site.signature.flows
         ranks, trips = site.mesh[axes[0]], 1 + flows[product.x] + flows[product.w]
@@ -93,7 +95,9 @@ class OverlappedScatter(_Overlapped):
                 result = with_placement(plain.results[0], axes, rows)
                 yield plain._replace(results=(result,), algorithm=AlgorithmUse(self.name, axes, (split,)))
 
-    def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
+    def seconds(
+        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Prices
+    ) -> float:
         assert sharding.algorithm
         ranks = site.mesh[(axes := sharding.algorithm.axes)[0]]
         traffic = (1 + any(site.signature.flows)) * (ranks - 1) * time_model.collective(axes, sizes[-1], "send")
@@ -114,7 +118,9 @@ class OverlappedAllReduce(_Overlapped):
             result = with_placement(plain.results[0], axes, REPLICATED)
             yield plain._replace(results=(result,), algorithm=AlgorithmUse(self.name, axes))
 
-    def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
+    def seconds(
+        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Prices
+    ) -> float:
         assert sharding.algorithm
         ranks, forward = site.mesh[(axes := sharding.algorithm.axes)[0]], plain / num_passes(site.signature)
         traffic = NUM_CHUNKS * time_model.collective(axes, 2 * sizes[-1] * (1 - 1 / ranks) / NUM_CHUNKS, "all_reduce")

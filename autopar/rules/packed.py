@@ -9,7 +9,7 @@ from typing import Any
 from autopar.ir.graph import TensorType
 from autopar.ir.layout import Layout, Split
 from autopar.ir.operators import ARRANGEMENT, AlgorithmUse, Hole, OpSharding
-from autopar.rules.algorithm import Algorithm, Site, edges_of
+from autopar.rules.algorithm import Algorithm, Prices, Site, edges_of
 from autopar.rules.registry import register
 from autopar.rules.rule import KernelCall, Place, Rule, call, dims, line
 from autopar.runtime.kernels import packed
@@ -32,7 +32,9 @@ class _TakeAcrossRanks(Algorithm):
             operands = _with_split(plain.operands[0], axes, dim), plain.operands[1]
             yield plain._replace(operands=operands, algorithm=AlgorithmUse(self.name, axes))
 
-    def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
+    def seconds(
+        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Prices
+    ) -> float:
         """About half of the tokens are taken to stay where they are, and all of them if none is left out."""
         if site.signature.operands[0].shape == site.signature.results[0].shape:
             return plain

@@ -5,12 +5,12 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from autopar.ir.graph import TensorType
+from autopar.ir.operators import Hole
 from autopar.rules.registry import register
 from autopar.rules.rule import KernelCall, Place, Rule, call, dims, line
 from autopar.rules.shapes import along
@@ -59,7 +59,7 @@ def share_of_mean(x: Tensor, dim: list[int], keepdim: bool, dtype: torch.dtype |
 def mean(x: TensorType, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Rule:
     gone = sorted(_reduced(x, dim))
 
-    def local(place: Place, operand: Any) -> KernelCall | None:
+    def local(place: Place, operand: Hole) -> KernelCall | None:
         own, total = math.prod(place.size(f"d{d}") for d in gone), math.prod(x.shape[d] for d in gone)
         return None if own == total else call(share_of_mean, operand, gone, keepdim, dtype, own, total)
 
@@ -109,7 +109,7 @@ register(aten.glu.default)(lambda x, dim=-1: along(x, [dim]))
 def _softmax(x: TensorType, dim: int, dtype: torch.dtype | None, log: bool) -> Rule:
     across = f"d{dim % max(x.ndim, 1)}"
 
-    def local(place: Place, operand: Any) -> KernelCall | None:
+    def local(place: Place, operand: Hole) -> KernelCall | None:
         if not place.is_split(across):
             return None
         return call(statistics.softmax, operand, dim, log, dtype or x.dtype, place.group(across))

@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 from autopar.ir.graph import TensorType
 from autopar.ir.layout import Split
 from autopar.ir.operators import READ_MASKS, AlgorithmUse, Hole, OpSharding
-from autopar.rules.algorithm import Algorithm, Saved, Site, edges_of, with_placement
+from autopar.rules.algorithm import Algorithm, Prices, Saved, Site, edges_of, with_placement
 from autopar.rules.rule import KernelCall, call
 from autopar.runtime.kernels.ring import Ring, ring_attention
 
@@ -60,7 +59,9 @@ class RingAttention(Algorithm):
             operands = plain.operands[0], *keys, *plain.operands[3:]
             yield plain._replace(operands=operands, algorithm=AlgorithmUse(self.name, axes))
 
-    def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
+    def seconds(
+        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Prices
+    ) -> float:
         """The busiest rank of a causal ring sends queries and takes results back, or else sends keys and values."""
         axes, hardware, trains = sharding.axes("l"), time_model.hardware, any(site.signature.flows)
         ranks, queries, keys = math.prod(site.mesh[axis] for axis in axes), sizes[0], sizes[1] + sizes[2]

@@ -54,7 +54,7 @@ class KernelCall(NamedTuple):
     kwargs: dict[str, Any]
 
 
-def call(target: Any, *args: object, **kwargs: object) -> KernelCall:
+def call(target: Callable[..., object], *args: object, **kwargs: object) -> KernelCall:
     return KernelCall(target, args, kwargs)
 
 

@@ -11,6 +11,7 @@ import torch
 
 from autopar.ir.graph import TensorType
 from autopar.ir.layout import Shape
+from autopar.ir.operators import Hole
 from autopar.rules.registry import register
 from autopar.rules.rule import KernelCall, Place, Rule, call, dims, line
 from autopar.runtime.kernels import ops
@@ -95,7 +96,7 @@ def slice_(x: TensorType, dim: int = 0, start: int | None = None, end: int | Non
     kept = range(x.shape[dim])[start:end:step]
     block = len(kept) if step == 1 and math.gcd(x.shape[dim], kept.start, len(kept)) == len(kept) else 1
 
-    def local(place: Place, x: Any) -> KernelCall | None:
+    def local(place: Place, x: Hole) -> KernelCall | None:
         if block <= 1:
             return None
         return call(aten.narrow.default, x, dim, kept.start // block * place.size("c"), place.size("c"))
@@ -193,7 +194,7 @@ def as_strided(x: TensorType, size: Sequence[int], stride: Sequence[int], offset
 
 @register(aten.unfold_backward.default)
 def fold(x: TensorType, shape: Sequence[int], dim: int, size: int, step: int) -> Rule:
-    def local(place: Place, x: Any) -> KernelCall:
+    def local(place: Place, x: Hole) -> KernelCall:
         return call(aten.unfold_backward.default, x, list(place.result_shapes[0]), dim, size, step)
 
     return Rule(line([[*dims(len(shape), [dim]), "_"]], [dims(len(shape), [dim])]), linear=_LINEAR, local=local)

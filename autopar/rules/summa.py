@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from autopar.ir.layout import REPLICATED, Split, local_shape
 from autopar.ir.operators import AlgorithmUse, Hole, OpSharding
-from autopar.rules.algorithm import Algorithm, Site, num_passes
+from autopar.rules.algorithm import Algorithm, Prices, Site, num_passes
 from autopar.rules.rule import Factors, KernelCall, call, split_of
 from autopar.runtime.kernels.summa import summa
 
@@ -59,7 +59,9 @@ class Summa(Algorithm):
                     use = AlgorithmUse(self.name, (rows, columns), (split,))
                     yield plain._replace(operands=tuple(map(tuple, operands)), algorithm=use)
 
-    def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
+    def seconds(
+        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Prices
+    ) -> float:
         """Each step broadcasts a block of both operands. All but the first step's traffic can hide behind products."""
         assert sharding.algorithm
         (rows, columns), product, hardware = sharding.algorithm.axes, as_product(site.factors), time_model.hardware

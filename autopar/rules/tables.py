@@ -9,6 +9,7 @@ import torch
 from torch.fx import Node
 
 from autopar.ir.graph import TensorType, needs_gradient
+from autopar.ir.operators import Hole
 from autopar.rules.registry import register
 from autopar.rules.rule import KernelCall, Place, Rule, call, dims, line
 from autopar.runtime.kernels import bags, vocabulary
@@ -22,7 +23,7 @@ _SPARSE_UPDATE = 6  # a lookup together with the optimizer's update of its row, 
 def embedding(
     table: TensorType, indices: TensorType, padding_idx: int = -1, by_frequency: bool = False, sparse: bool = False
 ) -> Rule:
-    def local(place: Place, table: Any, indices: Any) -> KernelCall | None:
+    def local(place: Place, table: Hole, indices: Hole) -> KernelCall | None:
         offset = place.offset("v") if place.is_split("v") else None
         if sparse:
             return call(vocabulary.sparse_embedding, table, indices, offset, padding_idx)
@@ -41,7 +42,7 @@ def embedding(
 
 @register(vocabulary.tied_embedding)
 def tied_embedding(table: TensorType, indices: TensorType, offset: int, padding_idx: int) -> Rule:
-    def local(place: Place, table: Any, indices: Any) -> KernelCall:
+    def local(place: Place, table: Hole, indices: Hole) -> KernelCall:
         return call(vocabulary.tied_embedding, table, indices, place.offset("v"), padding_idx)
 
     return Rule("v h, ... -> ... h, v h", kind="table", local=local, ranged=("v",), runs_empty=True, hands_on={1: 0})
@@ -87,7 +88,7 @@ def embedding_bag(
 def sparse_product(matrix: TensorType, x: TensorType, num_rows: int) -> Rule:
     """The sparse matrix's type has one entry for each that is stored. Every rank holds it, and takes its own rows."""
 
-    def local(place: Place, matrix: Any, x: Any) -> KernelCall:
+    def local(place: Place, matrix: Hole, x: Hole) -> KernelCall:
         return call(bags.sparse_product, matrix, x, place.size("m"), place.offset("m"))
 
     flops = 2.0 * matrix.numel * x.shape[1]

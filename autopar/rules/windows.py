@@ -10,7 +10,7 @@ import torch
 
 from autopar._torch import argument_values
 from autopar.ir.graph import TensorType
-from autopar.ir.operators import OpSharding, Signature
+from autopar.ir.operators import Hole, OpSharding, Signature
 from autopar.rules.algorithm import Site
 from autopar.rules.halo import Halo
 from autopar.rules.registry import Batched, register
@@ -85,7 +85,7 @@ def convolution(
     is_plain = not transposed and {*stride, *dilation} == {1} and x.dtype == torch.float32 and weight.requires_grad
     is_wide_depthwise = is_plain and weight.shape[:2] == (groups, 1) and weight.ndim == 4 and max(weight.shape[2:]) > 3
 
-    def local(place: Place, x: Any, weight: Any, bias: Any = None) -> KernelCall:
+    def local(place: Place, x: Hole, weight: Any, bias: Any = None) -> KernelCall:
         if is_wide_depthwise and place.device.type == "cpu":
             return call(depthwise, x, weight, bias, [*padding, *padding][:2])
         return call(aten.convolution.default, x, weight, bias, *settings, place.size("g"))

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
 import torch
 from torch.fx import Node
@@ -18,7 +17,7 @@ from autopar.cost.hardware import Hardware
 from autopar.ir.graph import operands, type_of
 from autopar.ir.layout import PARTIAL, Shape, local_shape
 from autopar.ir.operators import OpSharding, Signature
-from autopar.rules.algorithm import Algorithm, Saved, Site
+from autopar.rules.algorithm import Algorithm, Prices, Saved, Site
 from autopar.runtime.kernels import head, vocabulary
 from autopar.search.exits import Exit
 from autopar.search.propagate import Analysis, is_parameter
@@ -88,7 +87,7 @@ class _ChunkedHead(Algorithm):
             yield plain._replace(fusion=self.name)
 
     def seconds(
-        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: object
+        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Prices
     ) -> float:
         """Each chunk adds to the weight's gradient, and the weight is copied for logits that may be read later."""
         plain *= 4 / 3 if head.computes_logits_twice(site.signature.results[0].dtype) else 1
@@ -109,7 +108,9 @@ class _TiedLookup(Algorithm):
     def shardings(self, plain: OpSharding, site: Site) -> Iterator[OpSharding]:
         yield plain._replace(fusion=self.name)
 
-    def seconds(self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Any) -> float:
+    def seconds(
+        self, plain: float, sharding: OpSharding, site: Site, sizes: Sequence[int], time_model: Prices
+    ) -> float:
         return plain - sizes[0] / time_model.hardware.memory_bandwidth
 
     def scratch(self, sizes: Sequence[int]) -> int:

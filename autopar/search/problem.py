@@ -157,7 +157,7 @@ class Problem:
         self.sizes.append(size)
         return len(self.sizes) - 1
 
-    def memo(self, key: Any, make: Any) -> Any:
+    def memo(self, key: Any, make: Callable[..., object]) -> Any:
         if key not in self._cache:
             self._cache[key] = make()
         return self._cache[key]

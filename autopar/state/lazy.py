@@ -6,9 +6,10 @@ import contextlib
 import copy
 import functools
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -56,7 +57,7 @@ class Deferred(Tensor):
         return entry
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         return _dispatch(op, args, kwargs or {}, inside=False)
 
     # These bypass the dispatcher.
@@ -73,7 +74,7 @@ class Deferred(Tensor):
     def tolist(self) -> Any:
         return value_of(self).tolist()
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> np.ndarray:
         with _torch.real_tensors():
             return _materialize(self).numpy(force=force)
 
@@ -154,7 +155,7 @@ def _generator(given: torch.Generator | None, device: torch.device) -> torch.Gen
     return torch.cuda.default_generators[torch.cuda.current_device() if device.index is None else device.index]
 
 
-def _dispatch(op: Any, args: Any, kwargs: dict[str, Any], inside: bool) -> Any:
+def _dispatch(op: _torch.OpOverload, args: Any, kwargs: dict[str, Any], inside: bool) -> Any:
     if op is aten.lift_fresh.default and not isinstance(args[0], Deferred):
         return args[0] if args[0].is_meta else _constant(args[0])
     tensors = tensors_in((args, kwargs))
@@ -179,7 +180,7 @@ def _dispatch(op: Any, args: Any, kwargs: dict[str, Any], inside: bool) -> Any:
     return args[0] if args and result is real_args[0] else result
 
 
-def _record(op: Any, args: object, kwargs: dict[str, Any], written: list[Any]) -> object:
+def _record(op: _torch.OpOverload, args: object, kwargs: dict[str, Any], written: list[Any]) -> object:
     args, kwargs = tree_map_only(Tensor, lambda x: x if is_waiting(x) else _constant(value_of(x)), (args, kwargs))
     operands = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Deferred)]
     devices = [kwargs.get("device"), *(x.device for x in operands if x.ndim), *(x.device for x in operands), "cpu"]
@@ -221,7 +222,7 @@ def _record(op: Any, args: object, kwargs: dict[str, Any], written: list[Any]) -
 class _FactoryRecorder(_torch.TorchDispatchMode):
     """Inside `lazy_init`, records factory functions too, which have no Deferred operand."""
 
-    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         return _dispatch(op, args, kwargs or {}, inside=True)
 
 

@@ -114,5 +114,5 @@ def unpacked(key: str, entry: Any, whole: Any) -> dict[str, object]:
     return {key + ending: x for ending, x in format.entries([part.clone() for part in format.unpack(whole)]).items()}
 
 
-def is_packed(tensor: Any) -> bool:
+def is_packed(tensor: Tensor) -> bool:
     return hasattr(tensor, FORMAT)

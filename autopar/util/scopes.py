@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import threading
 import types
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
+T = TypeVar("T")
 _RELAY = "_autopar_instead_of_"
 
 
@@ -21,9 +23,20 @@ def temporarily(owner: object, name: str, value: object) -> Iterator[None]:
         setattr(owner, name, before)
 
 
+def on_this_thread(here: Callable[..., T], elsewhere: Callable[..., T]) -> Callable[..., T]:
+    """For a patch, which other threads must not notice."""
+    thread = threading.get_ident()
+
+    def either(*args: object, **kwargs: object) -> T:
+        return (here if threading.get_ident() == thread else elsewhere)(*args, **kwargs)
+
+    return either
+
+
 @contextlib.contextmanager
 def running_instead(function: Callable[..., object], replacement: Callable[..., object]) -> Iterator[None]:
-    """Under whatever name `function` is known, calling it calls `replacement`."""
+    """Under whatever name `function` is known, this thread's calls of it call `replacement`."""
+    replacement = on_this_thread(replacement, own_function(function))
     scope, name = function.__globals__, _RELAY + function.__name__
     # A function takes only code with as many variables of enclosing functions as its own has.
     cells = ", ".join(function.__code__.co_freevars)

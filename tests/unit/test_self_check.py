@@ -1,5 +1,6 @@
 """Each interception is switched off in turn, as a new release of torch might do, and autopar has to refuse."""
 
+import concurrent.futures
 import contextlib
 import dis
 import random
@@ -23,6 +24,7 @@ from autopar._torch import functions
 from autopar.capture import python_calls, self_check, tracer
 from autopar.capture.python_state import bytecode, opcodes, recorder
 from autopar.capture.python_state.watching import Watcher
+from autopar.util.scopes import running_instead
 
 patch = mock.patch.object
 
@@ -196,6 +198,38 @@ def test_the_check_neither_sees_nor_disturbs_the_script(mode):
         assert len(_torch.global_hooks()) == 1
     assert not heard and not meter.calls
     assert torch.get_rng_state().equal(states[0]) and random.getstate() == states[1]
+
+
+def test_a_capture_leaves_another_trace_function_running():
+    scope, lines = {"scale": 2.0}, []
+
+    def forward(model, x):
+        x = model.net(x)
+        return x * scope["scale"]
+
+    def trace(frame, event, argument):
+        if event == "line":
+            lines.append(frame.f_lineno - forward.__code__.co_firstlineno)
+        return trace if frame.f_code is forward.__code__ else None
+
+    def check():
+        model, reference = pair(lambda: Lambda(forward, net=small()), strategy="dp")
+        sys.settrace(trace)
+        model(*rows(0))
+        assert sys.gettrace() is trace and lines == [1, 2] and not autopar.get_plan(model).breaks
+        sys.settrace(None)
+        scope["scale"] = 3.0  # and ours has still seen the read
+        assert train_both(model, reference, rows, steps=1)[0] < 0.6
+
+    on_ranks(2, check)
+
+
+def test_a_replaced_function_stays_itself_on_other_threads():
+    def function():
+        return "own"
+
+    with running_instead(function, lambda: "replaced"), concurrent.futures.ThreadPoolExecutor() as pool:
+        assert (function(), pool.submit(function).result()) == ("replaced", "own")
 
 
 def test_every_opcode_of_this_python_is_known():

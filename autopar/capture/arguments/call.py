@@ -111,7 +111,7 @@ class Call:
         return self.spec, tuple(types), tuple([(id(x), key, type(x[key])) for x, key in self.variables])
 
     @property
-    def numbers(self) -> tuple[Any, ...]:
+    def numbers(self) -> tuple[int | float, ...]:
         return *self.scalars, *[size for x in self.tensors for size in x.shape]
 
     def constants(self) -> dict[str, object]:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -34,7 +35,7 @@ def _picked(x: Tensor, positions: Tensor) -> Tensor:
 
 
 @contextlib.contextmanager
-def intercepting(module: Any) -> Iterator[None]:
+def intercepting(module: ModuleType) -> Iterator[None]:
     if not all(hasattr(module, name) for name in _NAMES):
         warn_unrecognized("flash-linear-attention", "the handling of padding", _UNKNOWN)
         yield

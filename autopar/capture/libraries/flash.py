@@ -16,6 +16,7 @@ import functools
 import inspect
 import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any, NamedTuple
 
 import torch
@@ -215,7 +216,9 @@ def _documents(position_ids: Tensor) -> tuple[Places, Places]:
     return places, places
 
 
-def _transformers_attention(module: Any, function: Callable[..., object], *args: object, **kwargs: object) -> object:
+def _transformers_attention(
+    module: ModuleType, function: Callable[..., object], *args: object, **kwargs: object
+) -> object:
     """transformers would read the mask or the positions on the host, and pick tokens from all rows. Here it goes on as
     for a batch with no padding, so its own code still chooses the options that its kernel is given."""
     call = inspect.signature(function).bind(*args, **kwargs)

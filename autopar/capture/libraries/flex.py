@@ -38,7 +38,7 @@ def _argument() -> Tensor:
 class _Indexing(TorchFunctionMode):
     """Python would read an index that has no dimensions as a number."""
 
-    def __torch_function__(self, func: Any, classes: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, classes: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         indices = func is Tensor.__getitem__ and (args[1] if isinstance(args[1], tuple) else (args[1],))
         if indices and all(isinstance(x, Tensor | int) for x in indices) and any(map(torch.is_tensor, indices)):
             given = [x if isinstance(x, Tensor) else torch.full((), x, device=args[0].device) for x in indices]

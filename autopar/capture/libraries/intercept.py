@@ -6,6 +6,7 @@ import contextlib
 import functools
 import sys
 from collections.abc import Callable, Iterator
+from types import ModuleType
 from typing import Any
 
 from autopar.capture.libraries import fla, flex, hub
@@ -17,7 +18,9 @@ _EXPERTS_NAMES = ("ExpertsInterface", "ALL_EXPERTS_FUNCTIONS", "grouped_mm_exper
 _UNKNOWN_EXPERTS = "The numbers stay the same, but a model's experts may run in Python, and whole on every rank."
 
 
-def _grouped_experts(module: Any, choose: Callable[..., object], interface: Any, name: str, default: object) -> object:
+def _grouped_experts(
+    module: ModuleType, choose: Callable[..., object], interface: Any, name: str, default: object
+) -> object:
     """transformers has three spellings of its own models' experts, of which only the grouped one can be dispatched."""
     chosen = choose(interface, name, default)
     is_loop = chosen is default and default.__module__.startswith("transformers.models.")
@@ -25,7 +28,7 @@ def _grouped_experts(module: Any, choose: Callable[..., object], interface: Any,
     return module.grouped_mm_experts_forward if is_plain else chosen
 
 
-def _intercept_experts(stack: contextlib.ExitStack, module: Any) -> None:
+def _intercept_experts(stack: contextlib.ExitStack, module: ModuleType) -> None:
     if not all(hasattr(module, name) for name in _EXPERTS_NAMES):
         return warn_unrecognized("transformers", "the mixtures of experts", _UNKNOWN_EXPERTS)
     choose = module.ExpertsInterface.get_interface

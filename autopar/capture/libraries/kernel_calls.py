@@ -45,7 +45,7 @@ def _is_same(a: Any, b: Any) -> bool:
     return repr(a) == repr(b)
 
 
-def _hint(size: Any) -> int:
+def _hint(size: int | torch.SymInt) -> int:
     return size if isinstance(size, int) else _torch.present_value(size)
 
 

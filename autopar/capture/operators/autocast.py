@@ -52,7 +52,7 @@ class _IntoParts(TorchDispatchMode):
         super().__init__()
         self._device_type = device_type
 
-    def __torch_dispatch__(self, op: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(self, op: OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         if not _torch.is_composite(op):
             return op(*args, **kwargs or {})
         with self:

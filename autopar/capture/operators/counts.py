@@ -160,13 +160,13 @@ class ExpertLoops:
         """A fake tensor has a `tolist` of its own, which no mode sees."""
         plain = FakeTensor.tolist
 
-        def tolist(x: FakeTensor) -> Any:
+        def tolist(x: FakeTensor) -> object:
             is_seen = self._tracer.is_traced(x) and self._tracer.inside_function is None
             return (is_seen and self._as_list(x)) or plain(x)
 
         return temporarily(FakeTensor, "tolist", tolist)
 
-    def intercept(self, func: Any, args: Any, kwargs: dict[str, Any]) -> object:
+    def intercept(self, func: Callable[..., object], args: Any, kwargs: dict[str, Any]) -> object:
         if self._given and func in _SPLITS:
             return self._split(*args, *kwargs.values())
         if self._split_node and any(hasattr(x, _PIECE) for x in tensors_in((args, kwargs))):

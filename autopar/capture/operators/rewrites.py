@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar import _torch
 from autopar._torch import OpOverload, argument_values, overloads_of, spelt_out, tree_map_only, written_positions
 from autopar.capture.operators.gradient_rewrites import GRADIENT_REWRITES
 
@@ -55,7 +56,7 @@ def _batch_norm(x: Tensor, *others: object) -> Any:
     return _native_batch_norm(x, *others)[0] if others[4] else NotImplemented
 
 
-def _without_reduction(op: Any, position: int) -> Callable[..., Any]:
+def _without_reduction(op: _torch.OpOverload, position: int) -> Callable[..., Any]:
     """A loss whose argument at `position` is the reduction, as its rows' losses and their mean or sum."""
 
     def rewrite(*args: object) -> object:
@@ -114,7 +115,7 @@ def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
     return torch.cat([x.to(dtype) for x in kept], dim)
 
 
-def _upsampling(op: Any) -> Callable[..., Tensor]:
+def _upsampling(op: _torch.OpOverload) -> Callable[..., Tensor]:
     """The form that `interpolate` calls works out the result's size in C++, where that cannot be a symbol."""
 
     def rewrite(x: Tensor, size: Sequence[int] | None, *others: Any) -> Tensor:

@@ -29,6 +29,7 @@ from autopar.capture.python_state.recorder import Observer, Recorder, is_python_
 from autopar.errors import GraphBreak
 from autopar.util.frames import TORCH, is_framework, is_library, is_standard_library, users_line
 from autopar.util.scopes import temporarily
+from autopar.util.tracing import SharedTrace, TraceFunction
 
 _LAYERS = os.path.join(TORCH, "nn", "modules", "")
 _MODULE_BOOKKEEPING = {each.__code__ for each in (nn.Module.__getattr__, nn.Module.__setattr__, nn.Module.__delattr__)}
@@ -71,9 +72,8 @@ class Watcher:
         self.stored_names: set[str] = set()
         self._instances: set[int] = set()
         self._patched: dict[type, object] = {}
-        self._functions: dict[int, list[int]] = collections.defaultdict(
-            list
-        )  # the reads that give each code's closures
+        # The reads that give each code's closures.
+        self._functions: dict[int, list[int]] = collections.defaultdict(list)
         self._ran: dict[int, dict[int, Line]] = collections.defaultdict(dict)  # by the id of the code, and by line
         self._codes: list[types.CodeType] = []  # so that no id is used again
         self._busy = False  # in our own code, or below code that is no part of the model
@@ -93,24 +93,23 @@ class Watcher:
     @contextlib.contextmanager
     def watching(self, module: nn.Module, forward: Callable[..., object], arguments: list[object]) -> Iterator[None]:
         """`arguments` are those that reach `forward` as they are, such as arrays and functions."""
-        recorder, outer = self.recorder, sys.gettrace()
+        recorder = self.recorder
         try:
             with self.recording():
                 recorder.open(root := recorder.root(module, ""))
                 recorder.read_attribute(root, "forward", ())
                 for value in (forward, *arguments):
                     recorder.open(recorder.root(value, "an argument"))
-            sys.settrace(trace := self._on_call)
-            yield
-            if sys.gettrace() is not trace and not recorder.unchecked:
-                raise GraphBreak("A debugger has taken over the tracing of its code.")
+            with SharedTrace(self._on_call) as trace:
+                yield
+                if not trace.is_installed and not recorder.unchecked:
+                    raise GraphBreak("A debugger has taken over the tracing of its code.")
         finally:
-            if getattr(sys.gettrace(), "__self__", self) is self:
-                sys.settrace(outer)
             for cls, original in self._patched.items():
-                type.__setattr__(cls, "__getattribute__", original) if original else type.__delattr__(
-                    cls, "__getattribute__"
-                )
+                if original:
+                    type.__setattr__(cls, "__getattribute__", original)
+                else:
+                    type.__delattr__(cls, "__getattribute__")
             self._instances.clear()
         if recorder.unchecked:  # the model has caught it
             raise recorder.unchecked
@@ -123,19 +122,19 @@ class Watcher:
         finally:
             self._busy = False
 
-    def _on_call(self, frame: types.FrameType, event: str, _: object) -> Any:
+    def _on_call(self, frame: types.FrameType, event: str, _: object) -> TraceFunction | None:
         if self._busy or (treatment := _treatment(frame.f_code.co_filename)) is Treatment.SKIP:
             return None
         if treatment is Treatment.FOLLOW:
             return self._on_line
-        self._busy, frame.f_trace_lines = True, False
+        self._busy = True
         return self._on_return
 
-    def _on_return(self, frame: types.FrameType, event: str, _: object) -> object:
+    def _on_return(self, frame: types.FrameType, event: str, _: object) -> TraceFunction:
         self._busy = event != "return"
         return self._on_return
 
-    def _on_line(self, frame: types.FrameType, event: str, _: object) -> object:
+    def _on_line(self, frame: types.FrameType, event: str, _: object) -> TraceFunction:
         code = frame.f_code
         if event == "line" and (id(code), frame.f_lineno) not in self._reported:
             self._reported.add((id(code), frame.f_lineno))

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import operator
 import sys
@@ -39,6 +40,7 @@ from autopar.ir.nodes import Outcome
 from autopar.ir.rounding import decides, is_users
 from autopar.ir.sizes import map_nest
 from autopar.planner import accumulation
+from autopar.planner.describe import blank_plan
 from autopar.planner.targets import CallKind
 from autopar.plans.contents import Code
 from autopar.plans.plan import Plan, join
@@ -202,7 +204,7 @@ class PythonRunner(TorchFunctionMode):
             self._breaks[module] = copy.copy(error)  # without its traceback, which holds tensors
         return forward(*args, **kwargs)
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if Replaced in types:
             args, kwargs = _torch.tree_map_only(Replaced, current, (args, kwargs))
@@ -316,31 +318,18 @@ def _describe(state: ModelState, plans: list[Plan], breaks: tuple[tuple[str, str
     target, world = state.setup.target, state.world
     named: dict[str, Any] = own_parameters(state.model)
     sizes = {name: _torch.local_tensor(p).nbytes for name, p in named.items()}
-    trained = [sizes[name] for name, p in named.items() if p.requires_grad]
-    memory = {
-        "weights": sum(sizes.values()),
-        "gradients": sum(trained),
-        "optimizer state": sum(target.optimizer.state_bytes(sizes[name], p) for name, p in named.items()),
-        "optimizer scratch": target.optimizer.scratch_bytes(trained, world.device.type == "cpu"),
-        "gathered weights": sum(named[name].nbytes for name in copied if named[name].nbytes > sizes[name]),
-    }
+    memory = target.optimizer.resting_memory(
+        [(sizes[name], p) for name, p in named.items()], world.device.type == "cpu"
+    )
+    memory["gathered weights"] = sum(named[name].nbytes for name in copied if named[name].nbytes > sizes[name])
     axes = tuple(range(len(world.mesh)))
     gathers = [Collective(name, "forward", "all_gather", axes, named[name].nbytes - sizes[name]) for name in copied]
     stays_whole = Outcome(accumulation.TITLE, False, "a model that runs partly in Python takes its batch whole")
-    rest = Plan(
-        model=target.model_name,
-        mesh=world.mesh,
-        strategy=target.strategy,
-        hardware=target.profile,
-        optimizer=target.optimizer.name,
-        step_seconds=0,
+    rest = dataclasses.replace(
+        blank_plan(target),
         shapes={name: tuple(p.shape) for name, p in named.items()},
         stored={name: layout_of(p) for name, p in named.items()},
         computed=dict.fromkeys(copied, replicated(world.mesh)),
-        regathered=(),
-        recomputed=(),
-        memory_limit=target.memory_limit,
-        unsplit=(),
         breaks=breaks,
         measure=lambda: Usage(tuple(each for each in gathers if each.sent_bytes), memory, 0),
         generate=lambda: Code(optimizations=(stays_whole,) if target.accumulation else ()),

@@ -224,7 +224,9 @@ def _may_save(node: ir.Node) -> bool:
     return computes and any(x.type.requires_grad for x in node.outputs)
 
 
-def _saving(target: Any, member_of: Segment | None, reads: Sequence[Segment]) -> Callable[..., object]:
+def _saving(
+    target: Callable[..., object], member_of: Segment | None, reads: Sequence[Segment]
+) -> Callable[..., object]:
     def saving(tapes: Tapes, *args: object, **kwargs: object) -> object:
         return tapes.saving(member_of, reads, functools.partial(target, *args, **kwargs))
 

@@ -67,7 +67,9 @@ class _Enter(_torch.Function):
     """The identity. It also has edges to the `bypassed` results, so that it runs if their gradient is asked for."""
 
     @staticmethod
-    def forward(ctx: Any, world: World, name: str, bypassed: list[_Bypassed], x: Tensor, *others: Tensor) -> Tensor:
+    def forward(
+        ctx: _torch.Context, world: World, name: str, bypassed: list[_Bypassed], x: Tensor, *others: Tensor
+    ) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.constants = world, name, world.control.count, bypassed
         if _torch.checkpoint_region():
@@ -77,7 +79,7 @@ class _Enter(_torch.Function):
         return x.alias() if isinstance(x, LazyTensor) else x.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         world, name, call, bypassed = ctx.constants
         if grad is not None:
             _ = ctx.saved_tensors

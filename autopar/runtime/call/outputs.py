@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,7 +27,7 @@ class Resident(Tensor):
     __torch_function__ = _torch.no_torch_function
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: object = (), kwargs: object = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Sequence[type], args: object = (), kwargs: object = None) -> Any:  # type: ignore[override]
         raise AssertionError(op)
 
 
@@ -43,7 +44,7 @@ class Unavailable(Tensor):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: object = (), kwargs: object = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Sequence[type], args: object = (), kwargs: object = None) -> Any:  # type: ignore[override]
         next(x for x in _torch.tree_leaves((args, kwargs)) if isinstance(x, cls)).tolist()
 
     def tolist(self) -> NoReturn:
@@ -84,7 +85,7 @@ class _Defer(torch.autograd.Function):
     """Makes a LazyTensor. Its read happens below autograd, so it records a graph of its own for backward to run."""
 
     @staticmethod
-    def forward(ctx: Any, finish: Finish, shape: Shape, dtype: torch.dtype, *parts: Tensor) -> Any:
+    def forward(ctx: _torch.Context, finish: Finish, shape: Shape, dtype: torch.dtype, *parts: Tensor) -> Any:
         ctx.set_materialize_grads(False)
         recorded: list[Tensor] = []  # the whole tensor and the parts. Until a read, autograd keeps neither alive.
 
@@ -101,7 +102,7 @@ class _Defer(torch.autograd.Function):
         return lazy
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * (3 + ctx.count)
         if not ctx.recorded and (ctx.read() is None or ctx.read()() is None):
@@ -147,7 +148,7 @@ class LazyTensor(Tensor):
         return self._read().detach().requires_grad_(self.requires_grad)
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: object = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Sequence[type], args: Any = (), kwargs: object = None) -> Any:  # type: ignore[override]
         plain_args, plain_kwargs = _torch.tree_map_only(LazyTensor, cls._read, (args, kwargs or {}))
         result = op(*plain_args, **plain_kwargs)
         return args[0] if args and result is plain_args[0] else result
@@ -156,7 +157,7 @@ class LazyTensor(Tensor):
     def tolist(self) -> Any:
         return self._read().tolist()
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> np.ndarray:
         return self._plain().numpy(force=force)
 
     def data_ptr(self) -> int:

@@ -231,7 +231,7 @@ class Group:
             copies, result = self._on_device([x for _, _, x in messages], received, result)
             messages = [(call, peer, x) for (call, peer, _), x in zip(messages, copies, strict=True)]
 
-        def launch(pg: Any) -> list[Any]:
+        def launch(pg: torch.distributed.ProcessGroup) -> list[Any]:
             batch = [dist.P2POp(call, x, group=pg, group_peer=peer, tag=_TAG) for call, peer, x in messages]
             return dist.batch_isend_irecv(batch) if batch else []
 
@@ -245,7 +245,7 @@ class DirectGroup(Group):
         going = [(peer, x) for peer, x in sends.items() if peer != self.index and x.numel()]
         coming = [(peer, x) for peer, x in receives.items() if peer != self.index and x.numel()]
 
-        def launch(pg: Any) -> list[Any]:
+        def launch(pg: torch.distributed.ProcessGroup) -> list[Any]:
             return [pg.recv([x], peer, tag) for peer, x in coming] + [pg.send([x], peer, tag) for peer, x in going]
 
         works = self.network.issue(self, kind, sum(x.nbytes for _, x in going), launch)

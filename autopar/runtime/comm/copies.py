@@ -14,7 +14,7 @@ from torch import Tensor
 from autopar import _torch
 
 
-def mark_queue(device: torch.device) -> Any:
+def mark_queue(device: torch.device) -> torch.Event:
     """An event behind all the work in the device's current stream."""
     api = torch.get_device_module(device)
     (event := api.Event()).record(api.current_stream(device))  # a new thread's current GPU is the first
@@ -38,7 +38,7 @@ def start_download(x: Tensor) -> Tensor:
 
 
 @functools.cache
-def _stream_aside(index: int) -> Any:
+def _stream_aside(index: int) -> torch.cuda.Stream:
     return torch.cuda.Stream(index)
 
 
@@ -74,10 +74,10 @@ class Copier:
         return self._on_stream("up")
 
     @property
-    def uploaded(self) -> Any:
+    def uploaded(self) -> torch.Event:
         return self._latest["up"]
 
-    def download(self, grads: Sequence[Tensor]) -> tuple[list[Tensor], Any]:
+    def download(self, grads: Sequence[Tensor]) -> tuple[list[Tensor], torch.Event]:
         """From inside a backward pass. Returns copies on the host, and the event after which they are filled.
 
         The device keeps one bucket's gradients while it computes the next.

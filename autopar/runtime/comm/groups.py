@@ -34,7 +34,7 @@ def calm_gloo_threads(neighbours: Sequence[int]) -> None:
                     os.sched_setaffinity(thread, [cores[neighbours.index(dist.get_rank())]])
 
 
-def _is_nccl(group: Any) -> bool:
+def _is_nccl(group: torch.distributed.ProcessGroup) -> bool:
     return is_nccl(dist.get_backend(group))
 
 
@@ -80,7 +80,7 @@ class Groups:
             self._groups[key] = self.make(ranks, f"{purpose} {self.generation}", timeout, backend)
         return self._groups[key]
 
-    def join(self, group: Any) -> None:
+    def join(self, group: torch.distributed.ProcessGroup) -> None:
         """Before torch 2.15 a communicator is made at its first use, by all its members. A send has only two."""
         if group not in self._joined and group.size() > 1:
             self._joined.add(group)

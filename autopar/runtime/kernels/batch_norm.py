@@ -30,7 +30,9 @@ class _BatchNorm(_torch.Function):
     """Made of torch's own kernels, so it takes as many passes over memory as on one device."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Any, bias: Any, eps: float, group: Group) -> Results:
+    def forward(
+        ctx: _torch.Context, x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, group: Group
+    ) -> Results:
         zeros = x.new_zeros(x.shape[1], dtype=wide_dtype(x))
         own = _torch.batch_statistics(x, zeros) if x.numel() else (zeros, zeros)
         counts, means, variances = gather_statistics(group, zeros + len(x) * math.prod(x.shape[2:]), *own)
@@ -44,7 +46,7 @@ class _BatchNorm(_torch.Function):
         return _scaled(x, scale, zeros if bias is None else bias.to(scale.dtype), mean), *statistics
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor, *_: object) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, grad: Tensor, *_: object) -> tuple[Tensor | None, ...]:
         (x, weight, bias), (mean, inverse, scale, count, eps, group) = ctx.saved_tensors, ctx.constants
         if torch.is_grad_enabled():
             plain = functools.partial(plain_batch_norm, eps=eps, group=group)
@@ -61,7 +63,7 @@ class _BatchNorm(_torch.Function):
         return x_grad, None if weight is None else weight_grad, None if bias is None else bias_grad, None, None
 
 
-def plain_batch_norm(x: Tensor, weight: Any, bias: Any, eps: float, group: Group | None) -> Results:
+def plain_batch_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float, group: Group | None) -> Results:
     wide, dims = x.to(wide_dtype(x)), [0, *range(2, x.ndim)]
     count = summed(wide.new_full((1,), len(x) * math.prod(x.shape[2:])), group)
     mean = summed(wide.sum(dims), group) / count

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ class _Depthwise(_torch.Function):
         return plain_depthwise(x, weight, bias, padding)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, weight), grads = ctx.saved_tensors, list[Tensor | None]([None] * 4)
         if ctx.needs_input_grad[0]:
             settings = None, [1, 1], ctx.padding, [1, 1], False, [0, 0], len(weight), [True, False, False]

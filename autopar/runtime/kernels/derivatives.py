@@ -24,13 +24,13 @@ class _LinearMap(_torch.Function):
     """The form for autograd alone, which costs less to call."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, apply: Map, transpose: Map) -> Tensor:
+    def forward(ctx: _torch.Context, x: Tensor, apply: Map, transpose: Map) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.maps = apply, transpose
         return apply(x).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+    def backward(ctx: _torch.Context, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
         return None if grad is None else linear_map(grad, *ctx.maps[::-1]), None, None
 
 
@@ -42,14 +42,14 @@ class _TransformableMap(torch.autograd.Function):
         return apply(x.detach()).clone()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+    def setup_context(ctx: _torch.Context, inputs: Any, output: Tensor) -> None:
         ctx.set_materialize_grads(False)
         ctx.maps = inputs[1:]
 
     backward = _LinearMap.backward
 
     @staticmethod
-    def jvp(ctx: Any, tangent: Tensor, *_: None) -> Tensor:
+    def jvp(ctx: _torch.Context, tangent: Tensor, *_: None) -> Tensor:
         return linear_map(tangent, *ctx.maps)
 
     @staticmethod
@@ -86,7 +86,7 @@ class _StartMap(_torch.Function):
         return x.new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, link: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _torch.Context, link: Tensor) -> tuple[Tensor, None]:
         return ctx.flight.waits.pop()(), None
 
 
@@ -99,7 +99,7 @@ class _FinishMap(_torch.Function):
         return flight.waits.pop()().detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor, None]:
         flight = ctx.flight
         if torch.is_grad_enabled():
             result = linear_map(grad, flight.transpose_at_once, flight.at_once)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -87,7 +87,7 @@ class _GatedSum(_torch.Function):
         return sorting.collect(gates.shape[1], y, gates.detach().contiguous())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (y, gates), sorting = ctx.saved_tensors, ctx.sorting
         if torch.is_grad_enabled():
             return differentiable_gradients(ctx, functools.partial(_plain_gated_sum, sorting=sorting), (y, gates), grad)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,7 +23,7 @@ class _RmsNorm(_torch.Function):
         return x * scale if weight is None else (x * scale).mul_(weight)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         """Uses LayerNorm's kernel with a mean of zero. That still subtracts the mean's term, which is added back."""
         x, weight, scale = ctx.saved_tensors
         if torch.is_grad_enabled():
@@ -68,7 +67,7 @@ class _Rotate(_torch.Function):
         return _rotate_halves(x, cos, first, second, 1)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor, None, None]:
         cos, first, second = ctx.saved_tensors
         if torch.is_grad_enabled():
             return plain_rotate(grad, cos, -torch.cat([second, first], -1)), None, None

@@ -79,7 +79,7 @@ class _TableGradients(_torch.Function):
         return torch.empty(0, device=tables[0].device)
 
     @staticmethod
-    def backward(ctx: Any, link: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, link: Tensor) -> tuple[Tensor | None, ...]:
         grads: dict[int, Tensor] = {}
         while ctx.waiting:
             number, work = ctx.waiting.pop()
@@ -140,7 +140,7 @@ class _DeferringProduct(_torch.Function):
         return own_product(x, table, flipped, ExpertGroups(more[0], more[0])).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, table), (number, flipped, ends, waiting) = ctx.saved_tensors, ctx.constants
         groups, grad = ExpertGroups(ends, ends), grad.contiguous()
         if torch.is_grad_enabled():

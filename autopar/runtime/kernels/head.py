@@ -56,29 +56,32 @@ class _HeadLoss(_torch.Function):
     """The result is a scalar, so the forward pass can compute the gradients but for one factor."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any) -> Tensor:
+    def forward(
+        ctx: _torch.Context, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any
+    ) -> Tensor:
         classes, flipped, least_rows, *settings = rest
         # Ranks that exchange statistics hold the same rows, so they count the same chunks.
         count = min(max(target.numel() // least_rows, 1), MAX_CHUNKS)
         waits = computes_logits_twice(x.dtype)
         grads = None if waits else _Gradients(x, weight, bias, flipped, count, ctx.needs_input_grad[1])
-        losses, ctx.statistics = [], []
+        losses, all_statistics = [], []
         for rows, labels in zip(_chunks(x, count), target.reshape(-1).long().tensor_split(count), strict=True):
             logits = torch.nn.functional.linear(rows, weight.T if flipped else weight, bias)
             loss, *statistics = row_losses(logits, labels, classes, *settings, owned=True)
             if grads:
                 grads.add(logits_gradient(torch.ones_like(loss), logits, logits, *statistics))
             else:
-                ctx.statistics.append(statistics)
+                all_statistics.append(statistics)
             losses.append(loss)
             del logits
         ctx.save_for_backward(x, weight, bias, *((grads.of_input, grads.of_weight, grads.of_bias) if grads else ()))
         ctx.rest = target, *rest
+        ctx.statistics = all_statistics
         ctx.has_labels = (target != settings[0]).any()
         return torch.cat(losses).sum()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, bias, *unscaled = ctx.saved_tensors
         if torch.is_grad_enabled():
             return differentiable_gradients(ctx, lambda *xs: _plain_head_loss(*xs, *ctx.rest), (x, weight, bias), grad)

@@ -50,14 +50,14 @@ class _Nothing(torch.autograd.Function):
     """Returns zeros. It takes one zero for each operand that gets a gradient, so that it keeps no memory alive."""
 
     @staticmethod
-    def forward(ctx: Any, *args: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: _torch.Context, *args: Any) -> tuple[Tensor, ...]:
         *links, rehearsal, results, device = args
         ctx.set_materialize_grads(False)
         ctx.links, ctx.constants = links, (rehearsal, results, device)
         return tuple(torch.zeros(shape, dtype=dtype, device=device) for shape, dtype in results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         rehearsal, results, device = ctx.constants
         if torch.is_grad_enabled():
             return differentiable_gradients(ctx, lambda *xs: rehearsal.run(results, device, xs), ctx.links, *grads)

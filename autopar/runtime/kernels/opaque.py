@@ -24,7 +24,7 @@ class _Pretend(_torch.Function):
         return tuple(torch.empty(shape, dtype=dtype, device=device) for shape, dtype in results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, *grads: Tensor) -> tuple[Tensor | None, ...]:
         pairs = zip(ctx.saved_tensors, ctx.needs_input_grad[2:], strict=True)
         return None, None, *(torch.empty_like(x) if is_needed else None for x, is_needed in pairs)
 

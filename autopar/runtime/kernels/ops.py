@@ -28,7 +28,7 @@ class _WithValue(torch.autograd.Function):
         return new.detach()
 
     @staticmethod
-    def setup_context(ctx: Any, inputs: object, output: Tensor) -> None:
+    def setup_context(ctx: _torch.Context, inputs: object, output: Tensor) -> None:
         ctx.set_materialize_grads(False)
 
     @staticmethod

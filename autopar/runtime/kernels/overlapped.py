@@ -80,7 +80,7 @@ class _Gathering(_torch.Function):
     """Saves the rank's own rows, and gathers the others again for the weights' gradients."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
+    def forward(ctx: _torch.Context, x: Tensor, *others: Any) -> tuple[Tensor, ...]:
         *weights, rows, group = others
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(x, *weights)
@@ -92,7 +92,7 @@ class _Gathering(_torch.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         (x, *weights), (rows, group), wanted = ctx.saved_tensors, ctx.constants, ctx.needs_input_grad
         if torch.is_grad_enabled():
             return differentiable_gradients(
@@ -149,7 +149,7 @@ class _Reducing(_torch.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (x, w, bias), (rows, group), wanted = ctx.saved_tensors, ctx.constants, ctx.needs_input_grad
         if torch.is_grad_enabled():
             return differentiable_gradients(ctx, lambda *xs: _plain_reducing(*xs, rows, group), (x, w, bias), grad)  # type: ignore[call-arg]

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -52,7 +51,7 @@ class QuantizedLinear(torch.autograd.Function):
         return F.linear(x, format.dequantize(format.unpack(packed)).to(x.dtype))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor, None, None]:
         return grad @ ctx.format.dequantize(ctx.format.unpack(*ctx.saved_tensors)).to(grad.dtype), None, None
 
 

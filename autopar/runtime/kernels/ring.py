@@ -206,7 +206,9 @@ class _RingAttention(_torch.Function):
     """Saves the rank's own blocks alone."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, *constants: Any) -> Tensor:
+    def forward(
+        ctx: _torch.Context, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, *constants: Any
+    ) -> Tensor:
         tiles, ring, group = ctx.constants = constants
         rows, heads, length, _ = query.shape
         # Positions come before heads in memory, as in torch's own kernels, so merging the heads copies nothing.
@@ -229,7 +231,7 @@ class _RingAttention(_torch.Function):
         return out
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         (query, key, value, mask, out, log_sum), (tiles, ring, group) = ctx.saved_tensors, ctx.constants
         if torch.is_grad_enabled():
             plain = functools.partial(_gathering, mask=mask, ring=ring, group=group)

@@ -48,7 +48,7 @@ class _Softmax(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         dim, log, group = ctx.constants
         result, grad = (x.to(wide_dtype(grad)) for x in (*ctx.saved_tensors, grad))
         total = summed((grad if log else grad * result).sum(dim, keepdim=True), group)
@@ -93,7 +93,7 @@ class _Norm(torch.autograd.Function):
         return result.to(x.dtype)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, mean, scale = ctx.saved_tensors
         if torch.is_grad_enabled():
             bias = grad.new_zeros(x.shape[-1:], requires_grad=True) if ctx.needs_input_grad[2] else None  # any value

@@ -74,7 +74,7 @@ class _Summa(torch.autograd.Function):
         return result
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, w = ctx.saved_tensors
         grad, gradients = _matrix(grad), _gradients_at_once if torch.is_grad_enabled() else _gradients_by_blocks
         x_grad, w_grad = gradients(grad, None if x is None else _matrix(x), w, *ctx.constants)

@@ -50,7 +50,9 @@ class _TiedEmbedding(torch.autograd.Function):
     """The table passes through, so that its later readers' gradient arrives here."""
 
     @staticmethod
-    def forward(ctx: Any, table: Tensor, indices: Tensor, offset: int, padding_idx: int) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: _torch.Context, table: Tensor, indices: Tensor, offset: int, padding_idx: int
+    ) -> tuple[Tensor, Tensor]:
         ctx.set_materialize_grads(False)
         local, foreign = _own(indices, offset, len(table))
         ctx.save_for_backward(local.long(), foreign | (indices == padding_idx))
@@ -59,7 +61,7 @@ class _TiedEmbedding(torch.autograd.Function):
         return rows.masked_fill_(foreign.unsqueeze(-1), 0), table.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, total: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, grad: Tensor | None, total: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is not None and not ctx.shape[0]:
             total = grad.sum().expand(ctx.shape)
         elif grad is not None:
@@ -214,7 +216,7 @@ class _CrossEntropy(_torch.Function):
         return losses
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, *saved = ctx.saved_tensors
         if torch.is_grad_enabled():
             return differentiable_gradients(
@@ -230,7 +232,7 @@ class _Link(_torch.Function):
     """Passes a gradient on unchanged. Its value is one zero, repeated."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor) -> Tensor:
+    def forward(ctx: _torch.Context, x: Tensor) -> Tensor:
         ctx.set_materialize_grads(False)
         return x.new_zeros(()).expand(x.shape)
 

@@ -113,7 +113,7 @@ class GradReducer:
                 )
                 self._num_started = end
 
-    def _start(self, parameters: list[Any], label: str, adds_earlier: bool) -> None:
+    def _start(self, parameters: list[Tensor], label: str, adds_earlier: bool) -> None:
         world, terms = self._world, []
         if self._low_memory:
             self._wait()

@@ -242,7 +242,7 @@ class _Lend(_torch.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, lender: Unsharder, unit: Unit, wholes: list[Tensor], *parameters: Tensor
+        ctx: _torch.Context, lender: Unsharder, unit: Unit, wholes: list[Tensor], *parameters: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.lender, ctx.unit = lender, unit
@@ -253,7 +253,7 @@ class _Lend(_torch.Function):
         return tuple(results)
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.unit.nodes.discard(ctx)
         if _torch.captures_gradients(ctx):  # `autograd.grad` gives the rank's own, as under DDP
             return None, None, None, *grads

@@ -40,13 +40,13 @@ class _WeightGradients(_torch.Function):
     """Its backward is where the deferred gradients are computed."""
 
     @staticmethod
-    def forward(ctx: Any, deferred: DeferredGradient, *weights: Any) -> Tensor:
+    def forward(ctx: _torch.Context, deferred: DeferredGradient, *weights: Any) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.deferred, ctx.count = deferred, len(weights)
         return torch.empty(0, device=weights[0].device)
 
     @staticmethod
-    def backward(ctx: Any, link: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, link: Tensor | None) -> tuple[Tensor | None, ...]:
         return None, *ctx.deferred.run(link, ctx.count)
 
 
@@ -67,15 +67,20 @@ class _Products(_torch.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, deferred: DeferredGradient, link: object, flipped: Sequence[bool], x: Tensor, *weights: object
-    ) -> Any:
+        ctx: _torch.Context,
+        deferred: DeferredGradient,
+        link: Tensor,
+        flipped: Sequence[bool],
+        x: Tensor,
+        *weights: Tensor | None,
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.deferred, ctx.flipped, ctx.given = deferred, flipped, [each is not None for each in weights]
         ctx.save_for_backward(x, *weights[::2])
         return tuple(map(Tensor.detach, _linears(x, weights, flipped)))
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         x, *weights = ctx.saved_tensors
         flat = [grad if grad is None else grad.flatten(0, -2) for grad in grads]
         flipped, given, wanted, total = ctx.flipped, ctx.given, ctx.needs_input_grad[4:], None
@@ -138,14 +143,16 @@ class _AccumulatingLinear(_torch.Function):
     """Its weight and bias are leaves, whose gradients it adds to by itself."""
 
     @staticmethod
-    def forward(ctx: Any, later: object, flipped: bool, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def forward(
+        ctx: _torch.Context, later: object, flipped: bool, x: Tensor, weight: Tensor, bias: Tensor | None
+    ) -> Tensor:
         ctx.set_materialize_grads(False)
         ctx.constants = later, weight, bias, flipped
         ctx.save_for_backward(x)
         return _linears(x, [weight, bias], [flipped])[0].detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None:
             return (None,) * 5
         (x,), (later, weight, bias, flipped) = ctx.saved_tensors, ctx.constants

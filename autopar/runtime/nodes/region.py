@@ -126,7 +126,10 @@ class CodeCache:
 
 
 def _drop_unreached(
-    node: Any, inputs: Sequence[Tensor], outputs: Sequence[Tensor], sources: Sequence[Collection[int]]
+    node: torch.autograd.graph.Node,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    sources: Sequence[Collection[int]],
 ) -> None:
     """A compiled backward gives zeros to an input whose outputs get no gradient, and weight decay would act on them."""
     slots = [x.output_nr if x.grad_fn is node else None for x in outputs]

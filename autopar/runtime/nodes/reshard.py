@@ -92,7 +92,7 @@ class SharedReduction:
         # By backward pass, since one may run within another: how many nodes are still to come, and the sums so far.
         self._waiting: dict[int, tuple[int, Sequence[Tensor | None]]] = {}
 
-    def collect(self, node: Any, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
+    def collect(self, node: torch.autograd.graph.Node, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
         """The last of the pass's nodes gets all their gradients, and the others none."""
         if earlier := self._waiting.pop(_torch.backward_pass(), None):
             count, pairs = earlier[0], zip(earlier[1], grads, strict=True)
@@ -174,7 +174,7 @@ class ReshardCall:
             self._shared = self.network.shared_reductions.setdefault(key, SharedReduction())
             self._shared.nodes.add(node)
 
-    def begin_backward(self, node: Any, grads: Sequence[Tensor | None]) -> None:
+    def begin_backward(self, node: torch.autograd.graph.Node, grads: Sequence[Tensor | None]) -> None:
         if self._shared and not torch.is_grad_enabled():
             grads = self._shared.collect(node, grads)
         self._used = [number for number, grad in enumerate(grads) if grad is not None]
@@ -252,7 +252,7 @@ class _Whole(_torch.Function):
     """Starts and waits at once, in both passes."""
 
     @staticmethod
-    def forward(ctx: Any, call: ReshardCall, *xs: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: _torch.Context, call: ReshardCall, *xs: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.call = call
         call.begin_forward(xs)
@@ -260,7 +260,7 @@ class _Whole(_torch.Function):
         return call.end_forward()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.call.begin_backward(ctx, grads)
         return None, *ctx.call.end_backward()
 
@@ -269,14 +269,14 @@ class _Start(_torch.Function):
     """Returns an empty tensor, whose only use is to order `_Wait` before this in backward."""
 
     @staticmethod
-    def forward(ctx: Any, call: ReshardCall, *xs: Tensor) -> Tensor:
+    def forward(ctx: _torch.Context, call: ReshardCall, *xs: Tensor) -> Tensor:
         ctx.call = call
         call.begin_forward(xs)
         # Autograd runs a node on the thread of its gradient's device. Collectives keep their order only on one thread.
         return torch.empty(0, device=call.network.device)
 
     @staticmethod
-    def backward(ctx: Any, link: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, link: Tensor) -> tuple[Tensor | None, ...]:
         return None, *ctx.call.end_backward()
 
 
@@ -284,13 +284,13 @@ class _Wait(_torch.Function):
     """Waits for the values, and in backward starts the gradients' collective."""
 
     @staticmethod
-    def forward(ctx: Any, call: ReshardCall, link: Tensor) -> tuple[Tensor, ...]:
+    def forward(ctx: _torch.Context, call: ReshardCall, link: Tensor) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.call, ctx.device = call, link.device
         call.expect_backward(ctx)
         return call.end_forward()
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[None, Tensor]:
+    def backward(ctx: _torch.Context, *grads: Tensor | None) -> tuple[None, Tensor]:
         ctx.call.begin_backward(ctx, grads)
         return None, torch.empty(0, device=ctx.device)

@@ -143,7 +143,7 @@ def on_sparse(call: Operation) -> object:
 
 
 @functools.cache
-def handler_of(op: Any) -> Callable[[Operation], object]:
+def handler_of(op: _torch.OpOverload) -> Callable[[Operation], object]:
     packet, name = op.overloadpacket, op.overloadpacket.__name__
     if op.namespace == "c10d":
         return _collective

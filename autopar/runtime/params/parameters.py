@@ -33,7 +33,7 @@ from autopar.util.scopes import temporarily
 _REGISTERS: weakref.WeakSet[ParameterRegistry] = weakref.WeakSet()
 
 
-def settle(parameters: Mapping[str, Any], layouts: Mapping[str, Layout]) -> None:
+def settle(parameters: Mapping[str, Tensor], layouts: Mapping[str, Layout]) -> None:
     """Store the parameters in `layouts`, with their gradients."""
     everyone = {id(p): p for register in _REGISTERS for p in register.parameters.values()}
     holders = collections.Counter(p.value for p in everyone.values())
@@ -61,7 +61,7 @@ def move_to_mesh(world: World, shape: tuple[int, ...], parameters: Iterable[Tens
         heap.release(tensor.nbytes)
 
 
-def is_held(parameter: Any) -> bool:
+def is_held(parameter: Tensor) -> bool:
     """Whether `no_sync` has left the gradient as a partial sum, not yet reduced."""
     return isinstance(grad := parameter.grad, ParallelTensor) and grad.value.is_partial
 

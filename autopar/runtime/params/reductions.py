@@ -43,7 +43,7 @@ def _counted(rows: Tensor, x: Shards) -> Tensor:
     return rows.index_select(0, _contributors(x.layout, x.shape, x.mesh, rows.device))
 
 
-def _steps(op: Any, x: Shards, given: dict[str, Any]) -> tuple[Reduce, Reduce]:
+def _steps(op: _torch.OpOverload, x: Shards, given: dict[str, Any]) -> tuple[Reduce, Reduce]:
     """What to do with a shard, and then with the shards' results. Sums of 16-bit numbers are kept in 32 bits."""
     if op in _REPEATABLE:
         return op, op
@@ -57,7 +57,9 @@ def _steps(op: Any, x: Shards, given: dict[str, Any]) -> tuple[Reduce, Reduce]:
     return lambda part: norm(part, dtype=kept), lambda norms: (norm(norms) if order else norms.sum()).to(dtype)
 
 
-def to_scalars(op: Any, xs: Sequence[Shards], args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor] | None:
+def to_scalars(
+    op: _torch.OpOverload, xs: Sequence[Shards], args: Sequence[Any], kwargs: dict[str, Any]
+) -> list[Tensor] | None:
     """`op(x, *args, **kwargs)` for each of `xs`, in one collective. None if it does not reduce all dimensions."""
     given = dict(zip(_torch.argument_names(op)[1:], args, strict=False)) | kwargs
     if given.pop("dim", None) or given.pop("keepdim", False) or not all(math.prod(x.shape) for x in xs):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -21,7 +22,7 @@ class Replaced(nn.Parameter):
     successor: Tensor
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
         args, kwargs = _torch.tree_map_only(Replaced, current, (args, kwargs or {}))
         name = getattr(func, "__name__", "")
         if name == "__get__":

@@ -5,9 +5,10 @@ from __future__ import annotations
 import copy
 import functools
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
@@ -62,7 +63,7 @@ class ParallelTensor(DTensor):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is aten.detach.default or op is aten.alias.default:
             return cls.of(args[0].value)
         kwargs = kwargs or {}
@@ -92,7 +93,7 @@ class ParallelTensor(DTensor):
                 return targets[0] if len(targets) == 1 else tuple(targets)
         return map_results(lambda x: cls.of(x) if isinstance(x, Shards | ShardView) else x, result)
 
-    def _reshape_in_place(self, op: Any, args: Any, kwargs: dict[str, Any]) -> ParallelTensor:
+    def _reshape_in_place(self, op: _torch.OpOverload, args: Any, kwargs: dict[str, Any]) -> ParallelTensor:
         view = aten.transpose.int if op is aten.transpose_.default else _torch.out_of_place(op)
         if view is None or not view.is_view or isinstance(self, nn.Parameter):
             raise AutoparError(f"{op} cannot change {self.value.base.label} in place. Assign to its .data instead.")
@@ -225,7 +226,7 @@ class ParallelTensor(DTensor):
     def tolist(self) -> Any:
         return self._plain().tolist()
 
-    def numpy(self, *, force: bool = False) -> Any:
+    def numpy(self, *, force: bool = False) -> np.ndarray:
         """An array shares its tensor's memory, but this one may be a gathered copy. So it refuses writes."""
         array = self._plain().numpy(force=force)
         if not self.value.base.is_whole:
@@ -398,7 +399,7 @@ def _as_plain(grad: Tensor | None) -> Tensor | None:
     return grad.value.read() if isinstance(grad, ParallelTensor) else grad
 
 
-def expect_gradients(tensors: list[Any], into_parallel: bool = False) -> None:
+def expect_gradients(tensors: list[Tensor], into_parallel: bool = False) -> None:
     """Hook the leaves that are used outside the model. `into_parallel` says that plain ones are written into ours."""
     for x in tensors:
         if not x.requires_grad:
@@ -414,7 +415,7 @@ class _Read(_torch.Function):
     """The whole tensor as a plain one, or with `as_dtensor` the shards as a stock DTensor."""
 
     @staticmethod
-    def forward(ctx: Any, x: ParallelTensor, as_dtensor: bool) -> Tensor:
+    def forward(ctx: _torch.Context, x: ParallelTensor, as_dtensor: bool) -> Tensor:
         ctx.set_materialize_grads(False)
         expect_gradients([x])
         if not as_dtensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ class _HandOver(torch.autograd.Function):
         return token.detach()
 
     @staticmethod
-    def backward(ctx: Any, token: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, token: Tensor) -> tuple[Tensor | None, ...]:
         grads, ctx.grads[:] = [*ctx.grads], []
         return None, token, *grads
 

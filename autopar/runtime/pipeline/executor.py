@@ -58,7 +58,7 @@ class PipelineExecutor(Executor):
         inputs = [whole_input(self.world, x) if at in self.inputs else x for at, x in enumerate(sources)]
         return PipelineCall(self.pipeline, self.group, steps, inputs)
 
-    def train(self, step: Step, sources: Sequence[Tensor], loss: Any, scale: Any) -> Tensor:
+    def train(self, step: Step, sources: Sequence[Tensor], loss: Any, scale: float | Tensor) -> Tensor:
         """Forward and backward over all microbatches. `loss` says which result that is, alike in every call."""
         sums = GradientSums(run := self._begin(step, sources), sources)
         losses = self._run_in_turn(run, loss, scale) if self.group.size == 1 else StageRunner(run, loss, scale).run()
@@ -68,7 +68,7 @@ class PipelineExecutor(Executor):
         total = torch.stack(losses).sum(0) if losses else outputs[loss]
         return self.from_maker(total, loss)
 
-    def _run_in_turn(self, run: PipelineCall, loss: int, scale: Any) -> list[Tensor]:
+    def _run_in_turn(self, run: PipelineCall, loss: int, scale: float | Tensor) -> list[Tensor]:
         """Returns each microbatch's part of the loss."""
         position, losses = self.pipeline.makers[:loss].count(0), []
         for microbatch in range(self.pipeline.microbatches):
@@ -133,7 +133,7 @@ class _Receive(torch.autograd.Function):
     """Takes values from the stage before, and in backward sends it their gradients."""
 
     @staticmethod
-    def forward(ctx: Any, token: Tensor, group: Group, peer: int, kinds: Kinds) -> tuple[Tensor, ...]:
+    def forward(ctx: _torch.Context, token: Tensor, group: Group, peer: int, kinds: Kinds) -> tuple[Tensor, ...]:
         ctx.constants = group, peer, kinds
         values = [empty_of(kind, token.device) for kind in kinds]
         group.receive(values, peer)
@@ -141,7 +141,7 @@ class _Receive(torch.autograd.Function):
         return token.detach(), *values
 
     @staticmethod
-    def backward(ctx: Any, token: Tensor, *grads: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, token: Tensor, *grads: Tensor) -> tuple[Tensor | None, ...]:
         group, peer, kinds = ctx.constants
         group.send([grad for grad, kind in zip(grads, kinds, strict=True) if kind.requires_grad], peer)
         return token, None, None, None
@@ -157,7 +157,7 @@ class _Send(torch.autograd.Function):
         return token.detach()
 
     @staticmethod
-    def backward(ctx: Any, token: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, token: Tensor) -> tuple[Tensor | None, ...]:
         group, peer, kinds = ctx.constants
         grads = [empty_of(kind, token.device) if kind.requires_grad else None for kind in kinds]
         group.receive([grad for grad in grads if grad is not None], peer)
@@ -168,7 +168,9 @@ class _Join(torch.autograd.Function):
     """Makes a backward pass from any result go through every stage's sends and receives."""
 
     @staticmethod
-    def forward(ctx: Any, token: Tensor, used: set[int], kinds: Kinds, *results: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: _torch.Context, token: Tensor, used: set[int], kinds: Kinds, *results: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.used, ctx.token = used, token.detach()
         results = tuple(x.detach() for x in results)
@@ -176,7 +178,7 @@ class _Join(torch.autograd.Function):
         return results
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.used.clear()
         ctx.used.update(number for number, grad in enumerate(grads) if grad is not None)
         return ctx.token, None, None, *grads

@@ -148,7 +148,9 @@ class _Borrow(torch.autograd.Function):
     """This stage's local shards, and a token that all else depends on. A weight that several stages use is lent out."""
 
     @staticmethod
-    def forward(ctx: Any, group: Group, pipeline: Pipeline, used: set[int], *sources: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: _torch.Context, group: Group, pipeline: Pipeline, used: set[int], *sources: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
         ctx.constants = group, pipeline, used, sources
         parts, device = [_torch.local_tensor(x).detach() for x in sources], group.network.device
@@ -164,7 +166,7 @@ class _Borrow(torch.autograd.Function):
         return torch.empty(0, device=device), *parts
 
     @staticmethod
-    def backward(ctx: Any, token: object, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(ctx: _torch.Context, token: object, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
             raise AutoparError(NO_OUTSIDE_DERIVATIVES)
         group, pipeline, used, tensors = ctx.constants
