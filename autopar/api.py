@@ -41,7 +41,7 @@ from autopar.state.sharding import share_buffers
 M = TypeVar("M", bound=nn.Module)
 
 
-def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: Any = None, **options: Any) -> M:
+def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: object = None, **options: object) -> M:
     """Parallelize `model` over `mesh`, in place. Call it on every rank; the first rank's weights win.
 
     Without `example_inputs`, a tuple of arguments or a dict of keywords, the plan is made at the first call.
@@ -69,7 +69,7 @@ def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: Any = None,
     return model
 
 
-def make_plan(model: nn.Module, mesh: MeshLike, example_inputs: Any, **options: Any) -> Plan:
+def make_plan(model: nn.Module, mesh: MeshLike, example_inputs: object, **options: object) -> Plan:
     """Plan with no process group and no GPU. The model may be on the meta device, and is left alone."""
     check_interceptions()
     settings = Options.parse(options)
@@ -129,7 +129,7 @@ def require_engine(model: nn.Module) -> Engine:
     return engine
 
 
-def arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def arguments(example_inputs: object) -> tuple[tuple[object, ...], dict[str, object]]:
     if isinstance(example_inputs, Mapping):
         return (), dict(example_inputs)
     if isinstance(example_inputs, torch.Tensor):
@@ -139,7 +139,7 @@ def arguments(example_inputs: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     return tuple(example_inputs), {}
 
 
-def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, Any]) -> Setup:
+def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, object]) -> Setup:
     """The process group starts before the options are checked, so that one rank's bad argument raises on all."""
     asked = mesh.device_type if isinstance(mesh, DeviceMesh) else str(options.get("device")).partition(":")[0]
     device_type = "cuda" if torch.cuda.is_available() and asked != "cpu" else "cpu"

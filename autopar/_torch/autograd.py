@@ -30,7 +30,7 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._backward_hooks or module._backward_pre_hooks)
 
 
-def global_hooks() -> list[Any]:
+def global_hooks() -> list[Callable[..., object]]:
     """Those that run around every module, forward and backward."""
     module = torch.nn.modules.module
     forward = *module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()
@@ -42,7 +42,7 @@ def parts_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     return module._parameters, module._modules
 
 
-def forward_hooks(module: torch.nn.Module) -> list[Any]:
+def forward_hooks(module: torch.nn.Module) -> list[Callable[..., object]]:
     return [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
 
 

@@ -22,7 +22,7 @@ def as_duration(seconds: float) -> datetime.timedelta:
     return datetime.timedelta(seconds=seconds)
 
 
-def _default_group() -> Any:
+def _default_group() -> torch.distributed.ProcessGroup:
     if torch.distributed.group.WORLD is None:
         raise ValueError("There is no default process group.")
     return torch.distributed.group.WORLD
@@ -64,7 +64,7 @@ def named_group(ranks: Sequence[int], name: str, backend: str, timeout: float) -
     return group
 
 
-def forget_aborted(group: Any) -> None:
+def forget_aborted(group: torch.distributed.ProcessGroup) -> None:
     torch.distributed.distributed_c10d._abort_process_group(group)
 
 
@@ -106,7 +106,7 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-def all_gather(*args: object, **kwargs: object) -> Any:
+def all_gather(*args: object, **kwargs: object) -> torch.distributed.Work:
     """This and `reduce_scatter` have new names in later versions."""
     dist = torch.distributed
     return getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(*args, **kwargs)

@@ -47,7 +47,7 @@ def step_on_local_tensors(optimizer: torch.optim.Optimizer, local: Callable[[Ten
     hooks.move_to_end(-1, last=False)
 
 
-def allow_foreach(cls: Any) -> None:
+def allow_foreach(cls: type[Tensor]) -> None:
     """Let optimizers and clipping take their `foreach` path for this subclass, as they do for DTensor."""
     from torch.optim.optimizer import _foreach_supported_types as for_optimizers
     from torch.utils._foreach_utils import _foreach_supported_types as for_clipping

@@ -9,7 +9,7 @@ import contextlib
 import inspect
 import sys
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 from unittest import mock
@@ -33,13 +33,13 @@ class _InBackward(torch.autograd.Function):
     """Calls `action` with its node in backward. It saves a tensor that nothing else holds."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, action: Callable[[Any], object]) -> Tensor:
+    def forward(ctx: _torch.Context, x: Tensor, action: Callable[[Any], object]) -> Tensor:
         ctx.action = action
         ctx.save_for_backward(x + 1)
         return x.sum()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor, None]:
         ctx.action(ctx)
         return grad.expand(2), None
 
@@ -168,7 +168,9 @@ def subclass_dispatch() -> bool:
         """Answers every operator with a number."""
 
         @classmethod
-        def __torch_dispatch__(cls, op: Any, types: Any, args: object = (), kwargs: object = None) -> Any:  # type: ignore[override]
+        def __torch_dispatch__(  # type: ignore[override]
+            cls, op: _torch.OpOverload, types: Sequence[type], args: object = (), kwargs: object = None
+        ) -> object:
             return torch.tensor(7.0)
 
     _torch.restore_subclass_dispatch(Subclass, in_backward=False)
@@ -228,7 +230,9 @@ def blocking_collectives() -> bool:
     class Instead(TorchFunctionMode):
         """Looks at the stack in place of the collective."""
 
-        def __torch_function__(self, func: object, types: Any, args: object = (), kwargs: object = None) -> None:
+        def __torch_function__(
+            self, func: object, types: Sequence[type], args: object = (), kwargs: object = None
+        ) -> None:
             frame = sys._getframe()
             while frame := frame.f_back:  # type: ignore[assignment]
                 found.append(_torch.blocking_collective(frame))

@@ -51,7 +51,7 @@ def symbolic_composites() -> contextlib.AbstractContextManager[object]:
     return symbolic_dispatch() if torch.__version__ < "2.13" else contextlib.nullcontext()
 
 
-def present_value(symbol: Any) -> Any:
+def present_value(symbol: torch.SymInt | torch.SymFloat) -> Any:
     """A symbolic number in the call that is being captured. It puts no condition on the graph."""
     return symbol.node.hint
 

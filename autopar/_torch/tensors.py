@@ -47,12 +47,12 @@ def copy_on_write(x: Tensor) -> Tensor:
     return torch._lazy_clone(x) if x.untyped_storage().resizable() else x.clone()
 
 
-def wrapper_tensor(cls: Any, shape: Sequence[int], like: Tensor) -> Any:
+def wrapper_tensor(cls: type[Tensor], shape: Sequence[int], like: Tensor) -> Any:
     """An instance of the tensor subclass `cls` that has a shape and no data."""
     return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
 
 
-def wrapper_like(cls: Any, like: Tensor, device: torch.device) -> Any:
+def wrapper_like(cls: type[Tensor], like: Tensor, device: torch.device) -> Any:
     """As `wrapper_tensor`, with the shape and strides of `like`."""
     geometry = like.shape, like.stride(), like.storage_offset()
     return Tensor._make_wrapper_subclass(cls, *geometry, dtype=like.dtype, device=device)

@@ -69,7 +69,9 @@ class PythonCalls(TorchFunctionMode):
         self.wants_address = False  # the model has asked for a fake tensor's, and may have caught the error
         self._is_trying = False  # a library's kernel is running on real tensors
 
-    def __torch_function__(self, func: Any, classes: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, classes: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, object] | None = None
+    ) -> Any:
         tracer, kwargs = self._tracer, kwargs or {}
         # Inside the dispatcher autocast always reads as disabled, so the tracer gets its state from here.
         tracer.autocast = tracer.device.type if torch.is_autocast_enabled(tracer.device.type) else None

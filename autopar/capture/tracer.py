@@ -53,7 +53,9 @@ class Tracer(GraphBuilder, TorchDispatchMode):
         self._inner_casts: dict[object, torch.dtype | None] = {}
         self._is_nested = False  # within the handling of another operator
 
-    def __torch_dispatch__(self, op: OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, object] | None = None
+    ) -> Any:
         trace = sys.gettrace()
         sys.settrace(None)  # it follows the model's code, and would only slow torch's
         try:

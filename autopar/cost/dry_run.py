@@ -25,6 +25,7 @@ from autopar.ir.repeats import Elision, numbered_module, times_counted
 from autopar.runtime.comm.collectives import Communicator, Group
 from autopar.runtime.comm.startup import asks_for_native
 from autopar.runtime.nodes.region import Region
+from autopar.runtime.packing.arrangement import Arrangement
 from autopar.runtime.step import Step
 
 _RESTING = ("weights", "gradients", "optimizer state", "optimizer scratch")
@@ -121,7 +122,13 @@ class _Ledger(_torch.TorchDispatchMode):
         self._kept_instead: dict[int, list[object]] = {}
         self._saved_by_regions: set[int] = set()
 
-    def __torch_dispatch__(self, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        op: _torch.OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> Any:
         if device := _torch.device_asked_for(op, args):  # over half of all calls
             return device
         result = op(*args, **(kwargs or {}))
@@ -264,7 +271,7 @@ def dry_run(
     loss: int | None = None,
     in_flight: int = 1,
     accumulating: bool = False,
-    arrangement: Any = None,
+    arrangement: Arrangement | None = None,
     stored: Mapping[int, TensorType] | None = None,
 ) -> Usage:
     """One step of the first rank, with the optimizer's state in place.

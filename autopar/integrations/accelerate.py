@@ -7,12 +7,13 @@ import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import accelerate
 import torch
 from accelerate.data_loader import prepare_data_loader
 from accelerate.utils import DistributedType, recursively_apply
+from torch.utils.data import DataLoader
 
 from autopar.api import autoparallelize, no_sync, require_engine
 from autopar.engine.engine import engine_of
@@ -25,7 +26,10 @@ from autopar.state.export import export, full_state_dict
 from autopar.state.hooks import peers_of
 from autopar.state.optimizers import shard_on_loading
 from autopar.state.whole import whole_on_first
+from autopar.util.documents import PathLike
 from autopar.util.scopes import temporarily
+
+T = TypeVar("T")
 
 _RIVALS = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
 
@@ -62,7 +66,9 @@ class Accelerator(accelerate.Accelerator):
     def _peers(self) -> Peers:
         return peers_of(self._models[0]) if self._models else Peers()
 
-    def prepare_model(self, model: torch.nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> Any:
+    def prepare_model(
+        self, model: torch.nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
+    ) -> torch.nn.Module:
         if any(model is known for known in self._models):
             return model
         engine = engine_of(model) or require_engine(autoparallelize(model, self._mesh, **self._options))
@@ -79,7 +85,7 @@ class Accelerator(accelerate.Accelerator):
         return model
 
     def prepare_data_loader(
-        self, data_loader: Any, device_placement: Any = None, *args: object, **kwargs: object
+        self, data_loader: DataLoader[object], device_placement: bool | None = None, *args: object, **kwargs: object
     ) -> Any:
         if not self._has_whole_batches or getattr(data_loader, "_is_accelerate_prepared", False):
             return super().prepare_data_loader(data_loader, device_placement, *args, **kwargs)
@@ -88,7 +94,7 @@ class Accelerator(accelerate.Accelerator):
         self._dataloaders.append(prepared := prepare_whole_batches(self, loader, on_device))
         return prepared
 
-    def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
+    def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
         if not getattr(optimizer, "_is_accelerate_prepared", False):
             shard_on_loading(optimizer)
         return super().prepare_optimizer(optimizer, device_placement=False)
@@ -96,14 +102,14 @@ class Accelerator(accelerate.Accelerator):
     def no_sync(self, model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
         return no_sync(model) if engine_of(model) else contextlib.nullcontext()
 
-    def gather(self, tensor: Any) -> Any:
+    def gather(self, tensor: T) -> T:
         return recursively_apply(torch.atleast_1d, tensor) if self._has_whole_batches else super().gather(tensor)
 
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+    def gather_for_metrics(self, input_data: T, use_gather_object: bool = False) -> T:
         with gathering_no_objects() if self._has_whole_batches else contextlib.nullcontext():
             return super().gather_for_metrics(input_data, use_gather_object)
 
-    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+    def reduce(self, tensor: T, reduction: str = "sum", scale: float = 1.0) -> T:
         if self._has_whole_batches:
             return recursively_apply(torch.clone, tensor)  # one process ignores `scale` too
         return super().reduce(tensor, reduction, scale)
@@ -112,11 +118,11 @@ class Accelerator(accelerate.Accelerator):
         """Call it on every rank. The first gets the whole weights, and the others an empty dict."""
         return full_state_dict(model) if engine_of(model) else super().get_state_dict(model, unwrap)
 
-    def save_model(self, model: torch.nn.Module, save_directory: Any, *args: object, **kwargs: object) -> None:
+    def save_model(self, model: torch.nn.Module, save_directory: PathLike, *args: object, **kwargs: object) -> None:
         """Call it on every rank."""
         export(save_directory, model)
 
-    def save_state(self, output_dir: Any = None, *args: object, **kwargs: object) -> Any:
+    def save_state(self, output_dir: str | None = None, *args: object, **kwargs: object) -> Any:
         """Call it on every rank. The files are the stock ones, so they load on any number of ranks."""
         self._peers.exchange_status("calling save_state")
         with temporarily(self, "_optimizers", [_WholeState(each, self._peers) for each in self._optimizers]):
@@ -124,7 +130,7 @@ class Accelerator(accelerate.Accelerator):
         self.wait_for_everyone()
         return result
 
-    def load_state(self, input_dir: Any = None, *args: object, **kwargs: Any) -> None:
+    def load_state(self, input_dir: str | None = None, *args: object, **kwargs: Any) -> None:
         def load_models(models: list[Any], folder: str) -> None:
             """It comes after the script's own hooks, which remove the models that they load."""
             for number, model in enumerate(models):
@@ -143,7 +149,7 @@ class Accelerator(accelerate.Accelerator):
 class _WholeState:
     """Shows an optimizer's state as plain tensors, on the first rank."""
 
-    def __init__(self, optimizer: Any, peers: Peers) -> None:
+    def __init__(self, optimizer: torch.optim.Optimizer, peers: Peers) -> None:
         self.state_dict = lambda: whole_on_first(optimizer.state_dict(), peers)
 
 
@@ -152,7 +158,7 @@ def gathering_no_objects() -> contextlib.AbstractContextManager[None]:
     return temporarily(accelerate.accelerator, "gather_object", unchanged)
 
 
-def prepare_whole_batches(accelerator: Any, loader: Any, on_device: bool) -> Any:
+def prepare_whole_batches(accelerator: accelerate.Accelerator, loader: DataLoader[object], on_device: bool) -> Any:
     """As accelerate prepares a loader in one process."""
     settings = accelerator.dataloader_config
     return prepare_data_loader(
@@ -169,7 +175,7 @@ def prepare_whole_batches(accelerator: Any, loader: Any, on_device: bool) -> Any
     )
 
 
-def add_mixed_precision(accelerator: Any, model: Any) -> None:
+def add_mixed_precision(accelerator: accelerate.Accelerator, model: Any) -> None:
     """Run `forward` under autocast, and give its outputs in fp32, as accelerate does."""
     if accelerator.native_amp and "_original_forward" not in vars(model):
         model._original_forward = forward = model.forward

@@ -7,13 +7,14 @@ import dataclasses
 import functools
 import os
 import types
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import accelerate
 import torch
 import transformers
+from torch.utils.data import DataLoader
 from transformers.trainer import TRAINING_ARGS_NAME
 
 from autopar.api import autoparallelize, no_sync, require_engine, train_step
@@ -23,6 +24,7 @@ from autopar.errors import OptionError
 from autopar.integrations.accelerate import add_mixed_precision, gathering_no_objects, prepare_whole_batches
 from autopar.integrations.trl import as_in_one_process
 from autopar.integrations.whole_batches import for_all_ranks, unchanged, warn_of_untested
+from autopar.planner.options import MeshLike
 from autopar.state.checkpoints import load, save
 from autopar.state.export import export, full_state_dict
 from autopar.state.folder import require_shared
@@ -31,6 +33,8 @@ from autopar.state.hooks import peers_of
 from autopar.state.pretrained import is_peft, save_on_first
 from autopar.util.scopes import temporarily
 from autopar.util.versions import require_attributes
+
+T = TypeVar("T")
 
 SHARDS = "autopar"  # the folder within a Trainer's checkpoint that holds ours
 # What `_Parallel` overrides or reads, and transformers does not promise to keep.
@@ -55,17 +59,17 @@ class _OneProcess(accelerate.Accelerator):
     no_sync = staticmethod(no_sync)
     pad_across_processes = staticmethod(unchanged)
 
-    def gather(self, tensor: Any) -> Any:
+    def gather(self, tensor: T) -> T:
         return tensor
 
-    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+    def gather_for_metrics(self, input_data: T, use_gather_object: bool = False) -> T:
         with gathering_no_objects():
             return super().gather_for_metrics(input_data, use_gather_object)
 
-    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+    def reduce(self, tensor: T, reduction: str = "sum", scale: float = 1.0) -> T:
         return accelerate.utils.recursively_apply(torch.clone, tensor)
 
-    def prepare_data_loader(self, data_loader: Any, *args: object, **kwargs: object) -> Any:
+    def prepare_data_loader(self, data_loader: DataLoader[object], *args: object, **kwargs: object) -> Any:
         if getattr(data_loader, "_is_accelerate_prepared", False):
             return data_loader
         return prepare_whole_batches(self, for_all_ranks(data_loader, 1), on_device=True)
@@ -86,7 +90,7 @@ class _ParallelTrainer(transformers.Trainer):
 
     model: Any
 
-    def _set_up(self, construct: Any, mesh: Any, options: Mapping[str, Any] | None) -> None:
+    def _set_up(self, construct: Callable[[], None], mesh: MeshLike, options: Mapping[str, object] | None) -> None:
         """A subclass may attach adapters and replace `forward` in its constructor, so the model is wrapped after it."""
         require_attributes("transformers", transformers.Trainer, _NEEDED_OF_TRAINER)
         warn_of_untested("transformers", "accelerate", "trl", "peft")
@@ -96,7 +100,7 @@ class _ParallelTrainer(transformers.Trainer):
         self._wrapped(self.model, self._options)
         self.args.average_tokens_across_devices = False
 
-    def _wrapped(self, model: torch.nn.Module, options: Mapping[str, Any]) -> Any:
+    def _wrapped(self, model: torch.nn.Module, options: Mapping[str, object]) -> torch.nn.Module:
         engine = engine_of(model) or require_engine(
             autoparallelize(model, self._mesh, **{**options, "batch": "global"})
         )
@@ -111,7 +115,7 @@ class _ParallelTrainer(transformers.Trainer):
             vars(part)["enable_input_require_grads"] = functools.partial(_hook_embeddings_once, part)
         return model
 
-    def call_model_init(self, trial: Any = None) -> Any:
+    def call_model_init(self, trial: Any = None) -> torch.nn.Module:
         return self._wrapped(super().call_model_init(trial), self._options)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -124,7 +128,7 @@ class _ParallelTrainer(transformers.Trainer):
         vars(self.accelerator)["prepare_model"] = self._prepare_model
         self.gather_function = self.accelerator.gather_for_metrics
 
-    def _prepare_model(self, model: torch.nn.Module, *args: object, **kwargs: object) -> Any:
+    def _prepare_model(self, model: torch.nn.Module, *args: object, **kwargs: object) -> torch.nn.Module:
         """Another model than the trained one, such as a reference model, only evaluates. So it is sharded."""
         options = self._options
         if model is not self.model and not engine_of(model):
@@ -177,7 +181,7 @@ class _ParallelTrainer(transformers.Trainer):
         with self.compute_loss_context_manager():
             return train_step(model, loss_scale=scale, **inputs) * share
 
-    def _takes_the_models_loss(self, inputs: Any) -> bool:
+    def _takes_the_models_loss(self, inputs: dict[str, torch.Tensor]) -> bool:
         """Whether a step is nothing but the model's own loss and its backward pass, which `train_step` can run."""
         own = [name for name in ("training_step", "compute_loss") if name in vars(self)]
         subclasses = [
@@ -191,7 +195,7 @@ class _ParallelTrainer(transformers.Trainer):
     def floating_point_ops(self, inputs: Any) -> Any:
         return super().floating_point_ops(inputs) / self.args.world_size  # they are summed over the ranks
 
-    def _move_model_to_device(self, model: torch.nn.Module, device: Any) -> None:
+    def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
         """Does nothing: the mesh and `offload` decide where the shards are."""
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
@@ -231,7 +235,7 @@ class _ParallelTrainer(transformers.Trainer):
             with temporarily(self, "args", arguments):
                 super()._load_rng_state(checkpoint)
 
-    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: Any = None) -> None:
+    def _load_from_checkpoint(self, resume_from_checkpoint: str, model: torch.nn.Module | None = None) -> None:
         shards = Path(resume_from_checkpoint, SHARDS)
         if shards.exists() or not hasattr(self.model, "load_adapter") or is_pretrained(self.model):
             load(shards if shards.exists() else resume_from_checkpoint, self.model)
@@ -256,8 +260,8 @@ class Trainer(_ParallelTrainer):
         self,
         model: Any = None,
         *args: Any,
-        mesh: Any = None,
-        autopar_options: Mapping[str, Any] | None = None,
+        mesh: MeshLike = None,
+        autopar_options: Mapping[str, object] | None = None,
         **kwargs: Any,
     ) -> None:
         self._set_up(functools.partial(super().__init__, model, *args, **kwargs), mesh, autopar_options)
@@ -273,7 +277,9 @@ def parallel(cls: type) -> Any:
     if cls is transformers.Trainer:
         return Trainer
 
-    def __init__(self: Any, *args: Any, mesh: Any = None, autopar_options: Any = None, **kwargs: Any) -> None:
+    def __init__(
+        self: Any, *args: Any, mesh: MeshLike = None, autopar_options: Mapping[str, object] | None = None, **kwargs: Any
+    ) -> None:
         self._set_up(functools.partial(super(subclass, self).__init__, *args, **kwargs), mesh, autopar_options)
 
     members = {"__init__": __init__, "__doc__": _ParallelTrainer.__doc__, "__module__": __name__}

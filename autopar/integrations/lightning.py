@@ -22,6 +22,7 @@ from torch.utils.data import DataLoader
 from autopar.api import autoparallelize, no_sync, require_engine
 from autopar.engine.engine import engine_of
 from autopar.integrations.whole_batches import for_all_ranks, has_begun, share_random_state, warn_of_untested
+from autopar.planner.options import MeshLike
 from autopar.runtime.comm.world import Peers
 from autopar.state.hooks import peers_of
 from autopar.state.optimizers import shard_on_loading
@@ -42,7 +43,7 @@ class _ParallelStrategy:
 
     root_device: torch.device
 
-    def __init__(self, mesh: Any = None, **options: Any) -> None:
+    def __init__(self, mesh: MeshLike = None, **options: Any) -> None:
         """`options` are those of `autoparallelize`, and the ones by which DDPStrategy starts its ranks."""
         warn_of_untested("lightning")
         super().__init__(**{name: options.pop(name) for name in _LAUNCH_OPTIONS if name in options})
@@ -153,7 +154,7 @@ class _FabricNoSync(_BackwardSyncControl):
 class FabricStrategy(_ParallelStrategy, fabric.DDPStrategy):
     """For `Fabric(strategy=FabricStrategy())`."""
 
-    def __init__(self, mesh: Any = None, **options: Any) -> None:
+    def __init__(self, mesh: MeshLike = None, **options: Any) -> None:
         require_attributes("lightning", fabric.DDPStrategy, ["_convert_stateful_objects_in_state"])
         super().__init__(mesh, **options)
         self._backward_sync_control = _FabricNoSync()

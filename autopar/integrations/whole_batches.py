@@ -6,7 +6,7 @@ import copy
 import functools
 import itertools
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.utils.data import BatchSampler, DataLoader
@@ -16,6 +16,8 @@ from autopar.errors import OptionError
 from autopar.runtime import rng
 from autopar.runtime.comm.world import Peers
 from autopar.util.versions import warn_if_untested
+
+T = TypeVar("T")
 
 _UNTESTED = (
     "If it loads, gathers or saves in a new way, the ranks may count rows twice or miss some. Compare the first steps' "
@@ -53,7 +55,7 @@ class _Merged:
         getattr(self.batch_sampler, "set_epoch", lambda epoch: None)(epoch)
 
 
-def for_all_ranks(loader: Any, num_ranks: int) -> Any:
+def for_all_ranks(loader: DataLoader[object], num_ranks: int) -> Any:
     """A copy of a loader of one rank's batches, which gives `num_ranks` times as many rows, the same on every rank."""
     if not isinstance(loader, DataLoader):
         return loader
@@ -93,5 +95,5 @@ def warn_of_untested(*packages: str) -> None:
         warn_if_untested(package, _UNTESTED)
 
 
-def unchanged(value: Any, *args: object, **kwargs: object) -> Any:
+def unchanged(value: T, *args: object, **kwargs: object) -> T:
     return value

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -35,7 +34,7 @@ def head_loss(
 
 @register(vocabulary.cross_entropy)
 def cross_entropy(logits: TensorType, target: TensorType, weight: TensorType | None, *settings: object) -> Rule:
-    def local(place: Place, logits: Any, target: Callable[..., object], weight: Any = None) -> KernelCall | None:
+    def local(place: Place, logits: Hole, target: Hole, weight: Hole | None = None) -> KernelCall | None:
         if not place.is_split("v"):
             return None
         return call(vocabulary.cross_entropy, logits, target, weight, *settings, place.offset("v"), place.group("v"))

@@ -80,7 +80,7 @@ def attention(
         algorithms += (BANDED,)
 
     def rule(heads: str, key_heads: str) -> Rule:
-        def local(place: Place, q: Hole, k: Hole, v: Hole, m: Any = None) -> KernelCall | None:
+        def local(place: Place, q: Hole, k: Hole, v: Hole, m: Hole | None = None) -> KernelCall | None:
             picks = heads == "h" and place.is_split("h")
             if not picks and not (causal and place.is_split("l")):
                 return None
@@ -115,7 +115,7 @@ def attention(
 
 @register(aten._scaled_dot_product_flash_attention_for_cpu.default)
 def cpu_attention(
-    query: TensorType, key: TensorType, *others: object, attn_mask: Any = None, **options: object
+    query: TensorType, key: TensorType, *others: object, attn_mask: TensorType | None = None, **options: object
 ) -> Rule:
     """The kernel below attention, which a capture meets where `forward` takes a gradient itself."""
     mask = "" if attn_mask is None else "n _ _ _" if attn_mask.ndim == 4 else "_ _"

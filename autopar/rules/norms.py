@@ -40,7 +40,7 @@ def layer_norm(
 
 
 @register(aten.rms_norm.default)
-def rms_norm(x: TensorType, shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Rule:
+def rms_norm(x: TensorType, shape: Sequence[int], weight: TensorType | None = None, eps: float | None = None) -> Rule:
     default = torch.finfo(torch.promote_types(x.dtype, torch.float32)).eps
     return _norm(x, len(shape), weight, default if eps is None else eps, centre=False)
 

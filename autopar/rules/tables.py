@@ -59,7 +59,9 @@ def embedding_bag(
 ) -> list[Rule]:
     """Splitting the table's rows `v` or its columns `h` leaves it where it is, and only pooled vectors travel."""
 
-    def local(place: Place, table: Any, indices: Any, starts: Any, ends: Any, weights: Any = None) -> KernelCall:
+    def local(
+        place: Place, table: Hole, indices: Hole, starts: Hole, ends: Hole, weights: Hole | None = None
+    ) -> KernelCall:
         first_row = place.offset("v") if place.is_split("v") else None
         return call(bags.embedding_bag, table, indices, starts, ends, weights, settings, first_row)
 

@@ -85,7 +85,7 @@ def convolution(
     is_plain = not transposed and {*stride, *dilation} == {1} and x.dtype == torch.float32 and weight.requires_grad
     is_wide_depthwise = is_plain and weight.shape[:2] == (groups, 1) and weight.ndim == 4 and max(weight.shape[2:]) > 3
 
-    def local(place: Place, x: Hole, weight: Any, bias: Any = None) -> KernelCall:
+    def local(place: Place, x: Hole, weight: Hole, bias: Hole | None = None) -> KernelCall:
         if is_wide_depthwise and place.device.type == "cpu":
             return call(depthwise, x, weight, bias, [*padding, *padding][:2])
         return call(aten.convolution.default, x, weight, bias, *settings, place.size("g"))

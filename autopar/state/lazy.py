@@ -57,7 +57,13 @@ class Deferred(Tensor):
         return entry
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(
+        cls,
+        op: _torch.OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> Any:  # type: ignore[override]
         return _dispatch(op, args, kwargs or {}, inside=False)
 
     # These bypass the dispatcher.
@@ -222,11 +228,19 @@ def _record(op: _torch.OpOverload, args: object, kwargs: dict[str, Any], written
 class _FactoryRecorder(_torch.TorchDispatchMode):
     """Inside `lazy_init`, records factory functions too, which have no Deferred operand."""
 
-    def __torch_dispatch__(self, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self,
+        op: _torch.OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> Any:
         return _dispatch(op, args, kwargs or {}, inside=True)
 
 
-def _in_one_step(draw: Callable[..., Tensor], tensor: Tensor, *args: object, generator: Any = None) -> Tensor:
+def _in_one_step(
+    draw: Callable[..., Tensor], tensor: Tensor, *args: object, generator: torch.Generator | None = None
+) -> Tensor:
     """Record `trunc_normal_` as one entry: its rejection sampling would read the values at once."""
     if not isinstance(tensor, Deferred) or not is_waiting(tensor):
         return draw(tensor, *args, generator=generator)

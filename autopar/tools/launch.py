@@ -16,7 +16,7 @@ import threading
 import time
 import traceback
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection, wait
 from typing import Any, TypeVar
 
@@ -96,7 +96,7 @@ def launch(fn: Callable[..., T], ranks: int, *args: object, timeout: float | Non
 
 
 @contextlib.contextmanager
-def _main_left_alone() -> Any:
+def _main_left_alone() -> Iterator[None]:
     """multiprocessing would run the user's script again in each rank. `fn` is pickled by value, so there is no need."""
     main = sys.modules["__main__"]
     hidden: dict[str, object] = {name: vars(main).pop(name) for name in ("__file__", "__spec__") if name in vars(main)}

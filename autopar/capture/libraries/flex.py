@@ -38,7 +38,9 @@ def _argument() -> Tensor:
 class _Indexing(TorchFunctionMode):
     """Python would read an index that has no dimensions as a number."""
 
-    def __torch_function__(self, func: Any, classes: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, classes: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, object] | None = None
+    ) -> Any:
         indices = func is Tensor.__getitem__ and (args[1] if isinstance(args[1], tuple) else (args[1],))
         if indices and all(isinstance(x, Tensor | int) for x in indices) and any(map(torch.is_tensor, indices)):
             given = [x if isinstance(x, Tensor) else torch.full((), x, device=args[0].device) for x in indices]
@@ -134,7 +136,14 @@ class FlexCalls:
         return Body(graph), others
 
     def _block_mask(
-        self, mask_mod: Any, B: object, H: object, Q_LEN: object, KV_LEN: object, device: Any = None, **options: object
+        self,
+        mask_mod: Callable[..., Tensor],
+        B: object,
+        H: object,
+        Q_LEN: object,
+        KV_LEN: object,
+        device: torch.device | str | None = None,
+        **options: object,
     ) -> Any:
         mask: Any = object.__new__(_unmade_class(sys.modules[MODULE].BlockMask))
         size, counts = options.get("BLOCK_SIZE", 128), (1 if B is None else B, 1 if H is None else H)

@@ -52,7 +52,9 @@ class _IntoParts(TorchDispatchMode):
         super().__init__()
         self._device_type = device_type
 
-    def __torch_dispatch__(self, op: OpOverload, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, op: OpOverload, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, object] | None = None
+    ) -> Any:
         if not _torch.is_composite(op):
             return op(*args, **kwargs or {})
         with self:

@@ -16,7 +16,7 @@ from autopar.capture.operators.gradient_rewrites import GRADIENT_REWRITES
 aten = torch.ops.aten
 
 
-def _dropout(x: Tensor, p: float, train: bool) -> Any:
+def _dropout(x: Tensor, p: float, train: bool) -> Tensor:
     return x if p == 0 or not train else NotImplemented
 
 
@@ -52,7 +52,7 @@ def _native_batch_norm(x: Tensor, *others: Any) -> Any:
     return result, mean, inverse
 
 
-def _batch_norm(x: Tensor, *others: object) -> Any:
+def _batch_norm(x: Tensor, *others: object) -> Tensor:
     return _native_batch_norm(x, *others)[0] if others[4] else NotImplemented
 
 
@@ -100,13 +100,13 @@ def _cross_entropy(
     return (rows, rows.mean(), rows.sum())[reduction]
 
 
-def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Any:
+def _addmm(bias: Tensor, a: Tensor, b: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     if beta == 1 and alpha == 1:
         return NotImplemented
     return a @ b * alpha + bias * beta if beta else a @ b * alpha
 
 
-def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:
+def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     """`cat` ignores operands of shape (0,), whatever the others' shapes."""
     kept = [x for x in tensors if x.shape != (0,)]
     if not kept or len(kept) == len(tensors):

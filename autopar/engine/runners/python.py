@@ -204,7 +204,9 @@ class PythonRunner(TorchFunctionMode):
             self._breaks[module] = copy.copy(error)  # without its traceback, which holds tensors
         return forward(*args, **kwargs)
 
-    def __torch_function__(self, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, object] | None = None
+    ) -> Any:
         kwargs, name = kwargs or {}, getattr(func, "__name__", "")
         if Replaced in types:
             args, kwargs = _torch.tree_map_only(Replaced, current, (args, kwargs))
@@ -303,7 +305,7 @@ class PythonRunner(TorchFunctionMode):
 
         flattener = Flattener()
         spec = flattener.flatten(result)
-        feeds: Any = {number: [] for number in range(len(flattener.tensors))}
+        feeds: dict[int, list[int]] = {number: [] for number in range(len(flattener.tensors))}
         tensors = with_entries(self._world, [*map(convert, flattener.tensors)], flattener.paths, feeds)
         return unflatten(spec, tensors, dict(enumerate(flattener.objects)))
 

@@ -128,9 +128,9 @@ def row_losses(
     """
     dtype, width = wide_dtype(x), x.shape[1]
     ignored = target == ignore_index
-    label_weight: Any = 1 - smoothing
-    spread: Any = smoothing / num_classes
-    total: Any = 1
+    label_weight: float | Tensor = 1 - smoothing
+    spread: float | Tensor = smoothing / num_classes
+    total: float | Tensor = 1
     if weight is not None:
         weight = weight.to(dtype)
         label_weight = label_weight * weight[target.masked_fill(ignored, 0)]

@@ -116,7 +116,7 @@ class ReshardCall:
         self._pending: PendingTransfer | list[Tensor] = []
         self._used: list[int] = []
         self._holds = False
-        self._uploaded: Any = None  # an event behind the copies of offloaded weights
+        self._uploaded: torch.Event | None = None  # an event behind the copies of offloaded weights
         self._shared: SharedReduction | None = None
 
     def maps(self, number: int) -> list[Callable[[Tensor], Tensor]]:

@@ -22,7 +22,9 @@ class Replaced(nn.Parameter):
     successor: Tensor
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, func: Any, types: Sequence[type], args: Sequence[Any] = (), kwargs: dict[str, object] | None = None
+    ) -> Any:
         args, kwargs = _torch.tree_map_only(Replaced, current, (args, kwargs or {}))
         name = getattr(func, "__name__", "")
         if name == "__get__":

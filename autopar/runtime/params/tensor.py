@@ -63,7 +63,13 @@ class ParallelTensor(DTensor):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(cls, op: Any, types: Sequence[type], args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(
+        cls,
+        op: _torch.OpOverload,
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: dict[str, object] | None = None,
+    ) -> Any:  # type: ignore[override]
         if op is aten.detach.default or op is aten.alias.default:
             return cls.of(args[0].value)
         kwargs = kwargs or {}

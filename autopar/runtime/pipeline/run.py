@@ -37,8 +37,8 @@ class Chunk:
     # The placeholders that it takes before what it receives, and whether each is resharded first, once a step.
     sources: Sequence[tuple[int, bool]]
     graph: torch.fx.GraphModule
-    received: PerShape[Any]
-    sent: PerShape[Any]
+    received: PerShape[list[TensorType]]
+    sent: PerShape[list[TensorType]]
 
 
 class StageInput(NamedTuple):
