@@ -27,9 +27,9 @@ class Resident(Tensor):
     __torch_function__ = _torch.no_torch_function
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, op: _torch.OpOverload, types: Sequence[type], args: object = (), kwargs: object = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         raise AssertionError(op)
 
 
@@ -46,9 +46,9 @@ class Unavailable(Tensor):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, op: _torch.OpOverload, types: Sequence[type], args: object = (), kwargs: object = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         next(x for x in _torch.tree_leaves((args, kwargs)) if isinstance(x, cls)).tolist()
 
     def tolist(self) -> NoReturn:
@@ -152,9 +152,9 @@ class LazyTensor(Tensor):
         return self._read().detach().requires_grad_(self.requires_grad)
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls, op: _torch.OpOverload, types: Sequence[type], args: Any = (), kwargs: object = None
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         plain_args, plain_kwargs = _torch.tree_map_only(LazyTensor, cls._read, (args, kwargs or {}))
         result = op(*plain_args, **plain_kwargs)
         return args[0] if args and result is plain_args[0] else result
