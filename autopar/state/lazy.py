@@ -57,13 +57,13 @@ class Deferred(Tensor):
         return entry
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls,
         op: _torch.OpOverload,
         types: Sequence[type],
         args: Sequence[Any] = (),
         kwargs: dict[str, object] | None = None,
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         return _dispatch(op, args, kwargs or {}, inside=False)
 
     # These bypass the dispatcher.

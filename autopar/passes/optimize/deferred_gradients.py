@@ -34,7 +34,7 @@ class _Deferrer:
         self.linears = {node: found for node in order.nodes if (found := self._operands(node))}
 
     @staticmethod
-    def _operands(node: ir.Node) -> list[object] | None:
+    def _operands(node: ir.Node) -> list[Any] | None:
         """The input, weight and bias. Their layouts must suit the plain kernel at every shape."""
         if not isinstance(node, ir.Op) or node.sharding.algorithm or not (numbers := linear_operands(node.signature)):
             return None

@@ -63,13 +63,13 @@ class ParallelTensor(DTensor):
         return tensor
 
     @classmethod
-    def __torch_dispatch__(
+    def __torch_dispatch__(  # type: ignore[override]
         cls,
         op: _torch.OpOverload,
         types: Sequence[type],
         args: Sequence[Any] = (),
         kwargs: dict[str, object] | None = None,
-    ) -> Any:  # type: ignore[override]
+    ) -> Any:
         if op is aten.detach.default or op is aten.alias.default:
             return cls.of(args[0].value)
         kwargs = kwargs or {}
