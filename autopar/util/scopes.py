@@ -37,7 +37,7 @@ def on_this_thread(here: Callable[..., T], elsewhere: Callable[..., T]) -> Calla
 def running_instead(function: Callable[..., object], replacement: Callable[..., object]) -> Iterator[None]:
     """Under whatever name `function` is known, this thread's calls of it call `replacement`."""
     replacement = on_this_thread(replacement, own_function(function))
-    scope, name = function.__globals__, _RELAY + function.__name__
+    scope, name = function.__globals__, f"{_RELAY}{id(function)}"
     # A function takes only code with as many variables of enclosing functions as its own has.
     cells = ", ".join(function.__code__.co_freevars)
     enclosing = eval(f"lambda {cells}: lambda *args, **kwargs: [{name}[0](*args, **kwargs), {cells}][0]")

@@ -204,6 +204,7 @@ def test_layers_that_transformers_takes_from_the_hub_are_captured_as_its_own(tmp
             for each in (model, reference):
                 kernels.kernelize(each, mode=kernels.Mode.TRAINING, device="cuda")
         assert assert_same_step(model, reference, chat(0), None) <= 0.5
+        assert not autopar.get_plan(model).breaks, autopar.get_plan(model).breaks
         assert share_of_programs(launching, model, reference, chat(0), None) == {"rms_norm": 0, "rope": 0}
 
     with_libraries(check)
