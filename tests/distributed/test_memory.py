@@ -220,6 +220,7 @@ def test_the_measured_peak_keeps_the_limit(share):
     def check():
         ours = autopar.autoparallelize(copy.deepcopy(model), 2, batch, memory_limit=limit)
         optimizer = adamw(ours)
+        ours(**batch)  # it may move the weights from a plan for train_step, and `Memory` would count them again
         with Memory() as memory:
             for _ in range(2):
                 ours(**batch).loss.backward()
