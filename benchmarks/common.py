@@ -114,6 +114,7 @@ def peak_bytes(contender, batch):
     """What rests between steps, plus the most that the allocator hands out during one."""
     contender.step(batch)
     if torch.cuda.is_available():
+        batch = {name: x.cuda() for name, x in batch.items()}  # as in a script, and as a plan counts it
         torch.cuda.reset_peak_memory_stats()
         contender.step(batch)
         return torch.cuda.max_memory_allocated()

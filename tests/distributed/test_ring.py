@@ -124,9 +124,8 @@ def test_a_llama_on_changing_lengths(options):
     def batch(step):
         return text(step, rows=1, length=20 + 3 * step, padded=False)
 
-    parity(
-        lambda: llama(num_key_value_heads=1), batch, (2,), share=1.35, strategy="cp", **options
-    )  # with a block recomputed
+    # The share allows for a recomputed block, and the deadline for Inductor with a cold cache.
+    parity(lambda: llama(num_key_value_heads=1), batch, (2,), share=1.35, deadline=400, strategy="cp", **options)
 
 
 def test_the_search_chooses_the_ring_the_heads_or_both():

@@ -213,7 +213,7 @@ def train_both(model, reference, make_batch, steps=3, optimizer=adamw):
     return meters[0].flops / max(meters[1].flops, 1), meters[0].sent
 
 
-def parity(build, make_batch, mesh, share=None, **options):
+def parity(build, make_batch, mesh, share=None, deadline=120, **options):
     """Three steps match one device, and the busiest rank does at most `share` times an even part of the FLOPs."""
 
     def check():
@@ -221,7 +221,7 @@ def parity(build, make_batch, mesh, share=None, **options):
         return train_both(model, reference, make_batch)
 
     ranks = math.prod(mesh)
-    results = on_ranks(ranks, check)
+    results = on_ranks(ranks, check, timeout=deadline)
     busiest = ranks * max(flops for flops, _ in results)
     if share is not None:
         assert 0 < busiest <= share, f"the busiest rank does {busiest:.2f} times an even share"
