@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import autopar
 
 # Each of these gathers its rows, or runs in Python. docs/models.md says why.
-EXCEPTIONS = {"combinations", "linalg.lstsq", "linalg.lstsq.grad_oriented", "nn.functional.one_hot", "tensor_split"}
+EXCEPTIONS = {"combinations", "linalg.lstsq", "linalg.lstsq.grad_oriented", "nn.functional.one_hot"}
 EXCEPTIONS |= {"unique", "unique_consecutive", "nn.functional.linear_cross_entropy.chunked_none"}
 # These give, or compute on the way, something small that does not depend on the rows.
 EXCEPTIONS |= {"full_like", "ones_like", "zeros_like", "zero_", "isreal", "linalg.matrix_power", "linalg.multi_dot"}

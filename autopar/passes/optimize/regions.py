@@ -39,12 +39,15 @@ _KEPT_OUT: tuple[object, ...] = (
 _KEPT_OUT += (aten.masked_scatter.default,)  # its share reads a count from the device
 _OURS = (fused.rotate, vocabulary.cross_entropy, vocabulary.label_weights, vocabulary.pick)
 _LEAST_OPERATORS = 3
+# torch fails to compile the backward of these interpolations for symbolic sizes.
+_FIXED_SIZES_ONLY = ("upsample_linear", "upsample_trilinear", "bicubic2d_aa")
 
 
 def _is_compilable(node: ir.Op) -> bool:
     """A float that changes with the sizes would be compiled in, at every new length."""
     target, args, kwargs, *_ = node.signature
     known = (isinstance(target, OpOverload) and target not in USER_RULES) or target in _OURS
+    known = known and not any(word in str(target) for word in _FIXED_SIZES_ONLY)
     integers = all(type(number) is int for number in as_planned(formulas_in((args, kwargs))))
     reads_data = (
         node.is_opaque
