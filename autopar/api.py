@@ -35,6 +35,7 @@ from autopar.runtime.comm.startup import make_mesh, start_process_group
 from autopar.runtime.comm.world import World
 from autopar.runtime.nodes.region import CodeCache
 from autopar.runtime.params.replaced import Replaced
+from autopar.runtime.params.store import ParameterStore
 from autopar.state.quantized import pack_quantized, require_packable
 from autopar.state.sharding import share_buffers
 
@@ -164,11 +165,11 @@ def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, object]) -> 
     settings, meshes = world.together(check)
     _require_same_setup(world, model, settings, meshes[0])
     pack_quantized(model)
-    world.timeout, world.offloads = settings.timeout, settings.offload
+    world.timeout = settings.timeout
     world.reshape(meshes[0])
     hardware = settings.hardware or detect(world)
     target = world.together(lambda: make_target(model, meshes, settings, hardware, world.device))
-    return Setup(world, settings, target, Reader(world))
+    return Setup(world, ParameterStore(world, settings.offload), settings, target, Reader(world))
 
 
 def _require_plain(model: nn.Module) -> None:

@@ -20,7 +20,7 @@ SHORTCUTS = [
     (Reads, "hold", lambda self: self.values or self._read_again()),
     (ParameterRegistry, "is_current", lambda self, model: True),
     (Shards, "note_write", lambda self, *description: None),
-    (ControlChannel, "exchange", lambda self, activity, numbers, role=None: [[*numbers]] * len(self.ranks)),
+    (ControlChannel, "exchange", lambda self, activity, value, role=None: [value] * len(self.ranks)),
     (call_checks, "input_checksums", lambda tensors: []),
     (engine, "with_entries", lambda world, results, names, feeds: results),
 ]

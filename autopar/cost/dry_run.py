@@ -23,6 +23,7 @@ from autopar.ir.graph import TensorType, type_of
 from autopar.ir.layout import Shape
 from autopar.ir.repeats import Elision, numbered_module, times_counted
 from autopar.runtime.comm.collectives import Communicator, Group
+from autopar.runtime.comm.copies import Copier
 from autopar.runtime.comm.startup import asks_for_native
 from autopar.runtime.nodes.region import Region
 from autopar.runtime.packing.arrangement import Arrangement
@@ -310,7 +311,9 @@ def dry_run(
             ledger.add("gradients", (count - 1) * parameter.grad.nbytes)
         ledger.timeline.clear()
         runner = _Runner(module, ledger, elisions)
-        outputs = runner.run(Step(network, arrangement=arrangement), *sources)[:num_results]
+        outputs = runner.run(Step(network, arrangement=arrangement, copier=Copier(torch.device("cpu"))), *sources)[
+            :num_results
+        ]
         runner.env.clear()
         ends = outputs if loss is None else [outputs[loss]]
         roots = [x for x in ends if isinstance(x, torch.Tensor) and x.requires_grad]

@@ -6,7 +6,7 @@ import sys
 import weakref
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 import torch
 from torch import Tensor
@@ -19,19 +19,12 @@ from autopar.errors import RankError
 from autopar.planner.targets import CallKind
 from autopar.runtime import rng
 from autopar.runtime.call.inputs import input_checksums, is_sharded
-from autopar.runtime.comm.control import Posted
+from autopar.runtime.comm.control import Posted, SeedForecast
 from autopar.runtime.comm.statuses import shared
 from autopar.runtime.comm.world import World
 from autopar.util.frames import users_line
 
-DIVERGED = "have taken different paths, and reached different places"
-
-
-class _Forecast(NamedTuple):
-    """From the latest call that drew random numbers. Each rank has posted the seed that it would have next."""
-
-    own: int
-    posted: Posted
+_DIVERGED = "have taken different paths, and reached different places"
 
 
 class CallChecks:
@@ -47,7 +40,7 @@ class CallChecks:
         world, place = self._world, request.place
         digests = input_checksums(request.call.tensors) if world.size > 1 and request.compares_inputs else []
         described = zlib.crc32(repr((digests, request.numbers, place, self._identity)).encode())
-        inputs, serials, seeds = zip(*world.exchange_status(activity, described, found, rng.peek_seed()), strict=True)
+        inputs, serials, seeds = zip(*world.exchange_status(activity, (described, found, rng.peek_seed())), strict=True)
         if len(set(inputs)) > 1:
             self._explain(request.call, place, users_line(sys._getframe()))
         self._identity = world.control.count
@@ -93,18 +86,20 @@ class CallChecks:
         is_undisturbed = bool(earlier and earlier.posted.answer and earlier.own == fresh)
         rng.advance()
         posted = post(is_undisturbed, fresh, upcoming := rng.peek_seed())
-        world.control.seed_forecast = _Forecast(upcoming, posted)
+        world.control.seed_forecast = SeedForecast(upcoming, posted)
         if not is_undisturbed:  # the script has drawn or seeded. That counts unless another rank has gone on already.
             world.confirm_statuses()
             assert posted.answer
             if not any(theirs[0] for theirs in posted.answer):
                 return posted.answer[0][1]
+        assert earlier and earlier.posted.answer
         return earlier.posted.answer[0][2]
 
-    def require_same_place(self, place: str, problem: str = DIVERGED) -> None:
-        self._world.require_same(
-            place, lambda first, other, rank: f"The ranks {problem}: {first} on the first, but {other} on rank {rank}."
-        )
+    def require_same_place(self, place: str, activity: str = "", problem: str = _DIVERGED) -> None:
+        def explain(first: str, other: str, rank: int) -> str:
+            return f"The ranks {problem}: {first} on the first, but {other} on rank {rank}."
+
+        self._world.require_same(place, explain, activity)
 
     def require_same_structure(self, call: Call) -> None:
         self._world.require_same(

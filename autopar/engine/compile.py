@@ -152,15 +152,15 @@ class Compiler:
 
     def _lower(self, request: ModuleCall, captured: Captured, solution: Solution) -> CachedGraph:
         world, target, program = self._world, self._setup.target, captured.program
-        code_cache = self._setup.code_cache
+        store, code_cache = self._setup.store, self._setup.code_cache
         lowered = world.together(lambda: solutions.lower(target, captured, solution, world.coordinate, code_cache))
         plan = describe(target, captured, solution, lambda: lowered)
         roles = [node.meta["role"] for node in captured.solved_by(solution).analysis.placeholders]
         executor: Executor
         if lowered.pipeline:
-            executor = PipelineExecutor(world, lowered.pipeline, roles, lowered.results, program.written)
+            executor = PipelineExecutor(store, lowered.pipeline, roles, lowered.results, program.written)
         else:
-            executor = Executor(world, lowered.module.forward, roles, lowered.results, program.written)
+            executor = Executor(store, lowered.module.forward, roles, lowered.results, program.written)
         results = operands(program.graph.output_node())[: program.num_results]
         graph = CachedGraph(
             serial=next(self._serials),

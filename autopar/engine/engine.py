@@ -188,7 +188,7 @@ class Engine:
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        with temporarily(self.state, "accumulates", True), parameters.keeping_gathered(self.world):
+        with temporarily(self.state, "accumulates", True), self.setup.store.keeping_gathered():
             yield
 
     @contextlib.contextmanager
@@ -196,7 +196,7 @@ class Engine:
         """Outputs stay sharded until they are read, weights are all-gathered once, and the ranks sample alike."""
         reader = self.setup.reader
         with contextlib.ExitStack() as stack:
-            stack.enter_context(parameters.keeping_gathered(self.world))
+            stack.enter_context(self.setup.store.keeping_gathered())
             stack.enter_context(temporarily(self.compiler.capturer, "generates", True))
             if self.is_local:  # one call for all tokens, so a rank that has finished serves the others
                 stack.enter_context(self._ready_local(self.model).calling(self.model))
@@ -227,7 +227,7 @@ class Engine:
         """Shard these parameters: as `planned`, or else provisionally."""
         target, options = self.setup.target, self.setup.options
         layouts = {name: first_layout(target, options.plan, name, p.shape) for name, p in named.items()}
-        self.unset = shard_parameters(self.world, self.model, {**layouts, **planned}, options.offload)
+        self.unset = shard_parameters(self.setup.store, self.model, {**layouts, **planned})
 
     def adopt(self, placed: bool) -> None:
         """Register the model's current parameters. With `placed`, graphs already rely on their layouts."""
@@ -250,9 +250,9 @@ class Engine:
         HeldTensors(self.model).replace(current)
         new = {name: p for name, p in self.model.named_parameters() if not isinstance(p, ParallelTensor)}
         if new:
-            self.world.exchange_status("sharding parameters that are new to the model")
+            activity = "sharding parameters that are new to the model"
             shapes = repr([(name, p.shape) for name, p in new.items()])
-            self._checks.require_same_place(shapes, "hold different new parameters")
+            self._checks.require_same_place(shapes, activity, "hold different new parameters")
             with torch.inference_mode(False):
                 self.shard(new, {})
         if [*map(id, self.model.parameters())] != [*self._registry.parameters]:

@@ -18,6 +18,7 @@ from autopar.runtime.call.outputs import Reader
 from autopar.runtime.call.rows import Rows
 from autopar.runtime.comm.world import World
 from autopar.runtime.nodes.region import CodeCache
+from autopar.runtime.params.store import ParameterStore
 from autopar.runtime.params.tensor import ParallelTensor, layout_of
 from autopar.search.strategies import STAGES
 from autopar.search.target import Target
@@ -51,6 +52,7 @@ class Setup:
     """A model shares it with its deep copies, since they share their ranks. The first search settles the mesh."""
 
     world: World
+    store: ParameterStore
     options: Options
     target: Target
     reader: Reader

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 from autopar import _torch
 from autopar.ir.sizes import PerShape, Sizes
 from autopar.runtime.comm.collectives import Communicator
+from autopar.runtime.comm.copies import Copier
 from autopar.runtime.packing.arrangement import Arrangement
 from autopar.runtime.rng import seeded
 
@@ -27,6 +28,7 @@ class Step:
     arrangement: Arrangement | None = None  # of the live tokens, for a packed graph
     read_masks: list[object] = field(default_factory=list)  # the latest ones that a ring has read, for the next layers
     later: list[Callable[[], None]] | None = None  # collects the weight gradients that a zero-bubble schedule puts off
+    copier: Copier | None = None  # for offloaded weights that come as plain tensors
     watched: int = field(default_factory=_torch.count_dispatch_modes)  # a dispatch mode, such as a FLOP counter, is on
 
     def lookup(self, key: PerShape[T] | int) -> T:

@@ -19,7 +19,7 @@ from autopar.runtime.params.tensor import ParallelTensor, shards_of
 from autopar.state import background, hf_weights, lazy, optimizers
 from autopar.state.files import open_weights
 from autopar.state.folder import MANIFEST, encode, open_folder, require_shared, write_folder
-from autopar.state.hooks import peers_of
+from autopar.state.hooks import entry_of, peers_of
 from autopar.state.hub import resolve
 from autopar.state.newest import have_same_values, newer_weights
 from autopar.state.parts import Stored, boxes
@@ -137,8 +137,8 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, *
             optimizers.restore(model, optimizer, state["optimizer"], tensors)
 
     peers.together(read_all)
-    if isinstance(peers, World):
-        peers.forget_gathered()
+    if entry := entry_of(model):
+        entry.engine.setup.store.after_write()
     if state:
         rng.set_states(state["rng"][(dist.get_rank() if dist.is_initialized() else 0) % len(state["rng"])])
     return state.get("extra")

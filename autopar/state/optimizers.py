@@ -116,7 +116,7 @@ def _read(stored: Stored, parameter: Tensor) -> Tensor:
         whole = stored.whole()
         if not isinstance(parameter, ParallelTensor):
             return whole
-        return ParallelTensor.of(whole_shards(parameter.value.owner, whole.to(parameter.device)))
+        return ParallelTensor.of(whole_shards(parameter.value.store, whole.to(parameter.device)))
     if lazy.is_waiting(parameter):
         return lazy.load_later(lazy.empty_like(parameter, stored.dtype), stored)
     part = torch.empty_like(_torch.local_tensor(parameter), dtype=stored.dtype)

@@ -16,7 +16,8 @@ from autopar.ir.layout import Layout, local_shape
 from autopar.runtime.comm.world import World
 from autopar.runtime.params import parameters
 from autopar.runtime.params.replaced import Replaced, current
-from autopar.runtime.params.shards import own_part, resting
+from autopar.runtime.params.shards import own_part
+from autopar.runtime.params.store import ParameterStore, resting
 from autopar.runtime.params.tensor import ParallelTensor, laid_out, layout_of
 from autopar.state.lazy import Deferred, stored_in, value_of, written_at
 from autopar.state.parts import boxes
@@ -49,14 +50,15 @@ def share_buffers(world: World, model: nn.Module) -> Callable[[], None]:
     return state.replace(lambda tensor: new.get(id(tensor), tensor))
 
 
-def _shard(world: World, tensor: Tensor, layout: Layout, offload: bool, origin: str) -> ParallelTensor:
+def _shard(store: ParameterStore, tensor: Tensor, layout: Layout, origin: str) -> ParallelTensor:
     """`origin` says where the values come from: the first "rank", a "file", or "nowhere"."""
+    world = store.world
     if origin == "rank":
         part = own_part(world, _from_first_rank(world, tensor), layout)
     else:
         shape = local_shape(layout, tuple(tensor.shape), world.mesh, world.coordinate)
         part = torch.empty(shape, dtype=tensor.dtype, device=world.device)
-    shard = laid_out(world, resting(part, offload), layout, tensor.shape)
+    shard = laid_out(store, resting(part, offload=bool(store.copier)), layout, tensor.shape)
     if origin == "file" and (stored := stored_in(tensor)):
         world.together(lambda: stored.read(boxes(shard)))
     elif origin != "rank":
@@ -64,8 +66,9 @@ def _shard(world: World, tensor: Tensor, layout: Layout, offload: bool, origin: 
     return shard
 
 
-def shard_parameters(world: World, model: nn.Module, layouts: Mapping[str, Layout], offload: bool) -> list[str]:
+def shard_parameters(store: ParameterStore, model: nn.Module, layouts: Mapping[str, Layout]) -> list[str]:
     """Make the parameters in `layouts` DTensors. Returns the names of the tensors that have no values yet."""
+    world = store.world
     old = {name: parameter for name, parameter in model.named_parameters() if name in layouts}
     mine = {name: "file" if stored_in(p) else "nowhere" if p.is_meta else "rank" for name, p in old.items()}
     everyone = world.gather_objects((mine, sorted(old, key=lambda name: written_at(old[name]))))
@@ -76,12 +79,12 @@ def shard_parameters(world: World, model: nn.Module, layouts: Mapping[str, Layou
     with progress("Loading" if "file" in origins.values() else "Initialising", lazy_bytes, world.is_first) as advance:
         for name in order:
             parameter, layout = old[name], layouts[name]
-            shard = nn.Parameter(_shard(world, parameter, layout, offload, origins[name]), parameter.requires_grad)
+            shard = nn.Parameter(_shard(store, parameter, layout, origins[name]), parameter.requires_grad)
             vars(shard).update(
                 {key: value for key, value in vars(parameter).items() if key not in ("_meta", "successor")}
             )
             if parameter.grad is not None:
-                shard.grad = _shard(world, parameter.grad, layout, offload, "rank")
+                shard.grad = _shard(store, parameter.grad, layout, "rank")
             _torch.copy_hooks(parameter, shard)
             new[id(parameter)] = shard
             advance(parameter.nbytes)
@@ -93,7 +96,7 @@ def shard_parameters(world: World, model: nn.Module, layouts: Mapping[str, Layou
         """An optimizer that was loaded along with a lazy model has state that is still in the file too."""
         if not isinstance(value, Deferred) or value.shape != parameter.shape or not stored_in(value):
             return value_of(value)
-        return _shard(world, value, layout_of(parameter), offload, "file")
+        return _shard(store, value, layout_of(parameter), "file")
 
     parameters.hand_over([(p, new[id(p)]) for p in old.values() if not isinstance(p, Replaced | DTensor)], shard_state)
     buffers = (

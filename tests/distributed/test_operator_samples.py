@@ -19,6 +19,7 @@ from autopar import AutoparError
 from autopar.engine.engine import engine_of
 from autopar.ir.layout import Split
 from autopar.runtime.params.shards import own_part
+from autopar.runtime.params.store import ParameterStore
 from autopar.runtime.params.tensor import laid_out, layout_of
 
 SAMPLES = 3  # of each operator
@@ -78,7 +79,7 @@ def sweep(every, start):
         options = choices(x)
         layout = options[next(turn) % len(options)]
         part = own_part(world, plain(x).detach(), layout)
-        return nn.Parameter(laid_out(world, part.contiguous(), layout, x.shape), x.requires_grad)
+        return nn.Parameter(laid_out(ParameterStore(world), part.contiguous(), layout, x.shape), x.requires_grad)
 
     for op in [op for op in op_db if torch.float32 in op.supported_dtypes("cpu") and op.name not in UNDEFINED][
         start::every

@@ -19,9 +19,8 @@ import autopar
 from autopar import AutoparError
 from autopar.engine.engine import engine_of
 from autopar.planner.packing import Packer
-from autopar.runtime.comm.control import ControlChannel
-from autopar.runtime.comm.gate import Gate
-from autopar.runtime.comm.wires import HostSockets
+from autopar.runtime.comm.input_checksum import InputChecksum
+from autopar.runtime.comm.wire import Wire
 
 aten = torch.ops.aten
 
@@ -48,30 +47,22 @@ class Events(TorchDispatchMode):
 
     @contextlib.contextmanager
     def watching(self):
-        log, collect = self.log, HostSockets.collect
+        log, collect = self.log, Wire.collect
 
         def noting(name, real):
             return lambda *args, **kwargs: log.append(name) or real(*args, **kwargs)
 
-        def gather_numbers(channel, numbers):
-            """It reads a message, and nothing on the device."""
-            before = len(log)
-            everyone = channel._gather_numbers(numbers)
-            log[before:] = ["message"]
-            return everyone
-
-        def matches(gate):
-            """gloo needs the gate's answer before the next collective. NCCL reads it once all work is queued."""
-            return gate.enter() or True
+        def matches(checksum):
+            """gloo needs the answer before the next collective. NCCL reads it once all work is queued."""
+            return checksum.queue() or True
 
         with contextlib.ExitStack() as stack:
             for name in ("tolist", "numpy"):
                 stack.enter_context(mock.patch.object(torch.Tensor, name, noting("sync", getattr(torch.Tensor, name))))
-            stack.enter_context(mock.patch.object(HostSockets, "collect", noting("message", collect)))
-            stack.enter_context(mock.patch.object(ControlChannel, "gather_numbers", gather_numbers))
-            stack.enter_context(mock.patch.object(Gate, "matches", property(matches)))
+            stack.enter_context(mock.patch.object(Wire, "collect", noting("message", collect)))
+            stack.enter_context(mock.patch.object(InputChecksum, "matches", property(matches)))
             stack.enter_context(mock.patch("autopar.runtime.rng.peek_seed", lambda: 0))  # it reads the host's generator
-            stack.enter_context(mock.patch.object(HostSockets, "has_arrived", lambda self: False))  # for the watchdog
+            stack.enter_context(mock.patch.object(Wire, "has_arrived", lambda self: False))  # for the watchdog
             stack.enter_context(mock.patch.object(Packer, "_is_sparse_batch", lambda *_: False))  # of the host's copies
             stack.enter_context(mock.patch("autopar.runtime.params.operators._number", lambda x: None))  # as on a GPU
             yield stack.enter_context(self)
@@ -152,7 +143,7 @@ def test_the_last_check_before_a_weight_changes_holds_where_nothing_has_waited()
 
     def check():
         model, reference = steady("dp")
-        with mock.patch.object(type(engine_of(model).world), "enter_gates", lambda self: None):
+        with mock.patch.object(type(engine_of(model).world), "queue_input_checksums", lambda self: None):
             for write in (lambda _: adamw(model).step(), lambda _: model.head.bias.data.zero_(), torch.Tensor.backward):
                 loss = model(*tokens(dist.get_rank()))
                 with pytest.raises(AutoparError, match="other values for"):

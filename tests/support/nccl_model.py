@@ -29,7 +29,7 @@ DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 IN_PLACE = ["allreduce", "broadcast", "reduce", "send", "recv"]  # these take a list of one tensor
 ALL_TO_ALL = ["all_to_all_single", "alltoall_base"]
 OUT_OF_PLACE = ["all_gather_single", "_allgather_base", "reduce_scatter_single", "_reduce_scatter_base", *ALL_TO_ALL]
-ON_THE_HOST = ("/control/", "/status/", "/writers/", "/host ")  # autopar's groups that are gloo's on GPUs too
+ON_THE_HOST = ("/writers/", "/host ")  # autopar's groups that are gloo's on GPUs too
 host_cuda = sys.modules.get("host_cuda")
 
 

@@ -82,7 +82,7 @@ class GraphRunner:
         program = graph.program
         with self._world.running_collectives():
             results = graph.executor.run(step, sources, self._reader, call.rows)
-            self._world.enter_gates()
+            self._world.queue_input_checksums()
         if graph.trains:
             results = with_entries(self._world, results, program.names, program.feeds)
         else:  # no backward pass will do it

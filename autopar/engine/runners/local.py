@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -43,7 +42,8 @@ class LocalRunner:
         world, units = self._world, self._planner.units
         with torch.inference_mode(False), world.running_collectives():
             parameters.settle(dict(self._model.named_parameters()), self._planner.storage(choice))
-        self._choice, self._unsharder = choice, Unsharder(world, units.all, choice.regathers, self._share_buffers)
+        self._choice = choice
+        self._unsharder = Unsharder(self._state.setup.store, units.all, choice.regathers, self._share_buffers)
         by_block = self._unsharder.is_sharded or (self._options.offload and choice.regathers)
         self._needs = units.find_needs(self._model, by_block)
         self._acts_on_blocks = by_block or choice.recomputes or self._options.compile
@@ -121,7 +121,7 @@ class LocalRunner:
 
     @contextlib.contextmanager
     def _without_entries(self, module: nn.Module) -> Iterator[None]:
-        """The modules within it, whose weights are lent already, run their own `forward`. So they can be compiled."""
+        """The modules within it, whose weights are whole already, run their own `forward`. So they can be compiled."""
         if module not in self._within:
             self._within[module] = [vars(inner) for inner in self._inside(module) if "_autopar" in vars(inner)]
         entries: list[tuple[dict[str, Any], Any]] = [
@@ -145,8 +145,7 @@ class LocalRunner:
         """The first rank's buffers win, as under DDP. It sends them before the next call, and this right away."""
         world, buffers = self._world, {n: x for n, x in self._model.named_buffers() if x.layout is torch.strided}
         mine = {name: (x.dtype, tuple(x.shape)) for name, x in buffers.items()}
-        digests = world.exchange_status("ending a backward pass", zlib.crc32(repr(mine).encode()))
-        everyone = [mine] if len({theirs[0] for theirs in digests}) == 1 else world.gather_objects(mine)
+        everyone = world.distinct_values("ending a backward pass", mine)
         common = [
             x for name, x in buffers.items() if all(each.get(name) == mine[name] for each in everyone) and x.numel()
         ]

@@ -12,7 +12,6 @@ import dataclasses
 import functools
 import operator
 import sys
-import zlib
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
@@ -53,7 +52,6 @@ from autopar.runtime.comm.statuses import is_shared
 from autopar.runtime.kernels.ops import with_value
 from autopar.runtime.nodes.reshard import Handling, LocalReshard, Move
 from autopar.runtime.params.replaced import Replaced, current
-from autopar.runtime.params.shards import own_part
 from autopar.runtime.params.tensor import expect_gradients, layout_of
 from autopar.runtime.step import Step
 from autopar.search.exits import EAGER_ELEMENTS
@@ -159,10 +157,7 @@ class PythonRunner(TorchFunctionMode):
 
     def _require_same_place(self, place: str) -> None:
         """Raises on all ranks unless the model's Python code has brought all of them to the same `place`."""
-        activity = self._state.activity(self._state.model, CallKind.SUBGRAPH)
-        everyone = self._world.exchange_status(activity, zlib.crc32(place.encode()))
-        if len({theirs[0] for theirs in everyone}) > 1:
-            self._checks.require_same_place(place)
+        self._checks.require_same_place(place, self._state.activity(self._state.model, CallKind.SUBGRAPH))
 
     @contextlib.contextmanager
     def _suspend(self) -> Iterator[None]:
@@ -267,9 +262,8 @@ class PythonRunner(TorchFunctionMode):
         with self._suspend():
             for key, (parameter, whole, version) in self._copies.items():
                 if _torch.version(whole) != version:
-                    part = own_part(self._world, whole.detach(), layout_of(parameter))
-                    _torch.local_tensor(parameter).data.copy_(part)
-                    self._world.forget_gathered()
+                    parameter.value.write_back(whole)
+                    self._state.setup.store.after_write()
                     self._copies[key] = parameter, whole, _torch.version(whole)
         return result
 

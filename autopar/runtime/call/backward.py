@@ -86,8 +86,9 @@ class _Enter(_torch.Function):
             activity = f"running backward from {name or 'the output'}"
             if world.may_run_ahead:
                 world.run_ahead(activity, {"results of different calls of the model": f"number {call}"})
-            elif len({theirs[0] for theirs in world.exchange_status(activity, call)}) > 1:
-                world.require_same(call, lambda *_: f"The ranks are {activity} of different calls of the model.")
+            else:
+                problem = f"The ranks are {activity} of different calls of the model."
+                world.require_same(call, lambda *_: problem, activity)
             _torch.after_backward(OpenPass(world))
         if bypassed:
             is_asked = not _torch.will_run(ctx.next_functions[0][0])

@@ -20,6 +20,7 @@ from autopar.runtime.comm.replicas import broadcast_first
 from autopar.runtime.comm.world import World
 from autopar.runtime.kernels.ops import with_value, without_autocast
 from autopar.runtime.nodes.reshard import LocalReshard
+from autopar.runtime.params.store import ParameterStore
 from autopar.runtime.step import Step
 
 
@@ -77,10 +78,19 @@ class Executor:
     """Runs one rank's graph for a call of the model."""
 
     def __init__(
-        self, world: World, graph: Callable[..., Any], roles: Sequence[str], results: Results, written: Sequence[int]
+        self,
+        store: ParameterStore,
+        graph: Callable[..., Any],
+        roles: Sequence[str],
+        results: Results,
+        written: Sequence[int],
     ) -> None:
         """`roles` has each placeholder's role, and `written` the placeholders that get new values."""
-        self.world, self._graph, self._results, self._written = world, graph, results, written
+        self.store = store
+        self.world = store.world
+        self._graph = graph
+        self._results = results
+        self._written = written
         self.inputs = [number for number, role in enumerate(roles) if role == "input"]
 
     def run(self, step: Step, sources: Sequence[Tensor], reader: Reader, rows: Rows | None) -> list[Tensor]:
@@ -97,12 +107,12 @@ class Executor:
 
     def write_back(self, sources: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         if self._written:
-            self.world.before_write()
+            self.store.before_write()
         for number, new in zip(self._written, values, strict=False):
             old = sources[number]
             if isinstance(old, DTensor) or (old.requires_grad and old.is_leaf):
                 _torch.local_tensor(old).data.copy_(new.detach())
-                self.world.forget_gathered()
+                self.store.after_write()
             else:
                 old.copy_(new)
 

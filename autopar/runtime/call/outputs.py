@@ -78,7 +78,7 @@ class Reader:
             if self.in_step or what is None:
                 return finish(*leaves)
             with world.reading(what or "the output", call) as everyone:
-                if all(theirs[0] == call for theirs in everyone):
+                if all(theirs == call for theirs in everyone):
                     return finish(*leaves)
             raise RankError(f"The ranks are reading {what} of different calls of the model.")
 

@@ -15,6 +15,7 @@ from autopar.errors import RankError
 from autopar.ir.layout import Shape, Split, local_shape, replicated
 from autopar.runtime.call.inputs import as_dtensor, input_checksums
 from autopar.runtime.comm.world import World
+from autopar.runtime.kernels.all_to_all import moved_rows
 from autopar.runtime.kernels.derivatives import linear_map, summed
 from autopar.runtime.nodes.reshard import LocalReshard, Move
 from autopar.runtime.step import Step
@@ -40,21 +41,23 @@ class Rows:
         self._world = world
         types = [f"{x.dtype} {('rows', *x.shape[1:]) if x.ndim else ()}" for x in tensors]
         outline = dict(zip(names, types, strict=True))
-        if len({theirs[0] for theirs in world.exchange_status(activity, zlib.crc32(repr(outline).encode()))}) > 1:
-            world.require_same(outline, _explain)
-            raise RankError("The ranks passed their arguments in different orders.")
         plain = [at for at, x in enumerate(tensors) if _has_rows(x)]
         small = [at for at in plain if tensors[at].numel() <= _MAX_COMPARED and (names[at], types[at]) not in known]
         sums = dict(zip(small, input_checksums([tensors[at] for at in small]), strict=True))
-        mine = [number for at in plain for number in (len(tensors[at]), sums.get(at, world.index) % (1 << 32))]
-        columns = [*zip(*world.control.gather_numbers([*mine, 0]), strict=True)]
-        lengths, digests = (dict(zip(plain, columns[start:-1:2], strict=True)) for start in (0, 1))
-        differing = [at for at in plain if len({*lengths[at]}) > 1 or len({*digests[at]}) > 1]
+        mine = [(len(tensors[at]), sums.get(at, world.index)) for at in plain]
+        everyone = world.exchange_status(activity, (zlib.crc32(repr(outline).encode()), mine))
+        if len({digest for digest, _ in everyone}) > 1:
+            world.require_same(outline, _explain)
+            raise RankError("The ranks passed their arguments in different orders.")
+        lengths = {at: [theirs[number][0] for _, theirs in everyone] for number, at in enumerate(plain)}
+        differing = [
+            at for number, at in enumerate(plain) if any(theirs[number] != mine[number] for _, theirs in everyone)
+        ]
         if not world.direct and len(known) < _MAX_KNOWN:
             known.update((names[at], types[at]) for at in differing)
-        self.counts = [*lengths[(differing or plain)[0]]] if plain else [0] * world.size
+        self.counts = lengths[(differing or plain)[0]] if plain else [0] * world.size
         self.total = sum(self.counts)
-        self.candidates = tuple(at for at in plain if [*lengths[at]] == self.counts)  # by position among the inputs
+        self.candidates = tuple(at for at in plain if lengths[at] == self.counts)  # by position among the inputs
         self.equal = tuple(at for at in self.candidates if at not in differing)  # on all ranks
         self.joined = self.candidates
         coordinates = itertools.product(*map(range, world.mesh))
@@ -114,21 +117,11 @@ def _explain(first: dict[str, str], other: dict[str, str], rank: int) -> str:
     )
 
 
-def _regroup(x: Tensor, world: World, old: Sequence[int], new: Sequence[int]) -> Tensor:
-    if old == new:
-        return x
-    me, width = world.index, math.prod(x.shape[1:])
-    before, after = ([*itertools.pairwise([0, *itertools.accumulate(side)])] for side in (old, new))
-
-    def common(a: tuple[int, int], b: tuple[int, int]) -> int:
-        return max(0, min(a[1], b[1]) - max(a[0], b[0])) * width
-
-    sends, receives = [common(before[me], span) for span in after], [common(span, after[me]) for span in before]
-    return world.everyone.all_to_all(x.contiguous().view(-1), sends, receives).wait().view(new[me], *x.shape[1:])
-
-
 def _regrouped(x: Tensor, world: World, old: list[int], new: list[int], gradient_scale: float) -> Tensor:
-    """Moves rows between ranks by all-to-all, from `old` counts to `new`, and scales the gradient on its way back."""
-    return linear_map(
-        x, lambda x: _regroup(x, world, old, new), lambda x: _regroup(x, world, new, old) * gradient_scale
-    )
+    """Moves rows between ranks, from `old` counts to `new`, and scales the gradient on its way back."""
+    if old != new:
+        held, needed = (
+            [range(*span) for span in itertools.pairwise([0, *itertools.accumulate(side)])] for side in (old, new)
+        )
+        x = moved_rows(x, held, needed, world.everyone)
+    return linear_map(x, Tensor.detach, lambda grad: grad * gradient_scale)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,7 +14,6 @@ from torch import Tensor
 from autopar import _torch
 from autopar.errors import AutoparError, DeviceMemoryError, RankError
 from autopar.ir.layout import Shape
-from autopar.runtime.comm.copies import Copier
 
 _TAG = 0xA170  # keeps our sends apart from the user's
 _REDUCE_TAG = _TAG + 1  # for receives that are posted late, and so out of order with the others
@@ -94,12 +92,7 @@ class Communicator:
     def __init__(self, mesh: Shape, coordinate: Shape, device: torch.device, direct: bool) -> None:
         """With `direct`, collectives are made of sends and receives, which is faster on gloo than its own."""
         self.mesh, self.coordinate, self.device, self.direct = mesh, coordinate, device, direct
-        # All-gathered parameters, by their LocalReshard, while `keeping_gathered` lets them outlive a call.
-        self.gathered: dict[Any, list[Tensor]] | None = None
         self.in_flight: dict[int, list[Any]] = {}  # the handles of the messages that nobody has waited for yet
-        # By parameters, for as long as some call's backward pass may still reach them.
-        self.shared_reductions: weakref.WeakValueDictionary[Any, Any] = weakref.WeakValueDictionary()
-        self.copier = Copier(torch.device("cpu"))  # for offloaded weights
         self._groups: dict[tuple[tuple[int, ...], str], Group] = {}
 
     def lost(self, where: str, error: BaseException) -> AutoparError:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import zlib
-
 import torch
 from torch import Tensor
 
@@ -28,10 +26,10 @@ def first_ranks(world: World, what: str, x: Tensor) -> Tensor:
     if world.size == 1 or not is_differentiable(x.dtype) or x.layout is not torch.strided:
         return x
     with _torch.real_tensors():
-        outline, digest = zlib.crc32(repr((x.dtype, x.shape)).encode()), checksums([x])[0] % (1 << 32)
+        outline, digest = (str(x.dtype), *x.shape), checksums([x])[0]
         try:
-            with world.reading(what, outline, digest) as everyone:
-                outlines, digests, _ = map(set, zip(*everyone, strict=True))
+            with world.reading(what, (outline, digest)) as everyone:
+                outlines, digests = map(set, zip(*everyone, strict=True))
                 return x if len(digests) == 1 or len(outlines) > 1 else broadcast_first(world.everyone, x)
         except ReadAlone:
             return x

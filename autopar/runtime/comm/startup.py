@@ -71,13 +71,24 @@ def _address_towards(host: str) -> str | None:
     return None
 
 
-def _interface_with(address: str) -> str | None:
-    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
-        for _, name in socket.if_nameindex():
-            with contextlib.suppress(OSError):
-                if fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24] == socket.inet_aton(address):
-                    return name
+def _address_of(interface: str) -> str | None:
+    with contextlib.suppress(OSError), socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, interface.encode().ljust(40, b"\0"))[20:24])
     return None
+
+
+def _interface_with(address: str) -> str | None:
+    return next((name for _, name in socket.if_nameindex() if _address_of(name) == address), None)
+
+
+def listen(interface: str | None) -> socket.socket:
+    """Where gloo listens too: on the interface, or else at the host's name, or else on loopback."""
+    host = _address_of(interface.split(",")[0]) if interface else None
+    with contextlib.suppress(OSError):
+        for family, *_, address in socket.getaddrinfo(host or socket.gethostname(), 0, type=socket.SOCK_STREAM):
+            with contextlib.suppress(OSError):
+                return socket.create_server(address, family=family)
+    return socket.create_server(("127.0.0.1", 0))
 
 
 def find_interface(store: dist.Store, size: int) -> str | None:

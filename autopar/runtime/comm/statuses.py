@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 from autopar.errors import AutoparError, RankError
 
 E = TypeVar("E", bound=BaseException)
+Premises = tuple[tuple[str, str], ...]  # what must be equal on all ranks, by name
 _SAME_CALLS = (
     "Call the model, backward, save, load, export and full_state_dict on every rank, in the same order and in the "
     "same train and grad mode."
@@ -41,7 +42,7 @@ class Status(NamedTuple):
     role: Arrival
     aborted: bool  # whether an exception has cut a run of collectives short since the last exchange
     writes: int  # a checksum of the changes to weights and gradients so far
-    premises: tuple[tuple[str, str], ...] | None  # of a rank that runs ahead: what must be equal on all, by name
+    premises: Premises | None  # of a rank that runs ahead
 
     @property
     def digest(self) -> int:

@@ -309,15 +309,20 @@ class PendingBatch:
         owned: bool = False,
     ) -> None:
         alike = collections.defaultdict(list)
+        self._arrived: dict[int, Tensor] = {}
         for number, (transfer, x) in enumerate(zip(transfers, xs, strict=True)):
-            alike[transfer.steps, x.dtype].append(number)
+            if transfer.hops:
+                alike[transfer.steps, x.dtype].append(number)
+            else:
+                self._arrived[number] = x
         self._pending = [
             (numbers, PendingTransfer(network, [transfers[n] for n in numbers], [xs[n] for n in numbers], label, owned))
             for numbers in alike.values()
         ]
 
     def wait(self) -> list[Tensor]:
-        arrived: dict[int, Tensor] = {}
-        for numbers, pending in self._pending:
+        arrived, self._arrived = self._arrived, {}
+        while self._pending:
+            numbers, pending = self._pending.pop(0)
             arrived.update(zip(numbers, pending.wait(), strict=True))
-        return [arrived[number] for number in range(len(arrived))]
+        return [arrived.pop(number) for number in range(len(arrived))]

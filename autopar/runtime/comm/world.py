@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import weakref
+import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -18,15 +18,15 @@ from autopar.errors import AutoparError, OptionError, RankError
 from autopar.ir.layout import Shape
 from autopar.runtime.comm.collectives import Communicator, Group, is_out_of_memory, lost
 from autopar.runtime.comm.control import ControlChannel, Posted
-from autopar.runtime.comm.copies import Copier
-from autopar.runtime.comm.gate import Gate
 from autopar.runtime.comm.hosts import ranks_per_host
+from autopar.runtime.comm.input_checksum import InputChecksum
 from autopar.runtime.comm.startup import asks_for_native, make_mesh
 from autopar.runtime.comm.statuses import Arrival, StatusReport, portable, shared
 from autopar.runtime.comm.watchdog import Watchdog
 
 T = TypeVar("T")
-_MAX_HABITS = 4096
+_NO_VALUE: Any = None
+_MAX_AGREED_REDUCTIONS = 4096
 
 
 class Peers:
@@ -41,9 +41,9 @@ class Peers:
     def gather_objects(self, value: T) -> list[T]:
         return [value]
 
-    def exchange_status(self, activity: str, *numbers: int) -> list[list[int]]:
-        """Begin a run of collectives. If all ranks are at `activity`, returns the 32-bit `numbers` of each."""
-        return [[*numbers]]
+    def exchange_status(self, activity: str, value: T = _NO_VALUE) -> list[T]:
+        """Begin a run of collectives. If all ranks are at `activity`, returns the `value` of each."""
+        return [value]
 
     def together(self, work: Callable[[], T]) -> T:
         """Run local `work` on every rank. If it fails on any, raise on all."""
@@ -65,9 +65,12 @@ class Peers:
             if error is not None:
                 raise shared(error.kind(f"On rank {rank}: {error.text}"))
 
-    def require_same(self, value: object, explain: Callable[[Any, Any, int], str]) -> None:
-        """Raise on all ranks unless all pass an equal value. `explain` gets the first's, another's, and its rank."""
-        values = self.gather_objects(value)
+    def require_same(self, value: object, explain: Callable[[Any, Any, int], str], activity: str = "") -> None:
+        """Raise on all ranks unless all pass an equal value. `explain` gets the first's, another's, and its rank.
+
+        With an `activity`, it also begins a run of collectives.
+        """
+        values = self.exchange_status(activity, value) if activity else self.gather_objects(value)
         for rank, other in zip(self.ranks, values, strict=True):
             if other != values[0]:
                 raise shared(RankError(explain(values[0], other, rank)))
@@ -78,9 +81,7 @@ class World(Communicator, Peers):
 
     def __init__(self, device_mesh: DeviceMesh, timeout: float | None = None) -> None:
         self.timeout = timeout
-        self.num_writes = 0  # after which gathered copies of the weights were out of date
-        self.averagers: weakref.WeakSet[Any] = weakref.WeakSet()  # with batch="local": those that hold gradients back
-        self.offloads = False
+        self.num_failures = 0  # errors that have ended a run of collectives
         self._others: dict[Shape, World] = {}
         self._take(device_mesh)
         self._agreed_reductions: set[tuple[str, int]] = set()  # reductions that all ranks have made together
@@ -93,7 +94,6 @@ class World(Communicator, Peers):
         cpu = device_mesh.device_type == "cpu"
         device = torch.device("cpu") if cpu else torch.device("cuda", torch.cuda.current_device())
         Communicator.__init__(self, tuple(ranks.shape), tuple(coordinate), device, cpu and not asks_for_native())
-        self.copier = Copier(device)
         self.device_mesh = device_mesh
         self.ranks = ranks.flatten().tolist()
         self.control = ControlChannel.of(tuple(self.ranks), device)
@@ -149,7 +149,7 @@ class World(Communicator, Peers):
 
     def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[object]]) -> list[object]:
         group.kind = kind or group.kind
-        self.enter_gates()
+        self.queue_input_checksums()
         try:
             return launch(self.process_group_of(group.axes))
         except AutoparError:
@@ -157,13 +157,18 @@ class World(Communicator, Peers):
         except RuntimeError as error:
             raise self.lost(group.describe(group.kind), error) from error
 
-    def exchange_status(self, activity: str, *numbers: int, role: Arrival = Arrival.CALLING) -> list[list[int]]:
+    def exchange_status(self, activity: str, value: T = _NO_VALUE, role: Arrival = Arrival.CALLING) -> list[T]:
         try:
             self.confirm()
-            return self.control.exchange(activity, numbers, role)
+            return self.control.exchange(activity, value, role)
         except RankError:
-            self.forget_gathered()  # a write on only some ranks has done so there
+            self.num_failures += 1
             raise
+
+    def distinct_values(self, activity: str, value: T) -> list[T]:
+        """As `exchange_status`, for a large value that is usually the same on all ranks. It is then returned once."""
+        checksums = self.exchange_status(activity, zlib.crc32(repr(value).encode()))
+        return [value] if len(set(checksums)) == 1 else self.gather_objects(value)
 
     def gather_objects(self, value: T) -> list[T]:
         self.confirm()
@@ -178,7 +183,7 @@ class World(Communicator, Peers):
         self,
         activity: str,
         premises: Mapping[str, str],
-        numbers: Sequence[int] = (),
+        value: object = None,
         inputs: Sequence[Tensor] = (),
         explain: Callable[[], None] | None = None,
     ) -> Posted:
@@ -186,19 +191,19 @@ class World(Communicator, Peers):
 
         `inputs` are tensors on the device that must be equal on all ranks. If they are not, it calls `explain`.
         """
-        self.enter_gates()
-        posted = self.control.run_ahead(activity, premises, numbers)
+        self.queue_input_checksums()
+        posted = self.control.run_ahead(activity, premises, value)
         if inputs or self.control.data.backend == "gloo":
             with self.running_collectives():
-                gate = Gate(self.everyone, posted.status.digest, inputs, explain)
-            self.control.gates.append(gate)
+                checksum = InputChecksum(self.everyone, posted.status.digest, inputs, explain)
+            self.control.input_checksums.append(checksum)
         return posted
 
-    def enter_gates(self) -> None:
+    def queue_input_checksums(self) -> None:
         """Call it before a collective."""
-        for gate in self.control.gates:
-            gate.enter()
-            if self.control.data.backend == "gloo" and not gate.matches:
+        for checksum in self.control.input_checksums:
+            checksum.queue()
+            if self.control.data.backend == "gloo" and not checksum.matches:
                 return self.confirm()
 
     def confirm_statuses(self) -> None:
@@ -207,27 +212,17 @@ class World(Communicator, Peers):
         try:
             self.control.confirm()
         except RankError:
-            self.control.gates.clear()
-            self.forget_gathered()
+            self.control.input_checksums.clear()
+            self.num_failures += 1
             raise
 
     def confirm(self) -> None:
         """As `confirm_statuses`, and also if the ranks have had other inputs on the device."""
         self.confirm_statuses()
-        gates, self.control.gates = self.control.gates, []
-        for gate in () if self.control.aborted else gates:
-            if not gate.matches:
-                gate.explain()
-
-    def before_write(self) -> None:
-        """Call it before a weight or a buffer changes."""
-        self.confirm()
-        self.copier.finish()
-
-    def forget_gathered(self) -> None:
-        self.num_writes += 1
-        if self.gathered:
-            self.gathered.clear()
+        checksums, self.control.input_checksums = self.control.input_checksums, []
+        for checksum in () if self.control.aborted else checksums:
+            if not checksum.matches and checksum.explain:
+                checksum.explain()
 
     @contextlib.contextmanager
     def running_collectives(self) -> Iterator[None]:
@@ -237,7 +232,7 @@ class World(Communicator, Peers):
         try:
             yield
         except BaseException as error:
-            self.forget_gathered()
+            self.num_failures += 1
             control.abort(portable(error).text)
             shared(error)
             raise
@@ -245,9 +240,9 @@ class World(Communicator, Peers):
             control.unfinished -= 1
 
     @contextlib.contextmanager
-    def reading(self, what: str, *numbers: int) -> Iterator[list[list[int]]]:
-        """For the collectives that give every rank a sharded tensor's value. Yields every rank's `numbers`."""
-        everyone = self.exchange_status(f"reading {what}", *numbers, role=Arrival.READING)
+    def reading(self, what: str, value: T = _NO_VALUE) -> Iterator[list[T]]:
+        """For the collectives that give every rank a sharded tensor's value. Yields every rank's `value`."""
+        everyone = self.exchange_status(f"reading {what}", value, role=Arrival.READING)
         with self.running_collectives():
             yield everyone
 
@@ -259,7 +254,7 @@ class World(Communicator, Peers):
             self.run_ahead(f"reading {what}", {"read different amounts": f"{size} bytes"})
         else:
             self.exchange_status(f"reading {what}", size, role=Arrival.READING)
-            if len(self._agreed_reductions) < _MAX_HABITS:
+            if len(self._agreed_reductions) < _MAX_AGREED_REDUCTIONS:
                 self._agreed_reductions.add((what, size))
         with self.running_collectives():
             yield

@@ -17,7 +17,6 @@ from autopar import _torch
 from autopar.runtime.comm.collectives import Group
 
 Map = Callable[[Tensor], Tensor]
-Start = Callable[[Tensor], Callable[[], Tensor]]
 
 
 class _LinearMap(_torch.Function):
@@ -60,63 +59,6 @@ class _TransformableMap(torch.autograd.Function):
 def linear_map(x: Tensor, apply: Map, transpose: Map) -> Tensor:
     """`apply(x)`. Both functions run outside autograd, and may communicate."""
     return (_TransformableMap if _torch.is_transforming() else _LinearMap).apply(x, apply, transpose)
-
-
-class _InFlight:
-    """A linear map in two halves. `start` and `start_transpose` give the function that waits for their result."""
-
-    def __init__(self, start: Start, start_transpose: Start) -> None:
-        self.start, self.start_transpose = start, start_transpose
-        self.waits: list[Callable[[], Tensor]] = []
-
-    def at_once(self, x: Tensor) -> Tensor:
-        return self.start(x)()
-
-    def transpose_at_once(self, x: Tensor) -> Tensor:
-        return self.start_transpose(x)()
-
-
-class _StartMap(_torch.Function):
-    """Returns an empty tensor, which orders `_FinishMap` before this in backward."""
-
-    @staticmethod
-    def forward(ctx: _torch.Context, x: Tensor, flight: _InFlight) -> Tensor:
-        ctx.flight = flight
-        flight.waits.append(flight.start(x))
-        return x.new_empty(0)
-
-    @staticmethod
-    def backward(ctx: _torch.Context, link: Tensor) -> tuple[Tensor, None]:
-        return ctx.flight.waits.pop()(), None
-
-
-class _FinishMap(_torch.Function):
-    """Its backward starts the transpose."""
-
-    @staticmethod
-    def forward(ctx: _torch.Context, link: Tensor, flight: _InFlight) -> Tensor:
-        ctx.flight = flight
-        return flight.waits.pop()().detach()
-
-    @staticmethod
-    def backward(ctx: _torch.Context, grad: Tensor) -> tuple[Tensor, None]:
-        flight = ctx.flight
-        if torch.is_grad_enabled():
-            result = linear_map(grad, flight.transpose_at_once, flight.at_once)
-            flight.waits.append(lambda: result)
-        else:
-            flight.waits.append(flight.start_transpose(grad))
-        return torch.empty(0, dtype=grad.dtype, device=grad.device), None
-
-
-def start_linear_map(x: Tensor, start: Start, start_transpose: Start) -> Callable[[], Tensor]:
-    """Starts a collective, and gives the function that waits for it. What runs between overlaps it in both passes."""
-    flight = _InFlight(start, start_transpose)
-    if _torch.is_transforming():
-        result = linear_map(x, flight.at_once, flight.transpose_at_once)
-        return lambda: result
-    link = _StartMap.apply(x, flight)
-    return lambda: _FinishMap.apply(link, flight)
 
 
 def summed(x: Tensor, group: Group | None, used_alike: bool = False) -> Tensor:

@@ -7,10 +7,8 @@ In backward the tokens' gradients set out before the experts' own are computed.
 
 from __future__ import annotations
 
-import functools
 import itertools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -18,16 +16,10 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.runtime.comm.collectives import Group
-from autopar.runtime.kernels.derivatives import start_linear_map
+from autopar.runtime.kernels.all_to_all import start_all_to_all
 from autopar.runtime.kernels.experts import Network, Sorting, checked, plain, run_network
 from autopar.runtime.kernels.grouped import Deferral, ExpertGroups, needs_ends_on_host
 from autopar.runtime.kernels.packed import on_device
-
-
-def _start_rows(group: Group, sends: Sequence[int], receives: Sequence[int], x: Tensor) -> Callable[[], Tensor]:
-    shape, width = x.shape[1:], math.prod(x.shape[1:])
-    pending = group.all_to_all(x.contiguous().view(-1), [n * width for n in sends], [n * width for n in receives])
-    return lambda: pending.wait().view(sum(receives), *shape)
 
 
 class _Round:
@@ -35,25 +27,18 @@ class _Round:
 
     def __init__(self, counts: Sequence[np.ndarray], group: Group, device: torch.device) -> None:
         arriving = counts[group.index]
-        self.sends, receives = [int(each[group.index].sum()) for each in counts], arriving.sum(1).tolist()
-        self._there = functools.partial(_start_rows, group, self.sends, receives)
-        self._back = functools.partial(_start_rows, group, receives, self.sends)
+        self.sends = [int(each[group.index].sum()) for each in counts]
+        self.receives = arriving.sum(1).tolist()
         self.num_experts, self._counts = arriving.shape[1], arriving.sum(0)
         # Rows arrive in the order of their senders, and have to be in that of their experts.
         if _torch.is_faking():
-            keys = torch.empty(sum(receives), dtype=torch.int64, device=device)
+            keys = torch.empty(sum(self.receives), dtype=torch.int64, device=device)
         else:
             keys = on_device(np.tile(np.arange(self.num_experts), group.size).repeat(arriving.ravel()), device)
         self.sorting = Sorting(keys, self.num_experts)
 
     def ends(self, tables: Sequence[Tensor]) -> Tensor:
         return torch.from_numpy(self._counts.cumsum()) if needs_ends_on_host(tables) else self.sorting.ends
-
-    def dispatch(self, x: Tensor) -> Callable[[], Tensor]:
-        return start_linear_map(x, self._there, self._back)
-
-    def combine(self, y: Tensor) -> Callable[[], Tensor]:
-        return start_linear_map(y, self._back, self._there)
 
 
 def _everyones_counts(ends: Tensor, num_rows: int, group: Group) -> np.ndarray:
@@ -91,7 +76,10 @@ def dispatched_experts(
         return x.split(sizes) if num_rounds > 1 else [x]
 
     leaving = [in_rounds(sorting.sort_tokens(x, choices), [sum(each.sends) for each in rounds]) for x in rows]
-    arriving = [[each.dispatch(parts[number]) for parts in leaving] for number, each in enumerate(rounds)]
+    arriving = [
+        [start_all_to_all(parts[number], group, each.sends, each.receives) for parts in leaving]
+        for number, each in enumerate(rounds)
+    ]
     own_tables = [in_rounds(x, [each.num_experts for each in rounds]) for x in tables]
     del leaving
     returning = []
@@ -100,6 +88,6 @@ def dispatched_experts(
         deferral = None if _torch.is_transforming() else Deferral(own)
         xs = [each.sorting.sort(wait()) for wait in arriving[number]]
         y = run_network(network, ExpertGroups(each.sorting.keys, each.ends(own), deferral), xs, own, shared)
-        returning.append(each.combine(each.sorting.unsort(y)))
+        returning.append(start_all_to_all(each.sorting.unsort(y), group, each.receives, each.sends))
     results = [wait() for wait in returning]
     return sorting.unsort_tokens(torch.cat(results) if num_rounds > 1 else results[0], choices, gates, network)

@@ -6,7 +6,6 @@ most edges stay within one rank's nodes, and few rows travel.
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.runtime.comm.collectives import Group
+from autopar.runtime.kernels.all_to_all import start_rows
 from autopar.runtime.kernels.derivatives import linear_map
 from autopar.runtime.kernels.ops import check_indices
 
@@ -33,11 +33,7 @@ class _Routes(NamedTuple):
     counts: list[list[int]]  # how many rows each rank needs of each
 
     def _start(self, rows: Tensor, sends: list[int], receives: list[int]) -> Callable[[], Tensor]:
-        if not any(map(any, self.counts)):
-            return lambda: rows
-        going, coming = ([count * math.prod(rows.shape[1:]) for count in side] for side in (sends, receives))
-        pending = self.group.all_to_all(rows.reshape(-1), going, coming)
-        return lambda: pending.wait().view(sum(receives), *rows.shape[1:])
+        return start_rows(self.group, sends, receives, rows) if any(map(any, self.counts)) else lambda: rows
 
     @property
     def _ways(self) -> tuple[list[int], list[int]]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from autopar.runtime.comm.collectives import Group
 from autopar.runtime.comm.copies import upload
-from autopar.runtime.kernels.derivatives import linear_map
+from autopar.runtime.kernels.all_to_all import all_to_all
 from autopar.runtime.packing.arrangement import FILLER, Arrangement
 
 
@@ -37,19 +36,6 @@ def take(x: Tensor, index: Tensor, dims: Sequence[int], fill: float | None, numb
     return _pick(_rows(x, dims), index, dims, fill)
 
 
-def _exchange(rows: Tensor, group: Group, sends: list[int], receives: list[int]) -> Tensor:
-    """An all-to-all of rows, and the opposite one for their gradients."""
-    return linear_map(
-        rows, lambda x: _all_to_all(x, group, sends, receives), lambda x: _all_to_all(x, group, receives, sends)
-    )
-
-
-def _all_to_all(rows: Tensor, group: Group, sends: list[int], receives: list[int]) -> Tensor:
-    width = math.prod(rows.shape[1:])
-    going, coming = ([count * width for count in side] for side in (sends, receives))
-    return group.all_to_all(rows.contiguous().view(-1), going, coming).wait().view(sum(receives), *rows.shape[1:])
-
-
 def take_across_ranks(
     x: Tensor,
     index: Tensor,
@@ -72,7 +58,7 @@ def take_across_ranks(
         sends = np.bincount(receivers[senders == me], minlength=group.size).tolist()
         receives = np.bincount(senders[mine][found[mine]], minlength=group.size).tolist()
         going = rows.index_select(0, on_device(wanted[senders == me] - sources[me], x.device))
-        rows = _exchange(going, group, sends, receives)
+        rows = all_to_all(going, group, sends, receives)
         # They arrive sender by sender. Those that no rank has sort first, and so get the places below zero.
         places = np.maximum(senders[mine].argsort(kind="stable").argsort() - np.count_nonzero(~found[mine]), FILLER)
     return _pick(rows, on_device(places, x.device).view(index.shape), dims, fill)

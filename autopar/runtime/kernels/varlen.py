@@ -7,7 +7,6 @@ the end along with as many keys if the mask is causal. Under any other window, s
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.runtime.comm.collectives import Group
-from autopar.runtime.kernels.derivatives import linear_map
+from autopar.runtime.kernels.all_to_all import moved_rows
 from autopar.runtime.kernels.packed import on_device
 
 
@@ -77,30 +76,6 @@ def varlen_for_queries(
     return _attend(query, key, value, share, settings)
 
 
-def _overlap(a: range, b: range) -> range:
-    return range(max(a.start, b.start), max(min(a.stop, b.stop), a.start, b.start))
-
-
-def _fetched(x: Tensor, held: Sequence[range], needed: Sequence[range], group: Group) -> Tensor:
-    """The rows that this rank needs, from the ranks that hold them."""
-    mine, shape, width = held[group.index], x.shape[1:], math.prod(x.shape[1:])
-    lent = [(span.start - mine.start if span else 0, len(span)) for span in (_overlap(mine, each) for each in needed)]
-    going, coming = [n * width for _, n in lent], [len(_overlap(each, needed[group.index])) * width for each in held]
-
-    def fetch(x: Tensor) -> Tensor:
-        parts = torch.cat([x.narrow(0, *span) for span in lent])
-        return group.all_to_all(parts.view(-1), going, coming).wait().view(len(needed[group.index]), *shape)
-
-    def give_back(grad: Tensor) -> Tensor:
-        total = grad.new_zeros(len(mine), *shape)
-        arrived = group.all_to_all(grad.contiguous().view(-1), coming, going).wait()
-        for span, part in zip(lent, arrived.split(going), strict=True):
-            total.narrow(0, *span).add_(part.view(span[1], *shape))
-        return total
-
-    return linear_map(x, fetch, give_back)
-
-
 def varlen_with_needed_keys(
     query: Tensor,
     key: Tensor,
@@ -114,5 +89,5 @@ def varlen_with_needed_keys(
     queries, held = ([range(*span) for span in itertools.pairwise(each)] for each in cuts)
     on_host = _on_host(*edges, [each[-1] for each in cuts], group.size)  # type: ignore[call-arg]
     shares = [_share(span, on_host, settings) for span in queries]
-    key, value = (_fetched(x, held, [share.keys for share in shares], group) for x in (key, value))
+    key, value = (moved_rows(x, held, [share.keys for share in shares], group) for x in (key, value))
     return _attend(query, key, value, shares[group.index], settings)

@@ -17,12 +17,12 @@ from torch import Tensor
 from autopar import _torch
 from autopar.ir.layout import PARTIAL, REPLICATED
 from autopar.runtime.comm.sparse import no_rows
-from autopar.runtime.comm.transfer import PendingBatch, Transfer
-from autopar.runtime.comm.world import World
 from autopar.runtime.local.units import Unit
-from autopar.runtime.params.parameters import from_start, is_held
-from autopar.runtime.params.shards import resting
-from autopar.runtime.params.tensor import ParallelTensor, has_own_hooks, laid_out, laid_out_like, layout_of
+from autopar.runtime.params.gradients import Reduction
+from autopar.runtime.params.parameters import is_held
+from autopar.runtime.params.shards import Shards
+from autopar.runtime.params.store import ParameterStore
+from autopar.runtime.params.tensor import ParallelTensor, has_own_hooks, laid_out, layout_of
 
 _BUCKET_BYTES = 4 << 20
 
@@ -30,9 +30,12 @@ _BUCKET_BYTES = 4 << 20
 class GradReducer:
     """The gradients of one backward pass. With `no_sync`, they stay on their rank."""
 
-    def __init__(self, world: World, units: Sequence[Unit], no_sync: bool, low_memory: bool) -> None:
+    def __init__(self, store: ParameterStore, units: Sequence[Unit], no_sync: bool, low_memory: bool) -> None:
         """With `low_memory`, each reduction ends when the next begins, so few whole gradients are alive at once."""
-        self._world, self.no_sync, self._low_memory = world, no_sync, low_memory
+        self._store = store
+        self._world = world = store.world
+        self.no_sync = no_sync
+        self._low_memory = low_memory
         self._order = [unit for unit in reversed(units) if any(p.requires_grad for p in unit.parameters)]
         self._parameters = [p for unit in self._order for p in unit.parameters if p.requires_grad]
         self._sparse = set().union(*(unit.sparse for unit in units))
@@ -41,10 +44,10 @@ class GradReducer:
         self._waiting: dict[int, Tensor] = {}  # this rank's own, by the id of the parameter
         self._used: set[int] = set()
         self._num_started = 0
-        self._in_flight: list[tuple[list[Any], PendingBatch]] = []
-        self._averages: dict[int, Tensor] = {}
+        self._in_flight: list[tuple[list[Any], Reduction]] = []
+        self._averages: dict[int, Shards] = {}
         if not no_sync:
-            world.averagers.add(self)
+            store.open_passes.add(self)
 
     @property
     def digest(self) -> int:
@@ -82,7 +85,7 @@ class GradReducer:
         if not is_held(parameter):
             earlier = self._take_earlier(parameter, always=True)
             share = self._zeros(parameter) if earlier is None else earlier / size
-            parameter.grad = laid_out(self._world, share, self._partial, parameter.shape)
+            parameter.grad = laid_out(self._store, share, self._partial, parameter.shape)
             parameter.grad.value.reduced = layout_of(parameter)
         parameter.grad.value.local.add_(grad, alpha=1 / size)
 
@@ -113,8 +116,8 @@ class GradReducer:
                 )
                 self._num_started = end
 
-    def _start(self, parameters: list[Tensor], label: str, adds_earlier: bool) -> None:
-        world, terms = self._world, []
+    def _start(self, parameters: list[Any], label: str, adds_earlier: bool) -> None:
+        terms = []
         if self._low_memory:
             self._wait()
         for p in parameters:
@@ -122,35 +125,32 @@ class GradReducer:
             if earlier is not None:
                 own = earlier if own is None else earlier.add_(own)
             terms.append(self._zeros(p) if own is None else own)
-        transfers = [Transfer.between(self._partial, layout_of(p), tuple(p.shape), world.mesh) for p in parameters]
-        terms = terms if world.size > 1 else [x.clone() for x in terms]  # autograd may give two parameters one tensor
-        self._in_flight.append((parameters, PendingBatch(world, transfers, terms, label)))
+        shards, layouts = [p.value for p in parameters], [self._partial] * len(terms)
+        self._in_flight.append((parameters, Reduction.of(shards, terms, layouts, label, self._store.copier)))
 
     def _wait(self) -> None:
         while self._in_flight:
-            parameters, pending = self._in_flight.pop(0)
-            for parameter, total in zip(parameters, pending.wait(), strict=True):
-                average = resting(
-                    (total if total.is_sparse else total.contiguous()).div_(self._world.size), offload=parameter.is_cpu
-                )
-                earlier = self._averages.get(id(parameter))
-                self._averages[id(parameter)] = average if earlier is None else earlier.add_(average)
+            parameters, reduction = self._in_flight.pop(0)
+            averages = reduction.wait_for([p.value for p in parameters], divisor=self._world.size)
+            for parameter, average in zip(parameters, averages, strict=True):
+                if earlier := self._averages.get(id(parameter)):
+                    average.local.add_(earlier.local)
+                self._averages[id(parameter)] = average
 
     def finish(self) -> None:
         """Call it on every rank. A parameter that no rank has used keeps the gradient that it had."""
         self.reduce_up_to(len(self._order))
         mine = [[at for at, p in enumerate(self._parameters) if id(p) in ids] for ids in (self._used, self._waiting)]
-        digests = self._world.exchange_status("ending a backward pass", zlib.crc32(repr(mine).encode()))
-        everyone = [mine] if len({theirs[0] for theirs in digests}) == 1 else self._world.gather_objects(mine)
+        everyone = self._world.distinct_values("ending a backward pass", mine)
         used, late = (
             [self._parameters[at] for at in sorted(set().union(*lists))] for lists in zip(*everyone, strict=True)
         )
         if late:
             self._start(late, "gradients that came late", adds_earlier=False)
         self._wait()
-        self._world.averagers.discard(self)
+        self._store.open_passes.discard(self)
         for parameter in used:
-            _accumulate(parameter, laid_out_like(parameter, from_start(self._averages.pop(id(parameter)))))
+            _accumulate(parameter, ParallelTensor.of(self._averages.pop(id(parameter))))
 
 
 def _accumulate(parameter: ParallelTensor, grad: ParallelTensor) -> None:

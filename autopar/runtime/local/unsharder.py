@@ -1,6 +1,6 @@
-"""Lends whole weights to the model's own code, and takes their gradients back.
+"""Gives the model's own code whole weights, and has their gradients reduced.
 
-Whole parameters are lent without a message. Sharded ones are gathered in rounds, since each rank may take another path
+Whole parameters need no message. Sharded ones are gathered in rounds, since each rank may take another path
 through the model: every rank names the unit that it needs next, and all take part in the gathers that any has named. A
 rank that has finished serves the others until they have too.
 """
@@ -19,13 +19,11 @@ from autopar import _torch
 from autopar.errors import RankError
 from autopar.ir.layout import replicated
 from autopar.runtime.call.backward import OpenPass
-from autopar.runtime.comm.statuses import shared
-from autopar.runtime.comm.transfer import PendingBatch, Transfer
-from autopar.runtime.comm.world import World
+from autopar.runtime.comm.transfer import Transfer
 from autopar.runtime.local.gradients import GradReducer
 from autopar.runtime.local.units import Unit
 from autopar.runtime.nodes.replay import SavedBox
-from autopar.runtime.params.shards import own_part
+from autopar.runtime.params.store import Gathering, ParameterStore
 from autopar.runtime.params.tensor import layout_of
 
 _BACKWARD = "running backward"
@@ -34,15 +32,20 @@ _BACKWARD = "running backward"
 class Unsharder:
     """For one model. `regathers` frees whole weights after the forward pass, as ZeRO-3 does."""
 
-    def __init__(self, world: World, units: Sequence[Unit], regathers: bool, at_end: Callable[[], None]) -> None:
+    def __init__(
+        self, store: ParameterStore, units: Sequence[Unit], regathers: bool, at_end: Callable[[], None]
+    ) -> None:
         """`at_end` runs on every rank once the gradients have been averaged."""
-        self._world, self._units, self._at_end = world, units, at_end
+        self._store = store
+        self._world = store.world
+        self._units = units
+        self._at_end = at_end
         self.is_sharded = not all(p.value.is_whole for unit in units for p in unit.parameters)
         self._regathers = regathers and self.is_sharded
         self.no_sync = False  # whether the latest call was made under `no_sync`
-        self.lent: dict[Unit, Sequence[Tensor]] = {}
+        self._unsharded: dict[Unit, Sequence[Tensor]] = {}
         self._activity: str | None = None  # while a call of the model runs
-        self._arriving: dict[Unit, PendingBatch] = {}
+        self._arriving: dict[Unit, Gathering] = {}
         self._kept: dict[Unit, list[Tensor]] = {}  # gathered weights that may be needed again soon
         self._reducer: Callable[[], GradReducer | None] = lambda: None
 
@@ -79,43 +82,37 @@ class Unsharder:
     def _round(self, wanted: Sequence[Unit], is_done: bool = False) -> bool:
         """Start the gathers that any rank wants, and the reductions that all are ready for. True if all are done."""
         world, reducer = self._world, self._reducer() if _torch.backward_pass() >= 0 else None
-        first, second = *[unit.number + 1 for unit in wanted], *[0] * (2 - len(wanted))
         progress = len(self._units) + 1 if is_done else reducer.num_complete if reducer else 0
-        everyone = world.exchange_status(_BACKWARD if reducer else self._activity or "", first, second, progress)
+        activity = _BACKWARD if reducer else self._activity or ""
+        everyone = world.exchange_status(activity, ([unit.number for unit in wanted], progress))
         with world.running_collectives():
-            for number in dict.fromkeys(theirs[at] for at in (0, 1) for theirs in everyone if theirs[at]):
-                pending = self._start_gather(unit := self._units[number - 1])
+            for number in dict.fromkeys(numbers[at] for at in (0, 1) for numbers, _ in everyone if numbers[at:]):
+                pending = self._start_gather(unit := self._units[number])
                 if unit in wanted:
                     self._arriving[unit] = pending
                 else:
                     pending.wait()
-            least = min(theirs[2] for theirs in everyone)
+            least = min(theirs for _, theirs in everyone)
             if reducer and not reducer.no_sync:
                 reducer.reduce_up_to(least)
         return least > len(self._units)
 
-    def _start_gather(self, unit: Unit) -> PendingBatch:
+    def _start_gather(self, unit: Unit) -> Gathering:
         world, whole = self._world, replicated(self._world.mesh)
         transfers = [Transfer.between(layout_of(p), whole, tuple(p.shape), world.mesh) for p in unit.parameters]
-        return PendingBatch(world, transfers, self._on_device(unit), unit.label)
-
-    def _on_device(self, unit: Unit) -> list[Tensor]:
-        world, parts = self._world, [p.value.local for p in unit.parameters]
-        if world.offloads:
-            with world.copier.uploading():
-                parts = [part.to(world.device, non_blocking=True) for part in parts]
-            world.copier.uploaded.wait()
-        return parts
+        return Gathering(world, transfers, [p.value.local for p in unit.parameters], unit.label, self._store.copier)
 
     def _gather(self, unit: Unit) -> list[Tensor]:
         """The unit's whole weights. The next unit's start to travel meanwhile."""
         if not self.is_sharded:
-            return self._on_device(unit)
+            return self._start_gather(unit).wait() if self._store.copier else [p.value.local for p in unit.parameters]
         if unit in self._kept:
             return self._kept[unit]
         goes_back = _torch.backward_pass() >= 0
         later = self._units[: unit.number][::-1] if goes_back else self._units[unit.number + 1 :]
-        ahead = next((x for x in later if x.is_block and x not in self.lent and (x.was_used or not goes_back)), None)
+        ahead = next(
+            (x for x in later if x.is_block and x not in self._unsharded and (x.was_used or not goes_back)), None
+        )
         wanted = [x for x in (unit, ahead) if x and x not in self._arriving and x not in self._kept]
         if self._regathers or goes_back:
             self._kept.clear()
@@ -132,26 +129,26 @@ class Unsharder:
     @contextlib.contextmanager
     def unshard(self, units: Sequence[Unit]) -> Iterator[None]:
         """In this block, the modules hold plain whole tensors in place of these units' parameters."""
-        units, num_writes = [unit for unit in units if unit not in self.lent], self._world.num_writes
+        units, version = [unit for unit in units if unit not in self._unsharded], self._store.version
         try:
             for unit in units:
                 with torch.autocast(self._world.device.type, enabled=False), _torch.outside_any_transform():
-                    self.lent[unit] = _Lend.apply(self, unit, self._gather(unit), *unit.parameters)
-                unit.put(self.lent[unit], unit.parameters)
+                    self._unsharded[unit] = _Unshard.apply(self, unit, self._gather(unit), *unit.parameters)
+                unit.put(self._unsharded[unit], unit.parameters)
                 unit.was_used = True
             with self._saving_no_weights(units) if self._regathers and units else contextlib.nullcontext():
                 yield
         finally:
-            for unit in filter(self.lent.__contains__, units):
-                unit.put(unit.parameters, wholes := self.lent.pop(unit))
-                if num_writes == self._world.num_writes and _torch.backward_pass() < 0:
+            for unit in filter(self._unsharded.__contains__, units):
+                unit.put(unit.parameters, wholes := self._unsharded.pop(unit))
+                if version == self._store.version and _torch.backward_pass() < 0:
                     self._write_back(unit, wholes)
 
     def _write_back(self, unit: Unit, wholes: Sequence[Tensor]) -> None:
         """Outside a transform, the model may have written to its weights through `.data`, which leaves no trace."""
         for parameter, whole in zip(unit.parameters, () if _torch.is_transforming() else wholes, strict=False):
-            if whole.data_ptr() != (shards := parameter.value).local.data_ptr():
-                shards.local.data.copy_(own_part(self._world, whole.detach(), shards.layout))
+            if whole.data_ptr() != parameter.value.local.data_ptr():
+                parameter.value.write_back(whole)
 
     def _saving_no_weights(self, units: Sequence[Unit]) -> contextlib.AbstractContextManager[object]:
         """Where autograd would save a whole weight, it saves the way to gather it again."""
@@ -162,7 +159,7 @@ class Unsharder:
         spans = {
             (_torch.storage_id(x), x.dtype, x.storage_offset(), x.storage_offset() + x.numel()): (unit, position)
             for unit in units
-            for position, x in enumerate(self.lent[unit])
+            for position, x in enumerate(self._unsharded[unit])
         }
         storages = {span[0] for span in spans}
 
@@ -179,7 +176,9 @@ class Unsharder:
             _, unit, position, shape, stride, offset = packed
             if self._activity is None:
                 self.begin_backward()
-            whole = self.lent[unit][position].detach() if unit in self.lent else self._gather(unit)[position]
+            whole = (
+                self._unsharded[unit][position].detach() if unit in self._unsharded else self._gather(unit)[position]
+            )
             return whole.as_strided(shape, stride, whole.storage_offset() + offset)
 
         return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
@@ -197,16 +196,15 @@ class Unsharder:
     def begin_backward(self) -> GradReducer:
         if reducer := self._reducer():
             return reducer
-        world, reducer = self._world, GradReducer(self._world, self._units, self.no_sync, low_memory=self.is_sharded)
+        world, reducer = self._world, GradReducer(self._store, self._units, self.no_sync, low_memory=self.is_sharded)
         self._arriving.clear()  # after an exception
         is_silent = reducer.no_sync and not self.is_sharded
         if not is_silent and world.may_run_ahead:
             premises = {"different parameters to train": f"checksum {reducer.digest}"}
             world.run_ahead("beginning a backward pass", premises | {"no_sync set differently": str(reducer.no_sync)})
         elif not is_silent:
-            everyone = world.exchange_status("beginning a backward pass", reducer.digest, reducer.no_sync)
-            if any(theirs != everyone[0] for theirs in everyone):
-                raise shared(RankError("The ranks train different parameters, or only some of them are in no_sync."))
+            problem = "The ranks train different parameters, or only some of them are in no_sync."
+            world.require_same((reducer.digest, reducer.no_sync), lambda *_: problem, "beginning a backward pass")
 
         def finish() -> None:
             self._reducer = lambda: reducer
@@ -237,15 +235,15 @@ class Unsharder:
             self._round([])
 
 
-class _Lend(_torch.Function):
-    """From a unit's parameters to their whole values. The gradients go to the lender, and not to autograd."""
+class _Unshard(_torch.Function):
+    """From a unit's parameters to their whole values. The gradients go to the unsharder, and not to autograd."""
 
     @staticmethod
     def forward(
-        ctx: _torch.Context, lender: Unsharder, unit: Unit, wholes: list[Tensor], *parameters: Tensor
+        ctx: _torch.Context, unsharder: Unsharder, unit: Unit, wholes: list[Tensor], *parameters: Tensor
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.lender, ctx.unit = lender, unit
+        ctx.unsharder, ctx.unit = unsharder, unit
         results = [x.detach() for x in wholes]
         ctx.mark_non_differentiable(*(x for x, p in zip(results, parameters, strict=True) if not p.requires_grad))
         _torch.run_first(ctx)
@@ -257,5 +255,5 @@ class _Lend(_torch.Function):
         ctx.unit.nodes.discard(ctx)
         if _torch.captures_gradients(ctx):  # `autograd.grad` gives the rank's own, as under DDP
             return None, None, None, *grads
-        ctx.lender.reduce_grads(ctx.unit, grads)
+        ctx.unsharder.reduce_grads(ctx.unit, grads)
         return (None,) * (3 + len(grads))

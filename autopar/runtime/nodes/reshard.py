@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +15,10 @@ from autopar.ir.layout import PARTIAL, Layout, Shape, gradient_layout, replaced
 from autopar.ir.nodes import Handling
 from autopar.runtime.comm.transfer import PendingTransfer, Transfer
 from autopar.runtime.kernels.derivatives import linear_map
-from autopar.runtime.params.parameters import from_start, is_held, sum_held_gradients
+from autopar.runtime.params.gradients import GradientSum, Reduction
+from autopar.runtime.params.parameters import is_held, reduce_held
+from autopar.runtime.params.shards import Shards
+from autopar.runtime.params.store import Gathering
 from autopar.runtime.params.tensor import ParallelTensor, layout_of, stored_like
 from autopar.runtime.step import Step
 
@@ -41,6 +43,7 @@ class Move:
 
 
 _PLAIN = Handling()
+_STAYS = Transfer((), ())
 
 
 class LocalReshard:
@@ -53,9 +56,10 @@ class LocalReshard:
     def __init__(self, moves: Sequence[Any], label: str, handling: Handling = _PLAIN) -> None:
         """An activation's one move may instead be a key, under which each step's `sizes` have it."""
         self.moves, self.label, self.handling = moves, label, handling
+        self._call = _BucketCall if handling.of_parameters else ReshardCall
 
     def __call__(self, step: Step, *xs: Tensor) -> Any:
-        call = ReshardCall(self, step)
+        call = self._call(self, step)
         if not _torch.is_transforming():
             results = _Whole.apply(call, *xs)
             return results if self.handling.of_parameters else results[0]
@@ -68,7 +72,7 @@ class LocalReshard:
         """A transform cannot follow a collective in flight, so under one this gives the results already."""
         if _torch.is_transforming():
             return None, self(step, *xs)
-        call = ReshardCall(self, step)
+        call = self._call(self, step)
         return call, _Start.apply(call, *xs)
 
     def wait(self, started: tuple[ReshardCall | None, Any]) -> Any:
@@ -79,45 +83,23 @@ class LocalReshard:
 
     def again(self, step: Step, xs: list[Tensor]) -> Callable[[], Sequence[Tensor]]:
         """Start the forward reshard once more, outside autograd. The result waits for it."""
-        call = ReshardCall(self, step)
+        call = self._call(self, step)
         call.begin_forward([x.detach() for x in xs])
         return call.end_forward
 
 
-class SharedReduction:
-    """Where a backward pass goes through several calls of the model, their gradients share one reduction."""
-
-    def __init__(self) -> None:
-        self.nodes: weakref.WeakSet[Any] = weakref.WeakSet()
-        # By backward pass, since one may run within another: how many nodes are still to come, and the sums so far.
-        self._waiting: dict[int, tuple[int, Sequence[Tensor | None]]] = {}
-
-    def collect(self, node: torch.autograd.graph.Node, grads: Sequence[Tensor | None]) -> Sequence[Tensor | None]:
-        """The last of the pass's nodes gets all their gradients, and the others none."""
-        if earlier := self._waiting.pop(_torch.backward_pass(), None):
-            count, pairs = earlier[0], zip(earlier[1], grads, strict=True)
-            grads = [a if b is None else b if a is None else a + b if b.is_sparse else b + a for a, b in pairs]
-        else:
-            count = 1 + sum(each is not node and _torch.will_run(each) for each in self.nodes)
-        if count == 1:
-            return grads
-        self._waiting[_torch.backward_pass()] = count - 1, grads
-        return [None] * len(grads)
-
-
 class ReshardCall:
-    """The state of one reshard in one call of the model, forward and backward."""
+    """The state of an activation's reshard in one call of the model, forward and backward."""
 
     def __init__(self, reshard: LocalReshard, step: Step) -> None:
-        self.reshard, self.step, self.handling, moves = reshard, step, reshard.handling, reshard.moves
-        self.moves: Sequence[Move] = moves if isinstance(moves[0], Move) else [step.lookup(moves[0])]
+        self.reshard = reshard
+        self.step = step
+        self.handling = reshard.handling
         self.network: Any = step.network
-        self._parameters: Sequence[Any] = ()
-        self._pending: PendingTransfer | list[Tensor] = []
-        self._used: list[int] = []
-        self._holds = False
-        self._uploaded: torch.Event | None = None  # an event behind the copies of offloaded weights
-        self._shared: SharedReduction | None = None
+        moves = reshard.moves
+        self.moves: Sequence[Move] = moves if isinstance(moves[0], Move) else [step.lookup(moves[0])]
+        self._pending: Any = []  # tensors, or what waits for them
+        self._used: list[int] = []  # the tensors that have a gradient
 
     def maps(self, number: int) -> list[Callable[[Tensor], Tensor]]:
         """One tensor's reshard, and its gradient's, which is the transpose."""
@@ -136,47 +118,18 @@ class ReshardCall:
         pending, self._pending = self._pending, []
         return pending if isinstance(pending, list) else pending.wait()
 
-    def _kept(self) -> dict[object, list[Tensor]] | None:
-        return self.network.gathered if self.handling.of_parameters and not self.handling.regathered else None
-
     def begin_forward(self, xs: Sequence[Tensor]) -> None:
-        if self.handling.of_parameters:
-            self._parameters = xs
-        if (kept := self._kept()) and self.reshard in kept:
-            self._pending = kept[self.reshard]
-            return
-        parts = [_torch.local_tensor(x) for x in xs]
-        if not self.handling.offloaded:
-            return self._send(parts)
-        with self.network.copier.uploading():
-            self._send([part.to(self.network.device, non_blocking=True, copy=True) for part in parts])
-        self._uploaded = self.network.copier.uploaded
-
-    def _send(self, parts: list[Tensor]) -> None:
-        if self.handling.cast:
-            parts = [part.to(self.handling.cast[1]) for part in parts]
-        self._start([move.forward for move in self.moves], parts, False)
+        self._start([move.forward for move in self.moves], [_torch.local_tensor(x) for x in xs], False)
 
     def end_forward(self) -> tuple[Tensor, ...]:
-        if self._uploaded:
-            self._uploaded.wait()
-        results = self._wait()
-        if (kept := self._kept()) is not None:
-            kept[self.reshard] = results
         # Autograd forbids later writes to a view that a function returns. The compiler would take a result that shares
         # an input's memory for a plain view, and leave out our backward. It drops the copy where it can.
-        return tuple(map(Tensor.clone if self.network.traced else Tensor.detach, results))
+        return tuple(map(Tensor.clone if self.network.traced else Tensor.detach, self._wait()))
 
-    def expect_backward(self, node: Any) -> None:
+    def expect_backward(self, node: _torch.Context) -> None:
         """`node` is the autograd node that will call `begin_backward`."""
-        if self.handling.may_hold and not self.network.traced:
-            key = *map(id, self._parameters), *(move.arriving for move in self.moves)
-            self._shared = self.network.shared_reductions.setdefault(key, SharedReduction())
-            self._shared.nodes.add(node)
 
-    def begin_backward(self, node: torch.autograd.graph.Node, grads: Sequence[Tensor | None]) -> None:
-        if self._shared and not torch.is_grad_enabled():
-            grads = self._shared.collect(node, grads)
+    def begin_backward(self, node: _torch.Context, grads: Sequence[Tensor | None]) -> None:
         self._used = [number for number, grad in enumerate(grads) if grad is not None]
         arrived = [grad for grad in grads if grad is not None]
         if self.handling.cast:
@@ -185,67 +138,98 @@ class ReshardCall:
             arrived = [linear_map(grad, torch.zeros_like, Tensor.detach) for grad in arrived]
         if torch.is_grad_enabled():  # create_graph=True
             pairs = zip(self._used, arrived, strict=True)
-            self._holds, self._pending = False, [linear_map(grad, *self.maps(number)[::-1]) for number, grad in pairs]
-            return
-        # The first pass after `no_sync` adds to what is held, and sums the total at its end.
-        self._holds = self.handling.may_hold and (self.step.accumulates or any(map(is_held, self._parameters)))
-        if self._holds:
-            self._pending = arrived
-            if not self.step.accumulates:
-                _torch.after_backward(lambda: sum_held_gradients(self.network, self._parameters, self.reshard.label))
+            self._pending = [linear_map(grad, *self.maps(number)[::-1]) for number, grad in pairs]
         else:
-            moves = [self.moves[number] for number in self._used]
-            self._start([move.backward for move in moves], arrived, all(move.fresh_gradient for move in moves))
+            self._start_gradients([self.moves[number] for number in self._used], arrived)
+
+    def _start_gradients(self, moves: Sequence[Move], grads: list[Tensor]) -> None:
+        self._start([move.backward for move in moves], grads, all(move.fresh_gradient for move in moves))
+
+    def _wait_for_gradients(self) -> Sequence[Tensor]:
+        return self._wait()
 
     def end_backward(self) -> list[Tensor | None]:
-        grads: list[Tensor | None] = [None] * len(self.moves)
-        arrived, downloaded = self._wait(), None
-        if self.handling.offloaded and arrived and not torch.is_grad_enabled():
-            arrived, downloaded = self.network.copier.download(arrived)
-        for number, grad in zip(self._used, arrived, strict=True):
-            if self._parameters and torch.is_grad_enabled():
-                grad = self._differentiably_for_parameter(number, grad)
-            elif self._parameters:
-                grad = self._for_parameter(number, grad if downloaded else self._unshared(number, grad))
-            if downloaded:
-                grad.value.arrive_with(downloaded) if isinstance(grad, ParallelTensor) else downloaded.synchronize()
-            grads[number] = grad
-        if self._parameters and isinstance(self._parameters[0], ParallelTensor):
-            _torch.before_gradients_are_added()
-        return grads
+        found = dict(zip(self._used, self._wait_for_gradients(), strict=True))
+        return [*map(found.get, range(len(self.moves)))]
 
-    def _differentiably_for_parameter(self, number: int, grad: Tensor) -> Tensor:
+
+class _BucketCall(ReshardCall):
+    """The same for a bucket of parameters. Those of a pipeline's stage and of a dry run are plain tensors."""
+
+    _sum: GradientSum | None = None
+    _holds = False  # the gradients stay on their ranks, for `no_sync`
+
+    def begin_forward(self, xs: Sequence[Any]) -> None:
+        self._parameters = xs
+        self._store = store = xs[0].value.base.store if isinstance(xs[0], ParallelTensor) else None
+        self._copier = (store.copier if store else self.step.copier) if self.handling.offloaded else None
+        if self.reshard in (self._kept() or ()):
+            self._pending = self._kept()[self.reshard]
+            return
+        transfers, shards = [move.forward for move in self.moves], [*map(_torch.local_tensor, xs)]
+        dtype = self.handling.cast and self.handling.cast[1]
+        self._pending = Gathering(self.network, transfers, shards, self.reshard.label, self._copier, dtype)
+
+    def _kept(self) -> Any:
+        return self._store.gathered if self._store and not self.handling.regathered else None
+
+    def end_forward(self) -> tuple[Tensor, ...]:
+        if (kept := self._kept()) is not None:
+            self._pending = kept[self.reshard] = self._wait()
+        return super().end_forward()
+
+    def expect_backward(self, node: _torch.Context) -> None:
+        if self.handling.may_hold:
+            key = *map(id, self._parameters), *(move.arriving for move in self.moves)
+            self._sum = GradientSum.joined_by(node, key)
+
+    def begin_backward(self, node: _torch.Context, grads: Sequence[Tensor | None]) -> None:
+        super().begin_backward(node, self._sum.add(node, grads) if self._sum and not torch.is_grad_enabled() else grads)
+
+    def _start_gradients(self, moves: Sequence[Move], grads: list[Tensor]) -> None:
+        label, accumulates = self.reshard.label, self.step.accumulates
+        # The first pass after `no_sync` adds to what is held, and reduces the total at its end.
+        self._holds = self.handling.may_hold and (accumulates or any(map(is_held, self._parameters)))
+        if self._holds and not accumulates:
+            _torch.after_backward(lambda: reduce_held(self._parameters, label))
+        transfers = [_STAYS if self._holds else move.backward for move in moves]
+        owned = [move.fresh_gradient for move in moves]
+        self._pending = Reduction(self.network, transfers, grads, label, self._copier, owned)
+
+    def _wait_for_gradients(self) -> Sequence[Tensor]:
+        if self._store:
+            _torch.before_gradients_are_added()
+        if torch.is_grad_enabled():
+            return [*map(self._differentiably, self._used, self._wait())]
+        if not self._store:
+            return self._wait()
+        reduction, self._pending = self._pending, []
+        grads = reduction.wait_for([self._parameters[number].value for number in self._used])
+        for number, grad in zip(self._used, grads, strict=True) if self._holds else ():
+            grad.set_layout(self.moves[number].arriving, grad.mesh)
+        return [_for_autograd(self._parameters[number], grad) for number, grad in zip(self._used, grads, strict=True)]
+
+    def _differentiably(self, number: int, grad: Tensor) -> Tensor:
         parameter, device = self._parameters[number], grad.device
 
         def own_shard(x: Tensor) -> Tensor:
             return stored_like(parameter, x, layout_of(parameter)).local.to(device)
 
         def for_parameter(x: Tensor) -> Tensor:
-            return self._for_parameter(number, self._unshared(number, x.detach().to(parameter.device, copy=True)))
+            x = x.detach().to(parameter.device, copy=True)
+            x = x if x.is_sparse else x.contiguous()
+            return _for_autograd(parameter, parameter.value.like(x)) if self._store else x
 
         return linear_map(grad, for_parameter, own_shard)
 
-    def _unshared(self, number: int, grad: Tensor) -> Tensor:
-        """Autograd keeps a new DTensor as `.grad` without looking inside, so its data must be shared with nothing."""
-        move = self.moves[number]
-        if grad.is_sparse:
-            return grad.clone()
-        if move.fresh_gradient or (move.backward.communicates and not self._holds):
-            return grad.contiguous()
-        return grad.clone(memory_format=torch.contiguous_format)
 
-    def _for_parameter(self, number: int, grad: Tensor) -> Tensor:
-        move, parameter = self.moves[number], self._parameters[number]
-        if not isinstance(parameter, ParallelTensor):
-            return grad
-        shards = parameter.value.like(from_start(grad))
-        if self._holds:
-            shards.place(shards.local, move.arriving, shards.mesh)
-        if (earlier := parameter.grad) is not None:
-            earlier.value.relocate(shards.layout)
-            earlier.value.reduced = parameter.value.layout
-        shards.reduced = parameter.value.layout
-        return ParallelTensor.of(shards)
+def _for_autograd(parameter: ParallelTensor, grad: Shards) -> ParallelTensor:
+    """Autograd will add it to the gradient so far, so that one takes its layout."""
+    if (earlier := parameter.grad) is not None:
+        earlier.value.relocate(grad.layout)
+        earlier.value.reduced = parameter.value.layout
+    grad.reduced = parameter.value.layout
+    return ParallelTensor.of(grad)
 
 
 class _Whole(_torch.Function):

@@ -25,6 +25,7 @@ from autopar.runtime.comm.copies import mark_queue
 from autopar.runtime.comm.world import World
 from autopar.runtime.params.reductions import REDUCTIONS, to_scalars
 from autopar.runtime.params.shards import Shards, ShardView, Value, agreed, own_part, same_on_all_ranks, whole_shards
+from autopar.runtime.params.store import ParameterStore
 
 aten = torch.ops.aten
 _VALUES = (Shards, ShardView)
@@ -80,6 +81,10 @@ class Operation:
     @property
     def world(self) -> World:
         return self.values[0].base.owner
+
+    @property
+    def store(self) -> ParameterStore:
+        return self.values[0].base.store
 
     def call(self, convert: Callable[[Any], Any]) -> Any:
         args, kwargs = map_operands(convert, self.args, self.kwargs)
@@ -186,7 +191,7 @@ def _new(call: Operation) -> Any:
         return source.like(op(source.local, source.local.shape, *rest, **call.kwargs))
     local = source.base.local
     local = local.new_empty(0, dtype=source.meta.dtype) if isinstance(source, ShardView) else local
-    return whole_shards(call.world, call.op(local, shape, *rest, **call.kwargs))
+    return whole_shards(call.store, call.op(local, shape, *rest, **call.kwargs))
 
 
 def _keeps_partial(call: Operation, target: Shards) -> bool:
@@ -291,7 +296,7 @@ def _reduction(call: Operation) -> object:
 
     def reduce(x: Any) -> Any:
         if id(x) in found:
-            return whole_shards(call.world, found[id(x)])
+            return whole_shards(call.store, found[id(x)])
         one = Operation(op, [x, *args], call.kwargs, call.records)
         return _gathering(one) if one.values else op(x, *args, **call.kwargs)
 
@@ -317,12 +322,12 @@ def _drawing_alike(call: Operation) -> Iterator[None]:
     own = generator.get_state()
     digest = zlib.crc32(own.numpy().data)
     with call.world.reading(f"random numbers for {call.values[0].base.label}", digest) as everyone:
-        if any(theirs[0] != digest for theirs in everyone):
+        if any(theirs != digest for theirs in everyone):
             generator.set_state(call.world.on_first(lambda: own))
     try:
         yield
     finally:
-        if everyone[0][0] != digest:
+        if everyone[0] != digest:
             generator.set_state(own)
 
 
@@ -349,7 +354,7 @@ def _gathering(call: Operation, agreed: bool = False) -> object:
         raise AutoparError(f"{op} would resize {targets[0].base.label}. Leave out its out= argument.")
     for base in {x.base: None for x in targets}:
         if not base.is_whole:
-            base.local.copy_(own_part(base.world, wholes[base], base.layout))
+            base.write_back(wholes[base])
         elif not base.name and not is_common:
             base.per_rank = True
     call.note_writes()
@@ -359,6 +364,6 @@ def _gathering(call: Operation, agreed: bool = False) -> object:
             return x
         if packet in _DRAWS_ANEW and isinstance(source := call.values[0], Shards):
             return source.like(own_part(source.world, x, source.layout))
-        return whole_shards(call.world, x)
+        return whole_shards(call.store, x)
 
     return map_results(wrap, result)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import functools
 import gc
 import itertools
@@ -20,22 +19,21 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from autopar import _torch
 from autopar.errors import PlanError
 from autopar.ir.layout import Layout, Split, replicated
-from autopar.runtime.comm.collectives import Communicator
-from autopar.runtime.comm.transfer import PendingBatch, Transfer
 from autopar.runtime.comm.world import World
+from autopar.runtime.params.gradients import Reduction
 from autopar.runtime.params.host_optimizer import end_host_step, speed_up_host_step
 from autopar.runtime.params.replaced import Replaced, replace
 from autopar.runtime.params.shards import require_own_shard
+from autopar.runtime.params.store import ParameterStore
 from autopar.runtime.params.tensor import ParallelTensor, layout_of, shards_of, stored_like
 from autopar.util import heap
-from autopar.util.scopes import temporarily
 
-_REGISTERS: weakref.WeakSet[ParameterRegistry] = weakref.WeakSet()
+_REGISTRIES: weakref.WeakSet[ParameterRegistry] = weakref.WeakSet()
 
 
 def settle(parameters: Mapping[str, Tensor], layouts: Mapping[str, Layout]) -> None:
     """Store the parameters in `layouts`, with their gradients."""
-    everyone = {id(p): p for register in _REGISTERS for p in register.parameters.values()}
+    everyone = {id(p): p for registry in _REGISTRIES for p in registry.parameters.values()}
     holders = collections.Counter(p.value for p in everyone.values())
     for name, layout in layouts.items():
         parameter = parameters[name]
@@ -67,23 +65,13 @@ def is_held(parameter: Tensor) -> bool:
 
 
 @torch.no_grad()
-def sum_held_gradients(network: Communicator, parameters: Iterable[Any], label: str) -> None:
+def reduce_held(parameters: Iterable[Any], label: str) -> None:
     """Reduce what `no_sync` has left partial. Gradients that need the same collectives share a bucket."""
-    held = [*filter(is_held, parameters)]
-    transfers = [Transfer.between(layout_of(p.grad), layout_of(p), tuple(p.shape), network.mesh) for p in held]
-    sums = PendingBatch(network, transfers, [p.grad.value.local for p in held], label, owned=True).wait()
-    for parameter, total in zip(held, sums, strict=True):
-        parameter.grad.value.place(from_start(total.detach()), layout_of(parameter), network.mesh)
-
-
-def from_start(part: Tensor) -> Tensor:
-    """The same memory, in a storage that begins with it. A view into a bucket would be pickled with all of it."""
-    return torch.from_dlpack(torch.to_dlpack(part)) if not part.is_sparse and part.storage_offset() else part
-
-
-def keeping_gathered(world: World) -> contextlib.AbstractContextManager[None]:
-    """Parameters are all-gathered once, and not in every call, until the block ends or one of them is written to."""
-    return temporarily(world, "gathered", {} if world.gathered is None else world.gathered)
+    if held := [*filter(is_held, parameters)]:
+        shards, grads = [p.value for p in held], [p.grad.value for p in held]
+        reduction = Reduction.of(shards, [x.local for x in grads], [x.layout for x in grads], label, owned=True)
+        for grad, total in zip(grads, reduction.wait_for(shards), strict=True):
+            grad.place(total.local.detach(), total.layout, total.mesh)
 
 
 @functools.cache
@@ -106,7 +94,7 @@ class ParameterRegistry:
         for name, parameter in parameters.items():
             parameter.value = shards_of(parameter)
             parameter.value.name = name
-        _REGISTERS.add(self)
+        _REGISTRIES.add(self)
         _set_up_process()
 
     def _current_parts(self) -> Iterator[object]:
@@ -153,13 +141,14 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
     """
     _adopt_successors(optimizer)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
-    by_world: dict[World, list[Any]] = collections.defaultdict(list)
+    by_store: dict[ParameterStore, list[Any]] = collections.defaultdict(list)
     for parameter in parameters:
         if type(parameter) is ParallelTensor:
-            by_world[parameter.value.base.owner].append(parameter)
+            by_store[parameter.value.base.store].append(parameter)
     rates = [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
-    for world, members in by_world.items():
-        world.before_write()
+    for store, members in by_store.items():
+        world = store.world
+        store.before_write()
         members[0].value.base.note_write("step", rates)
         held = [*filter(is_held, members)]
         for p in members:
@@ -167,20 +156,20 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
                 grad.value.relocate(layout_of(p))
         stray = [(p, name) for p in members for name, x in optimizer.state.get(p, {}).items() if _is_stray(p, name, x)]
         if held or stray:
-            world.exchange_status("stepping an optimizer")
             world.require_same(
                 [p.value.name for p in held],
                 lambda *_: "The ranks hold other unsummed gradients. End with a backward pass outside no_sync.",
+                "stepping an optimizer",
             )
             world.together(functools.partial(_require_own_shards, [optimizer.state[p][name] for p, name in stray]))
             with world.running_collectives():
-                sum_held_gradients(world, held, "the optimizer")
+                reduce_held(held, "the optimizer")
         for parameter, name in stray:
             state = optimizer.state[parameter]
             state[name] = ParallelTensor.of(stored_like(parameter, state[name], layout_of(parameter)))
-    if by_world and all(type(p) in (ParallelTensor, nn.Parameter) for p in parameters):
+    if by_store and all(type(p) in (ParallelTensor, nn.Parameter) for p in parameters):
         _torch.step_on_local_tensors(optimizer)
-        if offloading := [world for world in by_world if world.offloads]:
+        if offloading := [store.world for store in by_store if store.copier]:
             speed_up_host_step(optimizer, offloading[0])
 
 

@@ -33,6 +33,7 @@ from autopar.runtime.comm.sparse import no_rows
 from autopar.runtime.comm.statuses import shared
 from autopar.runtime.comm.transfer import Transfer
 from autopar.runtime.comm.world import World
+from autopar.runtime.params.store import ParameterStore, resting
 from autopar.util.checksums import as_bytes, checksums
 
 SAVED_LAYOUT = "autopar_layout"  # an attribute of a pickled shard, since placements cannot name a pipeline's stage
@@ -41,13 +42,6 @@ SAVED_LAYOUT = "autopar_layout"  # an attribute of a pickled shard, since placem
 @functools.lru_cache(maxsize=1024)
 def _is_whole(layout: Layout, mesh: Shape) -> bool:
     return all(size == 1 or placement == REPLICATED for placement, size in zip(layout, mesh, strict=True))
-
-
-def resting(part: Tensor, offload: bool) -> Tensor:
-    """The shard where it stays between steps: with `offload`, in pinned host memory."""
-    if not offload or not part.is_cuda:
-        return part
-    return part.cpu() if part.is_sparse else torch.empty_like(part, device="cpu", pin_memory=True).copy_(part)
 
 
 def own_part(world: World, whole: Tensor, layout: Layout) -> Tensor:
@@ -68,19 +62,26 @@ class Shards:
     reduced: Layout | None = None  # for a gradient that `no_sync` has left partial: its parameter's layout
     per_rank = False  # it is whole, and a plain tensor has gone into it that no other rank has seen
 
-    def __init__(self, owner: World, local: Tensor, layout: Layout, shape: Shape, mesh: Shape | None = None) -> None:
-        self.owner, self.shape = owner, shape
-        self.place(local, layout, mesh or owner.mesh)
+    def __init__(
+        self, store: ParameterStore, local: Tensor, layout: Layout, shape: Shape, mesh: Shape | None = None
+    ) -> None:
+        self.store = store
+        self.owner = store.world  # on the mesh as it is now. `world` has the one that the tensor was laid out on.
+        self.shape = shape
+        self.place(local, layout, mesh or self.owner.mesh)
 
     def place(self, local: Tensor, layout: Layout, mesh: Shape) -> None:
         vars(self)["local"] = local
+        vars(self).pop("_arriving", None)
+        self.set_layout(layout, mesh)
+
+    def set_layout(self, layout: Layout, mesh: Shape) -> None:
         self.layout = layout
         self.mesh = mesh
         self.is_whole, self.is_partial = _is_whole(layout, mesh), PARTIAL in layout
         self._spec: object = None
-        vars(self).pop("_arriving", None)
 
-    def arrive_with(self, event: object) -> None:
+    def arrive_with(self, event: Any) -> None:
         """A copy from the device is still filling this shard. The first read of `local` waits for it."""
         self._arriving = vars(self).pop("local"), event
 
@@ -96,7 +97,7 @@ class Shards:
         return self.local if "local" in vars(self) else self._arriving[0]
 
     def like(self, local: Tensor) -> Shards:
-        other = Shards(self.owner, local, self.layout, self.shape, self.mesh)
+        other = Shards(self.store, local, self.layout, self.shape, self.mesh)
         if self.is_partial:
             other.reduced = self.reduced
         return other
@@ -181,11 +182,15 @@ class Shards:
                 self.relocate(replicated(self.mesh))
         return self.local
 
+    def write_back(self, whole: Tensor) -> None:
+        """Take this rank's shard from a gathered copy that may have been written to."""
+        self.local.data.copy_(own_part(self.world, whole.detach(), self.layout))
+
     def note_write(self, *description: object) -> None:
         """The next exchange of status checks that every rank has made the same writes."""
         if self.name:
             self.owner.control.note_write(self.name, *description)
-            self.owner.forget_gathered()
+            self.store.after_write()
 
 
 class ShardView(NamedTuple):
@@ -216,12 +221,12 @@ class ShardView(NamedTuple):
 Value = Shards | ShardView
 
 
-def whole_shards(world: World, whole: Tensor) -> Shards:
+def whole_shards(store: ParameterStore, whole: Tensor) -> Shards:
     """Views count elements from the start of the storage, so the data has to begin there."""
     whole = whole.resolve_conj().resolve_neg()
     if not whole.is_sparse and (whole.storage_offset() or not whole.is_contiguous()):
         whole = whole.clone(memory_format=torch.contiguous_format)
-    return Shards(world, whole, replicated(world.mesh), tuple(whole.shape))
+    return Shards(store, whole, replicated(store.world.mesh), tuple(whole.shape))
 
 
 def _compact(tensor: Tensor) -> Tensor:
@@ -234,7 +239,7 @@ def _compact(tensor: Tensor) -> Tensor:
 def same_on_all_ranks(world: World, tensors: Sequence[Tensor], what: str) -> bool:
     digest = zlib.crc32(repr(checksums([*map(_compact, tensors)])).encode())
     with world.reading(what, digest) as everyone:
-        return all(theirs[0] == digest for theirs in everyone)
+        return all(theirs == digest for theirs in everyone)
 
 
 def agreed(world: World, tensor: Tensor, what: str) -> Tensor:
@@ -273,7 +278,7 @@ def require_own_shard(tensor: DTensor, what: str) -> None:
         )
 
 
-def shards_of_dtensor(world: World, tensor: DTensor, like: Shards | None = None) -> Shards:
+def shards_of_dtensor(store: ParameterStore, tensor: DTensor, like: Shards | None = None) -> Shards:
     """A stock DTensor's data, not copied if it is on the same mesh. With equal placements it has `like`'s layout."""
     require_own_shard(tensor, "A DTensor")
     layout, shape, local = _layout_of_dtensor(tensor), tuple(tensor.shape), _torch.local_tensor(tensor)
@@ -281,8 +286,8 @@ def shards_of_dtensor(world: World, tensor: DTensor, like: Shards | None = None)
     if like and SAVED_LAYOUT not in vars(tensor) and tensor.placements == like.spec.placements:
         layout = like.layout if local.shape == like.local.shape and shape == like.shape else layout
     if layout is not None and _is_whole(layout, mesh):
-        return whole_shards(world, local.detach())
-    if layout is None or tensor.device_mesh.mesh.flatten().tolist() != world.ranks:
-        return whole_shards(world, tensor.full_tensor().detach())
-    world.arranged(mesh, tensor.device_mesh)
-    return Shards(world, local.detach(), layout, shape, mesh)
+        return whole_shards(store, local.detach())
+    if layout is None or tensor.device_mesh.mesh.flatten().tolist() != store.world.ranks:
+        return whole_shards(store, tensor.full_tensor().detach())
+    store.world.arranged(mesh, tensor.device_mesh)
+    return Shards(store, local.detach(), layout, shape, mesh)

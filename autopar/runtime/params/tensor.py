@@ -15,9 +15,9 @@ from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar.errors import AutoparError, CheckpointError, GraphBreak
-from autopar.ir.layout import Layout, Split, format_layout, is_storable, owner_of, replicated, without_owner
-from autopar.runtime.comm.world import World
+from autopar.ir.layout import PARTIAL, Layout, Split, format_layout, is_storable, owner_of, replicated, without_owner
 from autopar.runtime.params.boxes import boxes_of
+from autopar.runtime.params.gradients import Reduction
 from autopar.runtime.params.operators import Operation, flat, handler_of, map_operands, map_results, on_sparse
 from autopar.runtime.params.shards import (
     SAVED_LAYOUT,
@@ -30,6 +30,7 @@ from autopar.runtime.params.shards import (
     shards_of_dtensor,
     whole_shards,
 )
+from autopar.runtime.params.store import ParameterStore
 
 aten = torch.ops.aten
 _DATA: Any = Tensor.data
@@ -81,14 +82,14 @@ class ParallelTensor(DTensor):
         first = next(x for x in tensors if isinstance(x, cls)).value.base
         written = _torch.written_positions(op)
         if written and first.reduced is None:  # a gradient may change while the ranks' checks are open
-            first.owner.before_write()
+            first.store.before_write()
         records = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
         if records or not written:
             expect_gradients(tensors, into_parallel=records and bool(written) and isinstance(args[0], cls))
 
         def unwrap(x: object) -> object:
             if isinstance(x, DTensor):
-                return x.value if isinstance(x, cls) else shards_of_dtensor(first.owner, x, first)
+                return x.value if isinstance(x, cls) else shards_of_dtensor(first.store, x, first)
             return x.clone() if isinstance(x, Tensor) and type(x) not in (Tensor, nn.Parameter) and not written else x
 
         call = Operation(op, *map_operands(unwrap, args, kwargs), records)
@@ -121,7 +122,7 @@ class ParallelTensor(DTensor):
     def _spec(self) -> object:  # type: ignore[override]
         value = self.value
         if isinstance(value, ShardView):
-            value = Shards(value.base.owner, value.meta, replicated(value.base.owner.mesh), value.shape)
+            value = Shards(value.base.store, value.meta, replicated(value.base.owner.mesh), value.shape)
         return value.spec
 
     def full_tensor(self, *, grad_placements: object = None) -> Tensor:
@@ -171,7 +172,7 @@ class ParallelTensor(DTensor):
         if not isinstance(new, Tensor):
             raise TypeError(f"Variable data has to be a tensor, but got {type(new).__name__}")
         old = self.value.base
-        old.owner.before_write()
+        old.store.before_write()
         value = stored_like(self, new, _layout_for(self, tuple(new.shape)))
         _DATA.__set__(self, ParallelTensor.of(value))
         self.value, value.name = value, old.name or value.name
@@ -186,7 +187,7 @@ class ParallelTensor(DTensor):
             return grad
         if type(grad) is DTensor and any(each.is_partial() for each in grad.placements):
             # Before torch 2.13, autograd stores a stock DTensor in place of ours. A sum that is pending stays so.
-            _GRAD.__set__(self, grad := ParallelTensor.of(shards_of_dtensor(self.value.owner, grad)))
+            _GRAD.__set__(self, grad := ParallelTensor.of(shards_of_dtensor(self.value.store, grad)))
             grad.value.reduced = layout_of(self)
         elif type(grad) is not ParallelTensor or type(grad.value) is not Shards:
             _GRAD.__set__(self, grad := ParallelTensor.of(stored_like(self, grad, layout_of(self))))
@@ -221,7 +222,7 @@ class ParallelTensor(DTensor):
 
         @functools.wraps(hook)
         def once_averaged(parameter: ParallelTensor) -> None:
-            if parameter.grad is not None and not parameter.value.base.owner.averagers:
+            if parameter.grad is not None and not parameter.value.base.store.open_passes:
                 hook(parameter)
 
         return super().register_post_accumulate_grad_hook(once_averaged)
@@ -309,7 +310,7 @@ def _attributes(tensor: Tensor) -> dict[str, object]:
 def shards_of(tensor: Any) -> Shards:
     """A view has none of its own, and gets a whole copy."""
     value = tensor.value
-    return value if isinstance(value, Shards) else whole_shards(value.base.owner, value.read().clone())
+    return value if isinstance(value, Shards) else whole_shards(value.base.store, value.read().clone())
 
 
 def layout_of(tensor: Any) -> Layout:
@@ -322,8 +323,8 @@ def is_one_box(tensor: object) -> bool:
     return not owner_of(layout) and all(each.outer == 1 for each in layout if isinstance(each, Split))
 
 
-def laid_out(world: World, part: Tensor, layout: Layout, shape: torch.Size) -> ParallelTensor:
-    return ParallelTensor.of(Shards(world, part, layout, tuple(shape)))
+def laid_out(store: ParameterStore, part: Tensor, layout: Layout, shape: torch.Size) -> ParallelTensor:
+    return ParallelTensor.of(Shards(store, part, layout, tuple(shape)))
 
 
 def laid_out_like(like: Any, part: Tensor) -> ParallelTensor:
@@ -345,18 +346,18 @@ def stored_like(tensor: Any, new: Tensor, layout: Layout) -> Shards:
     base, shape = tensor.value.base, tuple(new.shape)
     world, source = base.owner, getattr(new, "value", None) if isinstance(new, ParallelTensor) else None
     if source is None and isinstance(new, DTensor):
-        source = shards_of_dtensor(world, new, base)
+        source = shards_of_dtensor(base.store, new, base)
     if isinstance(source, Shards) and source.mesh == base.mesh and source.owner.control is world.control:
         if source.layout == layout and not source.per_rank:
             return source
         if not source.per_rank:
-            return Shards(world, source.read(layout), layout, shape, base.mesh)
+            return Shards(base.store, source.read(layout), layout, shape, base.mesh)
     whole = new.detach() if source is None else source.read()
     whole = whole if type(whole) is Tensor else whole.clone()
     if source is None or source.base.per_rank:
         whole = agreed(world, whole, base.label)
-    part = own_part(base.world, whole_shards(world, whole).local, layout).to(base.local.device)
-    return Shards(world, part, layout, shape, base.mesh)
+    part = own_part(base.world, whole_shards(base.store, whole).local, layout).to(base.local.device)
+    return Shards(base.store, part, layout, shape, base.mesh)
 
 
 def _is_gradient_for(tensor: ParallelTensor, grad: Tensor) -> bool:
@@ -387,9 +388,10 @@ class _GradientFitter:
             return ParallelTensor.of(stored_like(ParallelTensor.of(like), grad, like.layout))
         whole = (value.read() if value else grad).to_dense()
         if not same_on_all_ranks(world, [whole], f"the gradient of {like.label}"):
+            everywhere = Shards(like.store, whole, replicated(world.mesh), like.shape)
             with world.running_collectives():
-                total = world.everyone.all_reduce(whole.to(world.device).contiguous().view(-1)).wait()
-            whole = (total / world.size).view(like.shape)
+                reduction = Reduction.of([everywhere], [whole], [(PARTIAL,) * len(world.mesh)], like.label)
+                whole = reduction.wait()[0] / world.size
         part = own_part(like.world, whole, like.layout)
         return ParallelTensor.of(
             like.like(part.to(like.local.device, memory_format=torch.contiguous_format, copy=True))
@@ -429,7 +431,7 @@ class _Read(_torch.Function):
         shards = shards_of(x)
         if owner_of(shards.layout):
             layout = without_owner(shards.layout)
-            shards = Shards(shards.owner, shards.read(layout), layout, shards.shape, shards.mesh)
+            shards = Shards(shards.store, shards.read(layout), layout, shards.shape, shards.mesh)
         return _torch.make_dtensor(shards.local.detach(), shards.spec)
 
     @staticmethod

@@ -17,8 +17,8 @@ from autopar.runtime.call.inputs import as_dtensor, whole_input
 from autopar.runtime.call.outputs import Reader
 from autopar.runtime.call.rows import Rows
 from autopar.runtime.comm.collectives import Group
-from autopar.runtime.comm.world import World
 from autopar.runtime.kernels.ops import with_value
+from autopar.runtime.params.store import ParameterStore
 from autopar.runtime.pipeline.accumulation import GradientSums
 from autopar.runtime.pipeline.run import (
     Kinds,
@@ -35,12 +35,13 @@ class PipelineExecutor(Executor):
     """Runs this rank's chunks, and passes values between the stages."""
 
     def __init__(
-        self, world: World, pipeline: Pipeline, roles: Sequence[str], results: Results, written: Sequence[int]
+        self, store: ParameterStore, pipeline: Pipeline, roles: Sequence[str], results: Results, written: Sequence[int]
     ) -> None:
+        world = store.world
         axes = () if pipeline.axis is None else (pipeline.axis,)
         if axes and not world.can_send:
             raise OptionError("A pipeline needs NCCL and a GPU for each rank, since gloo cannot send CUDA tensors.")
-        super().__init__(world, self._forward, roles, results, written)
+        super().__init__(store, self._forward, roles, results, written)
         self.pipeline, self.group = pipeline, world.group(axes, "the pipeline")
         count = pipeline.microbatches
         self.networks = [Microbatch(world, pipeline.axis, count, index) for index in range(count)]
@@ -54,7 +55,7 @@ class PipelineExecutor(Executor):
 
     def _begin(self, step: Step, sources: Sequence[Tensor]) -> PipelineCall:
         pairs = zip(self.networks, self.sizes_by_microbatch(step.sizes), strict=True)
-        steps = [Step(network, step.seed, sizes=sizes) for network, sizes in pairs]
+        steps = [Step(network, step.seed, sizes=sizes, copier=self.store.copier) for network, sizes in pairs]
         inputs = [whole_input(self.world, x) if at in self.inputs else x for at, x in enumerate(sources)]
         return PipelineCall(self.pipeline, self.group, steps, inputs)
 

@@ -78,7 +78,8 @@ class Microbatch(Communicator):
         ends = (world.mesh, 1), (world.coordinate, 0)
         mesh, at = ([alone if number == axis else each for number, each in enumerate(x)] for x, alone in ends)
         super().__init__((count, *mesh), (index, *at), world.device, world.direct)
-        self._world, self.in_flight, self.copier = world, world.in_flight, world.copier
+        self._world = world
+        self.in_flight = world.in_flight
         self.can_send = world.can_send
 
     def lost(self, where: str, error: BaseException) -> AutoparError:

@@ -21,22 +21,22 @@ from autopar.util.checksums import joint_checksum
 
 @contextlib.contextmanager
 def _plainly() -> Iterator[None]:
-    """A gate is made, entered and read in different places, each under the script's own modes."""
+    """A checksum is made, queued and read in different places, each under the script's own modes."""
     with _torch.outside_any_transform(), _torch.real_tensors(), torch.inference_mode(False):
         yield
 
 
-class Gate:
+class InputChecksum:
     """`explain` raises the error for inputs that differ, on every rank."""
 
     def __init__(self, group: Group, digest: int, inputs: Sequence[Tensor], explain: Callable[[], None] | None) -> None:
         self._device, self._size, self.explain = group.network.device, group.size, explain
         with _plainly():
-            # `enter` may run on another stream than this one, so both buffers are kept for as long as the gate.
+            # `queue` may run on another stream than this one, so both buffers are kept for as long as this object.
             self._own = joint_checksum(inputs, torch.full((1,), digest, dtype=torch.int64, device=self._device))
             self._pending: Pending | None = group.all_gather(self._own, [1] * group.size)
 
-    def enter(self) -> None:
+    def queue(self) -> None:
         """Put the wait for the other ranks, and the copy of their answers, into the device's queue."""
         if pending := self._pending:
             self._pending = None
@@ -46,8 +46,8 @@ class Gate:
 
     @functools.cached_property
     def matches(self) -> bool:
-        """The host waits until the device has come as far as `enter`, and not for the work behind that."""
-        self.enter()
+        """The host waits until the device has come as far as `queue`, and not for the work behind that."""
+        self.queue()
         self._copied.synchronize()
         with _plainly():
             return len({*self._answers.tolist()}) == 1
