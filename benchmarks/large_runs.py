@@ -123,16 +123,18 @@ def predict(name, mesh, rows):
     model, batch = MODELS[name](rows * torch.Size(mesh).numel())
     start = time.perf_counter()
     plan = autopar.make_plan(model, mesh, batch, hardware="h100", accumulation="auto", memory_limit="80GB")
-    pieces = f"{plan.stages.count} stages" if plan.stages else plan.accumulation
-    return pieces, plan.step_seconds, plan.peak_bytes, time.perf_counter() - start
+    microbatches = f"{plan.stages.count} stages" if plan.stages else plan.accumulation
+    return microbatches, plan.step_seconds, plan.peak_bytes, time.perf_counter() - start
 
 
 def print_predictions(args):
-    common.print_header("Model", "Mesh", "Rows a GPU", "Pieces", "Step, s", "Tokens/s a GPU", "Peak, GB", "Planning, s")
+    common.print_header(
+        "Model", "Mesh", "Rows a GPU", "Microbatches", "Step, s", "Tokens/s a GPU", "Peak, GB", "Planning, s"
+    )
     for name, mesh, rows in (PREDICTIONS[number] for number in args.cases):
-        pieces, step, peak, seconds = common.launch(predict, 1, name, mesh, rows, keep_pages=False)[0]
+        microbatches, step, peak, seconds = common.launch(predict, 1, name, mesh, rows, keep_pages=False)[0]
         figures = f"{step:.3f}", f"{rows * 4096 / step:,.0f}", f"{peak / 1e9:.0f}", f"{seconds:.0f}"
-        common.print_row(name, " x ".join(map(str, mesh)), rows, pieces, *figures)
+        common.print_row(name, " x ".join(map(str, mesh)), rows, microbatches, *figures)
 
 
 if __name__ == "__main__":

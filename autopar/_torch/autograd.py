@@ -110,9 +110,9 @@ def saved_tensor_hooks() -> Any:
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
-def will_run(node: torch.autograd.graph.Node) -> bool:
+def will_run(node: object) -> bool:
     """From inside a backward pass: whether it goes through this autograd node."""
-    return torch._C._will_engine_execute_node(node)
+    return torch._C._will_engine_execute_node(node)  # type: ignore[arg-type]
 
 
 def after_backward(callback: Callable[[], None]) -> None:

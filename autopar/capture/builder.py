@@ -21,7 +21,7 @@ from autopar.capture.guards import Guard, Values
 from autopar.capture.python_state.held import own_parameters
 from autopar.capture.symbols import SYMBOLIC, Symbols
 from autopar.errors import CaptureError, GraphBreak
-from autopar.ir.graph import TensorType, ancestors, emit, emit_result, named, type_of
+from autopar.ir.graph import Role, TensorType, ancestors, emit, emit_result, is_parameter, named, type_of
 from autopar.runtime.kernels.ops import without_history
 from autopar.runtime.params.replaced import current
 from autopar.util.frames import is_framework
@@ -44,7 +44,7 @@ class Setting(NamedTuple):
     differentiates: bool = False  # autograd runs on the fake tensors, for a `forward` that takes derivatives itself
     # Gives the code to trace in place of an operator, if any. With it, custom functions are traced through as well.
     inline: Callable[[OpOverload], Callable[..., object] | None] | None = None
-    follows_counts: bool = True  # a loop over experts may be captured without the lengths of its pieces
+    follows_counts: bool = True  # a loop over experts may be captured without the lengths of its slices
     forward_mode: bool = False  # the graph will run under forward-mode AD, which `no_grad` does not stop
     agree: Callable[[Tensor], Tensor] | None = None  # gives the first rank's, of a tensor that may differ by rounding
     copies_blocks: bool = True  # of equal blocks, only one is traced
@@ -82,7 +82,7 @@ class GraphBuilder:
         self.num_random = self.num_copied_blocks = 0
         self._placeholders: dict[int, Node] = {}
 
-    def add_source(self, real: Tensor, role: str, name: str, shape: Sequence[Any] | None = None) -> FakeTensor:
+    def add_source(self, real: Tensor, role: Role, name: str, shape: Sequence[Any] | None = None) -> FakeTensor:
         """Make `real` a placeholder, and return the fake tensor that stands for it."""
         stays = role == "state" and not real.is_meta and id(real) not in self._buffers
         device = real.device if stays else self.device
@@ -200,7 +200,7 @@ class GraphBuilder:
         Adds a guard: the graph is valid only for calls in which it gives the same, unless that has become a symbol.
         """
         real = self.values.compute(node, self.error)
-        if any(x.meta.get("role") == "parameter" for x in ancestors([node])):
+        if any(is_parameter(x) for x in ancestors([node])):
             self.breaks.append(self.location())
         with _torch.real_tensors():
             expected = measure(real)

@@ -15,7 +15,7 @@ from torch.fx import Node, map_arg
 
 from autopar import _torch
 from autopar.capture.symbols import Symbols
-from autopar.ir.graph import ancestors, has_one_result
+from autopar.ir.graph import ancestors, has_one_result, name_of, role_of
 from autopar.ir.rounding import Rounding
 from autopar.ir.sizes import Sizes
 from autopar.runtime.comm.copies import upload
@@ -104,9 +104,9 @@ class Values:
         needed = sorted(ancestors([node], lambda x: x.op == "placeholder" or x not in self.known))
         for source in (n for n in needed if n.op == "placeholder"):
             real = self.known[source]
-            allowed = self._reads_parameters or source.meta["role"] != "parameter"
+            allowed = self._reads_parameters or role_of(source) != "parameter"
             if not allowed or type(real) not in _PLAIN or real.is_meta:
-                raise error(f"reads a tensor's value in Python, and that value depends on {source.meta['name']}")
+                raise error(f"reads a tensor's value in Python, and that value depends on {name_of(source)}")
         rounding = Rounding.behind(node) if self._agree else Rounding(())
         with _torch.real_tensors(), torch.no_grad():
             for step in needed:

@@ -33,7 +33,7 @@ from autopar.capture.repeats import Repeater, repeated_blocks
 from autopar.capture.symbols import SYMBOLIC, Symbols
 from autopar.capture.tracer import Tracer
 from autopar.errors import CaptureError, GraphBreak
-from autopar.ir.graph import has_one_result, type_of
+from autopar.ir.graph import has_one_result, is_parameter, name_of, role_of, type_of
 from autopar.runtime.call.backward import Feeds
 from autopar.runtime.call.inputs import input_layout
 from autopar.runtime.comm.copies import beside_the_queue
@@ -169,8 +169,8 @@ def capture(model: torch.nn.Module, forward: Callable[..., object], call: Call, 
 def _capture(model: torch.nn.Module, forward: Callable[..., object], call: Call, setting: Setting) -> Program:
     held, tracer, symbols = HeldTensors(model), Tracer(setting), setting.symbols
     for tensor, name in zip(map(current, held.tensors), held.names, strict=True):
-        role = "parameter" if id(tensor) in tracer.parameter_names else "state"
-        tracer.add_source(tensor, role, tracer.parameter_names.get(id(tensor), name))
+        own_name = tracer.parameter_names.get(id(tensor))
+        tracer.add_source(tensor, "parameter" if own_name else "state", own_name or name)
     numbers = iter(symbols.numbers if symbols else call.numbers)
     scalars = [next(numbers) for _ in call.scalars]
     fakes = [
@@ -215,7 +215,7 @@ def _capture(model: torch.nn.Module, forward: Callable[..., object], call: Call,
     updates = [tracer.read(tracer.sources[placeholders[i]]) for i in written]
     tracer.graph.output([*map(tracer.read, results), *updates, *tracer.assertions])
     for node in placeholders:
-        real, role, name = tracer.values.known[node], node.meta["role"], node.meta["name"]
+        real, role, name = tracer.values.known[node], role_of(node), name_of(node)
         if isinstance(real, DTensor) and role == "state" and node.users:
             raise GraphBreak(f"The model uses a DTensor that is neither a parameter nor an argument: {name}.")
         if node.users and len(_torch.layers_of(real)) > 1:
@@ -238,7 +238,7 @@ def _capture(model: torch.nn.Module, forward: Callable[..., object], call: Call,
         if (read := recorder.numbers.get(id(real := tracer.real(tracer.sources[node])))) is not None:
             value = tracer.values.known[node]
             return read if value is real else value  # a tensor that was built lazily has been computed
-        is_needed = node.users or node.meta["role"] == "parameter" or position in passed_on.values()
+        is_needed = node.users or is_parameter(node) or position in passed_on.values()
         return tracer.values.known[node] if is_needed else torch.empty(0, dtype=real.dtype)
 
     return Program(
@@ -249,7 +249,7 @@ def _capture(model: torch.nn.Module, forward: Callable[..., object], call: Call,
         constants=[
             tracer.values.known[x]
             for x in placeholders[first_other:]
-            if x.meta["role"] == "state" and len(_torch.layers_of(tracer.values.known[x])) == 1
+            if role_of(x) == "state" and len(_torch.layers_of(tracer.values.known[x])) == 1
         ],
         feeds=_feeds(tracer.graph.output_node().args[0][: len(results)]),  # type: ignore[index]
         spec=spec,

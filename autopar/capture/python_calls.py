@@ -29,7 +29,7 @@ from autopar.capture.operators.sparse import call_on_sparse
 from autopar.capture.python_state.reads import is_atom
 from autopar.capture.symbols import SYMBOLIC
 from autopar.capture.tracer import Tracer
-from autopar.ir.graph import named, type_of
+from autopar.ir.graph import name_of, named, role_of, type_of
 from autopar.runtime.kernels.opaque import EMPTY_RESULTS
 from autopar.runtime.kernels.ops import new_leaf
 from autopar.util.scopes import temporarily
@@ -152,8 +152,8 @@ class PythonCalls(TorchFunctionMode):
 
     def _set_on_placeholder(self, node: Node, requires_grad: bool) -> None:
         """Each call will do the same to the caller's tensor."""
-        if node.meta["role"] != "input" or node.users or not requires_grad:
-            raise self._tracer.error(f"changes requires_grad of {node.meta['name']}")
+        if role_of(node) != "input" or node.users or not requires_grad:
+            raise self._tracer.error(f"changes requires_grad of {name_of(node)}")
         node.meta |= {"type": type_of(node)._replace(requires_grad=True), "sets_requires_grad": True}
 
     def _requires_grad(self, tensor: Tensor) -> bool:
@@ -175,7 +175,7 @@ class PythonCalls(TorchFunctionMode):
         tracer = self._tracer
         node = tracer.read(tensor)
         if node.op == "placeholder":
-            raise tracer.error(f"registers a hook on {node.meta['name']} in every call")
+            raise tracer.error(f"registers a hook on {name_of(node)} in every call")
         if not type_of(node).requires_grad:
             raise RuntimeError("cannot register a hook on a tensor that doesn't require gradient")
         tracer.holds_objects = True

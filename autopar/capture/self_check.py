@@ -22,6 +22,7 @@ from autopar.capture.arguments.call import Call
 from autopar.capture.builder import Setting
 from autopar.capture.program import Program, capture
 from autopar.errors import GraphBreak
+from autopar.ir.graph import module_of
 from autopar.util.scopes import running_instead
 from autopar.util.versions import refusal, warn_if_untested
 
@@ -66,7 +67,7 @@ _double = _Double.apply
 def operators() -> bool:
     """operators are recorded, each with its module"""
     nodes = _nodes(lambda model, x: model.child(x))
-    return [(node.target, node.meta["module"]) for node in nodes] == [(torch.ops.aten.tanh.default, "child")]
+    return [(node.target, module_of(node)) for node in nodes] == [(torch.ops.aten.tanh.default, "child")]
 
 
 def casts_and_draws() -> bool:

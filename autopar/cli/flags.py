@@ -74,7 +74,7 @@ def add_job(parser: argparse.ArgumentParser, rows: int, length: int) -> None:
     add("--hardware", help=f"a profile's path, or one of {', '.join(PRESETS)}")
     add("--memory-limit", help="per rank, such as 70GB")
     add("--microbatches", type=count)
-    add("--accumulation", type=_count_or_auto, help="auto, or the pieces to run the batch in")
+    add("--accumulation", type=_count_or_auto, help="auto, or the microbatches to run the batch in")
     add("--recompute", action=argparse.BooleanOptionalAction, help="default: only to fit")
     add("--offload", action="store_true", default=None)
 

@@ -19,7 +19,7 @@ from autopar import _torch
 from autopar.cost.compiled import CheapValues
 from autopar.cost.hardware import Hardware
 from autopar.cost.optimizers import Optimizer
-from autopar.ir.graph import TensorType, type_of
+from autopar.ir.graph import TensorType, is_parameter, name_of, role_of, type_of
 from autopar.ir.layout import Shape
 from autopar.ir.repeats import Elision, numbered_module, times_counted
 from autopar.runtime.comm.collectives import Communicator, Group
@@ -284,22 +284,22 @@ def dry_run(
     # What rests on the host takes none of a GPU's memory.
     ledger = _Ledger(hardware, elsewhere=_RESTING if offload and not cpu else ())
     network = _SilentNetwork(mesh, device, ledger)
-    purposes = {"parameter": "weights", "state": "buffers", "input": "activations"}
+    purposes: dict[object, str] = {"parameter": "weights", "state": "buffers", "input": "activations"}
     with _torch.fake_step(device), ledger:
         sources, trained = [], []
         sizes, copies = [], []
         for position, node in enumerate(module.graph.find_nodes(op="placeholder")[1:]):
-            ledger.purpose, kind = purposes[node.meta["role"]], type_of(node)
+            ledger.purpose, kind = purposes[role_of(node)], type_of(node)
             shard = (stored or {}).get(position, kind)
-            count = times_counted(elisions, node.meta["name"]) if node.meta["role"] == "parameter" else 1
+            count = times_counted(elisions, name_of(node)) if is_parameter(node) else 1
             if shard != kind:
                 ledger.add("weights", count * shard.nbytes)
                 ledger.purpose = "gathered weights"
                 copies += [(kind, shard)] * count
             ledger.add(ledger.purpose, (count - 1) * kind.nbytes)
-            home = "cpu" if offload and node.meta["role"] == "parameter" else device
+            home = "cpu" if offload and is_parameter(node) else device
             sources.append(torch.empty(kind.shape, dtype=kind.dtype, device=home, requires_grad=kind.requires_grad))
-            if kind.requires_grad and node.meta["role"] == "parameter" and node.users:
+            if kind.requires_grad and is_parameter(node) and node.users:
                 trained.append((sources[-1], count))
                 sizes += [shard.nbytes] * count
                 ledger.add("optimizer state", count * optimizer.state_bytes(shard.nbytes, shard))

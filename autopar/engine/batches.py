@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 from autopar.capture.arguments.call import Call
 from autopar.errors import GraphBreak, OptionError
-from autopar.ir.graph import type_of
+from autopar.ir.graph import name_of, type_of
 from autopar.runtime.call.rows import Rows
 from autopar.runtime.comm.statuses import shared
 from autopar.search.batch import BatchEvidence
@@ -84,7 +84,7 @@ def require_batch(captured: Captured, rows: Rows, is_part: bool) -> None:
             raise shared(
                 OptionError(
                     f'batch="per_rank" joins the ranks\' inputs along their first dimension, but that of '
-                    f"{node.meta['name']} is not the batch: {reason}. Put the batch first, as batch_first=True does, "
+                    f"{name_of(node)} is not the batch: {reason}. Put the batch first, as batch_first=True does, "
                     'or pass the whole batch on every rank, with batch="global".'
                 )
             )

@@ -22,7 +22,7 @@ from autopar.engine.capturing import Capturer
 from autopar.engine.misses import MAX_GRAPHS, SizeHistory
 from autopar.engine.state import ModelState, ModuleCall
 from autopar.errors import GraphBreak
-from autopar.ir.graph import fingerprint, operands, type_of
+from autopar.ir.graph import fingerprint, name_of, operands, role_of, type_of
 from autopar.planner import solutions
 from autopar.planner.describe import describe
 from autopar.planner.solve import solve
@@ -118,7 +118,7 @@ class Compiler:
     def _agree(self, captured: Captured, kind: CallKind) -> Hashable:
         """Raises unless all ranks have captured the same graph. Returns all that its solution depends on."""
         graph, packer = captured.program.graph, captured.packer
-        sources = tuple((node.meta["role"], node.meta["name"]) for node in graph.find_nodes(op="placeholder"))
+        sources = tuple((role_of(node), name_of(node)) for node in graph.find_nodes(op="placeholder"))
         names = tuple(node.name for node in captured.analysis.operators)  # they may differ between equal graphs
         packing = (packer.pays, packer.is_required) if packer else None
         flops = self._setup.target.hardware.flops
@@ -155,7 +155,7 @@ class Compiler:
         store, code_cache = self._setup.store, self._setup.code_cache
         lowered = world.together(lambda: solutions.lower(target, captured, solution, world.coordinate, code_cache))
         plan = describe(target, captured, solution, lambda: lowered)
-        roles = [node.meta["role"] for node in captured.solved_by(solution).analysis.placeholders]
+        roles = [role_of(node) for node in captured.solved_by(solution).analysis.placeholders]
         executor: Executor
         if lowered.pipeline:
             executor = PipelineExecutor(store, lowered.pipeline, roles, lowered.results, program.written)

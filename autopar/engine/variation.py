@@ -14,7 +14,7 @@ from autopar.capture.arguments.call import Call, Use, Varying, numbers_as_tensor
 from autopar.capture.arguments.unread import WasRead
 from autopar.capture.program import Program
 from autopar.capture.symbols import Symbols, varying
-from autopar.ir.graph import is_operator, producer
+from autopar.ir.graph import is_operator, name_of, producer
 
 aten = torch.ops.aten
 Capture = Callable[[Call, Symbols | None], Program]
@@ -75,7 +75,7 @@ class Variation:
                 break
             if _outline(program) != expected:  # the model has asked for the exact type of a stand-in
                 break
-            unused = {x.meta["name"] for x in program.graph.find_nodes(op="placeholder") if not x.users}
+            unused = {name_of(x) for x in program.graph.find_nodes(op="placeholder") if not x.users}
             unread = {path: Use.NONE for path, use in uses.items() if use is Use.TENSOR and path in unused}
             return Varying({**trial.arguments, **unread}, trial.variables)
         return known

@@ -31,6 +31,7 @@ from autopar.state.folder import require_shared
 from autopar.state.hf_weights import is_pretrained
 from autopar.state.hooks import peers_of
 from autopar.state.pretrained import is_peft, save_on_first
+from autopar.state.quantized import num_packed_away
 from autopar.util.scopes import temporarily
 from autopar.util.versions import require_attributes
 
@@ -193,7 +194,10 @@ class _ParallelTrainer(transformers.Trainer):
         return is_plain and returns_a_dict and self.model.config.return_dict and "return_dict" not in inputs
 
     def floating_point_ops(self, inputs: Any) -> Any:
-        return super().floating_point_ops(inputs) / self.args.world_size  # they are summed over the ranks
+        operations = super().floating_point_ops(inputs) / self.args.world_size  # they are summed over the ranks
+        if operations and (uncounted := num_packed_away(self.model)):
+            operations += uncounted * operations / self.model.num_parameters(exclude_embeddings=True)
+        return operations
 
     def _move_model_to_device(self, model: torch.nn.Module, device: torch.device) -> None:
         """Does nothing: the mesh and `offload` decide where the shards are."""

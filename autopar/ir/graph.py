@@ -28,12 +28,14 @@ import hashlib
 import math
 import operator
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch.fx import Graph, Node, map_arg
 
 from autopar._torch import OpOverload
+
+Role = Literal["parameter", "input", "state"]
 
 
 class TensorType(NamedTuple):
@@ -66,6 +68,27 @@ def is_differentiable(dtype: torch.dtype) -> bool:
 
 def type_of(value: Node) -> TensorType:
     return value.meta["type"]
+
+
+def module_of(node: Node) -> str:
+    return node.meta["module"]
+
+
+def name_of(placeholder: Node) -> str:
+    return placeholder.meta["name"]
+
+
+def role_of(node: Node) -> Role | None:
+    """None unless it is a placeholder."""
+    return node.meta.get("role")
+
+
+def is_parameter(node: Node) -> bool:
+    return role_of(node) == "parameter"
+
+
+def is_lazy(node: Node) -> bool:
+    return "lazy" in node.meta
 
 
 def symbolic_type(node: Node) -> Any:

@@ -52,7 +52,7 @@ def defers_weight_grads(schedule: str) -> bool:
     return schedule in (ZERO_BUBBLE, INTERLEAVED_ZERO_BUBBLE)
 
 
-def name_of(num_stages: int, num_chunks: int, microbatches: int, zero_bubble: bool) -> str:
+def schedule_name(num_stages: int, num_chunks: int, microbatches: int, zero_bubble: bool) -> str:
     if zero_bubble:
         return INTERLEAVED_ZERO_BUBBLE if num_chunks > num_stages else ZERO_BUBBLE
     if num_chunks > num_stages:

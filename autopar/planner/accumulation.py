@@ -1,7 +1,7 @@
-"""Chooses in how many pieces `train_step` runs a batch. They are a pipeline's microbatches, on a single stage.
+"""Chooses in how many microbatches `train_step` runs a batch. It runs them as a pipeline of a single stage.
 
-More pieces never make the arithmetic faster, so they are tried only where memory has cost the whole batch something.
-The search starts where a piece's activations should fit, and halves or doubles the pieces for as long as that helps.
+More of them never make the arithmetic faster, so they are tried only where memory has cost the whole batch something.
+The search starts where a microbatch's activations should fit, and halves or doubles the count while that helps.
 """
 
 from __future__ import annotations
@@ -12,6 +12,7 @@ import functools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
+from autopar.ir.graph import is_lazy
 from autopar.ir.layout import Layout
 from autopar.ir.nodes import Outcome
 from autopar.planner.pipelines import Pipeliner, even_count
@@ -31,7 +32,7 @@ _WORTHWHILE = 0.995  # the most that another count's time may be, as a share of 
 def activation_bytes(captured: Captured, target: Target) -> float:
     """What a rank would keep for backward of the whole batch, if that were split evenly."""
     analysis = captured.analysis
-    kept = analysis.per_operator(lambda x: 0 if "lazy" in x.meta else saved_bytes(x, analysis, captured.saved_tensors))
+    kept = analysis.per_operator(lambda x: 0 if is_lazy(x) else saved_bytes(x, analysis, captured.saved_tensors))
     return float(kept.sum()) / math.prod(target.mesh)
 
 
@@ -49,7 +50,7 @@ class Accumulator:
         yield self._pipeliner.candidate(count, stored)
 
     def _counts(self) -> list[int]:
-        """Rising. A piece has the same number of rows for every rank, or at last fewer rows than there are ranks."""
+        """Rising. A microbatch has as many rows for every rank, or at last fewer rows than there are ranks."""
         rows, ranks = self._pipeliner.num_rows, math.prod(self._target.mesh)
         sizes = [math.ceil(ranks * 2.0**power) for power in range(-ranks.bit_length(), rows.bit_length())]
         return sorted({math.ceil(rows / size) for size in sizes if 1 < math.ceil(rows / size) <= MAX_MICROBATCHES})
@@ -59,9 +60,9 @@ class Accumulator:
         if not (counts := self._counts()):
             raise DoesNotFit.beside_others("")
         if why := self._pipeliner.why_whole(counts[0]):
-            raise DoesNotFit.beside_others(f"It cannot run in pieces, since {why}.")
+            raise DoesNotFit.beside_others(f"It cannot run in microbatches, since {why}.")
         estimates = self._climb(counts, stored)
-        # A dry run has the last word. If it refutes the best estimate, more pieces take less memory.
+        # A dry run has the last word. If it refutes the best estimate, more microbatches take less memory.
         first = min(estimates, key=lambda count: estimates[count].seconds, default=counts[-1])
         tries = dict.fromkeys([*counts[counts.index(first) :][:2], counts[-1]])
         best = best_of(Candidate(math.inf, functools.partial(self._fitted, count, stored)) for count in tries)
@@ -92,35 +93,35 @@ class Accumulator:
         return {counts[at]: solution for at, solution in found.items() if solution}
 
 
-def solve_in_pieces(
+def solve_in_microbatches(
     targets: Sequence[Target],
     captured: Captured,
     stored: Mapping[str, Layout],
     whole_batch: Iterable[Candidate],
     is_last_resort: bool,
 ) -> Solution:
-    """The fastest of the whole batch's plan and those in pieces. There is a target for each mesh.
+    """The fastest of the whole batch's plan and those in microbatches. There is a target for each mesh.
 
-    As a last resort, pieces only take the place of a plan that does not exist, or that needs `train_step` anyway.
+    As a last resort, they only take the place of a plan that does not exist, or that needs `train_step` anyway.
     """
     if is_roomy(captured.analysis, targets[0].memory_limit):
         return best_of(whole_batch)
     accumulators = [Accumulator(target, captured) for target in targets]
 
     @functools.cache
-    def in_pieces() -> Solution:
-        """Pieces make all meshes much alike, so the first that fits is taken. The one that follows the hosts leads."""
+    def in_microbatches() -> Solution:
+        """With accumulation the mesh's shape matters little. The first that fits is taken: the hosts' own leads."""
         return best_of(Candidate(math.inf, functools.partial(each.best, stored)) for each in accumulators)
 
     overflows = activation_bytes(captured, targets[0]) > _HOPELESS * targets[0].memory_limit
     if overflows and not is_last_resort:  # the whole batch would have to recompute nearly everything
         with contextlib.suppress(DoesNotFit):
-            if not in_pieces().recomputed:
-                return in_pieces()
-    whole = best_of([*whole_batch, Candidate(_LAST_RESORT, in_pieces)])
+            if not in_microbatches().recomputed:
+                return in_microbatches()
+    whole = best_of([*whole_batch, Candidate(_LAST_RESORT, in_microbatches)])
     if not whole.stages and (is_last_resort or not whole.tight):
         return whole
-    best = best_of([Candidate(0, lambda: whole), Candidate(0, in_pieces)])
+    best = best_of([Candidate(0, lambda: whole), Candidate(0, in_microbatches)])
     weighed = [each for x in accumulators for each in x.weighed]
     first = [] if whole.stages else [Accumulated(1, whole.seconds, len(whole.recomputed))]
     return dataclasses.replace(best, accumulations=(*first, *sorted(weighed)) if weighed else ())
@@ -131,7 +132,7 @@ def describe_accumulation(solution: Solution, asked: int | str | None) -> list[O
     if stages and stages.axis is not None:
         return []
     if stages and stages.microbatches > 1:
-        return [Outcome(TITLE, True, f"train_step runs the batch in {stages.microbatches} pieces")]
+        return [Outcome(TITLE, True, f"train_step runs the batch in {stages.microbatches} microbatches")]
     if stages:
         return [Outcome(TITLE, False, stages.whole_batch_because or "the batch has one row")]
     why = "the whole batch is predicted to be faster" if solution.accumulations else "the whole batch fits"

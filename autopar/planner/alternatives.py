@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from autopar.errors import OptionError, PlanError
-from autopar.ir.graph import operator_name
+from autopar.ir.graph import is_lazy, module_of, operator_name
 from autopar.ir.layout import Shape, format_layout
 from autopar.planner.methods import ATTENTION, free_problem, kind_and_method, without_microbatches
 from autopar.planner.options import Options
@@ -61,12 +61,12 @@ def compare(target: Target, captured: Captured) -> tuple[Alternative, ...]:
 def explain(target: Target, captured: Captured, solution: Solution, name: str) -> str:
     """Each layout is priced by a whole search with that one operator held to it."""
     analysis = captured.analysis
-    module = analysis.parameters[name].meta["module"] if name in analysis.parameters else name
-    inside = [node for node in analysis.operators if f"{node.meta['module']}.".startswith(f"{module}.") or not module]
+    module = module_of(analysis.parameters[name]) if name in analysis.parameters else name
+    inside = [node for node in analysis.operators if f"{module_of(node)}.".startswith(f"{module}.") or not module]
     if not inside:
-        near = difflib.get_close_matches(name, {node.meta["module"] for node in analysis.operators}, cutoff=0)
+        near = difflib.get_close_matches(name, {module_of(node) for node in analysis.operators}, cutoff=0)
         raise OptionError(f"No operator of the plan belongs to {name!r}. The nearest modules: {', '.join(near)}.")
-    nodes = [node for node in inside if analysis.kind(node) in (*HEAVY, "norm") and "lazy" not in node.meta] or inside
+    nodes = [node for node in inside if analysis.kind(node) in (*HEAVY, "norm") and not is_lazy(node)] or inside
     problem = free_problem(target, captured)
     lines = ["Step times with one operator held to a layout and all else free, without a memory limit or stages."]
     for node in sorted(sorted(nodes, key=lambda x: x.target not in (ATTENTION, experts))[:_MAX_OPERATORS]):
@@ -79,7 +79,7 @@ def explain(target: Target, captured: Captured, solution: Solution, name: str) -
         for at in dict.fromkeys([*order[: _MAX_SHARDINGS - 1], *by_method.values(), 0]):
             held = Table((variable,), np.where(np.arange(len(shardings)) == at, 0, np.inf))
             rows.append((search(problem, [held]).seconds, at))
-        lines.append(f"\n{node.meta['module'] or '(model)'}: {operator_name(node)}")
+        lines.append(f"\n{module_of(node) or '(model)'}: {operator_name(node)}")
         for seconds, at in sorted(rows):
             layouts = " -> ".join(", ".join(map(format_layout, side)) for side in shardings[at][:2])
             how = shardings[at].method

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 from autopar.cost.dry_run import Usage
 from autopar.cost.time import TimeModel
-from autopar.ir.graph import operator_name, stored_type, type_of
+from autopar.ir.graph import is_lazy, module_of, operator_name, stored_type, type_of
 from autopar.ir.nodes import Outcome, counted, merge_outcomes
 from autopar.planner.accumulation import describe_accumulation
 from autopar.planner.alternatives import compare, explain
@@ -111,7 +111,7 @@ def _unsplit(target: Target, analysis: Analysis, solution: Solution) -> tuple[Un
     found = []
     for node in analysis.operators:
         sharding, readings = solution.shardings[node.name], analysis.readings[node]
-        if any(sharding.splits[-len(target.mesh) :]) or not sharding.results or "lazy" in node.meta:
+        if any(sharding.splits[-len(target.mesh) :]) or not sharding.results or is_lazy(node):
             continue
         if not readings:
             reason = f"it has no rule ({node.meta['source']}){suggest_rule(analysis.signatures[node])}"
@@ -126,7 +126,7 @@ def _unsplit(target: Target, analysis: Analysis, solution: Solution) -> tuple[Un
         else:
             reason = "the strategy splits none of its dimensions"
         flops, size = readings[0].flops if readings else 0, sum(type_of(x).nbytes for x in node.all_input_nodes)
-        found.append(Unsplit(node.meta["module"], operator_name(node), reason, flops, size))
+        found.append(Unsplit(module_of(node), operator_name(node), reason, flops, size))
     return tuple(found)
 
 

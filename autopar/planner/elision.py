@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 
 from torch.fx import Node
 
-from autopar.ir.graph import is_operator, type_of
+from autopar.ir.graph import is_operator, is_parameter, name_of, type_of
 from autopar.ir.repeats import Elision, Repeat
-from autopar.search.propagate import Analysis, is_parameter
+from autopar.search.propagate import Analysis
 from autopar.search.solve import Solution
 
 
@@ -32,7 +32,7 @@ class Treatments:
 
     def of(self, nodes: Sequence[Node]) -> list[Any]:
         solution, names = self._solution, [node.name for node in nodes]
-        stored = [solution.storage[node.meta["name"]] for node in nodes if node.op == "placeholder"]
+        stored = [solution.storage[name_of(node)] for node in nodes if node.op == "placeholder"]
         chosen = ([*map(table.get, names)] for table in (solution.shardings, solution.hubs))
         marked = ([*map(x.__contains__, names)] for x in (solution.regathered, self._reruns, self._in_blocks))
         return [stored, *chosen, *marked]

@@ -92,9 +92,13 @@ class Options:
                 raise OptionError(f"Unknown strategy {name!r}. The strategies are {', '.join(STRATEGIES)}.")
         if options.microbatches is not None and (type(options.microbatches) is not int or options.microbatches < 1):
             raise OptionError(f"microbatches={options.microbatches!r} is not a positive count.")
-        pieces = options.accumulation
-        if pieces not in (None, "auto") and (type(pieces) is not int or not 0 < pieces <= MAX_MICROBATCHES):
-            raise OptionError(f'accumulation={pieces!r} is neither "auto" nor a count from 1 to {MAX_MICROBATCHES:,}.')
+        microbatches = options.accumulation
+        if microbatches not in (None, "auto") and (
+            type(microbatches) is not int or not 0 < microbatches <= MAX_MICROBATCHES
+        ):
+            raise OptionError(
+                f'accumulation={microbatches!r} is neither "auto" nor a count from 1 to {MAX_MICROBATCHES:,}.'
+            )
         if options.names.count("pipeline") > 1:
             raise OptionError("Only one axis can be a pipeline. Give it the product of their sizes.")
         if options.pins is not None and not isinstance(options.pins, Mapping):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.capture.guards import Values
-from autopar.ir.graph import ancestors
+from autopar.ir.graph import ancestors, module_of, role_of
 from autopar.ir.nodes import Outcome
 from autopar.ir.sizes import MAX_SHAPES, Sizes
 from autopar.ir.tokens import Index
@@ -84,7 +84,7 @@ class Packer:
         def no_values(_: str) -> Exception:
             return Unpackable("the example has no values to count them in")
 
-        inputs = [x for node, x in values.known.items() if node.meta["role"] == "input"]
+        inputs = [x for node, x in values.known.items() if role_of(node) == "input"]
         with _torch.real_tensors(), torch.no_grad(), without_autocast(self._device.type), beside_the_queue(inputs):
             return take_survey(self.packing, sizes, functools.partial(values.compute, error=no_values))
 
@@ -100,7 +100,7 @@ class Packer:
     def pays(self) -> bool:
         """A mask that is an input will hide padding in later batches, even if it hides none in the example."""
         leaves = [leaf.value for x in self.packing.masks if x.recipe for leaf in x.recipe.leaves if not leaf.learnt]
-        has_mask = any(x.meta.get("role") == "input" for x in ancestors(leaves))
+        has_mask = any(role_of(x) == "input" for x in ancestors(leaves))
         return self.is_required or has_mask or self._is_sparse(self._arranged(1, False))
 
     @property
@@ -121,7 +121,7 @@ class Packer:
             self._has_seen_sparse |= self._is_sparse_batch(copies, their_sizes)
         if not self._has_seen_sparse and count % _LOOKS_EVERY and count.bit_count() > 1:
             return False
-        roles = [node.meta["role"] for node in self._dense.analysis.placeholders]
+        roles = [role_of(node) for node in self._dense.analysis.placeholders]
         small = [
             role == "input" and type(x) is Tensor and not x.is_floating_point()
             for x, role in zip(sources, roles, strict=True)
@@ -174,7 +174,7 @@ class Packer:
         found = []
         for selection in self.packing.selections:
             if layers := [x for x in self._layers if levels[x] == selection]:
-                modules = dict.fromkeys(x.meta["module"] or "the model" for x in (layers[0], layers[-1]))
+                modules = dict.fromkeys(module_of(x) or "the model" for x in (layers[0], layers[-1]))
                 total = math.prod(self._example.shape(selection.grid))
                 what = "attended" if selection.attended else "needed"
                 found.append(f"{example.num_live(selection):,} {what} of {total:,} in {' to '.join(modules)}")

@@ -19,7 +19,7 @@ import torch
 from torch.fx import Node
 
 from autopar.cost.time import TimeModel
-from autopar.ir.graph import operands, stored_type, type_of
+from autopar.ir.graph import is_parameter, module_of, name_of, operands, role_of, stored_type, type_of
 from autopar.ir.layout import REPLICATED, Layout, Owner, Split, owner_of
 from autopar.ir.schedules import ChunkCost, allows_zero_bubble, span_and_idle
 from autopar.planner.stage_graphs import StageGraphs
@@ -30,7 +30,7 @@ from autopar.search.fusions import linear_operands
 from autopar.search.memory.fit import Candidate, estimate_fit, fitting, is_roomy, needed_bytes
 from autopar.search.prices import least_step_seconds, local_bytes
 from autopar.search.problem import TICKS_PER_SECOND, Problem
-from autopar.search.propagate import HEAVY, is_parameter
+from autopar.search.propagate import HEAVY
 from autopar.search.shardings import Choice, choice_on
 from autopar.search.solve import Solution, home, search, stored_bytes, total
 from autopar.search.stages import (
@@ -90,7 +90,7 @@ class Pipeliner:
 
     @functools.cached_property
     def num_rows(self) -> int:
-        shapes = {x: type_of(x).shape for x in self._analysis.placeholders if x.meta["role"] == "input"}
+        shapes = {x: type_of(x).shape for x in self._analysis.placeholders if role_of(x) == "input"}
         dims = [(x, dim) for x, shape in shapes.items() for dim in range(min(len(shape), 2))]
         sizes = [shapes[x][dim] for x, dim in dims if self._analysis.meaning(x, Split(dim)) == "batch"]
         leading = [shape[0] for shape in shapes.values() if shape]
@@ -98,10 +98,10 @@ class Pipeliner:
 
     def _counts(self, needed: float) -> list[int]:
         """The numbers of microbatches worth trying. A large batch may have `needed` more than the usual ones."""
-        asked, pieces = self._target.microbatches, self._target.accumulation
+        asked, steps = self._target.microbatches, self._target.accumulation
         wanted = [asked] if asked else [self._count * each for each in _MICROBATCHES_PER_STAGE]
-        if isinstance(pieces, int):
-            wanted = [pieces * each for each in ([asked] if asked else [1, *wanted])]
+        if isinstance(steps, int):
+            wanted = [steps * each for each in ([asked] if asked else [1, *wanted])]
         if not asked and needed > wanted[-1]:
             wanted = [wanted[-1] << (math.ceil(math.log2(needed / wanted[-1])) - less) for less in (1, 0)]
             # More than this leaves some of a stage's ranks without a row, and recomputing may be cheaper.
@@ -118,15 +118,15 @@ class Pipeliner:
     def _by_microbatch(self, count: int) -> dict[Node, Choice] | str:
         """What each operator does along the microbatches, or why the batch cannot be split."""
         written = [self._analysis.placeholders[number] for number in self._program.written]
-        updates = written and f"a call updates {written[0].meta['name']}, as BatchNorm does from all rows together"
+        updates = written and f"a call updates {name_of(written[0])}, as BatchNorm does from all rows together"
         # A buffer's new value may be a sum over the microbatches, as a count of each expert's tokens is.
-        if updates and any(x.meta["role"] != "state" or type_of(x).dtype == torch.bool for x in written):
+        if updates and any(role_of(x) != "state" or type_of(x).dtype == torch.bool for x in written):
             return updates
         problem = self._problem(self._constraints(count, {}), mesh=(count,), roles=(MICROBATCHES,), pins={})
         values = minimize(problem.sizes, problem.times + problem.penalties)
         for value, table in problem.mixings:
             if total([table], values):
-                where = f"{value.meta['module'] or 'the model'} mixes the rows of a batch (at {value.meta['source']})"
+                where = f"{module_of(value) or 'the model'} mixes the rows of a batch (at {value.meta['source']})"
                 return f"{where}, and {updates}" if updates else where
         chosen = {node: found[values[variable]] for node, (variable, found) in problem.operators.items()}
         if not any(sharding.factors for sharding in chosen.values()):
@@ -301,7 +301,7 @@ class Pipeliner:
         return tuple(costs)
 
     def _label(self, nodes: Sequence[Node]) -> str:
-        paths = [node.meta["module"] for node in nodes if self._analysis.kind(node) in HEAVY and node.meta["module"]]
+        paths = [module_of(node) for node in nodes if self._analysis.kind(node) in HEAVY and module_of(node)]
         return " to ".join(dict.fromkeys([*paths[:1], *paths[-1:]])) or "no layers"
 
     def storage(self, solution: Solution) -> dict[str, Layout]:

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 
 from autopar.ir.layout import Layout
-from autopar.planner.accumulation import Accumulator, solve_in_pieces
+from autopar.planner.accumulation import Accumulator, solve_in_microbatches
 from autopar.planner.candidates import pipeline_axis, pipelines, unpipelined
 from autopar.planner.packed_plans import solve_packed
 from autopar.planner.targets import CallKind, on_mesh
@@ -38,7 +38,7 @@ def solve(
         return best_of(whole)
     # Ahead of the first call, a plan has to suit plain calls too, unless the user has asked for accumulation.
     is_last_resort = kind is CallKind.EXAMPLE and target.accumulation is None
-    return solve_in_pieces(targets, captured, stored, whole, is_last_resort)
+    return solve_in_microbatches(targets, captured, stored, whole, is_last_resort)
 
 
 def _whole_batch(

@@ -12,7 +12,7 @@ from torch.fx import Node
 
 from autopar.cost.dry_run import Collective, Usage
 from autopar.ir import nodes as ir
-from autopar.ir.graph import TensorType, ancestors, needs_gradient, symbolic_type, type_of
+from autopar.ir.graph import TensorType, ancestors, is_parameter, name_of, needs_gradient, symbolic_type, type_of
 from autopar.ir.layout import REPLICATED, Layout, Shape, local_shape, without_owner
 from autopar.ir.repeats import numbered_module
 from autopar.ir.route import communicates
@@ -27,7 +27,6 @@ from autopar.rules.tables import has_sparse_gradient
 from autopar.runtime.nodes.region import CodeCache
 from autopar.runtime.pipeline.run import Chunk, Pipeline, StageInput
 from autopar.search.captured import Captured
-from autopar.search.propagate import is_parameter
 from autopar.search.solve import Solution, home, stored_bytes
 from autopar.search.stages import chunk_of, chunks_of, crossing_values, on_axis, reading_stages
 from autopar.search.target import Constraints, Target
@@ -146,7 +145,7 @@ class StageGraphs(Graphs):
         readers = reading_stages(self._chunks, count) | {value: [*range(count)] for value, _ in self.outputs}
         for node in self._placeholders:
             staged = is_parameter(node) and type_of(node).ndim and count > 1
-            owner = self._stages.owners[node.meta["name"]] if staged else None
+            owner = self._stages.owners[name_of(node)] if staged else None
             users, shape = tuple(sorted({*readers.get(node, ())})), self._part(node, (0, *place)).shape
             sources.append(StageInput(owner, users, shape, is_parameter(node) and has_sparse_gradient(node)))
         return sources
@@ -193,7 +192,7 @@ class StageGraphs(Graphs):
         def outline(chunk: int) -> Any:
             nodes = self._chunks[chunk]
             weights = [x for node in nodes for x in node.all_input_nodes if is_parameter(x)]
-            if any(stages.owners[x.meta["name"]] != chunk % stages.count for x in weights):
+            if any(stages.owners[name_of(x)] != chunk % stages.count for x in weights):
                 return chunk
             accumulates = stages.microbatches > stages.in_flight(chunk)
             return [*map(fold, nodes)], self.treatments.of([*nodes, *weights]), accumulates, chunk in self._makers
@@ -225,10 +224,10 @@ class StageGraphs(Graphs):
             for phase, values in (("backward", filter(needs_gradient, received)), ("forward", sent)):
                 send(stage, f"chunk {chunk}", phase, sum(self._part(x).nbytes for x in values), stages.microbatches)
             for x in dict.fromkeys(x for node in nodes for x in node.all_input_nodes):
-                if is_parameter(x) and (owner := stages.owners[x.meta["name"]]) != stage:
+                if is_parameter(x) and (owner := stages.owners[name_of(x)]) != stage:
                     size = stored_bytes(x, self.solution, self.constraints)
-                    send(owner, x.meta["name"], "forward", size)
-                    send(stage, x.meta["name"], "backward", size)
+                    send(owner, name_of(x), "forward", size)
+                    send(stage, name_of(x), "backward", size)
         memory = max(memories, key=collections.Counter.total)
         busiest = max(traffic, key=lambda each: sum(collective.sent_bytes for collective in each))
         timeline = next((usage.timeline for usage in usages if usage.timeline), ())

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 
-from autopar.ir.graph import result_types, type_of
+from autopar.ir.graph import result_types, role_of, type_of
 from autopar.plans.contents import Work
 from autopar.search.captured import Captured
 from autopar.search.prices import model_flops
@@ -12,7 +12,7 @@ from autopar.search.prices import model_flops
 
 def work_of(dense: Captured, solved: Captured, uses_tf32: bool) -> Work:
     """`solved` is `dense` or its packed form. The first input counts as tokens if it holds rows of integers."""
-    inputs = [type_of(x) for x in dense.analysis.placeholders if x.meta["role"] == "input" and x.users]
+    inputs = [type_of(x) for x in dense.analysis.placeholders if role_of(x) == "input" and x.users]
     first = next((kind for kind in inputs if kind.ndim), None)
     has_tokens = first is not None and first.ndim == 2 and not first.is_floating
     count = 0 if first is None else first.numel if has_tokens else first.shape[0]

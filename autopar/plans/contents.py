@@ -93,7 +93,7 @@ class PlanContents:
     compare: Callable[[], tuple[Alternative, ...]] = tuple
     explainer: Callable[[str], str] | None = None
     generate: Callable[[], Code] = Code
-    accumulation: int = 1  # the pieces in which `train_step` runs the batch, without a pipeline
+    accumulation: int = 1  # the microbatches in which `train_step` runs the batch, without a pipeline
     accumulations: tuple[Accumulated, ...] = ()  # the counts that were weighed
     weigh_methods: Callable[[], tuple[Method, ...]] = tuple
     optimizer: str = ADAMW.name  # whose state and update the figures count

@@ -11,14 +11,14 @@ from torch.fx import Node
 
 from autopar.cost.hardware import Hardware
 from autopar.errors import PlanError
-from autopar.ir.graph import fingerprint, operands, type_of
+from autopar.ir.graph import fingerprint, is_parameter, operands, type_of
 from autopar.ir.layout import REPLICATED, VARYING, Layout, Shape, format_layout, without_owner
 from autopar.ir.operators import OpSharding
 from autopar.plans.plan import Plan
 from autopar.search.blocks import Recomputed
 from autopar.search.captured import Captured
 from autopar.search.fusions import Fusions
-from autopar.search.propagate import Analysis, is_parameter, results
+from autopar.search.propagate import Analysis, results
 from autopar.search.shardings import Choice, by_algorithms, choice_on, choices_of, combine, is_runnable
 from autopar.search.solve import Solution
 from autopar.search.stages import Stages, on_axis
@@ -73,8 +73,8 @@ def recall(
 ) -> Solution | None:
     """The saved solution, if it is for this graph. To another, as at other shapes, only the storage carries over."""
     decisions, stages = plan.decisions(), plan.stages
-    if pieces := decisions.get("pieces"):
-        stages = Stages.single(len(captured.analysis.operators), captured.analysis.parameters, pieces)
+    if microbatches := decisions.get("pieces"):
+        stages = Stages.single(len(captured.analysis.operators), captured.analysis.parameters, microbatches)
     if decisions.get("graph") != _digest(captured) or (stages and stages.stepping != stepping):
         return None
     if packed := decisions.get("packed", False):

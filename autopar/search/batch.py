@@ -12,7 +12,7 @@ from collections.abc import Collection, Iterator
 import torch
 from torch.fx import Node
 
-from autopar.ir.graph import ancestors, has_one_result, operands, operator_name, type_of
+from autopar.ir.graph import ancestors, has_one_result, module_of, name_of, operands, operator_name, role_of, type_of
 from autopar.ir.layout import Split
 from autopar.rules.rule import factor_split
 from autopar.runtime.kernels import bags
@@ -32,7 +32,7 @@ class BatchEvidence:
 
     def __init__(self, analysis: Analysis) -> None:
         self._analysis = analysis
-        self.inputs = [node for node in analysis.placeholders if node.meta["role"] == "input"]
+        self.inputs = [node for node in analysis.placeholders if role_of(node) == "input"]
         # For each family of splits: the operators and operands at which it cannot go on, and those that pass it on.
         self._blocked: dict[object, list[tuple[Node, Node]]] = collections.defaultdict(list)
         self._passed: dict[object, set[tuple[Node, Node]]] = collections.defaultdict(set)
@@ -55,7 +55,7 @@ class BatchEvidence:
 
     def _families(self, value: Node) -> dict[Split, object]:
         """An input's own dimensions count even if no operator can split them."""
-        own = map(Split, range(type_of(value).ndim)) if value.meta.get("role") == "input" else ()
+        own = map(Split, range(type_of(value).ndim)) if role_of(value) == "input" else ()
         return self._analysis.families(value) | {split: self._analysis.family(value, split) for split in own}
 
     def _leading(self, position: int) -> object:
@@ -88,7 +88,7 @@ class BatchEvidence:
         for node, indices in self._lookups(position):
             given = ancestors(indices[:1], _keeps_indices).intersection(self.inputs[at] for at in joined)
             if index := next((x for x in given if _keeps_indices(x)), None):
-                return f"{_describe(node)} picks from it by {index.meta['name']}, which counts within one rank's rows"
+                return f"{_describe(node)} picks from it by {name_of(index)}, which counts within one rank's rows"
         return self.attention_along(position) or self._better_dimension(position)
 
     def _better_dimension(self, position: int) -> str | None:
@@ -117,4 +117,4 @@ def _keeps_indices(node: Node) -> bool:
 
 
 def _describe(node: Node) -> str:
-    return f"{operator_name(node)} in {node.meta['module'] or 'the model'}"
+    return f"{operator_name(node)} in {module_of(node) or 'the model'}"

@@ -13,9 +13,19 @@ import numpy as np
 from torch.fx import Node
 
 from autopar.cost.saved import SavedTensors
-from autopar.ir.graph import ancestors, is_opaque, operands, producer, result_types, type_of
+from autopar.ir.graph import (
+    ancestors,
+    is_lazy,
+    is_opaque,
+    is_parameter,
+    module_of,
+    operands,
+    producer,
+    result_types,
+    type_of,
+)
 from autopar.ir.repeats import numbered_module
-from autopar.search.propagate import HEAVY, Analysis, is_parameter, results
+from autopar.search.propagate import HEAVY, Analysis, results
 from autopar.search.stages import Crossings
 
 # A block that saves less than this many times the bytes that leave it is too small to be worth a checkpoint.
@@ -60,8 +70,8 @@ class Block:
 
     @functools.cached_property
     def label(self) -> str:
-        paths = [node.meta["module"] for node in self.nodes if self._analysis.kind(node) in HEAVY]
-        paths = paths or [node.meta["module"] for node in self.nodes]
+        paths = [module_of(node) for node in self.nodes if self._analysis.kind(node) in HEAVY]
+        paths = paths or [module_of(node) for node in self.nodes]
         common = posixpath.commonpath([path.replace(".", "/") for path in {*paths}]).replace("/", ".")
         return common if numbered_module(common) or paths[0] == paths[-1] else f"{paths[0]} to {paths[-1]}"
 
@@ -105,7 +115,7 @@ def find_blocks(analysis: Analysis, saved_tensors: SavedTensors) -> list[Block]:
     With blocks that save `s` bytes of a total `t` and output `c`, the peak is about `s + c t / s`. So halving them
     pays where `c t < s s / 2`.
     """
-    runs = np.array(["lazy" not in node.meta for node in analysis.operators], dtype=bool)
+    runs = np.array([not is_lazy(node) for node in analysis.operators], dtype=bool)
     nodes = [*itertools.compress(analysis.operators, runs)]
     if not nodes:
         return []
@@ -125,7 +135,7 @@ def find_blocks(analysis: Analysis, saved_tensors: SavedTensors) -> list[Block]:
             return [stop]
         return halves(start, cut) + halves(cut, stop)
 
-    units = [node.meta.get("region", numbered_module(node.meta["module"])) for node in nodes]
+    units = [node.meta.get("region", numbered_module(module_of(node))) for node in nodes]
     edges = [0, *(at for at in range(1, len(nodes)) if units[at] != units[at - 1]), len(nodes)]
     edges = [0, *(cut for pair in itertools.pairwise(edges) for cut in halves(*pair))]
     cuts = [0]

@@ -10,7 +10,7 @@ from torch.fx import Node
 
 from autopar.cost.hardware import Hardware
 from autopar.cost.time import Cover
-from autopar.ir.graph import operands, result_types, type_of
+from autopar.ir.graph import is_lazy, operands, result_types, type_of
 from autopar.search.fusions import linear_operands
 from autopar.search.prices import Prices
 from autopar.search.propagate import Analysis
@@ -51,7 +51,7 @@ class Covers:
         return (weight := operands(node)[numbers[1]]) in self._analysis.weights and type_of(weight).requires_grad
 
     def _matmul_seconds(self, node: Node, operand: Node) -> float:
-        if not (readings := self._analysis.readings.get(node)) or "lazy" in node.meta:
+        if not (readings := self._analysis.readings.get(node)) or is_lazy(node):
             return 0
         return readings[0].flops / self._ranks / self._hardware.rate(result_types(operand)[0].dtype.itemsize)
 

@@ -14,13 +14,13 @@ import torch
 from torch.fx import Node
 
 from autopar.cost.hardware import Hardware
-from autopar.ir.graph import operands, type_of
+from autopar.ir.graph import is_parameter, operands, type_of
 from autopar.ir.layout import PARTIAL, Shape, local_shape
 from autopar.ir.operators import OpSharding, Signature
 from autopar.rules.algorithm import Algorithm, Prices, Saved, Site
 from autopar.runtime.kernels import head, vocabulary
 from autopar.search.exits import Exit
-from autopar.search.propagate import Analysis, is_parameter
+from autopar.search.propagate import Analysis
 
 aten = torch.ops.aten
 HEAD_LOSS, TIED_EMBEDDING = "head_loss", "tied_embedding"

@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from autopar.cost.products import occupancy
 from autopar.cost.time import TimeModel
-from autopar.ir.graph import TensorType, operator_name
+from autopar.ir.graph import TensorType, is_lazy, operator_name
 from autopar.ir.layout import PARTIAL, Layout, Shape, local_shape
 from autopar.ir.operators import OpSharding, Signature
 from autopar.rules.algorithm import Algorithm, num_passes
@@ -31,7 +31,7 @@ def model_flops(captured: Captured) -> float:
     analysis = captured.analysis
 
     def flops(node: Node) -> float:
-        if analysis.kind(node) != "matmul" or "lazy" in node.meta:
+        if analysis.kind(node) != "matmul" or is_lazy(node):
             return 0
         factors = analysis.readings[node][0]
         share = factors.rule.visible / (1 + bool(factors.rule.triangular))
@@ -94,7 +94,7 @@ class Prices:
     def least_seconds(self, node: Node) -> float:
         """The least that all ranks together spend on it under any sharding, without the launches of its kernels."""
         op, analysis, traffic = self._analysis.signatures[node], self._analysis, self.traffic(node)
-        if "lazy" in node.meta or not (readings := analysis.readings[node]):
+        if is_lazy(node) or not (readings := analysis.readings[node]):
             return 0
         arithmetic = self._arithmetic(node, readings[0], 1, None, True) if "window" not in node.meta else 0
         if analysis.kind(node) in ("table", "loss") or "window" in node.meta:

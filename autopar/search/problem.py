@@ -23,7 +23,18 @@ import numpy as np
 from torch.fx import Node
 
 from autopar.cost.time import Cover, TimeModel, gathers, lean_buckets, split_axes
-from autopar.ir.graph import TensorType, ancestors, has_one_result, operands, result_types, stored_type, type_of
+from autopar.ir.graph import (
+    TensorType,
+    ancestors,
+    has_one_result,
+    is_lazy,
+    is_parameter,
+    name_of,
+    operands,
+    result_types,
+    stored_type,
+    type_of,
+)
 from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Layout, cuts, gradient_layout, replaced
 from autopar.ir.operators import AlgorithmUse, OpSharding, are_equivalent
 from autopar.ir.repeats import Fold
@@ -37,7 +48,7 @@ from autopar.search.eliminate import Table
 from autopar.search.exits import Exit
 from autopar.search.fusions import Fusions
 from autopar.search.prices import Prices, local_bytes
-from autopar.search.propagate import HEAVY, is_parameter, results
+from autopar.search.propagate import HEAVY, results
 from autopar.search.shardings import by_algorithms, leaves_a_rank_idle, shardings, whole_choice
 from autopar.search.strategies import AUTO, MICROBATCHES, Role, named_shardings, offer_of, storage_layouts
 from autopar.search.target import Constraints
@@ -127,7 +138,7 @@ class Problem:
     def pins_behind(self, node: Node) -> list[str]:
         """The pinned parameters that `node` is, or works on."""
         pinned = ancestors(x for x in (node, *node.all_input_nodes) if x in self._pinned)
-        return [x.meta["name"] for x in pinned if x.meta.get("name") in self.constraints.pins]
+        return [name_of(x) for x in pinned if x.meta.get("name") in self.constraints.pins]
 
     def algorithm(self, node: Node, sharding: OpSharding) -> Algorithm:
         """What runs the operator under this sharding."""
@@ -138,7 +149,7 @@ class Problem:
 
     def saved(self, node: Node, sharding: OpSharding) -> Saved:
         """What the operator keeps for backward under this sharding, with one rank's share of the `other_bytes`."""
-        if "lazy" in node.meta:
+        if is_lazy(node):
             return Saved()
         saved = self.algorithm(node, sharding).saved(self.saved_tensors[node])
         if not saved.other_bytes:
@@ -183,7 +194,7 @@ class Problem:
         if not is_parameter(node):
             self.sources[node] = Source(self._variable(1), (constraints.arrival(node),))
             return
-        given = constraints.stored.get(node.meta["name"]) or constraints.pins.get(node.meta["name"])
+        given = constraints.stored.get(name_of(node)) or constraints.pins.get(name_of(node))
         splits = tuple(self.analysis.value_splits(node))
         storages = functools.partial(storage_layouts, value.shape, splits, self.mesh, constraints.roles)
         allowed = [given] if given else self.memo((value, splits), storages)
@@ -209,7 +220,7 @@ class Problem:
         # Operators that agree in all of this share their shardings and their table.
         rules = tuple((_RULE_FACTS(f.rule), f.flops, *f.rule.exchanges) for f in readings)
         algorithms = tuple(each for factors in readings for each in algorithms_of(factors.rule).values())
-        lazy = "lazy" in node.meta
+        lazy = is_lazy(node)
         context = pinned, node in analysis.weights, part, (constraints.by_microbatch or {}).get(node), lazy
         context += analysis.num_sharing(node), node.meta.get("window"), self.prices.traffic(node)  # type: ignore[assignment]
         repeats = _LAZY_SHARE if lazy else constraints.repeats
@@ -238,7 +249,7 @@ class Problem:
     def _filler_seconds(self, attention: OpSharding) -> float:
         """Sequences that do not share out evenly cost filler in every layer. Each attention bears a part of that."""
         analysis, ways = self.analysis, math.prod(self.mesh[axis] for axis in attention.axes("t"))
-        layers = [x for x in analysis.operators if analysis.kind(x) == "matmul" and "lazy" not in x.meta]
+        layers = [x for x in analysis.operators if analysis.kind(x) == "matmul" and not is_lazy(x)]
         attentions = [x for x in layers if x.target is packed_attention]
         flops = 3 * sum(analysis.readings[x][0].flops for x in layers if x <= attentions[-1]) / math.prod(self.mesh)
         rate = self.time_model.hardware.rate(type_of(attentions[0]).dtype.itemsize)

@@ -18,7 +18,17 @@ import torch
 from networkx.utils import UnionFind
 from torch.fx import Graph, Node
 
-from autopar.ir.graph import call_key, has_one_result, is_operator, operands, result_types, type_of
+from autopar.ir.graph import (
+    call_key,
+    has_one_result,
+    is_operator,
+    is_parameter,
+    name_of,
+    operands,
+    result_types,
+    role_of,
+    type_of,
+)
 from autopar.ir.layout import Shape, Split
 from autopar.ir.operators import FactorSplit, Signature
 from autopar.ir.repeats import Fold
@@ -39,16 +49,12 @@ def results(node: Node) -> list[Node | None]:
     return [read.get(index) for index in range(len(node.meta["type"]))]
 
 
-def is_parameter(node: Node) -> bool:
-    return node.meta.get("role") == "parameter"
-
-
 class Analysis:
     """What the search needs to know about a graph, whatever the mesh."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph, self.placeholders = graph, graph.find_nodes(op="placeholder")
-        self.parameters = {node.meta["name"]: node for node in self.placeholders if is_parameter(node)}
+        self.parameters = {name_of(node): node for node in self.placeholders if is_parameter(node)}
         firsts: dict[Hashable, Node] = {}
         alike = {node: firsts.setdefault(call_key(node), node) for node in graph.nodes if node.op == "call_function"}
         signatures = {node: Signature.of(node) for node in firsts.values() if is_operator(node)}
@@ -145,7 +151,7 @@ class Analysis:
         for node in (node for node in self.graph.nodes if node.op != "output"):
             sources = node.all_input_nodes
             if node.op == "placeholder":
-                if node.meta["role"] == "input":
+                if role_of(node) == "input":
                     from_inputs.add(node)
             elif any(source in from_inputs for source in sources):
                 from_inputs.add(node)
@@ -231,7 +237,7 @@ class Analysis:
         blocked = {self._families[member] for member in self._refused}
         clear, leading = set(), set()
         for node in self.placeholders:
-            if node.meta["role"] == "input" and "tokens" not in node.meta:
+            if role_of(node) == "input" and "tokens" not in node.meta:
                 roots = [self._families[node, s] for s in (Split(0), Split(1)) if s in self._seen[node]]
                 roots = [root for root in roots if root not in feature]
                 if Split(0) in self._seen[node]:

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from autopar.ir.graph import operands, stored_type
+from autopar.ir.graph import is_parameter, operands, stored_type
 from autopar.ir.repeats import Repeat, numbered_module
 
 _LEAST_COPIES = 4  # the first, the last, and one that stands for another
@@ -57,7 +57,7 @@ def _segment(path: str, nodes: list[Node], searched: Collection[Node], form: Cal
         is_own = _block_of(value) == path and all(_block_of(user) == path for user in value.users)
         if value not in searched:  # a mask that blocks share tells those apart that have another
             places[value] = "its own side value" if is_own else value
-        elif is_own and value.meta.get("role") == "parameter" and all(user in places for user in value.users):
+        elif is_own and is_parameter(value) and all(user in places for user in value.users):
             places[value] = "parameter", len(parameters), stored_type(value)
             parameters.append(value)
         else:

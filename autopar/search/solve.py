@@ -11,14 +11,13 @@ from torch.fx import Node
 
 from autopar.cost.dry_run import Usage
 from autopar.errors import PlanError
-from autopar.ir.graph import producer, stored_type
+from autopar.ir.graph import is_parameter, name_of, producer, stored_type
 from autopar.ir.layout import Layout, Shape, replicated
 from autopar.ir.operators import OpSharding
 from autopar.search.blocks import Recomputed
 from autopar.search.eliminate import Table, minimize
 from autopar.search.prices import local_bytes
 from autopar.search.problem import TICKS_PER_SECOND, Problem, Source
-from autopar.search.propagate import is_parameter
 from autopar.search.stages import Stages
 from autopar.search.target import Constraints
 
@@ -27,9 +26,9 @@ _NEGLIGIBLE = 0.005  # a share of the step that is not worth searching again for
 
 
 class Accumulated(NamedTuple):
-    """The fastest plan within the memory limit that runs the batch in so many pieces."""
+    """The fastest plan within the memory limit that runs the batch in so many microbatches."""
 
-    pieces: int
+    microbatches: int
     step_seconds: float
     recomputed_blocks: int
 
@@ -129,7 +128,7 @@ def home(value: Node, solution: Solution, constraints: Constraints) -> Layout:
     """The layout in which a value is made. A side value counts as whole."""
     node, number = producer(value)
     if node.op == "placeholder":
-        return constraints.arrival(node, solution.storage[node.meta["name"]] if is_parameter(node) else None)
+        return constraints.arrival(node, solution.storage[name_of(node)] if is_parameter(node) else None)
     sharding = solution.shardings.get(node.name)
     return sharding.results[number] if sharding else replicated(constraints.mesh)
 

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.fx import Node
 
-from autopar.ir.graph import operands, producer
+from autopar.ir.graph import is_parameter, name_of, operands, producer
 from autopar.ir.repeats import Fold
-from autopar.ir.schedules import ChunkCost, TimeSlot, most_in_flight, name_of, order_of, simulate
-from autopar.search.propagate import is_parameter, results
+from autopar.ir.schedules import ChunkCost, TimeSlot, most_in_flight, order_of, schedule_name, simulate
+from autopar.search.propagate import results
 
 MAX_MICROBATCHES = 1 << 16
 _MAX_CANDIDATES = 400
@@ -49,8 +49,8 @@ class Stages:
     compared: tuple[Scheduled, ...] = ()  # the schedules that were weighed, each with its own cut
 
     @staticmethod
-    def single(num_operators: int, parameters: Iterable[str], pieces: int, why_whole: str = "") -> Stages:
-        return Stages(None, 1, (0, num_operators), dict.fromkeys(parameters, 0), pieces, True, why_whole)
+    def single(num_operators: int, parameters: Iterable[str], microbatches: int, why_whole: str = "") -> Stages:
+        return Stages(None, 1, (0, num_operators), dict.fromkeys(parameters, 0), microbatches, True, why_whole)
 
     @property
     def num_chunks(self) -> int:
@@ -58,7 +58,7 @@ class Stages:
 
     @property
     def schedule(self) -> str:
-        return name_of(self.count, self.num_chunks, self.microbatches, self.zero_bubble)
+        return schedule_name(self.count, self.num_chunks, self.microbatches, self.zero_bubble)
 
     def in_flight(self, chunk: int) -> int:
         order = order_of(self.schedule, chunk % self.count, self.count, self.num_chunks, self.microbatches)
@@ -115,7 +115,7 @@ def follow(operators: Sequence[Node], owners: Mapping[str, int], num_stages: int
     """Edges that put each operator on the stage that owns its parameters, as an earlier plan has placed them."""
     edges, seen, previous = [0], set(), 0
     for at, node in enumerate(operators):
-        for name in (x.meta["name"] for x in node.all_input_nodes if is_parameter(x)):
+        for name in (name_of(x) for x in node.all_input_nodes if is_parameter(x)):
             if name in owners and name not in seen:
                 seen.add(name)
                 while (len(edges) - 1) % num_stages != owners[name]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import math
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -116,3 +117,8 @@ def unpacked(key: str, entry: Any, whole: Any) -> dict[str, object]:
 
 def is_packed(tensor: Tensor) -> bool:
     return hasattr(tensor, FORMAT)
+
+
+def num_packed_away(model: nn.Module) -> int:
+    """How many more weights the model has than its parameters have elements."""
+    return sum(math.prod(getattr(p, FORMAT).shape) - p.numel() for p in model.parameters() if is_packed(p))

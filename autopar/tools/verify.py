@@ -20,7 +20,7 @@ from autopar.capture.arguments.structure import Flattener
 from autopar.capture.program import find_loss
 from autopar.engine.engine import Engine
 from autopar.errors import OptionError
-from autopar.ir.graph import has_one_result, type_of
+from autopar.ir.graph import has_one_result, is_parameter, module_of, name_of, type_of
 from autopar.ir.layout import gradient_layout, replicated
 from autopar.planner.analyze import Tracing, capture_and_analyze
 from autopar.planner.options import MeshLike, Options
@@ -173,9 +173,7 @@ def _first_difference(engine: Engine, model: nn.Module, example_inputs: object, 
     ]
     for run, each, extra in zip(runs, (model, engine.model), ((), (Step(world),)), strict=True):
         own = dict(each.named_parameters())
-        names = [
-            node.meta["name"] if node.meta["role"] == "parameter" else "" for node in captured.analysis.placeholders
-        ]
+        names = [name_of(node) if is_parameter(node) else "" for node in captured.analysis.placeholders]
         given = program.sources([x.to(world.device) for x in call.tensors])
         outputs = run.run(*extra, *map(own.get, names, given))[: program.num_results]
         _objective(None if program.loss is None else outputs[program.loss], outputs).backward()
@@ -194,8 +192,8 @@ def _first_difference(engine: Engine, model: nn.Module, example_inputs: object, 
 
     for node, value in pairs:
         if differs(node, value, backward=False):
-            return node.meta["module"]
+            return module_of(node)
     for node, value in reversed(pairs):
         if value.grad_fn and differs(node, value.grad, backward=True):
-            return max(node.users).meta.get("module", node.meta["module"])
+            return max(node.users).meta.get("module", module_of(node))
     return None

@@ -1,4 +1,4 @@
-"""train_step on a batch of any size, in pieces that fit."""
+"""train_step on a batch of any size, in microbatches that fit."""
 
 import math
 
@@ -43,7 +43,7 @@ def step_both(model, reference, batch, scale=1):
         slow((2, 2, 2), ("zero3", "ep", "1d"), olmoe, {}),
     ],
 )
-def test_pieces_give_the_whole_batchs_loss_on_changing_shapes(mesh, strategy, build, options):
+def test_microbatches_give_the_whole_batchs_loss_on_changing_shapes(mesh, strategy, build, options):
     def check():
         model, reference = pair(build, mesh, strategy=strategy, accumulation=3, **options)
         shares = []
@@ -63,8 +63,8 @@ def test_gradients_are_summed_once(strategy):
         models = (pair(llama, strategy=strategy, accumulation=count) for count in (1, 4))
         return [step_both(*each, text(0, 16, padded=False))[0] for each in models for _ in range(2)][1::2]
 
-    for whole, pieces in on_ranks(2, check):
-        assert pieces == pytest.approx(whole, rel=0.001)
+    for whole, microbatches in on_ranks(2, check):
+        assert microbatches == pytest.approx(whole, rel=0.001)
 
 
 def test_the_search_fits_a_batch_of_any_size():
@@ -133,7 +133,7 @@ def test_sparse_gradients_own_rows_autocast_and_dropout():
 
 
 @pytest.mark.sweep
-def test_compiled_pieces():
+def test_compiled_microbatches():
     def check():
         model, reference = pair(llama, strategy="zero1", accumulation=2, compile=True)
         for step in range(3):
@@ -147,12 +147,12 @@ def test_compiled_pieces():
     on_ranks(2, check, timeout=500)
 
 
-def test_a_saved_plan_keeps_its_pieces(tmp_path):
+def test_a_saved_plan_keeps_its_microbatches(tmp_path):
     plan = autopar.make_plan(llama(), 2, text(0, 8), strategy="zero1", accumulation=4)
     plan.save(tmp_path / "plan.json")
     again = autopar.make_plan(llama(), 2, text(0, 8), plan=tmp_path / "plan.json")
     assert (again.accumulation, again.decisions(), again.step_seconds) == (4, plan.decisions(), plan.step_seconds)
-    assert "in 4 pieces" in str(autopar.Plan.load(tmp_path / "plan.json"))
+    assert "in 4 microbatches" in str(autopar.Plan.load(tmp_path / "plan.json"))
 
 
 @pytest.mark.parametrize(

@@ -240,7 +240,7 @@ BREAKS = {
 
 
 @pytest.mark.parametrize("strategy", [slow("dp"), "1d", slow("zero3")])
-def test_what_no_graph_can_hold_runs_in_python_around_split_pieces(strategy):
+def test_what_no_graph_can_hold_runs_in_python_around_split_subgraphs(strategy):
     def check():
         for name, trap in BREAKS.items():
             model, reference = pair(partial(trapped, trap), 2, strategy=strategy)

@@ -28,17 +28,17 @@ def assert_sharded(model, strategy):
     assert share == 1 if strategy == "dp" else share < 0.6
 
 
-def train_beside_ddp(model, ddp, loss_of, steps=3, pieces=2):
-    """Each step accumulates `pieces` batches."""
+def train_beside_ddp(model, ddp, loss_of, steps=3, microbatches=2):
+    """Each step accumulates `microbatches` batches."""
     optimizers = adamw(model), adamw(ddp)
     for step in range(steps):
         losses = [], []
         for each, optimizer, found in zip((model, ddp), optimizers, losses, strict=True):
             optimizer.zero_grad(set_to_none=step != 1)
-            for piece in range(pieces):
-                with each.no_sync() if piece < pieces - 1 else contextlib.nullcontext():
+            for microbatch in range(microbatches):
+                with each.no_sync() if microbatch < microbatches - 1 else contextlib.nullcontext():
                     torch.manual_seed(step)
-                    found.append(loss_of(each, pieces * step + piece))
+                    found.append(loss_of(each, microbatches * step + microbatch))
                     found[-1].backward()
         assert_close(*map(torch.stack, losses), f"the losses of step {step}")
         assert_same_gradients(model, ddp.module)
@@ -130,11 +130,11 @@ def test_a_ddp_script_needs_no_other_change(tmp_path):
     def check():
         model, ddp = beside_ddp(gpt2)
         for each in (model, ddp):
-            for piece in range(3):
-                each.require_backward_grad_sync = piece == 2
+            for microbatch in range(3):
+                each.require_backward_grad_sync = microbatch == 2
                 with Meter() as meter:
-                    each(**text(piece + 5 * dist.get_rank())).loss.backward()
-                assert each is ddp or bool(meter.sent) == (piece == 2)
+                    each(**text(microbatch + 5 * dist.get_rank())).loss.backward()
+                assert each is ddp or bool(meter.sent) == (microbatch == 2)
         assert_same_gradients(model, ddp.module)
         assert not hasattr(model.module, "module") and isinstance(model.module, type(ddp.module))
         if dist.get_rank() == 0:
@@ -191,7 +191,7 @@ def test_auto_shards_only_to_fit_and_zero3_holds_few_whole_weights(tmp_path):
         whole, x = 16 * 257 * 256 * 4, torch.ones(4 + dist.get_rank(), 256)
         for limit, share in ((6 * whole, 1), (int(2.6 * whole), 0.5)):
             model, ddp = beside_ddp(build, memory_limit=limit)
-            train_beside_ddp(model, ddp, lambda each, step: each(x).square().mean(), steps=1, pieces=1)
+            train_beside_ddp(model, ddp, lambda each, step: each(x).square().mean(), steps=1, microbatches=1)
             plan = autopar.get_plan(model)
             assert model[0].weight.to_local().numel() == share * 256 * 256 and plan.peak_bytes <= limit
         assert plan.regathered and "each rank runs the model's own code" in str(plan)

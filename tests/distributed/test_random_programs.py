@@ -303,7 +303,7 @@ def test_token_programs_match_one_device(number):
 
 
 @pytest.mark.parametrize("number", [slow(n) for n in range(9)])
-def test_token_programs_with_experts_rings_and_pieces_match_one_device(number):
+def test_token_programs_with_experts_rings_and_microbatches_match_one_device(number):
     first = FIRST_LARGE_RUN_SEED + 14 * number
     run_token_programs([(2,), (3,), (2, 2)][number % 3], range(first, first + 14))
 

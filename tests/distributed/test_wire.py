@@ -87,4 +87,4 @@ def test_training_and_its_errors_over_several_hops(collectives):
             train_both(model, reference, text, steps=1)
             return share
 
-    assert max(autopar.launch(check, 3, timeout=120)) < 0.5
+    assert autopar.launch(check, 3, timeout=120) == pytest.approx([0.5, 0.5, 0])  # of four rows

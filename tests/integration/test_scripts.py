@@ -199,7 +199,7 @@ def test_lora(strategy, attached):
             model, reference = pair(lambda: adapt(llama()), strategy=strategy)
         else:
             model, reference = map(adapt, pair(llama, example_inputs=text(0), strategy=strategy))
-        share, sent = train_both(model, reference, text)
+        share, sent = train_both(model, reference, partial(text, padded=strategy != "dp"))  # live tokens may travel
         trained = sum(p.nbytes for p in model.parameters() if p.requires_grad)
         assert share < 0.6 and (strategy != "dp" or sent < trained + 200) and not autopar.get_plan(model).breaks
 

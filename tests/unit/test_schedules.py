@@ -15,9 +15,9 @@ from autopar.ir.schedules import (
     ChunkCost,
     Exchange,
     allows_zero_bubble,
-    name_of,
     order_of,
     program_of,
+    schedule_name,
     simulate,
     span_and_idle,
 )
@@ -58,7 +58,7 @@ def calls_of(program, stage, stages, chunks):
 @pytest.mark.parametrize("zero_bubble", [False, True])
 def test_every_message_meets_its_receive_under_nccls_rules(stages, microbatches, turns, zero_bubble):
     sizes = stages, stages * turns, microbatches
-    name = name_of(*sizes, zero_bubble and allows_zero_bubble(*sizes))
+    name = schedule_name(*sizes, zero_bubble and allows_zero_bubble(*sizes))
     programs = [program_of(name, stage, *sizes) for stage in range(stages)]
     for stage, program in enumerate(programs):
         assert tuple(x for x in program if isinstance(x, Action)) == order_of(name, stage, *sizes)

@@ -27,7 +27,7 @@ from autopar.capture.python_state.reads import is_atom
 from autopar.capture.symbols import SYMBOLIC
 from autopar.capture.tracer import Tracer
 from autopar.errors import AutoparError
-from autopar.ir.graph import ancestors, type_of
+from autopar.ir.graph import ancestors, role_of, type_of
 
 _PACKAGES = ("liger_kernel", "fla", "causal_conv1d", "mamba_ssm", "flash_attn", "flash_attn_interface")
 _MOST_ROWS, _MOST_TOKENS = 5, 257  # in a trial. The latter is more than a chunk or a block of any of their kernels.
@@ -96,7 +96,7 @@ class LibraryCall:
         budget = iter(range(32))
         near = ancestors([node], lambda _: next(budget, None) is not None)
         is_complete = all(near.issuperset(each.all_input_nodes) for each in near)
-        return is_complete and {each.meta["role"] for each in near if each.op == "placeholder"} == {"parameter"}
+        return is_complete and {role_of(each) for each in near if each.op == "placeholder"} == {"parameter"}
 
     def _refusal(self, reason: str) -> Exception:
         return self._tracer.error(f"launches kernels of its own in {self._cls.__name__}, {reason}")

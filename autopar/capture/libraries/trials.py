@@ -166,14 +166,14 @@ class Trial:
         shares = {join: self._shares(join, parts, axis) for join in kinds}
         joins: list[Join | None] = []
         upstream: list[Sequence[Tensor]] = []  # each result's gradient in each part
-        for dim, result, grad, *pieces in zip(dims, whole.results, self._upstream, *alone, strict=True):
+        for dim, result, grad, *by_part in zip(dims, whole.results, self._upstream, *alone, strict=True):
             if dim is None:
-                fitting = [join for join in kinds if self._is_close(_weighed(pieces, shares[join]), result)]
+                fitting = [join for join in kinds if self._is_close(_weighed(by_part, shares[join]), result)]
                 if len(fitting) != 1:
                     return dims, None
                 joins += fitting
                 upstream.append([(grad * share).to(grad.dtype) for share in shares[fitting[0]]])
-            elif self._is_close(torch.cat(pieces, dim), result):
+            elif self._is_close(torch.cat(by_part, dim), result):
                 joins.append(None)
                 upstream.append([grad.narrow(dim, *span).contiguous() for span in spans])
             else:
@@ -189,9 +189,9 @@ class Trial:
         return [count / sum(counts) for count in counts]
 
     def _gradients_add_up(self, whole: _Run, parts: Sequence[_Run], axis: Axis) -> bool:
-        for at, (expected, *pieces) in enumerate(zip(whole.gradients, *(x.gradients for x in parts), strict=True)):
-            present = [x for x in pieces if x is not None]
-            if len(present) != (0 if expected is None else len(pieces)):
+        for at, (expected, *by_part) in enumerate(zip(whole.gradients, *(x.gradients for x in parts), strict=True)):
+            present = [x for x in by_part if x is not None]
+            if len(present) != (0 if expected is None else len(by_part)):
                 return False
             if expected is not None:
                 joined = torch.cat(present, axis[at]) if at in axis else _weighed(present, [1.0] * len(present))
@@ -213,9 +213,9 @@ def _described(x: Tensor) -> Operand:
     return Operand(tuple(x.shape), x.dtype, x.requires_grad, _torch.memory_order(x))
 
 
-def _weighed(pieces: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
+def _weighed(by_part: Sequence[Tensor], shares: Sequence[float]) -> Tensor:
     """A mean over nothing may be NaN, and counts for nothing."""
-    return torch.stack([x.double() * share for x, share in zip(pieces, shares, strict=True) if share]).sum(0)
+    return torch.stack([x.double() * share for x, share in zip(by_part, shares, strict=True) if share]).sum(0)
 
 
 def _result_dims(

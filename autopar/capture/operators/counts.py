@@ -1,11 +1,11 @@
 """Follows the number of tokens that each expert gets, without reading it.
 
-Experts are often written as a loop, over pieces whose lengths depend on the router's parameters:
+Experts are often written as a loop, over slices whose lengths depend on the router's parameters:
 
-    pieces = x.split(counts.tolist())
-    y = torch.cat([network(piece, weights[number]) for number, piece in enumerate(pieces)])
+    slices = x.split(counts.tolist())
+    y = torch.cat([network(rows, weights[number]) for number, rows in enumerate(slices)])
 
-Here each length is a `Count`, which serves only for that split, and each piece pretends to have all the rows.
+Here each length is a `Count`, which serves only for that split, and each slice pretends to have all the rows.
 `passes/simplify/chunks.py` then turns the loop into grouped products. Any other use of a length is a graph break.
 """
 
@@ -25,7 +25,7 @@ from autopar.capture.aliases import RESHAPES
 from autopar.capture.arguments.structure import tensors_in
 from autopar.capture.builder import GraphBuilder
 from autopar.errors import GraphBreak
-from autopar.ir.graph import ancestors, operands, producer, type_of
+from autopar.ir.graph import ancestors, is_parameter, operands, producer, type_of
 from autopar.util.scopes import temporarily
 
 aten = torch.ops.aten
@@ -33,7 +33,7 @@ SORTS = (aten.sort.default, aten.sort.stable)
 _COPIES = {*RESHAPES, aten.reshape.default, aten.clone.default, aten.detach.default}
 _EXACT = (torch.int32, torch.int64, torch.float32, torch.float64)
 _SPLITS = (torch.split, Tensor.split)
-_PIECE = "_autopar_piece"  # marks the tensors whose number of rows is a pretence
+_SLICE = "_autopar_slice"  # marks the tensors whose number of rows is a pretence
 _TYPE_QUERIES = (
     Tensor.dim,
     Tensor.is_floating_point,
@@ -52,12 +52,12 @@ class CountsAreRead(GraphBreak):
 
 
 def split_by_counts(x: Tensor, counts: Tensor) -> list[Tensor]:
-    """Only until the loop has been rewritten, as is `joined_pieces`."""
+    """Only until the loop has been rewritten, as is `joined_slices`."""
     return [*x.split(counts.tolist())]
 
 
-def joined_pieces(pieces: list[Tensor]) -> Tensor:
-    return torch.cat(pieces)
+def joined_slices(slices: list[Tensor]) -> Tensor:
+    return torch.cat(slices)
 
 
 def uncopied(node: Node) -> Node:
@@ -149,7 +149,7 @@ class Count:
 
 
 class ExpertLoops:
-    """One capture's lists of counts, and the pieces that they have made."""
+    """One capture's lists of counts, and the slices that they have made."""
 
     def __init__(self, tracer: GraphBuilder) -> None:
         self._tracer = tracer
@@ -169,8 +169,8 @@ class ExpertLoops:
     def intercept(self, func: Callable[..., object], args: Any, kwargs: dict[str, Any]) -> object:
         if self._given and func in _SPLITS:
             return self._split(*args, *kwargs.values())
-        if self._split_node and any(hasattr(x, _PIECE) for x in tensors_in((args, kwargs))):
-            return self._join(*args, **kwargs) if func is torch.cat else self._on_pieces(func, args, kwargs)
+        if self._split_node and any(hasattr(x, _SLICE) for x in tensors_in((args, kwargs))):
+            return self._join(*args, **kwargs) if func is torch.cat else self._on_slices(func, args, kwargs)
         return NotImplemented
 
     def require_none_kept(self) -> None:
@@ -181,7 +181,7 @@ class ExpertLoops:
         choices = counted_choices(self._tracer.read(counts))
         if choices is None or counts.is_floating_point() or not 1 < (num_options(choices) or 0) <= len(counts):
             return None
-        if not any(x.meta.get("role") == "parameter" for x in ancestors([choices])):
+        if not any(is_parameter(x) for x in ancestors([choices])):
             return None
         counts = counts.clone()  # the model may write to its own
         found = [Count(counts, frozenset([number]), type_of(choices).numel) for number in range(len(counts))]
@@ -192,18 +192,18 @@ class ExpertLoops:
         if not isinstance(sizes, list | tuple) or not sizes or not isinstance(first := sizes[0], Count):
             return NotImplemented
         entries = [each.entries if isinstance(each, Count) and each.counts is first.counts else () for each in sizes]
-        if hasattr(x, _PIECE) or dim or x.shape[0] != first.total or entries != [{n} for n in range(len(first.counts))]:
+        if hasattr(x, _SLICE) or dim or x.shape[0] != first.total or entries != [{n} for n in range(len(first.counts))]:
             raise self._tracer.error("splits by the experts' counts in a way that has no grouped form", CountsAreRead)
         blanks = tuple(self._tracer.blank(x.shape, x) for _ in sizes)
         self._split_node = producer(
             self._tracer.read(self._tracer.call(split_by_counts, (x, first.counts), blanks)[0])
         )[0]
-        for piece in blanks:
-            setattr(piece, _PIECE, True)
+        for blank in blanks:
+            setattr(blank, _SLICE, True)
         return blanks
 
-    def _on_pieces(self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> object:
-        """A result has to be computed from a piece's values. Anything else may follow from its pretended length."""
+    def _on_slices(self, func: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]) -> object:
+        """A result has to be computed from a slice's values. Anything else may follow from its pretended length."""
         result, split = func(*args, **kwargs), self._split_node
         if func in _TYPE_QUERIES:
             return result
@@ -212,10 +212,10 @@ class ExpertLoops:
         if not results or not follows or name.endswith("_like") or name.startswith("new_"):
             raise self._tracer.error("reads how many tokens an expert gets", CountsAreRead)
         for each in results:
-            setattr(each, _PIECE, True)
+            setattr(each, _SLICE, True)
         return result
 
-    def _join(self, pieces: Any, dim: int = 0) -> Tensor:
-        if dim or not all(hasattr(x, _PIECE) for x in pieces):
+    def _join(self, slices: Any, dim: int = 0) -> Tensor:
+        if dim or not all(hasattr(x, _SLICE) for x in slices):
             raise self._tracer.error("joins an expert's rows with something else", CountsAreRead)
-        return self._tracer.call(joined_pieces, ([*pieces],), self._tracer.blank(pieces[0].shape, pieces[0]))
+        return self._tracer.call(joined_slices, ([*slices],), self._tracer.blank(slices[0].shape, slices[0]))

@@ -1,9 +1,9 @@
 """Proves, without running it, that a module would do what another one has just done.
 
 Python code can tell two modules apart only by what it reads. `Dependencies` collects all that one call reads, and makes
-the same reads from the other module. They are twins if every read gives the same object, an equal constant, or a part
-that is a twin in turn. So a layer that reads its own index has no twin, while one that merely holds it has. The reads
-from the twin join the graph's guards, as if its code had run.
+the same reads from the other module. They are equal if every read gives the same object, an equal constant, or a part
+that is equal in turn. So a layer that reads its own index equals no other, while one that merely holds it may. The
+reads from the equal block join the graph's guards, as if its code had run.
 """
 
 from __future__ import annotations
@@ -80,11 +80,11 @@ class Dependencies:
         return now is first or ((is_atom(now) or reader is reads.digest) and _are_equal_atoms(now, first))
 
     def finish(self, stored_names: set[str]) -> bool:
-        """Whether a twin may stand in: the call must have changed nothing, or skipping the twin would lose that."""
+        """Whether it may stand for equal blocks. The call must have changed nothing, which a copy would lose."""
         recorder = self._recorder
         for _, reader, key, number in [*self._touches]:
             if reader is reads.raw_attribute and key == "__dict__" and number is not None:
-                # It may have stored what an attribute had already, where a twin has something else.
+                # It may have stored what an attribute had already, where an equal block has something else.
                 for name in sorted(stored_names.intersection(recorder.known[number].value)):
                     recorder.read(number, reads.item, name)
         return self._is_complete and self._is_unchanged()
@@ -101,10 +101,10 @@ class Dependencies:
         values = (self._recorder.known[touch.number].value for touch in self._touches if touch.number is not None)
         return [value for value in values if issubclass(type(value), Tensor)]
 
-    def counterparts(self, twin: nn.Module) -> list[tuple[Any, Any]] | None:
-        """Each object of the module's own, with the one that `twin` has in its place. None if it is no twin."""
+    def counterparts(self, block: nn.Module) -> list[tuple[Any, Any]] | None:
+        """Each object of the module's own, with the one that `block` has in its place. None if they are not equal."""
         recorder, known = self._recorder, self._recorder.known
-        pairs, shared = {self._root: recorder.numbers[id(twin)]}, set[int]()
+        pairs, shared = {self._root: recorder.numbers[id(block)]}, set[int]()
         for owner, reader, key, number in self._touches:
             assert number is not None
             if reader is None or (other := pairs.get(owner, owner)) == owner:

@@ -16,7 +16,7 @@ import torch
 from networkx.utils import UnionFind
 from torch.fx import Node
 
-from autopar.ir.graph import has_one_result, operands, result_types, symbolic_type, type_of
+from autopar.ir.graph import has_one_result, operands, result_types, role_of, symbolic_type, type_of
 from autopar.ir.sizes import as_planned
 from autopar.ir.tokens import Grid, Size, Window
 from autopar.passes.pack.attention import Attention
@@ -86,7 +86,7 @@ class Tokens:
         self.readings: dict[Node, list[Reading | None]] = {}
         self.windows: set[Node] = set()  # the slices of each row's positions, which leave packed tokens as they are
         self.attentions: dict[Node, Attention] = {}  # those whose operands have their tokens in the right places
-        shapes = [symbolic_type(x).shape[:2] for x in analysis.placeholders if x.meta["role"] == "input"]
+        shapes = [symbolic_type(x).shape[:2] for x in analysis.placeholders if role_of(x) == "input"]
         shapes += [symbolic_type(each.query).shape[0:3:2] for each in attentions.values()]
         self._shapes = [
             shape for shape in dict.fromkeys(shapes) if len(shape) == 2 and math.prod(as_planned(shape)) > 1

@@ -14,7 +14,18 @@ from torch.fx import Node
 
 from autopar.capture.program import Program
 from autopar.ir import nodes as ir
-from autopar.ir.graph import is_opaque, is_operator, operands, producer, symbolic_type, type_of
+from autopar.ir.graph import (
+    is_lazy,
+    is_opaque,
+    is_operator,
+    is_parameter,
+    module_of,
+    name_of,
+    operands,
+    producer,
+    symbolic_type,
+    type_of,
+)
 from autopar.ir.layout import PARTIAL, Layout, gradient_layout, is_storable, replicated
 from autopar.ir.operators import OpSharding, Signature
 from autopar.ir.route import SUM_KINDS, communicates, gathered_axes, hop_kinds
@@ -123,12 +134,12 @@ class Partitioner:
             ir.Op(
                 inputs,
                 outputs,
-                node.meta["module"],
+                module_of(node),
                 signature=op,
                 sharding=sharding._replace(operands=layouts, results=tuple(x.layout for x in outputs)),
                 is_view=self._analysis.kind(node) == "view",
                 is_opaque=is_opaque(node),
-                is_lazy="lazy" in node.meta,
+                is_lazy=is_lazy(node),
                 random=node.meta.get("random"),
                 saves=self._captured.saved_tensors[node].operands if frees else frozenset(),
                 branch=self._captured.side_branches.get(node, ()),
@@ -148,7 +159,7 @@ class Partitioner:
             made = ways[only_splits(layout)].results[number] if ways else self._homes[node]
             return self._reshard(value, made, layout, False, reader)
         source, hub = self._homes[value], self._solution.hubs.get(value.name)
-        if value.meta.get("role") == "parameter":
+        if is_parameter(value):
             source = self._unwrap(value, self._solution.hubs[value.name])
         elif hub and (value, layout) not in self._made:
             self._reshard(value, source, hub, type_of(value).requires_grad, reader)
@@ -156,7 +167,7 @@ class Partitioner:
         return self._reshard(value, source, layout, flows, reader)
 
     def _output(self, value: Node, layout: Layout) -> ir.Value:
-        if value.meta.get("role") == "parameter":
+        if is_parameter(value):
             source = self._unwrap(value, self._solution.hubs.get(value.name, layout))
         elif value in self._analysis.searched:
             source = self._homes[value]
@@ -171,7 +182,7 @@ class Partitioner:
             weight = self._made[parameter, layout] = ir.Value(parameter.name, kind, layout, is_weight=True)
             agrees = self._captured.rounds_differently and kind.requires_grad
             replicas = self._constraints.replica_axes(stored.layout, layout) if agrees else ()
-            reshard = ir.Reshard([stored], [weight], parameter.meta["name"], mesh=self._mesh, flows=kind.requires_grad)
+            reshard = ir.Reshard([stored], [weight], name_of(parameter), mesh=self._mesh, flows=kind.requires_grad)
             reshard.handling = ir.Handling(replicas=replicas)
             reshard.fresh = frozenset([weight] if gets_fresh_gradients(self._analysis, parameter) else [])
             again = parameter.name in self._solution.regathered and (offload or _gathers(reshard))

@@ -1,4 +1,4 @@
-"""Runs as one what the model runs piece by piece, since a plan has its own way to split the rows.
+"""Runs as one what the model runs chunk by chunk, since a plan has its own way to split the rows.
 
 cat([f(a, b) for a, b in zip(split(x, n), split(y, n))])              ->   f(x, y)
 cat([linear(a, w[e]) for e, a in enumerate(split(x, counts))])        ->   grouped_mm(x, w.mT, cumsum(counts))
@@ -14,8 +14,8 @@ import torch
 from torch.fx import Graph, Node, map_arg
 
 from autopar.capture.builder import Setting
-from autopar.capture.operators.counts import CountsAreRead, joined_pieces, split_by_counts
-from autopar.ir.graph import emit_result, has_one_result, operands, producer, result_types, type_of
+from autopar.capture.operators.counts import CountsAreRead, joined_slices, split_by_counts
+from autopar.ir.graph import emit_result, has_one_result, module_of, operands, producer, result_types, type_of
 from autopar.passes.simplify.rows import (
     SHAPED,
     drop_unread,
@@ -32,7 +32,7 @@ _PRODUCTS = (aten.linear.default, aten.matmul.default, aten.mm.default)
 
 
 class _Unlike(Exception):
-    """The pieces are not treated alike."""
+    """The chunks are not treated alike."""
 
 
 def _outline(node: Node, dim: int) -> str:
@@ -49,27 +49,27 @@ def _swaps_dimensions(matrix: Any) -> bool:
 
 
 class _Joiner:
-    """Builds, for the values of each piece, the value that they make together."""
+    """Builds, for the values of each chunk, the value that they make together."""
 
     def __init__(self, join: Node, dim: int) -> None:
         self._join, self._dim, self._rows = join, dim, type_of(join).shape[dim]
         self._known: dict[tuple[Node, ...], Node] = {}
         self._counts: Node | None = None
 
-    def whole(self, pieces: Sequence[Node]) -> Node:
-        if (key := tuple(pieces)) not in self._known:
+    def whole(self, chunks: Sequence[Node]) -> Node:
+        if (key := tuple(chunks)) not in self._known:
             self._known[key] = self._whole(key)
         return self._known[key]
 
-    def _whole(self, pieces: tuple[Node, ...]) -> Node:
-        first, dim = pieces[0], self._dim
-        if first.op != "call_function" or len({_outline(x, dim) for x in pieces}) > 1:
-            return self._source(pieces)
+    def _whole(self, chunks: tuple[Node, ...]) -> Node:
+        first, dim = chunks[0], self._dim
+        if first.op != "call_function" or len({_outline(x, dim) for x in chunks}) > 1:
+            return self._source(chunks)
         if first.target is operator.getitem:
-            return emit_result(self.whole([producer(x)[0] for x in pieces]), producer(first)[1])
-        columns = dict(zip(operands(first), zip(*map(operands, pieces), strict=True), strict=True))
+            return emit_result(self.whole([producer(x)[0] for x in chunks]), producer(first)[1])
+        columns = dict(zip(operands(first), zip(*map(operands, chunks), strict=True), strict=True))
         varying = {x: column for x, column in columns.items() if len(set(column)) > 1}
-        if len(set(zip(*map(operands, pieces), strict=True))) > len(columns) or not varying:
+        if len(set(zip(*map(operands, chunks), strict=True))) > len(columns) or not varying:
             raise _Unlike
         if first.target in _PRODUCTS and len(columns) == len(varying) == 2 and type_of(first).ndim == 2 and not dim:
             return self._grouped(first, *varying.values())
@@ -78,18 +78,18 @@ class _Joiner:
         wholes = {x: self.whole(column) for x, column in varying.items()}
         return emit_like(first, lambda x: wholes.get(x, x), dim, self._rows)
 
-    def _source(self, pieces: tuple[Node, ...]) -> Node:
-        """What was split into these pieces."""
-        split = producer(pieces[0])[0]
-        if has_one_result(split) or [*map(producer, pieces)] != [(split, n) for n in range(len(result_types(split)))]:
+    def _source(self, chunks: tuple[Node, ...]) -> Node:
+        """What was split into these chunks."""
+        split = producer(chunks[0])[0]
+        if has_one_result(split) or [*map(producer, chunks)] != [(split, n) for n in range(len(result_types(split)))]:
             raise _Unlike
-        if split.target is split_by_counts and self._join.target is joined_pieces:
+        if split.target is split_by_counts and self._join.target is joined_slices:
             self._counts = operands(split)[1]
             return operands(split)[0]
         sizes = [type_of(x).shape[self._dim] for x in operands(self._join)]
         is_plain = split.target is aten.split_with_sizes.default and self._join.target is aten.cat.default
         dim: Any = (*split.args, 0)[2]
-        if not is_plain or dim % type_of(pieces[0]).ndim != self._dim or not is_same([*split.args[1]], sizes):  # type: ignore[misc]
+        if not is_plain or dim % type_of(chunks[0]).ndim != self._dim or not is_same([*split.args[1]], sizes):  # type: ignore[misc]
             raise _Unlike
         return operands(split)[0]
 
@@ -128,17 +128,17 @@ def join_chunks(graph: Graph, setting: Setting) -> None:
     splits = [x for x in graph.nodes if x.target in (aten.split_with_sizes.default, split_by_counts)]
     if not splits:
         return
-    for node in [x for x in graph.nodes if x.target in (aten.cat.default, joined_pieces)]:
+    for node in [x for x in graph.nodes if x.target in (aten.cat.default, joined_slices)]:
         dim: Any = (*node.args, 0)[1]
-        if len(pieces := operands(node)) == len(set(pieces)) > 1 and not node.kwargs:
+        if len(chunks := operands(node)) == len(set(chunks)) > 1 and not node.kwargs:
             try:
                 with graph.inserting_before(node):
-                    whole = _Joiner(node, dim % type_of(node).ndim).whole(pieces)
+                    whole = _Joiner(node, dim % type_of(node).ndim).whole(chunks)
             except _Unlike:
                 continue
             if whole.op != "placeholder" and graph.output_node() not in node.users:  # the user gets a new tensor
                 node.replace_all_uses_with(whole)
     drop_unread(graph)
     for split in graph.find_nodes(op="call_function", target=split_by_counts):
-        where = f"{split.meta['module'] or 'The model'} (at {split.meta['source']})"
+        where = f"{module_of(split) or 'The model'} (at {split.meta['source']})"
         raise CountsAreRead(f"{where} loops over experts in a way that has no grouped form.")

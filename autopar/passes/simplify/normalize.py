@@ -16,7 +16,16 @@ from torch.fx import Graph, Node
 from autopar._torch import OpOverload, argument_names
 from autopar.capture.aliases import RESHAPES
 from autopar.capture.builder import Setting
-from autopar.ir.graph import TensorType, emit, has_one_result, is_operator, result_types, type_of
+from autopar.ir.graph import (
+    TensorType,
+    emit,
+    has_one_result,
+    is_operator,
+    is_parameter,
+    module_of,
+    result_types,
+    type_of,
+)
 from autopar.rules.elementwise import ELEMENTWISE_LOSSES
 from autopar.runtime.kernels import bags, vocabulary
 from autopar.runtime.kernels.ops import check_indices
@@ -44,7 +53,7 @@ class Builder:
             return emit(self.node.graph, target, args, kwargs, types, meta)
 
     def check(self, indices: Node, size: int, ignored: int | None, what: str) -> None:
-        where = f"In {self.node.meta['module'] or 'the model'}, the {what}"
+        where = f"In {module_of(self.node) or 'the model'}, the {what}"
         self.assertions.append(self.add(check_indices, (), indices, size, ignored, where))
 
 
@@ -264,7 +273,7 @@ def narrow_parameters(graph: Graph, setting: Setting) -> None:
     for node in graph.find_nodes(op="placeholder"):
         kind, casts = type_of(node), [*node.users]
         plain = all(cast.target is aten._to_copy.default and cast.kwargs.keys() == {"dtype"} for cast in casts)
-        if node.meta["role"] == "parameter" and plain and len({cast.kwargs["dtype"] for cast in casts}) == 1:
+        if is_parameter(node) and plain and len({cast.kwargs["dtype"] for cast in casts}) == 1:
             narrow = type_of(casts[0]).dtype
             if narrow.is_floating_point and kind.dtype.is_floating_point and narrow.itemsize < kind.dtype.itemsize:
                 node.meta |= {"stored": kind, "type": kind._replace(dtype=narrow)}

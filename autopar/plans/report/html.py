@@ -101,7 +101,7 @@ def _charts(plan: PlanContents) -> str:
     texts = "".join(f'<text x="0" y="{y}">{label}</text>' for y, label in labels)
     area = f'<polygon points="{" ".join(points)} {edges[-1]:.1f},150" fill="#4aa382"/>'
     what = "one microbatch on the first stage" if plan.stages else "the first rank"
-    what = "one piece on the first rank" if plan.accumulation > 1 else what
+    what = "one microbatch on the first rank" if plan.accumulation > 1 else what
     note = f"Forward (dark) and backward (light) for {what}, drawn with no overlap: {format_seconds(total)} in all."
     chart = f'<svg viewBox="0 0 1000 155" shape-rendering="crispEdges">{"".join(bars)}{area}{texts}</svg>'
     return f'<h2>A step</h2><p class="note">{note}</p>{chart}'

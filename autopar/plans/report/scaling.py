@@ -24,7 +24,7 @@ class Point(NamedTuple):
 
 def _savings(plan: PlanContents) -> str:
     found = [f"{plan.stages.count} stages, {plan.stages.microbatches} microbatches"] if plan.stages else []
-    found += [f"{plan.accumulation} pieces"] if plan.accumulation > 1 else []
+    found += [f"{plan.accumulation} microbatches"] if plan.accumulation > 1 else []
     found += [f"recomputes in {len(plan.recomputed)} blocks"] if plan.recomputed else []
     return "; ".join(found)
 

@@ -77,12 +77,12 @@ def summary(plan: PlanContents) -> list[str]:
         how = how if stages.stepping else "one stage after another; autopar.train_step would overlap them"
         lines.append(f"Pipeline of {stages.count} stages on axis {stages.axis}: {how}")
     if plan.accumulation > 1:
-        lines.append(f"autopar.train_step runs the batch in {plan.accumulation} pieces, and sums their gradients")
+        lines.append(f"autopar.train_step runs the batch in {plan.accumulation} microbatches, and sums their gradients")
     return lines
 
 
 def timing(plan: PlanContents) -> list[ReportTable]:
-    """The schedules and the counts of pieces that were weighed."""
+    """The schedules and the counts of microbatches that were weighed."""
 
     def marked(name: object, is_chosen: bool) -> str:
         return f"{name} (chosen)" if is_chosen else str(name)
@@ -93,12 +93,12 @@ def timing(plan: PlanContents) -> list[ReportTable]:
         for name, step, idle in stages.compared
     ]
     counts = [
-        (marked(pieces, pieces == plan.accumulation and not plan.stages), format_seconds(step), blocks)
-        for pieces, step, blocks in plan.accumulations
+        (marked(microbatches, microbatches == plan.accumulation and not plan.stages), format_seconds(step), blocks)
+        for microbatches, step, blocks in plan.accumulations
     ]
     return [
         ReportTable("Schedules", ["schedule", "step", "a stage idles, on average"], schedules),
-        ReportTable("Accumulation, within the memory limit", ["pieces", "step", "recomputed blocks"], counts),
+        ReportTable("Accumulation, within the memory limit", ["microbatches", "step", "recomputed blocks"], counts),
     ]
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from autopar import _torch
+from autopar.ir.graph import Role
 from autopar.ir.layout import Layout, Shape
 from autopar.ir.sizes import PerShape
 from autopar.runtime.call.inputs import as_dtensor, local_input
@@ -81,7 +82,7 @@ class Executor:
         self,
         store: ParameterStore,
         graph: Callable[..., Any],
-        roles: Sequence[str],
+        roles: Sequence[Role | None],
         results: Results,
         written: Sequence[int],
     ) -> None:

@@ -24,7 +24,7 @@ from autopar.runtime.comm.sparse import move_sparse
 _ALONE_ELEMENTS = 1 << 19
 
 
-class Piece:
+class Slice:
     """The part of a local tensor that holds the given indices of the whole."""
 
     def __init__(self, part: list[Indices], within: list[Indices]) -> None:
@@ -44,7 +44,7 @@ class Piece:
                 self.ranges.append((dim, int(at[0]), len(at)))
             else:
                 self.scattered[dim] = at
-        # Where the piece starts in the flat tensor, if it is one run of it.
+        # Where the slice starts in the flat tensor, if it is one run of it.
         self.offset: int | None = None
         if not self.scattered and all(math.prod(self.shape[:dim]) == 1 for dim, _, _ in self.ranges):
             sizes = list(map(len, within))
@@ -80,35 +80,35 @@ class Piece:
 
 
 class Side:
-    """The pieces that a rank sends in one hop, or those that it receives: one for each peer."""
+    """The slices that a rank sends in one hop, or those that it receives: one for each peer."""
 
-    def __init__(self, pieces: Sequence[Piece]) -> None:
-        self.pieces, self.counts = pieces, [piece.numel for piece in pieces]
-        # Whether the pieces, one after another, are the flat tensor.
-        starts = zip(pieces, itertools.accumulate(self.counts, initial=0), strict=False)
-        self.in_order = all(piece.offset == start for piece, start in starts if piece.numel)
-        # The dimension, if any, that consists of blocks in each of which the pieces are equal, consecutive runs.
+    def __init__(self, slices: Sequence[Slice]) -> None:
+        self.slices, self.counts = slices, [each.numel for each in slices]
+        # Whether the slices, one after another, are the flat tensor.
+        starts = zip(slices, itertools.accumulate(self.counts, initial=0), strict=False)
+        self.in_order = all(each.offset == start for each, start in starts if each.numel)
+        # The dimension, if any, that consists of blocks in each of which the slices are equal, consecutive runs.
         self.even_dim: Any = None
         self._num_blocks = 1
-        if pieces[0].ranges and pieces[0].numel:
-            dim, _, length = pieces[0].ranges[0]
-            if all(not x.scattered and x.ranges == [(dim, at * length, length)] for at, x in enumerate(pieces)):
+        if slices[0].ranges and slices[0].numel:
+            dim, _, length = slices[0].ranges[0]
+            if all(not x.scattered and x.ranges == [(dim, at * length, length)] for at, x in enumerate(slices)):
                 self.even_dim = dim
-        elif len(pieces[0].scattered) == 1:
-            self._find_blocks(*pieces[0].scattered)
+        elif len(slices[0].scattered) == 1:
+            self._find_blocks(*slices[0].scattered)
 
     def _find_blocks(self, dim: int) -> None:
-        first = self.pieces[0].scattered[dim]
+        first = self.slices[0].scattered[dim]
         length = int(np.argmax(np.diff(first) > 1)) + 1
-        if len(first) % length or any(x.ranges or x.scattered.keys() != {dim} for x in self.pieces):
+        if len(first) % length or any(x.ranges or x.scattered.keys() != {dim} for x in self.slices):
             return
-        expected = np.arange(len(first) * len(self.pieces)).reshape(-1, len(self.pieces), length)
-        if all(np.array_equal(x.scattered[dim], expected[:, at].ravel()) for at, x in enumerate(self.pieces)):
+        expected = np.arange(len(first) * len(self.slices)).reshape(-1, len(self.slices), length)
+        if all(np.array_equal(x.scattered[dim], expected[:, at].ravel()) for at, x in enumerate(self.slices)):
             self.even_dim, self._num_blocks = dim, len(expected)
 
     def by_peer(self, x: Tensor) -> Tensor:
-        """Given an `even_dim`: a view of the local tensor, whose first dimension picks a peer's piece."""
-        return x.unflatten(self.even_dim, (self._num_blocks, len(self.pieces), -1)).movedim(self.even_dim + 1, 0)
+        """Given an `even_dim`: a view of the local tensor, whose first dimension picks a peer's slice."""
+        return x.unflatten(self.even_dim, (self._num_blocks, len(self.slices), -1)).movedim(self.even_dim + 1, 0)
 
 
 class Leg(NamedTuple):
@@ -128,8 +128,8 @@ def _leg(hop: Hop, shape: Shape, mesh: Shape, me: Shape) -> Leg:
     local = hop.kind in LOCAL_KINDS or hop.kind == "all_reduce"
     peers = [me] if local else [(*me[:axis], at, *me[axis + 1 :]) for at in range(mesh[axis])]
     before, after = held(hop.before, shape, mesh, me), held(hop.after, shape, mesh, me)
-    sends = Side([Piece(overlap(me, peer), before) for peer in peers])
-    receives = Side([Piece(overlap(peer, me), after) for peer in peers])
+    sends = Side([Slice(overlap(me, peer), before) for peer in peers])
+    receives = Side([Slice(overlap(peer, me), after) for peer in peers])
     return Leg(tuple(map(len, after)), sends, receives)
 
 
@@ -144,13 +144,13 @@ def _pack_by_peer(xs: Sequence[Tensor], legs: Sequence[Leg]) -> Tensor:
         return _pack(xs)
     if isinstance(xs[0], _torch.FakeTensor):  # a dry run has nothing to copy
         return xs[0].new_empty(sum(sum(leg.sends.counts) for leg in legs))
-    num_peers = len(legs[0].sends.pieces)
+    num_peers = len(legs[0].sends.slices)
     if all(leg.sends.even_dim is not None for leg in legs):
         flat = xs[0].new_empty(num_peers, sum(leg.sends.counts[0] for leg in legs))
         for x, leg, room in zip(xs, legs, flat.split([leg.sends.counts[0] for leg in legs], 1), strict=True):
             room.view((source := leg.sends.by_peer(x)).shape).copy_(source)
         return flat.view(-1)
-    parts = [leg.sends.pieces[peer].take(x) for peer in range(num_peers) for x, leg in zip(xs, legs, strict=True)]
+    parts = [leg.sends.slices[peer].take(x) for peer in range(num_peers) for x, leg in zip(xs, legs, strict=True)]
     flat = parts[0].new_empty(sum(part.numel() for part in parts))
     for part, room in zip(parts, flat.split_with_sizes([part.numel() for part in parts]), strict=True):
         room.view(part.shape).copy_(part)
@@ -169,7 +169,7 @@ def _unpack_by_peer(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
         return _unpack(flat, legs)
     if isinstance(flat, _torch.FakeTensor):
         return [flat.new_empty(leg.shape) for leg in legs]
-    num_peers = len(legs[0].receives.pieces)
+    num_peers = len(legs[0].receives.slices)
     if all(leg.receives.even_dim is not None for leg in legs):
         wholes = [flat.new_empty(leg.shape) for leg in legs]
         rooms = flat.view(num_peers, -1).split([leg.receives.counts[0] for leg in legs], 1)
@@ -183,8 +183,8 @@ def _unpack_by_peer(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
             results.append(torch.cat(parts[number :: len(legs)]).view(leg.shape))
         else:
             results.append(flat.new_empty(leg.shape))
-            for piece, part in zip(leg.receives.pieces, parts[number :: len(legs)], strict=True):
-                piece.put(results[-1], part.view(piece.shape))
+            for each, part in zip(leg.receives.slices, parts[number :: len(legs)], strict=True):
+                each.put(results[-1], part.view(each.shape))
     return results
 
 
@@ -206,11 +206,11 @@ def _start(kind: str, group: Group, xs: Sequence[Tensor], legs: Sequence[Leg], o
 
 def _locally(kind: str, first: bool, x: Tensor, leg: Leg) -> Tensor:
     if kind == "slice":
-        return leg.sends.pieces[0].take(x).clone(memory_format=torch.contiguous_format)
+        return leg.sends.slices[0].take(x).clone(memory_format=torch.contiguous_format)
     if kind == "mask":
         return x if first else torch.zeros_like(x)
     result = x.new_zeros(leg.shape)
-    leg.receives.pieces[0].put(result, x)
+    leg.receives.slices[0].put(result, x)
     return result
 
 

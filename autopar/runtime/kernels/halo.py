@@ -56,12 +56,12 @@ def _with_halo(x: Tensor, cut: HaloSplit, group: Group) -> Tensor:
     if not travels and cut.is_own(me):
         return x
     slab = cut.slabs[me]
-    # The pieces of `x` that each rank reads, and the pieces of the slab that each rank holds.
+    # The slices of `x` that each rank reads, and the slices of the slab that each rank holds.
     given = [(part.start - cut.edges[me], len(part)) for part in (cut.parts(reader)[me] for reader in ranks)]
     taken = [(part.start - slab.start, len(part)) for part in cut.parts(me)]
 
     def move(x: Tensor, sources: Any, targets: Any, length: int) -> Tensor:
-        """Pieces may overlap, so those that arrive are added up."""
+        """Slices may overlap, so those that arrive are added up."""
         face, result = math.prod(_sized(x.shape, dim, 1)), x.new_empty(_sized(x.shape, dim, length))
         going, coming = ([0 if at == me else size for at, (_, size) in enumerate(side)] for side in (sources, targets))
         if travels:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.errors import OptionError
+from autopar.ir.graph import Role
 from autopar.ir.layout import replicated
 from autopar.ir.sizes import MICROBATCH, PerShape, Sizes
 from autopar.runtime.call.executor import Executor, Results
@@ -35,7 +36,12 @@ class PipelineExecutor(Executor):
     """Runs this rank's chunks, and passes values between the stages."""
 
     def __init__(
-        self, store: ParameterStore, pipeline: Pipeline, roles: Sequence[str], results: Results, written: Sequence[int]
+        self,
+        store: ParameterStore,
+        pipeline: Pipeline,
+        roles: Sequence[Role | None],
+        results: Results,
+        written: Sequence[int],
     ) -> None:
         world = store.world
         axes = () if pipeline.axis is None else (pipeline.axis,)

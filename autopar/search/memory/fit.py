@@ -137,7 +137,7 @@ def _confirm(problem: Problem, fitter: _Fitter, footprints: list[Footprint], lim
     if fitter.needs(best) > limit:
         error = DoesNotFit(_explain(problem, limit, fitter.needs(best), best))
         error.least_bytes, error.pipelined = fitter.needs(best), bool(problem.constraints.num_stages)
-        error.way = "In pieces" if problem.constraints.num_stages == 1 else error.way
+        error.way = "In microbatches" if problem.constraints.num_stages == 1 else error.way
         raise error
     return dataclasses.replace(best, tight=True)
 
@@ -276,7 +276,8 @@ def _explain(problem: Problem, limit: int, least: int, smallest: Solution) -> st
     resting = sum(memory.get(what, 0) for what in ("weights", "gradients", "optimizer state"))
     ideas = {
         "more ranks": True,
-        "a smaller batch, or train_step, which runs one in pieces": 2 * resting < least and not constraints.num_stages,
+        "a smaller batch, or train_step, which runs one in microbatches": 2 * resting < least
+        and not constraints.num_stages,
         'recompute="auto"': constraints.recompute is False,
         'strategy="auto"': not all(role.is_open for role in constraints.roles),
         "fewer pins": bool(constraints.pins),

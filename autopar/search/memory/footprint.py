@@ -14,13 +14,13 @@ from typing import NamedTuple
 import numpy as np
 from torch.fx import Node
 
-from autopar.ir.graph import is_operator, operands, producer, stored_type, type_of
+from autopar.ir.graph import is_operator, is_parameter, operands, producer, stored_type, type_of
 from autopar.ir.layout import Layout, cuts
 from autopar.ir.route import gathered_axes
 from autopar.search.blocks import Block
 from autopar.search.prices import local_bytes
 from autopar.search.problem import Problem
-from autopar.search.propagate import is_parameter, results
+from autopar.search.propagate import results
 from autopar.search.solve import Solution, home, stored_bytes
 
 

@@ -56,7 +56,7 @@ class _Experts(nn.Module):
         lengths = choices.bincount(minlength=_EXPERTS).tolist()
 
         def grouped(rows: Tensor, weights: Tensor) -> Tensor:
-            return torch.cat([piece @ weights[number] for number, piece in enumerate(rows.split(lengths))])
+            return torch.cat([part @ weights[number] for number, part in enumerate(rows.split(lengths))])
 
         results = grouped(F.gelu(grouped(x.flatten(0, 1)[order], self.up)), self.down)
         return x + results[order.argsort()].view_as(x)
@@ -98,8 +98,10 @@ def check_strategy(world: World, name: str, hardware: Hardware, timeout: float) 
     model = autopar.autoparallelize(copy.deepcopy(reference), mesh, **options)
     loss, reference = autopar.train_step(model, *batch), reference.to(world.device)
     expected = torch.zeros_like(loss)
-    for piece in zip(*(x.chunk(world.size) for x in batch), strict=True):  # the whole batch may not fit on one device
-        (part := reference(*piece) / world.size).backward()
+    for microbatch in zip(
+        *(x.chunk(world.size) for x in batch), strict=True
+    ):  # the whole batch may not fit on one device
+        (part := reference(*microbatch) / world.size).backward()
         expected += part.detach()
     floor = 1e-3 * max(float(p.grad.abs().max()) for p in reference.parameters() if p.grad is not None)
     errors = {"the loss": relative_error(loss, expected)}
