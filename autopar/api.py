@@ -37,7 +37,7 @@ from autopar.runtime.nodes.region import CodeCache
 from autopar.runtime.params.replaced import Replaced
 from autopar.runtime.params.store import ParameterStore
 from autopar.state.quantized import pack_quantized, require_packable
-from autopar.state.sharding import share_buffers
+from autopar.state.sharding import require_own_memory, share_buffers
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -158,6 +158,7 @@ def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, object]) -> 
             raise OptionError('device="cuda" was asked for, but there is no GPU. autopar.make_plan needs none.')
         _require_plain(model)
         require_packable(model)
+        require_own_memory(model)
         given = settings.hardware
         per_host = given.devices_per_host if given else world.ranks_per_host
         return settings, settings.mesh_shapes(mesh, count, per_host)
@@ -175,6 +176,8 @@ def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, object]) -> 
 def _require_plain(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise OptionError(f"autoparallelize takes a torch.nn.Module, not a {type(model).__name__}.")
+    if isinstance(model, torch.jit.ScriptModule):
+        raise OptionError("The model is compiled by TorchScript. Pass the plain one, with compile=True for speed.")
     for name, module in model.named_modules():
         if "_autopar" in vars(module):
             raise OptionError(f"{name or 'The model'} has been through autoparallelize already.")

@@ -1,7 +1,7 @@
 """torch's private Python names, and the differences between its versions. Other code calls them as `_torch.name`."""
 
 # ruff: noqa: F401, F403
-from torch._ops import OpOverload
+from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import (
     DataDependentOutputException,
     DynamicOutputShapeException,
@@ -26,9 +26,11 @@ from autopar._torch.compiling import *
 from autopar._torch.distributed import *
 from autopar._torch.functions import Context, Function, intercept_functions
 from autopar._torch.modes import *
+from autopar._torch.modes import added_attributes
 from autopar._torch.operators import *
 from autopar._torch.optimizers import *
 from autopar._torch.symbols import *
 from autopar._torch.tensors import *
+from autopar._torch.tensors import is_shared
 
 StridedShard = _StridedShard

@@ -39,6 +39,8 @@ def global_hooks() -> list[Callable[..., object]]:
 
 def parts_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:
     """The dicts that hold a module's own parameters and its children."""
+    if isinstance(module, torch.jit.ScriptModule):  # its own are in C++, and cannot be exchanged
+        return {}, {}
     return module._parameters, module._modules
 
 

@@ -119,6 +119,14 @@ def is_bare_fake(x: Tensor, but: str) -> bool:
     return isinstance(x, FakeTensor) and x.constant is None and vars(x).keys() - _fake_attributes() <= {but}
 
 
+def added_attributes(x: Tensor) -> list[str]:
+    """The names that the model's code has set on a fake tensor."""
+    names = vars(x).keys() - _fake_attributes() - {"_is_param", "sparse_layout"} if isinstance(x, FakeTensor) else ()
+    return sorted(
+        name for name in names if not name.startswith(("_autopar", "_dynamo", "_nonzero", "_item", "_unique"))
+    )
+
+
 def without_mode(mode: torch.overrides.TorchFunctionMode) -> contextlib.AbstractContextManager[object]:
     """Lift `mode` for a while, if it is the innermost."""
     innermost = torch.overrides._get_current_function_mode() is mode

@@ -34,10 +34,14 @@ def storage_id(tensor: Tensor) -> int:
 
 def is_last_use(saved: Tensor) -> bool:
     """From inside a backward pass: whether no other tensor and no later pass can see this one's memory."""
-    storage = saved.untyped_storage()  # counts as one more use
+    return not is_shared(saved) and not torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def is_shared(x: Tensor) -> bool:
+    """Whether another tensor or an array can see this one's memory."""
+    storage = x.untyped_storage()  # counts as one more use
     # Memory that is shared with numpy or with another process cannot be resized.
-    alone = torch._C._storage_Use_Count(storage._cdata) == 2 and storage.resizable()
-    return alone and not torch._C._autograd._get_current_graph_task_keep_graph()
+    return torch._C._storage_Use_Count(storage._cdata) > 2 or not storage.resizable()
 
 
 def copy_on_write(x: Tensor) -> Tensor:
@@ -47,9 +51,9 @@ def copy_on_write(x: Tensor) -> Tensor:
     return torch._lazy_clone(x) if x.untyped_storage().resizable() else x.clone()
 
 
-def wrapper_tensor(cls: type[Tensor], shape: Sequence[int], like: Tensor) -> Any:
+def wrapper_tensor(cls: type[Tensor], shape: Sequence[int], like: Tensor, strides: Sequence[int] | None = None) -> Any:
     """An instance of the tensor subclass `cls` that has a shape and no data."""
-    return Tensor._make_wrapper_subclass(cls, shape, dtype=like.dtype, device=like.device)
+    return Tensor._make_wrapper_subclass(cls, shape, strides, dtype=like.dtype, device=like.device)
 
 
 def wrapper_like(cls: type[Tensor], like: Tensor, device: torch.device) -> Any:

@@ -17,14 +17,17 @@ from autopar import _torch
 from autopar._torch import FakeTensor, OpOverload, tree_leaves, tree_map_only
 from autopar.capture.aliases import Slot
 from autopar.capture.arguments.structure import template, tensors_in
+from autopar.capture.call_log import LoggedCall
 from autopar.capture.guards import Guard, Values
 from autopar.capture.python_state.held import own_parameters
+from autopar.capture.stand_ins.effects import Effect
 from autopar.capture.symbols import SYMBOLIC, Symbols
 from autopar.errors import CaptureError, GraphBreak
 from autopar.ir.graph import Role, TensorType, ancestors, emit, emit_result, is_parameter, named, type_of
 from autopar.runtime.kernels.ops import without_history
 from autopar.runtime.params.replaced import current
 from autopar.util.frames import is_framework
+from autopar.util.strides import order_of, strides_for
 
 aten = torch.ops.aten
 SLOT = "_autopar_slot"
@@ -48,6 +51,8 @@ class Setting(NamedTuple):
     forward_mode: bool = False  # the graph will run under forward-mode AD, which `no_grad` does not stop
     agree: Callable[[Tensor], Tensor] | None = None  # gives the first rank's, of a tensor that may differ by rounding
     copies_blocks: bool = True  # of equal blocks, only one is traced
+    has_gaps: bool = False  # the inputs' stand-ins skip elements in memory where they do
+    is_repeat: bool = False  # the call has been traced before, so libraries have set themselves up
 
 
 class GraphBuilder:
@@ -76,18 +81,29 @@ class GraphBuilder:
         self._reals: dict[int, Tensor] = {}
         self.parameter_names = {id(parameter): name for name, parameter in own_parameters(setting.root).items()}
         self.holds_objects = False  # whether a node will use the model's Python objects when it runs
+        self.kept: list[tuple[object, str]] = []  # the code and the objects that nodes hold, and where that was
+        self.calls: list[LoggedCall] = []
+        self.effects: list[Effect] = []
+        self.reads_strides = False
         self.paths = {id(module): path for path, module in setting.root.named_modules()}
         self._buffers = set(map(id, setting.root.buffers()))
         self.regions = itertools.count()
         self.num_random = self.num_copied_blocks = 0
         self._placeholders: dict[int, Node] = {}
 
-    def add_source(self, real: Tensor, role: Role, name: str, shape: Sequence[Any] | None = None) -> FakeTensor:
+    def add_source(
+        self, real: Tensor, role: Role, name: str, shape: Sequence[Any] | None = None, strides: Sequence[Any] = ()
+    ) -> FakeTensor:
         """Make `real` a placeholder, and return the fake tensor that stands for it."""
         stays = role == "state" and not real.is_meta and id(real) not in self._buffers
         device = real.device if stays else self.device
+        with _torch.real_tensors():
+            order = order_of(real)
         with _torch.real_tensors(), self.fake_mode:
-            fake: Any = torch.empty(real.shape if shape is None else shape, dtype=real.dtype, device=device)
+            shape = real.shape if shape is None else shape
+            fake: Any = torch.empty_strided(
+                shape, strides or strides_for(shape, order), dtype=real.dtype, device=device
+            )
         fake._is_param = role == "parameter"
         if self.differentiates and real.requires_grad:
             with _torch.real_tensors(), _torch.outside_transforms():

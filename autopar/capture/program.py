@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import dataclasses
 import functools
 import gc
 import re
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -20,25 +23,31 @@ from autopar import _torch
 from autopar.capture.arguments.call import Call
 from autopar.capture.arguments.structure import Flattener, Spec, unflatten
 from autopar.capture.arguments.unread import refuse_unread, watching_unread
-from autopar.capture.builder import Setting
+from autopar.capture.builder import SLOT, Setting
+from autopar.capture.call_log import LoggedCall, outline_of, with_names
 from autopar.capture.guards import Guard, Values
 from autopar.capture.libraries.intercept import intercept_libraries
 from autopar.capture.python_calls import PythonCalls, TakesDerivatives
 from autopar.capture.python_state.held import HeldTensors, is_users
-from autopar.capture.python_state.python_rng import python_rng, set_python_rng
 from autopar.capture.python_state.reads import Reads
-from autopar.capture.python_state.recorder import apply_edits
+from autopar.capture.python_state.recorder import Edit, Recorder, apply_edits
 from autopar.capture.python_state.watching import Watcher
 from autopar.capture.repeats import Repeater, repeated_blocks
+from autopar.capture.stand_ins import escapes
+from autopar.capture.stand_ins.effects import Effect, Effects
+from autopar.capture.stand_ins.numbers import Numbers
+from autopar.capture.stand_ins.sharing import Apartness, OutputView, find_views, storages_of
 from autopar.capture.symbols import SYMBOLIC, Symbols
 from autopar.capture.tracer import Tracer
 from autopar.errors import CaptureError, GraphBreak
 from autopar.ir.graph import has_one_result, is_parameter, name_of, role_of, type_of
+from autopar.ir.sizes import map_nest
 from autopar.runtime.call.backward import Feeds
 from autopar.runtime.call.inputs import input_layout
 from autopar.runtime.comm.copies import beside_the_queue
 from autopar.runtime.params.replaced import current
 from autopar.util.frames import innermost_line
+from autopar.util.strides import Order, gaps_of, order_from, strides_for
 
 aten = torch.ops.aten
 _OWN_KERNEL = (
@@ -65,7 +74,11 @@ class Program:
     num_results: int
     written: list[int]
     loss: int | None  # which result
-    contiguous: list[bool]  # per result
+    orders: list[Order]  # per result
+    views: list[OutputView]
+    apartness: Apartness
+    calls: list[LoggedCall]  # with formulas for the symbols
+    effects: list[Effect]
     names: list[str]  # per result
     feeds: Feeds
     kept: bool  # whether the call stores a tensor that it has computed on the model
@@ -73,7 +86,6 @@ class Program:
     draws: bool  # random numbers, from torch's generator
     guards: list[Guard]
     guard_sources: list[Node]
-    python_rng: tuple[object, object] | None  # the states of `random` and numpy after the call, if it advances them
     numbers: list[Any]  # the formulas of the sizes in `spec`
     symbols: Symbols | None
     breaks: list[dict[str, Any]]
@@ -89,6 +101,10 @@ class Program:
         """The placeholders' tensors. `state` must have been checked."""
         values = self.state.values
         return [values[x] if isinstance(x, int) else current(x) for x in (*self.held, *inputs, *self.others)]
+
+    def objection(self, call: Call) -> GraphBreak | None:
+        """Why the graph cannot serve arguments that are, or overlap, other objects. `state` must have been checked."""
+        return self.apartness.objection(call, self.state.ids, lambda: self.sources(call.tensors))
 
     def check_guards(
         self, sources: Sequence[Tensor], values: Values, numbers: tuple[object, ...]
@@ -119,11 +135,13 @@ class Program:
         remaining = iter(results)
         count = self.num_results + len(self.passed_on)
         tensors = [sources[self.passed_on[i]] if i in self.passed_on else next(remaining) for i in range(count)]
+        for view in () if call.rows else self.views:
+            (sizes.fill(view) if self.symbols else view).restore(tensors, sources)
         numbers = sizes.fill(self.numbers) if self.numbers else ()
         value, edits, _ = unflatten(self.spec, tensors, dict(enumerate(call.objects)), numbers, call.given)
         apply_edits(edits, self.state)
-        if self.python_rng:
-            set_python_rng(self.python_rng)
+        for effect in self.effects:
+            effect.perform()
         return value
 
 
@@ -157,61 +175,164 @@ def _place_of(hook: Callable[..., object]) -> str:
 
 def capture(model: torch.nn.Module, forward: Callable[..., object], call: Call, setting: Setting) -> Program:
     """Trace `forward` under the current grad mode and autocast. The model and the arguments are left as they were."""
-    try:
-        return _capture(model, forward, call, setting)
-    except TakesDerivatives:
-        pass
-    return _capture(
-        model, forward, call, setting._replace(differentiates=True, symbols=setting.symbols and setting.symbols.anew())
-    )
+    first_effects: list[Effect] = []
+    while True:
+        try:
+            program = _capture(model, forward, call, setting)
+            break
+        except TakesDerivatives:
+            setting = setting._replace(differentiates=True)
+        except _TraceAgain as again:
+            first_effects += again.effects
+            setting = setting._replace(is_repeat=True, has_gaps=again.with_gaps)
+        setting = setting._replace(symbols=setting.symbols and setting.symbols.anew())
+
+    repeated = collections.Counter(effect.text for effect in program.effects)
+    for effect in first_effects:  # such as a warning that is given once
+        repeated[effect.text] -= 1
+        if repeated[effect.text] < 0:
+            effect.perform()
+    if not setting.inline and program.state.hold():
+        with _torch.real_tensors():
+            objection = program.objection(call) or program.apartness.shared_write(program.sources(call.tensors))
+        if objection:
+            raise objection
+    return program
 
 
-def _capture(model: torch.nn.Module, forward: Callable[..., object], call: Call, setting: Setting) -> Program:
-    held, tracer, symbols = HeldTensors(model), Tracer(setting), setting.symbols
+class _TraceAgain(Exception):
+    """Only a second trace tells what happens in every call from what happens in the first."""
+
+    def __init__(self, effects: list[Effect], with_gaps: bool) -> None:
+        self.effects = effects
+        self.with_gaps = with_gaps
+
+
+class _Trace(NamedTuple):
+    """What is left when the model's code has run, and its changes have been undone."""
+
+    tracer: Tracer
+    watcher: Watcher
+    output: object
+    edits: list[Edit]
+    objects: list[object]  # the copies of the call's
+    given: list[object]
+    conditions: list[Callable[[], bool]]
+
+
+def _trace(
+    model: torch.nn.Module, forward: Callable[..., object], call: Call, setting: Setting, held: HeldTensors
+) -> _Trace:
+    tracer, symbols = Tracer(setting), setting.symbols
     for tensor, name in zip(map(current, held.tensors), held.names, strict=True):
         own_name = tracer.parameter_names.get(id(tensor))
         tracer.add_source(tensor, "parameter" if own_name else "state", own_name or name)
     numbers = iter(symbols.numbers if symbols else call.numbers)
-    scalars = [next(numbers) for _ in call.scalars]
-    fakes = [
-        tracer.add_source(x, "input", name, [next(numbers) for _ in x.shape])
-        for x, name in zip(call.tensors, call.names, strict=True)
-    ]
+    scalars, fakes = [next(numbers) for _ in call.scalars], []
+    for x, name, order in zip(call.tensors, call.names, call.orders, strict=True):
+        shape = [next(numbers) for _ in x.shape]
+        strides = strides_for(shape, order, gaps_of(x) if setting.has_gaps else None)
+        fakes.append(tracer.add_source(x, "input", name, shape, strides))
     copies: dict[int, object] = {}
     args, kwargs = call.rebuild(fakes, scalars, copies, given := call.stand_ins(fakes))
-    objects = [copies[number] for number in range(len(copies))]
 
-    rng_before, watcher = python_rng(), Watcher(tracer.real)
+    faked = {"Tensor", "Parameter", *(type(value).__name__ for _, value in call.hidden)}
+    watcher = Watcher(tracer.real, faked | {"int", "float", "__name__"} if symbols else faked, setting.is_repeat)
     if setting.copies_blocks and not setting.differentiates and not setting.inline:
         watcher.intercept_calls(repeated_blocks(model), Repeater(tracer, watcher).call)
-    recorder, put_back = watcher.recorder, held.replace(tracer.fake)
+    recorder, put_back, conditions = watcher.recorder, held.replace(tracer.fake), list[Callable[[], bool]]()
     has_symbols = any(isinstance(x, SYMBOLIC) for x in scalars)
     with call.holding(scalars), _torch.symbolic_math() if has_symbols else contextlib.nullcontext():
         try:
-            with watching_unread(given), _tracing(tracer), watcher.watching(model, forward, call.passed_along):
+            answering, watching = (
+                _answering(tracer, recorder, conditions),
+                watcher.watching(model, forward, call.passed_along),
+            )
+            with watching_unread(given), answering, _tracing(tracer, watcher), watching:
                 output = forward(*args, **kwargs)
-            rng_after = python_rng()
         finally:
-            set_python_rng(rng_before)
             try:
-                edits = recorder.undo(watcher.stored_names)
+                has_cached = _empty_caches(recorder)
+                edits = recorder.undo(watcher.stored_names, lambda added: escapes.has_stand_in(added, recorder.numbers))
             finally:
                 put_back()
+    if has_cached:
+        raise GraphBreak(f"It keeps a tensor in the cache of {has_cached.__name__}.")
+    return _Trace(tracer, watcher, output, edits, [copies[number] for number in range(len(copies))], given, conditions)
+
+
+@contextlib.contextmanager
+def _answering(tracer: Tracer, recorder: Recorder, conditions: list[Callable[[], bool]]) -> Iterator[None]:
+    """Symbols answer as numbers do, and what the model prints or logs is held back."""
+    numbers = Numbers()
+
+    def add(effect: Effect) -> None:
+        if tracer.inside_function is None and not tracer.inline:  # a custom function runs in each call
+            numbers.fix_messages()
+            tracer.effects.append(effect)
+
+    effects = Effects(add, conditions.append, lambda reason: recorder.give_up(reason, GraphBreak))
+    try:
+        with effects.holding_back(), numbers.answering() if tracer.symbols else contextlib.nullcontext():
+            yield
+    except Exception:
+        for effect in tracer.effects:  # a library may not say it again, when the model runs in Python
+            effect.perform() if effect.in_library else None
+        raise
+
+
+def _empty_caches(recorder: Recorder) -> Any:
+    """Those of functions, if they have got a stand-in. Returns one of these functions."""
+    filled = [function for function, misses in recorder.caches.items() if function.cache_info().misses > misses]
+    spoilt = [function for function in filled if escapes.has_stand_in(gc.get_referents(function), recorder.numbers)]
+    for function in spoilt:
+        function.cache_clear()
+    return next(iter(spoilt), None)
+
+
+def _refuse_escapes(trace: _Trace, flattener: Flattener) -> None:
+    """Nothing of this call may be left in what later calls share."""
+    tracer, known = trace.tracer, trace.watcher.recorder.numbers
+    for kept, place in [*tracer.kept, *((x, "The model returns or keeps an object.") for x in flattener.passed_along)]:
+        if what := escapes.of_one_call(kept, known):
+            raise GraphBreak(f"{place.removesuffix('.')} that holds {what}, of which each call makes its own.")
+    for x in (*tracer.sources.values(), *flattener.tensors):
+        if names := _torch.added_attributes(x):
+            raise GraphBreak(f"The model gives a tensor the attribute {names[0]}.")
+    tracer.kept.clear()
+    _refuse_leaks(tracer, flattener.tensors)
+
+
+def _capture(model: torch.nn.Module, forward: Callable[..., object], call: Call, setting: Setting) -> Program:
+    held, symbols = HeldTensors(model), setting.symbols
+    trace = _trace(model, forward, call, setting, held)
+    tracer, watcher, output, edits, objects, given, conditions = trace
+    recorder = watcher.recorder
+
     if tracer.expert_loops:
         tracer.expert_loops.require_none_kept()
     if tracer.holds_objects:  # a hook or a custom function may read any of them later
         refuse_unread(given)
-
     flattener = Flattener(known=objects, opaque=recorder.numbers, given=given)
     spec = flattener.flatten((output, edits, tuple(objects)))
-    _refuse_leaks(tracer, flattener.tensors)
+    _refuse_escapes(trace, flattener)
     tensors = [tracer.fake(x) for x in flattener.tensors]
     pinned = {*map(id, flattener.passed_along), *(id(holder) for holder, _ in call.variables)}
+
     placeholders = list(tracer.sources)
     position = {id(fake): number for number, fake in enumerate(tracer.sources.values())}
     passed_on = {i: position[id(x)] for i, x in enumerate(tensors) if id(x) in position}
     results = [x for i, x in enumerate(tensors) if i not in passed_on]
     written = [i for i, fake in enumerate(tracer.sources.values()) if tracer.slot(fake).version]
+    slots = {tracer.slot(fake): at for at, (x, fake) in enumerate(tracer.sources.items()) if not is_parameter(x)}
+    views = find_views([*map(tracer.slot, tensors)], slots)
+    inputs = range(len(held.tensors), len(held.tensors) + len(call.tensors))
+    aliased = [*written, *passed_on.values(), *(view.base for view in views if view.of_source)]
+    gaps = [*map(gaps_of, call.tensors)] if tracer.reads_strides or any(at in inputs for at in aliased) else None
+    needs_gaps = any(gaps or ())
+    is_unsure = bool(tracer.effects or watcher.library_looked_outside) and not setting.is_repeat
+    if is_unsure or (needs_gaps and not setting.has_gaps):
+        raise _TraceAgain([] if setting.is_repeat else tracer.effects, needs_gaps)
     updates = [tracer.read(tracer.sources[placeholders[i]]) for i in written]
     tracer.graph.output([*map(tracer.read, results), *updates, *tracer.assertions])
     for node in placeholders:
@@ -241,9 +362,20 @@ def _capture(model: torch.nn.Module, forward: Callable[..., object], call: Call,
         is_needed = node.users or is_parameter(node) or position in passed_on.values()
         return tracer.values.known[node] if is_needed else torch.empty(0, dtype=real.dtype)
 
+    state = recorder.finish(None if tracer.holds_objects else pinned)
+    state.conditions += conditions
+    calls = _logged_calls(tracer, output)
+    apartness = Apartness(
+        compares_tensors=watcher.compares_identity,
+        gaps=gaps,
+        written=written,
+        read=[at for at, node in enumerate(placeholders) if node.users and at not in written],
+        writes_inputs=any(at in inputs for at in written),
+        written_storages={*storages_of([tracer.values.known[placeholders[at]] for at in written if at not in inputs])},
+    )
     return Program(
         graph=tracer.graph,
-        state=recorder.finish(None if tracer.holds_objects else pinned),
+        state=state,
         held=[*map(origin, range(len(held.tensors)))],
         others=[*map(origin, range(first_other, len(placeholders)))],
         constants=[
@@ -259,18 +391,29 @@ def _capture(model: torch.nn.Module, forward: Callable[..., object], call: Call,
         written=written,
         kept=any(path.startswith("[1]") for i, path in enumerate(flattener.paths) if i not in passed_on),
         loss=next((i for i, x in enumerate(results) if x is loss), None),
-        contiguous=[bool(x.is_contiguous()) for x in results],
+        orders=[order_from(*map_nest(([*x.shape], x.stride()), SYMBOLIC, _torch.present_value)) for x in results],
+        views=symbols.formulate(views) if symbols else views,
+        apartness=apartness,
+        calls=symbols.formulate(calls) if symbols else calls,
+        effects=tracer.effects,
         names=[_result_name(path) for i, path in enumerate(flattener.paths) if i not in passed_on],
         draws=any("random" in node.meta for node in tracer.graph.nodes),
         guards=[dataclasses.replace(guard, node=copied[guard.node]) for guard in tracer.guards],
         guard_sources=[copied[node] for node in placeholders] if copied else [],
-        python_rng=None if rng_after == rng_before else rng_after,
         numbers=symbols.formulate(flattener.numbers) if symbols else [],
         symbols=symbols,
         breaks=tracer.breaks,
         need_gradients=[at for at, node in enumerate(placeholders) if "sets_requires_grad" in node.meta],
         num_copied_blocks=tracer.num_copied_blocks,
     )
+
+
+def _logged_calls(tracer: Tracer, output: object) -> list[LoggedCall]:
+    end = outline_of(output, lambda x: vars(x).get(SLOT, "a tensor")), [effect.text for effect in tracer.effects]
+    named = {
+        tracer.slot(x): name_of(node) for node, x in tracer.sources.items() if not name_of(node).startswith("constant")
+    }
+    return with_names([*tracer.calls, LoggedCall("return", end, "the end of forward")], named)
 
 
 def _result_name(path: str) -> str:
@@ -290,16 +433,23 @@ def _feeds(results: Any) -> Feeds:
 
 
 @contextlib.contextmanager
-def _tracing(tracer: Tracer) -> Iterator[None]:
-    calls, caches_casts = PythonCalls(tracer), torch.is_autocast_cache_enabled()
+def _tracing(tracer: Tracer, watcher: Watcher) -> Iterator[None]:
+    calls, caches_casts = PythonCalls(tracer, watcher), torch.is_autocast_cache_enabled()
     intercepting = _torch.intercept_functions(calls.call_function)
     torch.set_autocast_cache_enabled(False)
     autograd = contextlib.nullcontext() if tracer.differentiates else _torch.below_autograd()
     is_plain = not tracer.differentiates and not tracer.inline
     libraries = intercept_libraries(tracer) if is_plain else contextlib.nullcontext()
     listing = tracer.expert_loops.listing() if tracer.expert_loops else contextlib.nullcontext()
+    attributes = mock.patch.object(
+        _torch.FakeTensor,
+        "__getattr__",
+        lambda x, name: calls.missing_attribute(x, name, sys._getframe(1)),
+        create=True,
+    )
     try:
-        with autograd, intercepting, libraries, listing, _torch.quiet_fake_tensors(), tracer.fake_mode, tracer, calls:
+        quiet = _torch.quiet_fake_tensors()
+        with autograd, intercepting, libraries, listing, attributes, quiet, tracer.fake_mode, tracer, calls:
             yield
     except RuntimeError as error:
         if not _torch.wanted_an_address(error):

@@ -20,16 +20,23 @@ from torch.utils.hooks import RemovableHandle
 from autopar import _torch
 from autopar._torch import FakeTensor, tree_map_only
 from autopar.capture.aliases import Slot
+from autopar.capture.arguments.call import attribute_names
 from autopar.capture.arguments.structure import tensors_in
 from autopar.capture.arguments.unread import Unread
-from autopar.capture.builder import pinned
+from autopar.capture.builder import SLOT, pinned
+from autopar.capture.call_log import LoggedCall, outline_of
 from autopar.capture.libraries.kernel_calls import LibraryCall, is_from_library
 from autopar.capture.operators import kernels
 from autopar.capture.operators.sparse import call_on_sparse
-from autopar.capture.python_state.reads import is_atom
+from autopar.capture.python_state.callers import caller_of_torch, model_frame
+from autopar.capture.python_state.held import is_users
+from autopar.capture.python_state.reads import ABSENT, is_atom
+from autopar.capture.python_state.watching import Watcher
+from autopar.capture.stand_ins.escapes import closes_over_objects
 from autopar.capture.symbols import SYMBOLIC
 from autopar.capture.tracer import Tracer
-from autopar.ir.graph import name_of, named, role_of, type_of
+from autopar.errors import GraphBreak
+from autopar.ir.graph import is_parameter, name_of, named, role_of, type_of
 from autopar.runtime.kernels.opaque import EMPTY_RESULTS
 from autopar.runtime.kernels.ops import new_leaf
 from autopar.util.scopes import temporarily
@@ -49,7 +56,13 @@ _REFUSED: dict[Any, str] = {
     **dict.fromkeys((Tensor.backward, torch.autograd.backward), "calls backward inside its forward pass"),
     Tensor.retain_grad: "calls retain_grad",
     _DATA.__set__: "assigns to a tensor's .data",
+    Tensor.__repr__: "makes text of a tensor",
 }
+# A fake tensor has no gradient, history or memory to answer these from. torch's own code may still ask.
+_PROPERTIES = {name: getattr(Tensor, name) for name in ("grad", "grad_fn", "is_leaf", "_version", "_base")}
+_UNKNOWN = {each.__get__: name for name, each in _PROPERTIES.items()} | {_PROPERTIES["grad"].__set__: "grad"}
+_UNKNOWN |= {getattr(Tensor, name): name for name in ("untyped_storage", "storage", "storage_offset", "is_set_to")}
+_STRIDES = (Tensor.stride, Tensor.is_contiguous, Tensor.dim_order)
 
 
 def _entry(position: int, x: Tensor) -> Any:
@@ -63,9 +76,10 @@ class TakesDerivatives(BaseException):
 class PythonCalls(TorchFunctionMode):
     """The tracer's counterpart above autograd, which records these calls or raises a graph break."""
 
-    def __init__(self, tracer: Tracer) -> None:
+    def __init__(self, tracer: Tracer, watcher: Watcher) -> None:
         super().__init__()
         self._tracer = tracer
+        self._watcher = watcher
         self.wants_address = False  # the model has asked for a fake tensor's, and may have caught the error
         self._is_trying = False  # a library's kernel is running on real tensors
 
@@ -78,12 +92,45 @@ class PythonCalls(TorchFunctionMode):
         if func in _ADDRESSES and isinstance(args[0], FakeTensor):
             self.wants_address = True
             raise RuntimeError("Cannot access data pointer of a tensor while autopar captures the model.")
-        if tracer.inside_function is None and (args or kwargs):
-            if not tracer.differentiates and (func is torch.autograd.grad or _torch.is_transforming()):
-                raise TakesDerivatives
-            if (result := self._intercept(func, args, kwargs)) is not NotImplemented:
-                return result
-        return func(*args, **kwargs)
+        if tracer.inside_function is not None or not (args or kwargs):
+            return func(*args, **kwargs)
+        if not tracer.differentiates and (func is torch.autograd.grad or _torch.is_transforming()):
+            raise TakesDerivatives
+        caller = None if self._is_trying else caller_of_torch(sys._getframe(1))
+        if caller and func in _UNKNOWN and not tracer.inline:
+            self._refuse_unknown(_UNKNOWN[func], args[0])
+        tracer.reads_strides |= bool(caller) and func in _STRIDES
+        if (result := self._intercept(func, args, kwargs)) is NotImplemented:
+            result = func(*args, **kwargs)
+        if caller and (result is None or tensors_in(result)) and func not in _UNKNOWN:
+            self._log(getattr(func, "__name__", ""), (args, kwargs, result), caller)
+        return result
+
+    def _log(self, name: str, values: object, caller: types.FrameType) -> None:
+        outline = outline_of(values, lambda x: vars(x).get(SLOT, "a tensor"))
+        self._tracer.calls.append(LoggedCall(name, outline, f"{caller.f_code.co_filename}:{caller.f_lineno}"))
+
+    def _refuse_unknown(self, name: str, x: Tensor) -> None:
+        """A tensor that needs no gradient is a leaf with none, and so is a parameter with no history."""
+        tracer = self._tracer
+        node = tracer.read(x)
+        is_constant = not type_of(node).requires_grad and not is_parameter(node)
+        has_no_history = name in ("is_leaf", "grad_fn") and (is_parameter(node) or tracer.differentiates)
+        if not (has_no_history or (is_constant and name in ("grad", "grad_fn", "is_leaf"))):
+            self._watcher.recorder.give_up(str(tracer.error(f"uses a tensor's .{name}")), GraphBreak)
+
+    def missing_attribute(self, fake: Tensor, name: str, caller: types.FrameType) -> object:
+        """`__getattr__` of fake tensors. The script may have put one of that name on the real one."""
+        tracer, recorder, found = self._tracer, self._watcher.recorder, ABSENT
+        if not name.startswith("__") and model_frame(caller) and (real := tracer.real(fake)) is not fake:
+            if id(real) in recorder.numbers:
+                with self._watcher.recording():
+                    found = recorder.read_tensor_attribute(real, name)
+            elif name in attribute_names(real):
+                recorder.give_up(str(tracer.error(f"reads the attribute {name} of an input")), GraphBreak)
+        if found is ABSENT:
+            raise AttributeError(f"'Tensor' object has no attribute '{name}'")
+        return found
 
     def _intercept(self, func: Callable[..., object], args: Any, kwargs: dict[str, Any]) -> object:
         tracer = self._tracer
@@ -182,6 +229,7 @@ class PythonCalls(TorchFunctionMode):
         hooks: collections.OrderedDict[int, object] = collections.OrderedDict()
         handle = RemovableHandle(hooks)
         hooks[handle.id] = hook
+        tracer.kept.append((hook, str(tracer.error("registers a hook"))))
 
         def hooked(x: Tensor) -> Tensor:
             x = x.view_as(x)
@@ -210,6 +258,9 @@ class PythonCalls(TorchFunctionMode):
         if tracer.inside_function is not None or cls.__module__ == "torch.utils.checkpoint":
             return run(*args, **kwargs)
         inner: list[Any] = []
+        recorder = self._watcher.recorder
+        changes = recorder.changes if is_users(cls) else list
+        changes_before = changes()
         args, kwargs = tree_map_only(Tensor, tracer.fake, (args, kwargs))
         with temporarily(tracer, "inside_function", []):
             copies = {id(x): torch.empty_like(x) for x in tensors_in((args, kwargs))}
@@ -229,6 +280,8 @@ class PythonCalls(TorchFunctionMode):
             raise tracer.error(f"{what} inside the custom function {cls.__name__}") from error
         if is_from_library(cls) and any(op.namespace != "aten" for op, _, _ in inner):
             return self._record_kernel(cls, args, kwargs)
+        if changes() != changes_before:  # it runs again in each call
+            raise tracer.error(f"changes a Python object inside the custom function {cls.__name__}")
         given = set(map(id, copies.values()))
         if any(id(x) in given or tracer.is_traced(x) for _, _, written in inner for x in written):
             raise tracer.error(f"writes to an argument inside the custom function {cls.__name__}")
@@ -236,7 +289,9 @@ class PythonCalls(TorchFunctionMode):
         if any(tracer.is_traced(x) and tracer.read(x).meta.get("role") != "state" for _, xs, _ in inner for x in xs):
             raise tracer.error(f"uses a tensor inside the custom function {cls.__name__} that is not an argument")
         leaves = _torch.tree_leaves((args, kwargs))
-        holds_objects = not all(isinstance(x, (Tensor, *SYMBOLIC)) or is_atom(x) for x in leaves)
+        objects = [x for x in leaves if not (issubclass(type(x), (Tensor, *SYMBOLIC)) or is_atom(x))]
+        holds_objects = bool(objects) or (id(cls) not in recorder.numbers and closes_over_objects(cls))
+        tracer.kept.append(((cls, *objects), str(tracer.error(f"calls the custom function {cls.__name__}"))))
         tracer.holds_objects |= holds_objects
         device = tracer.device.type
         autocast = torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
@@ -251,6 +306,7 @@ class PythonCalls(TorchFunctionMode):
         random = any(torch.Tag.nondeterministic_seeded in op.tags for op, _, _ in inner)
         node = tracer.record_closure(apply, cls.__name__, args, kwargs, result, random)
         vars(node.target).update(function=cls, holds_objects=holds_objects or cls in EMPTY_RESULTS)
+        self._log(cls.__name__, (args, kwargs, result), sys._getframe())
         return result
 
     def _record_kernel(self, cls: object, args: Sequence[object], kwargs: dict[str, object]) -> object:

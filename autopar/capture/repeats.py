@@ -21,11 +21,12 @@ from autopar import _torch
 from autopar.capture.aliases import Slot
 from autopar.capture.arguments.structure import Flattener, unflatten
 from autopar.capture.builder import MAX_OPERATORS, SLOT
+from autopar.capture.call_log import LoggedCall
 from autopar.capture.python_state.equal_blocks import Dependencies
-from autopar.capture.python_state.python_rng import python_rng
 from autopar.capture.python_state.watching import Watcher
 from autopar.capture.tracer import Tracer
 from autopar.ir.graph import add_call, type_of
+from autopar.ir.sizes import map_nest
 from autopar.util.scopes import temporarily
 
 _LEAST_BLOCKS = 3
@@ -63,6 +64,8 @@ class BlockTrace(NamedTuple):
     assertions: list[Node]
     draws: range  # the serial numbers of its random operators
     region: int | None  # the checkpoint around the whole call
+    calls: list[LoggedCall]
+    returned: list[Slot]  # those that the results have in `calls`
     build: Callable[[list[Tensor]], object]  # the return value, from its tensors
     results: list[tuple[Slot, int | Callable[[], Tensor]]]  # each with its number among the arguments, or its maker
 
@@ -143,12 +146,18 @@ class Repeater:
         tracer, watcher = self._tracer, self._watcher
 
         def other_effects() -> Any:
-            return len(tracer.guards), len(tracer.sources), len(tracer.sparse), tracer.holds_objects, python_rng()
+            return (
+                len(tracer.guards),
+                len(tracer.sources),
+                len(tracer.sparse),
+                tracer.holds_objects,
+                len(tracer.effects),
+            )
 
         before, inputs = other_effects(), [slot.node for slot in arguments.slots]
         last = next(iter(reversed(tracer.graph.nodes)))  # in older versions, `reversed` gives no iterator
         num_assertions, first_draw = len(tracer.assertions), tracer.num_random
-        region = tracer.location().get("region")
+        region, num_calls = tracer.location().get("region"), len(tracer.calls)
 
         def finish(result: object, after: Arguments | None) -> BlockTrace | None:
             if tracer.holds_objects or other_effects() != before or after is None or after.key != arguments.key:
@@ -164,8 +173,9 @@ class Repeater:
                 return None
             steps = [(node, node.args, node.kwargs, dict(node.meta)) for node in nodes]
             added = steps, tracer.assertions[num_assertions:], range(first_draw, tracer.num_random), region
+            logged = tracer.calls[num_calls:], [*map(tracer.slot, Flattener.tensors_of(result))]
             return BlockTrace(
-                arguments._replace(tensors=[], objects=[]), dependencies, inputs, sources, *added, *returned
+                arguments._replace(tensors=[], objects=[]), dependencies, inputs, sources, *added, *logged, *returned
             )
 
         return finish
@@ -245,4 +255,9 @@ class Repeater:
             tensors.append(arguments.tensors[origin] if isinstance(origin, int) else origin())
             if not isinstance(origin, int):
                 tracer.bind(tensors[-1], copied(slot))
+        own: dict[Slot, object] = collections.defaultdict(lambda: object.__new__(Slot))  # only its identity counts
+        own |= {tracer.slot(tracer.sources[x]): tracer.slot(tracer.sources[nodes[x]]) for x in template.sources}
+        own |= dict(zip(template.returned, map(tracer.slot, tensors), strict=True))
+        own |= dict(zip(template.arguments.slots, arguments.slots, strict=True))
+        tracer.calls += map_nest(template.calls, Slot, own.__getitem__)
         return (template.build(tensors),)

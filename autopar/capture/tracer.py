@@ -20,14 +20,14 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar._torch import FakeTensor, OpOverload, TorchDispatchMode, tree_map_only
-from autopar.capture.aliases import Slot, View
+from autopar.capture.aliases import RESHAPES, Slot, View
 from autopar.capture.arguments.structure import template, tensors_in
 from autopar.capture.builder import SLOT, GraphBuilder, Setting, plain_copy
 from autopar.capture.operators import data_shapes, kernels
 from autopar.capture.operators.autocast import cast_floats, casts_its_result, dtype_from_inner_casts, is_tried
 from autopar.capture.operators.counts import ExpertLoops
 from autopar.capture.operators.rewrites import SPELLINGS, WRITTEN_VALUES
-from autopar.errors import CaptureError
+from autopar.capture.python_state.recorder import UncheckableState
 from autopar.ir.graph import emit_result, type_of
 from autopar.util.scopes import temporarily
 
@@ -74,8 +74,7 @@ class Tracer(GraphBuilder, TorchDispatchMode):
             self.inside_function.append((op, tensors_in((fake_args, fake_kwargs)), written))
             return op(*fake_args, **fake_kwargs)
         if kwargs.get("generator") is not None:
-            what = "draws from its own torch.Generator, which the ranks do not share. Use the default one"
-            raise self.error(what, CaptureError)
+            raise self.error("draws from a torch.Generator of its own", UncheckableState)
         if self.sparse and any(id(x) in self.sparse for x in tensors_in((fake_args, fake_kwargs))):
             raise self.error(f"calls {op} on a sparse tensor")
         if self.differentiates and not self._is_nested:
@@ -212,6 +211,8 @@ class Tracer(GraphBuilder, TorchDispatchMode):
         if functional is not None and len(written) == 1 and not random:
             with self:
                 values = [functional(*args, **kwargs).to(written[0].dtype)]
+                if op in WRITTEN_VALUES and self._is_all_of_a_trained_tensor(written[0]):  # it gets zeros, and not None
+                    values = [torch.where(values[0].new_ones((), dtype=torch.bool), values[0], written[0])]
         else:
             leaves = tensors_in((args, kwargs))
             positions = [next(i for i, leaf in enumerate(leaves) if leaf is x) for x in written]
@@ -224,6 +225,16 @@ class Tracer(GraphBuilder, TorchDispatchMode):
             slot.read(self.emit)
             slot.write(node if torch.is_grad_enabled() else slot.keeping_history(node, self.emit), self.emit)
         return result
+
+    def _is_all_of_a_trained_tensor(self, x: Tensor) -> bool:
+        slot = self.slot(x)
+        while (
+            slot.base
+            and slot.view
+            and slot.view.op in (*RESHAPES, aten.t.default, aten.transpose.int, aten.permute.default)
+        ):
+            slot = slot.base
+        return slot.base is None and torch.is_grad_enabled() and type_of(slot.node).requires_grad
 
 
 def _on_copies(op: OpOverload, positions: list[int]) -> Callable[..., list[Tensor]]:

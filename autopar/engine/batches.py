@@ -35,6 +35,7 @@ class Joiner:
         def variant(positions: tuple[int, ...]) -> Call:
             other = call.with_tensors([joined(at) if at in positions else x for at, x in enumerate(call.tensors)])
             other.rows = rows
+            other.orders[: len(rows.orders)] = rows.orders
             return other
 
         if rows.equal and len(rows.candidates) > 1:

@@ -23,6 +23,17 @@ Pack = Callable[[Sequence[Tensor], Sizes | None], tuple[Arrangement, Sizes, list
 ShouldPack = Callable[[Sequence[Tensor], Sizes | None], bool]
 
 
+@dataclass
+class Audits:
+    """When a graph is compared with a plain trace. The first two count exchanges of status."""
+
+    made_at: int
+    due_at: int
+    affordable_at: float  # on this rank's clock
+    has_passed: bool = False
+    serves_no_grad: bool = False
+
+
 @dataclass(frozen=True, eq=False)
 class CachedGraph:
     """The graph for one kind of call."""
@@ -33,6 +44,7 @@ class CachedGraph:
     executor: Executor
     plan: Plan
     trains: bool
+    audits: Audits
     serves: PerShape[bool] | None  # for a graph with symbolic sizes: whether its plan suits a call
     pack: Pack | None = None  # for a packed graph
     should_pack: ShouldPack | None = None  # for one that is dense because of its example's counts
@@ -69,10 +81,18 @@ class GraphCache:
     def clear(self) -> None:
         self._graphs.clear()
 
+    def drop(self, module: nn.Module) -> None:
+        self._graphs.pop(module, None)
+
     def key(self, request: ModuleCall) -> Hashable:
         """Equal for calls that differ only in their sizes, numbers and values."""
         autocast = torch.is_autocast_enabled(self._device_type) and torch.get_autocast_dtype(self._device_type)
-        modes = torch.is_grad_enabled(), autocast, torch.get_default_dtype(), request.forward_mode
+        modes = (
+            torch.is_grad_enabled() or request.as_training,
+            autocast,
+            torch.get_default_dtype(),
+            request.forward_mode,
+        )
         joined = request.call.rows and request.call.rows.joined
         return request.call.kind, modes, request.outputs, request.kind, request.module.training, joined
 
@@ -95,11 +115,11 @@ class GraphCache:
             else:
                 sizes = symbols.sizes_for(numbers)
                 fits = sizes is not None and (symbols.num_measured > 0 or graph.serves_sizes(sizes))
-            if fits and graph.program.state.hold():
+            if fits and graph.program.state.hold() and not graph.program.objection(request.call):
                 found.append((graph, sizes))
                 if not graph.program.guards:
                     break
-        if found and found[0][0] is not known[0]:
+        if found and found[0][0] is not known[0] and not found[0][0].program.draws:
             known.sort(key=lambda graph: graph is not found[0][0])
         return found
 
@@ -124,11 +144,13 @@ class GraphCache:
 
     def add(self, module: nn.Module, key: Hashable, graph: CachedGraph) -> None:
         graphs = self._graphs.setdefault(module, collections.OrderedDict())
-        graphs.setdefault(key, []).insert(0, graph)
+        known = graphs.setdefault(key, [])
+        # Another graph would draw other numbers from the same seed, so a call stays with the first that has served it.
+        known.insert(len(known) if graph.program.draws else 0, graph)
         graphs.move_to_end(key)
         if sum(map(len, graphs.values())) > MAX_GRAPHS:
             oldest = next(iter(graphs))
-            del graphs[oldest][-1]
+            del graphs[oldest][0 if graphs[oldest][-1] is graph else -1]
             self.misses[module].num_dropped += 1
             if not graphs[oldest]:
                 del graphs[oldest]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import collections
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Sequence
@@ -11,13 +12,14 @@ from torch import nn
 
 from autopar.capture.arguments.call import Call, Varying
 from autopar.capture.arguments.unread import WasRead
+from autopar.capture.call_log import LoggedCall
 from autopar.capture.program import Program
 from autopar.capture.symbols import Symbols, varying
 from autopar.engine.misses import SizeHistory
 from autopar.engine.state import ModelState, ModuleCall
 from autopar.engine.variation import Variation
 from autopar.errors import AutoparError, GraphBreak
-from autopar.planner.analyze import Tracing, capture_and_analyze
+from autopar.planner.analyze import Tracing, capture_and_analyze, plain_calls
 from autopar.planner.targets import CallKind
 from autopar.runtime.comm.replicas import first_ranks
 from autopar.runtime.comm.statuses import shared
@@ -34,6 +36,7 @@ class Capturer:
         self._variations: dict[tuple[nn.Module, bool], Variation] = collections.defaultdict(Variation)
         self.agree = functools.partial(first_ranks, state.world, "a value that the model's code reads")
         self.num_captures = 0
+        self.taken_literally: set[nn.Module] = set()  # an audit has shown that symbols or copied blocks fail for these
         self.generates = False  # inside `generate`, whose lengths are sure to change
         self.expects_new_shapes = False  # a trainer pads its batches, so even the first is captured with symbols
 
@@ -73,6 +76,7 @@ class Capturer:
         sizes_change = len(set(history.numbers)) > 1 or self.generates or self.expects_new_shapes or history.measures
         numbers_change = bool(call.variables) or float in map(type, call.scalars)
         groups = varying(history.numbers, call.likely_to_vary(self.generates)) if sizes_change or numbers_change else {}
+        history.takes_symbols &= request.module not in self.taken_literally
         while all(world.gather_objects(bool(groups or history.measures) and history.takes_symbols)):
             groups, measures = world.gather_objects((groups, bool(history.measures)))[0]
             try:
@@ -110,9 +114,21 @@ class Capturer:
 
         return self._world.together(unless_failed) if any(reasons) else unless_failed()
 
+    def plain_calls(self, request: ModuleCall, seed: int) -> list[LoggedCall] | None:
+        """For an audit. None if the call cannot be traced just now."""
+        target, tracing = self._state.setup.target, self._tracing(request, seed, None)
+        with self._state.passing_through(), contextlib.suppress(Exception):
+            return plain_calls(target, request.module, request.forward, request.call, tracing)
+        return None
+
     def _on_this_rank(self, request: ModuleCall, seed: int, symbols: Symbols | None) -> Captured:
         self.num_captures += 1
-        tracing = Tracing(
+        tracing = self._tracing(request, seed, symbols)
+        with self._state.passing_through():
+            return capture_and_analyze(self._state.setup.target, request.module, request.forward, request.call, tracing)
+
+    def _tracing(self, request: ModuleCall, seed: int, symbols: Symbols | None) -> Tracing:
+        return Tracing(
             root=self._state.model,
             outputs=request.outputs,
             seed=seed,
@@ -120,9 +136,8 @@ class Capturer:
             agree=self.agree,
             forward_mode=request.forward_mode,
             is_subgraph=request.kind is CallKind.SUBGRAPH,
+            copies_blocks=request.module not in self.taken_literally,
         )
-        with self._state.passing_through():
-            return capture_and_analyze(self._state.setup.target, request.module, request.forward, request.call, tracing)
 
 
 def _reason(error: Exception) -> str:

@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import Hashable
+import time
+from collections.abc import Hashable, Iterator
 
 import torch
 from torch import nn
@@ -16,8 +17,9 @@ from autopar.capture.arguments.call import Varying
 from autopar.capture.arguments.unread import WasRead
 from autopar.capture.python_state.held import own_parameters
 from autopar.capture.python_state.recorder import UncheckableState
+from autopar.engine.audit import FIRST_INTERVAL, affordable
 from autopar.engine.batches import require_batch
-from autopar.engine.cache import CachedGraph, GraphCache, Hit
+from autopar.engine.cache import Audits, CachedGraph, GraphCache, Hit
 from autopar.engine.capturing import Capturer
 from autopar.engine.misses import MAX_GRAPHS, SizeHistory
 from autopar.engine.state import ModelState, ModuleCall
@@ -42,6 +44,10 @@ _OTHER_GRAPH = (
 )
 
 
+class DrawsWithoutGradients(Exception):
+    """The call is better served by the graph for calls with gradients, whose random numbers it should have."""
+
+
 class Compiler:
     """Builds the graphs of one model, on all ranks together."""
 
@@ -53,6 +59,8 @@ class Compiler:
         self.capturer = Capturer(state)
         self._solutions: dict[Hashable, Solution] = {}
         self._serials = itertools.count(1)
+        # By module and whether it trains: whether calls under no_grad run as training, once one has drawn.
+        self.runs_as_training: dict[tuple[nn.Module, bool], bool] = {}
 
     def forget_graphs(self) -> None:
         self.cache.clear()
@@ -61,7 +69,7 @@ class Compiler:
     def compile(self, request: ModuleCall, seed: int) -> Hit:
         """Raises GraphBreak on every rank if the module is better run in Python."""
         self._setup.target = as_torch_is_set(self._setup.target)
-        with _torch.outside_checkpoint():
+        with _torch.outside_checkpoint(), _with_gradients() if request.as_training else contextlib.nullcontext():
             self.capturer.find_what_varies(request, seed, [graph.program for graph in self.cache.alike(request)])
             with contextlib.suppress(WasRead):
                 return self._compile(request, seed)
@@ -72,16 +80,26 @@ class Compiler:
     def _compile(self, request: ModuleCall, seed: int) -> Hit:
         cache_key, history = self.cache.key(request), self._note_miss(request)
         self._place_for_training(request, seed)
+        start = time.monotonic()
         captured = self._capture(request, seed, history)
+        audits = Audits(
+            count := self._world.control.count, count + FIRST_INTERVAL, affordable(time.monotonic() - start)
+        )
+        if captured.program.draws and self._should_run_as_training(request):
+            raise DrawsWithoutGradients
         graph_key = self._agree(captured, request.kind)
         solution = self._search(captured, request.kind, graph_key)
         self._place(captured, solution)
-        graph = self._lower(request, captured, solution)
+        graph = self._lower(request, captured, solution, audits)
         if not all(self._world.gather_objects(graph.program.state.hold())):
             raise shared(UncheckableState("It reads Python values that change by themselves."))
-        if not graph.program.python_rng:
-            self.cache.add(request.module, cache_key, graph)
+        self.cache.add(request.module, cache_key, graph)
         return graph, captured.program.symbols.planned if captured.program.symbols else None
+
+    def _should_run_as_training(self, request: ModuleCall) -> bool:
+        is_open = (request.module, request.module.training) not in self.runs_as_training
+        may_train = request.kind is not CallKind.EXAMPLE and not self.capturer.generates
+        return is_open and may_train and not torch.is_grad_enabled()
 
     def _note_miss(self, request: ModuleCall) -> SizeHistory:
         history, misses = self.cache.history(request), self.cache.misses[request.module]
@@ -103,7 +121,7 @@ class Compiler:
         if torch.is_grad_enabled() or any(id(p) in self._state.placed for p in request.module.parameters()):
             return
         training = dataclasses.replace(request, outputs=self._setup.options.outputs)
-        with torch.inference_mode(False), torch.enable_grad():
+        with _with_gradients():
             captured = self.capturer.on_all_ranks(training, seed)
             _require_joinable_rows(request, captured)
             self._place(captured, self._search(captured, request.kind, self._agree(captured, request.kind)))
@@ -150,7 +168,7 @@ class Compiler:
             parameters.settle(named, storage)
         self._state.placed |= {id(named[name]): named[name] for name in storage}
 
-    def _lower(self, request: ModuleCall, captured: Captured, solution: Solution) -> CachedGraph:
+    def _lower(self, request: ModuleCall, captured: Captured, solution: Solution, audits: Audits) -> CachedGraph:
         world, target, program = self._world, self._setup.target, captured.program
         store, code_cache = self._setup.store, self._setup.code_cache
         lowered = world.together(lambda: solutions.lower(target, captured, solution, world.coordinate, code_cache))
@@ -169,6 +187,7 @@ class Compiler:
             executor=executor,
             plan=plan,
             trains=any(type_of(value).requires_grad for value in results),
+            audits=audits,
             serves=solutions.serves(target, captured, solution, plan) if program.symbols else None,
         )
         packer = captured.packer
@@ -177,6 +196,12 @@ class Compiler:
         if packer and not (packer.pays or solution.stages or self._setup.options.plan):
             return dataclasses.replace(graph, should_pack=packer.has_come_to_pay)
         return graph
+
+
+@contextlib.contextmanager
+def _with_gradients() -> Iterator[None]:
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 def _require_joinable_rows(request: ModuleCall, captured: Captured) -> None:

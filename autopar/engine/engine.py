@@ -27,7 +27,7 @@ from autopar.engine.runners.graph import GraphRunner
 from autopar.engine.runners.local import LocalRunner
 from autopar.engine.runners.python import PythonRunner
 from autopar.engine.state import Forward, ModelState, ModuleCall, Setup
-from autopar.errors import GraphBreak, OptionError
+from autopar.errors import GraphBreak, OptionError, RankError
 from autopar.ir.layout import Layout
 from autopar.planner.targets import CallKind, first_layout
 from autopar.runtime import rng
@@ -36,6 +36,7 @@ from autopar.runtime.call.rows import Rows
 from autopar.runtime.params import parameters
 from autopar.runtime.params.replaced import current
 from autopar.runtime.params.tensor import ParallelTensor
+from autopar.runtime.signals import SIGNALS
 from autopar.search.captured import Captured
 from autopar.state.hooks import entry_of
 from autopar.state.sharding import require_values, shard_parameters
@@ -120,10 +121,21 @@ class Engine:
         if self._python_runner:
             return self._python_runner.call_child(module, forward, args, kwargs)
         is_outermost = self.local is None or self.local.is_idle
+        if is_outermost and _torch.backward_pass() < 0:
+            self._before_call()
         if is_outermost and not self._registry.is_current(self.model) and transforms.has_substitutes(self.model):
             with transforms.whole_substitutes(self.model):
                 return self._call(module, forward, args, kwargs)
         return self._call(module, forward, args, kwargs)
+
+    def _before_call(self) -> None:
+        """Between two steps the ranks hold one model, so a signal's handler may save it."""
+        trains = torch.is_grad_enabled()
+        if SIGNALS.is_between_steps and (trains or not self.is_local):  # there, one rank may evaluate by itself
+            self.world.confirm_statuses()
+            self.world.control.deliver_signal()
+        SIGNALS.note_call(trains)
+        self.setup.store.check_aliases()
 
     def _call(self, module: nn.Module, forward: Forward, args: Sequence[object], kwargs: dict[str, object]) -> object:
         if self.is_local:
@@ -161,6 +173,7 @@ class Engine:
             loss = with_loss(args, kwargs, target)
             (loss * scale).backward()
             return loss.detach()
+        self._before_call()
         request = self._request(with_loss, with_loss.forward, (args, kwargs, target), {}, "full", CallKind.TRAIN_STEP)
         ran = self._as_graph_or_in_python(lambda runner: runner.train_step(request, scale))
         self.state.describe = ran.describe
@@ -172,6 +185,9 @@ class Engine:
             return run(self._graph_runner)
         except GraphBreak as error:
             reason = copy.copy(error)  # without its traceback, which holds tensors
+        except RankError:  # another rank may have waited too long for this call, and be in a signal's handler
+            self.world.control.deliver_signal()
+            raise
         parts = self.state, self._graph_runner, self.compiler.capturer, self._checks, self._function_modules
         return run(PythonRunner(*parts, reason, functools.partial(temporarily, self, "_python_runner")))
 
@@ -202,7 +218,7 @@ class Engine:
                 stack.enter_context(self._ready_local(self.model).calling(self.model))
             # Ranks with their own rows sample by themselves, and one that has finished reads no more outputs.
             if not reader.in_step and self.setup.options.batch == "global":
-                stack.enter_context(rng.in_step(self.world))
+                stack.enter_context(rng.in_step(self.world, also_in_python=not rng.has_other_threads()))
                 stack.enter_context(temporarily(reader, "in_step", True))
             yield
 

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from torch import nn
+from torch.jit import ScriptModule
 
 from autopar import _torch
 from autopar.capture.python_state.reads import ABSENT, StandIn
@@ -130,7 +131,7 @@ def install_entries(model: nn.Module, engine: CallHandler) -> None:
     for module in model.modules():
         if "_autopar" in vars(module):  # it may be the copy of a submodule
             vars(module)["_autopar"].engine = engine
-        elif module is model or any(True for _ in module.parameters()):
+        elif module is model or (any(True for _ in module.parameters()) and not isinstance(module, ScriptModule)):
             _install_entry(module, engine)
             install_state_hooks(module)
             for name, method in (("generate", _Generate), ("save_pretrained", _SavePretrained)):

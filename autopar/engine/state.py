@@ -37,7 +37,9 @@ class ModuleCall:
     outputs: str  # as the option of that name
     kind: CallKind
     forward_mode: bool = False  # it runs under forward-mode AD
+    as_training: bool = False  # under no_grad it runs the graph for calls with gradients, to draw what those do
     # A subgraph has these:
+    may_draw: bool = True  # not once the Python code around it has set the generator's state
     rows: Rows | None = None  # of the call that it is a part of
     place: str = ""  # its name, by which the ranks check that they have taken the same path
     compares_inputs: bool = True  # not if the same Python code has computed them on all ranks

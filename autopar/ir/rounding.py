@@ -70,6 +70,10 @@ def decides(name: str, result: object, kwargs: Mapping[str, object]) -> bool:
     return is_discrete or name in _STEPS or name in _TO_PYTHON or bool(kwargs.get("rounding_mode"))
 
 
+def decides_in_place(name: str) -> bool:
+    return name.endswith("_") and name[:-1] in _STEPS
+
+
 class Rounding:
     """Follows the last bits through some nodes of the logical graph, which come in order.
 

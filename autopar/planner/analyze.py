@@ -14,6 +14,7 @@ from torch.nn import Module
 from autopar import _torch
 from autopar.capture.arguments.call import Call
 from autopar.capture.builder import Setting
+from autopar.capture.call_log import LoggedCall
 from autopar.capture.operators.counts import CountsAreRead
 from autopar.capture.program import Program, capture
 from autopar.capture.symbols import Symbols
@@ -45,6 +46,7 @@ class Tracing(NamedTuple):
     forward_mode: bool = False
     is_subgraph: bool = False  # the Python code around it may hand it gradients that differ between replicas
     may_pack: bool = True
+    copies_blocks: bool = True
 
 
 @collecting_rarely()
@@ -53,7 +55,7 @@ def capture_and_analyze(
 ) -> Captured:
     program, outcomes = _simplified(target, module, forward, call, tracing)
     mark_backwards_that_need_data(program.graph, target.device)
-    derive_rules(program.graph, target.device)
+    derive_rules(program, target.device)
     analysis = Analysis(program.graph)
     num_rows = call.rows.total if call.rows else None
     has_users_operator = any(is_users(node.target) for node in program.graph.nodes)
@@ -70,10 +72,17 @@ def capture_and_analyze(
     return with_packer(target, dense, call, tracing.outputs == "unpadded") if tracing.may_pack else dense
 
 
-def _simplified(
+def plain_calls(
     target: Target, module: Module, forward: Callable[..., object], call: Call, tracing: Tracing
-) -> tuple[Program, list[Outcome]]:
-    setting = Setting(
+) -> list[LoggedCall]:
+    """What the model's code calls when every block of it runs."""
+    setting = _setting(target, tracing)._replace(copies_blocks=False)
+    with collecting_rarely(), _torch.no_dispatch_modes():
+        return capture(module, forward, call, setting).calls
+
+
+def _setting(target: Target, tracing: Tracing) -> Setting:
+    return Setting(
         root=tracing.root,
         device=target.device,
         keep=keeps_whole,
@@ -83,7 +92,14 @@ def _simplified(
         agree=tracing.agree,
         value_of=value_of,
         forward_mode=tracing.forward_mode,
+        copies_blocks=tracing.copies_blocks,
     )
+
+
+def _simplified(
+    target: Target, module: Module, forward: Callable[..., object], call: Call, tracing: Tracing
+) -> tuple[Program, list[Outcome]]:
+    setting = _setting(target, tracing)
     with warnings.catch_warnings(), _torch.no_dispatch_modes():
         warnings.filterwarnings("ignore", "Raw Sym")  # they are gone again before any code is generated
         try:

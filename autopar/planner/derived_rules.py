@@ -11,10 +11,12 @@ operator inside passes the split on without communication. No sample values are 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import warnings
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -24,8 +26,10 @@ from autopar import _torch
 from autopar.capture.arguments.call import Call, Use, Varying
 from autopar.capture.builder import Setting
 from autopar.capture.program import Program, capture
+from autopar.capture.python_state.reads import Reads
 from autopar.capture.symbols import Symbols, can_vary
-from autopar.ir.graph import TensorType, ancestors, is_operator, operands, symbolic_type
+from autopar.errors import GraphBreak
+from autopar.ir.graph import TensorType, ancestors, is_operator, operands, operator_name, symbolic_type
 from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Placement, Split
 from autopar.ir.operators import Signature
 from autopar.ir.sizes import Sizes, formulas_in, map_nest
@@ -38,16 +42,21 @@ from autopar.search.shardings import Choice, split_choice, unsplit_choices
 aten = torch.ops.aten
 # The operators that may be given a split size, and at which position: it is then that of the rank's own result.
 _SHAPE_ARGUMENTS = {aten.reshape.default: 1, aten.expand.default: 1, aten.full.default: 0}
+_MOST_CHANGES = 2  # after which a value that the code reads is taken to keep changing, and it gets no rule
 _MOST_PROOFS = 64  # for one operator, whose code may fix a size that keeps changing
 
 
-def derive_rules(graph: Graph, device: torch.device) -> None:
-    """The tracing waits until a rule is asked for, with the sizes at hand."""
-    for node in filter(is_operator, graph.nodes):
+def derive_rules(program: Program, device: torch.device) -> None:
+    """The tracing waits until a rule is asked for, with the sizes at hand. The program holds while the proofs do."""
+    entries = {}
+    for node in filter(is_operator, program.graph.nodes):
         function = getattr(node.target, "function", node.target)
         can_be_traced = isinstance(function, type | _torch.OpOverload) and "by_data" not in node.meta
-        if can_be_traced and node.all_input_nodes and entry_for(node.target) is None:
-            DERIVED_RULES[function] = _Derived(device)
+        if can_be_traced and node.all_input_nodes and (entry_for(node.target) is None or is_derived(node.target)):
+            if not (isinstance(entry := DERIVED_RULES.get(function), _Derived) and entry.device == device):
+                entry = DERIVED_RULES[function] = _Derived(device)
+            entries[function] = entry
+    program.state.conditions += [functools.partial(entry.holds, entry.refresh()) for entry in entries.values()]
 
 
 class _Proof(NamedTuple):
@@ -56,18 +65,30 @@ class _Proof(NamedTuple):
     symbols: Symbols
     text: str | None
     products: list[Signature]
+    state: Reads
 
 
 class _Derived(BySignature):
     """The entry of one operator."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device = device
+        self.device = device
         self._proofs: list[tuple[str, _Proof | None]] = []
+        self._num_changes = 0  # of the Python values that the proofs have read
+
+    def refresh(self) -> int:
+        """Drops the proofs if a value has changed. Returns how often that has happened."""
+        if not all(proof.state.hold() for _, proof in self._proofs if proof):
+            self._proofs.clear()
+            self._num_changes += 1
+        return self._num_changes
+
+    def holds(self, num_changes: int) -> bool:
+        return self.refresh() == num_changes
 
     def __call__(self, op: Signature, *args: Any, **kwargs: Any) -> Rule | None:
         """An object among the arguments could change what the code does after it has been traced."""
-        if getattr(op.target, "holds_objects", False) or not op.results:
+        if getattr(op.target, "holds_objects", False) or not op.results or self._num_changes > _MOST_CHANGES:
             return None
         numbers = *_floats(op), *(size for kind in _inputs(op) for size in kind.shape)
         given = _with_floats(op, itertools.repeat(float)).arguments(op.operands)
@@ -77,7 +98,7 @@ class _Derived(BySignature):
         if None in proofs:
             return None
         if not (proof := next((x for x in proofs if x and x.symbols.sizes_for(numbers) is not None), None)):
-            proof = _prove(op, self._device) if len(self._proofs) < _MOST_PROOFS else None
+            proof = _prove(op, self.device) if len(self._proofs) < _MOST_PROOFS else None
             self._proofs += [(key, proof)] if len(self._proofs) < _MOST_PROOFS else []
         if proof is None or proof.text is None or (sizes := proof.symbols.sizes_for(numbers)) is None:
             return None
@@ -104,9 +125,12 @@ def _trace(op: Signature, kinds: list[TensorType], device: torch.device, symboli
     """The graph gives the results, and the gradients of the operands with the numbers that are returned beside it."""
     reached: list[int] = []
 
-    def both_passes(tensors: list[Tensor], *floats: object) -> list[Tensor]:
+    def both_passes(tensors: list[Tensor], *floats: object, function: object) -> list[Tensor]:
         args, kwargs = _with_floats(op, floats).arguments(xs := tensors[: len(op.operands)])
-        made = _torch.tree_leaves(op.target(*args, **kwargs))
+        with mock.patch.object(torch.autograd.function.FunctionCtx, "set_materialize_grads") as materializes:
+            made = _torch.tree_leaves(op.target(*args, **kwargs))
+        if materializes.called and sum(x.requires_grad for x in made) > 1:
+            raise GraphBreak("Its backward may do something else when one of the gradients is None.")
         pairs = [(x, grad) for x, grad in zip(made, tensors[len(xs) :], strict=True) if x.requires_grad]
         wanted = [number for number, flows in enumerate(op.flows) if flows and pairs]
         ends, upstream = ([pair[side] for pair in pairs] for side in (0, 1))
@@ -120,7 +144,7 @@ def _trace(op: Signature, kinds: list[TensorType], device: torch.device, symboli
 
     tensors = [torch.empty(x.shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad) for x in kinds]
     uses = {f"args[{at}]": Use.NUMBER for at, _ in enumerate(_floats(op), 1)}
-    call = Call([tensors, *_floats(op)], {}, Varying(uses))
+    call = Call([tensors, *_floats(op)], {"function": getattr(op.target, "function", None)}, Varying(uses))
     symbols = Symbols(call.numbers, {at: at for at, x in enumerate(call.numbers) if can_vary(x)}) if symbolic else None
     setting = Setting(torch.nn.Module(), device, keeps_whole, symbols=symbols, differentiates=True, inline=inline)
     with _torch.symbolic_composites():
@@ -155,7 +179,7 @@ def _prove(op: Signature, device: torch.device) -> _Proof | None:
         with _undisturbed(device):
             program, reached = _trace(op, _inputs(op), device, symbolic=True)
             assert program.symbols
-            if program.written or program.has_edits or program.python_rng or program.guards:
+            if program.written or program.has_edits or program.guards:
                 return None
             inputs = [symbolic_type(x) for x in program.graph.find_nodes(op="placeholder")][: len(_inputs(op))]
             sizes = {
@@ -170,7 +194,36 @@ def _prove(op: Signature, device: torch.device) -> _Proof | None:
     forward = ancestors(operands(program.graph.output_node())[: len(op.results)])
     products = [x for x in sorted(forward) if is_operator(x) and _kind(x) == "matmul"]
     text = line(terms[: len(op.operands)], terms[len(op.operands) :]) if proven else None
-    return _Proof(program.symbols, text, [Signature.of(x, symbolic=True) for x in products])
+    return _Proof(program.symbols, text, [Signature.of(x, symbolic=True) for x in products], program.state)
+
+
+def keeps_zeros(op: Signature, device: torch.device) -> Reads | None:
+    """If zeros as the results' gradients provably give zeros as the operands': what the proof has read."""
+    if getattr(op.target, "holds_objects", False):
+        return None
+    try:
+        with _undisturbed(device):
+            program, _ = _trace(op, _inputs(op), device, symbolic=False)
+    except Exception:
+        return None
+    zeros = set(program.graph.find_nodes(op="placeholder")[len(op.operands) : len(_inputs(op))])
+    for node in filter(is_operator, program.graph.nodes):
+        if _gives_zeros(node, [x in zeros for x in operands(node)]):
+            zeros.update(filter(None, results(node)))
+    is_proved = zeros.issuperset(operands(program.graph.output_node())[len(op.results) : program.num_results])
+    return program.state if is_proved and not program.guards else None
+
+
+def _gives_zeros(node: Node, are_zero: list[bool]) -> bool:
+    name, numbers = operator_name(node), [x for x in node.args[1:] if isinstance(x, int | float)]
+    if name in ("full", "zeros", "zeros_like"):
+        return not any(numbers)
+    if name in ("where", "masked_fill"):
+        return all(are_zero[1:] if name == "where" else are_zero[::2]) and not any(numbers)
+    if name in ("_to_copy", "clone", "reshape", "expand", "detach") or name.endswith(("_backward", "_backward_data")):
+        return are_zero[0]
+    groups = [group for factors in factors_of(Signature.of(node))[:1] for group in factors.rule.linear]
+    return any(all(are_zero[at] for at in group) for group in groups)
 
 
 def _kind(node: Node) -> str:

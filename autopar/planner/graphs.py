@@ -114,7 +114,7 @@ class Graphs:
             replicas = tuple(
                 axis for axis, size in enumerate(mesh) if may_differ and size > 1 and layout[axis] == REPLICATED
             )
-            return Result(name, shape, layout, gather, exit.form, exit.lazy, program.contiguous[number], replicas)
+            return Result(name, shape, layout, gather, exit.form, exit.lazy, program.orders[number], replicas)
 
         found, values = [], operands(program.graph.output_node())
         for number, (value, layout, exit) in enumerate(zip(values, layouts, exits, strict=False)):

@@ -11,17 +11,21 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx import Node
 
 from autopar import _torch
 from autopar.capture.guards import Values
-from autopar.ir.graph import ancestors, module_of, role_of
+from autopar.ir.graph import ancestors, module_of, needs_gradient, role_of
 from autopar.ir.nodes import Outcome
+from autopar.ir.operators import Signature
+from autopar.ir.rounding import is_users
 from autopar.ir.sizes import MAX_SHAPES, Sizes
 from autopar.ir.tokens import Index
 from autopar.passes.pack.attention import find_attention
 from autopar.passes.pack.liveness import Liveness
 from autopar.passes.pack.rewrite import Rewriter
 from autopar.passes.pack.tokens import Tokens
+from autopar.planner.derived_rules import keeps_zeros
 from autopar.runtime.comm.copies import beside_the_queue, mark_queue, start_download
 from autopar.runtime.comm.startup import asks_for_native
 from autopar.runtime.kernels.ops import without_autocast
@@ -59,12 +63,13 @@ class Packer:
         found = (
             {} if splits_sequences else {x: find_attention(x, analysis, num_ranks, device) for x in analysis.operators}
         )
-        tokens = Tokens(analysis, {node: attention for node, attention in found.items() if attention})
+        self._keeps_zeros: dict[tuple[object, str], bool] = {}
+        tokens = Tokens(analysis, {node: attention for node, attention in found.items() if attention}, self._may_drop)
         self._liveness = Liveness(dense, tokens, unpadded)
         self.packing, self.is_required = self._liveness.packing, bool(self._liveness.shown)
         self._layers = [x for x in analysis.operators if self._liveness.levels.get(x) and analysis.kind(x) == "matmul"]
         if not self._layers and not self.is_required:
-            raise Unpackable("every token of every layer reaches the loss, a buffer or an output")
+            raise Unpackable(f"every token of every layer reaches the loss, a buffer or an output{self._unproved}")
         if not dense.program.state.hold():
             raise Unpackable("the call reads Python values that change by themselves")
         self._planned = dense.program.symbols.planned if dense.program.symbols else Sizes({})
@@ -76,6 +81,23 @@ class Packer:
         self._downloading: Any = None  # copies of a batch that are on their way to the host
         self._arranged = functools.cache(self._arrange_planned)
         self._sizes = functools.lru_cache(MAX_SHAPES)(lambda symbols: Sizes(dict(symbols)))
+
+    def _may_drop(self, node: Node) -> bool:
+        """A backward that the user has written may add a gradient of its own, such as a penalty's."""
+        function = getattr(node.target, "function", node.target)
+        if not (is_users(node.target) and needs_gradient(node)) or function.__module__.startswith("autopar."):
+            return True
+        op = Signature.of(node)
+        if (key := (function, repr((getattr(node.target, "constants", None), op[1:])))) not in self._keeps_zeros:
+            state = keeps_zeros(op, self._device)
+            self._keeps_zeros[key] = state is not None
+            self._dense.program.state.conditions += [] if state is None else [state.hold]
+        return self._keeps_zeros[key]
+
+    @property
+    def _unproved(self) -> str:
+        names = {getattr(key[0], "__name__", ""): None for key, is_proved in self._keeps_zeros.items() if not is_proved}
+        return f"; all are kept up to {', '.join(names)}, whose backward may give padding a gradient" if names else ""
 
     def _survey(self, sources: Sequence[Tensor], sizes: Sizes, on_host: bool = False) -> Survey:
         values = Values(0, sizes=sizes, on_host=on_host)
@@ -178,7 +200,7 @@ class Packer:
                 total = math.prod(self._example.shape(selection.grid))
                 what = "attended" if selection.attended else "needed"
                 found.append(f"{example.num_live(selection):,} {what} of {total:,} in {' to '.join(modules)}")
-        return Outcome(TITLE, True, "; ".join(found) or "outputs are zero at hidden tokens")
+        return Outcome(TITLE, True, ("; ".join(found) or "outputs are zero at hidden tokens") + self._unproved)
 
     def with_counts(self, sizes: Sizes, arrangement: Arrangement) -> Sizes:
         return self._sizes((*sizes.symbols.items(), *zip(self.packing.count_names, arrangement.counts, strict=True)))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import random
+import threading
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -13,6 +14,8 @@ import numpy as np
 import torch
 
 from autopar.runtime.comm.world import Peers
+
+PYTHON_GENERATORS = ("python", "numpy")
 
 
 def peek_seed() -> int:
@@ -41,31 +44,62 @@ def seeded(seed: int, salt: tuple[int, ...], function: Callable[..., object], *a
             generator.set_state(state)
 
 
+def python_states() -> dict[str, object]:
+    return {"python": random.getstate(), "numpy": np.random.get_state()}
+
+
 def get_states() -> dict[str, object]:
     cuda = torch.cuda.get_rng_state() if torch.cuda.is_initialized() else None
-    return {"cpu": torch.get_rng_state(), "cuda": cuda, "python": random.getstate(), "numpy": np.random.get_state()}
+    return {"cpu": torch.get_rng_state(), "cuda": cuda, **python_states()}
 
 
 def set_states(state: Mapping[str, Any]) -> None:
-    torch.set_rng_state(state["cpu"])
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    if state["cuda"] is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])
+    setters: dict[str, Any] = {"cpu": torch.set_rng_state, "python": random.setstate, "numpy": np.random.set_state}
+    for name, value in state.items():
+        if name != "cuda":
+            setters[name](value)
+        elif value is not None and torch.cuda.is_available():
+            torch.cuda.set_rng_state(value)
+
+
+def has_other_threads() -> bool:
+    return any(x is not threading.current_thread() and not x.name.startswith("autopar") for x in threading.enumerate())
 
 
 @contextlib.contextmanager
-def in_step(peers: Peers) -> Iterator[None]:
-    """Every rank takes the first one's RNG states. Afterwards, one that was seeded differently gets its own back."""
+def in_step(peers: Peers, also_in_python: bool = True) -> Iterator[Callable[[], bool]]:
+    """Every rank takes the first one's RNG states. Afterwards, one that was seeded differently gets its own back.
+
+    Unless `also_in_python`, those of `random` and numpy are left alone. It yields a function that says whether one of
+    them has differed and has advanced since.
+    """
     own = get_states()
     first = peers.gather_objects(own if peers.is_first else None)[0]
     assert first is not None
     differing = [name for name in own if _comparable(own[name]) != _comparable(first[name])]
-    set_states(first)
+    taken = [name for name in differing if also_in_python or name not in PYTHON_GENERATORS]
+
+    def may_have_drawn() -> bool:
+        now = get_states()
+        return any(_comparable(now[name]) != _comparable(own[name]) for name in differing if name not in taken)
+
+    set_states({name: first[name] for name in taken})
+    try:
+        yield may_have_drawn
+    finally:
+        set_states({name: own[name] for name in taken})
+
+
+@contextlib.contextmanager
+def drawing_again(before: Mapping[str, object], after: Mapping[str, object]) -> Iterator[None]:
+    """`random` and numpy give what they gave between these two states. torch's `checkpoint` sees to its own."""
+    used = [name for name in PYTHON_GENERATORS if _comparable(before[name]) != _comparable(after[name])]
+    now = python_states()
+    set_states({name: before[name] for name in used})
     try:
         yield
     finally:
-        set_states(get_states() | {name: own[name] for name in differing})
+        set_states({name: now[name] for name in used})
 
 
 def _comparable(state: Any) -> object:

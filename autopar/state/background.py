@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import atexit
 import functools
+import pickle
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch.distributed as dist
 from torch import Tensor
 
-from autopar.runtime.comm.groups import Groups
+from autopar.errors import CheckpointError
+from autopar.runtime.comm.control import ControlChannel
 from autopar.runtime.comm.world import Peers, World
 from autopar.runtime.params.tensor import ParallelTensor, laid_out_like
 from autopar.state.folder import write_folder
@@ -22,19 +24,23 @@ _TIMEOUT_SECONDS = 3600  # for the slowest rank's disk
 
 
 class _Writers(Peers):
-    """The ranks' writing threads. They have a process group of their own, since the model's is in use."""
+    """The ranks' writing threads. They have a wire of their own, since the model's is in use."""
 
-    def __init__(self, ranks: tuple[int, ...], groups: Groups) -> None:
-        self.ranks, self.size, self.index = ranks, len(ranks), ranks.index(dist.get_rank())
-        self.is_first, self._group = self.index == 0, groups.make(ranks, "writers", _TIMEOUT_SECONDS)
-
-    def process_group(self) -> object:
-        return self._group
+    def __init__(self, control: ControlChannel) -> None:
+        self.ranks = control.ranks
+        self.size = len(self.ranks)
+        self.index = self.ranks.index(dist.get_rank())
+        self.is_first = self.index == 0
+        self._wire = control.connect("writers")
 
     def gather_objects(self, value: T) -> list[T]:
-        values: list[Any] = [None] * self.size
-        dist.all_gather_object(values, value, self._group)
-        return values
+        self._wire.post(pickle.dumps(value))
+        try:
+            return [*map(pickle.loads, self._wire.collect(_TIMEOUT_SECONDS))]
+        except OSError as error:
+            raise CheckpointError(
+                f"Another rank has died or stalled during a save in the background. {error}"
+            ) from error
 
 
 class _Save(Future[None]):
@@ -73,9 +79,7 @@ def _copy(tensor: Tensor) -> Tensor:
 
 def start_save(path: Path, tensors: Mapping[str, Tensor], encoded: bytes, peers: Peers) -> Future[None]:
     copies, future = {key: _copy(x) for key, x in tensors.items()}, _Save()
-    writers = (
-        _writers(tuple(peers.ranks), peers.control.data) if isinstance(peers, World) and peers.size > 1 else Peers()
-    )
+    writers = _writers(peers.control) if isinstance(peers, World) and peers.size > 1 else Peers()
 
     def write() -> None:
         try:

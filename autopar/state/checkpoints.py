@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Collection
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from autopar.errors import CheckpointError, listed
+from autopar.errors import CheckpointError, RankError, listed
 from autopar.runtime import rng
 from autopar.runtime.comm.world import Peers, World
 from autopar.runtime.params.tensor import ParallelTensor, shards_of
+from autopar.runtime.signals import SIGNALS
 from autopar.state import background, hf_weights, lazy, optimizers
 from autopar.state.files import open_weights
 from autopar.state.folder import MANIFEST, encode, open_folder, require_shared, write_folder
@@ -28,7 +30,8 @@ from autopar.state.whole import whole_on_first, whole_tensor
 from autopar.util import heap
 from autopar.util.documents import PathLike
 
-_WRAPPERS = ("module.", "_orig_mod.")  # what DDP and torch.compile put before every key
+_DDP = "module."  # before every key
+_COMPILED = "_orig_mod."  # before the keys of any module that torch.compile has wrapped
 _EXTRA_STATE = "_extra_state"  # ends the key of what `get_extra_state` returns, which may have any size
 Entries = dict[str, Any]  # by their keys in a state dict
 
@@ -48,7 +51,7 @@ def save(
     state is copied aside. Without `frozen`, parameters that need no gradient are left out.
     """
     peers = peers_of(model)
-    peers.exchange_status("calling autopar.save")
+    _meet_for_saving(peers)
     background.finish_saves()
     entries = model.state_dict(keep_vars=True)
     left_out = [key for key, x in entries.items() if not frozen and isinstance(x, nn.Parameter) and not x.requires_grad]
@@ -85,6 +88,20 @@ def save(
     return None
 
 
+def _meet_for_saving(peers: Peers) -> None:
+    if isinstance(peers, World) and SIGNALS.handled_alone and (peers.control.unfinished or peers.control.lock.locked()):
+        raise CheckpointError(
+            "A second signal has interrupted a step, in the midst of which nothing can be saved. After the first "
+            "signal, the handler would have run when the step had ended."
+        )
+    try:
+        peers.exchange_status("calling autopar.save")
+    except RankError:
+        if not SIGNALS.handled_alone:
+            raise
+        peers.exchange_status("calling autopar.save")  # the others were waiting at a call, and have now heard of it
+
+
 def _is_dense(value: object) -> bool:
     """A sparse buffer is saved whole, among the values that are not tensors."""
     return torch.is_tensor(value) and value.layout is torch.strided
@@ -116,7 +133,7 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, *
     entries = model.state_dict(keep_vars=True)
     for key in state.get("left_out", ()):
         entries.pop(key, None)
-    matched = peers.together(lambda: _match(model, entries, found, path, strict))
+    matched = peers.together(lambda: _match(model, entries, found, path, strict, is_own=bool(state)))
     if optimizer is not None:
         optimizers.require_fit(model, optimizer, state.get("optimizer"), path)
 
@@ -136,8 +153,10 @@ def load(path: PathLike, model: nn.Module, optimizer: Optimizer | None = None, *
         if optimizer is not None:
             optimizers.restore(model, optimizer, state["optimizer"], tensors)
 
-    peers.together(read_all)
     if entry := entry_of(model):
+        entry.engine.setup.store.before_write()
+    peers.together(read_all)
+    if entry:
         entry.engine.setup.store.after_write()
     if state:
         rng.set_states(state["rng"][(dist.get_rank() if dist.is_initialized() else 0) % len(state["rng"])])
@@ -165,20 +184,26 @@ def _newer_than_checkpoint(
     return found
 
 
-def _match(model: nn.Module, entries: Entries, found: Entries, path: Path, strict: bool) -> Entries:
-    """What to read for each key. Of tied keys, one is enough."""
-    for prefix in _WRAPPERS:
-        if found.keys().isdisjoint(entries) and all(key.startswith(prefix) for key in found):
-            found = {key.removeprefix(prefix): value for key, value in found.items()}
-    if hf_weights.is_pretrained(model) and found.keys() - entries.keys():
-        found = hf_weights.rename(model, found, entries)
+def _match(model: nn.Module, entries: Entries, found: Entries, path: Path, strict: bool, is_own: bool) -> Entries:
+    """What to read for each key. Of tied keys, one is enough. A file that `is_own` has the model's own keys."""
+    own_keys = {key.replace(_COMPILED, ""): key for key in entries}
+    found = {key if key in entries else key.replace(_COMPILED, ""): value for key, value in found.items()}
+    if found.keys().isdisjoint(own_keys) and all(key.startswith(_DDP) for key in found):
+        found = {key.removeprefix(_DDP): value for key, value in found.items()}
+    found = {own_keys.get(key, key): value for key, value in found.items()}
+    optional: Collection[str] = ()
+    if hf_weights.is_pretrained(model) and (not is_own or found.keys() - entries.keys()):
+        hf_weights.require_same_quantization(model, path)
+        found, optional = hf_weights.rename(model, found, entries), hf_weights.may_be_missing(model, entries)
 
     def identity(key: str) -> object:
         return id(entries[key]) if torch.is_tensor(entries[key]) else key
 
     chosen = {identity(key): key for key in entries if key in found}
     problems = {
-        "Missing from the file": [key for key in entries if identity(key) not in chosen and strict],
+        "Missing from the file": [
+            key for key in entries if identity(key) not in chosen and strict and key not in optional
+        ],
         "Not in the model": [key for key in found if key not in entries and (strict or not chosen)],
         "Of another shape": [
             f"{key} ({getattr(found[key], 'shape', 'no tensor')} in the file, {tuple(x.shape)} in the model)"
@@ -187,10 +212,30 @@ def _match(model: nn.Module, entries: Entries, found: Entries, path: Path, stric
             if getattr(found[key], "shape", None) != x.shape
         ],
     }
+    if not any(problems.values()):
+        pairs = [(key, chosen[identity(key)]) for key in entries if key in found]
+        problems["Tied in the model, but different in the file (set tie_word_embeddings=False to keep both)"] = [
+            f"{key} and {other}"
+            for key, other in pairs
+            if found[key] is not found[other] and not have_same_values({key: found[key]}, {key: found[other]}, [key])
+        ]
+        problems["Quantized, with scales that the model has no place for"] = _scaled(entries, found)
     if any(problems.values()):
         lines = "".join(f"\n{title}: {listed(keys)}" for title, keys in problems.items() if keys)
         raise CheckpointError(f"{path} does not fit this {type(model).__name__}, and nothing was loaded.{lines}")
     return {key: found[key] for key in chosen.values()}
+
+
+def _scaled(entries: Entries, found: Entries) -> list[str]:
+    """The weights that the file keeps as 8-bit floats or as integers, beside further tensors of their module."""
+    owners = {key.rpartition(".")[0] for key in found if key not in entries}
+    return [
+        key
+        for key, x in entries.items()
+        if isinstance(stored := found.get(key), Stored) and isinstance(x, nn.Parameter) and x.is_floating_point()
+        if stored.dtype != x.dtype and (stored.dtype.itemsize == 1 or not stored.dtype.is_floating_point)
+        if key.rpartition(".")[0] in owners
+    ]
 
 
 def _read_into(tensor: Tensor, stored: Stored, device: torch.device | None) -> None:

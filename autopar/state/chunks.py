@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 import pickle
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
@@ -15,6 +15,7 @@ from torch.distributed.checkpoint.metadata import MetadataIndex
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from autopar.errors import CheckpointError
+from autopar.runtime.comm.world import Peers
 from autopar.runtime.params.boxes import Box
 from autopar.state.files import reading
 from autopar.state.parts import Stored, boxes
@@ -57,16 +58,34 @@ class _Writer(dcp.FileSystemWriter):
         return None
 
 
-def write_chunks(folder: Path, tensors: Mapping[str, Tensor], group: object, advance: Callable[[int], None]) -> None:
-    """`group` is the process group of the ranks that call this, or None for a process by itself."""
-    planner, writer = _SavePlanner(tensors, advance), _Writer(folder)
-    try:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "torch.distributed is disabled")
-            dcp.save({}, storage_writer=writer, planner=planner, process_group=group, no_dist=group is None)
-    except dcp.CheckpointException as error:
-        rank, (cause, _) = min(error.failures.items())
-        raise CheckpointError(f"Rank {rank} could not write to {folder.parent}: {cause.__context__ or cause}") from None
+def write_chunks(folder: Path, tensors: Mapping[str, Tensor], peers: Peers, advance: Callable[[int], None]) -> None:
+    """The steps of `dcp.save`. That needs a process group, which a script may destroy before a save has ended."""
+    planner, writer, metadata = _SavePlanner(tensors, advance), _Writer(folder), []
+
+    def step(on_each: Callable[[], object], on_first: Callable[[list[Any]], object]) -> Any:
+        """Only the first rank unpickles the others' results."""
+        results = peers.gather_objects(pickle.dumps(peers.together(lambda: guarded(on_each))))
+        return peers.on_first(lambda: guarded(lambda: on_first([*map(pickle.loads, results)])))
+
+    def guarded(work: Callable[[], object]) -> object:
+        try:
+            return work()
+        except (OSError, RuntimeError) as error:
+            problem = f"Rank {peers.ranks[peers.index]} could not write to {folder.parent}"
+            raise CheckpointError(f"{problem}: {error.__context__ or error}") from None
+
+    def own_plan() -> dcp.SavePlan:
+        planner.set_up_planner({}, None, peers.is_first)
+        writer.set_up_storage_writer(peers.is_first, rank=peers.index, use_collectives=True)
+        return writer.prepare_local_plan(planner.create_local_plan())
+
+    def share_out(plans: list[dcp.SavePlan]) -> list[bytes]:
+        plans, described = planner.create_global_plan(plans)
+        metadata.append(described)
+        return [*map(pickle.dumps, writer.prepare_global_plan(plans))]
+
+    plan = pickle.loads(step(own_plan, share_out)[peers.index])
+    step(lambda: writer.write_data(plan, planner).wait(), lambda results: writer.finish(metadata[0], results))
 
 
 class _MetadataUnpickler(pickle.Unpickler):

@@ -17,6 +17,7 @@ from torch import Tensor, nn
 
 from autopar.errors import CheckpointError, listed
 from autopar.state import hf_weights
+from autopar.state.background import finish_saves
 from autopar.state.files import SAFETENSORS_DTYPES
 from autopar.state.folder import current_data, writing
 from autopar.state.hooks import peers_of
@@ -25,6 +26,7 @@ from autopar.state.pretrained import is_peft, save_on_first
 from autopar.state.progress import progress
 from autopar.state.quantized import is_packed, unpacked
 from autopar.state.whole import whole_tensor
+from autopar.util.checksums import as_bytes
 from autopar.util.documents import PathLike, replacing
 
 
@@ -46,19 +48,27 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     return result
 
 
-def _header(tensors: dict[str, Tensor], folder: Path) -> bytes:
-    names = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
-    if odd := [key for key, x in tensors.items() if x.dtype not in names or x.is_meta or x.layout is not torch.strided]:
+def _require_writable(tensors: dict[str, Tensor]) -> None:
+    dtypes = SAFETENSORS_DTYPES.values()
+    if odd := [
+        key for key, x in tensors.items() if x.dtype not in dtypes or x.is_meta or x.layout is not torch.strided
+    ]:
         raise CheckpointError(
             f"These tensors have no values, or a dtype or sparse layout that safetensors lacks: {listed(odd)}."
         )
-    header: dict[str, object] = {"__metadata__": {"format": "pt", EXPORTED_AFTER: current_data(folder)}}
+
+
+def _header(tensors: dict[str, Tensor], folder: Path) -> tuple[bytes, dict[str, int]]:
+    """Also gives where each tensor starts in the file. Wide dtypes go first, which keeps every tensor aligned."""
+    names = {dtype: name for name, dtype in SAFETENSORS_DTYPES.items()}
+    entries: dict[str, Any] = {}
     end = 0
-    for key, x in tensors.items():
-        header[key] = {"dtype": names[x.dtype], "shape": list(x.shape), "data_offsets": [end, end := end + x.nbytes]}
-    text = json.dumps(header).encode()
+    for key, x in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        entries[key] = {"dtype": names[x.dtype], "shape": list(x.shape), "data_offsets": [end, end := end + x.nbytes]}
+    text = json.dumps({"__metadata__": {"format": "pt", EXPORTED_AFTER: current_data(folder)}} | entries).encode()
     text += b" " * (-len(text) % 8)
-    return len(text).to_bytes(8, "little") + text
+    starts = {key: 8 + len(text) + entry["data_offsets"][0] for key, entry in entries.items()}
+    return len(text).to_bytes(8, "little") + text, starts
 
 
 def export(path: PathLike, model: nn.Module) -> None:
@@ -68,15 +78,21 @@ def export(path: PathLike, model: nn.Module) -> None:
     """
     peers, folder = peers_of(model), Path(path).expanduser()
     peers.exchange_status("calling autopar.export")
+    finish_saves()  # or one would end later, and count as the newer
     tensors = {key: x for key, x in model.state_dict(keep_vars=True).items() if torch.is_tensor(x)}
     if any(map(is_packed, tensors.values())):
         if not is_peft(model):
             raise CheckpointError("Quantized weights cannot be exported. Save autopar.full_state_dict(model).")
         return save_on_first(model, folder)
     implied = hf_weights.implied_keys(model, tensors)
-    # Wide dtypes go first, which keeps every tensor aligned.
-    tensors = {key: x for key, x in sorted(tensors.items(), key=lambda item: -item[1].itemsize) if key not in implied}
-    header, files = _header(tensors, folder), []
+    tensors = {key: x for key, x in tensors.items() if key not in implied}
+    _require_writable(tensors)
+    blanks = {key: torch.empty(x.shape, dtype=x.dtype, device="meta") for key, x in tensors.items()}
+    stock = hf_weights.in_stock_format(model, blanks)
+    renamed = {id(x): key for key, x in stock.items()}
+    converted = hf_weights.conversion_groups(model, {key: x for key, x in blanks.items() if id(x) not in renamed})
+    (header, starts), files = _header(stock, folder), []
+
     with contextlib.ExitStack() as stack:
 
         def begin() -> None:
@@ -85,9 +101,13 @@ def export(path: PathLike, model: nn.Module) -> None:
                 files.append(stack.enter_context(replacing(folder / "model.safetensors")))
                 files[0].write(header)
 
-        def append(whole: Tensor) -> None:
+        def write(wholes: dict[str, Tensor]) -> None:
+            entries = {renamed[id(blanks[key])]: x for key, x in wholes.items() if id(blanks[key]) in renamed}
+            entries = entries or hf_weights.in_stock_format(model, wholes)
             with writing(folder):
-                files[0].write(whole.cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+                for key, x in entries.items():
+                    files[0].seek(starts[key])
+                    files[0].write(as_bytes(x.cpu()).numpy().data)
 
         def finish() -> None:
             with writing(folder):
@@ -102,9 +122,9 @@ def export(path: PathLike, model: nn.Module) -> None:
 
         peers.on_first(begin)
         with progress("Exporting", sum(x.nbytes for x in tensors.values()), peers.is_first) as advance:
-            for tensor in tensors.values():
-                peers.on_first(functools.partial(append, whole_tensor(tensor)))
-                advance(tensor.nbytes)
+            for keys in (*([key] for key, x in blanks.items() if id(x) in renamed), *converted):
+                peers.on_first(functools.partial(write, {key: whole_tensor(tensors[key]) for key in keys}))
+                advance(sum(blanks[key].nbytes for key in keys))
         peers.on_first(finish)
     if is_peft(model):
         save_on_first(model, folder)

@@ -152,6 +152,7 @@ def write_folder(path: Path, tensors: Mapping[str, Tensor], encoded: bytes, peer
                 stack.callback(os.close, lock := os.open(path, os.O_RDONLY))
                 with contextlib.suppress(OSError):  # not every file system has locks
                     fcntl.flock(lock, fcntl.LOCK_EX)
+                    stack.callback(fcntl.flock, lock, fcntl.LOCK_UN)  # a loader's forked worker keeps the file open
                 stack.callback(_clear, path)
                 _clear(path)
                 data.mkdir()
@@ -178,7 +179,7 @@ def write_folder(path: Path, tensors: Mapping[str, Tensor], encoded: bytes, peer
         own_bytes = sum(box.view.nbytes for x in tensors.values() for box in boxes(x))
         shows = peers.is_first and threading.current_thread() is threading.main_thread()
         with progress("Saving", own_bytes, shows) as advance:
-            write_chunks(data, tensors, peers.process_group(), advance)
+            write_chunks(data, tensors, peers, advance)
         files = dict(ChainMap(*peers.gather_objects(peers.together(describe_own))))
         peers.on_first(commit)
 

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import copy
 import functools
+import json
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from autopar.errors import CheckpointError
 from autopar.runtime.params.boxes import Box
+from autopar.state.files import reading
 from autopar.state.parts import Stored, copy_boxes
 
 
@@ -60,10 +65,53 @@ def rename(model: Any, found: Mapping[str, Any], expected: Mapping[str, Any]) ->
     return renamed
 
 
+def may_be_missing(model: Any, keys: Iterable[str]) -> set[str]:
+    """Those that `from_pretrained` does not look for, since the model computes them."""
+    patterns, unsaved = model._keys_to_ignore_on_load_missing or (), model._keys_to_ignore_on_save or ()
+    return {key for key in keys if key in unsaved or any(re.search(each, key) for each in patterns)}
+
+
+def require_same_quantization(model: Any, path: Path) -> None:
+    config = (path if path.is_dir() else path.parent) / "config.json"
+    with reading(config):
+        quantization = json.loads(config.read_bytes()).get("quantization_config") if config.exists() else None
+    if quantization and path.is_dir() and not getattr(model, "is_quantized", False):
+        raise CheckpointError(
+            f"{path} holds weights that are quantized by {quantization.get('quant_method')}, and nothing was loaded. "
+            "Load them with from_pretrained, which also reads their scales, and wrap that model."
+        )
+
+
+def in_stock_format(model: Any, tensors: Mapping[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    """As `save_pretrained` writes them. It may rename, split, join or transpose them."""
+    if not is_pretrained(model):
+        return dict(tensors)
+    from transformers.core_model_loading import revert_weight_conversion
+
+    return revert_weight_conversion(model, dict(tensors))
+
+
+def conversion_groups(model: Any, blanks: Mapping[str, torch.Tensor]) -> list[list[str]]:
+    """The smallest groups of these keys that are converted as they would be all together."""
+    expected = in_stock_format(model, blanks).keys()
+    for depth in range(max((key.count(".") for key in blanks), default=0) + 1, 0, -1):
+        groups = collections.defaultdict(list)
+        for key in blanks:
+            groups[*key.split(".")[:depth]].append(key)
+        with contextlib.suppress(Exception):  # a conversion misses a part
+            made = [
+                name for keys in groups.values() for name in in_stock_format(model, {key: blanks[key] for key in keys})
+            ]
+            if sorted(made) == sorted(expected):
+                return [*groups.values()]
+    return [[*blanks]] if blanks else []
+
+
 def implied_keys(model: object, tensors: Mapping[str, torch.Tensor]) -> set[str]:
-    """The keys that `from_pretrained` fills in by tying them to others."""
+    """The keys that `from_pretrained` fills in by tying them to others, or by computing them."""
     ties = getattr(model, "all_tied_weights_keys", {})
-    return {key for key, source in ties.items() if key in tensors and tensors[key] is tensors.get(source)}
+    tied = {key for key, source in ties.items() if key in tensors and tensors[key] is tensors.get(source)}
+    return tied.union(getattr(model, "_keys_to_ignore_on_save", None) or ())
 
 
 def save_config(model: Any, folder: Path) -> None:

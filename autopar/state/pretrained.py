@@ -17,6 +17,7 @@ from torch import Tensor, nn
 from autopar.capture.python_state.held import HeldTensors
 from autopar.errors import CheckpointError
 from autopar.runtime.params.tensor import ParallelTensor
+from autopar.state.background import finish_saves
 from autopar.state.hooks import entry_of, peers_of
 from autopar.state.quantized import is_packed
 from autopar.state.whole import is_sharded, whole_on_first, whole_tensor
@@ -51,6 +52,7 @@ def _showing(model: nn.Module, wholes: dict[int, Tensor]) -> Iterator[None]:
 
 def save_pretrained(model: nn.Module, method: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     """Whole weights need no other rank. Sharded ones need all, and the first then writes."""
+    finish_saves()
     peers, call = peers_of(model), inspect.signature(method).bind(*args, **kwargs)
     if (given := kwargs.get("state_dict", call.arguments.get("state_dict"))) is None:
         return _write_whole(model, functools.partial(method, *args, **kwargs), call.arguments, on_first=False)

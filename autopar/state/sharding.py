@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -11,7 +11,8 @@ from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar.capture.python_state.held import HeldTensors
-from autopar.errors import AutoparError, listed
+from autopar.capture.stand_ins.sharing import storages_of
+from autopar.errors import AutoparError, OptionError, listed
 from autopar.ir.layout import Layout, local_shape
 from autopar.runtime.comm.world import World
 from autopar.runtime.params import parameters
@@ -24,6 +25,7 @@ from autopar.state.parts import boxes
 from autopar.state.progress import progress
 from autopar.state.tape import settle_generators
 from autopar.util import heap
+from autopar.util.strides import gaps_of, in_order, order_of, share_memory
 
 
 def _from_first_rank(world: World, tensor: Tensor) -> Tensor:
@@ -37,6 +39,40 @@ def _from_first_rank(world: World, tensor: Tensor) -> Tensor:
     return data
 
 
+def _shared_buffer(world: World, buffer: Tensor) -> Tensor:
+    """One that is on the device already stays in its memory, which it may share with others."""
+    first = _from_first_rank(world, buffer)
+    if first.layout is not torch.strided:
+        return first
+    if type(buffer) is not Tensor or buffer.device != first.device or 0 in buffer.stride() or buffer.is_inference():
+        return in_order(first, order_of(buffer))
+    if not buffer.is_contiguous():  # or it has received the values itself
+        buffer.data.copy_(first)
+    return buffer
+
+
+def _within_parameters(model: nn.Module) -> Iterator[tuple[str, Tensor, str, Tensor]]:
+    """Each tensor of the model's that shares memory with a parameter: its name, itself, and those of the parameter."""
+    held, parameters = HeldTensors(model), dict(model.named_parameters())
+    by_storage, names = storages_of([*parameters.values()]), {id(p): name for name, p in parameters.items()}
+    for name, tensor in zip(held.names, held.tensors, strict=True):
+        for storage in storages_of([tensor]):
+            for parameter in by_storage.get(storage, ()):
+                if parameter is not tensor and share_memory(parameter, tensor):
+                    yield name, tensor, names[id(parameter)], parameter
+
+
+def require_own_memory(model: nn.Module) -> None:
+    """A plain attribute may be a view of a whole parameter, since it can be made from the shards when it is read."""
+    stored = set(map(id, (*model.parameters(), *model.buffers())))
+    for name, tensor, other, parameter in _within_parameters(model):
+        if id(tensor) in stored or gaps_of(parameter) or tensor.dtype != parameter.dtype:
+            raise OptionError(
+                f"{name} shares its memory with {other}, and sharding would part them. Give both modules one "
+                "Parameter, and take the view of it in forward. Or, if they need not stay equal, clone one."
+            )
+
+
 def share_buffers(world: World, model: nn.Module) -> Callable[[], None]:
     """Give every rank the first rank's buffers, and materialize lazy tensors that are not parameters.
 
@@ -44,7 +80,7 @@ def share_buffers(world: World, model: nn.Module) -> Callable[[], None]:
     """
     state, buffers = HeldTensors(model), dict(model.named_buffers())
     unset = world.on_first(lambda: {name for name, buffer in buffers.items() if buffer.is_meta})
-    new = {id(x): _from_first_rank(world, x) for name, x in buffers.items() if name not in unset}
+    new = {id(x): _shared_buffer(world, x) for name, x in buffers.items() if name not in unset}
     kept = set(map(id, model.parameters())) | new.keys()
     new |= {id(x): value_of(x) for x in state.tensors if id(x) not in kept}
     return state.replace(lambda tensor: new.get(id(tensor), tensor))
@@ -58,7 +94,7 @@ def _shard(store: ParameterStore, tensor: Tensor, layout: Layout, origin: str) -
     else:
         shape = local_shape(layout, tuple(tensor.shape), world.mesh, world.coordinate)
         part = torch.empty(shape, dtype=tensor.dtype, device=world.device)
-    shard = laid_out(store, resting(part, offload=bool(store.copier)), layout, tensor.shape)
+    shard = laid_out(store, resting(part, offload=bool(store.copier)), layout, tensor.shape, order_of(tensor))
     if origin == "file" and (stored := stored_in(tensor)):
         world.together(lambda: stored.read(boxes(shard)))
     elif origin != "rank":
@@ -90,7 +126,12 @@ def shard_parameters(store: ParameterStore, model: nn.Module, layouts: Mapping[s
             advance(parameter.nbytes)
             heap.release(parameter.nbytes)
     settle_generators(draw="file" not in mine.values())
-    HeldTensors(model).replace(lambda tensor: new.get(id(tensor), tensor))
+    views: dict[int, Tensor] = {}
+    for _, x, _, base in _within_parameters(model):
+        if id(base) in new and id(x) not in new:
+            whole = new[id(base)] if x.requires_grad else new[id(base)].detach()
+            views[id(x)] = whole.as_strided(x.shape, x.stride(), x.storage_offset() - base.storage_offset())
+    HeldTensors(model).replace(lambda tensor: new.get(id(tensor), views.get(id(tensor), tensor)))
 
     def shard_state(value: Any, parameter: DTensor) -> object:
         """An optimizer that was loaded along with a lazy model has state that is still in the file too."""

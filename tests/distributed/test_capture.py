@@ -145,8 +145,9 @@ def test_python_randomness_is_drawn_on_every_call():
             results.append(torch.stack([each(*rows(0)) for _ in range(3)]))
         assert_close(*results)
         random.seed(torch.distributed.get_rank())
-        with pytest.raises(autopar.AutoparError, match="seed `random` and numpy"):
-            model(*rows(0))
+        actual = model(*rows(0))
+        random.seed(0)
+        assert_close(actual, reference(*rows(0)), "the first rank's draw")
 
     on_ranks(2, check)
 
@@ -307,7 +308,7 @@ def test_hooks_on_modules_run_in_every_call():
 
 
 def test_an_own_generator_is_an_error_with_its_line():
-    with pytest.raises(autopar.AutoparError, match=r"own torch\.Generator.*test_capture\.py:"):
+    with pytest.raises(autopar.AutoparError, match=r"torch\.Generator of its own.*test_capture\.py:"):
         autopar.make_plan(trapped(lambda m, h, x: h + torch.rand(8, generator=torch.Generator())), (2,), rows(0))
 
 

@@ -29,7 +29,6 @@ DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 IN_PLACE = ["allreduce", "broadcast", "reduce", "send", "recv"]  # these take a list of one tensor
 ALL_TO_ALL = ["all_to_all_single", "alltoall_base"]
 OUT_OF_PLACE = ["all_gather_single", "_allgather_base", "reduce_scatter_single", "_reduce_scatter_base", *ALL_TO_ALL]
-ON_THE_HOST = ("/writers/", "/host ")  # autopar's groups that are gloo's on GPUs too
 host_cuda = sys.modules.get("host_cuda")
 
 
@@ -94,7 +93,7 @@ class Recorder:
 
     def strict(self, name, real):
         def method(group, *args, **kwargs):
-            if getattr(self.inside, "is_set", False) or any(word in group.group_name for word in ON_THE_HOST):
+            if getattr(self.inside, "is_set", False):
                 return real(group, *args, **kwargs)
             is_listed = isinstance(args[0], list)
             given = args[0] if is_listed else args[: 1 if name in IN_PLACE else 2]

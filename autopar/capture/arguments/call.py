@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import enum
-from collections.abc import Iterator, Mapping, Sequence
+import types
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch import Tensor
 from autopar.capture.arguments.structure import Flattener, Spec, attributes_of, unflatten
 from autopar.capture.arguments.unread import Unread
 from autopar.runtime.call.inputs import input_layout
+from autopar.util.strides import order_of
 
 
 class Use(enum.Enum):
@@ -35,6 +37,7 @@ class Varying:
 
 
 _NOTHING = Varying()
+_NAMED = (enum.Enum, type, types.FunctionType, types.BuiltinFunctionType)  # code tells these apart by `is`
 
 
 def numbers_as_tensor(value: object) -> tuple[Tensor, torch.dtype] | None:
@@ -60,7 +63,7 @@ class _ArgumentFlattener(Flattener):
         if use is Use.NUMBER and type(value) is float:
             self.numbers.append(value)
             return ("number", len(self.numbers) - 1, float)
-        if use in (Use.NONE, Use.TENSOR) and not Flattener.tensors_of(value):
+        if use in (Use.NONE, Use.TENSOR) and not isinstance(value, _NAMED) and not Flattener.tensors_of(value):
             converted = numbers_as_tensor(value) if use is Use.TENSOR else None
             self.unread[len(self.given)] = path, converted
             self.given.append(value)
@@ -91,24 +94,35 @@ class Call:
                 self.names.append(path)
         self.variables = [(x, key) for x, key in varying.variables if type(x.get(key)) in (int, float)]
         self.scalars: list[Any] = [*flattener.numbers, *(holder[key] for holder, key in self.variables)]
+        self.orders = [*map(order_of, self.tensors)]
         self.rows: Any = None  # the `Rows` of this call, with batch="per_rank"
 
     def with_tensors(self, tensors: list[Tensor]) -> Call:
         other = copy.copy(self)
         other.tensors = tensors
+        other.orders = [*self.orders]
         return other
 
     def under(self, varying: Varying) -> Call:
         """The same call, taken apart with other knowledge of what varies."""
         other = Call(*self._arguments, varying)
         other.tensors[: self.num_passed], other.rows = self.tensors[: self.num_passed], self.rows
+        other.orders[: self.num_passed] = self.orders[: self.num_passed]
         return other
 
     @property
     def kind(self) -> tuple[Any, ...]:
         """All that a graph depends on, but for `numbers`."""
-        types = [(x.ndim, x.dtype, x.layout, x.requires_grad, input_layout(x)) for x in self.tensors]
-        return self.spec, tuple(types), tuple([(id(x), key, type(x[key])) for x, key in self.variables])
+        kinds = [
+            (x.ndim, x.dtype, x.layout, x.requires_grad, input_layout(x), *attribute_names(x)) for x in self.tensors
+        ]
+        variables = [(id(x), key, type(x[key])) for x, key in self.variables]
+        return self.spec, tuple(kinds), tuple(variables), tuple(self.orders)
+
+    @property
+    def hidden(self) -> list[tuple[str, object]]:
+        """The arguments that a capture gets stand-ins for, with their paths."""
+        return [(path, self.given[at]) for at, (path, _) in self._unread.items()]
 
     @property
     def numbers(self) -> tuple[int | float, ...]:
@@ -159,6 +173,11 @@ class Call:
             yield
         finally:
             put(self.scalars)
+
+
+def attribute_names(x: Tensor) -> Iterable[str]:
+    """Those that the script has put on an input."""
+    return vars(x) if type(x) is Tensor else ()
 
 
 def _constants(value: Any, path: str, seen: set[int]) -> Iterator[tuple[str, object]]:

@@ -24,6 +24,12 @@ class WasRead(GraphBreak):
     path = ""
 
 
+def was_read(path: str) -> WasRead:
+    error = WasRead(f"It reads {path}, which changes from call to call.")
+    error.path = path
+    return error
+
+
 class Unread:
     """The model may hand it on, ask for its class, and make a tensor of it. Any other use is noted, and raises."""
 
@@ -52,9 +58,8 @@ def _facts(stand_in: Unread) -> dict[str, Any]:
 
 def _refuse(stand_in: Unread, *args: object, **kwargs: object) -> NoReturn:
     facts = _facts(stand_in)
-    facts["was_read"], error = True, WasRead(f"It reads {facts['path']}, which changes from call to call.")
-    error.path = facts["path"]
-    raise error
+    facts["was_read"] = True
+    raise was_read(facts["path"])
 
 
 for _name in (*_SPECIAL.split(), *_OPERATORS, *(f"r{name}" for name in _OPERATORS)):

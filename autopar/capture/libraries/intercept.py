@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any
 
-from autopar.capture.libraries import fla, flex, hub
+from autopar.capture.libraries import fla, flex, hub, nested
 from autopar.capture.tracer import Tracer
 from autopar.util.scopes import own_code, own_function, running_instead
 from autopar.util.versions import warn_unrecognized
@@ -48,6 +48,7 @@ def intercept_libraries(tracer: Tracer) -> Iterator[None]:
     """Only a package that has been imported can be called."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(hub.intercepting())
+        stack.enter_context(nested.intercepting())
         if _uses_flash_attention():
             from autopar.capture.libraries import flash  # it imports flex_attention, which is slow
 

@@ -5,12 +5,15 @@ from __future__ import annotations
 import collections
 import dis
 import functools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
 from autopar.capture.python_state import opcodes
+
+_TAKES_A_MESSAGE = re.compile(r"(.*_)?(assert|check)(_with)?|(debug|info|warn|warning|error|log)(_once)?")
 
 
 class Access(NamedTuple):
@@ -32,6 +35,7 @@ class Line:
     imports: list[str] = field(default_factory=list)
     names: set[str] = field(default_factory=set)  # attributes, and strings that may name one
     stored: set[str] = field(default_factory=set)  # attributes that it assigns to
+    compares_identity: bool = False  # of two values, neither of which is a constant
 
 
 class Outline(NamedTuple):
@@ -90,9 +94,28 @@ def outline(code: CodeType, file: str) -> Outline:
         elif step.opname in opcodes.ATTRIBUTES or (step.opname == "LOAD_CONST" and isinstance(name, str)):
             line.names.add(name)
             trails[step.offset] = name, trail
+        if step.opname == "IS_OP" and steps[at - 1].opname not in opcodes.CONSTANTS:
+            line.compares_identity = True
         if step.opname == "STORE_ATTR":
             line.stored.add(name)
     for line in lines.values():
         if any(name == "setattr" for name, _ in line.globals):
             line.stored |= line.names
     return Outline(dict(lines), trails, sorted({step.opname for step in steps} - opcodes.KNOWN))
+
+
+@functools.lru_cache(maxsize=1024)
+def is_for_a_message(code: CodeType, offset: int) -> bool:
+    """Whether the instruction lies within the arguments of a call such as `torch._assert` or `logger.debug`."""
+    steps = [*dis.get_instructions(code)]
+    spans: dict[int, Any] = {step.offset: step.positions for step in steps if None not in (step.positions or [None])}
+    spans = {at: ((x.lineno, x.col_offset), (x.end_lineno, x.end_col_offset)) for at, x in spans.items()}
+    if offset not in spans:
+        return False
+    start, end = spans[offset]
+    calls = (spans.get(step.offset) for step in steps if step.offset > offset and step.opname.startswith("CALL"))
+    call = next((span for span in calls if span and span[0] < start and end <= span[1]), None)
+    names = [
+        step.argval for step in steps if call and step.offset < offset and spans.get(step.offset, [0])[0] == call[0]
+    ]
+    return any(isinstance(name, str) and _TAKES_A_MESSAGE.fullmatch(name) for name in names)

@@ -18,6 +18,7 @@ from autopar.capture.python_state.recorder import file_of
 from autopar.util.frames import is_library
 
 _MAX_DEPTH = 3  # a tensor that is held deeper stays where it is, and is met when the model uses it
+_ATTRIBUTES = types.SimpleNamespace(__getitem__=getattr, __setitem__=setattr)
 
 
 def is_users(value: object) -> bool:
@@ -55,6 +56,12 @@ class HeldTensors:
         if isinstance(value, Tensor):
             self.tensors.append(value)
             self.names.append(name[1:])
+        elif isinstance(value, torch.jit.ScriptModule):  # it keeps its tensors in C++
+            for field, x in (*value.named_parameters(recurse=False), *value.named_buffers(recurse=False)):
+                self._places.append((value, field))
+                self._visit(x, f"{name}.{field}", 0)
+            for field, child in value.named_children():
+                self._visit(child, f"{name}.{field}", 0)
         elif isinstance(value, nn.Module):
             self._visit_holder(vars(value), name, 0)
         elif depth < _MAX_DEPTH and isinstance(value, dict | list):
@@ -88,4 +95,4 @@ class HeldTensors:
 
 def _base(holder: object) -> Any:
     """Subclasses may forbid or redirect writes."""
-    return dict if isinstance(holder, dict) else list
+    return dict if isinstance(holder, dict) else list if isinstance(holder, list) else _ATTRIBUTES

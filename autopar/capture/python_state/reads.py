@@ -58,7 +58,16 @@ def digest(owner: object) -> Any:
     """For an array, or another object that keeps its state in C."""
     if isinstance(owner, np.ndarray):
         return owner.shape, str(owner.dtype), zlib.crc32(owner.tobytes())
-    return zlib.crc32(owner if isinstance(owner, bytearray | memoryview) else pickle.dumps(owner))
+    return zlib.crc32(memoryview(owner).tobytes() if has_buffer(owner) else pickle.dumps(owner))  # type: ignore[arg-type]
+
+
+def has_buffer(value: object) -> bool:
+    """As a bytearray, a mapped file and a number of ctypes do."""
+    try:
+        memoryview(value).release()  # type: ignore[arg-type]
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def context_value(variable: Any) -> object:
@@ -141,6 +150,8 @@ class Reads:
     def __init__(self, reads: Sequence[Read]) -> None:
         self._reads = reads
         self.values: list[Any] = []
+        self.ids: set[int] = set()  # of the `values`
+        self.conditions: list[Callable[[], bool]] = []  # what else the graph relies on
         self._unchanged: Callable[[], bool] = lambda: False
 
     def __len__(self) -> int:
@@ -148,7 +159,7 @@ class Reads:
 
     def hold(self) -> bool:
         try:
-            return self._unchanged() or self._read_again()
+            return (self._unchanged() or self._read_again()) and all(holds() for holds in self.conditions)
         except (AttributeError, ValueError, TypeError, pickle.PicklingError):  # such as an emptied closure cell
             return False
 
@@ -173,7 +184,9 @@ class Reads:
         distinct = [id(x) for read, x in zip(self._reads, values, strict=True) if read.match in _OBJECTS]
         if len(set(distinct)) < len(distinct):
             return False
-        self.values, self._unchanged = values, _identity_check(self._reads, raw, values)
+        self.values = values
+        self.ids = set(map(id, values))
+        self._unchanged = _identity_check(self._reads, raw, values)
         return True
 
 

@@ -19,13 +19,14 @@ import enum
 import functools
 import pickle
 import random
+import re
 import sys
 import threading
 import types
 import weakref
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 import torch
@@ -44,7 +45,7 @@ Edit = tuple[int, Any, tuple[Any, ...]]
 
 _IS_PYTHON_CLASS, _IS_IMMUTABLE = 1 << 9, 1 << 8  # flags of a type
 _RNGS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
-_SHARED_RNGS = [function.__self__ for function in (random.random, np.random.rand)]  # type: ignore[attr-defined]
+_SHARED_RNGS = [random, np.random, random.random.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
 _CONTAINERS = (dict, list, set, collections.deque)
 _WRAPPED = {
     types.MethodType: ("__func__", "__self__"),
@@ -55,22 +56,25 @@ _WRAPPED = {
     functools.cached_property: ("func",),
 }
 # Objects of these packages hold no state that decides what a model computes.
-_IGNORED: tuple[str, ...] = (
-    "logging",
-    "autopar.runtime",
-    "torch._",
-    "torch.distributed.",
-    "torch.fx",
-    "torch.utils",
-    "torch.autograd",
-)
-_IGNORED += ("dataclasses",)
+_IGNORED = re.compile(r"(logging|dataclasses|autopar\.runtime|torch\.(_\w+|distributed|fx|autograd))(\..*)?")
+_IGNORED_UTILS = ("torch.utils._", "torch.utils.checkpoint", "torch.utils.hooks")
+_CONNECTIONS = ("_queue", "_socket", "socket", "sqlite3")  # the modules of C classes whose state is elsewhere
+_COPYING = ("__reduce_ex__", "__reduce__", "__getstate__")  # their C code reads all attributes
+_CACHE = type(functools.cache(print))
 _NO_STATE = ("__getattribute__", "__dict__", "__dataclass_fields__")
 _MODULE_DICTS = ("_parameters", "_buffers", "_modules")
 
 
 class UncheckableState(GraphBreak):
     """The model reads something that may differ between calls, and between ranks, without a sign."""
+
+
+class DrawsInPython(GraphBreak):
+    """The model uses the generator of `random` or of numpy."""
+
+
+class SetsGenerator(GraphBreak):
+    """The model seeds torch's generator, or saves or restores its state."""
 
 
 class Touch(NamedTuple):
@@ -105,6 +109,18 @@ def is_python_class(cls: type) -> bool:
     return cls.__flags__ & (_IS_PYTHON_CLASS | _IS_IMMUTABLE) == _IS_PYTHON_CLASS
 
 
+def _is_ignored(cls: type) -> bool:
+    module = cls.__module__ or ""
+    return bool(_IGNORED.fullmatch(module) or module.startswith(_IGNORED_UTILS))
+
+
+def is_shared_generator(value: object) -> bool:
+    """`random` or `numpy.random`, their hidden generators, or one of those's methods."""
+    if type(value) in (types.MethodType, types.BuiltinFunctionType, type(np.random.rand)):
+        value = getattr(value, "__self__", None)
+    return any(value is each for each in _SHARED_RNGS)
+
+
 def file_of(value: object) -> str:
     """Where a function, a class or a Python module is defined."""
     if isinstance(value, types.FunctionType):
@@ -131,7 +147,8 @@ class Recorder:
         self._class_dicts: dict[type, int] = {}
         self._by_name: list[int] = []
         self._names: set[str] = set()
-        self.unchecked: UncheckableState | None = None
+        self.unchecked: GraphBreak | None = None
+        self.caches: dict[Any, int] = {}  # each function with an `lru_cache`, and its misses before the call
         self.observer: Observer | None = None
         self._opening: Known | None = None
 
@@ -251,6 +268,8 @@ class Recorder:
         own = self.read(self._attributes(number), reads.item, name) if has_dict and name != "__dict__" else None
         if name == "__dict__":
             return self.follow(self._attributes(number) if has_dict else None, trail)
+        if name in _COPYING and has_dict:
+            self.open(self._attributes(number))
         is_own = has_dict and (own is None or self.known[own].value is not ABSENT)
         self.follow(own, trail)
         inherited = (
@@ -305,9 +324,13 @@ class Recorder:
     def _open(self, number: int) -> None:
         known = self.known[number]
         value, cls = known.value, type(known.value)
-        if issubclass(cls, Tensor | enum.Enum | torch.SymInt | torch.SymFloat) or (cls.__module__ or "").startswith(
-            _IGNORED
-        ):
+        if is_shared_generator(value):
+            self.draws(known.path)
+        if issubclass(cls, torch.jit.ScriptModule):
+            self.give_up(f"{known.path or 'It'} is compiled by TorchScript, whose state no guard can see.", GraphBreak)
+        if cls is torch.Generator and value is torch.default_generator:
+            self.give_up(f"It uses {known.path}, torch's default generator.", SetsGenerator)
+        if issubclass(cls, Tensor | enum.Enum | torch.SymInt | torch.SymFloat) or _is_ignored(cls):
             return
         if issubclass(cls, tuple):
             for at, x in enumerate(tuple.__iter__(value)):
@@ -346,7 +369,9 @@ class Recorder:
             is_users = not self.known[number].in_library and not isinstance(value, threading.local)
             any_name = [name for name, x in vars(value).items() if is_atom(x)] if is_users else []
             dynamic = any_name if "getattr" in self._names else []
-            self._read_names(number, sorted({*self._names, *dynamic, "__call__", "__getitem__"}))
+            is_function = isinstance(value, type) and issubclass(value, torch.autograd.Function)
+            unseen = ("forward", "backward", "setup_context") if is_function else ("__call__", "__getitem__")
+            self._read_names(number, sorted({*self._names, *dynamic, *unseen}))
 
     def _open_builtin(self, number: int) -> bool:
         """For what keeps state in C. Returns whether the value may have Python attributes as well."""
@@ -354,13 +379,12 @@ class Recorder:
         value, cls = known.value, type(known.value)
         for name in next((names for wrapper, names in _WRAPPED.items() if issubclass(cls, wrapper)), ()):
             self.open(self.read(number, reads.attribute, name))
-        if any(value is rng for rng in _SHARED_RNGS):  # a capture notices by itself if these have advanced
-            return False
-        if issubclass(cls, _RNGS) or (hasattr(cls, "__next__") and not isinstance(cls.__next__, types.FunctionType)):
+        is_iterator = hasattr(cls, "__next__") and not isinstance(cls.__next__, types.FunctionType)
+        if issubclass(cls, _RNGS) or is_iterator or cls.__module__ in _CONNECTIONS:
             self.refuse(f"{known.path}, a {cls.__name__}")
-        elif issubclass(cls, np.ndarray | bytearray | memoryview) or (
-            cls.__hash__ is None and not is_python_class(cls)
-        ):
+        elif cls is _CACHE:
+            self.caches[value] = value.cache_info().misses
+        elif issubclass(cls, np.ndarray) or reads.has_buffer(value) or not (cls.__hash__ or is_python_class(cls)):
             try:
                 known.before = copy.copy(value) if isinstance(value, np.ndarray | bytearray) else None
                 self.read(number, reads.digest)
@@ -387,12 +411,27 @@ class Recorder:
     def refuse(self, what: str) -> None:
         self.give_up(f"It reads {what}, which may give another value in each call.")
 
-    def give_up(self, reason: str) -> None:
+    def draws(self, what: str) -> None:
+        """A capture draws nothing, since putting a generator back would repeat another thread's draws."""
+        self.give_up(f"It draws from {what}, which gives other values in each call.", DrawsInPython)
+
+    def give_up(self, reason: str, kind: type[GraphBreak] = UncheckableState) -> NoReturn:
         """A graph break that holds even if the model catches it."""
-        self.unchecked = UncheckableState(reason)
+        self.unchecked = kind(reason)
         raise self.unchecked
 
-    def undo(self, stored_names: Collection[str]) -> list[Edit]:
+    def read_tensor_attribute(self, tensor: Tensor, name: str) -> object:
+        """One that the script has put on a tensor of the model's, or ABSENT."""
+        found = self.read(self._attributes(self.numbers[id(tensor)]), reads.item, name)
+        self.open(found)
+        return vars(tensor).get(name, ABSENT)
+
+    def changes(self) -> list[list[int]]:
+        """It differs after the running code has changed any more of the user's containers and objects."""
+        own = (x for x in self.known if x.before is not None and not x.in_library and isinstance(x.value, _CONTAINERS))
+        return [[*map(id, reads.contents(x.value))] for x in own if _differs(x.value, x.before)]
+
+    def undo(self, stored_names: Collection[str], has_stand_in: Callable[[list[object]], bool]) -> list[Edit]:
         """Put back what the call has changed. Returns the changes to repeat after each call, or raises a GraphBreak.
 
         A call may store the very value that an attribute had. That leaves no edit, so the value has to be guarded.
@@ -405,7 +444,7 @@ class Recorder:
                 lost += self._undo_variable(number, read)
             if known.before is None or not _differs(known.value, known.before):
                 pass
-            elif known.in_library:
+            elif known.in_library and not has_stand_in(_added(known.value, known.before)):
                 self._forget_reads_from(number)
             elif isinstance(known.value, dict | list):
                 edits.append(_edit(number, known.value, known.before))
@@ -474,12 +513,9 @@ def _expectation(value: Any) -> tuple[Match, object]:
         return Match.FUNCTION, own_code(value)
     is_replaceable = (*_CONTAINERS, np.ndarray, types.CellType, types.SimpleNamespace, *_WRAPPED)
     is_plain = is_python_class(cls) and cls.__new__ is object.__new__ and not issubclass(cls, nn.Module)
-    is_ignored = (cls.__module__ or "").startswith(_IGNORED)
-    return (
-        (Match.CLASS, cls)
-        if (issubclass(cls, is_replaceable) or is_plain) and not is_ignored
-        else (Match.IDENTICAL, value)
-    )
+    if (issubclass(cls, is_replaceable) or is_plain) and not _is_ignored(cls):
+        return Match.CLASS, cls
+    return Match.IDENTICAL, value
 
 
 def _copy(container: object) -> Any:
@@ -493,6 +529,13 @@ def _differs(value: object, before: object) -> bool:
     if not isinstance(value, _CONTAINERS):
         return reads.digest(value) != reads.digest(before)
     return [*map(id, reads.contents(value))] != [*map(id, reads.contents(before))]
+
+
+def _added(value: object, before: object) -> list[object]:
+    if not isinstance(value, _CONTAINERS):
+        return []
+    old = set(map(id, reads.contents(before)))
+    return [x for x in reads.contents(value) if id(x) not in old]
 
 
 def _edit(number: int, holder: object, before: Any) -> Edit:

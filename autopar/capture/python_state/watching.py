@@ -9,11 +9,11 @@ from __future__ import annotations
 import collections
 import contextlib
 import datetime
-import enum
 import functools
 import os
 import platform
 import sys
+import threading
 import time
 import types
 import uuid
@@ -25,36 +25,23 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.capture.python_state import reads
 from autopar.capture.python_state.bytecode import Line, Trail, outline
-from autopar.capture.python_state.recorder import Observer, Recorder, is_python_class
+from autopar.capture.python_state.callers import Treatment, direct_caller, treatment_of
+from autopar.capture.python_state.recorder import (
+    Observer,
+    Recorder,
+    SetsGenerator,
+    is_python_class,
+    is_shared_generator,
+)
 from autopar.errors import GraphBreak
-from autopar.util.frames import TORCH, is_framework, is_library, is_standard_library, users_line
+from autopar.util.frames import is_library, users_line
 from autopar.util.scopes import temporarily
 from autopar.util.tracing import SharedTrace, TraceFunction
 
-_LAYERS = os.path.join(TORCH, "nn", "modules", "")
 _MODULE_BOOKKEEPING = {each.__code__ for each in (nn.Module.__getattr__, nn.Module.__setattr__, nn.Module.__delattr__)}
-_NO_MODEL_CODE = tuple(f"{os.sep}{name}{os.sep}" for name in ("sympy", "mpmath", "numpy"))
-_SETUP_CODE = ("<frozen importlib", f"{os.sep}importlib{os.sep}", f"{os.sep}logging{os.sep}")
 _CLOCKS = [getattr(time, name) for name in dir(time) if name.startswith(("time", "perf_counter", "monotonic"))]
 _OUTSIDE_WORLD = [*_CLOCKS, datetime.datetime.now, datetime.date.today, os.urandom, uuid.uuid4, open, input]
-
-
-class Treatment(enum.Enum):
-    """Of the lines of one file."""
-
-    FOLLOW = enum.auto()
-    SKIP = enum.auto()
-    SKIP_WITH_CALLEES = enum.auto()
-
-
-@functools.cache
-def _treatment(file: str) -> Treatment:
-    if is_standard_library(file):
-        return Treatment.SKIP_WITH_CALLEES if any(part in file for part in _SETUP_CODE) else Treatment.SKIP
-    if file.startswith(_LAYERS) and os.path.basename(file) != "module.py":
-        return Treatment.FOLLOW
-    is_skipped = is_framework(file) or (is_library(file) and any(part in file for part in _NO_MODEL_CODE))
-    return Treatment.SKIP if is_skipped else Treatment.FOLLOW
+_OUTSIDE_WORLD += [getattr(os, name) for name in ["stat", "listdir", "scandir", "open", "read", "write", "system"]]
 
 
 def _codes_within(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -67,7 +54,13 @@ def _codes_within(code: types.CodeType) -> Iterator[types.CodeType]:
 class Watcher:
     """Use it as a context around the model's code."""
 
-    def __init__(self, real: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, real: Callable[[Tensor], Tensor], faked_classes: Collection[str], is_repeat: bool) -> None:
+        """`faked_classes` names those that have stand-ins. With `is_repeat`, the call has been traced before."""
+        self._faked_classes = faked_classes
+        self._is_repeat = is_repeat
+        self._thread = threading.get_ident()
+        self.library_looked_outside = False  # which it may do just once, to set itself up
+        self.compares_identity = False
         self.recorder = Recorder(real, self._watch_instance, self._watch_function)
         self.stored_names: set[str] = set()
         self._instances: set[int] = set()
@@ -123,12 +116,27 @@ class Watcher:
             self._busy = False
 
     def _on_call(self, frame: types.FrameType, event: str, _: object) -> TraceFunction | None:
-        if self._busy or (treatment := _treatment(frame.f_code.co_filename)) is Treatment.SKIP:
+        if self._busy or (treatment := treatment_of(frame.f_code.co_filename)) is Treatment.SKIP:
             return None
         if treatment is Treatment.FOLLOW:
             return self._on_line
+        if treatment is not Treatment.SKIP_WITH_CALLEES:
+            if caller := direct_caller(frame):
+                self._on_unfollowed(treatment, f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}", caller)
+            return None
         self._busy = True
         return self._on_return
+
+    def _on_unfollowed(self, treatment: Treatment, function: str, caller: types.FrameType) -> None:
+        """Before that function runs."""
+        place = f"{function}(){users_line(caller)}"
+        if treatment is Treatment.DRAWS:
+            self.recorder.draws(place)
+        elif treatment is Treatment.SEEDS:
+            self.recorder.give_up(f"It calls {place}.", SetsGenerator)
+        elif self._is_repeat or not is_library(caller.f_code.co_filename):
+            self.recorder.refuse(place)
+        self.library_looked_outside = True
 
     def _on_return(self, frame: types.FrameType, event: str, _: object) -> TraceFunction:
         self._busy = event != "return"
@@ -154,9 +162,10 @@ class Watcher:
         recorder, in_library = self.recorder, is_library(frame.f_code.co_filename)
         self.stored_names |= line.stored
         scope = recorder.root(frame.f_globals, "", in_library)
+        if not in_library:
+            self._watch_identity(frame, line)
         for name, trail in line.globals:
-            if not in_library:
-                self._refuse_outside_world(frame, name, trail)
+            self._refuse_outside_world(frame, name, trail)
             if name in frame.f_globals or not hasattr(sys.modules["builtins"], name):
                 recorder.follow(recorder.read(scope, reads.item, name), trail)
         for name in line.imports:
@@ -166,18 +175,29 @@ class Watcher:
         for function in [*self._functions[id(frame.f_code)]]:
             self._read_cells(function, line)
 
+    def _watch_identity(self, frame: types.FrameType, line: Line) -> None:
+        """No stand-in can answer `is` or `type` as the real thing would."""
+        names = {name for name, _ in line.globals} | line.names
+        self.compares_identity |= line.compares_identity or "id" in names
+        if ("__class__" in names or any(name == "type" for name, _ in line.globals)) and not names.isdisjoint(
+            self._faked_classes
+        ):
+            self.recorder.give_up(f"It asks for the exact class of a value{users_line(frame)}.", GraphBreak)
+
     def _refuse_outside_world(self, frame: types.FrameType, name: str, trail: Trail) -> None:
         value = frame.f_globals.get(name, frame.f_builtins.get(name))
         for access in trail:
-            if not (access.is_attribute and type(value) in (types.ModuleType, type)):
+            if is_shared_generator(value) or not (access.is_attribute and type(value) in (types.ModuleType, type)):
                 break
             value, name = getattr(value, access.key, None), f"{name}.{access.key}"
+        if is_shared_generator(value):
+            self.recorder.draws(f"{name}{users_line(frame)}")
         if type(value) in (types.BuiltinFunctionType, types.FunctionType) and value in _OUTSIDE_WORLD:
-            self.recorder.refuse(f"{name}(){users_line(frame)}")
+            self._on_unfollowed(Treatment.OUTSIDE_WORLD, name, frame)
 
     def _watch_function(self, number: int) -> None:
         recorder, function = self.recorder, self.recorder.known[number].value
-        if _treatment(function.__code__.co_filename) is not Treatment.FOLLOW:  # it may be a decorator of torch's
+        if treatment_of(function.__code__.co_filename) is not Treatment.FOLLOW:  # it may be a decorator of torch's
             for name in function.__code__.co_freevars:
                 cell = self._cell(number, name)
                 if cell is not None and isinstance(recorder.known[cell].value.cell_contents, types.FunctionType):
@@ -216,6 +236,7 @@ class Watcher:
 
         def report(instance: Any, name: str) -> object:
             is_watched = not self._busy and type(instance) is cls and id(instance) in self._instances
+            is_watched = is_watched and threading.get_ident() == self._thread
             if is_watched and name != "__class__":
                 self._on_attribute(instance, name, sys._getframe(1))
             result = original(instance, name) if original else super(cls, instance).__getattribute__(name)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -13,18 +14,20 @@ from torch import Tensor, nn
 from autopar import _torch
 from autopar.capture.arguments.call import Call
 from autopar.capture.program import Program, global_hook, hooked_module
+from autopar.capture.python_state.recorder import UncheckableState
 from autopar.engine import transforms
-from autopar.engine.cache import CachedGraph
+from autopar.engine.audit import Auditor
+from autopar.engine.cache import CachedGraph, Hit
 from autopar.engine.call_checks import CallChecks
-from autopar.engine.compile import Compiler
+from autopar.engine.compile import Compiler, DrawsWithoutGradients
 from autopar.engine.runners import Ran, finish_step
 from autopar.engine.state import ModelState, ModuleCall
-from autopar.errors import AutoparError, GraphBreak
+from autopar.errors import AutoparError, CaptureError, GraphBreak, PlanError
 from autopar.ir.graph import type_of
 from autopar.ir.sizes import Sizes
 from autopar.planner.targets import CallKind
 from autopar.runtime.call.backward import with_entries
-from autopar.runtime.call.outputs import Unavailable
+from autopar.runtime.call.outputs import LazyTensor, Unavailable
 from autopar.runtime.comm.statuses import shared
 from autopar.runtime.pipeline.executor import PipelineExecutor
 from autopar.runtime.pipeline.run import NO_OUTSIDE_DERIVATIVES
@@ -33,8 +36,12 @@ from autopar.runtime.step import Step
 _BREAKS = (1 << 32) - 1  # a rank sends this, in place of the numbers of its graphs, if it must run the call in Python
 
 
-class HookBreak(GraphBreak):
-    """A graph break that a hook on some rank forces. It lasts only while the hook is there."""
+class PassingBreak(GraphBreak):
+    """A graph break that lasts only as long as its cause, such as a hook on some rank."""
+
+
+class _OtherWithoutGradients(Exception):
+    """The model's code takes another path under no_grad."""
 
 
 class GraphRunner:
@@ -46,6 +53,7 @@ class GraphRunner:
         self._reader = state.setup.reader
         self._compiler = compiler
         self._checks = checks
+        self.auditor = Auditor(state.world, compiler.capturer)
         self.fallback_reasons: dict[tuple[nn.Module, bool], GraphBreak] = {}  # by module, and whether it trains
 
     def run(self, request: ModuleCall) -> Ran:
@@ -83,14 +91,17 @@ class GraphRunner:
         with self._world.running_collectives():
             results = graph.executor.run(step, sources, self._reader, call.rows)
             self._world.queue_input_checksums()
-        if graph.trains:
+        if graph.trains and torch.is_grad_enabled():
             results = with_entries(self._world, results, program.names, program.feeds)
         else:  # no backward pass will do it
             self._world.confirm()
+        if graph.trains and not torch.is_grad_enabled() and not self._reader.in_step:  # one rank alone may read these
+            results = [x.clone() if isinstance(x, LazyTensor) else x for x in results]
         return program.finish(results, sources, call, step.sizes)
 
     def _begin(self, request: ModuleCall) -> tuple[CachedGraph, Step, list[Tensor]]:
-        graph, sizes, seed = self._choose_graph(request)
+        choose = self._choose_graph if torch.is_grad_enabled() else self._choose_without_gradients
+        graph, sizes, seed = choose(request)
         sources, arrangement = graph.program.sources(request.call.tensors), None
         for number in graph.program.need_gradients:
             sources[number].requires_grad_()
@@ -98,6 +109,21 @@ class GraphRunner:
             arrangement, sizes, indices = graph.pack(sources, sizes)
             sources += indices
         return graph, Step(self._world, seed, self._state.accumulates, sizes, arrangement=arrangement), sources
+
+    def _choose_without_gradients(self, request: ModuleCall) -> tuple[CachedGraph, Sizes | None, int]:
+        """A gradient cache or a reentrant checkpoint repeats the call with gradients, and needs the same masks."""
+        verdicts, key = self._compiler.runs_as_training, (request.module, request.module.training)
+        if not verdicts.get(key):
+            try:
+                return self._choose_graph(request)
+            except DrawsWithoutGradients:
+                verdicts[key] = True
+        if not self._compiler.capturer.generates:
+            try:
+                return self._choose_graph(dataclasses.replace(request, as_training=True))
+            except (PlanError, _OtherWithoutGradients):  # such a call cannot be repeated with gradients
+                verdicts[key] = False
+        return self._choose_graph(request)
 
     def _choose_graph(self, request: ModuleCall) -> tuple[CachedGraph, Sizes | None, int]:
         """The graph that all ranks run for this call, its sizes and its seed."""
@@ -109,7 +135,9 @@ class GraphRunner:
         if not known:  # a graph that holds has read every hook
             hook = hook or hooked_module(module)
         suiting = functools.cache(lambda seed: cache.first_suiting(known, request, seed, self._compiler.capturer.agree))
-        is_steady = known and all(checks.may_run_ahead(request, graph) for graph, _ in known)
+        is_steady = known and all(
+            checks.may_run_ahead(request, graph) and not self.auditor.is_due(graph, request) for graph, _ in known
+        )
         if is_steady and (hit := suiting(0)):
             return *hit, checks.run_ahead(activity, call, hit[0])
         found = _BREAKS if hook or reason else sum(graph.serial for graph, _ in known) % _BREAKS
@@ -117,16 +145,39 @@ class GraphRunner:
         if reason and not hook:
             raise copy.copy(reason)
         if _BREAKS in serials:
-            raise HookBreak(hook or "Another rank has a hook on it.")
-        if len(serials) > 1 or not (hit := suiting(0 if is_steady else seed)):
+            raise PassingBreak(hook or "Another rank has a hook on it.")
+        hit = suiting(0 if is_steady else seed) if len(serials) == 1 else None
+        if not hit or (self.auditor.is_due(hit[0], request) and not self._passes_audit(hit, request, seed)):
             checks.require_same_structure(call)
             hit = self._compiler.compile(request, seed)
+        if request.as_training and not hit[0].audits.serves_no_grad:
+            if self.auditor.difference(*hit, request, seed):
+                raise _OtherWithoutGradients
+            hit[0].audits.serves_no_grad = True
+        if hit[0].program.draws and not request.may_draw:
+            raise PassingBreak("It draws random numbers after the model has set the generator's state.")
         checks.note_agreed(hit[0])
         return *hit, seed
 
+    def _passes_audit(self, hit: Hit, request: ModuleCall, seed: int) -> bool:
+        """A graph that fails on its first new values is captured again. One that fails later has served calls."""
+        module, is_first = request.module, self.auditor.is_first(hit[0], request)
+        if request.as_training or not (difference := self.auditor.audit(*hit, request, seed)):
+            return True
+        self._compiler.cache.drop(module)
+        problem = f"{self._state.names.get(module) or 'The model'} now does something else than its graph"
+        problem += f" ({difference.function} at {difference.line}), and no guard has seen why."
+        if is_first:
+            self._compiler.capturer.taken_literally.add(module)
+            warnings.warn(f"{problem} It is captured again, for each shape and with every block.", stacklevel=1)
+            return False
+        self.fallback_reasons[module, module.training] = UncheckableState(problem)
+        advice = "Calls since that changed have used the old value. From the next call on, it runs in Python."
+        raise shared(CaptureError(f"{problem} It reads state that is kept in C code or in another process. {advice}"))
+
 
 def _ran(graph: CachedGraph, result: object) -> Ran:
-    return Ran(result, lambda: graph.plan, graph.trains, len(graph.plan.shapes))
+    return Ran(result, lambda: graph.plan, graph.trains and torch.is_grad_enabled(), len(graph.plan.shapes))
 
 
 def _after_microbatches(program: Program, loss: Tensor) -> list[Tensor]:

@@ -18,6 +18,7 @@ from autopar.capture.arguments.structure import Flattener, unflatten
 from autopar.engine.state import Forward, ModelState
 from autopar.planner.local import Estimate, LocalChoice, LocalPlanner, estimator
 from autopar.planner.targets import CallKind
+from autopar.runtime import rng
 from autopar.runtime.call.inputs import accept, whole_input
 from autopar.runtime.local.unsharder import Unsharder
 from autopar.runtime.params import parameters
@@ -161,16 +162,20 @@ def _replayable(
     block: nn.Module, run: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
 ) -> Callable[[], object]:
     """A call of the block that may be repeated: it meets its arguments as they were, and updates buffers only once."""
-    spec, calls = (flattener := Flattener()).flatten((args, kwargs)), list[None]()
+    spec = (flattener := Flattener()).flatten((args, kwargs))
+    states: list[dict[str, object]] = []  # of Python's generators, before and after the first call
 
     def call() -> Any:
-        calls.append(None)
-        if len(calls) == 1:
-            return run(*args, **kwargs)
+        if not states:
+            states.append(rng.python_states())
+            result = run(*args, **kwargs)
+            states.append(rng.python_states())
+            return result
         own_args, own_kwargs = unflatten(spec, flattener.tensors, {})
         buffers = [(x, x.clone()) for x in block.buffers()]
         try:
-            return run(*own_args, **own_kwargs)
+            with rng.drawing_again(*states):
+                return run(*own_args, **own_kwargs)
         finally:
             for x, before in buffers:
                 x.data.copy_(before)

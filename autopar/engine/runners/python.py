@@ -10,6 +10,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import inspect
 import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -24,19 +25,20 @@ from torch.overrides import TorchFunctionMode
 from autopar import _torch
 from autopar.capture.arguments.call import Call
 from autopar.capture.arguments.structure import Flattener, unflatten
+from autopar.capture.libraries import nested
 from autopar.capture.python_state.held import own_parameters
 from autopar.capture.python_state.reads import is_atom
-from autopar.capture.python_state.recorder import UncheckableState
+from autopar.capture.python_state.recorder import DrawsInPython, SetsGenerator, UncheckableState
 from autopar.cost.dry_run import Collective, Usage
 from autopar.engine.call_checks import CallChecks
 from autopar.engine.capturing import Capturer
 from autopar.engine.runners import Ran, finish_step
-from autopar.engine.runners.graph import GraphRunner, HookBreak
+from autopar.engine.runners.graph import GraphRunner, PassingBreak
 from autopar.engine.state import Forward, ModelState, ModuleCall
 from autopar.errors import GraphBreak, PlanError, RankError
 from autopar.ir.layout import REPLICATED, replicated
 from autopar.ir.nodes import Outcome
-from autopar.ir.rounding import decides, is_users
+from autopar.ir.rounding import decides, decides_in_place, is_users
 from autopar.ir.sizes import map_nest
 from autopar.planner import accumulation
 from autopar.planner.describe import blank_plan
@@ -56,6 +58,7 @@ from autopar.runtime.params.tensor import expect_gradients, layout_of
 from autopar.runtime.step import Step
 from autopar.search.exits import EAGER_ELEMENTS
 from autopar.util.frames import users_line
+from autopar.util.scopes import own_function, running_instead
 
 _LAYERS = {F.linear, F.conv1d, F.conv2d, F.conv3d, F.scaled_dot_product_attention, F.embedding}
 _MATMULS = {torch.matmul, torch.mm, torch.bmm, torch.addmm, torch.baddbmm, Tensor.matmul, Tensor.__matmul__}
@@ -111,6 +114,7 @@ class PythonRunner(TorchFunctionMode):
         self._rows: Rows | None = None
         self._breaks: dict[nn.Module, GraphBreak] = {}
         self._suspended, self._trains = False, torch.is_grad_enabled()
+        self._has_seeded = False
         self._rounds_differently = not state.world.direct  # or else, once an operator of the user's has run
 
     @property
@@ -132,9 +136,11 @@ class PythonRunner(TorchFunctionMode):
         refilled = dict(enumerate(call.objects)) if same or self._state.setup.reader.in_step else {}
         args, kwargs = call.rebuild(tensors, call.scalars, refilled, call.given)
         self._breaks[request.module], self._rows = reason, call.rows
-        with rng.in_step(self._world), self._taking_calls(self):
+        # Another thread's draws would be repeated if its generator were put back.
+        has_python_draws = isinstance(reason, DrawsInPython) or not rng.has_other_threads()
+        with rng.in_step(self._world, has_python_draws) as may_have_drawn, self._taking_calls(self):
             try:
-                with self, _torch.intercept_functions(self._call_function):
+                with self, _torch.intercept_functions(self._call_function), self._noting_seeds(), nested.intercepting():
                     result = request.forward(*args, **kwargs)
             except Exception as error:
                 if not is_shared(error) and not isinstance(error, RankError):
@@ -145,15 +151,29 @@ class PythonRunner(TorchFunctionMode):
             if is_small and not self.may_differ and (first := first_ranks(self._world, "an output", x)) is not x:
                 x.data.copy_(first)
         self._require_same_place("the model's end")
-        if self.may_differ:
+        if self.may_differ or (not has_python_draws and any(self._world.gather_objects(may_have_drawn()))):
             self._world.require_same(
                 input_checksums(Flattener.tensors_of(result)),
                 lambda *_: f"The ranks have computed different outputs. {reason} Seed it alike on every rank.",
             )
         for module, why in self._breaks.items():
-            if not isinstance(why, HookBreak):  # once Python has run the module, a capture is not tried again
+            if not isinstance(why, PassingBreak):  # once Python has run the module, a capture is not tried again
                 self._graphs.fallback_reasons[module, module.training] = why
         return Ran(self._deliver(result, call, request.outputs), self._describer(), torch.is_grad_enabled())
+
+    @contextlib.contextmanager
+    def _noting_seeds(self) -> Iterator[None]:
+        """What follows a seed has to draw one device's very numbers, which a graph's shards do not."""
+
+        def noting(function: Callable[..., object], *args: object, **kwargs: object) -> object:
+            self._has_seeded = True
+            return function(*args, **kwargs)
+
+        with contextlib.ExitStack() as stack:
+            for function in (torch.manual_seed, torch.set_rng_state, torch.cuda.manual_seed, torch.cuda.set_rng_state):
+                function = inspect.unwrap(function)
+                stack.enter_context(running_instead(function, functools.partial(noting, own_function(function))))
+            yield
 
     def _require_same_place(self, place: str) -> None:
         """Raises on all ranks unless the model's Python code has brought all of them to the same `place`."""
@@ -185,6 +205,7 @@ class PythonRunner(TorchFunctionMode):
                 rows=self._rows,
                 place=place,
                 compares_inputs=self.may_differ,
+                may_draw=not (self._has_seeded or any(isinstance(x, SetsGenerator) for x in self._breaks.values())),
             )
             ran = self._graphs.run(request)
             self._plans.append(ran.describe())
@@ -223,6 +244,10 @@ class PythonRunner(TorchFunctionMode):
         # Unlike `.data`, `detach` shares the version counter, by which `_on_whole` notices a write.
         func = Tensor.detach if func == _DATA.__get__ and id(args[0]) in self._names else func
         self._rounds_differently |= is_users(getattr(func, "default", func))
+        if self._rounds_differently and decides_in_place(name) and type(args[0]) is Tensor:
+            with self._suspend():
+                if (first := first_ranks(self._world, f"the operand of {name}", args[0])) is not args[0]:
+                    args[0].data.copy_(first)
         result = self._on_whole(func, args, kwargs)
         if not (self._rounds_differently and decides(name, result, kwargs)):
             return result

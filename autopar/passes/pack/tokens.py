@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -78,7 +78,9 @@ def _dims_for(grid: Grid, rows: int, positions: int) -> Dims:
 class Tokens:
     """`views` has the values with tokens, and `readings` the token-wise operators, with an entry for each operand."""
 
-    def __init__(self, analysis: Analysis, attentions: dict[Node, Attention]) -> None:
+    def __init__(self, analysis: Analysis, attentions: dict[Node, Attention], may_drop: Callable[[Node], bool]) -> None:
+        """`may_drop` says whether an operator gives no gradient to a token that has got none."""
+        self._may_drop = may_drop
         self._analysis, self._same = analysis, UnionFind()
         self.views: dict[Node, TokenView] = {}
         self.own_views: dict[Node, TokenView] = {}  # of the token-wise operators' first results
@@ -174,7 +176,7 @@ class Tokens:
                 readings.append(Reading(aligned, False))
             else:
                 return None
-        return readings, [view.at(dims) for dims in places[len(values) :]]
+        return (readings, [view.at(dims) for dims in places[len(values) :]]) if self._may_drop(node) else None
 
 
 def _places(term: Term, names: Sequence[str]) -> Any:

@@ -23,6 +23,7 @@ from autopar.runtime.kernels.ops import with_value, without_autocast
 from autopar.runtime.nodes.reshard import LocalReshard
 from autopar.runtime.params.store import ParameterStore
 from autopar.runtime.step import Step
+from autopar.util.strides import Order, in_order
 
 
 class DeferredOutput(NamedTuple):
@@ -64,7 +65,7 @@ class Result:
     gather: LocalReshard  # to the layout in which the user reads it
     form: str
     lazy: bool
-    contiguous: bool
+    order: Order
     replicas: tuple[int, ...] = ()  # for a lazy one: the axes along which it may differ in its last bits
 
     def agreed(self, world: World, x: Tensor) -> Tensor:
@@ -132,14 +133,16 @@ class Executor:
             x = result.gather(step, x) if transfer.hops else x
             if rows:
                 x = rows.own(x, result.shape) if result.form == "rows" else rows.shared(x)
-            return x.contiguous() if result.contiguous or result.lazy else x
+            return in_order(x, result.order)
 
         if isinstance(value, DeferredOutput):
             what = result.name if communicates or value.communicates else None
-            return reader.defer(value.operands, lambda *xs: finish(value.make(*xs)), shape, value.dtype, what)
+            return reader.defer(
+                value.operands, lambda *xs: finish(value.make(*xs)), shape, result.order, value.dtype, what
+            )
         if not (result.lazy and communicates):
             return finish(value)
-        lazy = reader.defer([value], finish, shape, value.dtype, result.name)
+        lazy = reader.defer([value], finish, shape, result.order, value.dtype, result.name)
         if reader.in_step and not value.requires_grad:
             lazy.keep_shard(self.world, value, result.layout, result.shape)
         return lazy

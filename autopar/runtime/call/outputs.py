@@ -14,6 +14,7 @@ from autopar import _torch
 from autopar.errors import AutoparError, RankError
 from autopar.ir.layout import Layout, Shape
 from autopar.runtime.comm.world import World
+from autopar.util.strides import Order, strides_for
 
 Finish = Callable[..., Tensor]  # makes the full output from this rank's parts
 
@@ -69,7 +70,7 @@ class Reader:
         self.in_step = False  # the ranks are known to read alike, as inside `generate`
 
     def defer(
-        self, parts: Sequence[Tensor], finish: Finish, shape: Shape, dtype: torch.dtype, what: str | None
+        self, parts: Sequence[Tensor], finish: Finish, shape: Shape, order: Order, dtype: torch.dtype, what: str | None
     ) -> LazyTensor:
         """A tensor that stands for `finish(*parts)`. `what` names it if that communicates."""
         world, call = self._world, self._world.control.count
@@ -82,14 +83,16 @@ class Reader:
                     return finish(*leaves)
             raise RankError(f"The ranks are reading {what} of different calls of the model.")
 
-        return _Defer.apply(gather, shape, dtype, *parts)
+        return _Defer.apply(gather, (shape, order), dtype, *parts)
 
 
 class _Defer(torch.autograd.Function):
     """Makes a LazyTensor. Its read happens below autograd, so it records a graph of its own for backward to run."""
 
     @staticmethod
-    def forward(ctx: _torch.Context, finish: Finish, shape: Shape, dtype: torch.dtype, *parts: Tensor) -> Any:
+    def forward(
+        ctx: _torch.Context, finish: Finish, form: tuple[Shape, Order], dtype: torch.dtype, *parts: Tensor
+    ) -> Any:
         ctx.set_materialize_grads(False)
         recorded: list[Tensor] = []  # the whole tensor and the parts. Until a read, autograd keeps neither alive.
 
@@ -101,7 +104,7 @@ class _Defer(torch.autograd.Function):
             return recorded[0].detach()
 
         ctx.recorded, ctx.read, ctx.count, ctx.finish = recorded, weakref.ref(read), len(parts), finish
-        lazy = _torch.wrapper_tensor(LazyTensor, shape, parts[0].new_empty(0, dtype=dtype))
+        lazy = _torch.wrapper_tensor(LazyTensor, form[0], parts[0].new_empty(0, dtype=dtype), strides_for(*form))
         lazy._whole = read
         return lazy
 
@@ -133,7 +136,7 @@ class LazyTensor(Tensor):
 
     def alias(self) -> LazyTensor:
         """Another tensor object for the same values, which are gathered once for both."""
-        other = _torch.wrapper_tensor(LazyTensor, self.shape, self)
+        other = _torch.wrapper_tensor(LazyTensor, self.shape, self, self.stride())
         other._whole, other._resident = self._whole, self._resident
         return other
 

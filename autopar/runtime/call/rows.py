@@ -19,6 +19,7 @@ from autopar.runtime.kernels.all_to_all import moved_rows
 from autopar.runtime.kernels.derivatives import linear_map, summed
 from autopar.runtime.nodes.reshard import LocalReshard, Move
 from autopar.runtime.step import Step
+from autopar.util.strides import order_of
 
 _MAX_COMPARED = 1 << 20  # elements; a larger input is taken to differ between the ranks
 _MAX_KNOWN = 4096
@@ -45,18 +46,21 @@ class Rows:
         small = [at for at in plain if tensors[at].numel() <= _MAX_COMPARED and (names[at], types[at]) not in known]
         sums = dict(zip(small, input_checksums([tensors[at] for at in small]), strict=True))
         mine = [(len(tensors[at]), sums.get(at, world.index)) for at in plain]
-        everyone = world.exchange_status(activity, (zlib.crc32(repr(outline).encode()), mine))
-        if len({digest for digest, _ in everyone}) > 1:
+        everyone = world.exchange_status(
+            activity, (zlib.crc32(repr(outline).encode()), mine, [*map(order_of, tensors)])
+        )
+        if len({digest for digest, *_ in everyone}) > 1:
             world.require_same(outline, _explain)
             raise RankError("The ranks passed their arguments in different orders.")
-        lengths = {at: [theirs[number][0] for _, theirs in everyone] for number, at in enumerate(plain)}
+        lengths = {at: [theirs[number][0] for _, theirs, _ in everyone] for number, at in enumerate(plain)}
         differing = [
-            at for number, at in enumerate(plain) if any(theirs[number] != mine[number] for _, theirs in everyone)
+            at for number, at in enumerate(plain) if any(theirs[number] != mine[number] for _, theirs, _ in everyone)
         ]
         if not world.direct and len(known) < _MAX_KNOWN:
             known.update((names[at], types[at]) for at in differing)
         self.counts = lengths[(differing or plain)[0]] if plain else [0] * world.size
         self.total = sum(self.counts)
+        self.orders = everyone[self.counts.index(max(self.counts))][2]  # a rank with one row or none may show none
         self.candidates = tuple(at for at in plain if lengths[at] == self.counts)  # by position among the inputs
         self.equal = tuple(at for at in self.candidates if at not in differing)  # on all ranks
         self.joined = self.candidates

@@ -34,6 +34,7 @@ from autopar.runtime.comm.input_checksum import InputChecksum
 from autopar.runtime.comm.startup import asks_for_native, find_interface, fresh_name, listen
 from autopar.runtime.comm.statuses import Arrival, Premises, Status, StatusReport, portable, shared
 from autopar.runtime.comm.wire import Wire
+from autopar.runtime.signals import SIGNALS
 from autopar.util.frames import users_line
 
 T = TypeVar("T")
@@ -84,6 +85,7 @@ class ControlChannel:
         self.seed_forecast: SeedForecast | None = None  # by which a run ahead knows the first rank's seed
         self.activity = "starting"
         self.writes = 0
+        self.signal = 0  # one that some rank holds back
         self.aborted = False
         self.unfinished = 0  # runs of collectives that have begun and not ended
         self.timeout: float | None = None
@@ -91,12 +93,23 @@ class ControlChannel:
         self._before_abort: torch.Event | None = None  # `Posted.queued` of the latest run that began soundly
         self.hosts = [Host.own()]  # each rank's
         if len(ranks) > 1:
-            with self._talking(), listen(self.data.interface) as listener:
-                listener.settimeout(self._default_timeout)
-                self._wire = Wire(store, ranks, ranks.index(dist.get_rank()), listener)
+            self._wire = self.connect("status")
             self.hosts = self._all_gather(Host.own())
             self.data.neighbours = [each for each, host in zip(ranks, self.hosts, strict=True) if host == Host.own()]
             calm_gloo_threads(self.data.neighbours)
+
+    def connect(self, purpose: str) -> Wire:
+        """Call it on every rank. A wire outlives the process group."""
+        store = dist.PrefixStore(f"{self.name}/{purpose}", _torch.default_store())
+        with self._talking(), listen(self.data.interface) as listener:
+            listener.settimeout(self._default_timeout)
+            return Wire(store, self.ranks, self.ranks.index(dist.get_rank()), listener)
+
+    def deliver_signal(self) -> None:
+        """Run the script's handler, if any rank has held a signal back. All ranks have heard of it by the same call."""
+        number, self.signal = self.signal if len(self.ranks) > 1 else SIGNALS.news, 0
+        if number:
+            SIGNALS.deliver(number)
 
     @staticmethod
     def of(ranks: tuple[int, ...], device: torch.device) -> ControlChannel:
@@ -124,7 +137,9 @@ class ControlChannel:
         self, activity: str, role: Arrival, value: object, report: StatusReport | None, premises: Premises | None = None
     ) -> Posted:
         status = Status(activity, role, self.aborted, self.writes, premises)
-        posted = Posted(status, pickle.dumps((status.digest, value)), report, self.count, mark_queue(self._device))
+        posted = Posted(
+            status, pickle.dumps((status.digest, SIGNALS.news, value)), report, self.count, mark_queue(self._device)
+        )
         self._wire.post(posted.message)
         self.open.append(posted)
         if not self.aborted:
@@ -141,7 +156,8 @@ class ControlChannel:
         """Take the answer to the oldest open status. Raises if the ranks differ, or posts again if others only read."""
         posted, rows = self.open[0], self._next_round()
         mine, everyone = posted.status, [posted.status]
-        if mine.role >= Arrival.AWAY or any(digest != mine.digest for digest, _ in rows):
+        self.signal = self.signal or max(number for _, number, _ in rows)
+        if mine.role >= Arrival.AWAY or any(digest != mine.digest for digest, *_ in rows):
             everyone, reports = self._compare(posted)
             others = {theirs[:2] for theirs in everyone if theirs.role != Arrival.READING}
             are_apart = any(theirs[:2] != mine[:2] for theirs in everyone)
@@ -163,7 +179,7 @@ class ControlChannel:
         if mine.premises is None:
             self.count += 1
             self._settle(everyone)
-        posted.answer = [value for _, value in rows]
+        posted.answer = [value for *_, value in rows]
 
     def _compare(self, posted: Posted) -> tuple[list[Status], list[StatusReport]]:
         """Every rank's whole status. The later ones of ranks that have run ahead are taken off the wire."""
@@ -171,11 +187,11 @@ class ControlChannel:
         # Each rank says it in every round after its open ones, until a round has them all. It carries no digest.
         for number in itertools.count(1):
             if number >= len(self.open):
-                self._wire.post(pickle.dumps((None, (posted.status, report))))
+                self._wire.post(pickle.dumps((None, 0, (posted.status, report))))
             rows = self._next_round()
-            if all(digest is None for digest, _ in rows):
+            if all(digest is None for digest, *_ in rows):
                 break
-        everyone, reports = zip(*(value for _, value in rows), strict=True)
+        everyone, reports = zip(*(value for *_, value in rows), strict=True)
         if len({theirs.writes for theirs in everyone}) > 1 and len({theirs[:2] for theirs in everyone}) == 1:
             self.writes = 0  # the error is raised once
         return [*everyone], [*reports]
@@ -248,6 +264,7 @@ class ControlChannel:
     def exchange(self, activity: str, value: T, role: Arrival = Arrival.CALLING) -> list[T]:
         """Every rank's value, once all are about to do `activity`. Otherwise an error that says what each does."""
         if len(self.ranks) == 1:
+            self.count += 1
             return [value]
         with self.lock:
             self._confirm()

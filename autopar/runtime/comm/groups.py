@@ -59,25 +59,20 @@ class Groups:
     def __init__(self, name: str, device: torch.device, interface: str | None) -> None:
         self._name, self._device, self.interface, self.generation = name, device, interface, 0
         self.backend = backend_for(device.type)
-        self._groups: dict[tuple[tuple[int, ...], float | None, bool], Any] = {}
+        self._groups: dict[tuple[tuple[int, ...], float | None], Any] = {}
         self.neighbours: Sequence[int] = ()  # the ranks on this host, once they are known
         self._joined: set[object] = set()
         # The messages that nobody has waited for yet. gloo would cancel one whose handle an exception has dropped,
         # and a slower rank would wait for it, instead of going on to the same exception.
         self.in_flight: dict[int, list[Any]] = {}
 
-    def make(self, ranks: tuple[int, ...], purpose: str, timeout: float | None = None, backend: str = "gloo") -> Any:
-        """A new group, which only its members make. Without `timeout` it has the default group's."""
-        name = f"{self._name}/{purpose}/{backend}/{ranks[0]}-{hash((ranks, timeout or 0)):x}"
-        with listening_on(self.interface):
-            group = _torch.named_group(ranks, name, backend, timeout or _torch.default_timeout())
-        calm_gloo_threads(self.neighbours)
-        return group
-
-    def get(self, ranks: tuple[int, ...], timeout: float | None, on_host: bool = False) -> Any:
-        if (key := (ranks, timeout, on_host)) not in self._groups:
-            purpose, backend = ("host", "gloo") if on_host else ("data", self.backend)
-            self._groups[key] = self.make(ranks, f"{purpose} {self.generation}", timeout, backend)
+    def get(self, ranks: tuple[int, ...], timeout: float | None) -> Any:
+        """Only its members make it. Without `timeout` it has the default group's."""
+        if (key := (ranks, timeout)) not in self._groups:
+            name = f"{self._name}/data {self.generation}/{self.backend}/{ranks[0]}-{hash((ranks, timeout or 0)):x}"
+            with listening_on(self.interface):
+                self._groups[key] = _torch.named_group(ranks, name, self.backend, timeout or _torch.default_timeout())
+            calm_gloo_threads(self.neighbours)
         return self._groups[key]
 
     def join(self, group: torch.distributed.ProcessGroup) -> None:

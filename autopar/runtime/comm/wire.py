@@ -42,7 +42,7 @@ class Wire:
         self._incoming: dict[int, Connection] = {}
         self._awaited = ranks[index]
         self._connect(store, listener)
-        self._posted: collections.deque[bytes] = collections.deque()
+        self._posted: collections.deque[list[bytes]] = collections.deque()  # each round's messages so far
         self._to_send: queue.Queue[tuple[range, bytes]] = queue.Queue()
         self._to_relay: queue.Queue[bytes] = queue.Queue()
         self._relayed: queue.Queue[list[bytes] | OSError] = queue.Queue()
@@ -78,7 +78,7 @@ class Wire:
         if self._hops[1:]:
             self._to_relay.put(message)
         else:
-            self._posted.append(message)
+            self._posted.append([message])
 
     def has_arrived(self) -> bool:
         """Whether `collect` would return at once."""
@@ -87,23 +87,24 @@ class Wire:
     def collect(self, timeout: float) -> list[bytes]:
         """The oldest round's messages, in the order of the ranks."""
         try:
-            found = (
-                self._relayed.get(True, timeout) if self._hops[1:] else self._gather(self._posted.popleft(), timeout)
-            )
+            found = self._relayed.get(True, timeout) if self._hops[1:] else self._gather(self._posted[0], timeout)
         except queue.Empty:
             raise ConnectionError(f"Rank {self._awaited} has not answered: timed out.") from None
         if isinstance(found, OSError):
             self._relayed.put(found)
             raise found
+        if self._posted:
+            self._posted.popleft()
         self._to_send.join()  # or this process might end before the others have its message
         return found
 
-    def _gather(self, own: bytes, timeout: float | None) -> list[bytes]:
-        messages, size = [own], len(self._ranks)  # of this rank and of those that follow it
+    def _gather(self, messages: list[bytes], timeout: float | None) -> list[bytes]:
+        """`messages` has this rank's, and gains those of the ranks that follow it. So an interrupted call can go on."""
+        size = len(self._ranks)
         for number, hop in enumerate(self._hops):
             if number:
                 self._send(hop, messages)
-            for distance in hop:
+            for distance in hop if number else hop[len(messages) - 1 :]:
                 messages += self._receive(distance, timeout)
         return messages[size - self._index : size] + messages[: size - self._index]
 
@@ -137,7 +138,7 @@ class Wire:
     def _relay(self) -> None:
         try:
             while True:
-                self._relayed.put(self._gather(self._to_relay.get(), None))
+                self._relayed.put(self._gather([self._to_relay.get()], None))
         except OSError as error:
             self._relayed.put(error)
             for peer in self._outgoing.values():  # the ranks behind this one would wait for it

@@ -35,9 +35,6 @@ class Peers:
     ranks: Sequence[int] = (0,)
     index, size, is_first = 0, 1, True
 
-    def process_group(self) -> object:
-        return None
-
     def gather_objects(self, value: T) -> list[T]:
         return [value]
 
@@ -142,10 +139,6 @@ class World(Communicator, Peers):
         if not self.direct:
             self.control.data.join(group)
         return group
-
-    def process_group(self) -> object:
-        """All the ranks, on the host."""
-        return self.control.data.get(tuple(self.ranks), self.timeout, on_host=True) if self.size > 1 else None
 
     def issue(self, group: Group, kind: str, num_bytes: float, launch: Callable[[Any], list[object]]) -> list[object]:
         group.kind = kind or group.kind

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
 from autopar import _torch
 from autopar.ir.tokens import Mask
 from autopar.runtime.comm.collectives import Group
 from autopar.runtime.kernels.attention_tiles import for_each_head
+from autopar.runtime.kernels.derivatives import differentiable_gradients
 from autopar.runtime.kernels.idle import Rehearsal, nothing
 from autopar.runtime.kernels.packed import on_device
 from autopar.runtime.packing.arrangement import Arrangement, Run
@@ -40,19 +43,69 @@ def packed_attention(
     key_sizes = [run.num_sequences * run.num_keys for run in runs]
     if len(key) > sum(key_sizes):  # it has every rank's keys
         key, value = (x.chunk(group.size)[group.index] for x in (key, value))
+
+    def by_runs(query: Tensor, key: Tensor, value: Tensor, plainly: bool = True) -> Tensor:
+        parts = zip(runs, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True)
+        with sdpa_kernel(SDPBackend.MATH) if plainly else contextlib.nullcontext():
+            results = [_attend(run, q, k, v, leaves, mask, dropout) for run, q, k, v in parts]
+        return torch.cat(results) if len(results) > 1 else results[0]
+
     if all(run.pattern in ("filler", "blind") for run in runs) or not query.numel():
         shapes = [((*query.shape[:2], value.shape[-1]), query.dtype)]
         operands = query, key, value, *leaves
         rehearsal = Rehearsal(lambda step, label, *xs: torch.stack(xs).sum().exp(), [((), x.dtype) for x in operands])
         result = nothing(shapes, query.device, True, [x.requires_grad for x in operands], rehearsal, *operands)
-        result = result + on_device(~_is_blind(runs), query.device)[:, None, None]
+        if len(value):  # no live token is at hand, so the filler takes a value as it is
+            own = for_each_head(value[None, :1].detach().transpose(1, 2), query[None].transpose(1, 2))[0, :, 0]
+            result = result + on_device(~_is_blind(runs), query.device)[:, None, None] * own
     elif _has_kernel(query, value, dropout) and (window := _common_window(runs)):
         result = _in_one_call(query, key, value, runs, mask, dropout, window)
+        if mask.spelt_out and not dropout:
+            result = _twice_differentiable(result, by_runs, query, key, value)
+        result = _with_live_filler(result, runs)
     else:
-        parts = zip(runs, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True)
-        results = [_attend(run, q, k, v, leaves, mask, dropout) for run, q, k, v in parts]
-        result = torch.cat(results) if len(results) > 1 else results[0]
+        result = by_runs(query, key, value, plainly=mask.spelt_out and _torch.is_transforming())
+        if mask.spelt_out and not dropout and not any(x.requires_grad for x in leaves):
+            result = _twice_differentiable(result, by_runs, query, key, value)
+        result = _with_live_filler(result, runs)
     return result.unsqueeze(2) if dim == 0 else result.transpose(0, 1).unsqueeze(0)
+
+
+class _Unfused(_torch.Function):
+    """The identity on a fused kernel's result. For a graph of the gradient, it differentiates `plain` instead."""
+
+    @staticmethod
+    def forward(ctx: _torch.Context, query: Tensor, key: Tensor, value: Tensor, fused: Tensor, plain: object) -> Tensor:
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(query, key, value)
+        ctx.plain = plain
+        return fused.detach()
+
+    @staticmethod
+    def backward(ctx: _torch.Context, grad: Tensor | None) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            return differentiable_gradients(ctx, ctx.plain, ctx.saved_tensors, grad)
+        return None, None, None, grad, None
+
+
+def _twice_differentiable(fused: Tensor, plain: Callable[..., Tensor], *operands: Tensor) -> Tensor:
+    """The model has spelt its attention out, and so may count on second derivatives."""
+    return _Unfused.apply(*operands, fused, plain) if fused.requires_grad and not _torch.is_transforming() else fused
+
+
+def _with_live_filler(result: Tensor, runs: Sequence[Run]) -> Tensor:
+    """Filler copies the live token before it in every tensor. So it gives a NaN only where that token does."""
+    is_filler = np.repeat(
+        [run.pattern == "filler" for run in runs], [run.num_sequences * run.num_queries for run in runs]
+    )
+    if is_filler.any():
+        live, filler = np.flatnonzero(~is_filler), np.flatnonzero(is_filler)
+        sources = on_device(live[np.maximum(np.searchsorted(live, filler) - 1, 0)], result.device)
+        rows = on_device(filler, result.device)
+        if _torch.is_transforming():
+            return result.index_copy(0, rows, result.detach().index_select(0, sources))
+        result.data.index_copy_(0, rows, result.data.index_select(0, sources))  # their gradient is zero
+    return result
 
 
 def _is_blind(runs: Sequence[Run]) -> np.ndarray:
@@ -102,9 +155,7 @@ def _in_one_call(
 
 def _attend(run: Run, q: Tensor, k: Tensor, v: Tensor, leaves: Sequence[Tensor], mask: Mask, dropout: float) -> Tensor:
     """Operands and result have tokens, heads and features."""
-    if run.pattern == "filler":  # zeros could be divided by their norm
-        return q.new_ones(*q.shape[:2], v.shape[-1])
-    if run.pattern == "blind":
+    if run.pattern in ("filler", "blind"):
         return q.new_zeros(*q.shape[:2], v.shape[-1])
     q, k, v = (x.unflatten(0, (run.num_sequences, -1)).transpose(1, 2) for x in (q, k, v))
     if run.origin and mask.spelt_out:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from autopar import _torch
 
@@ -31,6 +31,9 @@ class Unit:
     @property
     def nbytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.parameters)
+
+    def as_seen(self, wholes: list[Tensor]) -> list[Tensor]:
+        return [p.value.as_seen(x) for p, x in zip(self.parameters, wholes, strict=True)]
 
     def put(self, tensors: Any, old: Any) -> None:
         """In the places of the `old` ones. What `torch.func.functional_call` has put there instead stays."""
@@ -92,7 +95,9 @@ class Units:
     def find_needs(self, module: nn.Module, by_block: bool) -> dict[nn.Module, list[Unit]]:
         """The units that a call of each module starts with. With `by_block`, the blocks within it fetch their own."""
         needs: dict[nn.Module, list[Unit]] = {}
-        found = {self._homes[id(parameter)][0] for parameter in module.parameters(recurse=False)}
+        found = {
+            self._homes[id(parameter)][0] for parameter in _torch.parts_of(module)[0].values() if parameter is not None
+        }
         for child in module.children():
             needs |= self.find_needs(child, by_block)
             if not (by_block and child in self.blocks):

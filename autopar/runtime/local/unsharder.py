@@ -105,7 +105,8 @@ class Unsharder:
     def _gather(self, unit: Unit) -> list[Tensor]:
         """The unit's whole weights. The next unit's start to travel meanwhile."""
         if not self.is_sharded:
-            return self._start_gather(unit).wait() if self._store.copier else [p.value.local for p in unit.parameters]
+            wholes = self._start_gather(unit).wait() if self._store.copier else [p.value.local for p in unit.parameters]
+            return unit.as_seen(wholes)
         if unit in self._kept:
             return self._kept[unit]
         goes_back = _torch.backward_pass() >= 0
@@ -121,7 +122,7 @@ class Unsharder:
         for stale in [x for x in self._arriving if x not in (unit, ahead)]:
             self._arriving.pop(stale).wait()
         with self._world.running_collectives():
-            wholes = self._arriving.pop(unit).wait()
+            wholes = unit.as_seen(self._arriving.pop(unit).wait())
         if goes_back or not self._regathers:
             self._kept[unit] = wholes
         return wholes

@@ -176,7 +176,10 @@ class _BucketCall(ReshardCall):
     def end_forward(self) -> tuple[Tensor, ...]:
         if (kept := self._kept()) is not None:
             self._pending = kept[self.reshard] = self._wait()
-        return super().end_forward()
+        results = super().end_forward()
+        if self._store and any(p.value.base.order for p in self._parameters):
+            return tuple(p.value.base.as_seen(x).detach() for p, x in zip(self._parameters, results, strict=True))
+        return results
 
     def expect_backward(self, node: _torch.Context) -> None:
         if self.handling.may_hold:

@@ -26,6 +26,7 @@ from autopar.runtime.comm.world import World
 from autopar.runtime.params.reductions import REDUCTIONS, to_scalars
 from autopar.runtime.params.shards import Shards, ShardView, Value, agreed, own_part, same_on_all_ranks, whole_shards
 from autopar.runtime.params.store import ParameterStore
+from autopar.util.strides import channels_last, strides_for
 
 aten = torch.ops.aten
 _VALUES = (Shards, ShardView)
@@ -174,7 +175,8 @@ def _view(call: Operation) -> Any:
     if isinstance(source, ShardView):
         steps, meta = source.steps, source.meta
     else:
-        steps, meta = (), torch.empty(source.shape, dtype=source.local.dtype, device="meta")
+        strides = strides_for(source.shape, source.order)
+        steps, meta = (), torch.empty_strided(source.shape, strides, dtype=source.local.dtype, device="meta")
     result = op(meta, *args, **kwargs)
     if not isinstance(result, Tensor):
         return [ShardView(source.base, (*steps, (op, tuple(args), kwargs, at)), x) for at, x in enumerate(result)]
@@ -237,7 +239,13 @@ def _elementwise(call: Operation) -> Any:
     if call.written:
         call.note_writes()
         return result
-    return map_results(lambda x: target.like(x.contiguous()), result)
+    return map_results(lambda x: _in_format(target.like(x.contiguous()), call.kwargs.get("memory_format")), result)
+
+
+def _in_format(shards: Shards, memory_format: torch.memory_format | None) -> Shards:
+    if memory_format not in (None, torch.preserve_format):
+        shards.order = None if memory_format is torch.contiguous_format else channels_last(len(shards.shape))
+    return shards
 
 
 def _may_stay_sharded(call: Operation, target: Shards) -> bool:
@@ -305,7 +313,7 @@ def _reduction(call: Operation) -> object:
 
 def _collective(call: Operation) -> Any:
     for value in call.values:
-        if not value.base.is_whole:
+        if not value.base.is_whole or (value.base.order and value is not value.base):
             raise AutoparError(
                 f"torch.distributed cannot send {value.base.label}, which is sharded. The ranks already agree on "
                 "weights and gradients. Use .to_local() for this rank's shard, or .full_tensor() for a whole copy."
@@ -342,6 +350,7 @@ def _gathering(call: Operation, agreed: bool = False) -> object:
             base.reduce()
             unread = value is base and not base.is_whole and packet in _DRAWS_ANEW
             wholes[base] = base.local.new_empty(base.shape) if unread else base.read()
+            wholes[base] = base.as_seen(wholes[base])
     args, kwargs = map_operands(lambda x: x.on(wholes[x.base]) if isinstance(x, _VALUES) else x, call.args, call.kwargs)
     is_common = call.has_only_constants and not any(base.per_rank for base in wholes)
     targets = [x for x in call.written if isinstance(x, _VALUES)]
@@ -353,9 +362,9 @@ def _gathering(call: Operation, agreed: bool = False) -> object:
     if targets and any(isinstance(x, _VALUES) and x.shape != whole.shape for x, whole in pairs):
         raise AutoparError(f"{op} would resize {targets[0].base.label}. Leave out its out= argument.")
     for base in {x.base: None for x in targets}:
-        if not base.is_whole:
+        if not base.is_whole or base.order:
             base.write_back(wholes[base])
-        elif not base.name and not is_common:
+        if base.is_whole and not base.name and not is_common:
             base.per_rank = True
     call.note_writes()
 

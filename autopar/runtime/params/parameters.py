@@ -26,6 +26,7 @@ from autopar.runtime.params.replaced import Replaced, replace
 from autopar.runtime.params.shards import require_own_shard
 from autopar.runtime.params.store import ParameterStore
 from autopar.runtime.params.tensor import ParallelTensor, layout_of, shards_of, stored_like
+from autopar.runtime.signals import SIGNALS
 from autopar.util import heap
 
 _REGISTRIES: weakref.WeakSet[ParameterRegistry] = weakref.WeakSet()
@@ -78,6 +79,7 @@ def reduce_held(parameters: Iterable[Any], label: str) -> None:
 def _set_up_process() -> None:
     register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: align_optimizer(optimizer))
     register_optimizer_step_post_hook(end_host_step)
+    register_optimizer_step_post_hook(SIGNALS.note_step)
     _torch.allow_foreach(ParallelTensor)
     _torch.step_sparse_adam_on_local_tensors(ParallelTensor)
     _torch.patch_older_dtensor()
@@ -150,6 +152,8 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
         world = store.world
         store.before_write()
         members[0].value.base.note_write("step", rates)
+        for p in members if store.aliases else ():
+            p.value.base.num_writes += 1
         held = [*filter(is_held, members)]
         for p in members:
             if (grad := p.grad) is not None and grad.is_sparse and grad.value.is_whole:  # the script has read it

@@ -35,6 +35,7 @@ from autopar.runtime.comm.transfer import Transfer
 from autopar.runtime.comm.world import World
 from autopar.runtime.params.store import ParameterStore, resting
 from autopar.util.checksums import as_bytes, checksums
+from autopar.util.strides import Order, in_order
 
 SAVED_LAYOUT = "autopar_layout"  # an attribute of a pickled shard, since placements cannot name a pipeline's stage
 
@@ -60,6 +61,9 @@ class Shards:
 
     name: str | None = None  # of a weight or a gradient
     reduced: Layout | None = None  # for a gradient that `no_sync` has left partial: its parameter's layout
+    order: Order = None  # which its users see, such as channels last. `local` is row-major all the same.
+    is_gradient = False
+    num_writes = 0
     per_rank = False  # it is whole, and a plain tensor has gone into it that no other rank has seen
 
     def __init__(
@@ -98,6 +102,7 @@ class Shards:
 
     def like(self, local: Tensor) -> Shards:
         other = Shards(self.store, local, self.layout, self.shape, self.mesh)
+        other.order = self.order
         if self.is_partial:
             other.reduced = self.reduced
         return other
@@ -133,6 +138,10 @@ class Shards:
 
     def on(self, whole: Tensor) -> Tensor:
         return whole
+
+    def as_seen(self, x: Tensor) -> Tensor:
+        """The whole tensor or a shard of it, with the strides that the script has chosen."""
+        return x if self.order is None or x.is_sparse else in_order(x, self.order)
 
     def part_in(self, layout: Layout) -> Tensor:
         """This rank's shard in another layout, on the mesh's device. The ranks must be known to be in step."""
@@ -189,6 +198,7 @@ class Shards:
     def note_write(self, *description: object) -> None:
         """The next exchange of status checks that every rank has made the same writes."""
         if self.name:
+            self.num_writes += 1
             self.owner.control.note_write(self.name, *description)
             self.store.after_write()
 
@@ -214,7 +224,7 @@ class ShardView(NamedTuple):
         return whole
 
     def read(self, layout: Layout | None = None) -> Tensor:
-        whole = self.on(self.base.read())
+        whole = self.on(self.base.as_seen(self.base.read()))
         return whole if layout is None else own_part(self.base.world, whole, layout)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 
 import torch
 from torch import Tensor
@@ -25,6 +25,7 @@ class ParameterStore:
             Copier(world.device) if offload else None
         )  # between the host, where they then rest, and the device
         self.open_passes: weakref.WeakSet[object] = weakref.WeakSet()  # which will deliver their gradients at their end
+        self.aliases: dict[object, Callable[[], bool]] = {}  # each looks for a write, and says whether to look again
         self._num_writes = 0
         self._gathered: dict[Hashable, Sequence[Tensor]] | None = None
         self._gathered_at = self.version
@@ -52,8 +53,15 @@ class ParameterStore:
     def before_write(self) -> None:
         """Call it before a weight or a buffer changes."""
         self.world.confirm()
+        self.check_aliases()
         if self.copier:
             self.copier.finish()
+
+    def check_aliases(self) -> None:
+        """Catch up with what the script has written to memory that it shares with a parameter, or takes to."""
+        if self.aliases:
+            aliases, self.aliases = self.aliases, {}
+            self.aliases = {key: check for key, check in aliases.items() if check()} | self.aliases
 
     def after_write(self) -> None:
         self._num_writes += 1

@@ -16,6 +16,7 @@ from torch.distributed.tensor import DTensor
 from autopar import _torch
 from autopar.errors import AutoparError, CheckpointError, GraphBreak
 from autopar.ir.layout import PARTIAL, Layout, Split, format_layout, is_storable, owner_of, replicated, without_owner
+from autopar.runtime.params.aliases import watch_replica, watch_source
 from autopar.runtime.params.boxes import boxes_of
 from autopar.runtime.params.gradients import Reduction
 from autopar.runtime.params.operators import Operation, flat, handler_of, map_operands, map_results, on_sparse
@@ -31,6 +32,7 @@ from autopar.runtime.params.shards import (
     whole_shards,
 )
 from autopar.runtime.params.store import ParameterStore
+from autopar.util.strides import Order, order_of, strides_for
 
 aten = torch.ops.aten
 _DATA: Any = Tensor.data
@@ -59,7 +61,9 @@ class ParallelTensor(DTensor):
         if isinstance(value, ShardView):
             tensor = _torch.wrapper_like(ParallelTensor, value.meta, value.base.local.device)
         else:
-            tensor = _torch.wrapper_tensor(ParallelTensor, value.shape, value.memory)
+            tensor = _torch.wrapper_tensor(
+                ParallelTensor, value.shape, value.memory, value.order and strides_for(value.shape, value.order)
+            )
         tensor.value = value
         return tensor
 
@@ -137,6 +141,7 @@ class ParallelTensor(DTensor):
         if _torch.copies_one_box(sys._getframe(1)) and not is_one_box(self):
             raise CheckpointError(NO_BROADCAST)
         expect_gradients([self])
+        watch_replica(self.value.base)
         return super().to_local(**options)
 
     # torch.distributed.checkpoint would assume one box of an even split.
@@ -174,11 +179,22 @@ class ParallelTensor(DTensor):
         old = self.value.base
         old.store.before_write()
         value = stored_like(self, new, _layout_for(self, tuple(new.shape)))
+        value.order = order_of(new)
         _DATA.__set__(self, ParallelTensor.of(value))
         self.value, value.name = value, old.name or value.name
         if _HOOKED in vars(self):
             vars(self)[_HOOKED] = value
         old.note_write("data")
+        old.store.aliases.pop(value.name, None)
+        if (
+            value.name
+            and type(new) in (Tensor, nn.Parameter)
+            and not new.is_meta
+            and not _is_same_memory(value.local, new)
+        ):
+            watch_source(value, new, lambda source: ParallelTensor.of(value).copy_(source))
+        elif type(new) is Tensor:
+            watch_replica(value)
 
     @property
     def grad(self) -> Any:
@@ -193,6 +209,7 @@ class ParallelTensor(DTensor):
             _GRAD.__set__(self, grad := ParallelTensor.of(stored_like(self, grad, layout_of(self))))
         if grad.value.name is None and self.value.name:
             grad.value.name = f"the gradient of {self.value.name}"
+            grad.value.is_gradient = True
         return grad
 
     @grad.setter
@@ -236,7 +253,8 @@ class ParallelTensor(DTensor):
     def numpy(self, *, force: bool = False) -> np.ndarray:
         """An array shares its tensor's memory, but this one may be a gathered copy. So it refuses writes."""
         array = self._plain().numpy(force=force)
-        if not self.value.base.is_whole:
+        watch_replica(self.value.base)
+        if not self.value.base.is_whole or self.value.base.order:
             array.flags.writeable = False
         return array
 
@@ -299,6 +317,10 @@ for _name in _torch.SPARSE_METHODS:
 _torch.restore_subclass_dispatch(ParallelTensor)
 
 
+def _is_same_memory(a: Tensor, b: Tensor) -> bool:
+    return a.is_sparse or b.is_sparse or (a.data_ptr(), a.shape) == (b.data_ptr(), b.shape)
+
+
 def _is_parameter(tensor: Tensor) -> bool:
     return isinstance(tensor, nn.Parameter)
 
@@ -323,8 +345,12 @@ def is_one_box(tensor: object) -> bool:
     return not owner_of(layout) and all(each.outer == 1 for each in layout if isinstance(each, Split))
 
 
-def laid_out(store: ParameterStore, part: Tensor, layout: Layout, shape: torch.Size) -> ParallelTensor:
-    return ParallelTensor.of(Shards(store, part, layout, tuple(shape)))
+def laid_out(
+    store: ParameterStore, part: Tensor, layout: Layout, shape: torch.Size, order: Order = None
+) -> ParallelTensor:
+    shards = Shards(store, part, layout, tuple(shape))
+    shards.order = order
+    return ParallelTensor.of(shards)
 
 
 def laid_out_like(like: Any, part: Tensor) -> ParallelTensor:
@@ -427,7 +453,8 @@ class _Read(_torch.Function):
         ctx.set_materialize_grads(False)
         expect_gradients([x])
         if not as_dtensor:
-            return x.value.read().detach()
+            whole = x.value.read().detach()
+            return x.value.as_seen(whole) if isinstance(x.value, Shards) else whole
         shards = shards_of(x)
         if owner_of(shards.layout):
             layout = without_owner(shards.layout)

@@ -30,6 +30,7 @@ from autopar.runtime.pipeline.run import (
 )
 from autopar.runtime.pipeline.schedule import StageRunner
 from autopar.runtime.step import Step
+from autopar.util.strides import in_order
 
 
 class PipelineExecutor(Executor):
@@ -123,17 +124,17 @@ class PipelineExecutor(Executor):
 
         def finish(x: Tensor) -> Tensor:
             x = self.from_maker(x, number)
-            x = result.gather(step, result.agreed(self.world, x) if reader.in_step else x).contiguous()
+            x = result.gather(step, result.agreed(self.world, x) if reader.in_step else x)
             if rows:
                 x = rows.own_of_whole(step, x, result.name) if result.form == "rows" else rows.shared(x)
-            return x
+            return in_order(x, result.order)
 
         if result.form == "sharded":
-            return as_dtensor(self.world, finish(value), replicated(self.world.mesh), result.shape)
+            return as_dtensor(self.world, finish(value).contiguous(), replicated(self.world.mesh), result.shape)
         if not result.lazy or reader.in_step:
             return finish(value)
         shape = rows.own_shape(result.shape) if rows and result.form == "rows" else result.shape
-        return reader.defer([value], finish, shape, value.dtype, result.name)
+        return reader.defer([value], finish, shape, result.order, value.dtype, result.name)
 
 
 class _Receive(torch.autograd.Function):
