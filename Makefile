@@ -15,12 +15,14 @@ files = $(patsubst %,tests/$(1)/test_%.py,$(2))
 QUICK := tests/unit $(call files,distributed,custom_functions errors pitfalls speed_passes transfer)
 CORE := $(call files,unit,pack passes repeats self_check unwrapped versions) \
 	$(call files,distributed,api capture checkpoints clusters compile custom_functions errors experts lazy local_batches \
-		nccl_rules parameters parity parting_ranks pipeline random_programs running_ahead speed_passes stale_graphs) \
+		nccl_rules parameters parity parting_ranks pipeline python_programs random_programs running_ahead signals \
+		speed_passes stale_graphs stand_ins) \
 	$(call files,integration,accelerate lightning release trainer trainer_subclasses)
 RANDOM := $(call files,distributed,random_programs random_scripts)
+PYTHON_PROGRAMS := $(call files,distributed,python_programs)
 
-PARTS := test test-sweeps test-random test-random-tokens test-integrations test-nccl-model test-stand-in-sweeps \
-	test-newest test-oldest test-between test-install
+PARTS := test test-sweeps test-random test-random-tokens test-python-programs test-integrations test-nccl-model \
+	test-stand-in-sweeps test-newest test-oldest test-between test-install
 .PHONY: demo lint test-quick test-stand-in test-latest test-gpu test-all $(PARTS)
 
 $(READY): pyproject.toml constraints.txt
@@ -55,7 +57,10 @@ test-stand-in-sweeps: $(STAND_IN)
 	$(pytest_on_stand_in) -m "cuda and sweep"
 
 test-sweeps: $(READY)
-	$(call pytest,$(BIN)) -m sweep tests/unit tests/distributed $(RANDOM:%=--ignore=%)
+	$(call pytest,$(BIN)) -m sweep tests/unit tests/distributed $(addprefix --ignore=,$(RANDOM) $(PYTHON_PROGRAMS))
+
+test-python-programs: $(READY)
+	$(call pytest,$(BIN)) -m sweep $(PYTHON_PROGRAMS)
 
 test-random: $(READY)
 	$(call pytest,$(BIN)) -m sweep $(RANDOM) -k "not token"

@@ -21,7 +21,7 @@ from autopar.runtime import rng
 from autopar.runtime.call.inputs import input_checksums, is_sharded
 from autopar.runtime.comm.control import Posted, SeedForecast
 from autopar.runtime.comm.statuses import shared
-from autopar.runtime.comm.world import World
+from autopar.runtime.params.store import ParameterStore
 from autopar.util.frames import users_line
 
 _DIVERGED = "have taken different paths, and reached different places"
@@ -30,19 +30,23 @@ _DIVERGED = "have taken different paths, and reached different places"
 class CallChecks:
     """For one model. A call waits for the other ranks' status, unless it repeats a graph that all of them have run."""
 
-    def __init__(self, world: World) -> None:
-        self._world = world
+    def __init__(self, store: ParameterStore) -> None:
+        self._store = store
+        self._world = world = store.world
         self._identity = world.control.count  # the same on all ranks, and so tells this model from another like it
         self._agreed: weakref.WeakSet[CachedGraph] = weakref.WeakSet()
 
     def wait(self, activity: str, request: ModuleCall, found: int) -> tuple[set[int], int]:
         """Returns what the ranks have `found` in their caches, and the first rank's seed."""
         world, place = self._world, request.place
-        digests = input_checksums(request.call.tensors) if world.size > 1 and request.compares_inputs else []
+        scalars = self._take_scalars()
+        digests = (
+            input_checksums([*request.call.tensors, *scalars]) if world.size > 1 and request.compares_inputs else []
+        )
         described = zlib.crc32(repr((digests, request.numbers, place, self._identity)).encode())
         inputs, serials, seeds = zip(*world.exchange_status(activity, (described, found, rng.peek_seed())), strict=True)
         if len(set(inputs)) > 1:
-            self._explain(request.call, place, users_line(sys._getframe()))
+            self._explain(request.call, scalars, place, users_line(sys._getframe()))
         self._identity = world.control.count
         return set(serials), seeds[0]
 
@@ -65,7 +69,8 @@ class CallChecks:
         world, line = self._world, users_line(sys._getframe())
         world.confirm()  # the call before
         plain = {name: x for name, x in zip(call.names, call.tensors, strict=True) if not is_sharded(x)}
-        on_device = [x for x in plain.values() if x.device == world.device]
+        scalars = self._take_scalars()
+        on_device = [*(x for x in plain.values() if x.device == world.device), *scalars]
         on_host = {name: x for name, x in plain.items() if x.device != world.device}
         sums = zip(on_host, input_checksums([*on_host.values()]), strict=True)
         premises = {
@@ -77,7 +82,9 @@ class CallChecks:
         }
 
         def post(*numbers: int) -> Posted:
-            return world.run_ahead(activity, premises, numbers, on_device, lambda: self._explain(call, "", line))
+            return world.run_ahead(
+                activity, premises, numbers, on_device, lambda: self._explain(call, scalars, "", line)
+            )
 
         if not graph.program.draws:
             post()
@@ -110,9 +117,18 @@ class CallChecks:
             ),
         )
 
-    def _explain(self, call: Call, place: str, line: str) -> NoReturn:
+    def _take_scalars(self) -> list[Tensor]:
+        return [self._store.scalars.popleft() for _ in range(len(self._store.scalars))]
+
+    def _explain(self, call: Call, scalars: list[Tensor], place: str, line: str) -> NoReturn:
         world = self._world
         world.require_same(self._identity, lambda *_: "The ranks are calling different models.")
+        world.require_same(
+            input_checksums(scalars),
+            lambda first, other, rank: (
+                f"Rank {rank} has updated the weights by another number than the first, such as its rate."
+            ),
+        )
         self.require_same_place(place or "the model's start")
         if place:
             problem = (

@@ -76,7 +76,7 @@ class Engine:
         self.compiler = Compiler(self.state)
         self.unset: list[str] | None = None  # tensors that came without values, until a call has checked them
         self.local: LocalRunner | None = None  # with batch="local"
-        self._checks = CallChecks(self.world)
+        self._checks = CallChecks(setup.store)
         self._graph_runner = GraphRunner(self.state, self.compiler, self._checks)
         self._python_runner: PythonRunner | None = None  # while a call runs in Python
         self._function_modules: dict[Hashable, nn.Module] = {}  # for the Python runners

@@ -127,7 +127,10 @@ def _trace(op: Signature, kinds: list[TensorType], device: torch.device, symboli
 
     def both_passes(tensors: list[Tensor], *floats: object, function: object) -> list[Tensor]:
         args, kwargs = _with_floats(op, floats).arguments(xs := tensors[: len(op.operands)])
-        with mock.patch.object(torch.autograd.function.FunctionCtx, "set_materialize_grads") as materializes:
+        context = torch.autograd.function.FunctionCtx
+        with mock.patch.object(
+            context, "set_materialize_grads", autospec=True, side_effect=context.set_materialize_grads
+        ) as materializes:
             made = _torch.tree_leaves(op.target(*args, **kwargs))
         if materializes.called and sum(x.requires_grad for x in made) > 1:
             raise GraphBreak("Its backward may do something else when one of the gradients is None.")

@@ -206,7 +206,9 @@ def test_a_second_derivative_of_spelt_out_attention_on_padding():
 def test_torchs_encoder_gives_zeros_at_padding_in_inference(in_python):
     def build():
         def forward(m, x, mask):
-            return m.encoder(x + (random.random() * 0 if in_python else 0), src_key_padding_mask=mask)
+            if in_python:
+                random.random()
+            return m.encoder(x, src_key_padding_mask=mask)
 
         return Lambda(
             forward, encoder=nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, 0.0, batch_first=True), 2)
@@ -219,7 +221,7 @@ def test_torchs_encoder_gives_zeros_at_padding_in_inference(in_python):
             with mode():
                 assert_close(model(x, given), expected := reference(x, given))
             assert bool(expected[given].any()) != (mode is torch.no_grad and given is mask)
-        assert len(autopar.get_plan(model).breaks) == in_python, autopar.get_plan(model).breaks
+        assert len(autopar.get_plan(model).breaks) == in_python
 
     on_ranks(2, check)
 

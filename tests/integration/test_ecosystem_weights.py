@@ -1,5 +1,6 @@
 """Weights as transformers, peft and diffusers move them, and saves that run in the background or leave some out."""
 
+import copy
 import os
 import signal
 import threading
@@ -8,8 +9,10 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 from harness import adamw, assert_close, assert_same_state, on_ranks, pair, slow, train_both
 from models import GPT2, gpt2, llama, text
+from safetensors.torch import save_file
 
 import autopar
 from autopar import AutoparError
@@ -132,3 +135,43 @@ def test_load_takes_a_hugging_face_name(tmp_path):
             autopar.load("some/other", model)
 
     on_ranks(2, check)
+
+
+def test_load_refuses_what_from_pretrained_would_read_otherwise(tmp_path):
+    llama(tie_word_embeddings=False).save_pretrained(tmp_path / "untied")
+    before = copy.deepcopy((model := llama(tie_word_embeddings=True)).state_dict())
+    with pytest.raises(autopar.AutoparError, match=r"Tied in the model, but different in the file.*lm_head\.weight"):
+        autopar.load(tmp_path / "untied", model)
+
+    name = "model.layers.0.mlp.up_proj.weight"
+    eight_bits = {name: before[name].to(torch.float8_e4m3fn), f"{name}_scale_inv": torch.ones(1, 1)}
+    save_file(eight_bits, tmp_path / "fp8.safetensors")
+    with pytest.raises(autopar.AutoparError, match=r"Quantized, with scales.*up_proj"):
+        autopar.load(tmp_path / "fp8.safetensors", model, strict=False)
+
+    model.config.quantization_config = {"quant_method": "gptq"}
+    model.save_pretrained(tmp_path / "gptq")
+    with pytest.raises(autopar.AutoparError, match="quantized by gptq"):
+        autopar.load(tmp_path / "gptq", model, strict=False)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
+def test_load_takes_compiled_blocks_and_transposed_experts(tmp_path):
+    source, model = llama(), llama()
+    torch.save(
+        {key.replace(".mlp.", "._orig_mod.mlp."): x for key, x in source.state_dict().items()}, tmp_path / "x.pt"
+    )
+    autopar.load(tmp_path / "x.pt", model)
+    torch.testing.assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0)
+
+    sizes = {"hidden_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    text_config = sizes | {"vocab_size": 50, "moe_intermediate_size": 12, "num_experts": 4, "intermediate_size": 16}
+    vision_config = {"depth": 1, "hidden_size": 16, "num_heads": 2, "intermediate_size": 16, "out_hidden_size": 32}
+    config = transformers.Qwen3VLMoeConfig(text_config=text_config, vision_config=vision_config)
+    source, model = (transformers.Qwen3VLMoeForConditionalGeneration(config) for _ in range(2))
+    config.save_pretrained(tmp_path)
+    stored = {key: x.mT.contiguous() if ".experts." in key else x for key, x in source.state_dict().items()}
+    save_file(stored, tmp_path / "model.safetensors")
+    autopar.load(tmp_path, model)
+    torch.testing.assert_close(model.state_dict(), type(model).from_pretrained(tmp_path).state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(model.state_dict(), source.state_dict(), rtol=0, atol=0)

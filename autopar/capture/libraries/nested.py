@@ -6,6 +6,8 @@ It does so only if nothing is tracing it. So its own code is asked whether it wo
 from __future__ import annotations
 
 import contextlib
+import types
+from collections.abc import Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -34,7 +36,7 @@ def _forward(
         return original(self, src, mask, src_key_padding_mask, is_causal)
     # Only its own frame gets these answers. Its layers still see that they are traced.
     answers = {"_nested_tensor_from_mask": _would_nest, "_nested_tensor_from_mask_left_aligned": _is_left_aligned}
-    asked = type(original)(original.__code__, original.__globals__ | {"torch": _Torch(answers)})
+    asked = types.FunctionType(original.__code__, original.__globals__ | {"torch": _Torch(answers)})
     try:
         return asked(self, src, mask, src_key_padding_mask, is_causal)
     except _WouldNest as nesting:
@@ -48,7 +50,7 @@ def _forward(
 class _Torch:
     """The module `torch`, with some other functions."""
 
-    def __init__(self, answers: dict[str, object]) -> None:
+    def __init__(self, answers: Mapping[str, object]) -> None:
         vars(self).update(answers, overrides=self, has_torch_function=lambda tensors: False)
 
     def __getattr__(self, name: str) -> object:

@@ -8,7 +8,6 @@ reads from the equal block join the graph's guards, as if its code had run.
 
 from __future__ import annotations
 
-import collections
 import operator
 import types
 from typing import Any
@@ -16,10 +15,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from autopar.capture.python_state import reads
+from autopar.capture.python_state.edits import CONTAINERS
 from autopar.capture.python_state.reads import Match, Reader, is_atom
 from autopar.capture.python_state.recorder import Recorder, Touch, is_python_class
-
-_CONTAINERS = (dict, list, set, collections.deque)
 
 
 def _are_equal_atoms(a: object, b: object) -> bool:
@@ -62,7 +60,7 @@ class Dependencies:
         if reader and reader is not tuple.__getitem__ and reader is not reads.contents:
             self._raw.append((reader, known[owner].value, key, reads.take(reader, known[owner].value, key)))
         for each in (number, owner) if reader else (number,):
-            if each not in self._contents and issubclass(type(value := known[each].value), _CONTAINERS):
+            if each not in self._contents and issubclass(type(value := known[each].value), CONTAINERS):
                 self._contents[each] = value, reads.contents(value)
 
     def on_open(self, number: int) -> None:

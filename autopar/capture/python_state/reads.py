@@ -22,6 +22,7 @@ import torch
 from torch import Tensor
 
 from autopar.runtime.params.replaced import current
+from autopar.util.scopes import own_code
 
 ABSENT = object()
 _ATOMS = (type(None), int, float, complex, str, bytes, range, frozenset, torch.dtype, torch.device, np.generic)
@@ -120,7 +121,7 @@ class Read(NamedTuple):
             is_same = original is None or value is current(original)
             return issubclass(type(value), Tensor) and is_same and _TYPE(value) == kind
         if match is Match.FUNCTION:
-            return type(value) is types.FunctionType and value.__code__ is expected
+            return type(value) is types.FunctionType and own_code(value) is expected
         if match is Match.CLASS or match is Match.NUMBER:
             return type(value) is expected
         cls, length, atoms = expected

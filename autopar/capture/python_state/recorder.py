@@ -35,18 +35,23 @@ from torch import Tensor, nn
 from autopar.capture.arguments.structure import refill
 from autopar.capture.python_state import reads
 from autopar.capture.python_state.bytecode import Access, Trail
+from autopar.capture.python_state.edits import (
+    CONTAINERS,
+    Edit,
+    added_items,
+    edit_of,
+    has_changed,
+    restore,
+    snapshot,
+)
 from autopar.capture.python_state.reads import ABSENT, Match, Read, Reader, Reads, is_atom
 from autopar.errors import GraphBreak
 from autopar.util.frames import is_framework, is_library, is_standard_library
 from autopar.util.scopes import own_code, temporarily
 
-# A change to a dict or list: the read that gives it, and either the new items, or new entries and deleted keys.
-Edit = tuple[int, Any, tuple[Any, ...]]
-
 _IS_PYTHON_CLASS, _IS_IMMUTABLE = 1 << 9, 1 << 8  # flags of a type
 _RNGS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
 _SHARED_RNGS = [random, np.random, random.random.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
-_CONTAINERS = (dict, list, set, collections.deque)
 _WRAPPED = {
     types.MethodType: ("__func__", "__self__"),
     functools.partial: ("func", "args", "keywords"),
@@ -212,8 +217,8 @@ class Recorder:
         self.known.append(known := Known(value, path, in_library))
         if match not in (Match.EQUAL, Match.TUPLE, Match.NUMBER):
             self.numbers[id(value)] = number
-        if issubclass(cls, _CONTAINERS) and reader is not None and not self._is_module_dict(owner, key):
-            known.before = _copy(value)
+        if issubclass(cls, CONTAINERS) and reader is not None and not self._is_module_dict(owner, key):
+            known.before = snapshot(value)
         return number
 
     def _is_module_dict(self, owner: int, key: object) -> bool:
@@ -338,8 +343,8 @@ class Recorder:
                 # A library's registry may list hundreds of its classes, of which the call makes no use.
                 is_listed = known.in_library and isinstance(x, type) and is_library(file_of(x))
                 self.open(None if is_listed else item)
-        elif issubclass(cls, _CONTAINERS):
-            known.before = _copy(value) if known.before is None else known.before
+        elif issubclass(cls, CONTAINERS):
+            known.before = snapshot(value) if known.before is None else known.before
             self.open(self.read(number, reads.contents))
         elif issubclass(cls, type | types.ModuleType | threading.local):
             return self._open_by_name(number)
@@ -384,7 +389,11 @@ class Recorder:
             self.refuse(f"{known.path}, a {cls.__name__}")
         elif cls is _CACHE:
             self.caches[value] = value.cache_info().misses
-        elif issubclass(cls, np.ndarray) or reads.has_buffer(value) or not (cls.__hash__ or is_python_class(cls)):
+        elif (
+            issubclass(cls, np.ndarray)
+            or reads.has_buffer(value)
+            or (cls.__hash__ is None and not is_python_class(cls))
+        ):
             try:
                 known.before = copy.copy(value) if isinstance(value, np.ndarray | bytearray) else None
                 self.read(number, reads.digest)
@@ -428,8 +437,8 @@ class Recorder:
 
     def changes(self) -> list[list[int]]:
         """It differs after the running code has changed any more of the user's containers and objects."""
-        own = (x for x in self.known if x.before is not None and not x.in_library and isinstance(x.value, _CONTAINERS))
-        return [[*map(id, reads.contents(x.value))] for x in own if _differs(x.value, x.before)]
+        own = (x for x in self.known if x.before is not None and not x.in_library and isinstance(x.value, CONTAINERS))
+        return [[*map(id, reads.contents(x.value))] for x in own if has_changed(x.value, x.before)]
 
     def undo(self, stored_names: Collection[str], has_stand_in: Callable[[list[object]], bool]) -> list[Edit]:
         """Put back what the call has changed. Returns the changes to repeat after each call, or raises a GraphBreak.
@@ -442,15 +451,15 @@ class Recorder:
             known = self.known[number]
             if read.reader is not None and self._has_changed(read, known.value):
                 lost += self._undo_variable(number, read)
-            if known.before is None or not _differs(known.value, known.before):
+            if known.before is None or not has_changed(known.value, known.before):
                 pass
-            elif known.in_library and not has_stand_in(_added(known.value, known.before)):
+            elif known.in_library and not has_stand_in(added_items(known.value, known.before)):
                 self._forget_reads_from(number)
             elif isinstance(known.value, dict | list):
-                edits.append(_edit(number, known.value, known.before))
+                edits.append(edit_of(number, known.value, known.before))
                 refill(known.value, known.before)
             else:
-                _restore(known.value, known.before)
+                restore(known.value, known.before)
                 lost.append(known.path)
             if isinstance(known.before, dict) and read.reader is reads.raw_attribute:
                 changed = edits[-1][1] if edits and edits[-1][0] == number else ()
@@ -511,55 +520,8 @@ def _expectation(value: Any) -> tuple[Match, object]:
         return Match.TUPLE, (cls, len(items), {at: x for at, x in enumerate(items) if is_atom(x)})
     if cls is types.FunctionType:
         return Match.FUNCTION, own_code(value)
-    is_replaceable = (*_CONTAINERS, np.ndarray, types.CellType, types.SimpleNamespace, *_WRAPPED)
+    is_replaceable = (*CONTAINERS, np.ndarray, types.CellType, types.SimpleNamespace, *_WRAPPED)
     is_plain = is_python_class(cls) and cls.__new__ is object.__new__ and not issubclass(cls, nn.Module)
     if (issubclass(cls, is_replaceable) or is_plain) and not _is_ignored(cls):
         return Match.CLASS, cls
     return Match.IDENTICAL, value
-
-
-def _copy(container: object) -> Any:
-    items = reads.contents(container)
-    if isinstance(container, dict):
-        return dict(zip(items[: len(items) // 2], items[len(items) // 2 :], strict=True))
-    return [*items]
-
-
-def _differs(value: object, before: object) -> bool:
-    if not isinstance(value, _CONTAINERS):
-        return reads.digest(value) != reads.digest(before)
-    return [*map(id, reads.contents(value))] != [*map(id, reads.contents(before))]
-
-
-def _added(value: object, before: object) -> list[object]:
-    if not isinstance(value, _CONTAINERS):
-        return []
-    old = set(map(id, reads.contents(before)))
-    return [x for x in reads.contents(value) if id(x) not in old]
-
-
-def _edit(number: int, holder: object, before: Any) -> Edit:
-    now = _copy(holder)
-    if isinstance(now, list):
-        return number, now, ()
-    changed = {key: x for key, x in now.items() if before.get(key, ABSENT) is not x}
-    return number, changed, tuple(key for key in before if key not in now)
-
-
-def _restore(value: Any, before: Any) -> None:
-    if isinstance(value, set | collections.deque):
-        value.clear()
-        value.update(before) if isinstance(value, set) else value.extend(before)
-    else:
-        value[... if isinstance(value, np.ndarray) else slice(None)] = before
-
-
-def apply_edits(edits: list[Edit], state: Reads) -> None:
-    for number, new, lost in edits:
-        holder = state.values[number]
-        if isinstance(holder, dict):
-            holder.update(new)
-            for key in lost:
-                holder.pop(key, None)
-        else:
-            holder[:] = new

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -47,7 +48,7 @@ def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
     total = sum(parameter.numel() for parameter in module.parameters())
     for child in module.children():
         size = sum(parameter.numel() for parameter in child.parameters())
-        is_callable = type(child).forward is not nn.Module.forward
+        is_callable = inspect.getattr_static(type(child), "forward") is not nn.Module.forward
         inner = [*_blocks_in(child)] if size else []
         if isinstance(module, _LISTS) and is_callable and size and not (inner and 2 * size > total):
             yield child

@@ -32,7 +32,7 @@ def watch_replica(shards: Shards) -> None:
     shards.store.aliases[shards] = check
 
 
-def watch_source(shards: Shards, source: Tensor, take: Callable[[Tensor], None]) -> None:
+def watch_source(shards: Shards, source: Tensor, take: Callable[[Tensor], object]) -> None:
     """`source` was assigned to a parameter's `.data`, and copied. On one device, its later writes would reach that."""
     source, store, name = source.detach(), shards.store, shards.name
     state, version = _state_of(source), shards.num_writes

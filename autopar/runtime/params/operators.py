@@ -103,6 +103,7 @@ class Operation:
             scalars = (x.local if isinstance(x, Shards) and not x.shape else x for x in self.operands)
             numbers = [number for x in scalars if (number := _number(x)) is not None]
             named[0].note_write(len(named), self.op.__name__, numbers)
+            named[0].store.note_scalars(self.plain[:1])
 
     def agree_on_written_values(self) -> None:
         """What goes into a weight or a sharded tensor must be the same on every rank."""

@@ -147,11 +147,16 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
     for parameter in parameters:
         if type(parameter) is ParallelTensor:
             by_store[parameter.value.base.store].append(parameter)
-    rates = [group["lr"] for group in optimizer.param_groups if isinstance(group.get("lr"), float)]
+    rates = [
+        float(group["lr"])
+        for group in optimizer.param_groups
+        if isinstance(group.get("lr"), float) or getattr(group.get("lr"), "is_cpu", False)
+    ]
     for store, members in by_store.items():
         world = store.world
         store.before_write()
         members[0].value.base.note_write("step", rates)
+        store.note_scalars(group.get("lr") for group in optimizer.param_groups)
         for p in members if store.aliases else ():
             p.value.base.num_writes += 1
         held = [*filter(is_held, members)]

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import weakref
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -26,6 +27,8 @@ class ParameterStore:
         )  # between the host, where they then rest, and the device
         self.open_passes: weakref.WeakSet[object] = weakref.WeakSet()  # which will deliver their gradients at their end
         self.aliases: dict[object, Callable[[], bool]] = {}  # each looks for a write, and says whether to look again
+        # Numbers on a GPU that have gone into updates. They are compared between the ranks with the next call's inputs.
+        self.scalars: collections.deque[Tensor] = collections.deque(maxlen=8)
         self._num_writes = 0
         self._gathered: dict[Hashable, Sequence[Tensor]] | None = None
         self._gathered_at = self.version
@@ -56,6 +59,11 @@ class ParameterStore:
         self.check_aliases()
         if self.copier:
             self.copier.finish()
+
+    def note_scalars(self, values: Iterable[object]) -> None:
+        for x in values:
+            if type(x) is Tensor and not x.ndim and not x.is_cpu and self.world.size > 1:
+                self.scalars.append(x.detach().clone())
 
     def check_aliases(self) -> None:
         """Catch up with what the script has written to memory that it shares with a parameter, or takes to."""
