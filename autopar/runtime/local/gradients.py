@@ -126,12 +126,14 @@ class GradReducer:
                 own = earlier if own is None else earlier.add_(own)
             terms.append(self._zeros(p) if own is None else own)
         shards, layouts = [p.value for p in parameters], [self._partial] * len(terms)
-        self._in_flight.append((parameters, Reduction.of(shards, terms, layouts, label, self._store.copier)))
+        with _torch.outside_any_transform():
+            self._in_flight.append((parameters, Reduction.of(shards, terms, layouts, label, self._store.copier)))
 
     def _wait(self) -> None:
         while self._in_flight:
             parameters, reduction = self._in_flight.pop(0)
-            averages = reduction.wait_for([p.value for p in parameters], divisor=self._world.size)
+            with _torch.outside_any_transform():
+                averages = reduction.wait_for([p.value for p in parameters], divisor=self._world.size)
             for parameter, average in zip(parameters, averages, strict=True):
                 if earlier := self._averages.get(id(parameter)):
                     average.local.add_(earlier.local)
