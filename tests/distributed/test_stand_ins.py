@@ -36,7 +36,7 @@ def randn(*shape):
 )
 def test_channels_last_survives(options):
     def build():
-        layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8).eval(), nn.ReLU(), nn.Conv2d(8, 4, 1)
+        layers = nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8).eval(), nn.ReLU(), nn.Conv2d(8, 8, 2), nn.Conv2d(8, 4, 1)
         return nn.Sequential(*layers).to(memory_format=torch.channels_last)
 
     def check():

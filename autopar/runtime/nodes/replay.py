@@ -19,6 +19,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from autopar import _torch
 from autopar.errors import AutoparError
+from autopar.runtime.params.tensor import ParallelTensor
 from autopar.runtime.step import Step
 
 Replay = Callable[[], Sequence[Tensor]]  # finishes a replay that has been started, and returns the segment's values
@@ -62,6 +63,7 @@ class Tape:
         self.read: list[weakref.ref[SavedBox]] = []  # saved by its readers
         self.views: list[tuple[weakref.ref[SavedBox], int, Any]] = []  # those of `read` that are views of its values
         self.inputs: list[tuple[SavedBox, bool]] | None = None  # set from `drop` until the replay begins
+        self.parameters: dict[int, Tensor] = {}  # those of the inputs, by position. Their boxes only watch for writes.
         self.pending: Replay | None = None
 
 
@@ -100,6 +102,7 @@ class Tapes:
             return
         tape = self._tape(segment)
         tape.inputs = [(SavedBox(_torch.local_tensor(x)), x.requires_grad) for x in inputs]
+        tape.parameters = {at: x for at, x in enumerate(inputs) if isinstance(x, ParallelTensor)}
         for earlier in segment.needs:
             self._tape(earlier).read += [weakref.ref(box) for box, _ in tape.inputs]
         numbers = {
@@ -132,7 +135,7 @@ class Tapes:
         if tape.inputs is None:  # it was the prefetch of one that it needs
             return False
         inputs, tape.inputs = [box.open().detach().requires_grad_(flag) for box, flag in tape.inputs], None
-        tape.pending = segment.replay(self._step, inputs)
+        tape.pending = segment.replay(self._step, [tape.parameters.get(at, x) for at, x in enumerate(inputs)])
         return True
 
     def _finish(self, segment: Segment) -> None:

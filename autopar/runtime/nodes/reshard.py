@@ -84,7 +84,7 @@ class LocalReshard:
     def again(self, step: Step, xs: list[Tensor]) -> Callable[[], Sequence[Tensor]]:
         """Start the forward reshard once more, outside autograd. The result waits for it."""
         call = self._call(self, step)
-        call.begin_forward([x.detach() for x in xs])
+        call.begin_forward([x if isinstance(x, ParallelTensor) else x.detach() for x in xs])
         return call.end_forward
 
 
