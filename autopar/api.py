@@ -17,14 +17,14 @@ from autopar.capture.self_check import check_interceptions
 from autopar.cost.calibration import detect
 from autopar.cost.presets import nearest_preset
 from autopar.engine.engine import Engine, engine_of
-from autopar.engine.runners.local import add_module_attribute
+from autopar.engine.entries import add_module_attribute
 from autopar.engine.state import Setup
 from autopar.errors import AutoparError, OptionError
 from autopar.ir.layout import Shape
 from autopar.planner.analyze import Tracing, capture_and_analyze
 from autopar.planner.autocast import autocasting_for_gpus
 from autopar.planner.describe import describe
-from autopar.planner.local import LocalPlanner, estimator
+from autopar.planner.local import LocalPlanner
 from autopar.planner.options import MeshLike, Options
 from autopar.planner.solutions import lower
 from autopar.planner.solve import solve
@@ -55,7 +55,9 @@ def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: object = No
         # Planning comes first, so that a model that cannot fit is refused before it reaches a device.
         if engine.is_local:
             local = LocalPlanner(setup.target, setup.options, model)
-            planned = local.storage(local.fitting(lambda recomputes: 0))
+            choice = local.fitting(lambda each: local.needed_bytes(each, None))
+            setup.world.reshape(choice.mesh)
+            planned = local.storage(choice)
         else:
             planned = {} if example_inputs is None else engine.plan_ahead(*arguments(example_inputs))
         engine.shard(dict(model.named_parameters()), planned)
@@ -66,7 +68,7 @@ def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: object = No
     if engine.local:
         add_module_attribute(model)
         if example_inputs is not None:
-            engine.local.plan(model, vars(model)["_autopar"].__wrapped__, Call(*arguments(example_inputs)))
+            engine.local.plan_ahead(vars(model)["_autopar"].__wrapped__, Call(*arguments(example_inputs)))
     return model
 
 
@@ -86,9 +88,8 @@ def make_plan(model: nn.Module, mesh: MeshLike, example_inputs: object, **option
         call = Call(*arguments(example_inputs))
         if settings.batch == "local":
             local = LocalPlanner(target, settings, model)
-            estimate = estimator(target, model, model, model.forward, call)
-            choice = local.fitting(lambda recomputes: estimate(recomputes).activation_bytes)
-            return local.describe(choice, estimate(choice.recomputes))
+            planning = local.planning(model, model.forward, call, CallKind.EXAMPLE)
+            return local.describe_ahead(local.fitting(lambda each: local.needed_bytes(each, planning)), planning)
         tracing = Tracing(model, settings.outputs, reads_parameters=True)
         captured = capture_and_analyze(target, model, model.forward, call, tracing)
     solution = solve(target, captured, {}, CallKind.EXAMPLE, settings.plan)

@@ -92,6 +92,11 @@ def accumulates_everywhere() -> bool:
     return torch.autograd._is_checkpoint_valid()
 
 
+def keeps_graph() -> bool:
+    """From inside a backward pass: whether it was given `retain_graph=True`."""
+    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+
+
 def captures_gradients(node: Any) -> bool:
     """From inside a backward pass: whether `autograd.grad` has asked for one of the leaves right behind `node`."""
     try:

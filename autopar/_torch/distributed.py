@@ -115,3 +115,8 @@ def all_gather(*args: object, **kwargs: object) -> torch.distributed.Work:
 def reduce_scatter(*args: object, **kwargs: object) -> object:
     dist = torch.distributed
     return getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(*args, **kwargs)
+
+
+def mesh_without_groups(device_type: str, ranks: torch.Tensor) -> torch.distributed.DeviceMesh:
+    """Only its members make it. No DTensor can communicate on it."""
+    return torch.distributed.DeviceMesh(device_type, ranks, _init_backend=False)

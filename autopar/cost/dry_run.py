@@ -266,6 +266,7 @@ def dry_run(
     device: torch.device,
     hardware: Hardware,
     offload: bool,
+    resting_is_elsewhere: bool,
     optimizer: Optimizer,
     elisions: Sequence[Elision] = (),
     num_results: int | None = None,
@@ -281,8 +282,7 @@ def dry_run(
     Weights that microbatches share arrive as they are computed with, and `stored` has their shards, by position.
     """
     cpu = hardware.device == "cpu"
-    # What rests on the host takes none of a GPU's memory.
-    ledger = _Ledger(hardware, elsewhere=_RESTING if offload and not cpu else ())
+    ledger = _Ledger(hardware, elsewhere=_RESTING if resting_is_elsewhere else ())
     network = _SilentNetwork(mesh, device, ledger)
     purposes: dict[object, str] = {"parameter": "weights", "state": "buffers", "input": "activations"}
     with _torch.fake_step(device), ledger:

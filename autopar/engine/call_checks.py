@@ -48,7 +48,10 @@ class CallChecks:
         if len(set(inputs)) > 1:
             self._explain(request.call, scalars, place, users_line(sys._getframe()))
         self._identity = world.control.count
-        return set(serials), seeds[0]
+        return set(serials), self._seed_among(seeds)
+
+    def _seed_among(self, seeds: Sequence[int]) -> int:
+        return seeds[0]
 
     def note_agreed(self, graph: CachedGraph) -> None:
         """Call it after `wait`, with the graph that all ranks go on to run."""

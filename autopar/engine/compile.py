@@ -25,6 +25,7 @@ from autopar.engine.misses import MAX_GRAPHS, SizeHistory
 from autopar.engine.state import ModelState, ModuleCall
 from autopar.errors import GraphBreak
 from autopar.ir.graph import fingerprint, name_of, operands, role_of, type_of
+from autopar.ir.layout import Layout
 from autopar.planner import solutions
 from autopar.planner.describe import describe
 from autopar.planner.solve import solve
@@ -50,6 +51,8 @@ class DrawsWithoutGradients(Exception):
 
 class Compiler:
     """Builds the graphs of one model, on all ranks together."""
+
+    compares_constants = True
 
     def __init__(self, state: ModelState) -> None:
         self._state = state
@@ -89,7 +92,9 @@ class Compiler:
             raise DrawsWithoutGradients
         graph_key = self._agree(captured, request.kind)
         solution = self._search(captured, request.kind, graph_key)
-        self._place(captured, solution)
+        if not self._place(captured, solution):
+            del self._solutions[graph_key]
+            solution = self._search(captured, request.kind, graph_key)
         graph = self._lower(request, captured, solution, audits)
         if not all(self._world.gather_objects(graph.program.state.hold())):
             raise shared(UncheckableState("It reads Python values that change by themselves."))
@@ -124,7 +129,8 @@ class Compiler:
         with _with_gradients():
             captured = self.capturer.on_all_ranks(training, seed)
             _require_joinable_rows(request, captured)
-            self._place(captured, self._search(captured, request.kind, self._agree(captured, request.kind)))
+            key = self._agree(captured, request.kind)
+            self._place(captured, self._search(captured, request.kind, key))
 
     def _capture(self, request: ModuleCall, seed: int, history: SizeHistory) -> Captured:
         captured = self.capturer.with_symbols(request, seed, history) or self.capturer.on_all_ranks(request, seed)
@@ -141,23 +147,26 @@ class Compiler:
         packing = (packer.pays, packer.is_required) if packer else None
         flops = self._setup.target.hardware.flops
         key = fingerprint(graph), tuple(captured.exits), sources, names, kind, packing, flops
-        checksums = input_checksums(captured.program.constants)
+        checksums = input_checksums(captured.program.constants) if self.compares_constants else []
         self._world.require_same((key, checksums), lambda first, other, rank: _OTHER_GRAPH.format(rank=rank))
         return key
 
     def _search(self, captured: Captured, kind: CallKind, key: Hashable) -> Solution:
         """The first rank searches, and the others take its answer."""
         if key not in self._solutions:
-            target, saved = self._setup.target, self._setup.options.plan
-            named = own_parameters(self._state.model)
-            stored = {name: layout_of(p) for name, p in named.items() if id(p) in self._state.placed}
+            target, saved, stored = self._setup.target, self._setup.options.plan, self._stored()
             self._solutions[key] = self._world.on_first(lambda: solve(target, captured, stored, kind, saved))
             if len(self._solutions) > MAX_GRAPHS:
                 del self._solutions[next(iter(self._solutions))]
         return self._solutions[key]
 
-    def _place(self, captured: Captured, solution: Solution) -> None:
-        """Move the parameters to the solution's mesh and layouts."""
+    def _stored(self) -> dict[str, Layout]:
+        """The layouts that a new graph has to keep."""
+        named = own_parameters(self._state.model)
+        return {name: layout_of(p) for name, p in named.items() if id(p) in self._state.placed}
+
+    def _place(self, captured: Captured, solution: Solution) -> bool:
+        """Move the parameters to the solution's mesh and layouts. False if other ranks have put them elsewhere."""
         named = own_parameters(self._state.model)
         if solution.mesh != self._world.mesh:
             with torch.inference_mode(False), self._world.running_collectives():
@@ -167,6 +176,7 @@ class Compiler:
         with torch.inference_mode(False), self._world.running_collectives():
             parameters.settle(named, storage)
         self._state.placed |= {id(named[name]): named[name] for name in storage}
+        return True
 
     def _lower(self, request: ModuleCall, captured: Captured, solution: Solution, audits: Audits) -> CachedGraph:
         world, target, program = self._world, self._setup.target, captured.program

@@ -20,11 +20,12 @@ from autopar.capture.python_state.held import HeldTensors
 from autopar.engine import transforms
 from autopar.engine.batches import Joiner
 from autopar.engine.call_checks import CallChecks
+from autopar.engine.capturing import Capturer
 from autopar.engine.compile import Compiler
 from autopar.engine.entries import install_entries
+from autopar.engine.local.runner import LocalRunner
 from autopar.engine.runners import Ran, Runner
-from autopar.engine.runners.graph import GraphRunner
-from autopar.engine.runners.local import LocalRunner
+from autopar.engine.runners.graph import GraphRunner, PassingBreak
 from autopar.engine.runners.python import PythonRunner
 from autopar.engine.state import Forward, ModelState, ModuleCall, Setup
 from autopar.errors import GraphBreak, OptionError, RankError
@@ -113,7 +114,11 @@ class Engine:
 
     @property
     def num_captures(self) -> int:
-        return self.compiler.capturer.num_captures
+        return self.capturer.num_captures
+
+    @property
+    def capturer(self) -> Capturer:
+        return (self.local.graphs if self.local else self).compiler.capturer
 
     def call(self, module: nn.Module, forward: Forward, args: Sequence[object], kwargs: dict[str, object]) -> object:
         if self.state.passes_through:
@@ -124,7 +129,8 @@ class Engine:
         if is_outermost and _torch.backward_pass() < 0:
             self._before_call()
         if is_outermost and not self._registry.is_current(self.model) and transforms.has_substitutes(self.model):
-            with transforms.whole_substitutes(self.model):
+            in_python = temporarily(self.local, "may_capture", False) if self.local else contextlib.nullcontext()
+            with transforms.whole_substitutes(self.model), in_python:
                 return self._call(module, forward, args, kwargs)
         return self._call(module, forward, args, kwargs)
 
@@ -154,6 +160,11 @@ class Engine:
             self.state.describe = ran.describe
         return ran.result
 
+    def call_method(self, method: Forward, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        """With batch="local": a method of the model's counts as one call, so each rank may use other parts in it."""
+        self._before_call()
+        return self._ready_local(self.model).call_method(self.model, method, args, kwargs)
+
     def train_step(
         self,
         model: nn.Module,
@@ -169,11 +180,9 @@ class Engine:
         with_loss.training = model.training
         vars(with_loss)["loss_fn"] = loss_fn  # it may be a module, whose parameters are not the model's
         self._expects_steps = False
-        if self.is_local:
-            loss = with_loss(args, kwargs, target)
-            (loss * scale).backward()
-            return loss.detach()
         self._before_call()
+        if self.is_local:
+            return self._ready_local(with_loss).train_step(with_loss, (args, kwargs, target), scale)
         request = self._request(with_loss, with_loss.forward, (args, kwargs, target), {}, "full", CallKind.TRAIN_STEP)
         ran = self._as_graph_or_in_python(lambda runner: runner.train_step(request, scale))
         self.state.describe = ran.describe
@@ -182,14 +191,21 @@ class Engine:
 
     def _as_graph_or_in_python(self, run: Callable[[Runner], Ran]) -> Ran:
         try:
-            return run(self._graph_runner)
+            ran = run(self._graph_runner)
         except GraphBreak as error:
             reason = copy.copy(error)  # without its traceback, which holds tensors
         except RankError:  # another rank may have waited too long for this call, and be in a signal's handler
             self.world.control.deliver_signal()
             raise
+        else:
+            if ran.trains:
+                self.state.notices.after_graph(ran.describe())
+            return ran
         parts = self.state, self._graph_runner, self.compiler.capturer, self._checks, self._function_modules
-        return run(PythonRunner(*parts, reason, functools.partial(temporarily, self, "_python_runner")))
+        ran = run(PythonRunner(*parts, reason, functools.partial(temporarily, self, "_python_runner")))
+        if not isinstance(reason, PassingBreak):
+            self.state.notices.after_python("", reason)
+        return ran
 
     def _warn_if_under_compile(self) -> None:
         if not self.setup.options.compile and _torch.is_under_compile():
@@ -199,7 +215,7 @@ class Engine:
         if self.local is None or (self.local.is_idle and _torch.backward_pass() < 0):
             self._warn_if_under_compile()
             self._check_parameters(module, CallKind.CALL)
-        assert self.local is not None
+        self.local = self.local or LocalRunner(self.state)  # a copy of a model that has become local has none yet
         return self.local
 
     @contextlib.contextmanager
@@ -214,8 +230,8 @@ class Engine:
         with contextlib.ExitStack() as stack:
             stack.enter_context(self.setup.store.keeping_gathered())
             stack.enter_context(temporarily(self.compiler.capturer, "generates", True))
-            if self.is_local:  # one call for all tokens, so a rank that has finished serves the others
-                stack.enter_context(self._ready_local(self.model).calling(self.model))
+            if self.is_local:
+                stack.enter_context(self._ready_local(self.model).generating())
             # Ranks with their own rows sample by themselves, and one that has finished reads no more outputs.
             if not reader.in_step and self.setup.options.batch == "global":
                 stack.enter_context(rng.in_step(self.world, also_in_python=not rng.has_other_threads()))

@@ -149,3 +149,23 @@ def cover_patches(model: nn.Module) -> None:
     for module in model.modules():
         if (entry := vars(module).get("_autopar")) and vars(module).get("forward") is not entry:
             _install_entry(module, entry.engine)
+
+
+def add_module_attribute(model: nn.Module) -> None:
+    """DDP scripts reach the model as `.module`. That is the same model, less the attribute, so unwrapping it ends."""
+
+    def absent(self: object) -> object:
+        raise AttributeError("module")
+
+    def alias_of(original: nn.Module) -> nn.Module:
+        def deep_copy(self: object, memo: dict[int, object]) -> nn.Module:
+            return alias_of(copy.deepcopy(original, memo))
+
+        cls = type(original)
+        members = {"module": property(absent), "__deepcopy__": deep_copy, "__module__": cls.__module__}
+        alias: nn.Module = object.__new__(type(cls.__name__, (cls,), members))
+        object.__setattr__(alias, "__dict__", vars(original))
+        return alias
+
+    if not hasattr(model, "module"):
+        vars(model)["module"] = alias_of(model)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from autopar.capture.arguments.call import Call
+from autopar.engine.notices import Notices
 from autopar.ir.layout import owner_of
 from autopar.planner.options import Options
 from autopar.planner.targets import CallKind
@@ -64,18 +65,21 @@ class Setup:
 class ModelState:
     """Of one wrapped model."""
 
-    def __init__(self, model: nn.Module, setup: Setup) -> None:
+    def __init__(self, model: nn.Module, setup: Setup, outer: ModelState | None = None) -> None:
+        """With batch="local", graphs have a state of their own, for one rank or one group of the `outer` mesh."""
+        self._outer = outer
         self.model = model
         self.setup = setup
         self.world = setup.world
-        self.names: dict[nn.Module, str] = {}
+        self.names: dict[nn.Module, str] = outer.names if outer else {}
+        self.notices: Notices = outer.notices if outer else Notices(setup.world.is_first)
         self.placed: dict[int, nn.Parameter] = {}  # by id: the parameters whose layouts some graph relies on
         self.describe: Callable[[], Plan] | None = None  # makes the plan of the latest training call
         self.accumulates = False  # inside `no_sync`
         self.passes_through = False  # each module runs its own `forward`, as during a capture
 
     def passing_through(self) -> contextlib.AbstractContextManager[None]:
-        return temporarily(self, "passes_through", True)
+        return temporarily(self._outer or self, "passes_through", True)
 
     @property
     def is_pipelined(self) -> bool:

@@ -7,60 +7,42 @@ import functools
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import accelerate
 import torch
-from accelerate.data_loader import prepare_data_loader
-from accelerate.utils import DistributedType, recursively_apply
-from torch.utils.data import DataLoader
+from accelerate.utils import DistributedType, get_mixed_precision_context_manager, recursively_apply
 
-from autopar.api import autoparallelize, no_sync, require_engine
+from autopar.api import no_sync
 from autopar.engine.engine import engine_of
 from autopar.errors import OptionError
-from autopar.integrations.whole_batches import for_all_ranks, has_begun, share_random_state, unchanged, warn_of_untested
+from autopar.integrations.ddp import checked_options, in_place_of_ddp, options_from_ddp, warn_of_untested
 from autopar.runtime.call.outputs import LazyTensor
 from autopar.runtime.comm.world import Peers
 from autopar.state.checkpoints import load
 from autopar.state.export import export, full_state_dict
 from autopar.state.hooks import peers_of
 from autopar.state.optimizers import shard_on_loading
-from autopar.state.whole import whole_on_first
+from autopar.state.pretrained import showing_whole_weights
+from autopar.state.whole import is_sharded, whole_on_first
 from autopar.util.documents import PathLike
 from autopar.util.scopes import temporarily
-
-T = TypeVar("T")
 
 _RIVALS = (DistributedType.DEEPSPEED, DistributedType.FSDP, DistributedType.MEGATRON_LM)
 
 
 class Accelerator(accelerate.Accelerator):
-    """Trains as the stock one does in one process, with the loaders' batch size times the ranks.
+    """Trains as the stock one does under DDP. It takes `mesh` and `autopar_options` as well."""
 
-    Every rank loads that whole batch, so gathering changes nothing. With `autopar_options={"batch": "local"}` each rank
-    loads its own rows instead, and all is as under DDP.
-    """
-
-    _has_whole_batches = False
+    _is_saving = False
 
     def __init__(
         self, *args: Any, mesh: Any = None, autopar_options: Mapping[str, Any] | None = None, **kwargs: Any
     ) -> None:
         warn_of_untested("accelerate")
+        options = checked_options(autopar_options)
         super().__init__(*args, **kwargs)
-        if self.distributed_type in _RIVALS or self.parallelism_config is not None:
-            raise OptionError(
-                "autopar takes the place of DeepSpeed, FSDP and parallelism_config. Start it with torchrun."
-            )
-        self._mesh, self._options = mesh, dict(autopar_options or {})
-        self._has_whole_batches = self._options.get("batch", "global") == "global"
-
-    @property
-    def num_processes(self) -> int:
-        """The ranks while the script sets up, and 1 once it holds whole batches, as for scaling a sum over tokens."""
-        is_loading = self._has_whole_batches and self.gradient_state.in_dataloader
-        holds_all = is_loading or (self._has_whole_batches and has_begun(self._models, self._dataloaders))
-        return 1 if holds_all else self.state.num_processes
+        self._mesh, self._options = mesh, options_of(self) | options
 
     @property
     def _peers(self) -> Peers:
@@ -69,30 +51,11 @@ class Accelerator(accelerate.Accelerator):
     def prepare_model(
         self, model: torch.nn.Module, device_placement: bool | None = None, evaluation_mode: bool = False
     ) -> torch.nn.Module:
-        if any(model is known for known in self._models):
-            return model
-        engine = engine_of(model) or require_engine(autoparallelize(model, self._mesh, **self._options))
-        if engine.world.size != self.state.num_processes:
-            raise OptionError(
-                f"The model is on {engine.world.size} ranks, but accelerate runs on {self.state.num_processes}."
-            )
-        if not self._models:
-            self._has_whole_batches = engine.setup.options.batch == "global"
-            if self._has_whole_batches:
-                share_random_state(engine.world)
-        self._models.append(model)
-        add_mixed_precision(self, model)
+        if not any(model is known for known in self._models):
+            in_place_of_ddp(model, self._mesh, self._options)
+            self._models.append(model)
+            add_mixed_precision(self, model)
         return model
-
-    def prepare_data_loader(
-        self, data_loader: DataLoader[object], device_placement: bool | None = None, *args: object, **kwargs: object
-    ) -> Any:
-        if not self._has_whole_batches or getattr(data_loader, "_is_accelerate_prepared", False):
-            return super().prepare_data_loader(data_loader, device_placement, *args, **kwargs)
-        loader = for_all_ranks(data_loader, 1 if self.split_batches else self.state.num_processes)
-        on_device = self.device_placement if device_placement is None else device_placement
-        self._dataloaders.append(prepared := prepare_whole_batches(self, loader, on_device))
-        return prepared
 
     def prepare_optimizer(self, optimizer: torch.optim.Optimizer, device_placement: bool | None = None) -> Any:
         if not getattr(optimizer, "_is_accelerate_prepared", False):
@@ -102,32 +65,39 @@ class Accelerator(accelerate.Accelerator):
     def no_sync(self, model: torch.nn.Module) -> contextlib.AbstractContextManager[None]:
         return no_sync(model) if engine_of(model) else contextlib.nullcontext()
 
-    def gather(self, tensor: T) -> T:
-        return recursively_apply(torch.atleast_1d, tensor) if self._has_whole_batches else super().gather(tensor)
-
-    def gather_for_metrics(self, input_data: T, use_gather_object: bool = False) -> T:
-        with gathering_no_objects() if self._has_whole_batches else contextlib.nullcontext():
-            return super().gather_for_metrics(input_data, use_gather_object)
-
-    def reduce(self, tensor: T, reduction: str = "sum", scale: float = 1.0) -> T:
-        if self._has_whole_batches:
-            return recursively_apply(torch.clone, tensor)  # one process ignores `scale` too
-        return super().reduce(tensor, reduction, scale)
+    def join_uneven_inputs(self, joinables: object, even_batches: bool | None = None) -> Any:
+        if self.multi_device and not (self.even_batches if even_batches is None else even_batches):
+            raise OptionError("Every rank has to take each step of a parallel model. Keep even_batches=True.")
+        return super().join_uneven_inputs([] if self.multi_device else joinables, even_batches)
 
     def get_state_dict(self, model: torch.nn.Module, unwrap: bool = True) -> Any:
-        """Call it on every rank. The first gets the whole weights, and the others an empty dict."""
-        return full_state_dict(model) if engine_of(model) else super().get_state_dict(model, unwrap)
+        """Sharded weights need every rank. The first then gets them whole, and the others an empty dict."""
+        if engine_of(model) is None:
+            return super().get_state_dict(model, unwrap)
+        if not is_sharded(entries := model.state_dict()):
+            return whole_on_first(entries, peers_of(model))
+        return {} if self._is_saving else full_state_dict(model)
 
-    def save_model(self, model: torch.nn.Module, save_directory: PathLike, *args: object, **kwargs: object) -> None:
-        """Call it on every rank."""
-        export(save_directory, model)
+    def save_model(self, model: torch.nn.Module, save_directory: PathLike, *args: Any, **kwargs: Any) -> None:
+        if is_sharded([*model.parameters()]):
+            export(save_directory, model)
+        else:
+            super().save_model(model, save_directory, *args, **kwargs)
 
     def save_state(self, output_dir: str | None = None, *args: object, **kwargs: object) -> Any:
-        """Call it on every rank. The files are the stock ones, so they load on any number of ranks."""
-        self._peers.exchange_status("calling save_state")
-        with temporarily(self, "_optimizers", [_WholeState(each, self._peers) for each in self._optimizers]):
+        """The files are the stock ones, so they load on any number of ranks. Sharded state needs every rank."""
+        needs_all = is_sharded([[*x.parameters()] for x in self._models] + [x.state_dict() for x in self._optimizers])
+        if needs_all:
+            self._peers.exchange_status("calling save_state")
+        with contextlib.ExitStack() as stack:
+            whole = [_WholeState(each, self._peers) for each in self._optimizers]
+            stack.enter_context(temporarily(self, "_optimizers", whole))
+            stack.enter_context(temporarily(self, "_is_saving", True))
+            for model in self._models if needs_all else ():  # the script's hooks may save them on the first rank
+                stack.enter_context(showing_whole_weights(model, [*model.parameters()], on_first=True))
             result = super().save_state(output_dir, *args, **kwargs)
-        self.wait_for_everyone()
+        if needs_all:
+            self.wait_for_everyone()
         return result
 
     def load_state(self, input_dir: str | None = None, *args: object, **kwargs: Any) -> None:
@@ -141,8 +111,7 @@ class Accelerator(accelerate.Accelerator):
 
         with self.register_load_state_pre_hook(load_models):
             super().load_state(input_dir, *args, **{"map_location": "cpu"} | kwargs)
-        if self._has_whole_batches:  # there may be more ranks than have saved their generators and their step
-            share_random_state(self._peers)
+        if self.num_processes > 1:  # there may be more ranks than have saved their step
             self.step = self._peers.on_first(lambda: self.step)
 
 
@@ -153,46 +122,39 @@ class _WholeState:
         self.state_dict = lambda: whole_on_first(optimizer.state_dict(), peers)
 
 
-def gathering_no_objects() -> contextlib.AbstractContextManager[None]:
-    """For `gather_for_metrics`, which still has to cut the last batch's results to its number of rows."""
-    return temporarily(accelerate.accelerator, "gather_object", unchanged)
-
-
-def prepare_whole_batches(accelerator: accelerate.Accelerator, loader: DataLoader[object], on_device: bool) -> Any:
-    """As accelerate prepares a loader in one process."""
-    settings = accelerator.dataloader_config
-    return prepare_data_loader(
-        loader,
-        accelerator.device,
-        num_processes=1,
-        process_index=0,
-        put_on_device=on_device,
-        dispatch_batches=False,
-        use_seedable_sampler=settings.use_seedable_sampler,
-        data_seed=settings.data_seed,
-        non_blocking=settings.non_blocking,
-        use_stateful_dataloader=settings.use_stateful_dataloader,
-    )
+def options_of(accelerator: accelerate.Accelerator) -> dict[str, object]:
+    """Those of `autoparallelize` that its settings ask for."""
+    if accelerator.distributed_type in _RIVALS or accelerator.parallelism_config is not None:
+        raise OptionError("autopar takes the place of DeepSpeed, FSDP and parallelism_config. Start it with torchrun.")
+    if accelerator.mixed_precision == "fp8":
+        raise OptionError('autopar cannot honour mixed_precision="fp8". Use "bf16".')
+    ddp = accelerator.ddp_handler.to_kwargs() if accelerator.ddp_handler else {}
+    compiles = accelerator.state.dynamo_plugin.backend != accelerate.utils.DynamoBackend.NO
+    hook = getattr(accelerator.ddp_handler, "comm_hook", None)
+    ddp |= {} if hook in (None, accelerate.utils.DDPCommunicationHookType.NO) else {"comm_hook": hook}
+    return options_from_ddp(ddp) | ({"compile": True} if compiles else {})
 
 
 def add_mixed_precision(accelerator: accelerate.Accelerator, model: Any) -> None:
     """Run `forward` under autocast, and give its outputs in fp32, as accelerate does."""
     if accelerator.native_amp and "_original_forward" not in vars(model):
         model._original_forward = forward = model.forward
-        device, dtype = (
-            accelerator.device.type,
-            torch.bfloat16 if accelerator.mixed_precision == "bf16" else torch.float16,
-        )
+        with get_mixed_precision_context_manager(True, accelerator.autocast_handler):
+            device = accelerator.device.type
+            setting = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
 
         @functools.wraps(forward)
         def mixed(*args: object, **kwargs: object) -> Any:
-            with torch.autocast(device, dtype):
-                return recursively_apply(torch.Tensor.float, forward(*args, **kwargs), test_type=_needs_upcast)
+            with torch.autocast(*setting):
+                return recursively_apply(_in_fp32, forward(*args, **kwargs), test_type=_has_16_bits)
 
         model.forward = mixed
 
 
-def _needs_upcast(value: Any) -> bool:
-    """Lazy logits stay in 16 bits, or each step would all-gather them."""
-    eager = torch.is_tensor(value) and not isinstance(value, LazyTensor)
-    return eager and value.dtype in (torch.float16, torch.bfloat16)
+def _has_16_bits(value: Any) -> bool:
+    return torch.is_tensor(value) and value.dtype in (torch.float16, torch.bfloat16)
+
+
+def _in_fp32(x: torch.Tensor) -> torch.Tensor:
+    """Logits that nobody reads are still not computed."""
+    return x.lazily_as(torch.float32) if isinstance(x, LazyTensor) else x.float()

@@ -2,78 +2,48 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import functools
-import os
-import types
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
-import accelerate
 import torch
 import transformers
-from torch.utils.data import DataLoader
 from transformers.trainer import TRAINING_ARGS_NAME
 
-from autopar.api import autoparallelize, no_sync, require_engine, train_step
+from autopar.api import no_sync, train_step
+from autopar.cost.presets import nearest_preset
 from autopar.engine.engine import engine_of
 from autopar.engine.entries import cover_patches
 from autopar.errors import OptionError
-from autopar.integrations.accelerate import add_mixed_precision, gathering_no_objects, prepare_whole_batches
-from autopar.integrations.trl import as_in_one_process
-from autopar.integrations.whole_batches import for_all_ranks, unchanged, warn_of_untested
+from autopar.integrations.accelerate import add_mixed_precision, options_of
+from autopar.integrations.ddp import checked_options, in_place_of_ddp, warn_of_untested
+from autopar.integrations.trl import capturing_the_head
 from autopar.planner.options import MeshLike
 from autopar.state.checkpoints import load, save
-from autopar.state.export import export, full_state_dict
+from autopar.state.export import export
 from autopar.state.folder import require_shared
 from autopar.state.hf_weights import is_pretrained
 from autopar.state.hooks import peers_of
-from autopar.state.pretrained import is_peft, save_on_first
+from autopar.state.pretrained import is_peft, saved_parameters, showing_whole_weights
 from autopar.state.quantized import num_packed_away
-from autopar.util.scopes import temporarily
+from autopar.state.whole import is_sharded
 from autopar.util.versions import require_attributes
-
-T = TypeVar("T")
 
 SHARDS = "autopar"  # the folder within a Trainer's checkpoint that holds ours
 # What `_Parallel` overrides or reads, and transformers does not promise to keep.
 _NEEDED_OF_TRAINER = (
     "loss_is_scaled_for_ga",
     "create_accelerator_and_postprocess",
-    "_get_dataloader",
+    "_save",
     "_prepare_inputs",
     "_move_model_to_device",
     "_save_optimizer_and_scheduler",
     "_load_optimizer_and_scheduler",
-    "_load_rng_state",
     "_load_from_checkpoint",
     "_load_best_model",
 )
-
-
-class _OneProcess(accelerate.Accelerator):
-    """Keeps mixed precision, accumulation and the roles of the ranks in saving, and sees one process for all else."""
-
-    num_processes, process_index = 1, 0
-    no_sync = staticmethod(no_sync)
-    pad_across_processes = staticmethod(unchanged)
-
-    def gather(self, tensor: T) -> T:
-        return tensor
-
-    def gather_for_metrics(self, input_data: T, use_gather_object: bool = False) -> T:
-        with gathering_no_objects():
-            return super().gather_for_metrics(input_data, use_gather_object)
-
-    def reduce(self, tensor: T, reduction: str = "sum", scale: float = 1.0) -> T:
-        return accelerate.utils.recursively_apply(torch.clone, tensor)
-
-    def prepare_data_loader(self, data_loader: DataLoader[object], *args: object, **kwargs: object) -> Any:
-        if getattr(data_loader, "_is_accelerate_prepared", False):
-            return data_loader
-        return prepare_whole_batches(self, for_all_ranks(data_loader, 1), on_device=True)
+_SMALL_SHARE = 1 / 16  # of a device's memory. A model that only evaluates stays whole up to this size.
 
 
 def _hook_embeddings_once(model: Any) -> None:
@@ -83,9 +53,8 @@ def _hook_embeddings_once(model: Any) -> None:
 
 
 class _ParallelTrainer(transformers.Trainer):
-    """Trains as the stock class does in one process, with a batch of `per_device_train_batch_size` times the ranks.
+    """Trains as the stock class does under DDP.
 
-    Every rank loads that whole batch. So padding, token counts, custom losses and metrics are exactly one process's.
     A model that is not parallel yet is wrapped with `mesh` and the options in `autopar_options`.
     """
 
@@ -95,21 +64,13 @@ class _ParallelTrainer(transformers.Trainer):
         """A subclass may attach adapters and replace `forward` in its constructor, so the model is wrapped after it."""
         require_attributes("transformers", transformers.Trainer, _NEEDED_OF_TRAINER)
         warn_of_untested("transformers", "accelerate", "trl", "peft")
-        self._mesh, self._options = mesh, dict(options or {})
-        with as_in_one_process(type(self)):
+        self._mesh, self._options = mesh, checked_options(options)
+        with capturing_the_head(type(self)):
             construct()
         self._wrapped(self.model, self._options)
-        self.args.average_tokens_across_devices = False
 
     def _wrapped(self, model: torch.nn.Module, options: Mapping[str, object]) -> torch.nn.Module:
-        engine = engine_of(model) or require_engine(
-            autoparallelize(model, self._mesh, **{**options, "batch": "global"})
-        )
-        if engine.world.size != self.args.world_size:
-            raise OptionError(
-                f"The model is on {engine.world.size} ranks, but the Trainer runs on {self.args.world_size}."
-            )
-        engine.setup.options = dataclasses.replace(engine.setup.options, batch="global")
+        in_place_of_ddp(model, self._mesh, options)
         if "_original_forward" not in vars(model):
             cover_patches(model)
         for part in filter(is_pretrained, model.modules()):
@@ -121,20 +82,19 @@ class _ParallelTrainer(transformers.Trainer):
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
-        if self.is_deepspeed_enabled or self.is_fsdp_enabled or self.args.n_gpu > 1:
-            raise OptionError(
-                "autopar takes the place of DeepSpeed, FSDP and DataParallel. Start it with plain torchrun."
-            )
-        self.accelerator.__class__ = _OneProcess
-        vars(self.accelerator)["prepare_model"] = self._prepare_model
-        self.gather_function = self.accelerator.gather_for_metrics
+        if self.args.n_gpu > 1:
+            raise OptionError("autopar takes the place of DataParallel. Start it with torchrun.")
+        self._options = options_of(self.accelerator) | self._options
+        vars(self.accelerator).update(prepare_model=self._prepare_model, no_sync=no_sync)
 
     def _prepare_model(self, model: torch.nn.Module, *args: object, **kwargs: object) -> torch.nn.Module:
-        """Another model than the trained one, such as a reference model, only evaluates. So it is sharded."""
+        """Another model than the trained one, such as a reference model, only evaluates. A large one is sharded."""
         options = self._options
         if model is not self.model and not engine_of(model):
             options = {key: value for key, value in options.items() if key not in ("plan", "pins", "memory_limit")}
-            options["strategy"] = "zero3" if options.get("strategy", "auto") == "auto" else options["strategy"]
+            small = _SMALL_SHARE * nearest_preset(self.args.device.type).usable_memory
+            if options.get("strategy", "auto") == "auto" and sum(p.nbytes for p in model.parameters()) > small:
+                options["strategy"] = "zero3"
             if kwargs.get("evaluation_mode"):
                 model.requires_grad_(False)
         add_mixed_precision(self.accelerator, self._wrapped(model, options))
@@ -145,56 +105,51 @@ class _ParallelTrainer(transformers.Trainer):
         self._wrapped(self.model, self._options)
         return super()._precompute_ref_logps(*args, **kwargs)  # type: ignore[misc]
 
-    def _get_dataloader(self, dataset: Any, description: str, batch_size: int, *args: Any, **kwargs: Any) -> Any:
-        return super()._get_dataloader(dataset, description, batch_size * self.args.world_size, *args, **kwargs)
-
-    def _whole_batch_size(self, name: str) -> contextlib.AbstractContextManager[None]:
-        """For code that takes the size of the batch at hand from the arguments."""
-        return temporarily(self.args, name, getattr(self.args, name) * self.args.world_size)
-
     def train(self, *args: Any, **kwargs: Any) -> Any:
         if self.args.save_strategy != "no":  # the first save may be hours away
             require_shared(Path(str(self.args.output_dir)), peers_of(self.model))
-        with as_in_one_process(type(self)):
+        with capturing_the_head(type(self)):
             return super().train(*args, **kwargs)
 
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
-        with as_in_one_process(type(self)), self._whole_batch_size("per_device_eval_batch_size"):
+        with capturing_the_head(type(self)):
             return super().evaluation_loop(*args, **kwargs)
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
         is_padded = not isinstance(inputs, Mapping) or "attention_mask" in inputs  # raw rows are padded later
         for each in (model, getattr(self, "ref_model", None)):
             if each is not None and (engine := engine_of(each)):
-                engine.compiler.capturer.expects_new_shapes = is_padded
-        with self._whole_batch_size("per_device_train_batch_size"):
-            if not self._takes_the_models_loss(inputs):
-                return super().training_step(model, inputs, num_items_in_batch)
-            model.train()
-            getattr(self.optimizer, "train", lambda: None)()
-            inputs = dict(self._prepare_inputs(inputs))
+                engine.capturer.expects_new_shapes = is_padded
+        if not self._takes_the_models_loss(inputs):
+            return super().training_step(model, inputs, num_items_in_batch)
+        model.train()
+        getattr(self.optimizer, "train", lambda: None)()
+        inputs = dict(self._prepare_inputs(inputs))
         is_counted = self.model_accepts_loss_kwargs and num_items_in_batch is not None
         if is_counted:
             inputs["num_items_in_batch"] = num_items_in_batch
         is_scaled = is_counted if self.loss_is_scaled_for_ga is None else self.loss_is_scaled_for_ga
         share, scaler = 1 if is_scaled else 1 / self.current_gradient_accumulation_steps, self.accelerator.scaler
+        if is_counted and self.args.average_tokens_across_devices:  # the count is of all ranks, which average
+            share *= self.accelerator.num_processes
         scale = share if scaler is None else scaler.scale(torch.tensor(float(share), device=self.args.device))
         with self.compute_loss_context_manager():
             return train_step(model, loss_scale=scale, **inputs) * share
 
     def _takes_the_models_loss(self, inputs: dict[str, torch.Tensor]) -> bool:
         """Whether a step is nothing but the model's own loss and its backward pass, which `train_step` can run."""
-        own = [name for name in ("training_step", "compute_loss") if name in vars(self)]
-        subclasses = [
-            cls for cls in type(self).__mro__ if cls is not _ParallelTrainer and issubclass(cls, transformers.Trainer)
-        ]
-        own += [name for cls in subclasses[:-1] for name in ("training_step", "compute_loss") if name in vars(cls)]
-        is_plain = not (own or self.label_smoother or self.compute_loss_func or "lomo" in self.args.optim)
+        has_own_loss = self._overrides("training_step", "compute_loss") or self.compute_loss_func
+        is_plain = not (has_own_loss or self.label_smoother or "lomo" in self.args.optim)
         returns_a_dict = is_pretrained(self.model) or is_peft(self.model)
         return is_plain and returns_a_dict and self.model.config.return_dict and "return_dict" not in inputs
 
+    def _overrides(self, *names: str) -> bool:
+        """Whether a subclass or the script has replaced one of the stock methods."""
+        classes = [x for x in type(self).__mro__ if x is not _ParallelTrainer and issubclass(x, transformers.Trainer)]
+        return any(name in vars(each) for each in (self, *classes[:-1]) for name in names)
+
     def floating_point_ops(self, inputs: Any) -> Any:
-        operations = super().floating_point_ops(inputs) / self.args.world_size  # they are summed over the ranks
+        operations = super().floating_point_ops(inputs)
         if operations and (uncounted := num_packed_away(self.model)):
             operations += uncounted * operations / self.model.num_parameters(exclude_embeddings=True)
         return operations
@@ -203,21 +158,31 @@ class _ParallelTrainer(transformers.Trainer):
         """Does nothing: the mesh and `offload` decide where the shards are."""
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        """Call it on every rank."""
-        folder = Path(output_dir or self.args.output_dir or ".")
-        if is_pretrained(self.model) or not hasattr(self.model, "save_pretrained"):
-            export(folder, self.model)
-        elif is_peft(self.model):
-            save_on_first(self.model, folder)
-        elif whole := full_state_dict(self.model):
-            self._save(os.fspath(folder), whole)
+        """Sharded weights need every rank. The class's own code gets them whole, on the first."""
+        weights = saved_parameters(self.model, {})
+        needs_all = is_sharded(weights)
+        if needs_all and is_pretrained(self.model) and not self._overrides("save_model", "_save"):
+            self._export(Path(output_dir or self.args.output_dir or "."))
+        else:
+            shown = weights if needs_all or self.args.should_save else ()
+            with showing_whole_weights(self.model, shown, on_first=needs_all):
+                super().save_model(output_dir, _internal_call=True)
+        if needs_all:
+            self.accelerator.wait_for_everyone()
+        if self.args.push_to_hub and not _internal_call:
+            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
+
+    def _save(self, *args: Any, **kwargs: Any) -> None:
+        if self.args.should_save and (self.is_world_process_zero() or not is_sharded([*self.model.parameters()])):
+            super()._save(*args, **kwargs)
+
+    def _export(self, folder: Path) -> None:
+        """The stock files, written one weight at a time."""
+        export(folder, self.model)
         if self.args.should_save and folder.exists():
             if processor := self.processing_class or getattr(self.data_collator, "tokenizer", None):
                 processor.save_pretrained(folder)
             torch.save(self.args, folder / TRAINING_ARGS_NAME)
-        self.accelerator.wait_for_everyone()
-        if self.args.push_to_hub and not _internal_call:
-            self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         assert self.lr_scheduler
@@ -229,22 +194,13 @@ class _ParallelTrainer(transformers.Trainer):
         if checkpoint and self.lr_scheduler and Path(checkpoint, SHARDS).exists():
             self.lr_scheduler.load_state_dict(load(Path(checkpoint, SHARDS), self.model, self._own_optimizer))
 
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        """The ranks have the same generators, so the first's file serves any number of them."""
-        files = [Path(checkpoint or "", name) for name in ("rng_state_0.pth", "rng_state.pth")]
-        if checkpoint and any(file.exists() for file in files):
-            arguments = types.SimpleNamespace(
-                world_size=1 + files[0].exists(), process_index=0, parallel_mode=self.args.parallel_mode
-            )
-            with temporarily(self, "args", arguments):
-                super()._load_rng_state(checkpoint)
-
     def _load_from_checkpoint(self, resume_from_checkpoint: str, model: torch.nn.Module | None = None) -> None:
         shards = Path(resume_from_checkpoint, SHARDS)
-        if shards.exists() or not hasattr(self.model, "load_adapter") or is_pretrained(self.model):
+        has_adapters = hasattr(self.model, "load_adapter") and not is_pretrained(self.model)
+        if shards.exists() or not (has_adapters or self._overrides("_load_from_checkpoint")):
             load(shards if shards.exists() else resume_from_checkpoint, self.model)
         else:
-            super()._load_from_checkpoint(resume_from_checkpoint, model)
+            super()._load_from_checkpoint(resume_from_checkpoint)
 
     def _load_best_model(self) -> None:
         assert self.state.best_model_checkpoint

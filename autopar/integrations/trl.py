@@ -6,14 +6,12 @@ import contextlib
 import functools
 import inspect
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import accelerate.utils
 import torch
 from torch import Tensor
 
-from autopar.integrations.whole_batches import unchanged
 from autopar.rules.registry import RULES
 from autopar.rules.rule import Rule
 from autopar.runtime.kernels.opaque import EMPTY_RESULTS
@@ -53,8 +51,10 @@ def _log_probs_rule(signature: inspect.Signature, *args: object, **kwargs: objec
     return Rule(f"{', '.join(operands)} -> {', '.join(results)}", kind="matmul", flops=flops)
 
 
-def _splitting_the_head() -> contextlib.AbstractContextManager[None]:
+def capturing_the_head(trainer_class: type) -> contextlib.AbstractContextManager[None]:
     """Gives trl's fused head a rule, if it is the one that we know."""
+    if not any(cls.__module__.startswith("trl.") for cls in trainer_class.__mro__):
+        return contextlib.nullcontext()
     helpers = sys.modules.get("trl.trainer.utils")
     function = getattr(helpers, "_ChunkedLogProbFunction", None)
     signature = inspect.signature(function.forward) if function else inspect.Signature()
@@ -67,29 +67,3 @@ def _splitting_the_head() -> contextlib.AbstractContextManager[None]:
     RULES[function] = functools.partial(_log_probs_rule, signature)
     # On a GPU it would pick out the labelled rows, whose number would need a new graph in every step.
     return temporarily(helpers, "_use_triton", lambda device: False)
-
-
-def _first_ranks(tensor: object) -> Any:
-    """Every rank has computed all the rewards, but a reward function need not be deterministic."""
-    return accelerate.utils.broadcast(accelerate.utils.recursively_apply(torch.clone, tensor))
-
-
-def _set_seed_alike(seed: int, device_specific: bool = False, **options: object) -> None:
-    accelerate.utils.set_seed(seed, **options)
-
-
-_AS_IN_ONE_PROCESS = {"gather": _first_ranks, "gather_object": unchanged, "set_seed": _set_seed_alike}
-
-
-@contextlib.contextmanager
-def as_in_one_process(trainer_class: type) -> Iterator[None]:
-    """trl's modules gather and seed through accelerate's functions, which would see several processes."""
-    modules = {sys.modules[cls.__module__] for cls in trainer_class.__mro__ if cls.__module__.startswith("trl.")}
-    with contextlib.ExitStack() as stack:
-        for module in modules:
-            for name, replacement in _AS_IN_ONE_PROCESS.items():
-                if getattr(module, name, None) is getattr(accelerate.utils, name):
-                    stack.enter_context(temporarily(module, name, replacement))
-        if modules:
-            stack.enter_context(_splitting_the_head())
-        yield

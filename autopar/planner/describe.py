@@ -62,6 +62,7 @@ def describe(target: Target, dense: Captured, solution: Solution, lower: Callabl
     outcomes += describe_algorithms(captured.analysis, solution, target.strategies, target.compile)
     outcomes += [_describe_offload(target, captured, solution)] if target.offload else []
     reads = dict.fromkeys((at["module"], at["source"]) for at in captured.program.breaks)
+    unsplit = _unsplit(target, captured.analysis, solution)
 
     def generate() -> Code:
         lowered = lower()
@@ -79,7 +80,8 @@ def describe(target: Target, dense: Captured, solution: Solution, lower: Callabl
         computed={name: hubs[x.name][-len(target.mesh) :] for name, x in parameters.items() if x.name in hubs},
         regathered=tuple(name for name, node in parameters.items() if node.name in solution.regathered),
         recomputed=tuple((block.label, block.whole) for block in solution.recomputed),
-        unsplit=_unsplit(target, captured.analysis, solution),
+        unsplit=unsplit,
+        unsplit_share=lambda: sum(each.flops for each in unsplit) / (_forward_flops(captured.analysis) or 1),
         breaks=tuple((module, f"It reads a tensor's value in Python (at {source}).") for module, source in reads),
         generate=generate,
         work=work_of(dense, captured, target.hardware is not target.profile),
@@ -103,6 +105,10 @@ def _describe_offload(target: Target, captured: Captured, solution: Solution) ->
     )
     detail = f"{format_bytes(held)} of weights a rank; copies take {format_seconds(copies)} beside the compute"
     return Outcome("offload to the host", True, f"{detail}, and the update {format_seconds(update)} after it")
+
+
+def _forward_flops(analysis: Analysis) -> float:
+    return sum(analysis.readings[x][0].flops for x in analysis.operators if analysis.readings[x] and not is_lazy(x))
 
 
 def _unsplit(target: Target, analysis: Analysis, solution: Solution) -> tuple[Unsplit, ...]:

@@ -129,12 +129,13 @@ class Graphs:
             self._graph(dry=True),
             num_results=program.num_results,
             loss=program.loss,
+            in_flight=self.target.calls_in_flight,
             arrangement=self.captured.arrangement,
         )
 
     def dry_run(self, graph: ShardedGraph, **step: Any) -> Usage:
         module, target = lower(graph, self.binder(), CodeCache()), self.target
-        setting = target.device, target.hardware, target.offload, target.optimizer
+        setting = target.device, target.hardware, target.offload, target.resting_is_elsewhere, target.optimizer
         return dry_run(module, graph.mesh, *setting, graph.elisions, **step)
 
     def serves(self, plan: Plan, planned: Sizes) -> PerShape[bool]:

@@ -26,7 +26,6 @@ from autopar.search.strategies import COLUMNS, ROWS, STRATEGIES, Role
 from autopar.util.units import parse_bytes
 
 MeshLike = DeviceMesh | Sequence[int] | int | None
-_LOCAL_STRATEGIES = ("auto", "dp", "zero1", "zero2", "zero3")
 _CHOICES = {
     "compile": (False, True),
     "batch": ("global", "per_rank", "local"),
@@ -34,6 +33,7 @@ _CHOICES = {
     "device": (None, "cpu", "cuda"),
     "recompute": ("auto", True, False),
     "offload": (False, True),
+    "broadcast_buffers": (False, True),
     "optimizer": (*OPTIMIZERS,),
 }
 
@@ -57,6 +57,7 @@ class Options:
     timeout: float | None = None
     accumulation: int | str | None = None
     optimizer: str = ADAMW.name
+    broadcast_buffers: bool = True
 
     @staticmethod
     def parse(given: Mapping[str, Any]) -> Options:
@@ -103,26 +104,11 @@ class Options:
             raise OptionError("Only one axis can be a pipeline. Give it the product of their sizes.")
         if options.pins is not None and not isinstance(options.pins, Mapping):
             raise OptionError('pins is a dict, such as {"*.weight": [Shard(0)]}.')
-        if options.batch == "local":
-            options._require_whole_computation()
-        return options
-
-    def _require_whole_computation(self) -> None:
-        """With batch="local" the ranks have nothing in common but the weights."""
-        asked = [f"strategy={name!r}" for name in self.names if name not in _LOCAL_STRATEGIES]
-        asked += [f"the pin {pattern!r}" for pattern, each in (self.pins or {}).items() if "Shard" in repr(each)]
-        if self.outputs in ("sharded", "unpadded"):
-            asked.append(f'outputs="{self.outputs}"')
-        if self.accumulation not in (None, "auto", 1):
-            asked.append(f"accumulation={self.accumulation}")
-        if self.plan and (self.plan.stages or self.plan.accumulation > 1):
-            asked.append("this plan")
-        if asked:
+        if options.batch == "local" and options.outputs == "sharded":
             raise OptionError(
-                f'{asked[0]} splits one batch\'s computation, but with batch="local" each rank has a computation of '
-                f"its own. Use one of {', '.join(_LOCAL_STRATEGIES)}, or pass the whole batch on every rank, with "
-                'batch="global".'
+                'With batch="local" each rank has outputs of its own, so they cannot be outputs="sharded".'
             )
+        return options
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -151,7 +137,8 @@ class Options:
         if self.pins:
             raise OptionError(f"pins give one placement per axis, so they need the mesh's shape, such as ({count},).")
         if self.strategy == "auto" and self.batch == "local":
-            return [(count,)]
+            sizes = [size for size in range(2, count) if count % size == 0 and size <= 8 * devices_per_host]
+            return [(count,), *((count // size, size) for size in sizes)]  # a group is the last axis
         if self.strategy == "auto":
             hosts = [] if count % devices_per_host else [(count // devices_per_host, devices_per_host)]
             grids = [Options(name).shapes_for(count)[0] for name in ("2d", "2.5d")]

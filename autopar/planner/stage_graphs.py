@@ -165,7 +165,7 @@ class StageGraphs(Graphs):
         return self.dry_run(
             graph,
             loss=len(self._sides(chunk)[1]) + self._makers[:loss].count(chunk) if is_last else None,
-            in_flight=stages.in_flight(chunk),
+            in_flight=stages.in_flight(chunk) * self.target.calls_in_flight,
             accumulating=stages.microbatches > stages.in_flight(chunk),
             stored=stored,
         )

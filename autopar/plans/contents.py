@@ -91,6 +91,7 @@ class PlanContents:
     # These take time, and so run only when they are asked for.
     decisions: Callable[[], dict[str, Any]] = dict
     compare: Callable[[], tuple[Alternative, ...]] = tuple
+    unsplit_share: Callable[[], float] = float  # of a forward pass's FLOPs, those that every rank computes
     explainer: Callable[[str], str] | None = None
     generate: Callable[[], Code] = Code
     accumulation: int = 1  # the microbatches in which `train_step` runs the batch, without a pipeline
@@ -132,9 +133,7 @@ class PlanContents:
     def graph(self) -> GraphModule:
         """What this rank runs. Under a pipeline, its first chunk."""
         if self.module is None:
-            raise PlanError(
-                'A loaded plan carries no code: pass it as plan= to make_plan. One for batch="local" has none.'
-            )
+            raise PlanError("This plan carries no code. If it was loaded, pass it as plan= to make_plan.")
         return self.module
 
     @functools.cached_property

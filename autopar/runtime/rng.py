@@ -1,4 +1,4 @@
-"""Random operators draw from the step's seed, which is rank 0's, and never from a rank's own generator."""
+"""In a graph that ranks share, random operators draw from the step's seed, and not from a rank's own generator."""
 
 from __future__ import annotations
 
@@ -31,14 +31,34 @@ def advance() -> None:
 def seeded(seed: int, salt: tuple[int, ...], function: Callable[..., object], *args: object, **kwargs: object) -> Any:
     """Run `function` on an RNG stream of its own. Ranks that pass the same `salt` draw the same numbers."""
     mixed = int.from_bytes(hashlib.blake2b(repr((seed, salt)).encode(), digest_size=7).digest(), "little")
-    generators = [torch.default_generator]
-    if torch.cuda.is_initialized():
-        generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
-    states = [generator.get_state() for generator in generators]
-    try:
+    with _borrowed_generators() as generators:
         for generator in generators:
             generator.manual_seed(mixed)
         return function(*args, **kwargs)
+
+
+def repeatably(states: list[torch.Tensor], function: Callable[..., object], *args: object, **kwargs: object) -> Any:
+    """Run `function` on torch's own generators, and note their `states`. A second call draws the same again."""
+    if not states:
+        states += [generator.get_state() for generator in _generators()]
+        return function(*args, **kwargs)
+    with _borrowed_generators() as generators:
+        for generator, state in zip(generators, states, strict=False):
+            generator.set_state(state)
+        return function(*args, **kwargs)
+
+
+def _generators() -> list[torch.Generator]:
+    on_gpu = [torch.cuda.default_generators[torch.cuda.current_device()]] if torch.cuda.is_initialized() else []
+    return [torch.default_generator, *on_gpu]
+
+
+@contextlib.contextmanager
+def _borrowed_generators() -> Iterator[list[torch.Generator]]:
+    generators = _generators()
+    states = [generator.get_state() for generator in generators]
+    try:
+        yield generators
     finally:
         for generator, state in zip(generators, states, strict=True):
             generator.set_state(state)

@@ -4,16 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar, cast
+from typing import Any, Protocol, TypeVar, cast
+
+from torch import Tensor
 
 from autopar import _torch
 from autopar.ir.sizes import PerShape, Sizes
 from autopar.runtime.comm.collectives import Communicator
 from autopar.runtime.comm.copies import Copier
 from autopar.runtime.packing.arrangement import Arrangement
-from autopar.runtime.rng import seeded
+from autopar.runtime.rng import repeatably, seeded
 
 T = TypeVar("T")
+
+
+class WeightSource(Protocol):
+    """With batch="local", it gathers a graph's weights along the data-parallel axes, and averages their gradients."""
+
+    def take(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Plain tensors in the parameters' places."""
+
+    def take_again(self, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+        """The same values in a backward pass, outside autograd."""
 
 
 @dataclass
@@ -29,6 +41,9 @@ class Step:
     read_masks: list[object] = field(default_factory=list)  # the latest ones that a ring has read, for the next layers
     later: list[Callable[[], None]] | None = None  # collects the weight gradients that a zero-bubble schedule puts off
     copier: Copier | None = None  # for offloaded weights that come as plain tensors
+    weights: WeightSource | None = None
+    # Set if the graph draws from torch's own generators: their states before each random operator, for a recomputation.
+    generator_states: dict[int, list[Tensor]] | None = None
     watched: int = field(default_factory=_torch.count_dispatch_modes)  # a dispatch mode, such as a FLOP counter, is on
 
     def lookup(self, key: PerShape[T] | int) -> T:
@@ -47,6 +62,8 @@ def drawing(function: Callable[..., object], serial: int, axes: Sequence[int]) -
     """`function`, with the step as a new first argument. It draws from the step's seed and its place along `axes`."""
 
     def draw(step: Step, *args: object, **kwargs: object) -> Any:
+        if step.generator_states is not None:
+            return repeatably(step.generator_states.setdefault(serial, []), function, *args, **kwargs)
         salt = serial, *(step.network.coordinate[axis] for axis in axes)
         return seeded(step.seed, salt, function, *args, **kwargs)
 

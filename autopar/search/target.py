@@ -37,6 +37,15 @@ class Target:
     microbatches: int | None
     accumulation: int | str | None = None
     optimizer: Optimizer = ADAMW
+    # With batch="local", a graph is planned for one rank or one group, and the data-parallel axes are not on its mesh.
+    counts_weights: bool = True  # not if they are sharded along those axes. Their memory is then left out of the limit.
+    refetches_weights: bool = False  # each is gathered along those axes for each use, as under ZeRO-3
+    calls_in_flight: int = 1  # the group's ranks each make a call before the first one's backward pass
+
+    @property
+    def resting_is_elsewhere(self) -> bool:
+        """Whether weights, gradients and optimizer state take none of the memory that the limit is for."""
+        return not self.counts_weights or (self.offload and self.hardware.device != "cpu")
 
     @property
     def strategies(self) -> tuple[str, ...]:
@@ -53,6 +62,8 @@ class Target:
             self.offload,
             compile=self.compile,
             optimizer=self.optimizer,
+            resting_is_elsewhere=self.resting_is_elsewhere,
+            refetches_weights=self.offload or self.refetches_weights,
         )
 
 
@@ -72,6 +83,8 @@ class Constraints:
     by_microbatch: Mapping[Node, Choice] | None = None  # what that axis does, once that is settled
     compile: bool = False
     optimizer: Optimizer = ADAMW
+    resting_is_elsewhere: bool = False
+    refetches_weights: bool = False  # from the host or from other ranks, also those that no axis of this mesh splits
 
     @property
     def repeats(self) -> int:
@@ -96,4 +109,4 @@ class Constraints:
 
     @property
     def asks_for_savings(self) -> bool:
-        return self.recompute is True or self.offload or any(role.regathers for role in self.roles)
+        return self.recompute is True or self.refetches_weights or any(role.regathers for role in self.roles)

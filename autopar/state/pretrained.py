@@ -27,7 +27,7 @@ def is_peft(model: object) -> bool:
     return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
 
 
-def _written(model: Any, options: dict[str, object]) -> Collection[Tensor]:
+def saved_parameters(model: Any, options: dict[str, object]) -> Collection[Tensor]:
     """The parameters that go into the files. Of a peft model, these are the adapters'."""
     parameters = [p for p in model.parameters() if isinstance(p, ParallelTensor)]
     if not is_peft(model):
@@ -42,10 +42,24 @@ def _written(model: Any, options: dict[str, object]) -> Collection[Tensor]:
 
 
 @contextlib.contextmanager
-def _showing(model: nn.Module, wholes: dict[int, Tensor]) -> Iterator[None]:
+def showing_whole_weights(model: nn.Module, parameters: Collection[Tensor], on_first: bool) -> Iterator[None]:
+    """The model holds plain copies of these, on the host. With `on_first` all ranks enter, and only the first's does.
+
+    The library may call a part of the model, such as a prompt encoder. That runs as plain Python.
+    """
+    peers, entry, wholes = peers_of(model), entry_of(model), dict[int, Tensor]()
+    if any(map(is_packed, parameters)):
+        raise CheckpointError("save_pretrained cannot write quantized weights. Save autopar.full_state_dict(model).")
+    if on_first:
+        peers.exchange_status("gathering weights to save them")
+    for parameter in parameters:
+        whole = whole_tensor(parameter)
+        if peers.is_first or not on_first:
+            wholes[id(parameter)] = nn.Parameter(whole.cpu(), parameter.requires_grad)
     put_back = HeldTensors(model).replace(lambda tensor: wholes.get(id(tensor), tensor))
     try:
-        yield
+        with entry.engine.state.passing_through() if entry else contextlib.nullcontext(), torch.no_grad():
+            yield
     finally:
         put_back()
 
@@ -69,23 +83,7 @@ def save_on_first(model: Any, folder: Path) -> None:
 
 
 def _write_whole(model: nn.Module, method: Callable[[], object], options: dict[str, object], on_first: bool) -> object:
-    """The library may call a part of the model, such as a prompt encoder. That runs as plain Python."""
-    peers, entry, wholes = peers_of(model), entry_of(model), dict[int, Tensor]()
-
-    def write() -> Any:
-        with _showing(model, wholes), torch.no_grad():
-            return method()
-
-    with entry.engine.state.passing_through() if entry else contextlib.nullcontext():
-        written = _written(model, options)
-        if any(map(is_packed, written)):
-            raise CheckpointError(
-                "save_pretrained cannot write quantized weights. Save autopar.full_state_dict(model)."
-            )
-        if on_first := on_first or is_sharded(written):
-            peers.exchange_status("calling save_pretrained")
-        for parameter in written:
-            whole = whole_tensor(parameter)
-            if peers.is_first or not on_first:
-                wholes[id(parameter)] = nn.Parameter(whole.cpu(), parameter.requires_grad)
-        return peers.on_first(write) if on_first else write()
+    written = saved_parameters(model, options)
+    on_first = on_first or is_sharded(written)
+    with showing_whole_weights(model, written, on_first):
+        return peers_of(model).on_first(method) if on_first else method()

@@ -117,7 +117,7 @@ CASES = [
     (annealed, lambda step: (rows(step), 1 - step / 9), True),
     (scheduled, lambda step: (rows(step), step + 1), True),
     (adversarial, lambda step: (rows(step), step / 9), True),
-    (typed, lambda step: (rows(step), 1.5 + step), False),
+    (typed, lambda step: (rows(step), 1.5 + step), True),
     (named, lambda step: (rows(step), [f"{step}-{dist.get_rank()}"] * step, [step, 0, -step]), True),
     (exactly_typed, lambda step: (rows(step), [str(step)]), False),
     (from_record, lambda step: ({"x": rows(step), "file": f"{step}.png", "meta": {"time": step / 3}},), True),

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import functools
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -59,18 +60,18 @@ class GraphRunner:
     def run(self, request: ModuleCall) -> Ran:
         if _torch.is_transforming():
             return self._run_transformed(request)
-        graph, step, sources = self._begin(request)
-        return _ran(graph, self._execute(graph, step, sources, request.call))
+        graph, step, sources = self.begin(request)
+        return ran_by(graph, self._execute(graph, step, sources, request.call))
 
     def train_step(self, request: ModuleCall, scale: float | Tensor) -> Ran:
-        graph, step, sources = self._begin(request)
+        graph, step, sources = self.begin(request)
         program = graph.program
         if not (isinstance(graph.executor, PipelineExecutor) and graph.trains):
-            return finish_step(_ran(graph, self._execute(graph, step, sources, request.call)), scale)
+            return finish_step(ran_by(graph, self._execute(graph, step, sources, request.call)), scale)
         with self._world.running_collectives():
             loss = graph.executor.train(step, sources, program.loss, scale)
         self._world.confirm()
-        return _ran(graph, program.finish(_after_microbatches(program, loss), sources, request.call, step.sizes))
+        return ran_by(graph, program.finish(after_microbatches(program, loss), sources, request.call, step.sizes))
 
     def _run_transformed(self, request: ModuleCall) -> Ran:
         """The graph is found for plain tensors, and then runs on those that the transform has wrapped."""
@@ -80,11 +81,11 @@ class GraphRunner:
             request, outputs="full", kind=CallKind.SUBGRAPH, forward_mode=_torch.is_in_forward_mode()
         )
         with transforms.unwrapping(request.module, request.call) as (plain.call, wrap):
-            graph, step, sources = self._begin(plain)
+            graph, step, sources = self.begin(plain)
         sources = [*map(wrap, sources)]
         with self._world.running_collectives():
             results = graph.executor.run(step, sources, self._reader, None)
-        return _ran(graph, graph.program.finish(results, sources, plain.call, step.sizes))
+        return ran_by(graph, graph.program.finish(results, sources, plain.call, step.sizes))
 
     def _execute(self, graph: CachedGraph, step: Step, sources: list[Tensor], call: Call) -> object:
         program = graph.program
@@ -99,12 +100,17 @@ class GraphRunner:
             results = [x.clone() if isinstance(x, LazyTensor) else x for x in results]
         return program.finish(results, sources, call, step.sizes)
 
-    def _begin(self, request: ModuleCall) -> tuple[CachedGraph, Step, list[Tensor]]:
+    def begin(
+        self, request: ModuleCall, adapt: Callable[[CachedGraph, list[Tensor]], None] | None = None
+    ) -> tuple[CachedGraph, Step, list[Tensor]]:
+        """The call's graph, with the arguments that it runs on. `adapt` may replace some of those."""
         choose = self._choose_graph if torch.is_grad_enabled() else self._choose_without_gradients
         graph, sizes, seed = choose(request)
         sources, arrangement = graph.program.sources(request.call.tensors), None
         for number in graph.program.need_gradients:
             sources[number].requires_grad_()
+        if adapt:
+            adapt(graph, sources)
         if graph.pack:
             arrangement, sizes, indices = graph.pack(sources, sizes)
             sources += indices
@@ -176,11 +182,11 @@ class GraphRunner:
         raise shared(CaptureError(f"{problem} It reads state that is kept in C code or in another process. {advice}"))
 
 
-def _ran(graph: CachedGraph, result: object) -> Ran:
+def ran_by(graph: CachedGraph, result: object) -> Ran:
     return Ran(result, lambda: graph.plan, graph.trains and torch.is_grad_enabled(), len(graph.plan.shapes))
 
 
-def _after_microbatches(program: Program, loss: Tensor) -> list[Tensor]:
+def after_microbatches(program: Program, loss: Tensor) -> list[Tensor]:
     """The results of a pipeline's step, of which only the loss is ever put together."""
     nodes: Any = program.graph.output_node().args[0]
     original = nodes[program.loss]

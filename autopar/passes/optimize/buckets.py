@@ -64,6 +64,8 @@ def joined(bucket: Sequence[ir.Reshard]) -> ir.Reshard:
 
 def bucket_parameters(order: Schedule, graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
     """An all-reduce frees no memory, so it is waited for only at the end of backward, unless memory is tight."""
+    if target.refetches_weights:  # a bucket would keep the weights of several blocks whole
+        return []
     reshards = [node for node in order.nodes if isinstance(node, ir.Reshard) and node.handling.of_parameters]
     counts = [times_counted(graph.elisions, node.module) for node in reshards]
     most = target.hardware.bucket_bytes(target.mesh)

@@ -185,7 +185,8 @@ class Partitioner:
             reshard = ir.Reshard([stored], [weight], name_of(parameter), mesh=self._mesh, flows=kind.requires_grad)
             reshard.handling = ir.Handling(replicas=replicas)
             reshard.fresh = frozenset([weight] if gets_fresh_gradients(self._analysis, parameter) else [])
-            again = parameter.name in self._solution.regathered and (offload or _gathers(reshard))
+            refetches = self._constraints.refetches_weights
+            again = parameter.name in self._solution.regathered and (refetches or _gathers(reshard))
             cast = (stored.type.dtype, kind.dtype) if "stored" in parameter.meta else None
             reshard.handling = ir.Handling(True, again, offload, not again and self._may_hold(reshard), cast, replicas)
             self._nodes.append(reshard)

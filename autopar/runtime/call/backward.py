@@ -68,11 +68,11 @@ class _Enter(_torch.Function):
 
     @staticmethod
     def forward(
-        ctx: _torch.Context, world: World, name: str, bypassed: list[_Bypassed], x: Tensor, *others: Tensor
+        ctx: _torch.Context, world: World | None, name: str, bypassed: list[_Bypassed], x: Tensor, *others: Tensor
     ) -> Tensor:
         ctx.set_materialize_grads(False)
-        ctx.constants = world, name, world.control.count, bypassed
-        if _torch.checkpoint_region():
+        ctx.constants = world, name, world and world.control.count, bypassed
+        if world and _torch.checkpoint_region():
             # A checkpoint around the model reruns it when the first saved tensor is needed, and stops after the last.
             # Being both, this one makes every rank rerun all of the call, and at the same point.
             ctx.save_for_backward(torch.empty(0))
@@ -81,7 +81,7 @@ class _Enter(_torch.Function):
     @staticmethod
     def backward(ctx: _torch.Context, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         world, name, call, bypassed = ctx.constants
-        if grad is not None:
+        if grad is not None and world:
             _ = ctx.saved_tensors
             activity = f"running backward from {name or 'the output'}"
             if world.may_run_ahead:
@@ -101,7 +101,8 @@ class _Enter(_torch.Function):
         return None, None, None, grad, *[None] * (len(ctx.next_functions) - 1)
 
 
-def with_entries(world: World, results: Sequence[Tensor], names: Sequence[str], feeds: Feeds) -> list[Tensor]:
+def with_entries(world: World | None, results: Sequence[Tensor], names: Sequence[str], feeds: Feeds) -> list[Tensor]:
+    """Without a `world` the results are one rank's own, and the nodes only look for gradients that would be missed."""
     entered, bypassed = [*results], dict[int, _Bypassed]()
     for number, sources in feeds.items():
         if (x := results[number]).grad_fn is None:

@@ -14,7 +14,7 @@ from autopar import _torch
 from autopar.errors import AutoparError, RankError
 from autopar.ir.layout import Layout, Shape
 from autopar.runtime.comm.world import World
-from autopar.util.strides import Order, strides_for
+from autopar.util.strides import Order, order_of, strides_for
 
 Finish = Callable[..., Tensor]  # makes the full output from this rank's parts
 
@@ -104,7 +104,9 @@ class _Defer(torch.autograd.Function):
             return recorded[0].detach()
 
         ctx.recorded, ctx.read, ctx.count, ctx.finish = recorded, weakref.ref(read), len(parts), finish
-        lazy = _torch.wrapper_tensor(LazyTensor, form[0], parts[0].new_empty(0, dtype=dtype), strides_for(*form))
+        lazy = _torch.wrapper_tensor(
+            LazyTensor, form[0], torch.empty(0, dtype=dtype, device=parts[0].device), strides_for(*form)
+        )
         lazy._whole = read
         return lazy
 
@@ -139,6 +141,9 @@ class LazyTensor(Tensor):
         other = _torch.wrapper_tensor(LazyTensor, self.shape, self, self.stride())
         other._whole, other._resident = self._whole, self._resident
         return other
+
+    def lazily_as(self, dtype: torch.dtype) -> LazyTensor:
+        return _Defer.apply(lambda x: x.to(dtype), (self.shape, order_of(self)), dtype, self)
 
     def keep_shard(self, world: World, part: Tensor, layout: Layout, shape: Shape) -> None:
         """Let a later call take `part` as it is, with no all-gather. `shape` is the global one."""

@@ -123,6 +123,12 @@ class World(Communicator, Peers):
             self._others[shape] = World(device_mesh, self.timeout)
         return self if shape == self.mesh else self._others[shape]
 
+    def along(self, axes: tuple[int, ...]) -> World:
+        """The ranks that differ from this one only along `axes`, as a world of their own. They call it together."""
+        mine = tuple(slice(None) if axis in axes else at for axis, at in enumerate(self.coordinate))
+        ranks = torch.atleast_1d(self.device_mesh.mesh[mine])
+        return World(_torch.mesh_without_groups(self.device.type, ranks), self.timeout)
+
     @property
     def ranks_per_host(self) -> int:
         return ranks_per_host(self.control.hosts)

@@ -15,12 +15,13 @@ import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.ir.layout import PARTIAL, REPLICATED
+from autopar.ir.layout import REPLICATED
 from autopar.runtime.comm.sparse import no_rows
+from autopar.runtime.local.axes import Axes
 from autopar.runtime.local.units import Unit
 from autopar.runtime.params.gradients import Reduction
 from autopar.runtime.params.parameters import is_held
-from autopar.runtime.params.shards import Shards
+from autopar.runtime.params.shards import Shards, own_part
 from autopar.runtime.params.store import ParameterStore
 from autopar.runtime.params.tensor import ParallelTensor, has_own_hooks, laid_out, layout_of
 
@@ -30,17 +31,19 @@ _BUCKET_BYTES = 4 << 20
 class GradReducer:
     """The gradients of one backward pass. With `no_sync`, they stay on their rank."""
 
-    def __init__(self, store: ParameterStore, units: Sequence[Unit], no_sync: bool, low_memory: bool) -> None:
+    def __init__(
+        self, store: ParameterStore, units: Sequence[Unit], axes: Axes, no_sync: bool, low_memory: bool
+    ) -> None:
         """With `low_memory`, each reduction ends when the next begins, so few whole gradients are alive at once."""
         self._store = store
-        self._world = world = store.world
+        self._world = store.world
+        self._axes = axes
         self.no_sync = no_sync
         self._low_memory = low_memory
         self._order = [unit for unit in reversed(units) if any(p.requires_grad for p in unit.parameters)]
         self._parameters = [p for unit in self._order for p in unit.parameters if p.requires_grad]
         self._sparse = set().union(*(unit.sparse for unit in units))
-        self._complete = {unit for unit in self._order if not unit.was_used}
-        self._partial = (PARTIAL,) * len(world.mesh)
+        self.complete = {unit for unit in self._order if not unit.was_used}  # they expect no more gradients
         self._waiting: dict[int, Tensor] = {}  # this rank's own, by the id of the parameter
         self._used: set[int] = set()
         self._num_started = 0
@@ -57,10 +60,11 @@ class GradReducer:
     @property
     def num_complete(self) -> int:
         """How many units, in the order of their reductions, expect no more gradients on this rank."""
-        pending = (at for at, unit in enumerate(self._order) if unit not in self._complete)
+        pending = (at for at, unit in enumerate(self._order) if unit not in self.complete)
         return 0 if self.no_sync else next(pending, len(self._order))
 
-    def add(self, unit: Unit, grads: Sequence[Tensor | None], is_complete: bool) -> None:
+    def add(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
+        """The gradients of the unit's slices, summed over the calls of this rank's group."""
         for parameter, grad in zip(unit.parameters, grads, strict=True):
             if grad is not None and parameter.requires_grad:
                 grad, earlier = self._in_own_format(parameter, grad.detach()), self._waiting.get(id(parameter))
@@ -68,24 +72,36 @@ class GradReducer:
                 self._used.add(id(parameter))
                 if self.no_sync:
                     self._hold(parameter)
-        if is_complete:
-            self._complete.add(unit)
+
+    def add_whole(self, unit: Unit, grads: Sequence[Tensor | None] | None) -> None:
+        """Call it on all ranks of a group, when the Python code of some has given them gradients of whole weights."""
+        world, own = self._world, grads or [None] * len(unit.parameters)
+        group = world.group(self._axes.model, unit.label)
+        counts = group.all_reduce(torch.tensor([x is not None for x in own], device=world.device).int()).wait()
+        terms: list[Tensor | None] = [None] * len(own)
+        for at in counts.nonzero().flatten().tolist():
+            parameter, grad = unit.parameters[at], own[at]
+            grad = torch.zeros(parameter.shape, dtype=parameter.dtype, device=world.device) if grad is None else grad
+            total = group.all_reduce(grad.detach().to_dense().reshape(-1)).wait().view(parameter.shape)
+            terms[at] = own_part(world, total, self._axes.of_slice(layout_of(parameter)))
+        self.add(unit, terms)
 
     def _in_own_format(self, parameter: Tensor, grad: Tensor) -> Tensor:
         """Sparse or dense, which all ranks must agree on, also one that has no gradient."""
         return grad.to_dense() if id(parameter) not in self._sparse else grad if grad.is_sparse else grad.to_sparse(1)
 
     def _zeros(self, parameter: Tensor) -> Tensor:
+        shape = self._axes.slice_shape(layout_of(parameter), tuple(parameter.shape))
         if id(parameter) in self._sparse:
-            return no_rows(parameter, self._world.device)
-        return torch.zeros(parameter.shape, dtype=parameter.dtype, device=self._world.device)
+            return no_rows(torch.empty(shape, dtype=parameter.dtype, device="meta"), self._world.device)
+        return torch.zeros(shape, dtype=parameter.dtype, device=self._world.device)
 
     def _hold(self, parameter: Any) -> None:
         grad, size = self._waiting.pop(id(parameter)), self._world.size
         if not is_held(parameter):
             earlier = self._take_earlier(parameter, always=True)
             share = self._zeros(parameter) if earlier is None else earlier / size
-            parameter.grad = laid_out(self._store, share, self._partial, parameter.shape)
+            parameter.grad = laid_out(self._store, share, self._axes.of_term(layout_of(parameter)), parameter.shape)
             parameter.grad.value.reduced = layout_of(parameter)
         parameter.grad.value.local.add_(grad, alpha=1 / size)
 
@@ -98,13 +114,12 @@ class GradReducer:
         if grad is None:
             return None
         shards = grad.value
-        replicas = math.prod(size for size, each in zip(world.mesh, shards.layout, strict=True) if each == REPLICATED)
+        replicas = math.prod(world.mesh[axis] for axis in self._axes.data if shards.layout[axis] == REPLICATED)
         if not (always or shards.is_partial or replicas > 1):
             return None
         parameter.grad = None
         self._used.add(id(parameter))
-        padded = tuple(each if each == REPLICATED else PARTIAL for each in shards.layout)
-        return shards.part_in(padded) * (world.size / replicas)
+        return self._axes.to_term(shards)(world, shards.local.detach().to(world.device)) * (world.size / replicas)
 
     def reduce_up_to(self, count: int) -> None:
         """Small units wait for the next ones, since each collective has a fixed cost."""
@@ -125,9 +140,9 @@ class GradReducer:
             if earlier is not None:
                 own = earlier if own is None else earlier.add_(own)
             terms.append(self._zeros(p) if own is None else own)
-        shards, layouts = [p.value for p in parameters], [self._partial] * len(terms)
+        transfers = [self._axes.reduce(p.value) for p in parameters]
         with _torch.outside_any_transform():
-            self._in_flight.append((parameters, Reduction.of(shards, terms, layouts, label, self._store.copier)))
+            self._in_flight.append((parameters, Reduction(self._world, transfers, terms, label, self._store.copier)))
 
     def _wait(self) -> None:
         while self._in_flight:
@@ -139,20 +154,19 @@ class GradReducer:
                     average.local.add_(earlier.local)
                 self._averages[id(parameter)] = average
 
-    def finish(self) -> None:
-        """Call it on every rank. A parameter that no rank has used keeps the gradient that it had."""
+    def finish(self, news: object) -> Sequence[object]:
+        """Call it on every rank. It returns their `news`. A parameter that none has used keeps its gradient."""
         self.reduce_up_to(len(self._order))
         mine = [[at for at, p in enumerate(self._parameters) if id(p) in ids] for ids in (self._used, self._waiting)]
-        everyone = self._world.distinct_values("ending a backward pass", mine)
-        used, late = (
-            [self._parameters[at] for at in sorted(set().union(*lists))] for lists in zip(*everyone, strict=True)
-        )
+        *lists, all_news = zip(*self._world.distinct_values("ending a backward pass", (*mine, news)), strict=True)
+        used, late = ([self._parameters[at] for at in sorted(set().union(*each))] for each in lists)
         if late:
             self._start(late, "gradients that came late", adds_earlier=False)
         self._wait()
         self._store.open_passes.discard(self)
         for parameter in used:
             _accumulate(parameter, ParallelTensor.of(self._averages.pop(id(parameter))))
+        return all_news
 
 
 def _accumulate(parameter: ParallelTensor, grad: ParallelTensor) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from autopar import _torch
 
@@ -32,9 +32,6 @@ class Unit:
     @property
     def nbytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.parameters)
-
-    def as_seen(self, wholes: list[Tensor]) -> list[Tensor]:
-        return [p.value.as_seen(x) for p, x in zip(self.parameters, wholes, strict=True)]
 
     def put(self, tensors: Any, old: Any) -> None:
         """In the places of the `old` ones. What `torch.func.functional_call` has put there instead stays."""
@@ -62,7 +59,7 @@ class Units:
     def __init__(self, model: nn.Module) -> None:
         self.all: list[Unit] = []
         self.blocks = dict.fromkeys(_blocks_in(model))
-        self._homes: dict[int, tuple[Unit, int]] = {}
+        self.homes: dict[int, tuple[Unit, int]] = {}  # by a parameter's id: its unit, and its position there
         block: tuple[str, Unit] | None = None
         for name, module in model.named_modules():
             if module in self.blocks:
@@ -80,15 +77,15 @@ class Units:
         for name, parameter in own.items():
             if parameter is None:
                 continue
-            if id(parameter) not in self._homes:
+            if id(parameter) not in self.homes:
                 if unit is None:
                     last = self.all[-1] if self.all else None
                     joins = last and not last.is_block and last.nbytes + parameter.nbytes <= _SMALL_BYTES
                     unit = last if last and joins else self._new(path, False)
-                self._homes[id(parameter)] = unit, len(unit.parameters)
+                self.homes[id(parameter)] = unit, len(unit.parameters)
                 unit.parameters.append(parameter)
                 unit.sparse.add(id(parameter))
-            home, position = self._homes[id(parameter)]
+            home, position = self.homes[id(parameter)]
             if getattr(module, "sparse", False) is not True:
                 home.sparse.discard(id(parameter))
             home.places.append((own, name, position))
@@ -97,7 +94,7 @@ class Units:
         """The units that a call of each module starts with. With `by_block`, the blocks within it fetch their own."""
         needs: dict[nn.Module, list[Unit]] = {}
         found = {
-            self._homes[id(parameter)][0] for parameter in _torch.parts_of(module)[0].values() if parameter is not None
+            self.homes[id(parameter)][0] for parameter in _torch.parts_of(module)[0].values() if parameter is not None
         }
         for child in module.children():
             needs |= self.find_needs(child, by_block)

@@ -1,8 +1,8 @@
-"""Gives the model's own code whole weights, and has their gradients reduced.
+"""Gives a rank's call the weights that it needs, and has their gradients averaged.
 
-Whole parameters need no message. Sharded ones are gathered in rounds, since each rank may take another path
-through the model: every rank names the unit that it needs next, and all take part in the gathers that any has named. A
-rank that has finished serves the others until they have too.
+Whole parameters need no message. Sharded ones are gathered in rounds, since each rank may take another path through
+the model: every rank says what it needs next, and all take part in what any has asked for. A rank that has finished
+serves the others until they have too.
 """
 
 from __future__ import annotations
@@ -10,53 +10,92 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
 from autopar import _torch
-from autopar.errors import RankError
-from autopar.ir.layout import replicated
+from autopar.errors import AutoparError, RankError
 from autopar.runtime.call.backward import OpenPass
-from autopar.runtime.comm.transfer import Transfer
+from autopar.runtime.local.axes import Axes
+from autopar.runtime.local.gatherer import Gatherer
 from autopar.runtime.local.gradients import GradReducer
 from autopar.runtime.local.units import Unit
-from autopar.runtime.nodes.replay import SavedBox
-from autopar.runtime.params.store import Gathering, ParameterStore
-from autopar.runtime.params.tensor import layout_of
+from autopar.runtime.params.store import ParameterStore
 
 _BACKWARD = "running backward"
+_NO_OWN_GRADIENT = (
+    "autograd.grad cannot give one rank's gradient of a weight that its group of ranks has split. Use backward, or a "
+    "data-parallel strategy."
+)
+Gradients = Sequence[Tensor | None]
+
+
+class Request(NamedTuple):
+    """What one rank says in a round."""
+
+    progress: int = 0  # how many units expect no more gradients
+    is_done: bool = False  # it only serves the others
+    gathers: Sequence[tuple[bool, int]] = ()  # the units that it wants, the urgent one first, and whether whole
+    has_gradients_of: int | None = None  # a unit that its Python code has used, though the model is split
+    of_group: object = None  # what it asks of its group
+
+
+class GroupService(Protocol):
+    def serve(self, requests: Sequence[Request]) -> None:
+        """Do what the ranks of this one's group have asked for. There is a request for each rank of the mesh."""
+
+
+class EndOfPass(Protocol):
+    def describe(self) -> object:
+        """What the ranks tell one another when they meet."""
+
+    def finish(self, distinct: Sequence[object]) -> None:
+        """Runs on every rank, with what they have told."""
 
 
 class Unsharder:
-    """For one model. `regathers` frees whole weights after the forward pass, as ZeRO-3 does."""
+    """For one model, on one mesh."""
 
     def __init__(
-        self, store: ParameterStore, units: Sequence[Unit], regathers: bool, at_end: Callable[[], None]
+        self, store: ParameterStore, units: Sequence[Unit], axes: Axes, regathers: bool, at_end: EndOfPass
     ) -> None:
-        """`at_end` runs on every rank once the gradients have been averaged."""
-        self._store = store
+        """`regathers` frees gathered weights after the forward pass, as ZeRO-3 does."""
+        self.store = store
         self._world = store.world
-        self._units = units
+        self.units = units
+        self.axes = axes
         self._at_end = at_end
-        self.is_sharded = not all(p.value.is_whole for unit in units for p in unit.parameters)
-        self._regathers = regathers and self.is_sharded
+        shards = [p.value for unit in units for p in unit.parameters]
+        self.is_sharded = bool(axes.model) or not all(each.is_whole for each in shards)
+        ask = self._ask_for if self.is_sharded else None
+        self.wholes = self.slices = Gatherer(store, units, None, regathers or bool(axes.model), ask)
+        self.group: GroupService | None = None
         self.no_sync = False  # whether the latest call was made under `no_sync`
-        self._unsharded: dict[Unit, Sequence[Tensor]] = {}
         self._activity: str | None = None  # while a call of the model runs
-        self._arriving: dict[Unit, Gathering] = {}
-        self._kept: dict[Unit, list[Tensor]] = {}  # gathered weights that may be needed again soon
+        self._carried: list[tuple[Unit, Gradients]] = []
+        self._whole_gradients: dict[int, Gradients] = {}
         self._reducer: Callable[[], GradReducer | None] = lambda: None
+
+    def split_for(self, group: GroupService, shards_slices: bool, regathers: bool) -> None:
+        """Graphs will run on this rank's group, and take slices of the weights."""
+        self.group = group
+        self.slices = Gatherer(self.store, self.units, self.axes, regathers, self._ask_for if shards_slices else None)
 
     @property
     def is_idle(self) -> bool:
         return self._activity is None and (_torch.backward_pass() < 0 or self._reducer() is None)
 
+    @property
+    def is_in_a_call(self) -> bool:
+        return self._activity is not None
+
     @contextlib.contextmanager
     def calling(self, activity: str) -> Iterator[None]:
         """Around a call of the model. A rank that raises still serves the others, so the model stays usable."""
         self._activity, is_in_step = activity, True
+        self._carried.clear()  # after an exception
         try:
             yield
         except BaseException as error:
@@ -68,121 +107,49 @@ class Unsharder:
                     self._serve()
             finally:
                 self._activity = None
-                self._drop_gathered()
+                self.drop_gathered()
 
-    def _drop_gathered(self) -> None:
-        arriving, self._arriving, self._kept = self._arriving, {}, {}
-        for pending in arriving.values():
-            pending.wait()
+    def drop_gathered(self) -> None:
+        self.wholes.drop()
+        self.slices.drop()
 
     def _serve(self) -> None:
-        while self.is_sharded and not self._round([], is_done=True):
+        while self.is_sharded and not all(each.is_done for each in self.round(Request(is_done=True))):
             pass
 
-    def _round(self, wanted: Sequence[Unit], is_done: bool = False) -> bool:
-        """Start the gathers that any rank wants, and the reductions that all are ready for. True if all are done."""
+    def _ask_for(self, gatherer: Gatherer, units: Sequence[Unit]) -> None:
+        self.round(Request(gathers=[(gatherer is self.wholes, unit.number) for unit in units]))
+
+    def round(self, own: Request) -> list[Request]:
+        """Start the gathers that any rank wants, and the reductions that all are ready for. Then serve the group."""
         world, reducer = self._world, self._reducer() if _torch.backward_pass() >= 0 else None
-        progress = len(self._units) + 1 if is_done else reducer.num_complete if reducer else 0
+        progress = len(self.units) if own.is_done else reducer.num_complete if reducer else 0
         activity = _BACKWARD if reducer else self._activity or ""
-        everyone = world.exchange_status(activity, ([unit.number for unit in wanted], progress))
+        requests = [Request(*each) for each in world.exchange_status(activity, (progress, *own[1:]))]
         with world.running_collectives():
-            for number in dict.fromkeys(numbers[at] for at in (0, 1) for numbers, _ in everyone if numbers[at:]):
-                pending = self._start_gather(unit := self._units[number])
-                if unit in wanted:
-                    self._arriving[unit] = pending
-                else:
-                    pending.wait()
-            least = min(theirs for _, theirs in everyone)
+            for key in dict.fromkeys(each.gathers[at] for at in (0, 1) for each in requests if each.gathers[at:]):
+                (self.wholes if key[0] else self.slices).start(self.units[key[1]], key in own.gathers)
+            if reducer and self.group:
+                self._share_whole_gradients(reducer, requests)
             if reducer and not reducer.no_sync:
-                reducer.reduce_up_to(least)
-        return least > len(self._units)
+                reducer.reduce_up_to(min(each.progress for each in requests))
+        if self.group and any(each.of_group for each in requests):
+            self.group.serve(requests)
+        return requests
 
-    def _start_gather(self, unit: Unit) -> Gathering:
-        world, whole = self._world, replicated(self._world.mesh)
-        transfers = [Transfer.between(layout_of(p), whole, tuple(p.shape), world.mesh) for p in unit.parameters]
-        return Gathering(world, transfers, [p.value.local for p in unit.parameters], unit.label, self._store.copier)
+    def _share_whole_gradients(self, reducer: GradReducer, requests: Sequence[Request]) -> None:
+        members = (requests[at] for at in self.axes.members)
+        for number in dict.fromkeys(each.has_gradients_of for each in members if each.has_gradients_of is not None):
+            reducer.add_whole(self.units[number], self._whole_gradients.pop(number, None))
 
-    def _gather(self, unit: Unit) -> list[Tensor]:
-        """The unit's whole weights. The next unit's start to travel meanwhile."""
-        if not self.is_sharded:
-            wholes = self._start_gather(unit).wait() if self._store.copier else [p.value.local for p in unit.parameters]
-            return unit.as_seen(wholes)
-        if unit in self._kept:
-            return self._kept[unit]
-        goes_back = _torch.backward_pass() >= 0
-        later = self._units[: unit.number][::-1] if goes_back else self._units[unit.number + 1 :]
-        ahead = next(
-            (x for x in later if x.is_block and x not in self._unsharded and (x.was_used or not goes_back)), None
-        )
-        wanted = [x for x in (unit, ahead) if x and x not in self._arriving and x not in self._kept]
-        if self._regathers or goes_back:
-            self._kept.clear()
-        if wanted:
-            self._round(wanted)
-        for stale in [x for x in self._arriving if x not in (unit, ahead)]:
-            self._arriving.pop(stale).wait()
-        with self._world.running_collectives():
-            wholes = unit.as_seen(self._arriving.pop(unit).wait())
-        if goes_back or not self._regathers:
-            self._kept[unit] = wholes
-        return wholes
+    def unshard(self, unit: Unit, weights: list[Tensor], is_whole: bool) -> Sequence[Tensor]:
+        """Gathered `weights` as tensors whose gradients go into the average."""
+        with torch.autocast(self._world.device.type, enabled=False), _torch.outside_any_transform():
+            return _Unshard.apply(self, unit, weights, is_whole, *unit.parameters)
 
-    @contextlib.contextmanager
-    def unshard(self, units: Sequence[Unit]) -> Iterator[None]:
-        """In this block, the modules hold plain whole tensors in place of these units' parameters."""
-        units, version = [unit for unit in units if unit not in self._unsharded], self._store.version
-        try:
-            for unit in units:
-                with torch.autocast(self._world.device.type, enabled=False), _torch.outside_any_transform():
-                    self._unsharded[unit] = _Unshard.apply(self, unit, self._gather(unit), *unit.parameters)
-                unit.put(self._unsharded[unit], unit.parameters)
-                unit.was_used = True
-            with self._saving_no_weights(units) if self._regathers and units else contextlib.nullcontext():
-                yield
-        finally:
-            for unit in filter(self._unsharded.__contains__, units):
-                unit.put(unit.parameters, wholes := self._unsharded.pop(unit))
-                if version == self._store.version and _torch.backward_pass() < 0:
-                    self._write_back(unit, wholes)
-
-    def _write_back(self, unit: Unit, wholes: Sequence[Tensor]) -> None:
-        """Outside a transform, the model may have written to its weights through `.data`, which leaves no trace."""
-        for parameter, whole in zip(unit.parameters, () if _torch.is_transforming() else wholes, strict=False):
-            if whole.data_ptr() != parameter.value.local.data_ptr():
-                parameter.value.write_back(whole)
-
-    def _saving_no_weights(self, units: Sequence[Unit]) -> contextlib.AbstractContextManager[object]:
-        """Where autograd would save a whole weight, it saves the way to gather it again."""
-        if _torch.checkpoint_region() or not torch.is_grad_enabled() or _torch.is_transforming():
-            return contextlib.nullcontext()
-        outer_pack, outer_unpack = _torch.saved_tensor_hooks() or (SavedBox, SavedBox.open)
-        # Tensors of one unit may share a buffer, so a view is told by its address.
-        spans = {
-            (_torch.storage_id(x), x.dtype, x.storage_offset(), x.storage_offset() + x.numel()): (unit, position)
-            for unit in units
-            for position, x in enumerate(self._unsharded[unit])
-        }
-        storages = {span[0] for span in spans}
-
-        def pack(x: Tensor) -> Any:
-            if type(x) is Tensor and x.layout is torch.strided and (storage := _torch.storage_id(x)) in storages:
-                for (other, dtype, start, end), place in spans.items():
-                    if (other, dtype) == (storage, x.dtype) and start <= x.storage_offset() < end:
-                        return None, *place, x.shape, x.stride(), x.storage_offset() - start
-            return (outer_pack(x),)
-
-        def unpack(packed: Any) -> Tensor:
-            if len(packed) == 1:
-                return outer_unpack(*packed)
-            _, unit, position, shape, stride, offset = packed
-            if self._activity is None:
-                self.begin_backward()
-            whole = (
-                self._unsharded[unit][position].detach() if unit in self._unsharded else self._gather(unit)[position]
-            )
-            return whole.as_strided(shape, stride, whole.storage_offset() + offset)
-
-        return torch.autograd.graph.saved_tensors_hooks(pack, unpack)
+    def carry(self, unit: Unit, grads: Gradients) -> None:
+        """Gradients of slices, which a step in microbatches has summed. They join the next backward pass."""
+        self._carried.append((unit, grads))
 
     def expect_backward(self, outputs: Sequence[Tensor]) -> None:
         """A rank has to join a backward pass even if none of its weights is reached."""
@@ -197,8 +164,10 @@ class Unsharder:
     def begin_backward(self) -> GradReducer:
         if reducer := self._reducer():
             return reducer
-        world, reducer = self._world, GradReducer(self._store, self._units, self.no_sync, low_memory=self.is_sharded)
-        self._arriving.clear()  # after an exception
+        world = self._world
+        reducer = GradReducer(self.store, self.units, self.axes, self.no_sync, low_memory=self.is_sharded)
+        self.wholes.begin_backward()
+        self.slices.begin_backward()
         is_silent = reducer.no_sync and not self.is_sharded
         if not is_silent and world.may_run_ahead:
             premises = {"different parameters to train": f"checksum {reducer.digest}"}
@@ -206,18 +175,20 @@ class Unsharder:
         elif not is_silent:
             problem = "The ranks train different parameters, or only some of them are in no_sync."
             world.require_same((reducer.digest, reducer.no_sync), lambda *_: problem, "beginning a backward pass")
+        while self._carried:
+            reducer.add(*self._carried.pop())
 
         def finish() -> None:
             self._reducer = lambda: reducer
             try:
                 self._serve()
-                self._drop_gathered()
+                self.wholes.end_backward()
+                self.slices.end_backward()
                 if not reducer.no_sync:
-                    reducer.finish()
-                    self._at_end()
+                    self._at_end.finish(reducer.finish(self._at_end.describe()))
             finally:
                 self._reducer = lambda: None
-            for unit in self._units:
+            for unit in self.units:
                 unit.was_used = bool(unit.nodes)
 
         # Only the callback holds the reducer, and autograd drops that if the pass raises.
@@ -227,34 +198,48 @@ class Unsharder:
             _torch.after_backward(OpenPass(world))
         return reducer
 
-    def reduce_grads(self, unit: Unit, grads: Sequence[Tensor | None]) -> None:
+    def reduce_grads(self, unit: Unit, grads: Gradients, is_whole: bool) -> None:
         reducer = self.begin_backward()
-        reducer.add(unit, grads, is_complete=not any(map(_torch.will_run, unit.nodes)))
+        if not any(map(_torch.will_run, unit.nodes)):
+            reducer.complete.add(unit)
+        if is_whole and self.group:
+            self._whole_gradients[unit.number] = grads
+            self.round(Request(has_gradients_of=unit.number))
+            return
+        reducer.add(unit, grads)
         if not self.is_sharded:
             reducer.reduce_up_to(reducer.num_complete)
-        elif not reducer.no_sync:
-            self._round([])
+        elif self.axes.num_groups > 1 and not reducer.no_sync:
+            self.round(Request())
 
 
 class _Unshard(_torch.Function):
-    """From a unit's parameters to their whole values. The gradients go to the unsharder, and not to autograd."""
+    """From a unit's parameters to their gathered values. The gradients go to the unsharder, and not to autograd."""
 
     @staticmethod
     def forward(
-        ctx: _torch.Context, unsharder: Unsharder, unit: Unit, wholes: list[Tensor], *parameters: Tensor
+        ctx: _torch.Context,
+        unsharder: Unsharder,
+        unit: Unit,
+        weights: list[Tensor],
+        is_whole: bool,
+        *parameters: Tensor,
     ) -> tuple[Tensor, ...]:
         ctx.set_materialize_grads(False)
-        ctx.unsharder, ctx.unit = unsharder, unit
-        results = [x.detach() for x in wholes]
+        ctx.unsharder, ctx.unit, ctx.is_whole = unsharder, unit, is_whole
+        results = [x.detach() for x in weights]
         ctx.mark_non_differentiable(*(x for x, p in zip(results, parameters, strict=True) if not p.requires_grad))
         _torch.run_first(ctx)
         unit.nodes.add(ctx)
+        unit.was_used = True
         return tuple(results)
 
     @staticmethod
     def backward(ctx: _torch.Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.unit.nodes.discard(ctx)
-        if _torch.captures_gradients(ctx):  # `autograd.grad` gives the rank's own, as under DDP
-            return None, None, None, *grads
-        ctx.unsharder.reduce_grads(ctx.unit, grads)
-        return (None,) * (3 + len(grads))
+        if not _torch.captures_gradients(ctx):
+            ctx.unsharder.reduce_grads(ctx.unit, grads, ctx.is_whole)
+            return (None,) * (4 + len(grads))
+        if not ctx.is_whole:
+            raise AutoparError(_NO_OWN_GRADIENT)
+        return None, None, None, None, *grads  # `autograd.grad` gives the rank's own, as under DDP

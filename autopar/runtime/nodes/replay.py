@@ -123,7 +123,8 @@ class Tapes:
             self._begin(segment)
             if self._tapes[segment].pending is not None:
                 self._finish(segment)
-                if segment.prefetch and self._begin(segment.prefetch):
+                # A source of weights looks ahead by itself.
+                if segment.prefetch and not self._step.weights and self._begin(segment.prefetch):
                     # The backward pass may never reach its readers.
                     _torch.after_backward(lambda ahead=segment.prefetch: self._finish(ahead))  # type: ignore[misc]
 

@@ -58,7 +58,18 @@ class LocalReshard:
         self.moves, self.label, self.handling = moves, label, handling
         self._call = _BucketCall if handling.of_parameters else ReshardCall
 
+    @functools.cached_property
+    def _moves_nothing(self) -> bool:
+        return not any(move.forward.hops or move.backward.hops for move in self.moves)
+
+    def _cast(self, weights: Sequence[Tensor]) -> Sequence[Tensor]:
+        return [x.to(self.handling.cast[1]) for x in weights] if self.handling.cast else weights
+
     def __call__(self, step: Step, *xs: Tensor) -> Any:
+        if step.weights and self.handling.of_parameters:
+            xs = (*step.weights.take(xs),)
+            if self._moves_nothing:
+                return self._cast(xs)
         call = self._call(self, step)
         if not _torch.is_transforming():
             results = _Whole.apply(call, *xs)
@@ -73,7 +84,9 @@ class LocalReshard:
         if _torch.is_transforming():
             return None, self(step, *xs)
         call = self._call(self, step)
-        return call, _Start.apply(call, *xs)
+        return call, _Start.apply(
+            call, *(step.weights.take(xs) if step.weights and self.handling.of_parameters else xs)
+        )
 
     def wait(self, started: tuple[ReshardCall | None, Any]) -> Any:
         if started[0] is None:
@@ -81,8 +94,12 @@ class LocalReshard:
         results = _Wait.apply(*started)
         return results if self.handling.of_parameters else results[0]
 
-    def again(self, step: Step, xs: list[Tensor]) -> Callable[[], Sequence[Tensor]]:
+    def again(self, step: Step, xs: Sequence[Tensor]) -> Callable[[], Sequence[Tensor]]:
         """Start the forward reshard once more, outside autograd. The result waits for it."""
+        if step.weights and self.handling.of_parameters:
+            xs = step.weights.take_again(xs)
+            if self._moves_nothing:
+                return lambda: self._cast(xs)
         call = self._call(self, step)
         call.begin_forward([x if isinstance(x, ParallelTensor) else x.detach() for x in xs])
         return call.end_forward
@@ -154,14 +171,15 @@ class ReshardCall:
 
 
 class _BucketCall(ReshardCall):
-    """The same for a bucket of parameters. Those of a pipeline's stage and of a dry run are plain tensors."""
+    """The same for a bucket of parameters. Those of a stage, of a dry run and of a `WeightSource` are plain tensors."""
 
     _sum: GradientSum | None = None
     _holds = False  # the gradients stay on their ranks, for `no_sync`
 
     def begin_forward(self, xs: Sequence[Any]) -> None:
-        self._parameters = xs
-        self._store = store = xs[0].value.base.store if isinstance(xs[0], ParallelTensor) else None
+        is_stored = isinstance(xs[0], ParallelTensor)
+        self._parameters = () if self.step.weights and self.handling.regathered else xs  # those would stay gathered
+        self._store = store = xs[0].value.base.store if is_stored else None
         self._copier = (store.copier if store else self.step.copier) if self.handling.offloaded else None
         if self.reshard in (self._kept() or ()):
             self._pending = self._kept()[self.reshard]
@@ -192,7 +210,8 @@ class _BucketCall(ReshardCall):
     def _start_gradients(self, moves: Sequence[Move], grads: list[Tensor]) -> None:
         label, accumulates = self.reshard.label, self.step.accumulates
         # The first pass after `no_sync` adds to what is held, and reduces the total at its end.
-        self._holds = self.handling.may_hold and (accumulates or any(map(is_held, self._parameters)))
+        may_hold = self.handling.may_hold and self._store is not None
+        self._holds = may_hold and (accumulates or any(map(is_held, self._parameters)))
         if self._holds and not accumulates:
             _torch.after_backward(lambda: reduce_held(self._parameters, label))
         transfers = [_STAYS if self._holds else move.backward for move in moves]

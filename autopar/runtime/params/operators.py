@@ -98,6 +98,10 @@ class Operation:
             return True
         return not (self.records or any(x.ndim for x in self.plain) or _torch.backward_pass() >= 0)
 
+    @property
+    def is_own(self) -> bool:
+        return all(x.base.is_own for x in self.values)
+
     def note_writes(self) -> None:
         if named := [x.base for x in self.written if isinstance(x, _VALUES) and x.base.name]:
             scalars = (x.local if isinstance(x, Shards) and not x.shape else x for x in self.operands)
@@ -108,7 +112,7 @@ class Operation:
     def agree_on_written_values(self) -> None:
         """What goes into a weight or a sharded tensor must be the same on every rank."""
         bases = [x.base for x in self.written if isinstance(x, _VALUES)]
-        if not (target := next((x for x in bases if x.name or not x.is_whole), None)):
+        if not (target := next((x for x in bases if (x.name or not x.is_whole) and not x.is_own), None)):
             return
 
         def agree(x: object) -> Any:
@@ -290,6 +294,8 @@ def _unscale(call: Operation) -> None:
     if found_inf.device != call.world.device:  # for offloaded gradients, it has only begun to copy both to the host
         mark_queue(call.world.device).synchronize()
     call.op([x.local if isinstance(x, Shards) else x for x in grads], found_inf, inverse_scale)
+    if call.is_own:
+        return
     with call.world.reducing("the gradients that are unscaled"):
         if call.world.size > 1:
             found_inf.copy_(call.world.everyone.all_reduce(found_inf.to(call.world.device).view(1)).wait()[0] > 0)
@@ -357,7 +363,7 @@ def _gathering(call: Operation, agreed: bool = False) -> object:
     targets = [x for x in call.written if isinstance(x, _VALUES)]
     if any(step[0] in _COPYING_VIEWS.values() for x in targets if isinstance(x, ShardView) for step in x.steps):
         raise AutoparError(f"{targets[0].base.label} cannot be written to through a conjugated view.")
-    with _drawing_alike(call) if draws and (is_common or targets) else contextlib.nullcontext():
+    with _drawing_alike(call) if draws and (is_common or targets) and not call.is_own else contextlib.nullcontext():
         result = op(*args, **kwargs)
     pairs = zip(call.operands, flat([*args, *kwargs.values()]), strict=True)
     if targets and any(isinstance(x, _VALUES) and x.shape != whole.shape for x, whole in pairs):

@@ -129,6 +129,11 @@ class Shards:
     def label(self) -> str:
         return self.name or f"a tensor of shape {self.shape} that is made from a parameter"
 
+    @property
+    def is_own(self) -> bool:
+        """Whether this rank may write to it without the others."""
+        return self.is_whole and self.store.replicas_may_differ
+
     def is_like(self, other: Shards) -> bool:
         """Whether the two hold the same elements on every rank."""
         if self.shape != other.shape:
@@ -199,7 +204,8 @@ class Shards:
         """The next exchange of status checks that every rank has made the same writes."""
         if self.name:
             self.num_writes += 1
-            self.owner.control.note_write(self.name, *description)
+            if not self.is_own:
+                self.owner.control.note_write(self.name, *description)
             self.store.after_write()
 
 

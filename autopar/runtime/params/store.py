@@ -29,6 +29,7 @@ class ParameterStore:
         self.aliases: dict[object, Callable[[], bool]] = {}  # each looks for a write, and says whether to look again
         # Numbers on a GPU that have gone into updates. They are compared between the ranks with the next call's inputs.
         self.scalars: collections.deque[Tensor] = collections.deque(maxlen=8)
+        self.replicas_may_differ = False  # as under DDP, each rank may do what it likes with a whole tensor
         self._num_writes = 0
         self._gathered: dict[Hashable, Sequence[Tensor]] | None = None
         self._gathered_at = self.version

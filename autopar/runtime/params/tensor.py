@@ -380,7 +380,7 @@ def stored_like(tensor: Any, new: Tensor, layout: Layout) -> Shards:
             return Shards(base.store, source.read(layout), layout, shape, base.mesh)
     whole = new.detach() if source is None else source.read()
     whole = whole if type(whole) is Tensor else whole.clone()
-    if source is None or source.base.per_rank:
+    if (source is None or source.base.per_rank) and not base.is_own:
         whole = agreed(world, whole, base.label)
     part = own_part(base.world, whole_shards(base.store, whole).local, layout).to(base.local.device)
     return Shards(base.store, part, layout, shape, base.mesh)

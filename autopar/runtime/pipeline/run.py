@@ -178,7 +178,8 @@ class _Borrow(torch.autograd.Function):
             local = _torch.local_tensor(tensor)
             shape = source.shape if me in source.users and source.owner is not None else local.shape
             if source.sparse and (group.size == 1 or source.users == (source.owner,)):
-                results[number] = laid_out_like(tensor, no_rows(local) if grad is None else grad)
+                grad = no_rows(local) if grad is None else grad
+                results[number] = laid_out_like(tensor, grad) if isinstance(tensor, DTensor) else grad
                 continue
             grad = local.new_zeros(shape) if grad is None else grad.to_dense().contiguous()
             if source.owner is None and group.size > 1:

@@ -52,7 +52,7 @@ class Footprint:
         self._steps = [number for _, number in sorted(steps)]
 
         cpu, optimizer = problem.time_model.hardware.device == "cpu", self._constraints.optimizer
-        resident = [] if self._constraints.offload and not cpu else self._analysis.parameters.values()
+        resident = [] if self._constraints.resting_is_elsewhere else self._analysis.parameters.values()
         size_of = functools.cache(lambda node: stored_bytes(node, solution, self._constraints))
         sizes = {node: size_of(problem.fold(node)) for node in resident}
         trained = {node: size for node, size in sizes.items() if type_of(node).requires_grad and node.users}
@@ -167,7 +167,9 @@ class Footprint:
     def _regathers(self, value: Node, axes: tuple[int, ...], optional: tuple[str, ...]) -> bool:
         kind = "weights" if value in self._analysis.weights else "activations"
         roles = [self._constraints.roles[axis] for axis in axes]
-        if (is_parameter(value) and self._constraints.offload) or any(kind in role.regathers for role in roles):
+        if (is_parameter(value) and self._constraints.refetches_weights) or any(
+            kind in role.regathers for role in roles
+        ):
             return True
         return kind in optional and bool(roles) and all(role.is_open for role in roles)
 

@@ -1,0 +1,297 @@
+"""Runs a rank's own call: as a graph, or else as the model's own code on whole weights."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from autopar import _torch
+from autopar.capture.arguments.call import Call
+from autopar.capture.arguments.structure import Flattener, unflatten
+from autopar.engine.local.graphs import OwnGraphs, Scale
+from autopar.engine.local.group import GroupGraphs
+from autopar.engine.runners.graph import PassingBreak
+from autopar.engine.state import Forward, ModelState
+from autopar.errors import GraphBreak
+from autopar.planner.local import LocalChoice, LocalPlanner
+from autopar.planner.targets import CallKind, on_mesh
+from autopar.plans.plan import Plan
+from autopar.runtime import rng
+from autopar.runtime.call.inputs import accept, whole_input
+from autopar.runtime.local.axes import Axes
+from autopar.runtime.local.buffers import BufferSharing
+from autopar.runtime.local.unsharder import Unsharder
+from autopar.runtime.local.weights import ModuleWeights
+from autopar.runtime.params import parameters
+from autopar.runtime.params.tensor import layout_of
+from autopar.util.scopes import temporarily
+
+
+class LocalRunner:
+    """For one set of parameters."""
+
+    def __init__(self, state: ModelState, choice: LocalChoice | None = None) -> None:
+        """Given a `choice`, the parameters are stored as they should be, and all calls run in Python."""
+        self._state = state
+        self._world = state.world
+        self._model = state.model
+        self._options = state.setup.options
+        self._planner = LocalPlanner(state.setup.target, state.setup.options, state.model)
+        self._parameters = dict(state.model.named_parameters())
+        self._buffers = BufferSharing(state.world, state.model)
+        self.may_capture = choice is None
+        self._has_chosen = choice is not None
+        self._compiled: dict[object, Callable[..., object]] = {}
+        self._in_python: set[nn.Module] = set()  # those whose own code is running
+        self._graph_plans: list[Callable[[], Plan]] = []  # of the call that is running
+        self._breaks: dict[nn.Module, GraphBreak] = {}  # likewise
+        if choice is None:
+            self._store_as(choice := self._planner.fitting(lambda each: self._planner.needed_bytes(each, None)))
+        self._take(choice)
+
+    def _store_as(self, choice: LocalChoice) -> None:
+        """Call it on every rank."""
+        with torch.inference_mode(False), self._world.running_collectives():
+            if choice.mesh != self._world.mesh:
+                parameters.move_to_mesh(self._world, choice.mesh, self._parameters.values())
+            parameters.settle(self._parameters, self._planner.storage(choice))
+
+    def _take(self, choice: LocalChoice) -> None:
+        state, units, regathers = self._state, self._planner.units, self._planner.regathers(choice)
+        self._choice = choice
+        axes = Axes(self._world, choice.model_axes)
+        self._unsharder = Unsharder(state.setup.store, units.all, axes, regathers, self._buffers)
+        state.setup.store.replicas_may_differ = not self._unsharder.is_sharded
+        self._weights = ModuleWeights(self._unsharder)
+        parts = state, self._planner, choice, self._unsharder, self._weights
+        self.graphs = (GroupGraphs if choice.model_axes else OwnGraphs)(*parts)
+        self._fallback_reasons: dict[tuple[nn.Module, bool], GraphBreak] = {}  # by module, and whether it trains
+        by_block = self._unsharder.is_sharded or (self._options.offload and regathers)
+        self._needs = units.find_needs(self._model, by_block)
+        self._acts_on_blocks = by_block or choice.recomputes or self._options.compile
+        # Within Python code, one rank gains nothing from a graph of a single block.
+        holders = {x for x in self._needs if any(inner in units.blocks for inner in x.modules() if inner is not x)}
+        self._captured = {self._model, *holders, *(units.blocks if choice.model_axes else ())}
+        self._within: dict[nn.Module, list[dict[str, object]]] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return self._unsharder.is_idle
+
+    def call(self, module: nn.Module, forward: Forward, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        if self.is_idle and _torch.backward_pass() < 0:
+            return self.call_method(module, forward, args, kwargs, self._graph_or_python)
+        if self.is_idle and self._unsharder.is_sharded:  # a checkpoint runs it again
+            self._unsharder.begin_backward()
+        return self._graph_or_python(module, forward, args, kwargs)
+
+    def call_method(
+        self,
+        module: nn.Module,
+        method: Forward,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        run: Callable[..., object] | None = None,
+        kind: CallKind = CallKind.CALL,
+    ) -> object:
+        """An outermost call. By default it runs in Python, and may call any parts of the model."""
+        args, kwargs = self._on_device((args, kwargs))
+        if torch.is_grad_enabled() and not (self._has_chosen or _torch.is_transforming()):
+            self._choose(module, method, Call(args, kwargs), kind)
+        with self.calling(module, kind):
+            result = (run or self._run)(module, method, args, kwargs)
+        if torch.is_grad_enabled():
+            self._unsharder.expect_backward(Flattener.tensors_of(result))
+        if self.may_capture and (self._state.describe is None or torch.is_grad_enabled()):
+            self._note_plan()
+        self._graph_plans, self._breaks = [], {}
+        return result
+
+    def train_step(self, with_loss: nn.Module, args: Sequence[object], scale: float | Tensor) -> Tensor:
+        def run(module: nn.Module, forward: Forward, args: Sequence[object], kwargs: dict[str, object]) -> object:
+            if isinstance(self.graphs, GroupGraphs):
+                self.graphs.model_with_loss = with_loss
+            return self._graph_or_python(module, forward, args, kwargs, scale)
+
+        self._needs[with_loss] = self._needs[self._model]
+        self._captured.add(with_loss)
+        loss = self.call_method(with_loss, with_loss.forward, args, {}, run, CallKind.TRAIN_STEP)
+        assert isinstance(loss, Tensor)
+        (loss * scale).backward()
+        return loss.detach()
+
+    def calling(self, module: nn.Module, kind: CallKind = CallKind.CALL) -> contextlib.AbstractContextManager[None]:
+        """Within it, each rank may call any parts of the model, as often as it likes."""
+        if not self.is_idle:
+            return contextlib.nullcontext()
+        self._buffers.before_call()
+        self._graph_plans, self._breaks = [], {}
+        if torch.is_grad_enabled():
+            is_asked = self._state.accumulates or not vars(self._model).get("require_backward_grad_sync", True)
+            self._unsharder.no_sync = is_asked and self._choice.holds_gradients
+        return self._unsharder.calling(self._state.activity(module, kind))
+
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        """One call for all tokens, so a rank that has finished serves the others. A graph would gain it nothing."""
+        with self.calling(self._model), temporarily(self, "may_capture", False):
+            yield
+
+    def _on_device(self, nest: object) -> Any:
+        spec, world = (flattener := Flattener()).flatten(nest), self._world
+        if all(type(x) is Tensor and x.device == world.device for x in flattener.tensors):
+            return nest
+        named = zip(flattener.tensors, flattener.paths, strict=True)
+        return unflatten(spec, [whole_input(world, accept(world, x, name)) for x, name in named], {})
+
+    def plan_ahead(self, forward: Forward, call: Call) -> None:
+        """Call it on every rank."""
+        planning = self._choose(self._model, forward, call, CallKind.EXAMPLE)
+        self._state.describe = functools.cache(functools.partial(self._planner.describe_ahead, self._choice, planning))
+
+    def _choose(self, module: nn.Module, forward: Forward, call: Call, kind: CallKind) -> Callable[[LocalChoice], Plan]:
+        """Once, where memory may be tight: takes the first choice under which every rank's call fits."""
+        state, world, planner = self._state, self._world, self._planner
+        call.tensors = [x.detach().requires_grad_(x.requires_grad) for x in call.tensors]
+        plan_alone = planner.planning(module, forward, call, kind)
+
+        def planning(choice: LocalChoice) -> Plan:
+            with state.passing_through(), _torch.outside_checkpoint():
+                return plan_alone(choice)
+
+        if torch.is_grad_enabled() and planner.may_be_tight:
+            world.exchange_status(state.activity(module, kind))
+            choice = planner.fitting(lambda each: max(world.gather_objects(planner.needed_bytes(each, planning))))
+            if choice != self._choice:
+                self._store_as(choice)
+                self._take(choice)
+        self._has_chosen = torch.is_grad_enabled()
+        if self._has_chosen and self._choice.mesh != state.setup.target.mesh:
+            state.setup.target = on_mesh(state.setup.target, self._choice.mesh)
+        return planning
+
+    def _note_plan(self) -> None:
+        state, planner, choice, graphs = self._state, self._planner, self._choice, self._graph_plans
+        breaks = tuple((state.names.get(module, ""), str(why)) for module, why in self._breaks.items())
+        named = self._parameters
+
+        def describe() -> Plan:
+            stored = {name: layout_of(p) for name, p in named.items()}
+            return planner.describe(choice, stored, [each() for each in graphs], breaks)
+
+        state.describe = functools.cache(describe)
+
+    def _graph_or_python(
+        self,
+        module: nn.Module,
+        forward: Forward,
+        args: Sequence[object],
+        kwargs: dict[str, object],
+        scale: Scale = None,
+    ) -> object:
+        if not self._may_be_graph(module):
+            return self._run(module, forward, args, kwargs)
+        if not (reason := self._fallback_reasons.get((module, module.training))):
+            try:
+                ran = self.graphs.run(module, forward, args, kwargs, scale)
+            except GraphBreak as error:
+                reason = copy.copy(error)  # without its traceback, which holds tensors
+            else:
+                self._graph_plans.append(ran.describe)
+                if ran.trains:
+                    self._state.notices.after_graph(ran.describe())
+                return ran.result
+        self._breaks[module] = reason
+        with self._running_in_python(module):
+            result = self._run(module, forward, args, kwargs)
+        if not isinstance(reason, PassingBreak):  # once Python has run the module, a capture is not tried again
+            self._fallback_reasons[module, module.training] = reason
+            self._state.notices.after_python(self._state.names.get(module, ""), reason)
+        return result
+
+    def _may_be_graph(self, module: nn.Module) -> bool:
+        """It must not depend on the caller, since a checkpoint repeats the call from another."""
+        if not self.may_capture or module not in self._captured or module in self._in_python:
+            return False
+        return not (_torch.is_transforming() or _torch.is_in_forward_mode() or _torch.checkpoint_region())
+
+    @contextlib.contextmanager
+    def _running_in_python(self, module: nn.Module) -> Iterator[None]:
+        """A patch of its `forward` may call the original, which must not be taken for the patched one."""
+        self._in_python.add(module)
+        try:
+            yield
+        finally:
+            self._in_python.discard(module)
+
+    def _run(self, module: nn.Module, forward: Forward, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        is_block = module in self._planner.units.blocks
+        if is_block and self._options.compile:
+            forward = self._compiled.get(forward) or self._compiled.setdefault(forward, torch.compile(forward))
+
+        def run(*args: object, **kwargs: object) -> Any:
+            if self.is_idle and self._unsharder.is_sharded:  # backward is recomputing the block
+                self._unsharder.begin_backward()
+            with self._weights.unshard(self._needs[module]), self._without_entries(module):
+                return forward(*args, **kwargs)
+
+        recomputes = is_block and self._choice.recomputes and torch.is_grad_enabled() and not _torch.checkpoint_region()
+        if recomputes and _torch.backward_pass() < 0:
+            return checkpoint(_replayable(module, run, args, kwargs), use_reentrant=False)
+        return run(*args, **kwargs)
+
+    @contextlib.contextmanager
+    def _without_entries(self, module: nn.Module) -> Iterator[None]:
+        """The modules within it, whose weights are whole already, run their own `forward`. So they can be compiled."""
+        if module not in self._within:
+            self._within[module] = [vars(inner) for inner in self._inside(module) if "_autopar" in vars(inner)]
+        entries: list[tuple[dict[str, Any], Any]] = [
+            (own, own["_autopar"]) for own in self._within[module] if own.get("forward") is own["_autopar"]
+        ]
+        for own, entry in entries:
+            entry.step_aside(own)
+        try:
+            yield
+        finally:
+            for own, entry in entries:
+                own["forward"] = entry
+
+    def _inside(self, module: nn.Module) -> Iterator[nn.Module]:
+        for child in module.children():
+            is_list = type(child).forward is nn.Module.forward  # it is never called
+            is_entered = child in self._captured or (self._acts_on_blocks and child in self._planner.units.blocks)
+            if is_list or not is_entered:
+                yield child
+                yield from self._inside(child)
+
+
+def _replayable(
+    block: nn.Module, run: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
+) -> Callable[[], object]:
+    """A call of the block that may be repeated: it meets its arguments as they were, and updates buffers only once."""
+    spec = (flattener := Flattener()).flatten((args, kwargs))
+    states: list[dict[str, object]] = []  # of Python's generators, before and after the first call
+
+    def call() -> Any:
+        if not states:
+            states.append(rng.python_states())
+            result = run(*args, **kwargs)
+            states.append(rng.python_states())
+            return result
+        own_args, own_kwargs = unflatten(spec, flattener.tensors, {})
+        buffers = [(x, x.clone()) for x in block.buffers()]
+        try:
+            with rng.drawing_again(*states):
+                return run(*own_args, **own_kwargs)
+        finally:
+            for x, before in buffers:
+                x.data.copy_(before)
+
+    return call
