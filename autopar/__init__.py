@@ -3,7 +3,7 @@
 from autopar.util.versions import __version__, blaming_untested_torch
 
 with blaming_untested_torch():
-    from autopar.api import autoparallelize, get_plan, make_plan, no_sync, train_step
+    from autopar.api import autoparallelize, get_plan, make_plan, no_sync, train_step, unsharded
     from autopar.errors import AutoparError
     from autopar.plans.plan import Plan
     from autopar.rules.custom import register_rule
@@ -33,5 +33,6 @@ __all__ = [
     "register_rule",
     "save",
     "train_step",
+    "unsharded",
     "verify",
 ]

@@ -30,6 +30,7 @@ from autopar.planner.solutions import lower
 from autopar.planner.solve import solve
 from autopar.planner.targets import CallKind, make_target, on_mesh
 from autopar.plans.plan import Plan
+from autopar.runtime import rng
 from autopar.runtime.call.outputs import Reader
 from autopar.runtime.comm.startup import make_mesh, start_process_group
 from autopar.runtime.comm.world import World
@@ -50,7 +51,7 @@ def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: object = No
     """
     setup = _set_up(model, mesh, options)
     engine = Engine(model, setup)
-    undo = share_buffers(setup.world, model)
+    undo = share_buffers(setup.world, model, setup.options.broadcast_buffers)
     try:
         # Planning comes first, so that a model that cannot fit is refused before it reaches a device.
         if engine.is_local:
@@ -65,6 +66,8 @@ def autoparallelize(model: M, mesh: MeshLike = None, example_inputs: object = No
         undo()
         raise
     engine.adopt(placed=bool(planned))
+    if setup.options.batch == "global":
+        rng.share_if_unseeded(setup.world)
     if engine.local:
         add_module_attribute(model)
         if example_inputs is not None:
@@ -122,6 +125,14 @@ def no_sync(model: nn.Module) -> contextlib.AbstractContextManager[None]:
     The next backward pass outside, or else the optimizer's step, reduces them.
     """
     return require_engine(model).no_sync()
+
+
+def unsharded(model: nn.Module) -> contextlib.AbstractContextManager[None]:
+    """Every rank enters it. Inside, the weights are whole, so one rank may sample, swap an average in, or save.
+
+    At its end, all ranks take the weights and buffers that the first has left.
+    """
+    return require_engine(model).unsharded()
 
 
 def require_engine(model: nn.Module) -> Engine:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
+LOAD_HOOKS = "_load_state_dict_pre_hooks"  # among a module's attributes
 backward_pass = torch._C._current_graph_task_id  # its number, or -1 outside one
 
 

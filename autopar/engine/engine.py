@@ -22,7 +22,7 @@ from autopar.engine.batches import Joiner
 from autopar.engine.call_checks import CallChecks
 from autopar.engine.capturing import Capturer
 from autopar.engine.compile import Compiler
-from autopar.engine.entries import install_entries
+from autopar.engine.entries import NO_PICKLING, install_entries
 from autopar.engine.local.runner import LocalRunner
 from autopar.engine.runners import Ran, Runner
 from autopar.engine.runners.graph import GraphRunner, PassingBreak
@@ -30,6 +30,7 @@ from autopar.engine.runners.python import PythonRunner
 from autopar.engine.state import Forward, ModelState, ModuleCall, Setup
 from autopar.errors import GraphBreak, OptionError, RankError
 from autopar.ir.layout import Layout
+from autopar.planner.local import DP, LocalChoice
 from autopar.planner.targets import CallKind, first_layout
 from autopar.runtime import rng
 from autopar.runtime.call.inputs import accept
@@ -41,6 +42,7 @@ from autopar.runtime.signals import SIGNALS
 from autopar.search.captured import Captured
 from autopar.state.hooks import entry_of
 from autopar.state.sharding import require_values, shard_parameters
+from autopar.state.unsharding import whole_on_every_rank
 from autopar.util.scopes import temporarily
 
 LossFunction = Callable[[Any, Any], object]
@@ -76,7 +78,7 @@ class Engine:
         self.state = ModelState(model, setup)
         self.compiler = Compiler(self.state)
         self.unset: list[str] | None = None  # tensors that came without values, until a call has checked them
-        self.local: LocalRunner | None = None  # with batch="local"
+        self.local: LocalRunner | None = None  # with batch="local", and inside `unsharded`
         self._checks = CallChecks(setup.store)
         self._graph_runner = GraphRunner(self.state, self.compiler, self._checks)
         self._python_runner: PythonRunner | None = None  # while a call runs in Python
@@ -95,17 +97,15 @@ class Engine:
         return other
 
     def __reduce__(self) -> str:
-        raise OptionError(
-            "A parallel model cannot be pickled. Use autopar.save, or save autopar.full_state_dict(model)."
-        )
+        raise OptionError(NO_PICKLING)
 
     @property
     def is_local(self) -> bool:
-        return self.setup.options.batch == "local"
+        return self.local is not None or self.setup.options.batch == "local"
 
     @property
     def joins_rows(self) -> bool:
-        return self.setup.options.batch == "per_rank" and self.world.size > 1
+        return self.setup.options.batch == "per_rank" and self.world.size > 1 and not self.is_local
 
     @property
     def is_within_a_call(self) -> bool:
@@ -233,10 +233,30 @@ class Engine:
             if self.is_local:
                 stack.enter_context(self._ready_local(self.model).generating())
             # Ranks with their own rows sample by themselves, and one that has finished reads no more outputs.
-            if not reader.in_step and self.setup.options.batch == "global":
+            if not reader.in_step and self.setup.options.batch == "global" and not self.is_local:
                 stack.enter_context(rng.in_step(self.world, also_in_python=not rng.has_other_threads()))
                 stack.enter_context(temporarily(reader, "in_step", True))
             yield
+
+    @contextlib.contextmanager
+    def unsharded(self) -> Iterator[None]:
+        """Inside it, the model is as under DDP."""
+        self._check_parameters(self.model, CallKind.CALL)
+        choice = LocalChoice(self.world.mesh, (DP,) * len(self.world.mesh), recomputes=False)
+        with whole_on_every_rank(self.setup.store, self.model), temporarily(self, "local", None):
+            self.local = LocalRunner(self.state, choice)
+            yield
+
+    def become_local(self, broadcast_buffers: bool) -> None:
+        """Take on DDP's meaning, whichever `batch` the model was wrapped with. Call it on every rank."""
+        options = self.setup.options
+        if self.local is None or options.broadcast_buffers > broadcast_buffers:
+            outputs = "auto" if options.outputs == "sharded" else options.outputs
+            changes = {"batch": "local", "outputs": outputs, "broadcast_buffers": broadcast_buffers}
+            self.setup.options = dataclasses.replace(options, **changes)  # type: ignore[arg-type]
+            self.world.exchange_status("handing the model to a trainer")
+            self.compiler.forget_graphs()
+            self._shard_new_parameters()
 
     def plan_ahead(self, args: Sequence[object], kwargs: dict[str, object]) -> dict[str, Layout]:
         """Plan for a call without running it, and say how to store the parameters. Only shapes have to agree."""

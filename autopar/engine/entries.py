@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import copy
 import inspect
+import operator
+import types
 from collections.abc import Sequence
 from typing import Any, Protocol
 
@@ -15,8 +17,11 @@ from autopar import _torch
 from autopar.capture.python_state.reads import ABSENT, StandIn
 from autopar.engine.state import Forward
 from autopar.errors import OptionError
-from autopar.state.hooks import install_state_hooks
+from autopar.state.hooks import install_state_hooks, without_state_hooks
 from autopar.state.pretrained import save_pretrained
+from autopar.state.whole import is_sharded
+
+NO_PICKLING = "A sharded model cannot be pickled. Use autopar.save, or pickle it inside autopar.unsharded(model)."
 
 
 class CallHandler(Protocol):
@@ -42,7 +47,8 @@ class _Method(StandIn):
 
     @staticmethod
     def own_method(module: nn.Module, name: str) -> object:
-        is_inherited = name not in vars(module) and inspect.isfunction(inspect.getattr_static(module, name))
+        is_plain = isinstance(inspect.getattr_static(module, name), types.FunctionType | types.MethodDescriptorType)
+        is_inherited = is_plain and name not in vars(module)
         return None if is_inherited else getattr(module, name)
 
     @property
@@ -94,6 +100,32 @@ class _SavePretrained(_Method):
         return save_pretrained(self.module, self.__wrapped__, args, kwargs)
 
 
+class _GetState(_Method):
+    """A module's `__getstate__`."""
+
+    def __call__(self) -> object:
+        return _State(state) if type(state := self.__wrapped__()) is dict else state
+
+
+class _State(dict[str, Any]):
+    """A module's attributes. A copy gets them all, and a pickle those of the plain module."""
+
+    def __deepcopy__(self, memo: dict[int, object]) -> object:
+        return {name: copy.deepcopy(value, memo) for name, value in self.items()}
+
+    def __reduce_ex__(self, protocol: object) -> tuple[object, ...]:
+        if is_sharded([*self["_parameters"].values()]):
+            raise OptionError(NO_PICKLING)
+        plain = {name: x.own if isinstance(x, StandIn) else x for name, x in self.items() if name != "_autopar"}
+        ours = _NoSecondWrapper | _Alias
+        plain = {name: x for name, x in plain.items() if x is not ABSENT and not isinstance(x, ours)}
+        return dict, (), None, None, iter(without_state_hooks(plain).items())
+
+
+class _Alias:
+    """The base of the class of a model's `.module`."""
+
+
 class _NoSync(StandIn):
     """`model.no_sync()`, as DDP has it."""
 
@@ -122,6 +154,9 @@ class _NoSecondWrapper:
     __iter__ = __bool__
 
 
+_METHODS = {"generate": _Generate, "save_pretrained": _SavePretrained, "__getstate__": _GetState}
+
+
 def install_entries(model: nn.Module, engine: CallHandler) -> None:
     """Any submodule that has parameters can be called by itself."""
     for name in ("_ddp_params_and_buffers_to_ignore", "_is_accelerate_prepared"):
@@ -134,7 +169,7 @@ def install_entries(model: nn.Module, engine: CallHandler) -> None:
         elif module is model or (any(True for _ in module.parameters()) and not isinstance(module, ScriptModule)):
             _install_entry(module, engine)
             install_state_hooks(module)
-            for name, method in (("generate", _Generate), ("save_pretrained", _SavePretrained)):
+            for name, method in _METHODS.items():
                 if callable(getattr(type(module), name, None)):
                     vars(module)[name] = method(engine, module, name, ForwardEntry.own_method(module, name))
 
@@ -161,9 +196,13 @@ def add_module_attribute(model: nn.Module) -> None:
         def deep_copy(self: object, memo: dict[int, object]) -> nn.Module:
             return alias_of(copy.deepcopy(original, memo))
 
+        def reduce(self: object, protocol: object) -> tuple[object, ...]:
+            return operator.getitem, ([original], 0)
+
         cls = type(original)
-        members = {"module": property(absent), "__deepcopy__": deep_copy, "__module__": cls.__module__}
-        alias: nn.Module = object.__new__(type(cls.__name__, (cls,), members))
+        members = {"module": property(absent), "__deepcopy__": deep_copy, "__reduce_ex__": reduce}
+        members["__module__"] = cls.__module__
+        alias: nn.Module = object.__new__(type(cls.__name__, (cls, _Alias), members))
         object.__setattr__(alias, "__dict__", vars(original))
         return alias
 

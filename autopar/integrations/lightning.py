@@ -112,9 +112,8 @@ class _DrawingAside(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._generator = functools.cache(
-            lambda device: torch.Generator(device).manual_seed(torch.initial_seed() // 2 + 1)
-        )
+        seed = torch.initial_seed() // 2 + 1
+        self._generator = functools.cache(lambda device: torch.Generator(device).manual_seed(seed))
 
     def __torch_function__(
         self, func: Callable[..., object], types: object, args: Sequence[object] = (), kwargs: Any = None

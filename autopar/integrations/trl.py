@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from autopar.planner.derived_rules import LINEAR_BACKWARDS
 from autopar.rules.registry import RULES
 from autopar.rules.rule import Rule
 from autopar.runtime.kernels.opaque import EMPTY_RESULTS
@@ -64,6 +65,7 @@ def capturing_the_head(trainer_class: type) -> contextlib.AbstractContextManager
         return contextlib.nullcontext()
     assert function
     EMPTY_RESULTS[function] = functools.partial(_empty_log_probs, signature)
+    LINEAR_BACKWARDS.add(function)
     RULES[function] = functools.partial(_log_probs_rule, signature)
     # On a GPU it would pick out the labelled rows, whose number would need a new graph in every step.
     return temporarily(helpers, "_use_triton", lambda device: False)

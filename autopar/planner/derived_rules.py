@@ -45,6 +45,9 @@ _SHAPE_ARGUMENTS = {aten.reshape.default: 1, aten.expand.default: 1, aten.full.d
 _MOST_CHANGES = 2  # after which a value that the code reads is taken to keep changing, and it gets no rule
 _MOST_PROOFS = 64  # for one operator, whose code may fix a size that keeps changing
 
+# Functions that cannot be traced, and whose backward an integration knows to be linear in the gradients that it gets.
+LINEAR_BACKWARDS: set[object] = set()
+
 
 def derive_rules(program: Program, device: torch.device) -> None:
     """The tracing waits until a rule is asked for, with the sizes at hand. The program holds while the proofs do."""

@@ -105,9 +105,9 @@ class Options:
         if options.pins is not None and not isinstance(options.pins, Mapping):
             raise OptionError('pins is a dict, such as {"*.weight": [Shard(0)]}.')
         if options.batch == "local" and options.outputs == "sharded":
-            raise OptionError(
-                'With batch="local" each rank has outputs of its own, so they cannot be outputs="sharded".'
-            )
+            raise OptionError('With batch="local" each rank has its own outputs, so they cannot be outputs="sharded".')
+        if options.batch != "local" and not options.broadcast_buffers:
+            raise OptionError('broadcast_buffers=False lets the ranks\' buffers differ, so it needs batch="local".')
         return options
 
     @property

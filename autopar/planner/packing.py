@@ -25,7 +25,7 @@ from autopar.passes.pack.attention import find_attention
 from autopar.passes.pack.liveness import Liveness
 from autopar.passes.pack.rewrite import Rewriter
 from autopar.passes.pack.tokens import Tokens
-from autopar.planner.derived_rules import keeps_zeros
+from autopar.planner.derived_rules import LINEAR_BACKWARDS, keeps_zeros
 from autopar.runtime.comm.copies import beside_the_queue, mark_queue, start_download
 from autopar.runtime.comm.startup import asks_for_native
 from autopar.runtime.kernels.ops import without_autocast
@@ -86,6 +86,8 @@ class Packer:
         """A backward that the user has written may add a gradient of its own, such as a penalty's."""
         function = getattr(node.target, "function", node.target)
         if not (is_users(node.target) and needs_gradient(node)) or function.__module__.startswith("autopar."):
+            return True
+        if function in LINEAR_BACKWARDS:
             return True
         op = Signature.of(node)
         if (key := (function, repr((getattr(node.target, "constants", None), op[1:])))) not in self._keeps_zeros:

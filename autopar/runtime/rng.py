@@ -82,6 +82,13 @@ def set_states(state: Mapping[str, Any]) -> None:
             torch.cuda.set_rng_state(value)
 
 
+def share_if_unseeded(peers: Peers) -> None:
+    """A script for one device need not seed, but its ranks have to shuffle alike. A chosen seed is below 2**32."""
+    seeds = peers.gather_objects(torch.initial_seed())
+    if len(set(seeds)) > 1 and min(seeds) >= 1 << 32:
+        set_states(peers.on_first(get_states))
+
+
 def has_other_threads() -> bool:
     return any(x is not threading.current_thread() and not x.name.startswith("autopar") for x in threading.enumerate())
 

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
+from autopar import _torch
 from autopar.errors import CheckpointError, OptionError
 from autopar.runtime.comm.world import Peers
 from autopar.runtime.params.shards import require_own_shard
@@ -46,6 +47,14 @@ def _shard_entries(module: nn.Module, entries: dict[str, Any], prefix: str, *oth
 
 def install_state_hooks(module: nn.Module) -> None:
     module.register_load_state_dict_pre_hook(_shard_entries)
+
+
+def without_state_hooks(attributes: dict[str, Any]) -> dict[str, Any]:
+    """From a module's `vars`."""
+    hooks = attributes[name := _torch.LOAD_HOOKS].copy()
+    for key in [key for key, hook in hooks.items() if getattr(hook, "hook", None) is _shard_entries]:
+        del hooks[key]
+    return attributes | {name: hooks}
 
 
 def entry_of(model: object) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -73,14 +74,15 @@ def require_own_memory(model: nn.Module) -> None:
             )
 
 
-def share_buffers(world: World, model: nn.Module) -> Callable[[], None]:
-    """Give every rank the first rank's buffers, and materialize lazy tensors that are not parameters.
+def share_buffers(world: World, model: nn.Module, broadcasts: bool) -> Callable[[], None]:
+    """Materialize lazy tensors that are not parameters. If it `broadcasts`, every rank gets the first rank's buffers.
 
     Returns a function that undoes this.
     """
     state, buffers = HeldTensors(model), dict(model.named_buffers())
     unset = world.on_first(lambda: {name for name, buffer in buffers.items() if buffer.is_meta})
-    new = {id(x): _shared_buffer(world, x) for name, x in buffers.items() if name not in unset}
+    share = functools.partial(_shared_buffer, world) if broadcasts else lambda x: value_of(x).to(world.device)
+    new = {id(x): share(x) for name, x in buffers.items() if name not in unset}
     kept = set(map(id, model.parameters())) | new.keys()
     new |= {id(x): value_of(x) for x in state.tensors if id(x) not in kept}
     return state.replace(lambda tensor: new.get(id(tensor), tensor))

@@ -25,6 +25,7 @@ import torch
 import torch.distributed as dist
 
 from autopar.errors import OptionError, RankError
+from autopar.runtime.comm.control import require_all_shards_saved
 from autopar.runtime.comm.startup import start_process_group
 from autopar.runtime.comm.watchdog import script_has_ended
 from autopar.state.background import finish_saves
@@ -151,8 +152,10 @@ def _rank(job: bytes, rank: int, size: int, port: int, environment: dict[str, st
             backend = "cpu:gloo,cuda:nccl" if size <= torch.cuda.device_count() else "gloo"
         dist.init_process_group(backend, store=dist.TCPStore(_LOOPBACK, port), rank=rank, world_size=size)
         fn, args = cloudpickle.loads(job)
-        report = cloudpickle.dumps((None, fn(*args)))
+        result = fn(*args)
         finish_saves()
+        require_all_shards_saved()
+        report = cloudpickle.dumps((None, result))
     except BaseException:
         report = cloudpickle.dumps((time.monotonic(), traceback.format_exc()))
     sys.stdout.flush()

@@ -2,12 +2,15 @@
 
 import contextlib
 import copy
+import io
+import warnings
 
 import pytest
 import torch
 import torch.distributed as dist
 from harness import Memory, Meter, adamw, assert_close, assert_same_gradients, assert_same_state, on_ranks, pair, slow
-from models import gpt2, llama, text
+from mixtures import mixtral
+from models import Lambda, chat, gpt2, llama, text
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
@@ -59,6 +62,7 @@ def own_text(model, step):
     [
         *(((2,), {"strategy": name}) for name in STRATEGIES),
         ((2,), {"strategy": "zero3", "recompute": True, "offload": True}),
+        slow((2, 2), {"strategy": "zero3"}),
         slow((2,), {"strategy": "zero1"}),
         slow((3,), {"strategy": "zero2"}),
         slow((2, 2), {"strategy": ("dp", "zero3")}),
@@ -73,6 +77,7 @@ def test_ranks_with_their_own_lengths_get_ddps_numbers(mesh, options):
             train_beside_ddp(model, ddp, own_text)
             assert_same_state(model, ddp.module)
             assert_sharded(model, options["strategy"])
+            assert not autopar.get_plan(model).breaks
             with Meter() as meter:
                 own_text(model, 0).backward()
             assert meter.sent == pytest.approx(autopar.get_plan(model).wire_bytes, rel=0.35)
@@ -194,7 +199,7 @@ def test_auto_shards_only_to_fit_and_zero3_holds_few_whole_weights(tmp_path):
             train_beside_ddp(model, ddp, lambda each, step: each(x).square().mean(), steps=1, microbatches=1)
             plan = autopar.get_plan(model)
             assert model[0].weight.to_local().numel() == share * 256 * 256 and plan.peak_bytes <= limit
-        assert plan.regathered and "each rank runs the model's own code" in str(plan)
+        assert plan.regathered and "planned for that rank alone" in str(plan)
         model.zero_grad()
         with Memory() as memory:
             model(x).sum().backward()
@@ -204,9 +209,192 @@ def test_auto_shards_only_to_fit_and_zero3_holds_few_whole_weights(tmp_path):
         assert autopar.get_plan(again).stored == plan.stored
         with pytest.raises(AutoparError, match="No plan fits"):
             autopar.autoparallelize(build(), batch="local", memory_limit=whole)
-        with pytest.raises(AutoparError, match=r"strategy='1d' splits one batch.*batch=\"global\""):
-            autopar.autoparallelize(build(), batch="local", strategy="1d")
         with pytest.raises(AutoparError, match="different calls"), torch.set_grad_enabled(bool(dist.get_rank())):
             model(x)
 
     on_ranks(2, check)
+
+
+@pytest.mark.parametrize("strategy", ["dp", slow("zero3")])
+def test_a_rank_computes_only_its_live_tokens(strategy):
+    def check():
+        model, reference = pair(lambda: llama(hidden_size=64, intermediate_size=192), batch="local", strategy=strategy)
+        for step in range(2):
+            batch = chat(10 * step + dist.get_rank(), rows=6, length=48)
+            with Meter() as ours:
+                autopar.train_step(model, **batch)
+        with Meter() as needed:
+            for ids, mask, labels in zip(*batch.values(), strict=True):
+                reference(input_ids=ids[None, mask > 0], labels=labels[None, mask > 0]).loss.backward()
+        return ours.flops / needed.flops
+
+    assert max(on_ranks(2, check)) < 1.2
+
+
+@pytest.mark.parametrize(
+    ("mesh", "strategy", "build"),
+    [
+        ((2,), "1d", llama),
+        ((2,), "pipeline", gpt2),
+        *(slow((2,), name, llama) for name in ("sp", "cp")),
+        slow((2,), "ep", mixtral),
+        slow((2, 2), "2d", gpt2),
+        slow((2, 2), ("zero3", "1d"), llama),
+        slow((2, 2), ("pipeline", "zero2"), llama),
+    ],
+    ids=str,
+)
+def test_a_group_shares_the_work_of_its_busiest_rank(mesh, strategy, build):
+    def lopsided(model, step):
+        batch = text(10 * step + dist.get_rank(), *((1, 4) if dist.get_rank() else (8, 16)))
+        return model(**batch).loss
+
+    def check():
+        model, ddp = beside_ddp(lambda: build(use_cache=False), mesh, strategy=strategy)
+        train_beside_ddp(model, ddp, lopsided, steps=2, microbatches=1)
+        meters = Meter(), Meter()
+        for each, meter in zip((model, ddp), meters, strict=True):
+            with meter:
+                lopsided(each, 0).backward()
+        assert not autopar.get_plan(model).breaks and "in turn" in str(autopar.get_plan(model))
+        return [meter.flops for meter in meters]
+
+    ours, stock = zip(*on_ranks(torch.Size(mesh).numel(), check, timeout=300), strict=True)
+    assert max(ours) < 0.7 * max(stock)
+
+
+def test_auto_splits_a_model_that_data_parallelism_cannot_fit(tmp_path):
+    def build():
+        return nn.Sequential(nn.Linear(512, 1024), nn.Tanh(), nn.Linear(1024, 512))
+
+    def check():
+        options = {"batch": "local", "memory_limit": 3 * 4 * 2**20, "optimizer": "fused-adamw"}
+        with pytest.raises(AutoparError, match="No plan fits"):
+            autopar.autoparallelize(build(), strategy="zero3", **options)
+        model, reference = pair(build, **options)
+        x = torch.ones(3 + dist.get_rank(), 512)
+        train_beside_ddp(model, DistributedDataParallel(reference), lambda each, _: each(x).square().mean(), 2, 1)
+        model.zero_grad()
+        with Memory() as memory:
+            model(x).sum().backward()
+        plan = autopar.get_plan(model)
+        assert "in turn" in str(plan) and plan.peak_bytes <= options["memory_limit"]
+        assert not {(1024, 512), (512, 1024)} & memory.shapes  # no weight is ever whole
+        plan.save(path := tmp_path / f"{dist.get_rank()}.json")
+        again = autopar.autoparallelize(build(), None, (x,), batch="local", plan=path)
+        assert autopar.get_plan(again).stored == plan.stored and "in turn" in str(autopar.get_plan(again))
+
+    on_ranks(2, check)
+
+
+def test_a_group_serves_gradients_of_inputs_and_calls_that_only_some_ranks_use():
+    def check():
+        rank = dist.get_rank()
+        model, reference = pair(Mixed, batch="local", strategy="1d")
+        xs = [torch.full((2 + rank, 8), rank + at / 2, requires_grad=True) for at in (1, 2)]
+        slopes = [torch.autograd.grad(each.layers[1](xs[0]).sum(), xs[0])[0] for each in (model, reference)]
+        assert_close(*slopes)
+        with pytest.raises(AutoparError, match="only first derivatives"):
+            torch.autograd.grad(model.layers[1](xs[0]).sum(), xs[0], create_graph=True)
+        for each in (model, reference):
+            outputs = [each.layers[at](x) for at, x in zip((1, 3), xs, strict=True)]
+            outputs[rank].square().sum().backward()
+        for p in (*reference.layers[1].parameters(), *reference.layers[3].parameters()):
+            p.grad = torch.zeros_like(p) if p.grad is None else p.grad / 2
+            dist.all_reduce(p.grad)
+        assert_same_gradients(model, reference)
+
+    on_ranks(2, check)
+
+
+def test_the_script_may_average_batch_norms_statistics_itself():
+    def check():
+        found = []
+        for each in beside_ddp(lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))):
+            x = torch.arange(12.0).view(3, 4).sin() * (1 + dist.get_rank())
+            for _ in range(2):
+                each.train()(x).square().sum().backward()
+                each(x + 1).square().sum().backward()
+                for statistic in (each.module[1].running_mean, each.module[1].running_var):
+                    dist.all_reduce(statistic.div_(2))
+            with torch.no_grad():
+                found.append(each.eval()(x))
+        assert_close(*found)
+
+    on_ranks(2, check)
+
+
+def test_an_optimizer_may_update_each_whole_parameter_on_one_rank_and_gather_them():
+    def check():
+        model, ddp = beside_ddp(lambda: nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)))
+        for each in (model, ddp):
+            for _ in range(2):
+                each(torch.ones(2, 4) + dist.get_rank()).square().sum().backward()
+                with torch.no_grad():
+                    own = (weights := [*each.parameters()])[dist.get_rank()]
+                    own.sub_(own.grad / own.grad.norm(), alpha=0.1)
+                    dist.all_gather(weights, own)
+                each.zero_grad()
+        assert_same_state(model, ddp.module)
+
+    on_ranks(2, check)
+
+
+@pytest.mark.parametrize("batch", ["local", "global"])
+def test_one_rank_works_on_sharded_weights_inside_unsharded_and_is_told_so_outside(batch, tmp_path):
+    def check():
+        is_first = dist.get_rank() == 0
+        model, reference = pair(llama, batch=batch, strategy="zero3")
+        model(**text(0)).loss.backward()
+        halves = [p.detach() / 2 for p in model.parameters()]
+        with autopar.unsharded(model), torch.no_grad():
+            if is_first:
+                assert_close(model(**text(1)).logits, reference(**text(1)).logits)
+                torch.save(model, tmp_path / "model.pt")
+                for p, half in zip(model.parameters(), halves, strict=True):
+                    p.copy_(half)
+        assert b"autopar" not in (tmp_path / "model.pt").read_bytes()
+        assert_same_state(torch.load(tmp_path / "model.pt", weights_only=False), reference)
+        for p in reference.parameters():
+            p.data /= 2
+        assert_sharded(model, "zero3")
+        assert_close(model(**text(2)).loss, reference(**text(2)).loss)
+        with pytest.raises(AutoparError, match=r"autopar\.unsharded"):
+            torch.save(model, io.BytesIO())
+        if is_first:
+            torch.save(model.state_dict(), io.BytesIO())
+        with pytest.raises(AutoparError, match=r"Rank 0 has pickled its own shards.*autopar\.unsharded"):
+            model(**text(3))
+        with pytest.raises(AutoparError, match=r"autopar\.unsharded"), torch.no_grad():
+            model(**text(3)) if is_first else model.eval()(**text(3))
+        if is_first:
+            torch.save(model.state_dict(), io.BytesIO())
+
+    with pytest.raises(AutoparError, match=r"(?s)require_all_shards_saved.*Rank 0 has pickled its own shards"):
+        on_ranks(2, check)
+
+
+def test_the_first_rank_says_once_that_a_model_runs_in_python_or_is_not_split():
+    def said(model, *args):
+        with warnings.catch_warnings(record=True) as found:
+            warnings.simplefilter("always")
+            for _ in range(3):
+                model(*args).sum().backward()
+        return [str(each.message) for each in found if "autopar" in str(each.message)]
+
+    def check():
+        peeking = Lambda(lambda self, x: self.layer(x) * self.layer(x).sum().item(), layer=nn.Linear(4, 4))
+        small = autopar.autoparallelize(nn.Linear(4, 4), strategy="auto")
+        return said(autopar.autoparallelize(peeking, batch="local"), torch.ones(2, 4)) + said(small, torch.ones(2, 4))
+
+    (in_python, unsplit), on_second = on_ranks(2, check)
+    assert "runs the model in Python" in in_python and "100% of the arithmetic unsplit" in unsplit and not on_second
+
+
+def test_a_loop_that_never_seeds_draws_one_batch_for_all_ranks():
+    def check():
+        torch.seed()
+        model = autopar.autoparallelize(nn.Linear(4, 4), strategy="dp")
+        return model(torch.randn(2, 4)).sum().item()
+
+    assert len(set(on_ranks(2, check))) == 1

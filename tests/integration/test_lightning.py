@@ -1,4 +1,4 @@
-"""Our strategies for Lightning's Trainer and Fabric on several ranks, against the stock ones in one process."""
+"""Our strategies for Lightning's Trainer and Fabric against the stock ones under DDP."""
 
 import lightning as L
 import pytest
@@ -7,15 +7,17 @@ import torch.distributed as dist
 import torchmetrics
 from harness import DEVICE, adamw, on_cuda, on_ranks, slow
 from models import llama
-from torch.utils.data import DataLoader
-from trainers import assert_same_run, collate, examples, outcome, resumed_part
+from torch.utils.data import DataLoader, DistributedSampler
+from trainers import assert_same_run, collate, examples, grid, outcome, resumed_part
 
 import autopar
 from autopar.integrations.lightning import FabricStrategy, Strategy
 
 
-def loaders(rows):
-    return DataLoader(examples(15), rows, collate_fn=collate), DataLoader(examples(7), rows, collate_fn=collate)
+def loaders():
+    """The first has a sampler of the script's own."""
+    sampler = DistributedSampler(training := examples(15), seed=3)
+    return DataLoader(training, 2, sampler=sampler, collate_fn=collate), DataLoader(examples(7), 2, collate_fn=collate)
 
 
 def devices():
@@ -25,7 +27,7 @@ def devices():
 class Module(L.LightningModule):
     def __init__(self):
         super().__init__()
-        self.net, self.logged = llama(use_cache=False, num_hidden_layers=1), []
+        self.net, self.logged = llama(use_cache=False), []
         self.rows = torchmetrics.SumMetric()
 
     def training_step(self, batch, number):
@@ -52,7 +54,7 @@ class Module(L.LightningModule):
         return [optimizer := adamw(self)], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)]
 
 
-def fit(strategy, folder, rows, resume, precision):
+def fit(strategy, folder, resume, precision):
     module, saving = Module(), L.pytorch.callbacks.ModelCheckpoint(folder, "{epoch}", save_top_k=-1)
     trainer = L.Trainer(
         **devices(),
@@ -66,17 +68,18 @@ def fit(strategy, folder, rows, resume, precision):
         logger=False,
         enable_progress_bar=False,
     )
-    trainer.fit(module, *loaders(rows), ckpt_path=resume and resume / "epoch=0.ckpt")
-    trainer.validate(module, loaders(rows)[1], ckpt_path=folder / "epoch=1.ckpt", verbose=False)
+    trainer.fit(module, *loaders(), ckpt_path=resume and resume / "epoch=0.ckpt")
+    trainer.validate(module, loaders()[1], ckpt_path=folder / "epoch=1.ckpt", verbose=False)
     return outcome(module.net, module.logged)
 
 
-def weave(strategy, folder, rows, resume, precision):
+def weave(strategy, folder, resume, precision):
     fabric, log = L.Fabric(**devices(), strategy=strategy, precision=precision), []
     fabric.launch()
-    net = llama(use_cache=False, num_hidden_layers=1)
+    with fabric.init_module():
+        net = llama(use_cache=False)
     model, optimizer = fabric.setup(net, adamw(net))
-    training, held_out = fabric.setup_dataloaders(*loaders(rows))
+    training, held_out = fabric.setup_dataloaders(*loaders())
     state = {"model": model, "optimizer": optimizer, "epoch": 0}
     if resume:
         fabric.load(resume / "1.ckpt", state)
@@ -108,46 +111,50 @@ def run(name, ranks, folder, options, resume=None, precision="32-true"):
     def on_rank():
         torch.manual_seed(0)
         function, kind = RUNS[name]
-        return function(options if isinstance(options, str) else kind(**options), folder, 4 // ranks, resume, precision)
+        return function(options if isinstance(options, str) else kind(**options), folder, resume, precision)
 
-    return on_ranks(ranks, on_rank)[-1]
+    return on_ranks(ranks, on_rank, timeout=300)[0]
 
 
 @pytest.mark.parametrize("name", RUNS)
 @pytest.mark.parametrize(
-    ("strategy", "resumes_on", "precision"),
+    ("strategy", "ranks", "precision"),
     [
-        ("zero3", 0, "32-true"),
-        slow("zero3", 1, "32-true"),
-        slow("auto", 4, "32-true"),
+        ("zero3", 2, "32-true"),
+        *grid("32-true"),
         slow("zero3", 2, "bf16-mixed"),
-        on_cuda("zero3", 0, "16-mixed"),
+        on_cuda("zero3", 2, "16-mixed"),
         on_cuda("1d", 2, "bf16-mixed", is_slow=True),
     ],
 )
-def test_a_run_is_the_stock_one_also_after_a_resume_on_other_ranks(name, strategy, resumes_on, precision, tmp_path):
-    stock = run(name, 1, tmp_path / "stock", "auto", None, precision)
+def test_a_run_is_the_stock_one_also_after_a_resume(name, strategy, ranks, precision, tmp_path):
+    stock = run(name, ranks, tmp_path / "stock", "ddp", None, precision)
     options, tolerance = {"strategy": strategy}, 2e-4 if precision == "32-true" else 5e-2  # bf16 keeps 8 bits
-    assert_same_run(run(name, 2, tmp_path / "ours", options, None, precision), stock, strategy, tolerance)
-    if resumes_on:
-        resumed = run(name, resumes_on, tmp_path / "resumed", options, tmp_path / "ours", precision)
-        assert_same_run(resumed, resumed_part(stock), "auto", tolerance)
+    assert_same_run(run(name, ranks, tmp_path / "ours", options, None, precision), stock, strategy, tolerance)
+    resumed = run(name, ranks, tmp_path / "resumed", options, tmp_path / "ours", precision)
+    assert_same_run(resumed, resumed_part(stock), strategy, tolerance)
 
 
-@pytest.mark.parametrize("name", ["trainer", slow("fabric")])
-def test_with_local_batches_a_run_is_the_stock_one_under_ddp(name, tmp_path):
-    stock, options = run(name, 2, tmp_path / "stock", "ddp"), {"strategy": "zero3", "batch": "local"}
-    for resume in (None, tmp_path / "stock"):
-        ours = run(name, 2, tmp_path / str(bool(resume)), options, resume)
-        assert_same_run(ours, resumed_part(stock) if resume else stock, "auto")
-        assert ours["held"] < 0.6 * stock["held"]
+def test_an_empty_module_is_built_lazily_and_initialised_without_disturbing_the_scripts_draws():
+    def check():
+        (fabric := L.Fabric(**devices(), strategy=FabricStrategy(strategy="zero3"))).launch()
+        torch.manual_seed(0)
+        before = torch.get_rng_state()
+        with fabric.init_module(empty_init=True):
+            net = torch.nn.Linear(64, 64)
+        assert "Deferred" in repr(net.weight)
+        fabric.setup(net)
+        assert net.weight.abs().max() <= 1 / 8 and net.weight.std().item() == pytest.approx(1 / 8 / 3**0.5, rel=0.05)
+        assert torch.equal(torch.get_rng_state(), before) and fabric.world_size == 2
+
+    on_ranks(2, check)
 
 
 def test_the_stock_strategies_name_the_line_to_write():
     def check():
         module = autopar.autoparallelize(Module())
         with pytest.raises(autopar.AutoparError, match=r"lightning\.Strategy"):
-            L.Trainer(**devices(), strategy="ddp", logger=False, enable_checkpointing=False).fit(module, *loaders(2))
+            L.Trainer(**devices(), strategy="ddp", logger=False, enable_checkpointing=False).fit(module, *loaders())
         (fabric := L.Fabric(**devices(), strategy="ddp")).launch()
         with pytest.raises(autopar.AutoparError, match=r"lightning\.FabricStrategy"):
             fabric.setup(module)

@@ -1,4 +1,4 @@
-"""Our Trainer on two ranks against the stock one in one process."""
+"""Our Trainer against the stock one under DDP."""
 
 import importlib
 import os
@@ -10,10 +10,10 @@ import transformers
 from harness import DEVICE, assert_same_state, on_cuda, on_ranks, slow
 from kernel_libraries import installed
 from models import LLAMA, llama
-from trainers import assert_same_log, collate, examples, log_of
+from trainers import Examples, assert_same_log, assert_same_run, collate, examples, grid, log_of, outcome
 
 import autopar
-from autopar.integrations.hf import Trainer
+from autopar.integrations.hf import Trainer, parallel
 
 
 def accuracy(prediction):
@@ -24,10 +24,10 @@ def accuracy(prediction):
     }
 
 
-def train(kind, folder, ranks, lora=False, resume=None, settings=None, **options):
+def train(kind, folder, lora=False, resume=None, settings=None, wrapped_with=None, **options):
     os.environ.update(MASTER_ADDR="127.0.0.1")
     torch.manual_seed(0)
-    model = llama(use_cache=False, num_hidden_layers=1)
+    model = llama(use_cache=False, num_hidden_layers=2)
     model = (
         peft.get_peft_model(model, peft.LoraConfig(r=2, target_modules=["v_proj"], task_type="CAUSAL_LM"))
         if lora
@@ -35,8 +35,8 @@ def train(kind, folder, ranks, lora=False, resume=None, settings=None, **options
     )
     arguments = transformers.TrainingArguments(
         folder,
-        per_device_train_batch_size=4 // ranks,
-        per_device_eval_batch_size=4 // ranks,
+        per_device_train_batch_size=2,
+        per_device_eval_batch_size=2,
         gradient_accumulation_steps=2,
         max_steps=6,
         learning_rate=1e-2,
@@ -52,35 +52,38 @@ def train(kind, folder, ranks, lora=False, resume=None, settings=None, **options
         disable_tqdm=True,
         **settings or {},
     )
-    if kind is Trainer and not options:
-        autopar.autoparallelize(model, strategy="1d", batch="per_rank")
-    trainer = kind(model, arguments, collate, examples(29), examples(7), compute_metrics=accuracy, **options)
+    if wrapped_with:
+        autopar.autoparallelize(model, **wrapped_with)
+    trainer = kind(model, arguments, collate, rows := Examples(29), examples(7), compute_metrics=accuracy, **options)
     trainer.train(resume)
     trainer.save_model(folder / "final")
-    return log_of(trainer)
+    return outcome(model, log_of(trainer)) | {"read": rows.read}
 
 
-@pytest.mark.parametrize("lora", [False, slow(True)])
-def test_the_loss_curve_and_metrics_are_the_stock_trainers_also_after_a_resume(lora, tmp_path):
-    (expected,) = on_ranks(1, train, transformers.Trainer, tmp_path / "stock", 1, lora)
-    stock_checkpoint = str(tmp_path / "stock/checkpoint-3")
-    (expected_resumed,) = on_ranks(1, train, transformers.Trainer, tmp_path / "stock again", 1, lora, stock_checkpoint)
-    first = on_ranks(2, train, Trainer, tmp_path / "ours", 2, lora, timeout=300)[0]
-    options, checkpoint = {"autopar_options": {"strategy": "zero3"}}, str(tmp_path / "ours/checkpoint-3")
-    resumed = on_ranks(2, lambda: train(Trainer, tmp_path / "resumed", 2, lora, checkpoint, **options), timeout=300)[0]
-    assert [key for key, _ in expected].count("loss") == 6
-    assert_same_log(first, expected)
-    assert_same_log(resumed, expected_resumed)
+@pytest.mark.parametrize(
+    ("strategy", "ranks", "lora"), [("1d", 2, False), slow("zero3", 2, True), slow("1d", 2, True), *grid(False)]
+)
+def test_the_log_and_the_weights_are_the_stock_trainers_also_after_a_resume(strategy, ranks, lora, tmp_path):
+    def run(kind, name, resume=None, **options):
+        checkpoint = resume and str(tmp_path / resume / "checkpoint-3")
+        return on_ranks(ranks, lambda: train(kind, tmp_path / name, lora, checkpoint, **options), timeout=300)[0]
+
+    stock = run(transformers.Trainer, "stock")
+    ours = run(Trainer, "ours", wrapped_with={"strategy": strategy, "batch": "per_rank"})
+    assert [key for key, _ in stock["log"]].count("loss") == 6
+    assert_same_run(ours, stock, strategy)
+    assert ours["read"] == stock["read"]  # only its own samples
+    resumed = run(Trainer, "resumed", "ours", autopar_options={"strategy": "zero3"})
+    assert_same_run(resumed, run(transformers.Trainer, "stock again", "stock"), "zero3")
 
     def opened(name):
         torch.manual_seed(0)
         return (
-            peft.PeftModel.from_pretrained(llama(num_hidden_layers=1), tmp_path / name)
-            if lora
-            else LLAMA.from_pretrained(tmp_path / name)
+            peft.PeftModel.from_pretrained(llama(), tmp_path / name) if lora else LLAMA.from_pretrained(tmp_path / name)
         )
 
-    assert_same_state(opened("resumed/final"), opened("stock/final"))
+    for name in ("ours", "resumed"):
+        assert_same_state(opened(f"{name}/final"), opened("stock/final"))
 
 
 @pytest.mark.parametrize(
@@ -92,7 +95,7 @@ def test_the_loss_curve_and_metrics_are_the_stock_trainers_also_after_a_resume(l
     ids=str,
 )
 def test_the_loss_curve_is_the_stock_trainers_in_16_bits_and_with_ligers_kernels(settings, tmp_path):
-    def run(kind, ranks, **options):
+    def run(kind, **options):
         class CountingRows(transformers.TrainerCallback):
             def on_step_begin(self, *args, **kwargs):
                 programs.clear()
@@ -102,14 +105,14 @@ def test_the_loss_curve_is_the_stock_trainers_in_16_bits_and_with_ligers_kernels
 
         with installed():
             programs, rows = importlib.import_module("launching").programs, []
-            log = train(kind, tmp_path / str(ranks), ranks, settings=settings, callbacks=[CountingRows], **options)
-        return log, rows
+            found = train(kind, tmp_path / str(bool(options)), settings=settings, callbacks=[CountingRows], **options)
+        return found["log"], rows
 
-    ((expected, all_rows),) = on_ranks(1, run, transformers.Trainer, 1)
-    actual, own_rows = on_ranks(2, lambda: run(Trainer, 2, autopar_options={"strategy": "zero3"}), timeout=300)[0]
+    expected, stock_rows = on_ranks(2, run, transformers.Trainer)[0]
+    actual, own_rows = on_ranks(2, lambda: run(Trainer, autopar_options={"strategy": "zero3"}), timeout=300)[0]
     assert_same_log(actual, expected, tolerance=2e-2)
     if "use_liger_kernel" in settings:  # a step with a capture also runs trials
-        assert min(own / total for own, total in zip(own_rows, all_rows, strict=True)) == 0.5
+        assert min(own / stock for own, stock in zip(own_rows, stock_rows, strict=True)) == 1
 
 
 def test_the_stock_trainer_and_ddp_point_to_ours(tmp_path):
@@ -124,3 +127,22 @@ def test_the_stock_trainer_and_ddp_point_to_ours(tmp_path):
                 wrap()
 
     on_ranks(2, check)
+
+
+def test_a_subclass_keeps_its_loader_and_its_saving_and_what_cannot_apply_is_refused(tmp_path):
+    class Own(transformers.Trainer):
+        def get_train_dataloader(self):
+            return self.accelerator.prepare(torch.utils.data.DataLoader(self.train_dataset, 3, collate_fn=collate))
+
+        def _save(self, output_dir=None, state_dict=None):
+            if self.args.should_save:
+                self.model.model.save_pretrained(output_dir)
+
+    def check():
+        arguments = transformers.TrainingArguments(tmp_path, use_cpu=DEVICE == "cpu", report_to=[])
+        with pytest.raises(autopar.AutoparError, match="batch='global' cannot apply"):
+            Trainer(llama(), arguments, autopar_options={"batch": "global"})
+        return train(parallel(Own), tmp_path / "ours", autopar_options={"strategy": "zero3", "batch": "local"})
+
+    assert_same_run(on_ranks(2, check)[0], on_ranks(2, train, Own, tmp_path / "stock")[0], "zero3")
+    assert_same_state(*(transformers.LlamaModel.from_pretrained(tmp_path / x / "final") for x in ("ours", "stock")))

@@ -1,42 +1,21 @@
-"""`parallel(cls)` for Seq2SeqTrainer and trl's trainers on two ranks, against the stock class in one process."""
+"""`parallel(cls)` for Seq2SeqTrainer and trl's trainers, against the stock class under DDP."""
 
 import functools
-import random
 import warnings
 
 import peft
 import pytest
-import tokenizers
 import torch
 import transformers
 from harness import DEVICE, on_cuda, on_ranks, slow
 from models import LLAMA, llama
-from trainers import assert_same_log, assert_same_run, collate, examples, log_of, outcome
+from trainers import assert_same_log, assert_same_run, collate, dataset, examples, grid, log_of, outcome, tokenizer
 
 import autopar
 from autopar.engine.engine import engine_of
 from autopar.integrations.hf import parallel
 
 LOADING = {} if DEVICE == "cpu" else {"use_kernels": False}  # or transformers would download them
-
-
-def tokenizer():
-    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{number}": number for number in range(101)}, "w1"))
-    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="w0", eos_token="w2")
-
-
-def dataset(folder, count, *columns):
-    """On disk, since the ranks share trl's precomputed values through a file beside it."""
-    import datasets
-
-    draw = random.Random(count)
-
-    def sentence():
-        return "".join(f" w{draw.randrange(3, 101)}" for _ in range(draw.randrange(2, 9)))
-
-    rows = [{column: sentence() for column in columns} for _ in range(count)]
-    return datasets.Dataset.from_generator(lambda: iter(rows), cache_dir=str(folder / "data"))
 
 
 def of_trl(name, columns, settings, **arguments):
@@ -100,12 +79,12 @@ class Captures(transformers.TrainerCallback):
         self.plans.append(engine and autopar.get_plan(model))
 
 
-def train(name, base, folder, ranks, strategy=None, resume=None):
+def train(name, base, folder, strategy=None, resume=None):
     torch.manual_seed(0)
     common = {
         "output_dir": folder,
-        "per_device_train_batch_size": 4 // ranks,
-        "per_device_eval_batch_size": 4 // ranks,
+        "per_device_train_batch_size": 2,
+        "per_device_eval_batch_size": 2,
         "gradient_accumulation_steps": 2,
         "max_steps": 4,
         "learning_rate": 1e-2,
@@ -123,69 +102,70 @@ def train(name, base, folder, ranks, strategy=None, resume=None):
     trainer = parallel(cls)(**arguments, autopar_options={"strategy": strategy}) if strategy else cls(**arguments)
     trainer.add_callback(captures := Captures())
     trainer.train(resume)
-    if strategy not in (None, "pipeline") and not resume:
+    if strategy in ("auto", "zero3") and not resume:
         assert captures.counts[3] - captures.counts[2] <= 1, captures.counts  # one may be for a batch of one row
     if strategy and not resume:
         assert not captures.plans[-1].breaks, captures.plans[-1].breaks
-    if strategy in ("zero3", "1d") and name.startswith(("sft", "dpo")):
+    if strategy in ("auto", "zero3", "1d") and name.startswith(("sft", "dpo")):
         assert "packed_attention" in str(captures.plans[0].sharded_graphs[0]), str(captures.plans[0])
     trainer.save_model(folder / "final")
-    if strategy and getattr(trainer, "ref_model", None):
+    if strategy == "zero3" and getattr(trainer, "ref_model", None):
         assert trainer.ref_model.lm_head.weight.to_local().numel() < 0.6 * trainer.ref_model.lm_head.weight.numel()
     return outcome(trainer.model, log_of(trainer))
 
 
 @pytest.mark.parametrize(
-    ("name", "strategy", "resumes"),
+    ("strategy", "ranks", "name", "resumes"),
     [
-        ("sft with LoRA", "zero3", False),
-        *(slow(name, strategy, True) for name in TRAINERS for strategy in ("zero3", "auto")),
-        *(on_cuda(name, "zero3", False, is_slow=True) for name in TRAINERS),
-        slow("sft", "1d", False),
-        slow("sft", "pipeline", False),
-        slow("seq2seq", "pipeline", False),
+        ("zero3", 2, "sft with LoRA", False),
+        *(slow(strategy, 2, name, True) for name in TRAINERS for strategy in ("zero3", "auto") if name != "sft"),
+        *(on_cuda("zero3", 2, name, False, is_slow=True) for name in TRAINERS),
+        *grid("sft", True),
+        *(slow(strategy, 2, name, False) for name in ("seq2seq", "dpo", "grpo") for strategy in ("1d", "pipeline")),
     ],
 )
-def test_every_logged_number_and_weight_is_the_stock_trainers(name, strategy, resumes, tmp_path):
+def test_every_logged_number_and_weight_is_the_stock_trainers(strategy, ranks, name, resumes, tmp_path):
     torch.manual_seed(0)
-    llama(pad_token_id=0, num_hidden_layers=1).save_pretrained(base := tmp_path / "base")
+    llama(pad_token_id=0, num_hidden_layers=ranks // 2).save_pretrained(base := tmp_path / "base")
     for resume in (None, "checkpoint-2")[: 1 + resumes]:
 
-        def run(kind, ranks, strategy=None, resume=resume):
+        def run(kind, strategy=None, resume=resume):
             checkpoint = resume and str(tmp_path / kind / resume)
-            return on_ranks(ranks, train, name, base, tmp_path / kind, ranks, strategy, checkpoint, timeout=400)[0]
+            return on_ranks(ranks, train, name, base, tmp_path / kind, strategy, checkpoint, timeout=400)[0]
 
-        stock, ours = run("stock", 1), run("ours", 2, strategy)
+        stock, ours = run("stock"), run("ours", strategy)
         assert_same_run(ours, stock, strategy)
 
 
 @pytest.mark.parametrize("case", ["wrapped before", slow("quantized"), on_cuda("wrapped before")])
 def test_trl_takes_a_wrapped_or_a_quantized_model_under_mixed_precision(case, tmp_path):
-    def run(ranks):
+    def run(is_ours):
         import trl
 
         torch.manual_seed(0)
         four_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")
         options = {"quantization_config": four_bits, "device_map": DEVICE} if case == "quantized" else {}
         model, cls = LLAMA.from_pretrained(tmp_path / "base", **options, **LOADING), trl.SFTTrainer
-        if ranks > 1:
+        if is_ours:
             cls = functools.partial(parallel(cls), autopar_options={"strategy": "zero3"})
             model = model if options else autopar.autoparallelize(model, strategy="zero3")
         settings = {"max_steps": 3, "logging_steps": 1, "learning_rate": 1e-2, "use_cpu": DEVICE == "cpu", "bf16": True}
-        arguments = trl.SFTConfig(tmp_path / str(ranks), per_device_train_batch_size=4 // ranks, **settings)
+        arguments = trl.SFTConfig(tmp_path / str(is_ours), per_device_train_batch_size=2, **settings)
         trainer = cls(
             model, arguments, None, dataset(tmp_path, 12, "text"), processing_class=tokenizer(), peft_config=LORA
         )
         trainer.train()
-        assert all(p.to_local().numel() < p.numel() for p in trainer.model.parameters() if ranks > 1)
+        assert all(p.to_local().numel() < p.numel() for p in trainer.model.parameters() if is_ours)
         return log_of(trainer)
 
     llama(pad_token_id=0, num_hidden_layers=1, hidden_size=64).save_pretrained(tmp_path / "base")
-    assert_same_log(on_ranks(2, run, 2, timeout=300)[0], on_ranks(1, run, 1)[0], tolerance=2e-2)  # bf16 keeps 8 bits
+    assert_same_log(
+        on_ranks(2, run, True, timeout=300)[0], on_ranks(2, run, False)[0], tolerance=2e-2
+    )  # bf16 keeps 8 bits
 
 
 def test_a_fused_head_that_is_not_recognized_is_mentioned_once_and_keeps_the_numbers(tmp_path):
-    def run(ranks):
+    def run(is_ours):
         import trl
 
         head = trl.trainer.utils._ChunkedLogProbFunction
@@ -199,8 +179,8 @@ def test_a_fused_head_that_is_not_recognized_is_mentioned_once_and_keeps_the_num
             "bf16": False,
             "save_strategy": "no",
         }
-        arguments = trl.SFTConfig(tmp_path / str(ranks), per_device_train_batch_size=4 // ranks, **settings)
-        cls = parallel(trl.SFTTrainer) if ranks > 1 else trl.SFTTrainer
+        arguments = trl.SFTConfig(tmp_path / str(is_ours), per_device_train_batch_size=2, **settings)
+        cls = parallel(trl.SFTTrainer) if is_ours else trl.SFTTrainer
         with warnings.catch_warnings(record=True) as said:
             warnings.simplefilter("always")
             model, data = llama(pad_token_id=0, num_hidden_layers=1), dataset(tmp_path, 12, "text")
@@ -208,7 +188,7 @@ def test_a_fused_head_that_is_not_recognized_is_mentioned_once_and_keeps_the_num
         told = [x for x in said if f"does not recognize the fused head of trl {trl.__version__}" in str(x.message)]
         return log_of(trainer), len(told)
 
-    (stock, _), (first, second) = *on_ranks(1, run, 1), on_ranks(2, run, 2)
+    (stock, _), (first, second) = on_ranks(2, run, False)[0], on_ranks(2, run, True)
     assert_same_log(first[0], stock)
     assert (first[1], second[1]) == (1, 0)
 
@@ -219,10 +199,10 @@ def test_a_transformers_that_is_untested_is_mentioned_and_one_without_our_hooks_
 
         arguments = transformers.TrainingArguments(tmp_path, use_cpu=DEVICE == "cpu", report_to=[])
         transformers.__version__ = "9.1.0"
-        with pytest.warns(UserWarning, match=r"not been tested with transformers 9\.1\.0\. If it loads"):
+        with pytest.warns(UserWarning, match=r"not been tested with transformers 9\.1\.0\. If it wraps"):
             parallel(transformers.Trainer)(llama(), arguments)
-        del transformers.Trainer._get_dataloader
-        with pytest.raises(autopar.AutoparError, match=r"transformers 9\.1\.0: its Trainer has no _get_dataloader"):
+        del transformers.Trainer._load_best_model
+        with pytest.raises(autopar.AutoparError, match=r"transformers 9\.1\.0: its Trainer has no _load_best_model"):
             parallel(transformers.Trainer)(llama(), arguments)
 
     on_ranks(1, check)

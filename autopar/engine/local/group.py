@@ -285,10 +285,9 @@ class GroupGraphs(OwnGraphs):
             if steps:
                 self._weights[key].sum_gradients_in_place()
         if steps and scale is not None:
-            return _Turn(
-                graph, request, step, originals, self._step(graph, step, sources, self._weights[key], scale), written
-            )
-        results = self._forward(graph, step, sources, self._weights[key])
+            results = self._step(graph, step, sources, self._weights[key], scale)
+        else:
+            results = self._forward(graph, step, sources, self._weights[key])
         if owner != self._world.index:
             results = [turns.Forget.apply(x) for x in results if x.requires_grad]
         return _Turn(graph, request, step, originals, results, written)
@@ -296,9 +295,9 @@ class GroupGraphs(OwnGraphs):
     def _owners_state(self, owner: int, graph: CachedGraph, sources: Sequence[Tensor]) -> dict[int, Tensor]:
         """The buffers and other tensors that the graph reads or writes, by position. Each rank has its own."""
         program, world = graph.program, self._world
-        if any(role_of(x) == "state" for guard in program.guards for x in guard.placeholders):
-            if len(set(world.gather_objects(graph.serial))) > 1:
-                raise PassingBreak("The ranks of its group hold buffers that take it on different paths.")
+        branches = any(role_of(x) == "state" for guard in program.guards for x in guard.placeholders)
+        if branches and len(set(world.gather_objects(graph.serial))) > 1:
+            raise PassingBreak("The ranks of its group hold buffers that take it on different paths.")
         nodes = enumerate(program.graph.find_nodes(op="placeholder"))
         used = [at for at, x in nodes if role_of(x) == "state" and (x.users or at in program.written)]
         own = [sources[at] for at in used]

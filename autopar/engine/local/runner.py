@@ -136,6 +136,7 @@ class LocalRunner:
         if torch.is_grad_enabled():
             is_asked = self._state.accumulates or not vars(self._model).get("require_backward_grad_sync", True)
             self._unsharder.no_sync = is_asked and self._choice.holds_gradients
+            self._buffers.is_due = self._options.broadcast_buffers and not is_asked
         return self._unsharder.calling(self._state.activity(module, kind))
 
     @contextlib.contextmanager
@@ -275,9 +276,10 @@ class LocalRunner:
 def _replayable(
     block: nn.Module, run: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
 ) -> Callable[[], object]:
-    """A call of the block that may be repeated: it meets its arguments as they were, and updates buffers only once."""
+    """A call of the block that may be repeated. It then meets its arguments and its buffers as they were."""
     spec = (flattener := Flattener()).flatten((args, kwargs))
     states: list[dict[str, object]] = []  # of Python's generators, before and after the first call
+    buffers = [(x, name, old.clone()) for x in block.modules() for name, old in x.named_buffers(recurse=False)]
 
     def call() -> Any:
         if not states:
@@ -286,12 +288,9 @@ def _replayable(
             states.append(rng.python_states())
             return result
         own_args, own_kwargs = unflatten(spec, flattener.tensors, {})
-        buffers = [(x, x.clone()) for x in block.buffers()]
-        try:
-            with rng.drawing_again(*states):
-                return run(*own_args, **own_kwargs)
-        finally:
-            for x, before in buffers:
-                x.data.copy_(before)
+        with contextlib.ExitStack() as stack, rng.drawing_again(*states):
+            for module, name, old in buffers:
+                stack.enter_context(temporarily(module, name, old.clone()))
+            return run(*own_args, **own_kwargs)
 
     return call

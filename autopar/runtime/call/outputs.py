@@ -104,9 +104,8 @@ class _Defer(torch.autograd.Function):
             return recorded[0].detach()
 
         ctx.recorded, ctx.read, ctx.count, ctx.finish = recorded, weakref.ref(read), len(parts), finish
-        lazy = _torch.wrapper_tensor(
-            LazyTensor, form[0], torch.empty(0, dtype=dtype, device=parts[0].device), strides_for(*form)
-        )
+        like = torch.empty(0, dtype=dtype, device=parts[0].device)
+        lazy = _torch.wrapper_tensor(LazyTensor, form[0], like, strides_for(*form))
         lazy._whole = read
         return lazy
 

@@ -9,9 +9,12 @@ and confirms later. If it was wrong, all ranks raise, and the work is cancelled.
 
 from __future__ import annotations
 
+import atexit
 import collections
 import contextlib
+import functools
 import itertools
+import os
 import pickle
 import sys
 import threading
@@ -70,6 +73,7 @@ class ControlChannel:
     def __init__(self, ranks: tuple[int, ...], device: torch.device) -> None:
         store, self._default_timeout = _torch.default_store(), _torch.default_timeout()
         self.ranks = ranks
+        self.own_rank = dist.get_rank()
         self._device = device
         self.name = f"autopar/{fresh_name(store, ranks, dist.get_rank(), self._default_timeout)}"
         self.default_group = dist.group.WORLD
@@ -85,6 +89,7 @@ class ControlChannel:
         self.seed_forecast: SeedForecast | None = None  # by which a run ahead knows the first rank's seed
         self.activity = "starting"
         self.writes = 0
+        self.has_saved_shards = False  # since the last exchange
         self.signal = 0  # one that some rank holds back
         self.aborted = False
         self.unfinished = 0  # runs of collectives that have begun and not ended
@@ -136,7 +141,8 @@ class ControlChannel:
     def _post(
         self, activity: str, role: Arrival, value: object, report: StatusReport | None, premises: Premises | None = None
     ) -> Posted:
-        status = Status(activity, role, self.aborted, self.writes, premises)
+        status = Status(activity, role, self.aborted, self.writes, premises, self.has_saved_shards)
+        self.has_saved_shards &= role is not Arrival.CALLING
         posted = Posted(
             status, pickle.dumps((status.digest, SIGNALS.news, value)), report, self.count, mark_queue(self._device)
         )
@@ -312,6 +318,11 @@ class ControlChannel:
             checksum = zlib.crc32(repr(description).encode())
             self.writes = (self.writes + checksum) % (1 << 32)
 
+    def note_saved_shard(self) -> None:
+        """That loses nothing if every rank saves its own. The next exchange checks it, or else the script's end."""
+        self.has_saved_shards = True
+        _check_shards_at_exit()
+
     def abort(self, reason: str) -> None:
         """This rank has left a run of collectives halfway. The watchdog of a rank that waits for it finds `reason`."""
         if len(self.ranks) > 1 and not self.aborted:
@@ -328,3 +339,25 @@ class ControlChannel:
             if (store := _torch.default_store()).check([self.abort_key]):
                 return store.get(self.abort_key).decode()
         return None
+
+
+def require_all_shards_saved() -> None:
+    """Call it when the script has ended."""
+    for channel in [each for each in _CHANNELS.values() if each.has_saved_shards]:
+        try:
+            channel.exchange("at the end of its script", None)
+        except (RankError, ValueError) as error:  # the latter if the process group has gone
+            raise statuses.lone_shards(channel.own_rank) from error
+
+
+@functools.cache
+def _check_shards_at_exit() -> None:
+    def check() -> None:
+        try:
+            require_all_shards_saved()
+        except RankError as error:  # Python would print it, and exit as if all were well
+            print(f"{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(1)
+
+    atexit.register(check)

@@ -14,7 +14,7 @@ E = TypeVar("E", bound=BaseException)
 Premises = tuple[tuple[str, str], ...]  # what must be equal on all ranks, by name
 _SAME_CALLS = (
     "Call the model, backward, save, load, export and full_state_dict on every rank, in the same order and in the "
-    "same train and grad mode."
+    "same train and grad mode. For work on one rank, let all enter autopar.unsharded(model) first."
 )
 _SAME_BATCH = (
     'With batch="global" every rank passes the same whole batch to the same model. If each rank loads its own rows, '
@@ -43,10 +43,11 @@ class Status(NamedTuple):
     aborted: bool  # whether an exception has cut a run of collectives short since the last exchange
     writes: int  # a checksum of the changes to weights and gradients so far
     premises: Premises | None  # of a rank that runs ahead
+    has_saved_shards: bool  # by pickling them, since the last exchange
 
     @property
     def digest(self) -> int:
-        return zlib.crc32(f"{self.activity} {self.role:d} {self.aborted} {self.writes} {self.premises}".encode())
+        return zlib.crc32(f"{self.activity} {self.role:d} {self[2:]}".encode())
 
 
 class StatusReport(NamedTuple):
@@ -72,7 +73,16 @@ def is_shared(error: Exception) -> bool:
     return "_autopar_shared" in vars(error)
 
 
+def lone_shards(rank: int) -> RankError:
+    return RankError(
+        f"Rank {rank} has pickled its own shards of the weights, as by torch.save, and another rank has not. That file "
+        "holds only a part of the model. Use autopar.save, or save on one rank inside autopar.unsharded(model)."
+    )
+
+
 def unequal_writes(ranks: Sequence[int], everyone: Sequence[Status]) -> RankError | None:
+    if len({theirs.has_saved_shards for theirs in everyone}) > 1:
+        return lone_shards(next(rank for rank, theirs in zip(ranks, everyone, strict=True) if theirs.has_saved_shards))
     for rank, theirs in zip(ranks, everyone, strict=False):
         if theirs.writes != everyone[0].writes:
             return RankError(
@@ -104,7 +114,8 @@ def explain(
     message = f"The ranks are at different calls: {'; '.join(parts)}."
     if mine.role is Arrival.READING:
         what = mine.activity.removeprefix("reading ")
-        advice = 'Read it on every rank, and print the result on one. Outputs are whole with outputs="full".'
+        advice = 'Read it on every rank, and print the result on one. Outputs are whole with outputs="full", '
+        advice += "and weights inside autopar.unsharded(model)."
         return ReadAlone(f"{message} The value of {what} was read on only some ranks, but is sharded. {advice}")
     return RankError(" ".join(filter(None, (message, _SAME_CALLS, abort_reason))))
 

@@ -21,12 +21,15 @@ class BufferSharing:
     """
 
     def __init__(self, world: World, model: nn.Module) -> None:
-        self._world, self._model = world, model
+        self._world = world
+        self._model = model
+        self.is_due = False  # not after a call under `no_sync`
         self._buffers: dict[str, Tensor] = {}
         self._waiting: tuple[list[Tensor], Tensor, Tensor] | None = None  # buffers, their bytes then, and the first's
 
     def describe(self) -> dict[str, object]:
-        self._buffers = {name: x for name, x in self._model.named_buffers() if x.layout is torch.strided and x.numel()}
+        named = self._model.named_buffers() if self.is_due else ()
+        self._buffers = {name: x for name, x in named if x.layout is torch.strided and x.numel()}
         return {name: (x.dtype, (*x.shape,)) for name, x in self._buffers.items()}
 
     def finish(self, distinct: Sequence[Any]) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Container, Sequence
 
 from torch import Tensor
@@ -32,21 +33,24 @@ class Gatherer:
         self._slices = slices
         self._ask = ask
         self.regathers = regathers and ask is not None  # gathered weights are freed after use, as under ZeRO-3
-        self._arriving: dict[Unit, Gathering] = {}
+        self._arriving: dict[Unit, Callable[[], list[Tensor]]] = {}  # each waits for its weights
         self._kept: dict[Unit, list[Tensor]] = {}  # gathered weights that may be needed again soon
         self._used: set[Unit] = set()  # in forward passes whose backward pass may be still to come
 
     def start(self, unit: Unit, is_wanted: bool) -> None:
         """Call it on every rank. One that does not want the unit only sends its shards."""
-        gathering = self._gathering(unit)
-        if is_wanted:
-            self._arriving[unit] = gathering
-        else:
+        gathering, num_hops = self._gathering(unit)
+        if not is_wanted:
             gathering.wait()
+        elif num_hops > 1:  # a wait starts the next hop, so all ranks have to wait at the same point
+            self._arriving[unit] = functools.partial(list, gathering.wait())
+        else:
+            self._arriving[unit] = gathering.wait
 
-    def _gathering(self, unit: Unit) -> Gathering:
+    def _gathering(self, unit: Unit) -> tuple[Gathering, int]:
         transfers, shards = zip(*(self._way(p.value) for p in unit.parameters), strict=True)
-        return Gathering(self._world, transfers, shards, unit.label, self._store.copier)
+        num_hops = max(len(each.hops) for each in transfers)
+        return Gathering(self._world, transfers, shards, unit.label, self._store.copier), num_hops
 
     def _way(self, shards: Shards) -> tuple[Transfer, Tensor]:
         if self._slices:
@@ -59,7 +63,8 @@ class Gatherer:
     def gather(self, unit: Unit, at_hand: Container[Unit] = ()) -> list[Tensor]:
         """The next unit's weights start to travel meanwhile, unless the caller has them `at_hand`."""
         if self._ask is None:
-            weights = self._gathering(unit).wait() if self._store.copier else [p.value.local for p in unit.parameters]
+            weights = [p.value.local for p in unit.parameters]
+            weights = self._gathering(unit)[0].wait() if self._store.copier else weights
             return self._as_seen(unit, weights)
         goes_back = _torch.backward_pass() >= 0
         if not goes_back:
@@ -75,9 +80,9 @@ class Gatherer:
             self._ask(self, wanted)
             wanted = [] if unit in self._arriving else [unit]  # the parameters have moved, and the gather was dropped
         for stale in [x for x in self._arriving if x not in (unit, ahead)]:
-            self._arriving.pop(stale).wait()
+            self._arriving.pop(stale)()
         with self._world.running_collectives():
-            weights = self._as_seen(unit, self._arriving.pop(unit).wait())
+            weights = self._as_seen(unit, self._arriving.pop(unit)())
         if goes_back or not self.regathers:
             self._kept[unit] = weights
         return weights
@@ -89,8 +94,8 @@ class Gatherer:
     def drop(self) -> None:
         """Let go of all gathered weights."""
         arriving, self._arriving, self._kept = self._arriving, {}, {}
-        for gathering in arriving.values():
-            gathering.wait()
+        for wait in arriving.values():
+            wait()
 
     def begin_backward(self) -> None:
         self._arriving.clear()  # after an exception

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import zlib
 from collections.abc import Sequence
@@ -37,6 +38,7 @@ from autopar.runtime.params.store import ParameterStore, resting
 from autopar.util.checksums import as_bytes, checksums
 from autopar.util.strides import Order, in_order
 
+_SERIALS = itertools.count()
 SAVED_LAYOUT = "autopar_layout"  # an attribute of a pickled shard, since placements cannot name a pipeline's stage
 
 
@@ -70,6 +72,7 @@ class Shards:
         self, store: ParameterStore, local: Tensor, layout: Layout, shape: Shape, mesh: Shape | None = None
     ) -> None:
         self.store = store
+        self.serial = next(_SERIALS)  # ranks that make the same tensors make them in the same order
         self.owner = store.world  # on the mesh as it is now. `world` has the one that the tensor was laid out on.
         self.shape = shape
         self.place(local, layout, mesh or self.owner.mesh)

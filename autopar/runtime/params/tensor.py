@@ -295,6 +295,7 @@ class ParallelTensor(DTensor):
             plain = shards.local.detach()
             saved = nn.Parameter(plain, self.requires_grad) if _is_parameter(self) else plain
         else:
+            shards.owner.control.note_saved_shard()
             saved = _torch.make_dtensor(shards.local.detach(), shards.spec)
             vars(saved).update(_attributes(self), **{SAVED_LAYOUT: format_layout(shards.layout)})
         return saved.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
