@@ -17,12 +17,14 @@ CORE := $(call files,unit,pack passes repeats self_check unwrapped versions) \
 	$(call files,distributed,api capture checkpoints clusters compile custom_functions errors experts lazy local_batches \
 		nccl_rules parameters parity parting_ranks pipeline python_programs random_programs running_ahead signals \
 		speed_passes stale_graphs stand_ins) \
-	$(call files,integration,accelerate lightning release trainer trainer_subclasses)
+	$(call files,integration,accelerate lightning release sentence_transformers trainer trainer_subclasses)
 RANDOM := $(call files,distributed,random_programs random_scripts)
+RANDOM_RANKS := $(call files,distributed,random_ranks)
+TRAINERS := $(call files,integration,accelerate lightning sentence_transformers trainer trainer_subclasses)
 PYTHON_PROGRAMS := $(call files,distributed,python_programs)
 
-PARTS := test test-sweeps test-random test-random-tokens test-python-programs test-integrations test-nccl-model \
-	test-stand-in-sweeps test-newest test-oldest test-between test-install
+PARTS := test test-sweeps test-random test-random-tokens test-random-ranks test-python-programs test-integrations \
+	test-trainers test-nccl-model test-stand-in-sweeps test-newest test-oldest test-between test-install
 .PHONY: demo lint test-quick test-stand-in test-latest test-gpu test-all $(PARTS)
 
 $(READY): pyproject.toml constraints.txt
@@ -57,7 +59,7 @@ test-stand-in-sweeps: $(STAND_IN)
 	$(pytest_on_stand_in) -m "cuda and sweep"
 
 test-sweeps: $(READY)
-	$(call pytest,$(BIN)) -m sweep tests/unit tests/distributed $(addprefix --ignore=,$(RANDOM) $(PYTHON_PROGRAMS))
+	$(call pytest,$(BIN)) -m sweep tests/unit tests/distributed $(addprefix --ignore=,$(RANDOM) $(RANDOM_RANKS) $(PYTHON_PROGRAMS))
 
 test-python-programs: $(READY)
 	$(call pytest,$(BIN)) -m sweep $(PYTHON_PROGRAMS)
@@ -68,8 +70,14 @@ test-random: $(READY)
 test-random-tokens: $(READY)
 	$(call pytest,$(BIN)) -m sweep $(RANDOM) -k token
 
+test-random-ranks: $(READY)
+	$(call pytest,$(BIN)) -m sweep $(RANDOM_RANKS)
+
 test-integrations: $(READY)
-	$(call pytest,$(BIN)) -m sweep tests/integration
+	$(call pytest,$(BIN)) -m sweep tests/integration $(addprefix --ignore=,$(TRAINERS))
+
+test-trainers: $(READY)
+	$(call pytest,$(BIN)) -m sweep $(TRAINERS)
 
 # The ignored tests start their ranks by torchrun, which the model does not reach.
 test-nccl-model: $(READY)

@@ -103,7 +103,7 @@ def _answering(tracer: Tracer, recorder: Recorder, conditions: list[Callable[[],
             numbers.fix_messages()
             tracer.effects.append(effect)
 
-    effects = Effects(add, conditions.append, lambda reason: recorder.give_up(reason, GraphBreak))
+    effects = Effects(add, conditions.append, lambda reason: recorder.give_up(reason, GraphBreak), recorder.caches)
     try:
         with effects.holding_back(), numbers.answering() if tracer.symbols else contextlib.nullcontext():
             yield

@@ -25,6 +25,8 @@ from autopar.runtime.params.store import ParameterStore
 from autopar.util.frames import users_line
 
 _DIVERGED = "have taken different paths, and reached different places"
+_OWN_ROWS = 'With batch="global" every rank passes the same whole batch; for rows of its own, pass batch="per_rank".'
+_OWN_SHAPES = 'Only inputs with as many rows as the batch are joined. For inputs of any sizes, pass batch="local".'
 
 
 class CallChecks:
@@ -112,13 +114,12 @@ class CallChecks:
         self._world.require_same(place, explain, activity)
 
     def require_same_structure(self, call: Call) -> None:
-        self._world.require_same(
-            _outline(call),
-            lambda first, other, rank: (
-                f"The ranks passed different inputs: {first} on the first, but {other} on rank {rank}. With "
-                'batch="global" every rank passes the same whole batch; for rows of its own, pass batch="per_rank".'
-            ),
-        )
+        advice = _OWN_SHAPES if call.rows else _OWN_ROWS
+
+        def explain(first: object, other: object, rank: int) -> str:
+            return f"The ranks passed different inputs: {first} on the first, but {other} on rank {rank}. {advice}"
+
+        self._world.require_same(_outline(call), explain)
 
     def _take_scalars(self) -> list[Tensor]:
         return [self._store.scalars.popleft() for _ in range(len(self._store.scalars))]
@@ -151,7 +152,7 @@ class CallChecks:
             names = ", ".join(name for name in first if first[name] != other[name])
             problem = f"Rank {rank} passed other values for {names} than the first rank"
             if call.rows:
-                return f"{problem}, and they have no rows to join."
+                return f"{problem}, and they have no rows to join. {_OWN_SHAPES}"
             return (
                 f'{problem}. With batch="global" every rank passes the same whole batch. If each rank loads its own '
                 'rows, pass batch="per_rank", or batch="local" for DDP\'s meaning.'

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import Memory, Meter, adamw, assert_close, assert_same_gradients, assert_same_state, on_ranks, pair, slow
-from mixtures import mixtral
+from mixtures import olmoe
 from models import Lambda, chat, gpt2, llama, text
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
@@ -237,7 +237,7 @@ def test_a_rank_computes_only_its_live_tokens(strategy):
         ((2,), "1d", llama),
         ((2,), "pipeline", gpt2),
         *(slow((2,), name, llama) for name in ("sp", "cp")),
-        slow((2,), "ep", mixtral),
+        slow((2,), "ep", olmoe),
         slow((2, 2), "2d", gpt2),
         slow((2, 2), ("zero3", "1d"), llama),
         slow((2, 2), ("pipeline", "zero2"), llama),
@@ -389,6 +389,16 @@ def test_the_first_rank_says_once_that_a_model_runs_in_python_or_is_not_split():
 
     (in_python, unsplit), on_second = on_ranks(2, check)
     assert "runs the model in Python" in in_python and "100% of the arithmetic unsplit" in unsplit and not on_second
+
+
+def test_graphs_of_different_sizes_under_per_rank_are_pointed_to_local():
+    def check():
+        net = Lambda(lambda self, nodes, edges: self.layer(nodes)[edges].sum(), layer=nn.Linear(4, 4))
+        model, rank = autopar.autoparallelize(net, batch="per_rank"), dist.get_rank()
+        with pytest.raises(AutoparError, match=r'pass batch="local"\.$'):
+            model(torch.ones(3 + rank, 4), torch.zeros(5 + 2 * rank, dtype=torch.int64))
+
+    on_ranks(2, check)
 
 
 def test_a_loop_that_never_seeds_draws_one_batch_for_all_ranks():

@@ -182,9 +182,8 @@ def check_script(seed, mesh):
         breaks = [why for _, why in autopar.get_plan(model).breaks if "loops over experts" not in why]
         assert peeker == dist.get_rank() or not breaks, breaks
     except Exception as error:
-        raise AssertionError(
-            f"seed {seed} on {mesh}: {options}, {[type(x).__name__ for x in reference.blocks]}"
-        ) from error
+        blocks = [type(x).__name__ for x in reference.blocks]
+        raise AssertionError(f"seed {seed} on {mesh}: {options}, {blocks}") from error
     return sum(p.to_local().numel() for p in model.parameters()) / sum(p.numel() for p in model.parameters())
 
 

@@ -8,7 +8,7 @@ import torchmetrics
 from harness import DEVICE, adamw, on_cuda, on_ranks, slow
 from models import llama
 from torch.utils.data import DataLoader, DistributedSampler
-from trainers import assert_same_run, collate, examples, grid, outcome, resumed_part
+from trainers import assert_same_run, collate, examples, grid, outcome
 
 import autopar
 from autopar.integrations.lightning import FabricStrategy, Strategy
@@ -132,7 +132,8 @@ def test_a_run_is_the_stock_one_also_after_a_resume(name, strategy, ranks, preci
     options, tolerance = {"strategy": strategy}, 2e-4 if precision == "32-true" else 5e-2  # bf16 keeps 8 bits
     assert_same_run(run(name, ranks, tmp_path / "ours", options, None, precision), stock, strategy, tolerance)
     resumed = run(name, ranks, tmp_path / "resumed", options, tmp_path / "ours", precision)
-    assert_same_run(resumed, resumed_part(stock), strategy, tolerance)
+    stock = run(name, ranks, tmp_path / "stock again", "ddp", tmp_path / "stock", precision)
+    assert_same_run(resumed, stock, strategy, tolerance)
 
 
 def test_an_empty_module_is_built_lazily_and_initialised_without_disturbing_the_scripts_draws():

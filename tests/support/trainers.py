@@ -90,11 +90,6 @@ def assert_same_log(ours, stock, tolerance=2e-4):
     assert not differences, differences
 
 
-def resumed_part(run):
-    """What a run has logged since its first checkpoint."""
-    return run | {"log": run["log"][[key for key, _ in run["log"]].index("checkpoint") + 1 :]}
-
-
 def assert_same_run(ours, stock, strategy, tolerance=2e-4):
     """Both are the first rank's, of two or more."""
     assert_same_log(ours["log"], stock["log"], tolerance)

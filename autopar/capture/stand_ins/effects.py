@@ -7,7 +7,8 @@ import functools
 import logging
 import sys
 import threading
-from collections.abc import Callable, Iterator
+import traceback
+from collections.abc import Callable, Collection, Iterator
 from types import FrameType
 from typing import Any, NamedTuple, TextIO
 from unittest import mock
@@ -36,7 +37,10 @@ class Effects:
         add: Callable[[Effect], None],
         guard: Callable[[Callable[[], bool]], None],
         refuse: Callable[[str], object],
+        caches: Collection[Any],
     ) -> None:
+        """`caches` comes to hold the functions of `functools.cache` that the model calls."""
+        self._caches = caches
         self._add = add
         self._guard = guard
         self._refuse = refuse
@@ -46,12 +50,17 @@ class Effects:
     def _caller(self) -> FrameType | None:
         return model_frame(sys._getframe(2)) if threading.get_ident() == self._thread else None
 
+    def _is_cached(self, caller: FrameType) -> bool:
+        """Such a function does not run again, not even in Python. So what it does is not held back."""
+        codes = {getattr(function.__wrapped__, "__code__", None) for function in self._caches}
+        return any(frame.f_code in codes for frame, _ in traceback.walk_stack(caller))
+
     @contextlib.contextmanager
     def holding_back(self) -> Iterator[None]:
         handle, is_enabled_for = logging.Logger.handle, logging.Logger.isEnabledFor
 
         def hold_record(logger: logging.Logger, record: logging.LogRecord) -> None:
-            if (caller := self._caller()) is None:
+            if (caller := self._caller()) is None or self._is_cached(caller):
                 return handle(logger, record)
             fields = {name: value for name, value in vars(record).items() if name not in _OF_THE_MOMENT}
             if held := of_one_call(tuple(fields.values()), ()) or (record.exc_info and "an exception"):
@@ -85,6 +94,8 @@ class Effects:
         frame = sys._getframe(2)
         is_setup = treatment_of(frame.f_code.co_filename) is Treatment.SKIP_WITH_CALLEES
         if is_setup or threading.get_ident() != self._thread or (caller := model_frame(frame)) is None:
+            return False
+        if self._is_cached(caller):
             return False
         perform = functools.partial(_call_on_stream, stream, method, *text)
         self._add(Effect(f"{stream} {method} {text}", perform, _is_in_library(caller)))
