@@ -30,6 +30,7 @@ from autopar.planner import solutions
 from autopar.planner.describe import describe
 from autopar.planner.solve import solve
 from autopar.planner.targets import CallKind, as_torch_is_set, on_mesh
+from autopar.rules.registry import is_derived
 from autopar.runtime.call.executor import Executor
 from autopar.runtime.call.inputs import input_checksums
 from autopar.runtime.comm.statuses import shared
@@ -146,7 +147,10 @@ class Compiler:
         names = tuple(node.name for node in captured.analysis.operators)  # they may differ between equal graphs
         packing = (packer.pays, packer.is_required) if packer else None
         flops = self._setup.target.hardware.flops
-        key = fingerprint(graph), tuple(captured.exits), sources, names, kind, packing, flops
+        readings = captured.analysis.readings  # a derived rule follows the Python values that its function reads
+        derived = [node for node in captured.analysis.operators if is_derived(node.target)]
+        rules = tuple(tuple(str(each.rule) for each in readings[node]) for node in derived)
+        key = fingerprint(graph), tuple(captured.exits), sources, names, rules, kind, packing, flops
         checksums = input_checksums(captured.program.constants) if self.compares_constants else []
         self._world.require_same((key, checksums), lambda first, other, rank: _OTHER_GRAPH.format(rank=rank))
         return key

@@ -8,7 +8,7 @@ from harness import on_ranks, slow
 from python_programs import SNIPPETS, check, write
 
 PER_BATCH = 100
-ONCE_FAULTY = [1301]  # seeds whose snippets have gone wrong only together
+ONCE_FAULTY = [1035, 1301]  # seeds whose snippets have gone wrong only together
 
 
 def faults_in(seeds, folder):
@@ -23,14 +23,14 @@ def faults_in(seeds, folder):
 
 
 def test_each_snippet_by_itself(tmp_path):
-    faults, num_graphs = on_ranks(1, faults_in, [*range(len(SNIPPETS)), *ONCE_FAULTY], tmp_path, timeout=400)[0]
+    faults, num_graphs = on_ranks(1, faults_in, range(len(SNIPPETS)), tmp_path, timeout=400)[0]
     assert not faults, "\n".join(faults)
     assert num_graphs > len(SNIPPETS) / 4
 
 
 def test_custom_functions_on_two_ranks(tmp_path):
     seeds = [seed for seed, name in enumerate(SNIPPETS) if name.startswith("backward")]
-    for faults, _ in on_ranks(2, faults_in, seeds, tmp_path):
+    for faults, _ in on_ranks(2, faults_in, seeds + ONCE_FAULTY, tmp_path):
         assert not faults, "\n".join(faults)
 
 
