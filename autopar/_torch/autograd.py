@@ -95,7 +95,7 @@ def accumulates_everywhere() -> bool:
 
 def keeps_graph() -> bool:
     """From inside a backward pass: whether it was given `retain_graph=True`."""
-    return torch._C._autograd._get_current_graph_task_keep_graph()  # type: ignore[attr-defined]
+    return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
 def captures_gradients(node: Any) -> bool:

@@ -66,6 +66,8 @@ class Tracer(GraphBuilder, TorchDispatchMode):
     def _on_operator(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> object:
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
+        if "c10d" in op.namespace:  # ranks may capture at different times
+            raise self.error("runs a collective of its own")
         if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             return self._literal(args[0])
         fake_args, fake_kwargs = tree_map_only(Tensor, self.fake, (args, kwargs))

@@ -408,3 +408,71 @@ def test_a_loop_that_never_seeds_draws_one_batch_for_all_ranks():
         return model(torch.randn(2, 4)).sum().item()
 
     assert len(set(on_ranks(2, check))) == 1
+
+
+class Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        dist.all_gather(parts := [torch.empty_like(x) for _ in range(2)], x.contiguous())
+        return torch.cat(parts)
+
+    @staticmethod
+    def backward(ctx, grad):
+        dist.all_reduce(grad := grad.clone())
+        return grad.chunk(2)[dist.get_rank()]
+
+
+class SumInBackward(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        dist.all_reduce(grad := grad.clone())
+        return grad
+
+
+def scaled_by_the_total(y):
+    dist.all_reduce(total := y.detach().sum())
+    return y * total
+
+
+def scaled_by_objects(y):
+    dist.all_gather_object(names := [None, None], "a" * (1 + dist.get_rank()))
+    return y * len("".join(names))
+
+
+def after_a_barrier(y):
+    dist.barrier()
+    return y
+
+
+def with_a_hook(y):
+    y.register_hook(lambda grad: dist.all_reduce(grad := grad.clone()) or grad)
+    return y
+
+
+TALKERS = [Gather.apply, SumInBackward.apply, scaled_by_the_total, scaled_by_objects, after_a_barrier, with_a_hook]
+TALKERS.append(lambda y: y * (1 + dist.get_rank()))
+
+
+@pytest.mark.parametrize("strategy", ["dp", "1d", slow("zero3")])
+def test_a_model_may_run_collectives_of_its_own(strategy):
+    def check():
+        for talk in TALKERS:
+
+            def forward(self, x, talk=talk):
+                return talk(self.layers(x)[:2]).square().mean()
+
+            def build(forward=forward):
+                return Lambda(forward, layers=nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
+
+            model, ddp = beside_ddp(build, strategy=strategy)
+
+            def loss_of(each, step):  # only the second rank captures again
+                return each(torch.ones(2 + step * dist.get_rank(), 4) + dist.get_rank())
+
+            train_beside_ddp(model, ddp, loss_of, steps=3, microbatches=1)
+
+    on_ranks(2, check)

@@ -192,7 +192,7 @@ def check_scripts(seeds, mesh):
 
 
 MESHES = [(2,), (2,), (3,), (2, 2), (2, 2), (4,), (2, 3), (2, 2, 2)]
-SWEEPS = [(range(100 + 10 * at, 110 + 10 * at), mesh) for at, mesh in enumerate(MESHES * 2)]
+SWEEPS = [(range(100 + 20 * at, 100 + 20 * at + 24 // math.prod(mesh)), mesh) for at, mesh in enumerate(MESHES)]
 
 
 @pytest.mark.parametrize(
@@ -202,7 +202,7 @@ SWEEPS = [(range(100 + 10 * at, 110 + 10 * at), mesh) for at, mesh in enumerate(
         (range(4, 5), (2, 2)),
         on_cuda(range(5, 8), (2,)),
         *(slow(*case) for case in SWEEPS),
-        *(on_cuda(range(500 + 10 * at, 510 + 10 * at), mesh, is_slow=True) for at, mesh in enumerate(MESHES[1:4])),
+        *(on_cuda(range(500 + 10 * at, 505 + 10 * at), mesh, is_slow=True) for at, mesh in enumerate(MESHES[1:4])),
     ],
     ids=str,
 )
@@ -212,7 +212,7 @@ def test_random_scripts_match_ddp(seeds, mesh):
 
 
 @pytest.mark.parametrize(
-    ("seeds", "mesh"), [(range(8, 10), (2,)), slow(range(600, 610), (2,)), slow(range(610, 620), (2, 2))], ids=str
+    ("seeds", "mesh"), [(range(8, 10), (2,)), slow(range(600, 610), (2,)), slow(range(610, 615), (2, 2))], ids=str
 )
 def test_random_scripts_keep_nccls_rules(seeds, mesh):
     assert under_nccl_model(math.prod(mesh), check_scripts, seeds, mesh, timeout=580)

@@ -27,8 +27,9 @@ from autopar.engine.runners import Ran
 from autopar.engine.runners.graph import PassingBreak, ran_by
 from autopar.engine.state import Forward, ModelState, ModuleCall
 from autopar.errors import AutoparError, GraphBreak
-from autopar.ir.graph import role_of
+from autopar.ir.graph import operator_name, role_of
 from autopar.ir.layout import Layout
+from autopar.ir.rounding import is_users
 from autopar.planner import solutions
 from autopar.planner.local import LocalChoice, LocalPlanner
 from autopar.planner.targets import CallKind
@@ -137,6 +138,10 @@ class _GroupCompiler(OwnCompiler):
         key, sources = super()._agree(captured, kind), captured.analysis.placeholders
         if any(role_of(sources[at]) == "input" for at in captured.program.written):
             raise GraphBreak("It writes to an argument.")
+        for node in captured.analysis.operators:  # it could tell one rank from another, or talk to the others
+            is_users_code = is_users(node.target) or operator_name(node) == "register_hook"
+            if is_users_code and not captured.analysis.readings[node]:
+                raise GraphBreak(f"A custom function or a hook (at {node.meta['source']}) has no rule.")
         return key
 
 

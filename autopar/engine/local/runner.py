@@ -62,6 +62,8 @@ class LocalRunner:
             if choice.mesh != self._world.mesh:
                 parameters.move_to_mesh(self._world, choice.mesh, self._parameters.values())
             parameters.settle(self._parameters, self._planner.storage(choice))
+        if choice.mesh != (setup := self._state.setup).target.mesh:
+            setup.target = on_mesh(setup.target, choice.mesh)
 
     def _take(self, choice: LocalChoice) -> None:
         state, units, regathers = self._state, self._planner.units, self._planner.regathers(choice)
@@ -174,8 +176,6 @@ class LocalRunner:
                 self._store_as(choice)
                 self._take(choice)
         self._has_chosen = torch.is_grad_enabled()
-        if self._has_chosen and self._choice.mesh != state.setup.target.mesh:
-            state.setup.target = on_mesh(state.setup.target, self._choice.mesh)
         return planning
 
     def _note_plan(self) -> None:
