@@ -98,8 +98,13 @@ def _answering(tracer: Tracer, recorder: Recorder, conditions: list[Callable[[],
     """Symbols answer as numbers do, and what the model prints or logs is held back."""
     numbers = Numbers()
 
+    sources: set[bool] = set()  # whether a custom function has an effect, and whether other code has one
+
     def add(effect: Effect) -> None:
-        if tracer.inside_function is None and not tracer.inline:  # a custom function runs in each call
+        sources.add(is_in_function := tracer.inside_function is not None)
+        if len(sources) > 1 and not tracer.inline:  # a graph's effects come after all that its functions print
+            recorder.give_up("It prints or logs both within a custom function and outside.", GraphBreak)
+        if not (is_in_function or tracer.inline):  # a custom function runs in each call
             numbers.fix_messages()
             tracer.effects.append(effect)
 

@@ -8,7 +8,7 @@ from harness import on_ranks, slow
 from python_programs import SNIPPETS, check, write
 
 PER_BATCH = 100
-ONCE_FAULTY = [1035, 1301]  # seeds whose snippets have gone wrong only together
+ONCE_FAULTY = [1035, 1301, 1842]  # seeds whose snippets have gone wrong only together
 
 
 def faults_in(seeds, folder):
