@@ -242,7 +242,7 @@ def test_a_rank_computes_only_its_live_tokens(strategy):
         slow((2, 2), ("zero3", "1d"), llama),
         slow((2, 2), ("pipeline", "zero2"), llama),
     ],
-    ids=str,
+    ids=lambda value: getattr(value, "__name__", str(value)),
 )
 def test_a_group_shares_the_work_of_its_busiest_rank(mesh, strategy, build):
     def lopsided(model, step):
