@@ -307,6 +307,24 @@ def test_a_group_serves_gradients_of_inputs_and_calls_that_only_some_ranks_use()
     on_ranks(2, check)
 
 
+@pytest.mark.parametrize("strategy", ["zero3", slow("1d")])
+def test_a_collective_may_follow_a_part_that_only_one_rank_runs_in_python(strategy):
+    def tower(self, x):
+        y = self.layers(x)
+        return y * y.sum().item() if len(x) == 3 else y
+
+    def build():
+        layers = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
+        return Lambda(lambda self, x: scaled_by_the_total(self.tower(x)).mean(), tower=Lambda(tower, layers=layers))
+
+    def check():
+        model, ddp = beside_ddp(build, strategy=strategy)
+        train_beside_ddp(model, ddp, lambda each, step: each(torch.ones(2 + dist.get_rank(), 4)), 2, 1)
+        return [name for name, _ in autopar.get_plan(model).breaks]
+
+    assert on_ranks(2, check) == [[""], ["", "tower"]]
+
+
 def test_the_script_may_average_batch_norms_statistics_itself():
     def check():
         found = []

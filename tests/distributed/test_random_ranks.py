@@ -61,6 +61,7 @@ class Experts(nn.Module):
     def __init__(self):
         super().__init__()
         self.mixture = Mixture(width=WIDTH)
+        self.mixture.served = self.mixture._buffers.pop("served").to(DEVICE)  # each rank keeps a count of its own
 
     def forward(self, x):
         return x + self.mixture(x)
@@ -179,6 +180,8 @@ def check_script(seed, mesh):
                         assert_close(work(model.module, call), work(reference, call), work.__name__, tolerance=1e-9)
         assert_close(*(evaluate(each, call) for each in (model, ddp)), "the last logits", tolerance=1e-9)
         assert_same_state(model, reference, tolerance=1e-9)
+        for ours, theirs in zip(model.modules(), reference.modules(), strict=True):
+            assert not isinstance(ours, Mixture) or torch.equal(ours.served, theirs.served)
         breaks = [why for _, why in autopar.get_plan(model).breaks if "loops over experts" not in why]
         assert peeker == dist.get_rank() or not breaks, breaks
     except Exception as error:

@@ -70,6 +70,7 @@ def fit(strategy, folder, resume, precision):
     )
     trainer.fit(module, *loaders(), ckpt_path=resume and resume / "epoch=0.ckpt")
     trainer.validate(module, loaders()[1], ckpt_path=folder / "epoch=1.ckpt", verbose=False)
+    assert not isinstance(strategy, Strategy) or not autopar.get_plan(module).breaks, autopar.get_plan(module).breaks
     return outcome(module.net, module.logged)
 
 

@@ -92,7 +92,10 @@ class LocalRunner:
             return self.call_method(module, forward, args, kwargs, self._graph_or_python)
         if self.is_idle and self._unsharder.is_sharded:  # a checkpoint runs it again
             self._unsharder.begin_backward()
-        return self._graph_or_python(module, forward, args, kwargs)
+        result = self._graph_or_python(module, forward, args, kwargs)
+        if self._may_be_graph(module):  # on some ranks and not on others, which then need more rounds
+            self._unsharder.pause(len(self._in_python))
+        return result
 
     def call_method(
         self,

@@ -39,6 +39,7 @@ class Request(NamedTuple):
     is_done: bool = False  # it only serves the others
     gathers: Sequence[tuple[bool, int]] = ()  # the units that it wants, the urgent one first, and whether whole
     has_gradients_of: int | None = None  # a unit that its Python code has used, though the model is split
+    pauses_at: int | None = None  # it has finished a module at this depth of its call
     of_group: object = None  # what it asks of its group
 
 
@@ -115,6 +116,15 @@ class Unsharder:
 
     def _serve(self) -> None:
         while self.is_sharded and not all(each.is_done for each in self.round(Request(is_done=True))):
+            pass
+
+    def pause(self, depth: int) -> None:
+        """Serve the ranks that are still within a module. The code that follows it may run a collective of its own."""
+
+        def is_behind(other: Request) -> bool:
+            return not other.is_done and (other.pauses_at is None or other.pauses_at > depth)
+
+        while self.is_sharded and self.is_in_a_call and any(map(is_behind, self.round(Request(pauses_at=depth)))):
             pass
 
     def _ask_for(self, gatherer: Gatherer, units: Sequence[Unit]) -> None:
@@ -229,7 +239,8 @@ class _Unshard(_torch.Function):
         ctx.unsharder, ctx.unit, ctx.is_whole = unsharder, unit, is_whole
         results = [x.detach() for x in weights]
         ctx.mark_non_differentiable(*(x for x, p in zip(results, parameters, strict=True) if not p.requires_grad))
-        _torch.run_first(ctx)
+        if not (is_whole and unsharder.group):  # that one must not come between the nodes that the group runs together
+            _torch.run_first(ctx)
         unit.nodes.add(ctx)
         unit.was_used = True
         return tuple(results)

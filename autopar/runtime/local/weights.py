@@ -13,6 +13,7 @@ from autopar import _torch
 from autopar.runtime.local.units import Unit
 from autopar.runtime.local.unsharder import Unsharder
 from autopar.runtime.nodes.replay import SavedBox
+from autopar.util.scopes import temporarily
 
 Homes = Mapping[int, tuple[Unit, int]]  # by a parameter's id: its unit, and its position there
 
@@ -24,6 +25,7 @@ class ModuleWeights:
         self._unsharder = unsharder
         self._store = unsharder.store
         self.unsharded: dict[Unit, Sequence[Tensor]] = {}
+        self._shows_parameters = False
 
     @contextlib.contextmanager
     def unshard(self, units: Sequence[Unit]) -> Iterator[None]:
@@ -46,11 +48,12 @@ class ModuleWeights:
     @contextlib.contextmanager
     def showing_parameters(self) -> Iterator[None]:
         """For a graph, whose guards expect the modules to hold their parameters."""
-        unsharded = [*self.unsharded.items()]
+        unsharded = [] if self._shows_parameters else [*self.unsharded.items()]
         for unit, wholes in unsharded:
             unit.put(unit.parameters, wholes)
         try:
-            yield
+            with temporarily(self, "_shows_parameters", True):
+                yield
         finally:
             for unit, wholes in unsharded:
                 unit.put(wholes, unit.parameters)
