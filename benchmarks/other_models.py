@@ -50,6 +50,10 @@ def ddp(model):
     return torch.nn.parallel.DistributedDataParallel(model, gradient_as_bucket_view=True, forward_sync_buffers=False)
 
 
+def as_under_ddp(model):
+    return autopar.autoparallelize(model, batch="local", broadcast_buffers=False)
+
+
 def error_of(ours, job, step):
     """The larger relative error of the loss and of all gradients together, at the weights that training has reached."""
     alone = Trainee(job, lambda model: model, list)
@@ -75,7 +79,7 @@ def race(name, steps, warmup, strategy):
     if job.batch == 1:
         trainees = [Trainee(job, lambda model: model, lambda samples: samples[dist.get_rank() :]), ours]
     else:
-        local = Trainee(job, lambda model: autopar.autoparallelize(model, batch="local"), own_half)
+        local = Trainee(job, as_under_ddp, own_half)
         trainees = [Trainee(job, ddp, own_half), ours, local]
     seconds, captures = torch.zeros(len(trainees), warmup + steps), []
     for step in range(warmup + steps):

@@ -79,3 +79,8 @@ def num_stored(x: Tensor) -> int:
     """How many entries a sparse tensor holds."""
     with real_tensors():
         return x._nnz()
+
+
+def divide_all(tensors: list[Tensor], divisor: int) -> None:
+    """In place. On a GPU it is one kernel."""
+    torch._foreach_div_(tensors, divisor)

@@ -252,7 +252,7 @@ class ControlChannel:
         return failure
 
     def collect_arrived(self) -> None:
-        """For the watchdog, since a rank that has run ahead may be stuck in a collective that no other has joined."""
+        """Never waits. The watchdog calls it too, since a rank that has run ahead may be stuck in a collective."""
         if self.lock.acquire(blocking=False):
             try:
                 while self.open and self._wire.has_arrived():

@@ -215,6 +215,13 @@ class World(Communicator, Peers):
             self.num_failures += 1
             raise
 
+    def has_answers(self) -> bool:
+        """Whether the other ranks have answered all that this one has posted. It does not wait for them."""
+        self.control.collect_arrived()
+        if has_arrived := not self.control.open:
+            self.confirm_statuses()
+        return has_arrived
+
     def confirm(self) -> None:
         """As `confirm_statuses`, and also if the ranks have had other inputs on the device."""
         self.confirm_statuses()

@@ -179,18 +179,16 @@ class Unsharder:
         self.wholes.begin_backward()
         self.slices.begin_backward()
         is_silent = reducer.no_sync and not self.is_sharded
-        if not is_silent and world.may_run_ahead:
-            premises = {"different parameters to train": f"checksum {reducer.digest}"}
-            world.run_ahead("beginning a backward pass", premises | {"no_sync set differently": str(reducer.no_sync)})
-        elif not is_silent:
-            problem = "The ranks train different parameters, or only some of them are in no_sync."
-            world.require_same((reducer.digest, reducer.no_sync), lambda *_: problem, "beginning a backward pass")
+        if not is_silent:
+            self._check_same_pass(reducer)
         while self._carried:
             reducer.add(*self._carried.pop())
 
         def finish() -> None:
             self._reducer = lambda: reducer
             try:
+                if not world.may_run_ahead:
+                    world.confirm_statuses()
                 self._serve()
                 self.wholes.end_backward()
                 self.slices.end_backward()
@@ -208,6 +206,19 @@ class Unsharder:
             _torch.after_backward(OpenPass(world))
         return reducer
 
+    def _check_same_pass(self, reducer: GradReducer) -> None:
+        """With whole weights, a rank does not wait for the answer until it has nothing else to do."""
+        world, activity = self._world, "beginning a backward pass"
+        premises = {"different parameters to train": f"checksum {reducer.digest}"}
+        premises["no_sync set differently"] = str(reducer.no_sync)
+        if world.may_run_ahead:
+            world.run_ahead(activity, premises)
+        elif self.is_sharded or world.control.aborted or world.size == 1:
+            problem = "The ranks train different parameters, or only some of them are in no_sync."
+            world.require_same(premises, lambda *_: problem, activity)
+        else:
+            world.control.run_ahead(activity, premises, None)
+
     def reduce_grads(self, unit: Unit, grads: Gradients, is_whole: bool) -> None:
         reducer = self.begin_backward()
         if not any(map(_torch.will_run, unit.nodes)):
@@ -218,7 +229,8 @@ class Unsharder:
             return
         reducer.add(unit, grads)
         if not self.is_sharded:
-            reducer.reduce_up_to(reducer.num_complete)
+            if self._world.may_run_ahead or self._world.has_answers():  # or else the others are not ready anyway
+                reducer.reduce_up_to(reducer.num_complete)
         elif self.axes.num_groups > 1 and not reducer.no_sync:
             self.round(Request())
 

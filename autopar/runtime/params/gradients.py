@@ -60,8 +60,8 @@ class Reduction:
         sums = self._pending.wait()
         if not self._copier or divisor > 1:
             sums = [*map(_unshared, sums, self._is_own)]
-        for x in sums if divisor > 1 else ():
-            x.div_(divisor)
+        if divisor > 1 and sums:
+            _torch.divide_all(sums, divisor)
         if self._copier and sums:
             sums, self._downloaded = self._copier.download(sums)
         return sums
