@@ -30,7 +30,18 @@ def effectful_operator(schema: str, run: Callable[..., object], fake: Callable[.
 def compile_whole(function: Callable[..., Any], options: dict[str, Any]) -> Callable[..., Any]:
     """As one graph, in which only marked sizes are symbols. Inductor may split their range, at a compilation each."""
     limit: dict[str, Any] = {"recompile_limit": 256} if torch.__version__ >= "2.13" else {}
-    return torch.compile(function, fullgraph=True, dynamic=False, options=options, **limit)
+    compiled = torch.compile(function, fullgraph=True, dynamic=False, options=options, **limit)
+
+    def without_donating(*inputs: Tensor) -> Sequence[Tensor]:
+        """A backward that overwrites its saved tensors would refuse a later `retain_graph=True`."""
+        with torch._functorch.config.patch(donated_buffer=False):
+            outputs = compiled(*inputs)
+        if node := compiled_backward(outputs, inputs):
+            metadata = node._forward_cls.metadata
+            metadata.bw_donated_idxs = metadata.bw_donated_idxs or []  # torch takes its own None for some
+        return outputs
+
+    return without_donating
 
 
 def mark_dynamic(tensor: Tensor, dim: int) -> Tensor:

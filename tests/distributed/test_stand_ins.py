@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from harness import assert_close, assert_same_gradients, assert_same_state, on_ranks, pair, slow, train_both
-from models import Lambda, bert, llama, text
+from models import Lambda, bert, text
 from torch import nn
 
 import autopar
@@ -240,13 +240,13 @@ def test_a_scripted_child(batch):
     on_ranks(2, check)
 
 
-@pytest.mark.sweep
 def test_a_compiled_graph_can_be_retained_after_an_ordinary_step():
     def check():
-        models = pair(partial(llama, num_hidden_layers=1), strategy="dp", compile=True)
-        train_both(*models, partial(text, padded=False), steps=1)
+        layers = partial(nn.Linear, 8, 8), nn.Tanh, partial(nn.LayerNorm, 8), partial(nn.Linear, 8, 8), nn.GELU
+        models = pair(lambda: nn.Sequential(nn.Sequential(*(make() for make in layers))), strategy="dp", compile=True)
+        train_both(*models, lambda step: (randn(4, 8),), steps=1)
         for each in models:
-            (loss := each(**text(1, padded=False)).loss).backward(retain_graph=True)
+            (loss := each(randn(4, 8)).sum()).backward(retain_graph=True)
             loss.backward()
         assert_same_gradients(*models)
 
