@@ -250,6 +250,8 @@ class PythonCalls(TorchFunctionMode):
         if tracer.inline or self._is_trying:
             return run(*args, **kwargs)
         if tracer.differentiates and tracer.inside_function is None:
+            if not any(x.is_floating_point() or x.is_complex() for x in tensors_in((args, kwargs))):
+                return run(*args, **kwargs)  # its backward never runs, as when `vmap` builds a mask
             raise tracer.error(
                 f"calls the custom function {cls.__name__}, and takes derivatives inside its forward pass"
             )

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from harness import Meter, assert_close, assert_same_gradients, on_ranks, pair, slow, train_both, whole
 from models import Lambda, chat, llama, text
 from torch import func, nn
+from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
 from torch.utils._pytree import tree_leaves
 
 import autopar
@@ -198,7 +199,15 @@ def by_row(self, x, target):
     return func.vmap(func.jacrev(self.net))(x).square().mean()
 
 
-INSIDE = forces, residual, by_transform, by_tangent, by_dual, by_row
+def with_mapped_mask(self, x, target):
+    """As transformers builds a mask from a function of positions."""
+    is_kept = torch.arange(6, device=x.device) % 3 > 0
+    with TransformGetItemToIndex():
+        mask = func.vmap(lambda at: is_kept[at])(torch.arange(6, device=x.device))
+    return self.net(x * mask).square().mean()
+
+
+INSIDE = forces, residual, by_transform, by_tangent, by_dual, by_row, with_mapped_mask
 
 
 def points(step):
