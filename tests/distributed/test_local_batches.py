@@ -263,6 +263,24 @@ def test_a_group_shares_the_work_of_its_busiest_rank(mesh, strategy, build):
     assert max(ours) < 0.7 * max(stock)
 
 
+def test_the_first_train_step_may_find_that_its_activations_need_sharded_weights():
+    def build():
+        net = nn.Sequential(*(nn.Linear(256, 256) for _ in range(16)))
+        return Lambda(lambda self, x: self.net(x).square().mean(), net=net)
+
+    def check():
+        whole, x = 16 * 257 * 256 * 4, torch.ones(900 + dist.get_rank(), 256)
+        model, ddp = beside_ddp(build, memory_limit=6 * whole, recompute=False, accumulation=1)
+        assert_sharded(model, "dp")
+        assert_close(autopar.train_step(model, x), loss := ddp(x))
+        loss.backward()
+        assert_same_gradients(model, ddp.module)
+        assert_sharded(model, "zero3")
+        assert not autopar.get_plan(model).breaks
+
+    on_ranks(2, check)
+
+
 def test_auto_splits_a_model_that_data_parallelism_cannot_fit(tmp_path):
     def build():
         return nn.Sequential(nn.Linear(512, 1024), nn.Tanh(), nn.Linear(1024, 512))

@@ -123,10 +123,10 @@ class LocalRunner:
         def run(module: nn.Module, forward: Forward, args: Sequence[object], kwargs: dict[str, object]) -> object:
             if isinstance(self.graphs, GroupGraphs):
                 self.graphs.model_with_loss = with_loss
+            self._needs[with_loss] = self._needs[self._model]  # only now, since the first call may change the choice
+            self._captured.add(with_loss)
             return self._graph_or_python(module, forward, args, kwargs, scale)
 
-        self._needs[with_loss] = self._needs[self._model]
-        self._captured.add(with_loss)
         loss = self.call_method(with_loss, with_loss.forward, args, {}, run, CallKind.TRAIN_STEP)
         assert isinstance(loss, Tensor)
         (loss * scale).backward()
