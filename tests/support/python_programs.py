@@ -146,7 +146,7 @@ SNIPPETS = {
     "match of a class": in_forward("match k:\n    case int(): h = h * k\n    case _: h = -h"),
     "str": in_forward("h = h * C if str(k) in ('5', '6') else h"),
     "format": in_forward("h = h * self.table@.get(f'{h.shape[0]}x', 1.0)", "self.table@ = {'5x': C, '6x': 2.0}"),
-    "percent": in_forward("h = h * len('%s %.1f' % (k * 2, alpha * 9))"),
+    "percent": in_forward("h = h * len('%s %.1f' % (k * 2, alpha * 9)) / 8"),
     "string": in_forward("h = h * C if name.endswith('1') else h"),
     "message": in_forward("torch._assert(h.ndim == 2, f'got {h.shape}')"),
     "repr of a tensor": in_forward("h = h * C if repr(x).startswith('tensor') else h"),
@@ -307,7 +307,8 @@ def run(seed, folder, wrap):
                 optimizer.step()
         shared = [torch.is_tensor(x) and [x.data_ptr() - y.data_ptr() in (0, 4) for y in (h, args[0])] for x in others]
         tensors = [x.detach().clone() if torch.is_tensor(x) else x for x in (h, *others, data, args[0], *scope["LOG"])]
-        seen.append([*tensors, h.stride(), shared, printed.getvalue(), random.random(), np.random.rand()])
+        lines = sorted(printed.getvalue().split("\n"), key="once".__ne__)  # a capture prints such a line at once
+        seen.append([*tensors, h.stride(), shared, lines, random.random(), np.random.rand()])
     return model, seen
 
 
