@@ -263,7 +263,7 @@ def test_a_group_shares_the_work_of_its_busiest_rank(mesh, strategy, build):
     assert max(ours) < 0.7 * max(stock)
 
 
-def test_the_first_train_step_may_find_that_its_activations_need_sharded_weights():
+def test_the_first_train_step_may_find_that_its_activations_need_a_group():
     def build():
         net = nn.Sequential(*(nn.Linear(256, 256) for _ in range(16)))
         return Lambda(lambda self, x: self.net(x).square().mean(), net=net)
@@ -271,12 +271,11 @@ def test_the_first_train_step_may_find_that_its_activations_need_sharded_weights
     def check():
         whole, x = 16 * 257 * 256 * 4, torch.ones(900 + dist.get_rank(), 256)
         model, ddp = beside_ddp(build, memory_limit=6 * whole, recompute=False, accumulation=1)
-        assert_sharded(model, "dp")
         assert_close(autopar.train_step(model, x), loss := ddp(x))
         loss.backward()
         assert_same_gradients(model, ddp.module)
-        assert_sharded(model, "zero3")
-        assert not autopar.get_plan(model).breaks
+        plan = autopar.get_plan(model)
+        assert "in turn" in str(plan) and not plan.breaks and plan.peak_bytes <= 6 * whole
 
     on_ranks(2, check)
 
