@@ -131,6 +131,29 @@ def test_ranks_may_use_different_parameters(strategy):
     on_ranks(2, check)
 
 
+def with_tied_blocks():
+    blocks = nn.Sequential(*(nn.Linear(4, 4) for _ in range(3)))
+    blocks[1].weight, blocks[1].bias = blocks[0].weight, blocks[0].bias
+    return blocks
+
+
+def with_a_scripted_block():
+    return nn.Sequential(nn.Linear(4, 6), torch.jit.script(nn.Sequential(nn.Linear(6, 4), nn.Tanh())))
+
+
+@pytest.mark.parametrize("strategy", [*STRATEGIES, slow("1d")])
+def test_a_block_may_have_no_parameters_of_its_own_to_gather(strategy):
+    def check():
+        x = torch.full((3 + dist.get_rank(), 4), 1.0 + dist.get_rank())
+        for build in (with_tied_blocks, with_a_scripted_block):
+            torch.manual_seed(0)
+            model = autopar.autoparallelize(build(), batch="local", strategy=strategy)
+            torch.manual_seed(0)
+            train_beside_ddp(model, DistributedDataParallel(build()), lambda each, _: each(x).square().mean())
+
+    on_ranks(2, check)
+
+
 def test_a_ddp_script_needs_no_other_change(tmp_path):
     def check():
         model, ddp = beside_ddp(gpt2)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
+import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -269,7 +270,7 @@ class LocalRunner:
 
     def _inside(self, module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
-            is_list = type(child).forward is nn.Module.forward  # it is never called
+            is_list = inspect.getattr_static(type(child), "forward") is nn.Module.forward  # it is never called
             is_entered = child in self._captured or (self._acts_on_blocks and child in self._planner.units.blocks)
             if is_list or not is_entered:
                 yield child

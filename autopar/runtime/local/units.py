@@ -67,6 +67,9 @@ class Units:
             elif block and not name.startswith(block[0]):
                 block = None
             self._add(name, module, block and block[1])
+        self.all = [unit for unit in self.all if unit.parameters]  # a block may only share those of another
+        for number, unit in enumerate(self.all):
+            unit.number = number
 
     def _new(self, label: str, is_block: bool) -> Unit:
         self.all.append(Unit(len(self.all), label or "the model", is_block))
