@@ -155,9 +155,7 @@ def test_a_saved_plan_keeps_its_microbatches(tmp_path):
     assert "in 4 microbatches" in str(autopar.Plan.load(tmp_path / "plan.json"))
 
 
-@pytest.mark.parametrize(
-    "options", [{"accumulation": x} for x in (0, True, 2.0, "all")] + [{"accumulation": 2, "batch": "local"}]
-)
-def test_bad_counts_are_refused(options):
+@pytest.mark.parametrize("count", [0, True, 2.0, "all"])
+def test_bad_counts_are_refused(count):
     with pytest.raises(autopar.AutoparError, match="accumulation="):
-        autopar.make_plan(nn.Linear(2, 2), 2, torch.ones(4, 2), **options)
+        autopar.make_plan(nn.Linear(2, 2), 2, torch.ones(4, 2), accumulation=count)

@@ -146,7 +146,7 @@ def swap_in_an_average(model, call):
 
 def save_and_load(model, call):
     torch.save(model.state_dict(), file := io.BytesIO())
-    return torch.cat([x.flatten() for x in torch.load(io.BytesIO(file.getvalue())).values()])
+    return torch.cat([x.flatten() for x in torch.load(io.BytesIO(file.getvalue()), DEVICE).values()])
 
 
 def check_script(seed, mesh):

@@ -1,5 +1,8 @@
 """Our strategies for Lightning's Trainer and Fabric against the stock ones under DDP."""
 
+import contextlib
+from unittest import mock
+
 import lightning as L
 import pytest
 import torch
@@ -112,7 +115,11 @@ def run(name, ranks, folder, options, resume=None, precision="32-true"):
     def on_rank():
         torch.manual_seed(0)
         function, kind = RUNS[name]
-        return function(options if isinstance(options, str) else kind(**options), folder, resume, precision)
+        if not isinstance(options, str):
+            return function(kind(**options), folder, resume, precision)
+        # Lightning builds DDP on a side stream and never waits for it, which the stand-in for CUDA takes for a fault.
+        with mock.patch.object(torch.cuda, "stream", lambda _: contextlib.nullcontext()):
+            return function(options, folder, resume, precision)
 
     return on_ranks(ranks, on_rank, timeout=300)[0]
 

@@ -49,7 +49,7 @@ def test_shapes_change_on_every_step_with_three_captures(build, mesh, strategy, 
     shapes = [
         (8, 8),
         (3, 13),
-        (1, 5),
+        (1, 7),  # with padding: after a batch without dead tokens, one that has some is planned again
         *random.Random(0).sample([(b, n) for b in range(1, 8) for n in range(14, 30)], 47),
     ]
 

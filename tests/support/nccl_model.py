@@ -29,6 +29,7 @@ DTYPES |= {torch.float16, torch.bfloat16, torch.float32, torch.float64}
 IN_PLACE = ["allreduce", "broadcast", "reduce", "send", "recv"]  # these take a list of one tensor
 ALL_TO_ALL = ["all_to_all_single", "alltoall_base"]
 OUT_OF_PLACE = ["all_gather_single", "_allgather_base", "reduce_scatter_single", "_reduce_scatter_base", *ALL_TO_ALL]
+SUM, AVG = dist.ReduceOp.SUM, dist.ReduceOp.AVG
 host_cuda = sys.modules.get("host_cuda")
 
 
@@ -107,6 +108,8 @@ class Recorder:
                 event = self.queue(name, group, given, writes) if is_on_device else None
                 seen = [host_cuda.host_view(x) if is_on_device else x.data for x in given]
                 pairs = [(x, x.clone(memory_format=torch.contiguous_format)) for x in seen]
+                if getattr(args[-1], "reduceOp", SUM) == AVG and not seen[0].is_floating_point():
+                    pairs = [(x, copy.double()) for x, copy in pairs]  # NCCL averages integers too, and gloo does not
             with _disable_current_modes(), torch.inference_mode():
                 for x, _ in pairs:
                     if x.dtype not in DTYPES or not x.is_contiguous():

@@ -1,5 +1,6 @@
 """What `use_liger_kernel=True` calls."""
 
+import dataclasses
 import types
 
 import torch
@@ -11,6 +12,11 @@ from liger_kernel import (
 )
 from transformers.modeling_outputs import CausalLMOutputWithPast
 from transformers.models.llama import modeling_llama
+
+
+@dataclasses.dataclass
+class LigerCausalLMOutputWithPast(CausalLMOutputWithPast):
+    token_accuracy: torch.Tensor | None = None
 
 
 def _norm(self, x):
@@ -27,9 +33,8 @@ def _with_fused_loss(self, input_ids=None, attention_mask=None, labels=None, num
     reduction = "mean" if num_items_in_batch is None else "sum"
     apply = LigerFusedLinearCrossEntropyFunction.apply
     loss, _, accuracy = apply(hidden.flatten(0, 1), self.lm_head.weight, targets, -100, reduction)
-    output = CausalLMOutputWithPast(loss=loss if num_items_in_batch is None else loss / num_items_in_batch)
-    output["token_accuracy"] = accuracy
-    return output
+    loss = loss if num_items_in_batch is None else loss / num_items_in_batch
+    return LigerCausalLMOutputWithPast(loss=loss, token_accuracy=accuracy)
 
 
 def _apply_liger_kernel_to_instance(model):
