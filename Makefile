@@ -15,8 +15,8 @@ files = $(patsubst %,tests/$(1)/test_%.py,$(2))
 QUICK := tests/unit $(call files,distributed,custom_functions errors pitfalls speed_passes transfer)
 CORE := $(call files,unit,pack passes repeats self_check unwrapped versions) \
 	$(call files,distributed,api capture checkpoints clusters compile custom_functions errors experts lazy local_batches \
-		nccl_rules parameters parity parting_ranks pipeline python_programs random_programs running_ahead signals \
-		speed_passes stale_graphs stand_ins) \
+		local_collectives local_groups nccl_rules parameters parity parting_ranks pipeline python_programs \
+		random_programs running_ahead signals speed_passes stale_graphs stand_ins) \
 	$(call files,integration,accelerate lightning release sentence_transformers trainer trainer_subclasses)
 RANDOM := $(call files,distributed,random_programs random_scripts)
 RANDOM_RANKS := $(call files,distributed,random_ranks)

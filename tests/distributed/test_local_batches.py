@@ -1,6 +1,5 @@
 """batch="local" has DDP's meaning, whatever each rank does and however the weights are stored."""
 
-import contextlib
 import copy
 import io
 import warnings
@@ -8,53 +7,16 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from harness import Memory, Meter, adamw, assert_close, assert_same_gradients, assert_same_state, on_ranks, pair, slow
-from mixtures import olmoe
+from harness import Memory, Meter, assert_close, assert_same_gradients, assert_same_state, on_ranks, pair, slow
 from models import Lambda, chat, gpt2, llama, text
+from own_batches import Mixed, assert_sharded, beside_ddp, own_path, own_text, train_beside_ddp
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
 
 import autopar
 from autopar import AutoparError
 
 STRATEGIES = ["dp", "zero3"]
-
-
-def beside_ddp(build, mesh=None, **options):
-    model, reference = pair(build, mesh, batch="local", **options)
-    return model, DistributedDataParallel(reference, find_unused_parameters=True)
-
-
-def assert_sharded(model, strategy):
-    share = sum(p.to_local().numel() for p in model.parameters()) / sum(p.numel() for p in model.parameters())
-    assert share == 1 if strategy == "dp" else share < 0.6
-
-
-def train_beside_ddp(model, ddp, loss_of, steps=3, microbatches=2):
-    """Each step accumulates `microbatches` batches."""
-    optimizers = adamw(model), adamw(ddp)
-    for step in range(steps):
-        losses = [], []
-        for each, optimizer, found in zip((model, ddp), optimizers, losses, strict=True):
-            optimizer.zero_grad(set_to_none=step != 1)
-            for microbatch in range(microbatches):
-                with each.no_sync() if microbatch < microbatches - 1 else contextlib.nullcontext():
-                    torch.manual_seed(step)
-                    found.append(loss_of(each, microbatches * step + microbatch))
-                    found[-1].backward()
-        assert_close(*map(torch.stack, losses), f"the losses of step {step}")
-        assert_same_gradients(model, ddp.module)
-        for optimizer in optimizers:
-            optimizer.step()
-
-
-def own_text(model, step):
-    """With DDP's recipe for a mean over the tokens of all ranks."""
-    rank = dist.get_rank()
-    batch = text(10 * step + rank, rows=1 + (step + rank) % 3, length=5 + 3 * rank + step)
-    dist.all_reduce(count := (batch["labels"][:, 1:] != -100).sum())
-    return model(**batch, num_items_in_batch=count).loss * dist.get_world_size()
 
 
 @pytest.mark.parametrize(
@@ -83,33 +45,6 @@ def test_ranks_with_their_own_lengths_get_ddps_numbers(mesh, options):
             assert meter.sent == pytest.approx(autopar.get_plan(model).wire_bytes, rel=0.35)
 
     on_ranks(torch.Size(mesh).numel(), check, timeout=400)
-
-
-class Mixed(nn.Module):
-    """Runs its layers in an order that the call gives, and its image tower only if there are images."""
-
-    def __init__(self):
-        super().__init__()
-        self.tower = nn.Sequential(nn.Conv2d(1, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(16, 8))
-        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.Tanh()) for _ in range(4))
-        self.layers[2][0].weight = self.layers[0][0].weight
-        self.scale, self.unused = nn.Parameter(torch.tensor(2.0)), nn.Linear(8, 8)
-
-    def forward(self, x, order, images=None, reentrant=None):
-        self.scale.data.clamp_(max=1.5)
-        if images is not None:
-            x = x + self.tower(images).mean(0)
-        for at in order:
-            x = self.layers[at](x) if reentrant is None else checkpoint(self.layers[at], x, use_reentrant=reentrant)
-        return {"loss": (self.scale * x).square().mean()}
-
-
-def own_path(model, step, reentrant=None):
-    rank = dist.get_rank()
-    generator = torch.Generator().manual_seed(10 * step + rank)
-    images = torch.randn(3, 1, 4, 4, generator=generator) if (step // 3 + rank) % 2 == 0 else None
-    order = torch.randint(4, ((step + 2 * rank) % 5,), generator=generator).tolist()
-    return model(torch.randn(2 + rank, 8, generator=generator).requires_grad_(), order, images, reentrant)["loss"]
 
 
 @pytest.mark.parametrize("strategy", [*STRATEGIES, slow("zero1")])
@@ -254,150 +189,6 @@ def test_a_rank_computes_only_its_live_tokens(strategy):
     assert max(on_ranks(2, check)) < 1.2
 
 
-@pytest.mark.parametrize(
-    ("mesh", "strategy", "build"),
-    [
-        ((2,), "1d", llama),
-        ((2,), "pipeline", gpt2),
-        *(slow((2,), name, llama) for name in ("sp", "cp")),
-        slow((2,), "ep", olmoe),
-        slow((2, 2), "2d", gpt2),
-        slow((2, 2), ("zero3", "1d"), llama),
-        slow((2, 2), ("pipeline", "zero2"), llama),
-    ],
-    ids=lambda value: getattr(value, "__name__", str(value)),
-)
-def test_a_group_shares_the_work_of_its_busiest_rank(mesh, strategy, build):
-    def lopsided(model, step):
-        batch = text(10 * step + dist.get_rank(), *((1, 4) if dist.get_rank() else (8, 16)))
-        return model(**batch).loss
-
-    def check():
-        model, ddp = beside_ddp(lambda: build(use_cache=False), mesh, strategy=strategy)
-        train_beside_ddp(model, ddp, lopsided, steps=2, microbatches=1)
-        meters = Meter(), Meter()
-        for each, meter in zip((model, ddp), meters, strict=True):
-            with meter:
-                lopsided(each, 0).backward()
-        assert not autopar.get_plan(model).breaks and "in turn" in str(autopar.get_plan(model))
-        return [meter.flops for meter in meters]
-
-    ours, stock = zip(*on_ranks(torch.Size(mesh).numel(), check, timeout=300), strict=True)
-    assert max(ours) < 0.7 * max(stock)
-
-
-def test_the_first_train_step_may_find_that_its_activations_need_a_group():
-    def build():
-        net = nn.Sequential(*(nn.Linear(256, 256) for _ in range(16)))
-        return Lambda(lambda self, x: self.net(x).square().mean(), net=net)
-
-    def check():
-        whole, x = 16 * 257 * 256 * 4, torch.ones(900 + dist.get_rank(), 256)
-        model, ddp = beside_ddp(build, memory_limit=6 * whole, recompute=False, accumulation=1)
-        assert_close(autopar.train_step(model, x), loss := ddp(x))
-        loss.backward()
-        assert_same_gradients(model, ddp.module)
-        plan = autopar.get_plan(model)
-        assert "in turn" in str(plan) and not plan.breaks and plan.peak_bytes <= 6 * whole
-
-    on_ranks(2, check)
-
-
-def test_auto_splits_a_model_that_data_parallelism_cannot_fit(tmp_path):
-    def build():
-        return nn.Sequential(nn.Linear(512, 1024), nn.Tanh(), nn.Linear(1024, 512))
-
-    def check():
-        options = {"batch": "local", "memory_limit": 3 * 4 * 2**20, "optimizer": "fused-adamw"}
-        with pytest.raises(AutoparError, match="No plan fits"):
-            autopar.autoparallelize(build(), strategy="zero3", **options)
-        model, reference = pair(build, **options)
-        x = torch.ones(3 + dist.get_rank(), 512)
-        train_beside_ddp(model, DistributedDataParallel(reference), lambda each, _: each(x).square().mean(), 2, 1)
-        model.zero_grad()
-        with Memory() as memory:
-            model(x).sum().backward()
-        plan = autopar.get_plan(model)
-        assert "in turn" in str(plan) and plan.peak_bytes <= options["memory_limit"]
-        assert not {(1024, 512), (512, 1024)} & memory.shapes  # no weight is ever whole
-        plan.save(path := tmp_path / f"{dist.get_rank()}.json")
-        again = autopar.autoparallelize(build(), None, (x,), batch="local", plan=path)
-        assert autopar.get_plan(again).stored == plan.stored and "in turn" in str(autopar.get_plan(again))
-
-    on_ranks(2, check)
-
-
-def test_a_group_serves_gradients_of_inputs_and_calls_that_only_some_ranks_use():
-    def check():
-        rank = dist.get_rank()
-        model, reference = pair(Mixed, batch="local", strategy="1d")
-        xs = [torch.full((2 + rank, 8), rank + at / 2, requires_grad=True) for at in (1, 2)]
-        slopes = [torch.autograd.grad(each.layers[1](xs[0]).sum(), xs[0])[0] for each in (model, reference)]
-        assert_close(*slopes)
-        with pytest.raises(AutoparError, match="only first derivatives"):
-            torch.autograd.grad(model.layers[1](xs[0]).sum(), xs[0], create_graph=True)
-        for each in (model, reference):
-            outputs = [each.layers[at](x) for at, x in zip((1, 3), xs, strict=True)]
-            outputs[rank].square().sum().backward()
-        for p in (*reference.layers[1].parameters(), *reference.layers[3].parameters()):
-            p.grad = torch.zeros_like(p) if p.grad is None else p.grad / 2
-            dist.all_reduce(p.grad)
-        assert_same_gradients(model, reference)
-
-    on_ranks(2, check)
-
-
-@pytest.mark.parametrize("strategy", ["zero3", slow("1d")])
-def test_a_collective_may_follow_a_part_that_only_one_rank_runs_in_python(strategy):
-    def tower(self, x):
-        y = self.layers(x)
-        return y * y.sum().item() if len(x) == 3 else y
-
-    def build():
-        layers = nn.Sequential(*(nn.Linear(4, 4) for _ in range(4)))
-        return Lambda(lambda self, x: scaled_by_the_total(self.tower(x)).mean(), tower=Lambda(tower, layers=layers))
-
-    def check():
-        model, ddp = beside_ddp(build, strategy=strategy)
-        train_beside_ddp(model, ddp, lambda each, step: each(torch.ones(2 + dist.get_rank(), 4)), 2, 1)
-        return [name for name, _ in autopar.get_plan(model).breaks]
-
-    assert on_ranks(2, check) == [[""], ["", "tower"]]
-
-
-def test_the_script_may_average_batch_norms_statistics_itself():
-    def check():
-        found = []
-        for each in beside_ddp(lambda: nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))):
-            x = torch.arange(12.0).view(3, 4).sin() * (1 + dist.get_rank())
-            for _ in range(2):
-                each.train()(x).square().sum().backward()
-                each(x + 1).square().sum().backward()
-                for statistic in (each.module[1].running_mean, each.module[1].running_var):
-                    dist.all_reduce(statistic.div_(2))
-            with torch.no_grad():
-                found.append(each.eval()(x))
-        assert_close(*found)
-
-    on_ranks(2, check)
-
-
-def test_an_optimizer_may_update_each_whole_parameter_on_one_rank_and_gather_them():
-    def check():
-        model, ddp = beside_ddp(lambda: nn.Sequential(nn.Linear(4, 4, bias=False), nn.Linear(4, 4, bias=False)))
-        for each in (model, ddp):
-            for _ in range(2):
-                each(torch.ones(2, 4) + dist.get_rank()).square().sum().backward()
-                with torch.no_grad():
-                    own = (weights := [*each.parameters()])[dist.get_rank()]
-                    own.sub_(own.grad / own.grad.norm(), alpha=0.1)
-                    dist.all_gather(weights, own)
-                each.zero_grad()
-        assert_same_state(model, ddp.module)
-
-    on_ranks(2, check)
-
-
 @pytest.mark.parametrize("batch", ["local", "global"])
 def test_one_rank_works_on_sharded_weights_inside_unsharded_and_is_told_so_outside(batch, tmp_path):
     def check():
@@ -466,71 +257,3 @@ def test_a_loop_that_never_seeds_draws_one_batch_for_all_ranks():
         return model(torch.randn(2, 4)).sum().item()
 
     assert len(set(on_ranks(2, check))) == 1
-
-
-class Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        dist.all_gather(parts := [torch.empty_like(x) for _ in range(2)], x.contiguous())
-        return torch.cat(parts)
-
-    @staticmethod
-    def backward(ctx, grad):
-        dist.all_reduce(grad := grad.clone())
-        return grad.chunk(2)[dist.get_rank()]
-
-
-class SumInBackward(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x.clone()
-
-    @staticmethod
-    def backward(ctx, grad):
-        dist.all_reduce(grad := grad.clone())
-        return grad
-
-
-def scaled_by_the_total(y):
-    dist.all_reduce(total := y.detach().sum())
-    return y * total
-
-
-def scaled_by_objects(y):
-    dist.all_gather_object(names := [None, None], "a" * (1 + dist.get_rank()))
-    return y * len("".join(names))
-
-
-def after_a_barrier(y):
-    dist.barrier()
-    return y
-
-
-def with_a_hook(y):
-    y.register_hook(lambda grad: dist.all_reduce(grad := grad.clone()) or grad)
-    return y
-
-
-TALKERS = [Gather.apply, SumInBackward.apply, scaled_by_the_total, scaled_by_objects, after_a_barrier, with_a_hook]
-TALKERS.append(lambda y: y * (1 + dist.get_rank()))
-
-
-@pytest.mark.parametrize("strategy", ["dp", "1d", slow("zero3")])
-def test_a_model_may_run_collectives_of_its_own(strategy):
-    def check():
-        for talk in TALKERS:
-
-            def forward(self, x, talk=talk):
-                return talk(self.layers(x)[:2]).square().mean()
-
-            def build(forward=forward):
-                return Lambda(forward, layers=nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
-
-            model, ddp = beside_ddp(build, strategy=strategy)
-
-            def loss_of(each, step):  # only the second rank captures again
-                return each(torch.ones(2 + step * dist.get_rank(), 4) + dist.get_rank())
-
-            train_beside_ddp(model, ddp, loss_of, steps=3, microbatches=1)
-
-    on_ranks(2, check)
