@@ -36,7 +36,7 @@ def test_save_pretrained_and_export_open_in_the_library(strategy, tmp_path):
             model.save_pretrained(tmp_path / "alone")
             assert_same_state(GPT2.from_pretrained(tmp_path / "alone"), reference)
         elif dist.get_rank() == 0:
-            with pytest.raises(AutoparError, match="save_pretrained"):
+            with pytest.raises(AutoparError, match=r"gathering weights to save them.*autopar.unsharded"):
                 model.save_pretrained(tmp_path / "alone")
         dist.barrier()
 

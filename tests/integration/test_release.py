@@ -243,7 +243,8 @@ def test_each_plan_of_release_2_stores_the_weights_as_it_says_and_matches_one_de
             assert {key: p.placements for key, p in model.named_parameters()} == saved.layouts, name
             assert (plan.stages, plan.accumulation) == (saved.stages, saved.accumulation), name
             assert (ours.sent > 0) == (saved.wire_bytes > 0), name
-            assert not (calls and captures_alike), f"the search ran for {name}"
+            # A plan for "local" holds no graph, since each rank plans its own.
+            assert name == "local" or not (calls and captures_alike), f"the search ran for {name}"
             # Under "local" each rank has the whole batch here, and "auto" has left so small a model whole.
             assert name in ("local", "auto") or ours.flops < 0.7 * theirs.flops, name
 
