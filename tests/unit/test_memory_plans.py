@@ -2,6 +2,7 @@
 
 import dataclasses
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -55,7 +56,7 @@ def test_a_gather_may_be_the_prefetch_of_one_that_it_needs():
 
     first = Segment("first", doubling)
     first.prefetch = second = Segment("second", doubling, needs=[first])
-    tapes, shard, x = Tapes(None), torch.ones(3), torch.ones(3, requires_grad=True)
+    tapes, shard, x = Tapes(SimpleNamespace(weights=None)), torch.ones(3), torch.ones(3, requires_grad=True)
     half, full = 2 * shard, 4 * shard
     y = tapes.saving(None, [second], lambda: x * full)
     tapes.drop(second, [half], [full])
