@@ -7,7 +7,17 @@ import warnings
 import pytest
 import torch
 import torch.distributed as dist
-from harness import Memory, Meter, assert_close, assert_same_gradients, assert_same_state, on_ranks, pair, slow
+from harness import (
+    Memory,
+    Meter,
+    assert_close,
+    assert_same_gradients,
+    assert_same_state,
+    needs_torchscript,
+    on_ranks,
+    pair,
+    slow,
+)
 from models import Lambda, chat, gpt2, llama, text
 from own_batches import Mixed, assert_sharded, beside_ddp, own_path, own_text, train_beside_ddp
 from torch import nn
@@ -77,14 +87,14 @@ def with_a_scripted_block():
 
 
 @pytest.mark.parametrize("strategy", [*STRATEGIES, slow("1d")])
-def test_a_block_may_have_no_parameters_of_its_own_to_gather(strategy):
+@pytest.mark.parametrize("build", [with_tied_blocks, pytest.param(with_a_scripted_block, marks=needs_torchscript)])
+def test_a_block_may_have_no_parameters_of_its_own_to_gather(strategy, build):
     def check():
         x = torch.full((3 + dist.get_rank(), 4), 1.0 + dist.get_rank())
-        for build in (with_tied_blocks, with_a_scripted_block):
-            torch.manual_seed(0)
-            model = autopar.autoparallelize(build(), batch="local", strategy=strategy)
-            torch.manual_seed(0)
-            train_beside_ddp(model, DistributedDataParallel(build()), lambda each, _: each(x).square().mean())
+        torch.manual_seed(0)
+        model = autopar.autoparallelize(build(), batch="local", strategy=strategy)
+        torch.manual_seed(0)
+        train_beside_ddp(model, DistributedDataParallel(build()), lambda each, _: each(x).square().mean())
 
     on_ranks(2, check)
 

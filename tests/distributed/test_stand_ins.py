@@ -10,7 +10,16 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from harness import assert_close, assert_same_gradients, assert_same_state, on_ranks, pair, slow, train_both
+from harness import (
+    assert_close,
+    assert_same_gradients,
+    assert_same_state,
+    needs_torchscript,
+    on_ranks,
+    pair,
+    slow,
+    train_both,
+)
 from models import Lambda, bert, text
 from torch import nn
 
@@ -226,6 +235,7 @@ def test_torchs_encoder_gives_zeros_at_padding_in_inference(in_python):
     on_ranks(2, check)
 
 
+@needs_torchscript
 @pytest.mark.parametrize("batch", ["global", "local"])
 def test_a_scripted_child(batch):
     def build():

@@ -32,6 +32,9 @@ def on_cuda(*values, is_slow=False):
     return pytest.param(*values, marks=[pytest.mark.cuda, *[pytest.mark.sweep] * is_slow])
 
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+
+
 def on_ranks(count, fn, *args, timeout=120):
     """Under `pytest --nccl-model`, and on the stand-in for CUDA, the ranks are also held to NCCL's rules."""
     if os.environ.get("AUTOPAR_TEST_NCCL_MODEL") or host_cuda:
