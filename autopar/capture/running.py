@@ -40,6 +40,10 @@ _OWN_KERNEL = (
 )
 
 
+class KeepsNewObject(GraphBreak):
+    """If the object fills a cache, later calls will find it there, and can be captured."""
+
+
 class Trace(NamedTuple):
     """What is left when the model's code has run, and its changes have been undone."""
 
@@ -130,9 +134,12 @@ def _empty_caches(recorder: Recorder) -> Any:
 def refuse_escapes(trace: Trace, flattener: Flattener) -> None:
     """Nothing of this call may be left in what later calls share."""
     tracer, known = trace.tracer, trace.watcher.recorder.numbers
-    for kept, place in [*tracer.kept, *((x, "The model returns or keeps an object.") for x in flattener.passed_along)]:
+    for kept, place in tracer.kept:
         if what := escapes.of_one_call(kept, known):
             raise GraphBreak(f"{place.removesuffix('.')} that holds {what}, of which each call makes its own.")
+    for kept in flattener.passed_along:
+        if what := escapes.of_one_call(kept, known):
+            raise KeepsNewObject(f"The model returns or keeps an object that holds {what}, which the call has made.")
     for x in (*tracer.sources.values(), *flattener.tensors):
         if names := _torch.added_attributes(x):
             raise GraphBreak(f"The model gives a tensor the attribute {names[0]}.")

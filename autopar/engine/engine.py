@@ -25,7 +25,7 @@ from autopar.engine.compile import Compiler
 from autopar.engine.entries import NO_PICKLING, install_entries
 from autopar.engine.local.runner import LocalRunner
 from autopar.engine.runners import Ran, Runner
-from autopar.engine.runners.graph import GraphRunner, PassingBreak
+from autopar.engine.runners.graph import GraphRunner
 from autopar.engine.runners.python import PythonRunner
 from autopar.engine.state import Forward, ModelState, ModuleCall, Setup
 from autopar.errors import GraphBreak, OptionError, RankError
@@ -203,7 +203,7 @@ class Engine:
             return ran
         parts = self.state, self._graph_runner, self.compiler.capturer, self._checks, self._function_modules
         ran = run(PythonRunner(*parts, reason, functools.partial(temporarily, self, "_python_runner")))
-        if not isinstance(reason, PassingBreak):
+        if reason in self._graph_runner.fallback_reasons.values():
             self.state.notices.after_python("", reason)
         return ran
 

@@ -235,6 +235,34 @@ def test_torchs_encoder_gives_zeros_at_padding_in_inference(in_python):
     on_ranks(2, check)
 
 
+@pytest.mark.parametrize(("batch", "strategy"), [("global", "dp"), ("local", "dp"), ("local", "1d")])
+def test_a_model_that_fills_a_cache_with_an_object_is_a_graph_from_its_second_call(batch, strategy):
+    class Factor:
+        def __init__(self, value):
+            self.value = value
+
+        def __call__(self, x):
+            return x * self.value
+
+    def forward(self, x):
+        if (width := x.shape[1]) not in self.factors:
+            self.factors[width] = Factor(1 / width)
+        return self.factors[width](self.layer(x))
+
+    def build():
+        model = Lambda(forward, layer=nn.Linear(4, 4))
+        model.factors = {}
+        return model
+
+    def check():
+        model, reference = pair(build, strategy=strategy, batch=batch)
+        for step in range(3):
+            train_both(model, reference, lambda _: (randn(4, 4),), steps=1)
+            assert bool(autopar.get_plan(model).breaks) == (step == 0), autopar.get_plan(model).breaks
+
+    on_ranks(2, check)
+
+
 @needs_torchscript
 @pytest.mark.parametrize("batch", ["global", "local"])
 def test_a_scripted_child(batch):

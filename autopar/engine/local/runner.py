@@ -18,7 +18,7 @@ from autopar.capture.arguments.call import Call
 from autopar.capture.arguments.structure import Flattener, unflatten
 from autopar.engine.local.graphs import OwnGraphs, Scale
 from autopar.engine.local.group import GroupGraphs
-from autopar.engine.runners.graph import PassingBreak
+from autopar.engine.runners.graph import FallbackReasons
 from autopar.engine.state import Forward, ModelState
 from autopar.errors import GraphBreak
 from autopar.planner.local import LocalChoice, LocalPlanner
@@ -75,7 +75,7 @@ class LocalRunner:
         self._weights = ModuleWeights(self._unsharder)
         parts = state, self._planner, choice, self._unsharder, self._weights
         self.graphs = (GroupGraphs if choice.model_axes else OwnGraphs)(*parts)
-        self._fallback_reasons: dict[tuple[nn.Module, bool], GraphBreak] = {}  # by module, and whether it trains
+        self._fallback_reasons = FallbackReasons()
         by_block = self._unsharder.is_sharded or (self._options.offload and regathers)
         self._needs = units.find_needs(self._model, by_block)
         self._acts_on_blocks = by_block or choice.recomputes or self._options.compile
@@ -216,8 +216,8 @@ class LocalRunner:
         self._breaks[module] = reason
         with self._running_in_python(module):
             result = self._run(module, forward, args, kwargs)
-        if not isinstance(reason, PassingBreak):  # once Python has run the module, a capture is not tried again
-            self._fallback_reasons[module, module.training] = reason
+        self._fallback_reasons.note(module, reason)
+        if (module, module.training) in self._fallback_reasons:
             self._state.notices.after_python(self._state.names.get(module, ""), reason)
         return result
 

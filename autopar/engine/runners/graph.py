@@ -16,6 +16,7 @@ from autopar import _torch
 from autopar.capture.arguments.call import Call
 from autopar.capture.program import Program, global_hook, hooked_module
 from autopar.capture.python_state.recorder import UncheckableState
+from autopar.capture.running import KeepsNewObject
 from autopar.engine import transforms
 from autopar.engine.audit import Auditor
 from autopar.engine.cache import CachedGraph, Hit
@@ -41,6 +42,21 @@ class PassingBreak(GraphBreak):
     """A graph break that lasts only as long as its cause, such as a hook on some rank."""
 
 
+class FallbackReasons(dict[tuple[nn.Module, bool], GraphBreak]):
+    """Why a capture is not tried again: by module, and whether it trains."""
+
+    def __init__(self) -> None:
+        self._may_have_filled_caches: set[tuple[nn.Module, bool]] = set()
+
+    def note(self, module: nn.Module, reason: GraphBreak) -> None:
+        """Call it once Python has run the module."""
+        key = module, module.training
+        if isinstance(reason, KeepsNewObject) and key not in self._may_have_filled_caches:
+            self._may_have_filled_caches.add(key)
+        elif not isinstance(reason, PassingBreak):
+            self[key] = reason
+
+
 class _OtherWithoutGradients(Exception):
     """The model's code takes another path under no_grad."""
 
@@ -55,7 +71,7 @@ class GraphRunner:
         self._compiler = compiler
         self._checks = checks
         self.auditor = Auditor(state.world, compiler.capturer)
-        self.fallback_reasons: dict[tuple[nn.Module, bool], GraphBreak] = {}  # by module, and whether it trains
+        self.fallback_reasons = FallbackReasons()
 
     def run(self, request: ModuleCall) -> Ran:
         if _torch.is_transforming():

@@ -33,7 +33,7 @@ from autopar.cost.dry_run import Collective, Usage
 from autopar.engine.call_checks import CallChecks
 from autopar.engine.capturing import Capturer
 from autopar.engine.runners import Ran, finish_step
-from autopar.engine.runners.graph import GraphRunner, PassingBreak
+from autopar.engine.runners.graph import GraphRunner
 from autopar.engine.state import Forward, ModelState, ModuleCall
 from autopar.errors import GraphBreak, PlanError, RankError
 from autopar.ir.layout import REPLICATED, replicated
@@ -157,8 +157,7 @@ class PythonRunner(TorchFunctionMode):
                 lambda *_: f"The ranks have computed different outputs. {reason} Seed it alike on every rank.",
             )
         for module, why in self._breaks.items():
-            if not isinstance(why, PassingBreak):  # once Python has run the module, a capture is not tried again
-                self._graphs.fallback_reasons[module, module.training] = why
+            self._graphs.fallback_reasons.note(module, why)
         return Ran(self._deliver(result, call, request.outputs), self._describer(), torch.is_grad_enabled())
 
     @contextlib.contextmanager
