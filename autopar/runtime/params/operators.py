@@ -48,16 +48,27 @@ _NOT_ELEMENTWISE_LISTS = {"_foreach_norm", "_foreach_max", "_foreach_powsum", "_
 def map_operands(
     function: Callable[[Any], Any], args: Sequence[object], kwargs: dict[str, object]
 ) -> tuple[Any, dict[str, Any]]:
-    """An operator's arguments nest no deeper than a list, and this is several times as fast as a pytree."""
+    """An operator's arguments nest only in lists, and this is several times as fast as a pytree."""
 
     def each(x: Any) -> Any:
-        return [*map(function, x)] if type(x) in (list, tuple) else function(x)
+        return [*map(each if _is_nested(x) else function, x)] if type(x) in (list, tuple) else function(x)
 
     return [*map(each, args)], {name: each(x) for name, x in kwargs.items()} if kwargs else kwargs
 
 
 def flat(items: Any) -> list[Any]:
-    return [x for item in items for x in (item if type(item) in (list, tuple) else (item,))]
+    found = []
+    for item in items:
+        if type(item) in (list, tuple):
+            found += flat(item) if _is_nested(item) else item
+        else:
+            found.append(item)
+    return found
+
+
+def _is_nested(items: Sequence[object]) -> bool:
+    """As the tensors that `all_gather` writes to are."""
+    return bool(items) and type(items[0]) is list
 
 
 def map_results(function: Callable[[Any], object], result: object) -> object:
