@@ -193,6 +193,8 @@ def _require_plain(model: nn.Module) -> None:
     for name, module in model.named_modules():
         if "_autopar" in vars(module):
             raise OptionError(f"{name or 'The model'} has been through autoparallelize already.")
+        if isinstance(module, torch.jit.ScriptModule) and torch.__version__ < "2.13" and [*module.parameters()]:
+            raise OptionError(f"{name} is compiled by TorchScript. Pass the plain module, or use torch 2.13.")
         if type(module).__module__.startswith(("torch.nn.parallel", "torch.distributed.fsdp")):
             raise OptionError(f"{name or 'The model'} is a {type(module).__name__}. Pass the plain model instead.")
     for name, parameter in model.named_parameters():

@@ -278,6 +278,15 @@ def test_a_scripted_child(batch):
     on_ranks(2, check)
 
 
+@pytest.mark.skipif(torch.__version__ >= "2.13", reason="from torch 2.13 on, a scripted child trains")
+def test_an_older_torch_refuses_a_scripted_child():
+    def check():
+        with pytest.raises(autopar.AutoparError, match="1 is compiled by TorchScript"):
+            autopar.autoparallelize(nn.Sequential(nn.Tanh(), torch.jit.script(nn.Linear(4, 4))))
+
+    on_ranks(1, check)
+
+
 def test_a_compiled_graph_can_be_retained_after_an_ordinary_step():
     def check():
         layers = partial(nn.Linear, 8, 8), nn.Tanh, partial(nn.LayerNorm, 8), partial(nn.Linear, 8, 8), nn.GELU

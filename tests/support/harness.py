@@ -32,7 +32,10 @@ def on_cuda(*values, is_slow=False):
     return pytest.param(*values, marks=[pytest.mark.cuda, *[pytest.mark.sweep] * is_slow])
 
 
-needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
+needs_torchscript = pytest.mark.skipif(
+    torch.__version__ < "2.13" or not hasattr(torch.jit, "script"),
+    reason="scripted children are refused before torch 2.13, and the newest has no TorchScript",
+)
 
 
 def on_ranks(count, fn, *args, timeout=120):
