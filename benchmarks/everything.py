@@ -18,7 +18,7 @@ COMMANDS = [
     "large_runs.py races --steps 8",
     "traffic.py",
     "memory.py predict",
-    "other_models.py --steps 8 --warmup 6",
+    "other_models.py --steps 8 --warmup 10",
     "memory.py zero3",
     "memory.py grid",
     "planning.py 1 2 4 --block-by-block",
