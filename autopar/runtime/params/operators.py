@@ -57,7 +57,7 @@ def map_operands(
 
 
 def flat(items: Any) -> list[Any]:
-    found = []
+    found: list[Any] = []
     for item in items:
         if type(item) in (list, tuple):
             found += flat(item) if _is_nested(item) else item
