@@ -24,11 +24,11 @@ from autopar.planner.local import LocalChoice, LocalPlanner, for_kind, outputs_o
 from autopar.planner.targets import CallKind
 from autopar.runtime.call.backward import with_entries
 from autopar.runtime.call.outputs import Reader
-from autopar.runtime.local.turns import HandOver
 from autopar.runtime.local.unsharder import Unsharder
 from autopar.runtime.local.weights import GraphWeights, ModuleWeights
 from autopar.runtime.params.store import ParameterStore
 from autopar.runtime.params.tensor import ParallelTensor
+from autopar.runtime.pipeline.accumulation import HandOver
 from autopar.runtime.pipeline.executor import PipelineExecutor
 from autopar.runtime.step import Step
 from autopar.search.captured import Captured

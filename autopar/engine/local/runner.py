@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy
 import functools
-import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -28,6 +27,7 @@ from autopar.runtime import rng
 from autopar.runtime.call.inputs import accept, whole_input
 from autopar.runtime.local.axes import Axes
 from autopar.runtime.local.buffers import BufferSharing
+from autopar.runtime.local.units import has_forward
 from autopar.runtime.local.unsharder import Unsharder
 from autopar.runtime.local.weights import ModuleWeights
 from autopar.runtime.params import parameters
@@ -270,9 +270,8 @@ class LocalRunner:
 
     def _inside(self, module: nn.Module) -> Iterator[nn.Module]:
         for child in module.children():
-            is_list = inspect.getattr_static(type(child), "forward") is nn.Module.forward  # it is never called
             is_entered = child in self._captured or (self._acts_on_blocks and child in self._planner.units.blocks)
-            if is_list or not is_entered:
+            if not (is_entered and has_forward(child)):
                 yield child
                 yield from self._inside(child)
 

@@ -161,17 +161,3 @@ class AwaitGroup(_torch.Function):
     def backward(ctx: _torch.Context, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         ctx.wait()
         return None, *grads
-
-
-class HandOver(_torch.Function):
-    """The loss of a step that has run already. Its backward gives `inputs` the gradients that the step has found."""
-
-    @staticmethod
-    def forward(ctx: _torch.Context, grads: list[Tensor | None], loss: Tensor, *inputs: Tensor) -> Tensor:
-        ctx.grads = grads
-        return loss.detach()
-
-    @staticmethod
-    def backward(ctx: _torch.Context, _: Tensor) -> tuple[Tensor | None, ...]:
-        grads, ctx.grads = ctx.grads, None
-        return None, None, *grads

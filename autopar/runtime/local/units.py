@@ -40,14 +40,18 @@ class Unit:
                 holder[name] = tensors[position]
 
 
+def has_forward(module: nn.Module) -> bool:
+    """A mere list of modules has none, and is never called."""
+    return inspect.getattr_static(type(module), "forward") is not nn.Module.forward
+
+
 def _blocks_in(module: nn.Module) -> Iterator[nn.Module]:
     """The outermost members of lists of modules. A member that holds most of the weights is looked into instead."""
     total = sum(parameter.numel() for parameter in module.parameters())
     for child in module.children():
         size = sum(parameter.numel() for parameter in child.parameters())
-        is_callable = inspect.getattr_static(type(child), "forward") is not nn.Module.forward
         inner = [*_blocks_in(child)] if size else []
-        if isinstance(module, _LISTS) and is_callable and size and not (inner and 2 * size > total):
+        if isinstance(module, _LISTS) and has_forward(child) and size and not (inner and 2 * size > total):
             yield child
         else:
             yield from inner

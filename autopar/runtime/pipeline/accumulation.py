@@ -11,8 +11,8 @@ from autopar import _torch
 from autopar.runtime.pipeline.run import PipelineCall
 
 
-class _HandOver(torch.autograd.Function):
-    """Its backward gives `grads` away, so that each is freed as soon as it has been reduced."""
+class HandOver(torch.autograd.Function):
+    """The identity on `token`. Its backward gives `grads` away to `values`, so each is freed once it is reduced."""
 
     @staticmethod
     def forward(ctx: _torch.Context, grads: list[Tensor | None], token: Tensor, *values: Tensor) -> Tensor:
@@ -31,7 +31,7 @@ class GradientSums:
     def __init__(self, run: PipelineCall, sources: Sequence[Tensor]) -> None:
         self._run, self._grads = run, list[Tensor | None]()
         self._keys = [key for key, x in run.values.items() if x.requires_grad]
-        self._root = _HandOver.apply(self._grads, run.token, *map(run.values.__getitem__, self._keys))
+        self._root = HandOver.apply(self._grads, run.token, *map(run.values.__getitem__, self._keys))
         run.values = {key: x.detach().requires_grad_(x.requires_grad) for key, x in run.values.items()}
         for key in self._keys:  # a weight that autocast has narrowed still sums its gradient in its own dtype
             run.values[key].grad_dtype = sources[key[0]].dtype
