@@ -8,6 +8,8 @@ import time
 from pathlib import Path
 
 COMMANDS = [
+    "post_training.py --steps 12",
+    "shared_prompts.py --steps 5",
     "real_batches.py --steps 12",
     "predictions.py",
     "predictions.py --slow-link --steps 15",

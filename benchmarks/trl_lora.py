@@ -4,50 +4,20 @@ Each trainer has two ranks of its own, and the trainers take turns step by step.
 """
 
 import argparse
-import multiprocessing
 import os
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pydoc_data.topics import topics
 
 import common
 import torch
 import torch.distributed as dist
 import transformers
+import turns
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
 MODEL, WARMUP = "distilbert/distilgpt2", 2
 CONTENDERS = ("DDP", "FSDP2", "auto", "zero3")
-
-
-class Probe(transformers.TrainerCallback):
-    """Times every step but the last, whose memory it measures as `common.peak_bytes` does."""
-
-    def __init__(self, everyone, turn):
-        """All trainers meet at the barrier `everyone` after each one's step."""
-        self.everyone, self.turn = everyone, turn
-        self.seconds, self.profile = [], torch.profiler.profile(profile_memory=True)
-
-    def wait_for(self, turns):
-        for _ in range(turns):
-            self.everyone.wait(timeout=1000)
-
-    def on_step_begin(self, args, state, control, **parts):
-        self.wait_for(len(CONTENDERS) if state.global_step else 1 + self.turn)
-        dist.barrier()
-        if state.global_step == state.max_steps - 1:
-            self.profile.start()
-        self.start = time.perf_counter()
-
-    def on_step_end(self, args, state, control, model, optimizer, **parts):
-        if state.global_step < state.max_steps:
-            self.seconds.append(time.perf_counter() - self.start)
-            return
-        self.profile.stop()
-        self.peak = common.resting_bytes(model, optimizer) + common.most_allocated(self.profile)
-        self.wait_for(len(CONTENDERS) - self.turn)
 
 
 def shard(model):
@@ -58,7 +28,7 @@ def shard(model):
     model._is_accelerate_prepared = True
 
 
-def run(name, steps, everyone):
+def make_trainer(name, steps, folder):
     import datasets
     import peft
     import trl
@@ -68,34 +38,30 @@ def run(name, steps, everyone):
     paragraphs = [each for topic in topics.values() for each in topic.split("\n\n") if len(each) > 150]
     model = transformers.AutoModelForCausalLM.from_pretrained(MODEL, resid_pdrop=0, embd_pdrop=0, attn_pdrop=0)
     torch.manual_seed(0)
-    with tempfile.TemporaryDirectory() as folder:
-        settings = trl.SFTConfig(
-            folder,
-            max_steps=WARMUP + steps + 1,
-            max_length=128,
-            per_device_train_batch_size=4,
-            learning_rate=1e-3,
-            logging_steps=1,
-            save_strategy="no",
-            use_cpu=True,
-            bf16=False,
-            disable_tqdm=True,
-            ddp_find_unused_parameters=False,
-        )
-        is_stock = name in ("DDP", "FSDP2")
-        trainer = (trl.SFTTrainer if is_stock else parallel(trl.SFTTrainer))(
-            model,
-            settings,
-            train_dataset=datasets.Dataset.from_dict({"text": paragraphs}),
-            peft_config=peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"),
-            callbacks=[probe := Probe(everyone, CONTENDERS.index(name))],
-            **({} if is_stock else {"autopar_options": {"strategy": name}}),
-        )
-        if name == "FSDP2":
-            shard(trainer.model)
-        trainer.remove_callback(transformers.PrinterCallback)
-        trainer.train()
-    return probe.seconds, probe.peak, [entry["loss"] for entry in trainer.state.log_history[:-1]]
+    settings = trl.SFTConfig(
+        folder,
+        max_steps=WARMUP + steps + 1,
+        max_length=128,
+        per_device_train_batch_size=4,
+        learning_rate=1e-3,
+        logging_steps=1,
+        save_strategy="no",
+        use_cpu=True,
+        bf16=False,
+        disable_tqdm=True,
+        ddp_find_unused_parameters=False,
+    )
+    is_stock = name in ("DDP", "FSDP2")
+    trainer = (trl.SFTTrainer if is_stock else parallel(trl.SFTTrainer))(
+        model,
+        settings,
+        train_dataset=datasets.Dataset.from_dict({"text": paragraphs}),
+        peft_config=peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"),
+        **({} if is_stock else {"autopar_options": {"strategy": name}}),
+    )
+    if name == "FSDP2":
+        shard(trainer.model)
+    return trainer
 
 
 def main():
@@ -103,16 +69,12 @@ def main():
     parser.add_argument("--steps", type=int, default=10)
     args = parser.parse_args()
     os.environ.update(HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_DISABLE_PROGRESS_BARS="1")
-    with multiprocessing.Manager() as manager, ThreadPoolExecutor(len(CONTENDERS)) as threads:
-        everyone = manager.Barrier(2 * len(CONTENDERS))
-        runs = [*threads.map(lambda name: common.launch(run, 2, name, args.steps, everyone), CONTENDERS)]
+    with tempfile.TemporaryDirectory() as folder:
+        results = turns.race(make_trainer, CONTENDERS, args.steps, folder)
     common.print_header("Trainer", "Step, ms", f"First {WARMUP} steps, s", "Peak, MB")
-    for name, ranks in zip(CONTENDERS, runs, strict=True):
-        times, peaks, losses = zip(*ranks, strict=True)
-        torch.testing.assert_close(losses[0], runs[0][0][2], rtol=2e-4, atol=0)
-        seconds = torch.tensor(times).amax(0)
+    for name, (seconds, peak) in results.items():
         step, first = 1e3 * seconds[WARMUP:].mean(), seconds[:WARMUP].sum()
-        common.print_row(name, f"{step:.0f}", f"{first:.0f}", f"{max(peaks) / 1e6:.0f}")
+        common.print_row(name, f"{step:.0f}", f"{first:.0f}", f"{peak / 1e6:.0f}")
 
 
 if __name__ == "__main__":

@@ -5,7 +5,9 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -17,9 +19,10 @@ from autopar.engine.state import ModuleCall
 from autopar.ir.sizes import PerShape, Sizes
 from autopar.plans.plan import Plan
 from autopar.runtime.call.executor import Executor
-from autopar.runtime.packing.arrangement import Arrangement
+from autopar.runtime.packing.microbatches import Packed
+from autopar.runtime.packing.survey import Survey
 
-Pack = Callable[[Sequence[Tensor], Sizes | None], tuple[Arrangement, Sizes, list[Tensor]]]
+Pack = Callable[[Sequence[Tensor], Sizes | None], Sequence[Packed]]
 ShouldPack = Callable[[Sequence[Tensor], Sizes | None], bool]
 
 
@@ -32,6 +35,13 @@ class Audits:
     affordable_at: float  # on this rank's clock
     has_passed: bool = False
     serves_no_grad: bool = False
+
+
+class LeftOutPadding(NamedTuple):
+    """Which entries of a batch's outputs are missing, and the dense graph that has them. That is made on demand."""
+
+    entries: Callable[[Survey], dict[int, np.ndarray]]
+    dense: Callable[[], CachedGraph]
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +57,7 @@ class CachedGraph:
     audits: Audits
     serves: PerShape[bool] | None  # for a graph with symbolic sizes: whether its plan suits a call
     pack: Pack | None = None  # for a packed graph
+    padding: LeftOutPadding | None = None  # for one whose outputs may lack their values at padded positions
     should_pack: ShouldPack | None = None  # for one that is dense because of its example's counts
 
     def serves_sizes(self, sizes: Sizes) -> bool:

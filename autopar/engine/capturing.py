@@ -38,6 +38,7 @@ class Capturer:
         self.num_captures = 0
         self.taken_literally: set[nn.Module] = set()  # an audit has shown that symbols or copied blocks fail for these
         self.generates = False  # inside `generate`, whose lengths are sure to change
+        self.reads_pooled_outputs = False  # the trainer's losses read one embedding for each row
         self.expects_new_shapes = False  # a trainer pads its batches, so even the first is captured with symbols
 
     def varying(self, module: nn.Module) -> Varying:

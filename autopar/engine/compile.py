@@ -19,7 +19,7 @@ from autopar.capture.python_state.held import own_parameters
 from autopar.capture.python_state.recorder import UncheckableState
 from autopar.engine.audit import FIRST_INTERVAL, affordable
 from autopar.engine.batches import require_batch
-from autopar.engine.cache import Audits, CachedGraph, GraphCache, Hit
+from autopar.engine.cache import Audits, CachedGraph, GraphCache, Hit, LeftOutPadding
 from autopar.engine.capturing import Capturer
 from autopar.engine.misses import MAX_GRAPHS, SizeHistory
 from autopar.engine.state import ModelState, ModuleCall
@@ -96,7 +96,7 @@ class Compiler:
         if not self._place(captured, solution):
             del self._solutions[graph_key]
             solution = self._search(captured, request.kind, graph_key)
-        graph = self._lower(request, captured, solution, audits)
+        graph = self._lower(request.numbers, captured, solution, audits)
         if not all(self._world.gather_objects(graph.program.state.hold())):
             raise shared(UncheckableState("It reads Python values that change by themselves."))
         self.cache.add(request.module, cache_key, graph)
@@ -145,7 +145,7 @@ class Compiler:
         graph, packer = captured.program.graph, captured.packer
         sources = tuple((role_of(node), name_of(node)) for node in graph.find_nodes(op="placeholder"))
         names = tuple(node.name for node in captured.analysis.operators)  # they may differ between equal graphs
-        packing = (packer.pays, packer.is_required) if packer else None
+        packing = packer and packer.variant
         flops = self._setup.target.hardware.flops
         readings = captured.analysis.readings  # a derived rule follows the Python values that its function reads
         derived = [node for node in captured.analysis.operators if is_derived(node.target)]
@@ -182,7 +182,9 @@ class Compiler:
         self._state.placed |= {id(named[name]): named[name] for name in storage}
         return True
 
-    def _lower(self, request: ModuleCall, captured: Captured, solution: Solution, audits: Audits) -> CachedGraph:
+    def _lower(
+        self, numbers: tuple[int | float, ...], captured: Captured, solution: Solution, audits: Audits
+    ) -> CachedGraph:
         world, target, program = self._world, self._setup.target, captured.program
         store, code_cache = self._setup.store, self._setup.code_cache
         lowered = world.together(lambda: solutions.lower(target, captured, solution, world.coordinate, code_cache))
@@ -196,7 +198,7 @@ class Compiler:
         results = operands(program.graph.output_node())[: program.num_results]
         graph = CachedGraph(
             serial=next(self._serials),
-            numbers=request.numbers,
+            numbers=numbers,
             program=program,
             executor=executor,
             plan=plan,
@@ -206,10 +208,22 @@ class Compiler:
         )
         packer = captured.packer
         if packer and solution.packed:
-            return dataclasses.replace(graph, pack=functools.partial(packer.begin, num_bins=packer.num_bins(solution)))
-        if packer and not (packer.pays or solution.stages or self._setup.options.plan):
+            dense = functools.partial(self._dense_graph, captured, audits)
+            pack = functools.partial(packer.begin, shares=packer.shares(solution))
+            return dataclasses.replace(
+                graph, pack=pack, padding=LeftOutPadding(packer.left_out, functools.cache(dense))
+            )
+        if packer and not (packer.pays or self._setup.options.plan):
             return dataclasses.replace(graph, should_pack=packer.has_come_to_pay)
         return graph
+
+    def _dense_graph(self, captured: Captured, audits: Audits) -> CachedGraph:
+        """One that computes every token, and gives all of its outputs at once."""
+        exits = [exit._replace(lazy=False) for exit in captured.exits]
+        dense = dataclasses.replace(captured, exits=exits, packer=None)
+        with _torch.outside_checkpoint(), _torch.no_dispatch_modes():
+            solution = self._search(dense, CallKind.SUBGRAPH, self._agree(dense, CallKind.SUBGRAPH))
+            return self._lower((), dense, solution, audits)
 
 
 @contextlib.contextmanager

@@ -35,7 +35,7 @@ class ModuleCall:
     module: nn.Module
     forward: Forward
     call: Call
-    outputs: str  # as the option of that name
+    outputs: str  # the option of that name, or another value that `choose_exits` takes
     kind: CallKind
     forward_mode: bool = False  # it runs under forward-mode AD
     as_training: bool = False  # under no_grad it runs the graph for calls with gradients, to draw what those do
@@ -75,6 +75,7 @@ class ModelState:
         self.notices: Notices = outer.notices if outer else Notices(setup.world.is_first)
         self.placed: dict[int, nn.Parameter] = {}  # by id: the parameters whose layouts some graph relies on
         self.describe: Callable[[], Plan] | None = None  # makes the plan of the latest training call
+        self.padding_is_read: set[nn.Module] = set()  # of these modules' outputs
         self.accumulates = False  # inside `no_sync`
         self.passes_through = False  # each module runs its own `forward`, as during a capture
 

@@ -117,9 +117,11 @@ class _ParallelTrainer(transformers.Trainer):
 
     def training_step(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Any:
         is_padded = not isinstance(inputs, Mapping) or "attention_mask" in inputs  # raw rows are padded later
+        embeds_sentences = any(cls.__module__.startswith("sentence_transformers.") for cls in type(self).__mro__)
         for each in (model, getattr(self, "ref_model", None)):
             if each is not None and (engine := engine_of(each)):
                 engine.capturer.expects_new_shapes = is_padded
+                engine.capturer.reads_pooled_outputs = embeds_sentences
         if not self._takes_the_models_loss(inputs):
             return super().training_step(model, inputs, num_items_in_batch)
         model.train()

@@ -2,7 +2,7 @@
 
 The tokens of a batch form a grid of rows and positions. A dense tensor has an entry for each. A packed tensor has one
 for each token of a selection, along a single dimension, and then some filler: copies of a live token, which get no
-gradient.
+gradient. Tokens that are sure to have equal values, as in a prompt that several rows begin with, may share one entry.
 """
 
 from __future__ import annotations
@@ -44,9 +44,10 @@ class Need:
     position   the one at the position `constant` of each row
     indexed    those at the rows and positions in the two values
     visible    those that attention's masks do not hide
+    all        every one
     """
 
-    kind: Literal["unequal", "position", "indexed", "visible"]
+    kind: Literal["unequal", "position", "indexed", "visible", "all"]
     grid: Grid
     window: Window
     values: tuple[Node, ...] = ()
@@ -83,6 +84,22 @@ class Index:
     broadcast: tuple[bool, bool] = (False, False)  # a dense source has one row for all, or one position
     marks_filler: bool = False  # with -1, as it always marks a token that `source` lacks
     only: Need | None = None  # the tokens outside this count as lacking
+    counts: bool = False  # it holds no places, but how many tokens each entry of `target` stands for
+
+
+@dataclass(frozen=True)
+class Source:
+    """A dense tensor that packed operators read. Tokens can share an entry only if they read the same from it.
+
+    That is so at equal values, which must be known ahead of the graph. If it has one row for all, it is also so at
+    equal positions, and `value` is None.
+    """
+
+    value: Node | None
+    grid: Grid
+    window: Window
+    dims: tuple[int, ...]  # of its tokens. One below zero is a dimension that it lacks.
+    attended: bool  # it is read at the tokens that attention works on
 
 
 class RecipeStep(NamedTuple):
@@ -141,6 +158,8 @@ class Packing:
     needs: tuple[Need, ...]
     masks: tuple[Mask, ...]
     selections: tuple[Selection, ...]
+    shared: frozenset[Selection] = frozenset()  # those in which equal tokens have one entry
+    sources: tuple[Source, ...] = ()  # all that those read
 
     @property
     def count_names(self) -> list[str]:

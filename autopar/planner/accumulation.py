@@ -41,7 +41,7 @@ class Accumulator:
 
     def __init__(self, target: Target, captured: Captured) -> None:
         self._target, self._captured = target, captured
-        self._pipeliner = Pipeliner(target, captured, None, True)
+        self._pipeliner = Pipeliner.packing(target, captured, None, True)
         self.weighed: list[Accumulated] = []
 
     def asked_for(self, stored: Mapping[str, Layout]) -> Iterator[Candidate]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 import warnings
 from collections.abc import Callable
 from typing import NamedTuple
@@ -23,7 +22,7 @@ from autopar.ir.nodes import Outcome
 from autopar.ir.rounding import is_users
 from autopar.passes.manager import SIMPLIFY, run_passes
 from autopar.planner.derived_rules import derive_rules
-from autopar.planner.packing import TITLE, Packer, Unpackable
+from autopar.planner.packing import Unpackable, packer_for
 from autopar.rules import keeps_whole
 from autopar.runtime.comm.startup import asks_for_native
 from autopar.search.captured import Captured
@@ -38,7 +37,7 @@ class Tracing(NamedTuple):
     """How one call is captured."""
 
     root: Module  # parameters are named by their paths in it
-    outputs: str  # as the option of that name
+    outputs: str  # as in a ModuleCall
     seed: int = 0
     symbols: Symbols | None = None
     agree: Callable[[Tensor], Tensor] | None = None  # gives the first rank's value of a tensor that Python reads
@@ -69,7 +68,7 @@ def capture_and_analyze(
         outcomes=outcomes,
         rounds_differently=is_on_gpus or tracing.is_subgraph or has_users_operator,
     )
-    return with_packer(target, dense, call, tracing.outputs == "unpadded") if tracing.may_pack else dense
+    return with_packer(target, dense, call, tracing.outputs) if tracing.may_pack else dense
 
 
 def plain_calls(
@@ -116,10 +115,9 @@ def _simplified(
     return program, outcomes
 
 
-def with_packer(target: Target, dense: Captured, call: Call, unpadded: bool) -> Captured:
-    splits_sequences = "cp" in target.strategies and not unpadded
+def with_packer(target: Target, dense: Captured, call: Call, outputs: str) -> Captured:
     try:
-        packer = Packer(dense, call.tensors, math.prod(target.mesh), target.device, splits_sequences, unpadded)
+        packer = packer_for(target, dense, call.tensors, outputs)
     except Unpackable as error:
-        return dataclasses.replace(dense, outcomes=[*dense.outcomes, Outcome(TITLE, False, str(error))])
+        return dataclasses.replace(dense, outcomes=[*dense.outcomes, *error.outcomes])
     return dataclasses.replace(dense, packer=packer)

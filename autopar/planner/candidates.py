@@ -52,7 +52,7 @@ def pipelines(target: Target, captured: Captured, stored: Mapping[str, Layout], 
         axis = _axis_worth_trying(target, captured, kind)
     if axis is not None:
         kept = 0 if is_roomy(captured.analysis, target.memory_limit) else activation_bytes(captured, target)
-        yield from Pipeliner(target, captured, axis, kind.may_use_microbatches).candidates(stored, kept)
+        yield from Pipeliner.packing(target, captured, axis, kind.may_use_microbatches).candidates(stored, kept)
 
 
 def _axis_worth_trying(target: Target, captured: Captured, kind: CallKind) -> int | None:

@@ -54,7 +54,7 @@ def blank_plan(target: Target) -> Plan:
 def describe(target: Target, dense: Captured, solution: Solution, lower: Callable[[], Lowered]) -> Plan:
     """`lower` is called only if the plan is asked for its graphs or its optimizations."""
     captured = dense.solved_by(solution)
-    outcomes = [*dense.outcomes, *([dense.packer.outcome(solution)] if dense.packer else [])]
+    outcomes = [*dense.outcomes, *(dense.packer.outcomes(solution) if dense.packer else [])]
     parameters, hubs = captured.analysis.parameters, solution.hubs
     is_pipeline = solution.stages and solution.stages.axis is not None
     outcomes += describe_repeats(captured)

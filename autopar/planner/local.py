@@ -230,7 +230,7 @@ class LocalPlanner:
             outputs, target = outputs_of(self._options, choice, kind), for_kind(self.group_target(choice), kind)
             if isinstance(dense := capture(outputs), CaptureError):
                 raise dense
-            captured = with_packer(target, dense, call, outputs == "unpadded")
+            captured = with_packer(target, dense, call, outputs)
             fixed = self.fixed_storage(choice) if choice.model_axes else {}
             stored = {name: tuple(layout[axis] for axis in choice.model_axes) for name, layout in fixed.items()}
             solution, first = solve(target, captured, stored, kind), (0,) * len(target.mesh)
@@ -367,8 +367,13 @@ class LocalPlanner:
 
 
 def outputs_of(options: Options, choice: LocalChoice, kind: CallKind) -> str:
-    """A group cannot come back later to compute an output that only one of its ranks reads."""
-    return "full" if choice.model_axes or kind is CallKind.TRAIN_STEP else options.outputs
+    """A group cannot come back later to compute an output that only one of its ranks reads.
+
+    Nor can one rank run a call again by itself on sharded weights.
+    """
+    if choice.model_axes or kind is CallKind.TRAIN_STEP:
+        return "full"
+    return "padded" if options.outputs == "auto" and choice.sharding_axes else options.outputs
 
 
 def for_kind(target: Target, kind: CallKind) -> Target:

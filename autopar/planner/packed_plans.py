@@ -17,9 +17,6 @@ from autopar.search.memory.fit import Candidate, DoesNotFit, best_of, is_roomy, 
 from autopar.search.solve import Solution
 from autopar.search.target import Target
 
-# With more filler than this, there are too few sequences for the ranks. The dense graph can split each one.
-_MOST_FILLER = 0.25
-
 
 def solve_packed(
     targets: Sequence[Target], dense: Captured, packer: PackedGraphs, stored: Mapping[str, Layout], kind: CallKind
@@ -34,14 +31,14 @@ def solve_packed(
     if packer.is_required:
         if not packed:
             raise OptionError(
-                'outputs="unpadded" cannot apply to a pipeline, whose microbatches keep the shape of the batch. Use '
+                'outputs="unpadded" cannot apply to a pipeline, whose stages return all of their outputs. Use '
                 'outputs="auto", or another strategy.'
             )
         return best_of(packed)
     staged = [candidate for target in targets for candidate in pipelines(target, dense, stored, kind)]
     try:
         best = best_of([*packed, *staged])
-        if not best.packed or packer.filler_share(packer.num_bins(best)) <= _MOST_FILLER:
+        if best.stages or not packer.has_too_few_sequences(best):
             return best
         known = [Candidate(best.seconds, lambda: best)]
     except DoesNotFit:
@@ -60,7 +57,7 @@ def _for_any_batch(
     limit, fullest = target.memory_limit, functools.partial(packer.captured, fullest=True)
     try:
         solution = best_of([for_example])
-        fits = is_roomy(dense.analysis, limit // packer.num_bins(solution))
+        fits = is_roomy(dense.analysis, limit // packer.shares(solution).num_bins)
         fits = fits or needed_bytes(solution.usage or _measure(target, packer, solution)) <= limit
     except DoesNotFit:
         fits = False

@@ -18,9 +18,11 @@ import numpy as np
 import torch
 from torch.fx import Node
 
+from autopar.cost.dry_run import Usage
 from autopar.cost.time import TimeModel
 from autopar.ir.graph import is_parameter, module_of, name_of, operands, role_of, stored_type, type_of
 from autopar.ir.layout import REPLICATED, Layout, Owner, Split, owner_of
+from autopar.ir.operators import OpSharding
 from autopar.ir.schedules import ChunkCost, allows_zero_bubble, span_and_idle
 from autopar.planner.stage_graphs import StageGraphs
 from autopar.search.captured import Captured
@@ -31,7 +33,7 @@ from autopar.search.memory.fit import Candidate, estimate_fit, fitting, is_roomy
 from autopar.search.prices import least_step_seconds, local_bytes
 from autopar.search.problem import TICKS_PER_SECOND, Problem
 from autopar.search.propagate import HEAVY
-from autopar.search.shardings import Choice, choice_on
+from autopar.search.shardings import Choice, choice_on, split_choice
 from autopar.search.solve import Solution, home, search, stored_bytes, total
 from autopar.search.stages import (
     MAX_MICROBATCHES,
@@ -68,6 +70,17 @@ class Pipeliner:
         self._operators, self._link = captured.analysis.operators, target.hardware.link(target.mesh, (axis or 0,))
         self._choices: dict[int, dict[Node, Choice] | str] = {1: {}}
         self._loss = captured.program.loss if stepping else None
+
+    @staticmethod
+    def packing(target: Target, dense: Captured, axis: int | None, stepping: bool) -> Pipeliner:
+        """For the packed graph, if that pays and keeps the microbatches apart as the dense one does."""
+        plain, packer = Pipeliner(target, dense, axis, stepping), dense.packer
+        if not (packer and packer.pays) or packer.why_not_in_stages:
+            return plain
+        is_tight = not is_roomy(dense.analysis, target.memory_limit)
+        packed = Pipeliner(target, packer.captured(fullest=is_tight or not packer.is_typical), axis, stepping)
+        packed.num_rows = plain.num_rows
+        return plain if stepping and packed.why_whole(2) and not plain.why_whole(2) else packed
 
     def _constraints(self, microbatches: int, stored: Mapping[str, Layout]) -> Constraints:
         target, axis = self._target, self._axis
@@ -131,7 +144,13 @@ class Pipeliner:
         chosen = {node: found[values[variable]] for node, (variable, found) in problem.operators.items()}
         if not any(sharding.factors for sharding in chosen.values()):
             return updates or "the model mixes the rows of a batch"
-        return {node: choice_on(chosen[problem.fold(node)], 0) for node in self._operators}
+        return {node: self._plain_choice(node, chosen[problem.fold(node)]) for node in self._operators}
+
+    def _plain_choice(self, node: Node, sharding: OpSharding) -> Choice:
+        """Without its algorithm, which the search derives again for all axes together."""
+        if not (sharding.algorithm and (split := sharding.splits[0])):
+            return choice_on(sharding, 0)
+        return split_choice(self._analysis.signatures[node], self._analysis.readings[node][split.reading], split)
 
     def candidates(self, stored: Mapping[str, Layout], activation_bytes: float) -> Iterator[Candidate]:
         """`activation_bytes` is a rank's share of the whole batch's. It holds that of one microbatch for each stage."""
@@ -167,7 +186,7 @@ class Pipeliner:
         def fits(solution: Solution) -> Solution | None:
             if is_roomy(self._analysis, limit):
                 return solution
-            usage = self.graphs(solution).measure()
+            usage = self._measure(solution)
             return dataclasses.replace(solution, usage=usage) if needed_bytes(usage) <= limit else None
 
         def advance(bound: float, step: Candidate) -> Solution | Candidate:
@@ -187,7 +206,7 @@ class Pipeliner:
 
         def schedule() -> Candidate:
             bound = min(each.seconds for each in cut(fastest, self._turns(constraints.repeats, stored)))
-            fitted = fitting(problem, fastest, limit, lambda each: self.graphs(cut(each, [1])[0]).measure())
+            fitted = fitting(problem, fastest, limit, lambda each: self._measure(cut(each, [1])[0]))
             return Candidate(bound, functools.partial(advance, bound, fitted))
 
         # The search's time is that of all stages one after another.
@@ -271,7 +290,8 @@ class Pipeliner:
                 costs = self._costs(problem, solution, loads, edges, zero_bubble)
                 timed = dataclasses.replace(stages, zero_bubble=zero_bubble, costs=costs)
                 seconds = span_and_idle(timed.timeline())[0] + once
-                found.append(dataclasses.replace(solution, stages=timed, seconds=seconds, mesh=self._target.mesh))
+                whole = dataclasses.replace(solution, mesh=self._target.mesh, packed=bool(self._captured.fullest))
+                found.append(dataclasses.replace(whole, stages=timed, seconds=seconds))
         return found
 
     def _costs(
@@ -313,7 +333,10 @@ class Pipeliner:
                 layouts[name] = on_axis(layouts[name], self._axis, Owner.of(solution.own_stages.owners[name]))
         return layouts
 
-    def graphs(self, solution: Solution) -> StageGraphs:
-        return StageGraphs(
-            self._target, self._captured, solution, self._constraints(solution.own_stages.microbatches, {})
-        )
+    def graphs(self, solution: Solution, captured: Captured | None = None) -> StageGraphs:
+        constraints = self._constraints(solution.own_stages.microbatches, {})
+        return StageGraphs(self._target, captured or self._captured, solution, constraints)
+
+    def _measure(self, solution: Solution) -> Usage:
+        """A packed graph has to fit a batch with no dead token."""
+        return self.graphs(solution, self._captured.fullest(solution) if self._captured.fullest else None).measure()

@@ -13,22 +13,21 @@ from autopar.plans.plan import Plan
 from autopar.runtime.nodes.region import CodeCache
 from autopar.search.captured import Captured
 from autopar.search.solve import Solution
-from autopar.search.stages import Stages
 from autopar.search.target import Target
 from autopar.util.garbage import collecting_rarely
 
 
-def _pipeliner(target: Target, captured: Captured, stages: Stages) -> Pipeliner:
-    return Pipeliner(target, captured, stages.axis, stages.stepping)
+def _pipeliner(target: Target, captured: Captured, solution: Solution) -> Pipeliner:
+    return Pipeliner(target, captured.solved_by(solution), solution.own_stages.axis, solution.own_stages.stepping)
 
 
 def storage(target: Target, captured: Captured, solution: Solution) -> dict[str, Layout]:
-    return _pipeliner(target, captured, solution.stages).storage(solution) if solution.stages else solution.storage
+    return _pipeliner(target, captured, solution).storage(solution) if solution.stages else solution.storage
 
 
 def graphs_for(target: Target, captured: Captured, solution: Solution) -> Graphs:
     if solution.stages:
-        return _pipeliner(target, captured, solution.stages).graphs(solution)
+        return _pipeliner(target, captured, solution).graphs(solution)
     captured = captured.solved_by(solution)
     return Graphs(target, captured, solution, target.constraints(captured.exits, {}))
 
@@ -49,7 +48,7 @@ def serves(target: Target, captured: Captured, solution: Solution, plan: Plan) -
     planned, packer = captured.program.symbols.planned, captured.packer
     if not (solution.packed and packer):
         return graphs_for(target, captured, solution).serves(plan, planned)
-    graphs, num_bins = graphs_for(target, packer.captured(solution, fullest=True), solution), packer.num_bins(solution)
-    suits = graphs.serves(dataclasses.replace(plan, measure=graphs.measure), packer.fullest_sizes(planned, num_bins))
+    graphs, shares = graphs_for(target, packer.captured(solution, fullest=True), solution), packer.shares(solution)
+    suits = graphs.serves(dataclasses.replace(plan, measure=graphs.measure), packer.fullest_sizes(planned, shares))
     symbols = [Formula(name, None, planned) for name in planned.symbols]
-    return PerShape(symbols, lambda sizes: packer.fullest_sizes(sizes, num_bins)[suits])
+    return PerShape(symbols, lambda sizes: packer.fullest_sizes(sizes, shares)[suits])

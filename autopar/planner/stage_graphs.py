@@ -167,6 +167,7 @@ class StageGraphs(Graphs):
             loss=len(self._sides(chunk)[1]) + self._makers[:loss].count(chunk) if is_last else None,
             in_flight=stages.in_flight(chunk) * self.target.calls_in_flight,
             accumulating=stages.microbatches > stages.in_flight(chunk),
+            arrangement=self.captured.arrangement,
             stored=stored,
         )
 

@@ -73,9 +73,7 @@ def recall(
 ) -> Solution | None:
     """The saved solution, if it is for this graph. To another, as at other shapes, only the storage carries over."""
     decisions, stages = plan.decisions(), plan.stages
-    if microbatches := decisions.get("pieces"):
-        stages = Stages.single(len(captured.analysis.operators), captured.analysis.parameters, microbatches)
-    if decisions.get("graph") != _digest(captured) or (stages and stages.stepping != stepping):
+    if decisions.get("graph") != _digest(captured):
         return None
     if packed := decisions.get("packed", False):
         if not captured.packer:
@@ -84,6 +82,10 @@ def recall(
     elif captured.packer and captured.packer.is_required:
         return None
     analysis = captured.analysis
+    if microbatches := decisions.get("pieces"):
+        stages = Stages.single(len(analysis.operators), analysis.parameters, microbatches)
+    if stages and stages.stepping != stepping:
+        return None
     names = {node.name for node in analysis.operators}
     if len(names) == len(decisions["operators"]) and names != decisions["operators"].keys():
         return None  # an equal graph, whose nodes the capture has numbered otherwise

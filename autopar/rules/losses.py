@@ -17,17 +17,24 @@ aten = torch.ops.aten
 
 @register(head.head_loss)
 def head_loss(
-    x: TensorType, weight: TensorType, bias: Any, target: TensorType, classes: Any, *settings: object
+    x: TensorType, weight: TensorType, bias: Any, target: TensorType, classes: Any, factors: Any, *settings: object
 ) -> Rule:
     def local(place: Place, *operands: object) -> KernelCall | None:
         given = iter(operands)
-        tensors = [each and next(given) for each in (x, weight, bias, target, classes)]
+        tensors = [each and next(given) for each in (x, weight, bias, target, classes, factors)]
         if place.is_split("v"):
             return call(head.head_loss, *tensors, *settings, place.offset("v"), place.group("v"))
         return None
 
     rows, flipped = " ".join(dims(x.ndim - 1)), settings[0]
-    terms = [f"{rows} _", "_ v" if flipped else "v _", bias and "v", f"({rows})", classes and "_"]
+    terms = [
+        f"{rows} _",
+        "_ v" if flipped else "v _",
+        bias and "v",
+        f"({rows})",
+        classes and "_",
+        factors and f"({rows})",
+    ]
     text = ", ".join(filter(None, terms)) + " -> "
     return Rule(text, kind="loss", local=local, ranged=("v",), exchanges={"v": (1, 0)}, runs_empty=True)
 

@@ -13,6 +13,7 @@ from autopar.ir.sizes import PerShape, Sizes
 from autopar.runtime.comm.collectives import Communicator
 from autopar.runtime.comm.copies import Copier
 from autopar.runtime.packing.arrangement import Arrangement
+from autopar.runtime.packing.microbatches import Packed
 from autopar.runtime.rng import repeatably, seeded
 
 T = TypeVar("T")
@@ -38,6 +39,7 @@ class Step:
     sizes: Sizes | None = None  # where a graph that serves many shapes looks up what depends on them
     bindings: Sequence[object] = ()  # the same within a compiled region, looked up ahead of it
     arrangement: Arrangement | None = None  # of the live tokens, for a packed graph
+    microbatches: Sequence[Packed] = ()  # the same for each of a pipeline's
     read_masks: list[object] = field(default_factory=list)  # the latest ones that a ring has read, for the next layers
     later: list[Callable[[], None]] | None = None  # collects the weight gradients that a zero-bubble schedule puts off
     copier: Copier | None = None  # for offloaded weights that come as plain tensors

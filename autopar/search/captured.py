@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 from torch import Tensor
 from torch.fx import Node
 
@@ -18,7 +19,9 @@ from autopar.ir.layout import Shape
 from autopar.ir.nodes import Outcome
 from autopar.ir.operators import OpSharding
 from autopar.ir.sizes import Sizes
-from autopar.runtime.packing.arrangement import Arrangement
+from autopar.runtime.packing.arrangement import Arrangement, Shares
+from autopar.runtime.packing.microbatches import Packed
+from autopar.runtime.packing.survey import Survey
 from autopar.search.blocks import Block, find_blocks
 from autopar.search.exits import Exit
 from autopar.search.kernels import FusedKernels
@@ -45,18 +48,21 @@ class PackedGraphs(Protocol):
     is_required: bool
 
     @property
+    def variant(self) -> Hashable: ...
+    @property
     def pays(self) -> bool: ...
     @property
     def is_typical(self) -> bool: ...
+    @property
+    def why_not_in_stages(self) -> str: ...
     def has_come_to_pay(self, sources: Sequence[Tensor], sizes: Sizes | None) -> bool: ...
-    def num_bins(self, solution: Decided | None) -> int: ...
-    def filler_share(self, num_bins: int) -> float: ...
+    def shares(self, solution: Decided | None) -> Shares: ...
+    def has_too_few_sequences(self, solution: Decided) -> bool: ...
     def captured(self, solution: Decided | None = None, fullest: bool = False) -> Captured: ...
-    def outcome(self, solution: Decided) -> Outcome: ...
-    def fullest_sizes(self, sizes: Sizes, num_bins: int) -> Sizes: ...
-    def begin(
-        self, sources: Sequence[Tensor], sizes: Sizes | None, num_bins: int
-    ) -> tuple[Arrangement, Sizes, list[Tensor]]: ...
+    def outcomes(self, solution: Decided) -> list[Outcome]: ...
+    def left_out(self, survey: Survey) -> dict[int, np.ndarray]: ...
+    def fullest_sizes(self, sizes: Sizes, shares: Shares) -> Sizes: ...
+    def begin(self, sources: Sequence[Tensor], sizes: Sizes | None, shares: Shares) -> list[Packed]: ...
 
 
 @dataclass(frozen=True)
@@ -71,8 +77,10 @@ class Captured:
     outcomes: Sequence[Outcome] = ()  # of simplifying it
     rounds_differently: bool = False  # replicas may get other bits, as on GPUs or from an operator of the user's
     packer: PackedGraphs | None = None
-    # A packed graph has these: the tokens' places at its sizes, and the share of filler that so many bins add.
+    # A packed graph has these: the tokens' places at its sizes, the share of filler that so many bins add, and
+    # itself at the sizes that a solution's memory is measured at.
     arrangement: Arrangement | None = None
+    fullest: Callable[[Decided], Captured] | None = None
     filler_share: Callable[[int], float] = lambda num_bins: 0
 
     def solved_by(self, solution: Decided) -> Captured:

@@ -37,14 +37,19 @@ def choose_exits(
 ) -> list[Exit]:
     """`num_rows` is the size of the whole batch, if each rank brought its own rows.
 
-    `outputs` is the option, or "lazy" to reshard everything but scalars only when it is read.
+    `outputs` is the option, or one of these:
+
+    lazy     everything but scalars is resharded only when it is read
+    padded   as "auto", but the call computes what outputs need at padded positions
+    pooled   as "auto", for a caller that is known to read no output for each token, even if there is no loss
     """
     values: Any = analysis.graph.output_node().args[0]
     trains = loss is not None and type_of(values[loss]).requires_grad
     exits = []
     for value in values[:num_results]:
         kind = type_of(value)
-        can_wait = trains and outputs in ("auto", "unpadded") and kind.numel > EAGER_ELEMENTS
+        can_wait = trains and outputs in ("auto", "padded", "unpadded") and kind.numel > EAGER_ELEMENTS
+        can_wait |= outputs == "pooled" and kind.requires_grad and kind.ndim > 2
         lazy = can_wait or (outputs == "lazy" and kind.ndim > 0)
         exit = Exit("sharded") if outputs == "sharded" else Exit("whole", lazy)
         if num_rows and kind.ndim and kind.numel and kind.shape[0] % num_rows == 0 and outputs != "sharded":

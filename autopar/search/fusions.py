@@ -142,8 +142,9 @@ class Fusions(dict[Node, Algorithm]):
             return "the loss does not read a linear layer's result directly, or that layer's input has no gradient"
         if logits.shape[1:] != type_of(linear).shape[-1:]:
             return "the classes are not the last of two dimensions"
-        if [(user.target, user.kwargs) for user in loss.users] != [(aten.sum.default, {})]:
-            return "the rows' losses are used for more than their sum or mean"
+        terms = next(iter(loss.users)) if _is_weighed(loss) else loss
+        if [(user.target, user.kwargs) for user in terms.users] != [(aten.sum.default, {})]:
+            return "the rows' losses are used for more than their sum or mean, with or without a factor for each"
         if any(user not in (*chain, output) for x in chain[1:] for user in x.users):
             return "another operator reads the logits"
         leaving = {at for at, x in enumerate(operands(output)) if x in chain}
@@ -151,8 +152,8 @@ class Fusions(dict[Node, Algorithm]):
             return "a pipeline returns its logits; train_step does not"
         if leaving - {at for at, exit in enumerate(self._exits) if exit.lazy}:
             return 'the logits are returned at once; outputs="auto" makes them only if they are read'
-        self._within.update(chain)
-        self |= dict.fromkeys([*chain, *loss.users], _Part(HEAD_LOSS))
+        self._within.update([*chain, terms])
+        self |= dict.fromkeys([*chain, terms, *terms.users], _Part(HEAD_LOSS))
         # The loss takes its exponentials once, and not again in backward.
         self |= {loss: _Part(HEAD_LOSS, share=2 / 3), linear: _ChunkedHead(self._hardware)}
         return "a rank's logits are too few to be worth chunks, or the head's input features are split"
@@ -181,6 +182,15 @@ class Fusions(dict[Node, Algorithm]):
         heads = [node for node, part in self.items() if isinstance(part, _ChunkedHead)]
         shares = {x: chunk_rows(self._analysis.signatures[x], chosen[x.name], mesh, self._hardware)[1] for x in heads}
         return {node: 1 / share for node, share in shares.items() if 0 < share < 1}
+
+
+def _is_weighed(loss: Node) -> bool:
+    """Whether its one reader multiplies each row by a number that needs no gradient."""
+    user, *others = loss.users
+    if others or user.target is not aten.mul.Tensor or len(operands(user)) != 2 or user.args[0] is not loss:
+        return False
+    factors, own = type_of(operands(user)[1]), type_of(loss)
+    return factors.shape == own.shape and not factors.requires_grad and type_of(user).dtype == own.dtype
 
 
 def gets_fresh_gradients(analysis: Analysis, parameter: Node) -> bool:

@@ -248,7 +248,8 @@ class Problem:
 
     def _filler_seconds(self, attention: OpSharding) -> float:
         """Sequences that do not share out evenly cost filler in every layer. Each attention bears a part of that."""
-        analysis, ways = self.analysis, math.prod(self.mesh[axis] for axis in attention.axes("t"))
+        axes = [axis for axis in attention.axes("t") if axis or not self.constraints.num_stages]  # not microbatches
+        analysis, ways = self.analysis, math.prod(self.mesh[axis] for axis in axes)
         layers = [x for x in analysis.operators if analysis.kind(x) == "matmul" and not is_lazy(x)]
         attentions = [x for x in layers if x.target is packed_attention]
         flops = 3 * sum(analysis.readings[x][0].flops for x in layers if x <= attentions[-1]) / math.prod(self.mesh)

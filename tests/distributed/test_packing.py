@@ -11,44 +11,15 @@ import torch.nn.functional as F
 import transformers as T
 from harness import Memory, Meter, adamw, assert_close, assert_same_gradients, on_ranks, pair, slow
 from models import QUIET, SMALL, bert, chat, gpt2, llama
+from packing import changed, needed_flops, outcome, step_both  # noqa
 from torch import nn
 
 import autopar
 from autopar import _torch
 from autopar.cost.presets import PRESETS
 from autopar.engine.engine import engine_of
-from autopar.planner.packing import TITLE
 from autopar.runtime.comm.startup import asks_for_native
 from autopar.runtime.packing import survey
-
-
-def outcome(model):
-    return next(each for each in autopar.get_plan(model).optimizations if each.name == TITLE)
-
-
-def step_both(model, reference, batch, plain=False):
-    """Compares a step's loss and gradients. Returns this rank's share of one device's FLOPs."""
-    model.zero_grad(), reference.zero_grad()
-    with Meter() as theirs:
-        expected = reference(**batch).loss
-        expected.backward()
-    with Meter() as ours:
-        loss = model(**batch).loss if plain else autopar.train_step(model, **batch)
-        if plain:
-            loss.backward()
-    if expected.isnan():
-        assert loss.isnan()
-    else:
-        assert_close(loss, expected, "the loss")
-    assert_same_gradients(model, reference)
-    return ours.flops / theirs.flops
-
-
-def changed(batch, **changes):
-    batch = {name: x.clone() for name, x in batch.items()}
-    for name, (where, value) in changes.items():
-        batch[name][where] = value
-    return batch
 
 
 def untidy(side):

@@ -68,3 +68,16 @@ def chat(step, rows=6, length=24, vocabulary=101, side="right"):
     mask = (positions >= 0) & (positions < lengths)
     labels = ids.masked_fill(~mask | (positions < lengths // 2), -100)
     return {"input_ids": ids, "attention_mask": mask.long(), "labels": labels}
+
+
+def answers(step, prompts=2, each=3, length=40, vocabulary=101, side="right"):
+    """Several answers to each prompt, in any order. On the left `side`, the prompts end at one position."""
+    generator, rows, longest = torch.Generator().manual_seed(step), prompts * each, 2 * length // 3
+    of_row = torch.randperm(rows, generator=generator) % prompts
+    ids = torch.randint(3, vocabulary, (rows, length), generator=generator)
+    sizes = torch.randint(longest * 3 // 4, longest + 1, (prompts, 1), generator=generator)[of_row]
+    positions = torch.arange(length) - (longest - sizes if side == "left" else 0)
+    ids = torch.where(positions < sizes, ids[:prompts][of_row], ids)
+    mask = (positions >= 0) & (positions < sizes + torch.randint(2, length - longest, (rows, 1), generator=generator))
+    labels = ids.masked_fill(~mask | (positions < sizes), -100)
+    return {"input_ids": ids * mask, "attention_mask": mask.long(), "labels": labels}

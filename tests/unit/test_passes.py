@@ -137,7 +137,7 @@ def test_a_head_and_its_loss_become_one_operator():
         %1: f32[<s0>, 8] V = mul(%args[0], %0)
         %2: f32[2000, 8] S(0) = reshard %head.weight
         check_indices(%args[1], 2000, -100, In the model, the label)
-        %3: f32[] R = head_loss(%1, %2, None, %args[1], None, False, 128, -100, 0.0, 2000)
+        %3: f32[] R = head_loss(%1, %2, None, %args[1], None, None, False, 128, -100, 0.0, 2000)
         %4: f32[<s0>, 2000] S(1) = lazy %1, %2
             %4: f32[<s0>, 2000] S(1) = linear(%1, %2) in head_loss
         return %3, %4

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Hashable, Sequence
 
@@ -131,7 +132,11 @@ class OwnGraphs:
                 weights.sum_gradients_in_place()
                 results = self._step(graph, step, sources, weights, scale)
             else:
-                results = self._with_entries(graph, self._forward(graph, step, sources, weights))
+                results, plain = (
+                    self._forward(graph, step, sources, weights),
+                    functools.partial(_with_weights, sources, weights),
+                )
+                results = self._with_entries(graph, self.runner.with_padding(graph, step, results, plain, module))
             weights.release()
         return ran_by(graph, program.finish(results, sources, request.call, step.sizes))
 
@@ -142,7 +147,10 @@ class OwnGraphs:
         call = Call(args, kwargs, self.compiler.capturer.varying(module))
         if any(type(x) not in (Tensor, nn.Parameter) for x in call.tensors):
             raise GraphBreak("An argument is of a subclass of Tensor.")
-        return ModuleCall(module, forward, call, outputs_of(options, self._choice, kind), kind, compares_inputs=False)
+        outputs = outputs_of(options, self._choice, kind)
+        if outputs == "auto" and self.compiler.capturer.reads_pooled_outputs:
+            outputs = "pooled"
+        return ModuleCall(module, forward, call, outputs, kind, compares_inputs=False)
 
     def _forward(
         self, graph: CachedGraph, step: Step, sources: Sequence[Tensor], weights: GraphWeights

@@ -49,6 +49,7 @@ class LocalRunner:
         self._buffers = BufferSharing(state.world, state.model)
         self.may_capture = choice is None
         self._has_chosen = choice is not None
+        self._awaits_prompts = False  # inside `generate`, until its first call
         self._compiled: dict[object, Callable[..., object]] = {}
         self._in_python: set[nn.Module] = set()  # those whose own code is running
         self._graph_plans: list[Callable[[], Plan]] = []  # of the call that is running
@@ -93,6 +94,10 @@ class LocalRunner:
             return self.call_method(module, forward, args, kwargs, self._graph_or_python)
         if self.is_idle and self._unsharder.is_sharded:  # a checkpoint runs it again
             self._unsharder.begin_backward()
+        if self._awaits_prompts:
+            self._awaits_prompts = False
+            with temporarily(self, "may_capture", _begin_alike(Flattener.tensors_of((args, kwargs)))):
+                return self._graph_or_python(module, forward, args, kwargs)
         result = self._graph_or_python(module, forward, args, kwargs)
         if self._may_be_graph(module):  # on some ranks and not on others, which then need more rounds
             self._unsharder.pause(len(self._in_python))
@@ -147,8 +152,16 @@ class LocalRunner:
 
     @contextlib.contextmanager
     def generating(self) -> Iterator[None]:
-        """One call for all tokens, so a rank that has finished serves the others. A graph would gain it nothing."""
-        with self.calling(self._model), temporarily(self, "may_capture", False):
+        """One call for all tokens, so a rank that has finished serves the others.
+
+        A graph gains it something only for prompts that begin alike, which it computes once.
+        """
+        with (
+            self.calling(self._model),
+            temporarily(self, "_awaits_prompts", self.may_capture and not self._choice.model_axes),
+            temporarily(self, "may_capture", False),
+            temporarily(self.graphs.compiler.capturer, "generates", True),
+        ):
             yield
 
     def _on_device(self, nest: object) -> Any:
@@ -274,6 +287,13 @@ class LocalRunner:
             if not (is_entered and has_forward(child)):
                 yield child
                 yield from self._inside(child)
+
+
+def _begin_alike(tensors: Sequence[Tensor]) -> bool:
+    """Whether two rows of a batch of token ids and masks are equal in their first quarter."""
+    rows = [x[:, : 1 + x.shape[1] // 4].cpu().long() for x in tensors if x.ndim == 2 and not x.is_floating_point()]
+    rows = [x for x in rows if len(x) > 1 and len(x) == len(rows[0])]
+    return bool(rows) and len(torch.cat(rows, 1).unique(dim=0)) < len(rows[0])
 
 
 def _replayable(

@@ -6,14 +6,13 @@ import copy
 import dataclasses
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from autopar import _torch
-from autopar.capture.arguments.call import Call
 from autopar.capture.program import Program, global_hook, hooked_module
 from autopar.capture.python_state.recorder import UncheckableState
 from autopar.capture.running import KeepsNewObject
@@ -30,6 +29,7 @@ from autopar.ir.sizes import Sizes
 from autopar.planner.targets import CallKind
 from autopar.runtime.call.backward import with_entries
 from autopar.runtime.call.outputs import LazyTensor, Unavailable
+from autopar.runtime.call.padding import with_padding
 from autopar.runtime.comm.statuses import shared
 from autopar.runtime.pipeline.executor import PipelineExecutor
 from autopar.runtime.pipeline.run import NO_OUTSIDE_DERIVATIVES
@@ -77,13 +77,13 @@ class GraphRunner:
         if _torch.is_transforming():
             return self._run_transformed(request)
         graph, step, sources = self.begin(request)
-        return ran_by(graph, self._execute(graph, step, sources, request.call))
+        return ran_by(graph, self._execute(graph, step, sources, request))
 
     def train_step(self, request: ModuleCall, scale: float | Tensor) -> Ran:
         graph, step, sources = self.begin(request)
         program = graph.program
         if not (isinstance(graph.executor, PipelineExecutor) and graph.trains):
-            return finish_step(ran_by(graph, self._execute(graph, step, sources, request.call)), scale)
+            return finish_step(ran_by(graph, self._execute(graph, step, sources, request)), scale)
         with self._world.running_collectives():
             loss = graph.executor.train(step, sources, program.loss, scale)
         self._world.confirm()
@@ -103,11 +103,12 @@ class GraphRunner:
             results = graph.executor.run(step, sources, self._reader, None)
         return ran_by(graph, graph.program.finish(results, sources, plain.call, step.sizes))
 
-    def _execute(self, graph: CachedGraph, step: Step, sources: list[Tensor], call: Call) -> object:
-        program = graph.program
+    def _execute(self, graph: CachedGraph, step: Step, sources: list[Tensor], request: ModuleCall) -> object:
+        program, call = graph.program, request.call
         with self._world.running_collectives():
             results = graph.executor.run(step, sources, self._reader, call.rows)
             self._world.queue_input_checksums()
+        results = self.with_padding(graph, step, results, lambda: sources, request.module)
         if graph.trains and torch.is_grad_enabled():
             results = with_entries(self._world, results, program.names, program.feeds)
         else:  # no backward pass will do it
@@ -116,21 +117,49 @@ class GraphRunner:
             results = [x.clone() if isinstance(x, LazyTensor) else x for x in results]
         return program.finish(results, sources, call, step.sizes)
 
+    def with_padding(
+        self,
+        graph: CachedGraph,
+        step: Step,
+        results: list[Tensor],
+        sources: Callable[[], Sequence[Tensor]],
+        module: nn.Module,
+    ) -> list[Tensor]:
+        """The results, such that a read gets their values also at the padding that the graph has left out."""
+        padding, survey = graph.padding, step.arrangement and step.arrangement.survey
+        if not (padding and survey and (entries := padding.entries(survey))):
+            return results
+        seed, sizes, count = step.seed, survey.sizes, len(step.microbatches[0].indices)
+
+        def run(inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+            if not graph.program.draws:  # it would get other masks from another graph
+                self._state.padding_is_read.add(module)
+            again = Step(self._world, seed, sizes=sizes, copier=self._state.setup.store.copier)
+            return padding.dense().executor.run(again, inputs, self._reader, None)
+
+        given = sources()
+        return with_padding(results, entries, given[: len(given) - count], run, self._reader)
+
     def begin(
         self, request: ModuleCall, adapt: Callable[[CachedGraph, list[Tensor]], None] | None = None
     ) -> tuple[CachedGraph, Step, list[Tensor]]:
         """The call's graph, with the arguments that it runs on. `adapt` may replace some of those."""
+        is_read = request.module in self._state.padding_is_read
+        if request.outputs in ("auto", "pooled") and (is_read or _torch.checkpoint_region()):
+            request.outputs = "padded"
         choose = self._choose_graph if torch.is_grad_enabled() else self._choose_without_gradients
         graph, sizes, seed = choose(request)
-        sources, arrangement = graph.program.sources(request.call.tensors), None
+        sources = graph.program.sources(request.call.tensors)
         for number in graph.program.need_gradients:
             sources[number].requires_grad_()
         if adapt:
             adapt(graph, sources)
+        step = Step(self._world, seed, self._state.accumulates, sizes)
         if graph.pack:
-            arrangement, sizes, indices = graph.pack(sources, sizes)
+            step.microbatches = graph.pack(sources, sizes)
+            step.arrangement, step.sizes, indices = step.microbatches[0]
             sources += indices
-        return graph, Step(self._world, seed, self._state.accumulates, sizes, arrangement=arrangement), sources
+        return graph, step, sources
 
     def _choose_without_gradients(self, request: ModuleCall) -> tuple[CachedGraph, Sizes | None, int]:
         """A gradient cache or a reentrant checkpoint repeats the call with gradients, and needs the same masks."""

@@ -51,7 +51,9 @@ def fuse_head_loss(graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
     for loss in [x for x in graph.nodes if _is_part(x, HEAD_LOSS)]:
         if not isinstance(loss, ir.Op) or loss.signature.target is not vocabulary.cross_entropy:
             continue
-        chain: list[Any] = [*users[loss.outputs[0]], loss]
+        reader: Any = next(iter(users[loss.outputs[0]]), None)
+        weighs = reader if _is_part(reader, HEAD_LOSS) and len(reader.inputs) == 2 else None
+        chain: list[Any] = [*users[(weighs or loss).outputs[0]], loss]
         while _is_part(chain[-1], HEAD_LOSS) and not linear_operands(chain[-1].signature):
             chain.append(makers.get(chain[-1].inputs[0]))
         # A pipeline's cut or an edited plan may have parted them.
@@ -66,7 +68,7 @@ def fuse_head_loss(graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
             as_planned(linear.signature), as_planned(linear.sharding), graph.mesh, target.hardware
         )
         flipped = linear.signature.target is torch.ops.aten.addmm.default
-        args = [x, weight, bias, labels, classes, flipped, least_rows, *settings]
+        args = [x, weight, bias, labels, classes, weighs and weighs.inputs[1], flipped, least_rows, *settings]
         if not (new := _fused(head.head_loss, args, total.outputs, linear, graph.mesh)):
             continue
         fused.append(new)
@@ -74,7 +76,7 @@ def fuse_head_loss(graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
         lazy = [ir.Lazy(linear.inputs, [x], linear.module, body=body) for x, body in bodies.items() if body]
         at = graph.nodes.index(total)
         graph.nodes[at : at + 1] = [new, *lazy]
-        graph.nodes = [node for node in graph.nodes if node is not loss and node not in unmade]
+        graph.nodes = [node for node in graph.nodes if node not in (loss, weighs, *unmade)]
     return _outcome(graph, "fuse the head with its loss", HEAD_LOSS, fused)
 
 

@@ -7,12 +7,13 @@ attention adds the tokens that are attended to. Any other operator needs its ope
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import Any, Final
 
 import torch
 from torch.fx import Node
 
-from autopar.ir.graph import ancestors, has_one_result, is_operator, operands, producer, symbolic_type, type_of
+from autopar.ir.graph import has_one_result, is_operator, operands, producer, symbolic_type, type_of
 from autopar.ir.tokens import Mask, Need, Packing, Selection, Window
 from autopar.passes.pack.attention import Attention
 from autopar.passes.pack.recipes import is_repeatable
@@ -27,6 +28,7 @@ Level = Selection | None  # the tokens at which a value is computed
 IGNORING: dict[object, int] = {vocabulary.cross_entropy: 3, vocabulary.pick: 2}
 _MASKING = (aten.mul.Tensor, aten.bitwise_and.Tensor, aten.logical_and.default)
 _FILLING = (aten.masked_fill.Scalar, aten.masked_fill.Tensor)
+_KEEPING_ZEROS = (aten.linear.default, aten._to_copy.default, aten.clone.default)  # a linear only without a bias
 
 
 def covers(level: Level, wanted: Level) -> bool:
@@ -41,24 +43,32 @@ def _add(levels: dict[Node, Level], node: Node, more: Level) -> None:
 class Liveness:
     """`levels` has every operator that a call runs. Those in `deferred` run again, dense, if an output is read."""
 
-    def __init__(self, captured: Captured, tokens: Tokens, unpadded: bool) -> None:
-        """With `unpadded`, outputs need only the tokens that attention's masks show."""
+    def __init__(self, captured: Captured, tokens: Tokens, unpadded: Collection[int], packs_all: bool = False) -> None:
+        """The `unpadded` outputs need only the tokens that attention's masks show.
+
+        With `packs_all`, operators are packed even if no token of theirs is dead, since some may be equal.
+        """
         self.tokens, self._analysis = tokens, captured.analysis
         self.levels: dict[Node, Level] = {}
         self.deferred: set[Node] = set()
-        self.zero_elsewhere: set[Node] = set()  # losses, which are known also at the tokens that they skip
+        self.zero_elsewhere: set[Node] = set()  # these are known also at the tokens that they skip
         self.shown: dict[int, Need] = {}  # for each output that is zero at hidden tokens, the others
         self.masks: dict[Node, Mask] = {}
         self._later: dict[Node, Level] = {}  # what is wanted of a value only if an output is read
         self._needs: dict[Need, None] = {}
         self._known_masks: dict[object, Mask] = {}
-        layers = (x for x in tokens.readings if self._analysis.kind(x) == "matmul")
-        self._before_layers = ancestors(x for layer in layers for x in layer.all_input_nodes)
+        self.packs_all = packs_all
+        self._packed_grids = {tokens.views[node].grid for node in tokens.attentions} if packs_all else set()
         self._start(captured, unpadded)
         for node in reversed(self._analysis.graph.nodes):
             if is_operator(node) and (node in self.levels or node in self._later):
                 self._visit(node)
         self._widen()
+
+    @property
+    def layers(self) -> list[Node]:
+        """The packed products."""
+        return [x for x in self._analysis.operators if self.levels.get(x) and self._analysis.kind(x) == "matmul"]
 
     @property
     def packing(self) -> Packing:
@@ -69,16 +79,17 @@ class Liveness:
         selections = dict.fromkeys([*filter(None, map(self.levels.get, packed)), *attended])
         return Packing(tuple(self._needs), tuple(dict.fromkeys(masks)), tuple(selections))
 
-    def _start(self, captured: Captured, unpadded: bool) -> None:
+    def _start(self, captured: Captured, unpadded: Collection[int]) -> None:
         self.masks = {node: self._mask(attention) for node, attention in self.tokens.attentions.items()}
         masked = {x.keys for x in self.masks.values() if x.queries == x.keys and x.recipe and x.recipe.leaves}
         for number, value in enumerate(operands(self._analysis.graph.output_node())):
             exit, view = captured.exits[number] if number < len(captured.exits) else None, self.tokens.views.get(value)
             level = DENSE
-            if unpadded and exit and view and view.grid in masked:
+            if number in unpadded and view and view.grid in masked:
                 self.shown[number] = Need("visible", view.grid, Window(0, view.grid.length))
                 level = self._select(self.shown[number])
-            _add(self._later if exit and exit.lazy else self.levels, producer(value)[0], level)
+            can_wait = exit and exit.lazy and not self._gated(producer(value)[0])  # a masked one has live tokens only
+            _add(self._later if can_wait else self.levels, producer(value)[0], level)
 
     def _select(self, need: Need) -> Selection:
         self._needs[need] = None
@@ -105,9 +116,13 @@ class Liveness:
                 self._want(node, self._later[node])
         if node not in self.levels:
             return
-        if self.levels[node] is DENSE and node.target in IGNORING and (need := self._labelled(node)):
+        if self.levels[node] is DENSE and (need := self._nonzero(node)):
             self.levels[node] = self._select(need)
             self.zero_elsewhere.add(node)
+        if self.levels[node] is DENSE and self._packs_anyway(node):
+            grid = (self.tokens.own_views.get(node) or self.tokens.views[node]).grid
+            self._select(Need("all", grid, Window(0, grid.length)))
+            self.levels[node] = Selection(grid, attended=True)
         if self.levels[node] and (attention := self.tokens.attentions.get(node)):
             self._visit_attention(node, attention)
         elif self.levels[node] and readings:
@@ -125,6 +140,26 @@ class Liveness:
             self._want(value, Selection(self.tokens.views[value].grid, attended=True))
         for leaf in attention.recipe.leaves if attention.recipe else ():
             self._want(leaf.value, DENSE)
+
+    def _packs_anyway(self, node: Node) -> bool:
+        view = self.tokens.views[node] if node in self.tokens.attentions else self.tokens.own_views.get(node)
+        return bool(view and view.grid in self._packed_grids and node in self._analysis.searched)
+
+    def _nonzero(self, node: Node) -> Need | None:
+        """The tokens outside which a loss is zero, or a product of a masked value with a weight."""
+        if node.target in IGNORING:
+            return self._labelled(node)
+        if node.target is not aten.linear.default:
+            return None
+        while node in self.tokens.readings and node.target in _KEEPING_ZEROS and len(operands(node)) <= 2:
+            node = operands(node)[0]
+        is_zeroed = node.target is aten.mul.Tensor or (node.target is aten.masked_fill.Scalar and node.args[2] == 0)
+        return self._gated(node) if is_zeroed and node in self.tokens.readings else None
+
+    def _gated(self, node: Node) -> Need | None:
+        """The tokens that a mask lets through, if the node applies one."""
+        found = (self._read_in_part(node, at) for at in range(len(operands(node))) if _gate(node, at))
+        return next(filter(None, found), None)
 
     def _labelled(self, loss: Node) -> Need | None:
         labels, readings = operands(loss)[1], self.tokens.readings.get(loss)
@@ -152,8 +187,7 @@ class Liveness:
             indices: Any = node.args[1][:2]  # type: ignore[index]
             known = all(x and type_of(x).dtype == torch.int64 and is_repeatable(x, self._analysis) for x in indices)
             return Need("indexed", view.grid, view.window, tuple(indices)) if known and len(indices) == 2 else None
-        # Ahead of further layers, a mask would only add moves between packed and dense tensors.
-        if node in self._before_layers or not has_one_result(node) or not (gate := _gate(node, number)):
+        if not has_one_result(node) or not (gate := _gate(node, number)):
             return None
         mask, closed = gate
         shapes = [symbolic_type(x).shape for x in (mask, values[number])]

@@ -113,10 +113,19 @@ class Rewriter:
                 self._made[node] = inputs[0]
             else:
                 self._copy(node, inputs, self._made, level)
-        elif node.target is aten.sum.default and values[0] in self._liveness.zero_elsewhere:
-            self._copy(node, [self._made[values[0]]], self._made)
+        elif node.target is aten.sum.default and values[0] in self._liveness.zero_elsewhere and self._level(values[0]):
+            self._copy(node, [self._terms(values[0])], self._made)
         else:
             self._copy(node, [self._at(x, DENSE) for x in values], self._made)
+
+    def _terms(self, value: Node) -> Node:
+        """A packed value that has the sum of the dense one. A loss is zero at filler by itself."""
+        x, level, view = self._made[value], self._liveness.levels[value], self._tokens.views[value]
+        if value.target in IGNORING and level not in self._packing.shared:
+            return x
+        counts = self._index(Index(view.grid, view.window, None, level, 1, counts=True))
+        shape = [size if dim == view.dims[0] else 1 for dim, size in enumerate(symbolic_type(x).shape)]
+        return self._add(aten.mul.Tensor, (x, self._reshape(counts, shape)), {}, symbolic_type(x))
 
     def _copy(self, node: Node, inputs: Sequence[Node], into: dict[Node, Node], level: Level = DENSE) -> None:
         given, kind = iter(inputs), symbolic_type(node)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -16,6 +16,8 @@ from autopar.ir.layout import Layout, Shape
 from autopar.runtime.comm.world import World
 from autopar.util.strides import Order, order_of, strides_for
 
+T = TypeVar("T")
+DROPPED_UNREAD = 'Backward needs an output that was dropped unread. Keep it, or pass outputs="full".'
 Finish = Callable[..., Tensor]  # makes the full output from this rank's parts
 
 
@@ -73,17 +75,21 @@ class Reader:
         self, parts: Sequence[Tensor], finish: Finish, shape: Shape, order: Order, dtype: torch.dtype, what: str | None
     ) -> LazyTensor:
         """A tensor that stands for `finish(*parts)`. `what` names it if that communicates."""
+        return _Defer.apply(finish if what is None else self.together(finish, what), (shape, order), dtype, *parts)
+
+    def together(self, finish: Callable[..., T], what: str) -> Callable[..., T]:
+        """`finish`, once all ranks have come to read `what` of the call that is running now."""
         world, call = self._world, self._world.control.count
 
-        def gather(*leaves: Tensor) -> Tensor:
-            if self.in_step or what is None:
+        def gather(*leaves: Tensor) -> T:
+            if self.in_step:
                 return finish(*leaves)
             with world.reading(what or "the output", call) as everyone:
                 if all(theirs == call for theirs in everyone):
                     return finish(*leaves)
             raise RankError(f"The ranks are reading {what} of different calls of the model.")
 
-        return _Defer.apply(gather, (shape, order), dtype, *parts)
+        return gather
 
 
 class _Defer(torch.autograd.Function):
@@ -114,7 +120,7 @@ class _Defer(torch.autograd.Function):
         if grad is None:
             return (None,) * (3 + ctx.count)
         if not ctx.recorded and (ctx.read() is None or ctx.read()() is None):
-            raise AutoparError('Backward needs an output that was dropped unread. Keep it, or pass outputs="full".')
+            raise AutoparError(DROPPED_UNREAD)
         whole, *parts = ctx.recorded
         if torch.is_grad_enabled():  # a later pass would free the recorded graph, which this node needs again then
             whole = ctx.finish(*parts)
@@ -129,6 +135,16 @@ class LazyTensor(Tensor):
     _whole: Tensor | Callable[[], Tensor]
     _resident: Resident | None = None
     __torch_function__ = _torch.no_torch_function
+
+    @staticmethod
+    def reading(read: Callable[[], Tensor], like: Tensor) -> LazyTensor:
+        lazy = _torch.wrapper_tensor(LazyTensor, like.shape, like, like.stride())
+        lazy._whole = read
+        return lazy
+
+    @staticmethod
+    def values_of(x: Tensor) -> Tensor:
+        return x._read() if isinstance(x, LazyTensor) else x
 
     def _read(self) -> Tensor:
         if not isinstance(self._whole, Tensor):

@@ -20,9 +20,9 @@ def attention(
     causal: bool,
     *,
     scale: float | None,
-    first_head: int | None,
-    heads_per_key: int,
     first_query: int,
+    first_head: int | None = None,
+    heads_per_key: int = 1,
 ) -> Tensor:
     """`first_head` is given where the query heads are sharded and the key and value heads are replicated."""
     if first_head is not None:

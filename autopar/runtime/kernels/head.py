@@ -59,20 +59,24 @@ class _HeadLoss(_torch.Function):
     def forward(
         ctx: _torch.Context, x: Tensor, weight: Tensor, bias: Tensor | None, target: Tensor, *rest: Any
     ) -> Tensor:
-        classes, flipped, least_rows, *settings = rest
+        classes, factors, flipped, least_rows, *settings = rest
         # Ranks that exchange statistics hold the same rows, so they count the same chunks.
         count = min(max(target.numel() // least_rows, 1), MAX_CHUNKS)
         waits = computes_logits_twice(x.dtype)
         grads = None if waits else _Gradients(x, weight, bias, flipped, count, ctx.needs_input_grad[1])
         losses, all_statistics = [], []
-        for rows, labels in zip(_chunks(x, count), target.reshape(-1).long().tensor_split(count), strict=True):
+        factors = torch.ones_like(target, dtype=wide_dtype(x)) if factors is None else factors.to(wide_dtype(x))
+        ctx.factors = factors.reshape(-1).tensor_split(count)
+        for rows, labels, own in zip(
+            _chunks(x, count), target.reshape(-1).long().tensor_split(count), ctx.factors, strict=True
+        ):
             logits = torch.nn.functional.linear(rows, weight.T if flipped else weight, bias)
             loss, *statistics = row_losses(logits, labels, classes, *settings, owned=True)
             if grads:
-                grads.add(logits_gradient(torch.ones_like(loss), logits, logits, *statistics))
+                grads.add(logits_gradient(own, logits, logits, *statistics))
             else:
                 all_statistics.append(statistics)
-            losses.append(loss)
+            losses.append(loss * own)
             del logits
         ctx.save_for_backward(x, weight, bias, *((grads.of_input, grads.of_weight, grads.of_bias) if grads else ()))
         ctx.rest = target, *rest
@@ -93,23 +97,24 @@ class _HeadLoss(_torch.Function):
                 for each, wanted in zip(unscaled, ctx.needs_input_grad, strict=False)
             ]
             return *scaled, *nothing_for_the_rest
-        count, flipped = len(ctx.statistics), ctx.rest[2]
+        count, flipped = len(ctx.statistics), ctx.rest[3]
         grads = _Gradients(x, weight, bias, flipped, count, ctx.needs_input_grad[1])
-        for rows, statistics in zip(_chunks(x, count), ctx.statistics, strict=True):
+        for rows, statistics, own in zip(_chunks(x, count), ctx.statistics, ctx.factors, strict=True):
             logits = torch.nn.functional.linear(rows, weight.T if flipped else weight, bias)
-            grads.add(logits_gradient(grad.expand(len(rows)), logits, logits, *statistics))
+            grads.add(logits_gradient(grad * own, logits, logits, *statistics))
             del logits
         return grads.of_input, grads.of_weight, grads.of_bias, *nothing_for_the_rest
 
 
 def _plain_head_loss(*args: Any) -> Tensor:
-    x, weight, bias, target, classes, flipped, _, *settings = args
+    x, weight, bias, target, classes, factors, flipped, _, *settings = args
     logits = torch.nn.functional.linear(x.flatten(0, -2), weight.T if flipped else weight, bias)
-    return plain_row_losses(logits, target.reshape(-1).long(), classes, *settings).sum()
+    losses = plain_row_losses(logits, target.reshape(-1).long(), classes, *settings)
+    return (losses if factors is None else losses * factors.reshape(-1).to(losses.dtype)).sum()
 
 
 def head_loss(*args: object) -> Tensor:
-    """Takes the linear's input, weight and bias, the labels and the classes' weights.
+    """Takes the linear's input, weight and bias, the labels, the classes' weights and a factor for each row's loss.
 
     Then whether the weight has its input features first, the fewest rows in a chunk, and the rest of `row_losses`.
     """

@@ -34,8 +34,16 @@ class Rehearsal:
 
     def run(self, results: Types, device: torch.device, operands: Sequence[Tensor | None]) -> list[Tensor]:
         zeros = [_zeros(x, *kind, device) for x, kind in zip(operands, self.operands, strict=True)]
-        made = _torch.tree_leaves(self.call(None, "", *zeros))
+        made = _torch.tree_leaves(self.call(None, "", *map(_invertible, zeros)))
         return [_zeros(x, *kind, device) for x, kind in zip(made, results, strict=True)]
+
+
+def _invertible(zeros: Tensor) -> Tensor:
+    """Square matrices become the identity, since a solver refuses singular ones."""
+    is_square = zeros.ndim > 1 and zeros.shape[-1] == zeros.shape[-2]
+    if not (is_square and (zeros.is_floating_point() or zeros.is_complex())):
+        return zeros
+    return zeros + torch.eye(zeros.shape[-1], dtype=zeros.dtype, device=zeros.device)
 
 
 def _zeros(source: Tensor | None, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:

@@ -47,18 +47,41 @@ def take_across_ranks(
     arrangement: Arrangement,
 ) -> Tensor:
     """`take`, where the ranks hold the tokens of `x` and of the result between these `edges`."""
-    wanted, me, rows = arrangement.index(number).ravel(), group.index, _rows(x, dims)
-    (sources, targets), found = edges, wanted != FILLER
-    senders = np.searchsorted(sources, wanted, "right") - 1
-    receivers = np.repeat(np.arange(group.size), np.diff(targets))
-    mine = slice(targets[me], targets[me + 1])
-    if (senders == receivers)[found].all():
-        places = np.where(found[mine], wanted[mine] - sources[me], FILLER)
-    else:
-        sends = np.bincount(receivers[senders == me], minlength=group.size).tolist()
-        receives = np.bincount(senders[mine][found[mine]], minlength=group.size).tolist()
-        going = rows.index_select(0, on_device(wanted[senders == me] - sources[me], x.device))
-        rows = all_to_all(going, group, sends, receives)
-        # They arrive sender by sender. Those that no rank has sort first, and so get the places below zero.
-        places = np.maximum(senders[mine].argsort(kind="stable").argsort() - np.count_nonzero(~found[mine]), FILLER)
+    (sources, targets), kind, together = edges, arrangement.indices[number], running_together(group, arrangement)
+    # A dense tensor has the rows of all microbatches, while each counts its packed tokens from zero.
+    first = group.index - together.index
+    sources = sources[0 if kind.source else first :][: together.size + 1]
+    targets = targets[0 if kind.target else first :][: together.size + 1]
+    wanted = arrangement.index(number).ravel()[targets[0] : targets[-1]]
+    wanted = np.where(wanted == FILLER, FILLER, np.maximum(wanted - sources[0], 0))
+    rows, places = fetch(_rows(x, dims), wanted, *(np.array(x) - x[0] for x in (sources, targets)), together)
     return _pick(rows, on_device(places, x.device).view(index.shape), dims, fill)
+
+
+def running_together(group: Group, arrangement: Arrangement) -> Group:
+    """Without the axis of the microbatches, which is the first."""
+    if arrangement.shares.num_microbatches == 1:
+        return group
+    return group.network.group(tuple(filter(None, group.axes)), group.label)
+
+
+def fetch(
+    rows: Tensor, wanted: np.ndarray, sources: np.ndarray, targets: np.ndarray, group: Group
+) -> tuple[Tensor, np.ndarray]:
+    """Rows that include those that this rank wants, and the places of those among them.
+
+    The ranks hold the rows between the edges `sources`, and want those in `wanted` between the edges `targets`. A row
+    that a rank wants several times is sent once.
+    """
+    me, receivers = group.index, np.repeat(np.arange(group.size), np.diff(targets))
+    senders = np.searchsorted(sources, wanted, "right") - 1
+    mine, travels = slice(targets[me], targets[me + 1]), (senders != receivers) & (wanted != FILLER)
+    places = np.where(wanted[mine] == FILLER, FILLER, wanted[mine] - sources[me])
+    if not travels.any():
+        return rows, places
+    to, going = np.divmod(np.unique((receivers * sources[-1] + wanted)[travels & (senders == me)]), sources[-1])
+    coming, order = np.unique(wanted[mine][travels[mine]], return_inverse=True)
+    sends, receives = np.bincount(to, minlength=group.size), np.diff(np.searchsorted(coming, sources))
+    sent = rows.index_select(0, on_device(going - sources[me], rows.device))
+    places[travels[mine]] = len(rows) + order
+    return torch.cat([rows, all_to_all(sent, group, sends.tolist(), receives.tolist())]), places

@@ -9,16 +9,18 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch.nn.functional import pad
 
 from autopar import _torch
 from autopar.ir.tokens import Mask
 from autopar.runtime.comm.collectives import Group
+from autopar.runtime.kernels.attention import attention
 from autopar.runtime.kernels.attention_tiles import for_each_head
 from autopar.runtime.kernels.derivatives import differentiable_gradients
 from autopar.runtime.kernels.idle import Rehearsal, nothing
-from autopar.runtime.kernels.packed import on_device
-from autopar.runtime.packing.arrangement import Arrangement, Run
+from autopar.runtime.kernels.packed import fetch, on_device, running_together
+from autopar.runtime.packing.arrangement import Arrangement, Keys
+from autopar.runtime.packing.runs import Run
 
 
 def packed_attention(
@@ -37,11 +39,14 @@ def packed_attention(
 
     `group` shares the tokens. `leaves` are those of the mask's recipe. The `length` of a row only serves for pricing.
     """
+    group = running_together(group, arrangement)
     mask, runs = arrangement.packing.masks[mask_number], arrangement.runs(mask_number, group.index, group.size)
     query, key, value = (x.squeeze(2) if dim == 0 else x.squeeze(0).transpose(0, 1) for x in (query, key, value))
     query_sizes = [run.num_sequences * run.num_queries for run in runs]
     key_sizes = [run.num_sequences * run.num_keys for run in runs]
-    if len(key) > sum(key_sizes):  # it has every rank's keys
+    if keys := arrangement.keys(mask_number):
+        key, value = _fetched(key, value, keys, group)
+    elif len(key) > sum(key_sizes):  # it has every rank's keys
         key, value = (x.chunk(group.size)[group.index] for x in (key, value))
 
     def by_runs(query: Tensor, key: Tensor, value: Tensor, plainly: bool = True) -> Tensor:
@@ -69,6 +74,14 @@ def packed_attention(
             result = _twice_differentiable(result, by_runs, query, key, value)
         result = _with_live_filler(result, runs)
     return result.unsqueeze(2) if dim == 0 else result.transpose(0, 1).unsqueeze(0)
+
+
+def _fetched(key: Tensor, value: Tensor, keys: Keys, group: Group) -> tuple[Tensor, Tensor]:
+    """Each run's keys and values in a row of their own. A shared prefix appears once for each of its readers."""
+    sources, targets = np.arange(group.size + 1) * len(key), keys.edges[:: (len(keys.edges) - 1) // group.size]
+    rows, places = fetch(torch.cat([key, value], -1), keys.places, sources, targets, group)
+    key, value = rows.index_select(0, on_device(places, key.device)).split([key.shape[-1], value.shape[-1]], -1)
+    return key, value
 
 
 class _Unfused(_torch.Function):
@@ -127,14 +140,14 @@ def _common_window(runs: Sequence[Run]) -> tuple[int, int] | None:
     runs = [run for run in runs if run.pattern not in ("filler", "blind")]
     if all(run.pattern == "full" for run in runs):
         return -1, -1
-    if any(run.pattern == "masked" or run.num_queries != run.num_keys for run in runs):
+    if any(run.pattern == "masked" for run in runs):
         return None
-    limits = np.array([run.num_keys - 1 for run in runs])[:, None]
-    own = np.array([run.window or (run.num_keys - 1, (run.num_keys - 1) * (run.pattern == "full")) for run in runs])
+    limits = np.array([(run.num_keys - 1, run.num_queries - 1) for run in runs])
+    own = np.array([run.window or (run.num_keys - 1, (run.num_queries - 1) * (run.pattern == "full")) for run in runs])
     if (np.minimum(own.max(0), limits) != own).any():
         return None
     back, ahead = own.max(0).tolist()
-    return -1 if back == limits.max() else back, ahead
+    return -1 if back == limits[:, 0].max() else back, ahead
 
 
 def _in_one_call(
@@ -167,8 +180,8 @@ def _attend(run: Run, q: Tensor, k: Tensor, v: Tensor, leaves: Sequence[Tensor],
         given = _explicit_mask(mask, run, leaves, q.device) if run.origin else None
         if q.is_cuda and (given is not None or not _torch.has_varlen_attention(q, v, dropout)):
             k, v = for_each_head(k, q), for_each_head(v, q)  # no other fused kernel takes grouped heads
-        causal, grouped = run.pattern == "causal", q.shape[1] != k.shape[1]
-        result = scaled_dot_product_attention(q, k, v, given, dropout, causal, scale=mask.scale, enable_gqa=grouped)
+        causal, first = run.pattern == "causal", run.num_keys - run.num_queries
+        result = attention(q, k, v, given, dropout, causal, scale=mask.scale, first_query=first)
     return result.transpose(1, 2).flatten(0, 1)
 
 

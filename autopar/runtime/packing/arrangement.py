@@ -2,49 +2,54 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from autopar.ir.tokens import Grid, Index, Mask, Packing, Selection
-from autopar.runtime.packing.bins import capacity, fill_bins
-from autopar.runtime.packing.sequences import linked_grids, live_tokens, sequence_numbers
-from autopar.runtime.packing.survey import Reach, Survey
+from autopar.runtime.packing.bins import capacity, cut_evenly, fill_bins
+from autopar.runtime.packing.prefixes import Piece, refined, representatives, trees_of
+from autopar.runtime.packing.runs import Run, keys_of, runs_of
+from autopar.runtime.packing.sequences import linked_grids, live_tokens, sequences_of
+from autopar.runtime.packing.survey import Survey
 
 FILLER = -1
 _UNEVEN = 1.04  # up to this many times an even share, a rank's extra tokens cost less than an all-to-all
-# What a sequence's queries see: all keys, those up to themselves, a band of them, none, or whatever the mask says.
-Pattern = Literal["full", "causal", "window", "blind", "masked", "filler"]
+COST_OF_CUTTING = 0.15  # the same share for an all-to-all of keys in every layer
 
 
-class Run(NamedTuple):
-    """Sequences that lie one after another and can share a call of the attention kernel."""
+class Shares(NamedTuple):
+    """Among whom the tokens are shared out."""
 
-    pattern: Pattern
-    num_sequences: int
-    num_queries: int  # of each
-    num_keys: int
-    # For "window" and "masked": the sequence's row in the batch, and the positions of its queries and of its keys.
-    origin: tuple[int, np.ndarray, np.ndarray] | None = None
-    window: tuple[int, int] | None = None  # for "window": the farthest that a query sees back, and ahead
+    num_ranks: int
+    num_bins: int = 1  # attention gives each rank one bin or several
+    num_microbatches: int = 1  # each has an Arrangement of its own
+    by_rows: bool = False  # a microbatch must hold the rows that it has of dense tensors
+
+
+class Keys(NamedTuple):
+    """The keys of all bins' runs, by their places among the packed tokens. `edges` says where each bin's begin."""
+
+    places: np.ndarray
+    edges: np.ndarray
 
 
 class Arrangement:
-    """Attention needs whole sequences, so an attended selection is `num_bins` equal bins of them.
+    """An attended selection is equal bins of sequences, or of pieces of them. Any other is split token by token."""
 
-    A rank holds one bin or several. Any other selection is split evenly, token by token.
-    """
-
-    def __init__(self, packing: Packing, survey: Survey, num_bins: int, num_ranks: int) -> None:
-        self.packing, self.survey, self.num_bins, self._num_ranks = packing, survey, num_bins, num_ranks
+    def __init__(self, packing: Packing, survey: Survey, shares: Shares) -> None:
+        self.packing, self.survey, self.shares = packing, survey, shares
         self.indices: Sequence[Index] = ()  # those that the graph takes, by number
+        self.is_cut = False  # some tokens attend to keys in another bin
         # For each place of a selection, the token's number in its grid, counted row by row.
         self._tokens: dict[Selection, np.ndarray] = {}
-        # For each bin of an attended grid, its sequences' tokens.
-        self._sequences: dict[Grid, list[list[np.ndarray]]] = {}
-        self._runs: dict[tuple[int, int, int], list[Run]] = {}
+        self._live: dict[Selection, np.ndarray] = {}  # a flag for each token
+        self._representatives: dict[Selection, np.ndarray] = {}  # where tokens share entries
+        self._bins: dict[Grid, list[list[Piece]]] = {}
+        self._trees: dict[Grid, list[list[Piece]]] = {}
+        self._attention: dict[int, tuple[list[list[Run]], Keys | None]] = {}
         self._arrays: dict[int, np.ndarray] = {}
         live = live_tokens(survey)
         for grids in linked_grids([*packing.masks]):
@@ -55,46 +60,96 @@ class Arrangement:
 
     @property
     def counts(self) -> tuple[int, ...]:
-        return tuple(len(self._tokens[selection]) for selection in self.packing.selections)
+        """As if all microbatches had this one's tokens."""
+        return tuple(len(self._tokens[x]) * self.shares.num_microbatches for x in self.packing.selections)
 
     def num_live(self, selection: Selection) -> int:
+        return int(np.count_nonzero(self._live[selection]))
+
+    def num_distinct(self, selection: Selection) -> int:
         return int(np.count_nonzero(self._tokens[selection] != FILLER))
 
+    def rows_by_prefix(self) -> np.ndarray | None:
+        """The rows in an order in which those that share a prefix are neighbours. None if none do."""
+        for selection in (x for x in self._representatives if x.attended):
+            rows, length = self.survey.shape(selection.grid)
+            pieces = (piece for tree in self._trees[selection.grid] for piece in tree if len(piece.sequence) > 1)
+            return np.array([*dict.fromkeys([*(piece.sequence[0] // length for piece in pieces), *range(rows)])])
+        return None
+
+    def row_loads(self) -> np.ndarray:
+        """How many tokens of each row are live, in the selections that have the most."""
+        grids = dict.fromkeys(selection.grid for selection in self._live)
+        flags = {grid: np.any([x for each, x in self._live.items() if each.grid == grid], 0) for grid in grids}
+        return np.sum([x.reshape(self.survey.shape(grid)).sum(1) for grid, x in flags.items()], 0)
+
     def _bin_sequences(self, grids: list[Grid], live: dict[Grid, np.ndarray]) -> None:
-        numbers = sequence_numbers(self.survey, grids, live)
-        total = max(int(each.max(initial=-1)) for each in numbers.values()) + 1
-        lengths = {grid: np.bincount(numbers[grid], minlength=total) for grid in grids}
-        rows, rows_per_bin = np.zeros(total, int), -(-self.survey.shape(grids[0])[0] // self.num_bins)
+        num_bins, sequences = self.shares.num_bins, sequences_of(self.survey, grids, live)
+        trees = {grid: trees_of(self.survey, grid, sequences[grid], live[grid]) for grid in grids}
+        lengths = {grid: np.array([sum(x.length for x in tree) for tree in trees[grid]], int) for grid in grids}
+        num_rows = -(-self.survey.shape(grids[0])[0] // self.shares.num_microbatches)
+        rows, rows_per_bin = np.zeros(len(trees[grids[0]]), int), -(-num_rows // num_bins)
         for grid in grids:
-            rows[numbers[grid]] = np.nonzero(live[grid])[0]
+            firsts = [tree[0].sequence[0] for tree in trees[grid] if len(tree[0].sequence)]
+            rows[lengths[grid] > 0] = np.array(firsts, int) // live[grid].shape[1] % num_rows
+        # The memory limit has been checked for the bins of a batch with no dead token.
+        is_uneven = len(grids) == 1 and rows_per_bin * num_bins > (1 + COST_OF_CUTTING) * num_rows
+        most = {x: math.ceil(live[x].shape[1] * (num_rows / num_bins if is_uneven else rows_per_bin)) for x in grids}
         loads = np.sum([*lengths.values()], 0)
-        bins = fill_bins(loads, self.num_bins, rows // rows_per_bin)
-        if any(np.bincount(bins, lengths[x], 1).max() > rows_per_bin * live[x].shape[1] for x in grids):
-            bins = rows // rows_per_bin  # the memory limit has been checked for no more than this
-        order = np.argsort(-loads, kind="stable")
+        bins = fill_bins(loads, num_bins, rows // rows_per_bin)
+        overflows = any(np.bincount(bins, lengths[grid], 1).max() > most[grid] for grid in grids)
+        even = -(-loads.sum() // num_bins)
+        cuts = len(grids) == 1 and (overflows or np.bincount(bins, loads, 1).max() > (1 + COST_OF_CUTTING) * even)
+        bins, order = rows // rows_per_bin if overflows else bins, np.argsort(-loads, kind="stable")
+        self.is_cut |= bool(cuts)
         for grid in grids:
-            sequences = np.split(np.flatnonzero(live[grid]), lengths[grid].cumsum()[:-1])
-            self._sequences[grid] = [[sequences[at] for at in order[bins[order] == n]] for n in range(self.num_bins)]
-            parts = [np.concatenate([np.empty(0, int), *each]) for each in self._sequences[grid]]
-            self._lay_out(Selection(grid, attended=True), parts, rows_per_bin * live[grid].shape[1])
+            selection, own = Selection(grid, attended=True), trees[grid]
+            if cuts:
+                self._bins[grid] = cut_evenly(own, num_bins)
+            else:
+                pieces = ([x for at in order[bins[order] == n] for x in own[at]] for n in range(num_bins))
+                self._bins[grid] = [[x for x in each if x.length or len(grids) > 1] for each in pieces]
+            if any(len(tree) > 1 for tree in own):
+                self._representatives[selection] = representatives(own, live[grid].size)
+            self._trees[grid], self._live[selection] = own, live[grid].ravel()
+            parts = [np.concatenate([np.empty(0, int), *(x.tokens for x in each)]) for each in self._bins[grid]]
+            self._lay_out(selection, parts, most[grid])
 
     def _spread_tokens(self, selection: Selection) -> None:
         """They keep the order that attention has them in, so few change ranks. None does if that is nearly even."""
-        wanted = np.any([self.survey.needs[need] for need in selection.needs], 0).ravel()
-        most, attended = -(-len(wanted) // self._num_ranks), Selection(selection.grid, attended=True)
-        order = self._tokens.get(attended, np.arange(len(wanted)))
-        shares = np.array_split(order, self.num_bins if attended in self._tokens else self._num_ranks)
-        parts = [share[(share != FILLER) & wanted[share]] for share in shares]
-        even = min(_UNEVEN * sum(map(len, parts)), most * self._num_ranks) / len(parts)
+        num_ranks, attended = self.shares.num_ranks, Selection(selection.grid, attended=True)
+        wanted = self._live[selection] = np.any([self.survey.needs[need] for need in selection.needs], 0).ravel()
+        if attended in self._representatives and selection in self.packing.shared:
+            found = refined(self.survey, selection.grid, self._representatives[attended], wanted)
+            self._representatives[selection], wanted = found, wanted & (found == np.arange(len(found)))
+        tokens, most = np.flatnonzero(wanted), -(-len(wanted) // num_ranks // self.shares.num_microbatches)
+        if attended in self._tokens:
+            places = self._places(attended)[tokens]
+            edges = np.arange(1, self.shares.num_bins) * (len(self._tokens[attended]) // self.shares.num_bins)
+        else:
+            places, edges = tokens % (most * num_ranks), np.arange(1, num_ranks) * most
+        tokens = tokens[places.argsort(kind="stable")]
+        parts = np.split(tokens, np.searchsorted(np.sort(places), edges))
+        even = min(_UNEVEN * len(tokens), most * num_ranks) / len(parts)
         if len(parts) == 1 or max(map(len, parts)) > even:
-            parts = np.array_split(np.concatenate(parts), self._num_ranks)
-        self._lay_out(selection, parts, most * self._num_ranks // len(parts))
+            parts = np.array_split(tokens, num_ranks)
+        self._lay_out(selection, parts, most * num_ranks // len(parts))
 
     def _lay_out(self, selection: Selection, parts: list[np.ndarray], most: int) -> None:
-        places = np.full((len(parts), capacity(max(map(len, parts)), most, self._num_ranks // len(parts))), FILLER)
+        size = capacity(max(map(len, parts)), most, self.shares.num_ranks // len(parts))
+        places = np.full((len(parts), size), FILLER)
         for room, part in zip(places, parts, strict=True):
             room[: len(part)] = part
         self._tokens[selection] = places.ravel()
+
+    def _places(self, selection: Selection) -> np.ndarray:
+        """For each token of the grid, and then for FILLER, the entry that holds it."""
+        places = np.full(len(self._live[selection]) + 1, FILLER)
+        places[self._tokens[selection]] = np.arange(len(self._tokens[selection]))
+        if selection in self._representatives:
+            places[:-1] = places[self._representatives[selection]]
+        places[-1] = FILLER
+        return places
 
     def index(self, number: int) -> np.ndarray:
         if number not in self._arrays:
@@ -103,14 +158,16 @@ class Arrangement:
 
     def _index(self, index: Index) -> np.ndarray:
         (rows, length), (start, width) = self.survey.shape(index.grid), self.survey.sizes.fill(index.window)
+        if index.target and index.counts:
+            places = self._places(index.target)
+            return np.bincount(places[places != FILLER], minlength=len(self._tokens[index.target]))
         if index.target:
             tokens = self._tokens[index.target].reshape(-1, 1)
         else:
             tokens = np.arange(rows * length).reshape(rows, length)[:, start : start + width]
         if index.source:
-            places = np.full(rows * length + 1, FILLER)
-            places[self._tokens[index.source]] = np.arange(len(self._tokens[index.source]))
-            found, lacking = places[tokens], places[tokens] == FILLER
+            found = self._places(index.source)[tokens]
+            lacking = found == FILLER
         else:
             row, position = tokens // length, tokens % length - start
             one_row, one_position = index.broadcast
@@ -128,47 +185,30 @@ class Arrangement:
 
     def runs(self, mask_number: int, share: int, num_shares: int) -> list[Run]:
         """What attention does with one of the equal shares of its tokens, from their start to their end."""
-        if (key := (mask_number, share, num_shares)) not in self._runs:
-            count, mask = self.num_bins // num_shares, self.packing.masks[mask_number]
-            bins = range(share * count, (share + 1) * count)
-            self._runs[key] = [run for number in bins for run in self._runs_in_bin(mask, number)]
-        return self._runs[key]
+        count, by_bin = self.shares.num_bins // num_shares, self._attention_of(mask_number)[0]
+        return [run for each in by_bin[share * count : (share + 1) * count] for run in each]
 
-    def _runs_in_bin(self, mask: Mask, number: int) -> list[Run]:
-        sides = [self._sequences[grid][number] for grid in (mask.queries, mask.keys)]
-        singles = [self._run_of(mask, queries, keys) for queries, keys in zip(*sides, strict=True)]
-        runs: list[Run] = []
-        for _, alike in itertools.groupby(singles, lambda run: id(run) if run.origin else run):
-            first, *others = alike
-            runs.append(first._replace(num_sequences=1 + len(others)))
-        sizes = (len(self._tokens[Selection(grid, attended=True)]) for grid in (mask.queries, mask.keys))
-        spare = [size // self.num_bins - sum(map(len, side)) for size, side in zip(sizes, sides, strict=True)]
-        return [*runs, Run("filler", 1, spare[0], spare[1])] if any(spare) else runs
+    def keys(self, mask_number: int) -> Keys | None:
+        """None if each sequence's keys are where its queries are."""
+        return self._attention_of(mask_number)[1]
 
-    def _run_of(self, mask: Mask, queries: np.ndarray, keys: np.ndarray) -> Run:
-        """All the keys that a live query sees are live, so their number tells whether it sees the whole sequence."""
-        if not len(queries):
-            return Run("filler", 1, 0, len(keys))
-        reach, sizes = self.survey.reaches[mask], (1, len(queries), len(keys))
-        row, positions = int(queries[0]) // reach.seen.shape[1], queries % reach.seen.shape[1]
-        seen, origin = reach.seen[row, positions], (row, positions, keys % reach.visible.shape[1])
-        if not seen.any() and not mask.spelt_out:
-            return Run("blind", *sizes)
-        if reach.plain[row, positions].all():
-            if (seen == len(keys)).all():
-                return Run("full", *sizes)
-            up_to_itself = mask.queries == mask.keys and (reach.last[row, positions] == positions).all()
-            if up_to_itself and (seen == np.arange(1, len(seen) + 1)).all():
-                return Run("causal", *sizes)
-            if mask.queries == mask.keys and (window := _window(positions, reach, row)):
-                return Run("window", *sizes, origin, window)
-        return Run("masked", *sizes, origin)
+    def _attention_of(self, mask_number: int) -> tuple[list[list[Run]], Keys | None]:
+        if mask_number not in self._attention:
+            self._attention[mask_number] = self._plan_attention(self.packing.masks[mask_number])
+        return self._attention[mask_number]
 
-
-def _window(positions: np.ndarray, reach: Reach, row: int) -> tuple[int, int] | None:
-    """How far back and ahead the tokens at these positions see among one another, if that is alike for all."""
-    own, (first, last) = np.arange(len(positions)), (np.searchsorted(positions, x[row, positions]) for x in reach[:2])
-    back, ahead = int((own - first).max()), int((last - own).max())
-    is_band = (first == np.maximum(own - back, 0)) & (last == np.minimum(own + ahead, own[-1]))
-    has_no_gap = reach.seen[row, positions] == last - first + 1
-    return (back, ahead) if min(back, ahead) >= 0 and (is_band & has_no_gap).all() else None
+    def _plan_attention(self, mask: Mask) -> tuple[list[list[Run]], Keys | None]:
+        reach, selections = self.survey.reaches[mask], [Selection(x, attended=True) for x in (mask.queries, mask.keys)]
+        sizes = [len(self._tokens[selection]) // self.shares.num_bins for selection in selections]
+        fetches = mask.queries == mask.keys and (self.is_cut or selections[1] in self._representatives)
+        places, runs, fetched = self._places(selections[1]) if fetches else np.empty(0), [], []
+        for number, sides in enumerate(zip(self._bins[mask.queries], self._bins[mask.keys], strict=True)):
+            keys = [keys_of(piece, reach) for piece in sides[1]]
+            runs.append(runs_of(mask, reach, zip((piece.tokens for piece in sides[0]), keys, strict=True)))
+            spare = [size - sum(piece.length for piece in side) for size, side in zip(sizes, sides, strict=True)]
+            if any(spare):
+                runs[-1].append(Run("filler", 1, spare[0], spare[1]))
+            if fetches:
+                end = (number + 1) * sizes[1]
+                fetched.append(np.concatenate([*(places[each] for each in keys), np.arange(end - spare[1], end)]))
+        return runs, Keys(np.concatenate(fetched), np.cumsum([0, *map(len, fetched)])) if fetches else None

@@ -6,9 +6,12 @@ import heapq
 
 import numpy as np
 
+from autopar.runtime.packing.prefixes import Piece
+
 # A count is rounded up to this many leading bits. That costs under 2% in filler, and lets steps share their shapes.
 _SIGNIFICANT_BITS = 7
 _MAX_SWAPS = 16
+_LONG = 1.5  # bins
 
 
 def fill_bins(lengths: np.ndarray, num_bins: int, as_dense: np.ndarray) -> np.ndarray:
@@ -38,11 +41,33 @@ def _swap(lengths: np.ndarray, bins: np.ndarray, num_bins: int) -> bool:
     return True
 
 
+def cut_evenly(trees: list[list[Piece]], num_bins: int) -> list[list[Piece]]:
+    """Bins of equally many tokens, whose edges may lie within a sequence.
+
+    Later tokens attend to more keys. So where a sequence outgrows a bin, each bin gets an early part and a late one.
+    """
+    pieces = [piece for tree in trees for piece in tree]
+    total = sum(piece.length for piece in pieces)
+    order = [*range(num_bins)]
+    if max(piece.length for piece in pieces) * num_bins > _LONG * total:
+        order += reversed(order)
+    bins: list[list[Piece]] = [[] for _ in range(num_bins)]
+    remaining, piece = iter(pieces), pieces[0]._replace(stop=pieces[0].start)
+    for part, number in enumerate(order):
+        room = total // len(order) + (part < total % len(order))
+        while room:
+            piece = piece if piece.length else next(remaining)
+            taken = min(room, piece.length)
+            bins[number] += [piece._replace(stop=piece.start + taken)] if taken else []
+            piece, room = piece._replace(start=piece.start + taken), room - taken
+    return bins
+
+
 def capacity(load: int, most: int, multiple: int) -> int:
     """The size of a bin that has to hold `load` tokens, and in the fullest batch `most`.
 
     It is at least two `multiple`s, since a dimension of one entry broadcasts, and so cannot be split.
     """
     step = 1 << max(load.bit_length() - _SIGNIFICANT_BITS, 0)
-    rounded = min(-(-load // step) * step, most)
+    rounded = min(-(-load // step) * step, max(most, load))
     return max(-(-rounded // multiple), 2) * multiple

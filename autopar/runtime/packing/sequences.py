@@ -51,7 +51,15 @@ def linked_grids(masks: list[Mask]) -> list[list[Grid]]:
     return [sorted(grids, key=lambda grid: grid.number) for grids in nx.connected_components(links)]
 
 
-def sequence_numbers(survey: Survey, grids: list[Grid], live: dict[Grid, np.ndarray]) -> dict[Grid, np.ndarray]:
+def sequences_of(survey: Survey, grids: list[Grid], live: dict[Grid, np.ndarray]) -> dict[Grid, list[np.ndarray]]:
+    """The tokens of each sequence, by their numbers in the grid. Linked grids get equally many sequences."""
+    numbers = _sequence_numbers(survey, grids, live)
+    total = max(int(each.max(initial=-1)) for each in numbers.values()) + 1
+    ends = {grid: np.bincount(numbers[grid], minlength=total).cumsum() for grid in grids}
+    return {grid: np.split(np.flatnonzero(live[grid]), ends[grid])[:-1] for grid in grids}
+
+
+def _sequence_numbers(survey: Survey, grids: list[Grid], live: dict[Grid, np.ndarray]) -> dict[Grid, np.ndarray]:
     """For each live token in order, a number that rises wherever no attention crosses.
 
     So a row that holds several documents falls into several sequences. With cross-attention, a sequence is a row.

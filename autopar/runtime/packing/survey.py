@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,14 @@ from torch import Tensor
 from torch.fx import Node
 
 from autopar.ir.sizes import Sizes
-from autopar.ir.tokens import Grid, Mask, Need, Packing
+from autopar.ir.tokens import Grid, Mask, Need, Packing, Source
+from autopar.runtime.comm.copies import upload
 
 # A score this far down gets a weight of exactly zero, unless its query has none above `_FAINT`. Masks use -10,000 and
 # less, which 16 bits round to -9,984.
 _HIDDEN, _FAINT = -9000.0, -4000.0
 _CHUNK_ENTRIES = {"cpu": 1 << 19, "cuda": 1 << 24}  # of a mask, which is built for some queries at a time
+_WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 Evaluate = Callable[[Node], Tensor]
 
@@ -41,6 +44,11 @@ class Survey:
     sizes: Sizes
     needs: dict[Need, np.ndarray]
     reaches: dict[Mask, Reach]
+    marks: dict[Source, np.ndarray] = field(default_factory=dict)  # a few numbers for each token, equal if it is
+
+    def of_rows(self, kept: np.ndarray) -> Survey:
+        """As if nothing were needed of the other rows. `kept` has a flag for each."""
+        return dataclasses.replace(self, needs={need: x & kept[:, None] for need, x in self.needs.items()})
 
     def shape(self, grid: Grid) -> tuple[int, int]:
         return self.sizes.fill((grid.rows, grid.length))
@@ -52,6 +60,7 @@ def take_survey(packing: Packing, sizes: Sizes, evaluate: Evaluate) -> Survey:
     masks = [mask for mask in packing.masks if mask.recipe]
     tensors = [_needed(need, sizes, evaluate) for need in needs]
     tensors += [x for mask in masks for x in _reach(mask, survey, evaluate)]
+    tensors += [_marks(source, sizes, evaluate(source.value)) for source in packing.sources if source.value]
     arrays = _to_host(tensors)
     found = {need: next(arrays) > 0 for need in needs}
     for mask in packing.masks:
@@ -60,8 +69,14 @@ def take_survey(packing: Packing, sizes: Sizes, evaluate: Evaluate) -> Survey:
             survey.reaches[mask] = Reach(first, last, seen, plain > 0, blind > 0, visible > 0)
         else:
             survey.reaches[mask] = _unmasked(mask, survey)
+    for source in packing.sources:
+        start, length = sizes.fill(source.window)
+        given = next(arrays) if source.value else np.arange(length)[None, :, None]
+        marks = np.zeros((*survey.shape(source.grid), given.shape[2] + 1), np.int32)
+        marks[:, start : start + length, :-1], marks[:, start : start + length, -1] = given, 1
+        survey.marks[source] = marks.reshape(-1, marks.shape[2])
     for need in packing.needs:
-        flags = survey.needs[need] = np.zeros(survey.shape(need.grid), bool)
+        flags = survey.needs[need] = np.full(survey.shape(need.grid), need.kind == "all")
         start, length = sizes.fill(need.window)
         if need.kind == "visible":
             flags |= np.any(
@@ -69,7 +84,7 @@ def take_survey(packing: Packing, sizes: Sizes, evaluate: Evaluate) -> Survey:
             )
         elif need.kind == "position":
             flags[:, start + need.constant % length] = True
-        else:
+        elif need.values:
             flags[:, start : start + length] = found[need]
     return survey
 
@@ -96,6 +111,25 @@ def _needed(need: Need, sizes: Sizes, evaluate: Evaluate) -> Tensor:
         return flags.index_put_(tuple(values), flags.new_ones(()))
     tokens_first = values[0].movedim(need.dims, tuple(range(len(need.dims))))
     return (tokens_first != need.constant).reshape(*shape, -1).any(-1)
+
+
+def _marks(source: Source, sizes: Sizes, x: Tensor) -> Tensor:
+    """For each token its bits, or 128 bits of a universal hash of them if there are more."""
+    rows, length = sizes.fill((source.grid.rows, source.window.length))
+    missing = max(-min(source.dims), 0)
+    x = x[(None,) * missing].movedim([dim + missing for dim in source.dims], [*range(len(source.dims))])
+    x = x.reshape(rows, x.shape[1] if len(source.dims) == 2 else length, -1, 1)
+    x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
+    words = x.flatten().contiguous().view(_WORDS[min(x.itemsize, 4)]).view(*x.shape[:2], -1)
+    if words.shape[2] <= 4:
+        return words
+    factors = upload(torch.from_numpy(_factors(words.shape[2])), x.device)
+    return (words[:, :, None] * factors).sum(-1).view(torch.int32)
+
+
+@functools.cache
+def _factors(count: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(-(1 << 63), 1 << 63, (2, count))
 
 
 def _unmasked(mask: Mask, survey: Survey) -> Reach:

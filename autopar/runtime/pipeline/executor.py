@@ -54,17 +54,19 @@ class PipelineExecutor(Executor):
         self.networks = [Microbatch(world, pipeline.axis, count, index) for index in range(count)]
         self._fixed_sizes = Sizes({})
 
-    def sizes_by_microbatch(self, sizes: Sizes | None) -> list[Sizes]:
-        sizes = self._fixed_sizes if sizes is None else sizes
-        if self not in sizes:
-            sizes[self] = [Sizes(sizes.symbols | {MICROBATCH: number}) for number in range(len(self.networks))]
-        return sizes[self]
+    def _microbatch_step(self, step: Step, number: int) -> Step:
+        packed = step.microbatches[number] if step.microbatches else None
+        sizes = packed.sizes if packed else self._fixed_sizes if step.sizes is None else step.sizes
+        if (self, number) not in sizes:
+            sizes[self, number] = Sizes(sizes.symbols | {MICROBATCH: number})
+        own = Step(self.networks[number], step.seed, sizes=sizes[self, number], copier=self.store.copier)
+        own.arrangement = packed.arrangement if packed else None
+        return own
 
     def _begin(self, step: Step, sources: Sequence[Tensor]) -> PipelineCall:
-        pairs = zip(self.networks, self.sizes_by_microbatch(step.sizes), strict=True)
-        steps = [Step(network, step.seed, sizes=sizes, copier=self.store.copier) for network, sizes in pairs]
+        steps = [self._microbatch_step(step, number) for number in range(len(self.networks))]
         inputs = [whole_input(self.world, x) if at in self.inputs else x for at, x in enumerate(sources)]
-        return PipelineCall(self.pipeline, self.group, steps, inputs)
+        return PipelineCall(self.pipeline, self.group, steps, inputs, [each.indices for each in step.microbatches])
 
     def train(self, step: Step, sources: Sequence[Tensor], loss: Any, scale: float | Tensor) -> Tensor:
         """Forward and backward over all microbatches. `loss` says which result that is, alike in every call."""

@@ -95,8 +95,16 @@ class Microbatch(Communicator):
 class PipelineCall:
     """One call's view of the parameters and inputs, which all its chunks and microbatches share."""
 
-    def __init__(self, pipeline: Pipeline, group: Group, steps: Sequence[Step], inputs: Sequence[Tensor]) -> None:
-        """There is a step for each microbatch."""
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        group: Group,
+        steps: Sequence[Step],
+        inputs: Sequence[Tensor],
+        indices: Sequence[Sequence[Tensor]],
+    ) -> None:
+        """There is a step for each microbatch. In a packed graph, each has its own `indices` as its last inputs."""
+        self._indices = [dict(enumerate(each, len(inputs) - len(each))) for each in indices]
         self.pipeline = pipeline
         self.group = group
         self._steps = steps
@@ -121,7 +129,8 @@ class PipelineCall:
 
     def chunk(self, chunk: Chunk, microbatch: int, received: Sequence[Tensor], later: Any = None) -> Sequence[Tensor]:
         (step := self.step(microbatch)).later = later
-        sources = [self.values[source] for source in chunk.sources]
+        own = self._indices[microbatch] if self._indices else {}
+        sources = [own[source[0]] if source[0] in own else self.values[source] for source in chunk.sources]
         with torch.autocast(self.token.device.type, enabled=False):
             return chunk.graph.forward(step, *sources, *received)
 
