@@ -113,3 +113,8 @@ class _Calls:
 
         with torch.set_grad_enabled(grad_mode):
             return self._handler(cls, run, *given[num_contexts:], **kwargs)
+
+
+def is_made_by_vmap(cls: type[torch.autograd.Function]) -> bool:
+    """`vmap` wraps a custom function in another, and applies that outside the transform."""
+    return cls.forward.__module__ == "torch._functorch.autograd_function"

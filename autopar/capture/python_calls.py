@@ -36,7 +36,7 @@ from autopar.capture.stand_ins.escapes import closes_over_objects
 from autopar.capture.symbols import SYMBOLIC
 from autopar.capture.tracer import Tracer
 from autopar.errors import GraphBreak
-from autopar.ir.graph import is_parameter, name_of, named, role_of, type_of
+from autopar.ir.graph import is_differentiable, is_parameter, name_of, named, role_of, type_of
 from autopar.runtime.kernels.opaque import EMPTY_RESULTS
 from autopar.runtime.kernels.ops import new_leaf
 from autopar.util.scopes import temporarily
@@ -73,6 +73,10 @@ class TakesDerivatives(BaseException):
     """`forward` does, so it is captured again with autograd running. The model's `except` must not catch this."""
 
 
+def _may_have_gradients(values: object) -> bool:
+    return any(is_differentiable(x.dtype) for x in tensors_in(values))
+
+
 class PythonCalls(TorchFunctionMode):
     """The tracer's counterpart above autograd, which records these calls or raises a graph break."""
 
@@ -94,7 +98,8 @@ class PythonCalls(TorchFunctionMode):
             raise RuntimeError("Cannot access data pointer of a tensor while autopar captures the model.")
         if tracer.inside_function is not None or not (args or kwargs):
             return func(*args, **kwargs)
-        if not tracer.differentiates and (func is torch.autograd.grad or _torch.is_transforming()):
+        is_transformed = _torch.is_transforming() and _may_have_gradients((args, kwargs))  # `vmap` also builds masks
+        if not tracer.differentiates and (func is torch.autograd.grad or is_transformed):
             raise TakesDerivatives
         caller = None if self._is_trying else caller_of_torch(sys._getframe(1))
         if caller and func in _UNKNOWN and not tracer.inline:
@@ -249,8 +254,9 @@ class PythonCalls(TorchFunctionMode):
         tracer = self._tracer
         if tracer.inline or self._is_trying:
             return run(*args, **kwargs)
-        if tracer.differentiates and tracer.inside_function is None:
-            if not any(x.is_floating_point() or x.is_complex() for x in tensors_in((args, kwargs))):
+        is_transformed = _torch.is_transforming() or _torch.is_made_by_vmap(cls)
+        if (tracer.differentiates or is_transformed) and tracer.inside_function is None:
+            if not _may_have_gradients((args, kwargs)):
                 return run(*args, **kwargs)  # its backward never runs, as when `vmap` builds a mask
             raise tracer.error(
                 f"calls the custom function {cls.__name__}, and takes derivatives inside its forward pass"

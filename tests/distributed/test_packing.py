@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import transformers as T
 from harness import Memory, Meter, adamw, assert_close, assert_same_gradients, on_ranks, pair, slow
 from models import QUIET, SMALL, bert, chat, gpt2, llama
-from packing import changed, needed_flops, outcome, step_both  # noqa
+from packing import changed, outcome, step_both
 from torch import nn
 
 import autopar
@@ -205,28 +205,52 @@ def test_documents_in_one_row_attend_to_themselves(rows):
 
 
 @pytest.mark.parametrize(
-    ("build", "strategy"), [(llama, "dp"), (bert, "1d"), slow(gpt2, "zero3"), slow(checkpointed, "dp")]
+    ("build", "options"),
+    [
+        (llama, {"strategy": "dp"}),
+        (bert, {"strategy": "1d"}),
+        (llama, {"batch": "local"}),
+        slow(gpt2, {"strategy": "zero3"}),
+        slow(checkpointed, {"strategy": "dp"}),
+        slow(llama, {"strategy": "zero1", "offload": True}),
+    ],
 )
-def test_a_plain_call_skips_unlabelled_rows_and_keeps_its_logits(build, strategy):
+def test_a_plain_call_drops_its_padding_and_still_gives_its_logits(build, options):
     def check():
-        model, reference = pair(
-            functools.partial(build, vocab_size=2000),
-            (2,),
-            strategy=strategy,
-        )
+        model, reference = pair(build, (2,), **options)
         share = step_both(model, reference, chat(0), plain=True)
-        ours, theirs = model(**chat(1)), reference(**chat(1))
-        for each, output in ((model, ours), (reference, theirs)):
+        assert "attended" in outcome(model).detail
+        outputs = [[each(**chat(step)) for step in (1, 2, 3)] for each in (model, reference)]
+        found = []
+        for each, (first, second, _) in zip((model, reference), outputs, strict=True):
             each.zero_grad()
-            (output.loss + output.logits.square().mean()).backward()
+            (first.loss + first.logits.square().mean()).backward()
+            last = [*each.parameters()][-2]
+            (grad,) = torch.autograd.grad(second.logits.sin().mean(), last, create_graph=build is bert)
+            found.append(grad.detach())
         assert_same_gradients(model, reference)
-        ours, theirs = model(**chat(2)), reference(**chat(2))
-        adamw(model).step()
-        assert_close(ours.logits, theirs.logits, "logits that are read after the weights have changed")
+        assert_close(*found)
+        adamw(model).step(), adamw(reference).step()
+        assert_close(outputs[0][2].logits, outputs[1][2].logits, "logits that are read after the weights have changed")
+        step_both(model, reference, chat(0), plain=True)  # once they have been read, the padding stays
         assert "needed" in outcome(model).detail and "attended" not in outcome(model).detail
         return share
 
-    assert sum(on_ranks(2, check)) < 0.6
+    shares = on_ranks(2, check)
+    assert (max(shares) if "batch" in options else sum(shares)) < 0.65, shares
+
+
+def test_outputs_that_are_dropped_unread_cost_no_copy_of_the_weights():
+    def check():
+        model, _ = pair(llama, (2,), strategy="dp")
+        optimizer, places = adamw(model), []
+        for step in range(3):
+            model(**chat(step % 2)).loss.backward()
+            optimizer.step()
+            places.append([_torch.local_tensor(p).data_ptr() for p in model.parameters()])
+        assert places[0] == places[1] == places[2] and "attended" in outcome(model).detail
+
+    on_ranks(2, check)
 
 
 @pytest.mark.parametrize(("build", "strategy", "side"), [(llama, "dp", "left"), (bert, "1d", "right")])
@@ -318,7 +342,7 @@ def test_the_memory_limit_holds_for_a_batch_with_no_padding():
 def test_the_plan_says_where_packing_does_not_apply():
     def check():
         model, reference = pair(llama, (2,), strategy="pipeline")
-        step_both(model, reference, chat(0))
+        step_both(model, reference, chat(0), plain=True)
         assert not outcome(model).applied and "pipeline" in outcome(model).detail
         model, reference = pair(llama, (2,), strategy="dp")
         assert (

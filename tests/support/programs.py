@@ -377,9 +377,17 @@ class TokenProgram(nn.Module):
         self.double()
 
     def example(self, rows, length):
-        """Tokens, their labels, and which are not padding. A row's first token is real, and has a label."""
+        """Tokens, their labels, and which are not padding. A row's first token is real, and has a label.
+
+        At odd lengths, every other row begins as the first does.
+        """
         generator = torch.Generator().manual_seed(1000 * rows + length)
         tokens, targets = torch.randint(1, self.classes, (2, rows, length), generator=generator)
+        if length % 2:
+            tokens[::2, : length // 2 + 1], targets[::4, 1:] = (
+                tokens[0, : length // 2 + 1].clone(),
+                targets[0, 1:].clone(),
+            )
         real = torch.arange(length) < torch.randint(1, 2 * length, (rows, 1), generator=generator)
         return tokens, targets.masked_fill(~real, self.loss.ignore_index), real
 

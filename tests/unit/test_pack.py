@@ -26,8 +26,8 @@ def steps(plan):
     return "\n".join(re.sub(r"%\d+: | R(?= =)|(?<=\w)\(.*|(?<=lazy) .*", "", line) for line in kept)
 
 
-def assert_steps(model, inputs, expected):
-    assert steps(autopar.make_plan(model, (1,), inputs)) == textwrap.dedent(expected).strip()
+def assert_steps(model, inputs, expected, **options):
+    assert steps(autopar.make_plan(model, (1,), inputs, **options)) == textwrap.dedent(expected).strip()
 
 
 def tiny(returns_logits):
@@ -50,12 +50,14 @@ def test_attention_runs_on_the_shown_tokens_and_the_head_on_the_labelled_ones():
         f32[<tokens1>, 1, 30] = linear
         i64[<tokens1>, 1] = take
         f32[<tokens1>] = cross_entropy
+        f32[<tokens1>] = mul
         f32[] = sum
     """
     assert_steps(tiny(False), (IDS, SHOWN, LABELS), expected)
 
 
 def test_returned_logits_get_a_dense_head_that_runs_only_if_they_are_read():
+    """The limit leaves no room for a copy of the weights, so the padding is computed in the call."""
     expected = """
         f32[2, 6, 4] = embedding
         f32[2, 1, 1, 6] = where
@@ -68,7 +70,7 @@ def test_returned_logits_get_a_dense_head_that_runs_only_if_they_are_read():
         f32[2, 6, 30] = lazy
             f32[2, 6, 30] = linear
     """
-    assert_steps(tiny(True), (IDS, SHOWN, LABELS), expected)
+    assert_steps(tiny(True), (IDS, SHOWN, LABELS), expected, memory_limit=16_000)
 
 
 def test_a_constant_factor_moves_to_a_linears_narrow_side():

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import collections
 import enum
+import gc
 import itertools
 import operator
 import pickle
@@ -73,6 +74,11 @@ def has_buffer(value: object) -> bool:
 
 def context_value(variable: Any) -> object:
     return variable.get(ABSENT)
+
+
+def proxied(proxy: object, *unused: object) -> object:
+    """The mapping behind a read-only view of it."""
+    return gc.get_referents(proxy)[0]
 
 
 def is_atom(value: object) -> bool:

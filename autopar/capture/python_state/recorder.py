@@ -352,6 +352,8 @@ class Recorder:
             return self._on_function(number)
         elif cls is types.SimpleNamespace:
             return self.open(self._attributes(number))
+        elif cls is types.MappingProxyType:
+            return self.open(self.read(number, reads.proxied))
         elif not self._open_builtin(number):
             return
         if is_python_class(cls) and (cls.__dictoffset__ or hasattr(cls, "__slots__")):

@@ -187,6 +187,8 @@ class Liveness:
             indices: Any = node.args[1][:2]  # type: ignore[index]
             known = all(x and type_of(x).dtype == torch.int64 and is_repeatable(x, self._analysis) for x in indices)
             return Need("indexed", view.grid, view.window, tuple(indices)) if known and len(indices) == 2 else None
+        if weights := self._weights_of_votes(node, view):
+            return Need("unequal", view.grid, view.window, (weights,), (0,))
         if not has_one_result(node) or not (gate := _gate(node, number)):
             return None
         mask, closed = gate
@@ -199,6 +201,16 @@ class Liveness:
         ):
             return None
         return Need("unequal", view.grid, view.window, (mask,), view.dims, closed)
+
+    def _weights_of_votes(self, node: Node, view: TokenView) -> Node | None:
+        """What is added at a flattened index, as when a balance loss counts each expert's tokens under a mask."""
+        if node.target is not aten.reshape.default or type_of(node).ndim != 1 or len(node.users) != 1:
+            return None
+        (user,) = node.users
+        is_index = user.target in (aten.scatter_add.default, aten.index_add.default) and user.args[2] is node
+        if not is_index or view.dims not in ((0,), (0, 1)) or type_of(operands(user)[2]).shape != type_of(node).shape:
+            return None
+        return operands(user)[2] if is_repeatable(operands(user)[2], self._analysis) else None
 
     def _widen(self) -> None:
         """A cheap operator on values that are dense anyway stays dense. So does a loss on logits that are returned."""
