@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from autopar.ir.nodes import Outcome
 from autopar.passes.checks import is_functional, is_unscheduled, is_well_sharded
 from autopar.passes.optimize.fused_operators import fuse_head_loss, tie_embeddings
+from autopar.passes.optimize.head_scores import fuse_head_scores
 from autopar.passes.optimize.lazy_outputs import defer_outputs
 from autopar.passes.optimize.replicas import agree_replicas
 from autopar.passes.optimize.scales import scale_inputs
@@ -41,6 +42,7 @@ OPTIMIZE = [
     Pass(agree_replicas, _SHARDED, _SHARDED),
     Pass(defer_outputs, _SHARDED, _SHARDED),
     Pass(fuse_head_loss, _SHARDED, _SHARDED),
+    Pass(fuse_head_scores, _SHARDED, _SHARDED),
     Pass(tie_embeddings, _SHARDED, _SHARDED),
     Pass(scale_inputs, _SHARDED, _SHARDED),
     Pass(schedule, _SHARDED, (is_well_sharded,)),

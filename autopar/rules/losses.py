@@ -9,8 +9,8 @@ import torch
 from autopar.ir.graph import TensorType
 from autopar.ir.operators import Hole
 from autopar.rules.registry import register
-from autopar.rules.rule import KernelCall, Place, Rule, call, dims
-from autopar.runtime.kernels import head, sequences, vocabulary
+from autopar.rules.rule import KernelCall, Place, Rule, call, dims, line
+from autopar.runtime.kernels import head, scores, sequences, vocabulary
 
 aten = torch.ops.aten
 
@@ -37,6 +37,17 @@ def head_loss(
     ]
     text = ", ".join(filter(None, terms)) + " -> "
     return Rule(text, kind="loss", local=local, ranged=("v",), exchanges={"v": (1, 0)}, runs_empty=True)
+
+
+@register(scores.head_scores)
+def head_scores(scoring: scores.Scoring, differentiable: object, *operands: TensorType) -> Rule:
+    rows = dims(operands[0].ndim - 1)
+
+    def term(form: scores.Form) -> list[str]:
+        tokens = rows if form.leading == len(rows) else [f"({' '.join(rows)})"] * form.leading
+        return [*tokens, *"_" * len(form.tail)]
+
+    return Rule(line([*map(term, scoring.operands)], [term(form) for _, form in scoring.results]), kind="loss")
 
 
 @register(vocabulary.cross_entropy)

@@ -38,20 +38,29 @@ def linear_operands(op: Signature) -> tuple[int, int, int | None] | None:
     return (x, weight, bias) if plain and kind.dtype.is_floating_point and kind.requires_grad else None
 
 
-def chunk_rows(linear: Signature, sharding: OpSharding, mesh: Shape, hardware: Hardware) -> tuple[int, float]:
-    """The fewest rows in a chunk of logits, and a rank's rows as a multiple of the fewest that are worth chunking.
+def least_chunk_rows(linear: Signature, sharding: OpSharding, mesh: Shape, hardware: Hardware) -> tuple[int, int]:
+    """The fewest rows in a chunk of logits, and a rank's rows.
 
     A chunk has at least as many rows as the head has inputs, so it is as large as the head, whose copy and gradient
-    are alive beside it. That pays from four chunks on, or eight for a 16-bit head, whose gradient is held in fp32.
-    A frozen head has neither, so a single chunk pays.
+    are alive beside it.
     """
     (kind,), width = linear.results, linear.operands[linear.target is aten.addmm.default].shape[-1]
     *rows, classes = local_shape(sharding.results[0], kind.shape, mesh, tuple(size - 1 for size in mesh))
     seconds = _OPERATORS * hardware.op_seconds + _COLLECTIVES * hardware.inside.latency
     least = max(width, 128, math.ceil(seconds * hardware.rate(kind.dtype.itemsize) / max(6 * classes * width, 1)))
+    return least, math.prod(rows)
+
+
+def chunk_rows(linear: Signature, sharding: OpSharding, mesh: Shape, hardware: Hardware) -> tuple[int, float]:
+    """The fewest rows in a chunk of a `head_loss`, and a rank's rows as a multiple of the fewest that are worth it.
+
+    That pays from four chunks on, or eight for a 16-bit head, whose gradient is held in fp32. A frozen head has no
+    copy and no gradient, so a single chunk pays.
+    """
+    least, rows = least_chunk_rows(linear, sharding, mesh, hardware)
     if not linear.operands[1 + (linear.target is aten.addmm.default)].requires_grad:
-        return least, math.prod(rows)
-    return least, math.prod(rows) / least / (4 if kind.dtype.itemsize >= 4 else 8)
+        return least, rows
+    return least, rows / least / (4 if linear.results[0].dtype.itemsize >= 4 else 8)
 
 
 class _Part(Algorithm):

@@ -36,7 +36,7 @@ def _is_part(node: object, fusion: str) -> bool:
     return isinstance(node, ir.Op) and node.sharding.fusion == fusion
 
 
-def _fused(target: object, args: list[object], outputs: list[ir.Value], like: ir.Op, mesh: Shape) -> ir.Op | None:
+def fused_node(target: object, args: list[object], outputs: list[ir.Value], like: ir.Op, mesh: Shape) -> ir.Op | None:
     """An operator on values as they are laid out, which splits on the axes that `like` does, if its rule allows."""
     inputs, numbers = [x for x in args if isinstance(x, ir.Value)], itertools.count()
     holes, kinds = map_nest(tuple(args), ir.Value, lambda _: Hole(next(numbers))), tuple(x.type for x in inputs)
@@ -69,7 +69,7 @@ def fuse_head_loss(graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
         )
         flipped = linear.signature.target is torch.ops.aten.addmm.default
         args = [x, weight, bias, labels, classes, weighs and weighs.inputs[1], flipped, least_rows, *settings]
-        if not (new := _fused(head.head_loss, args, total.outputs, linear, graph.mesh)):
+        if not (new := fused_node(head.head_loss, args, total.outputs, linear, graph.mesh)):
             continue
         fused.append(new)
         bodies = {x: ir.needed_for([x], unmade) for x in graph.outputs}
@@ -86,7 +86,7 @@ def tie_embeddings(graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
         if isinstance(lookup, ir.Op) and _is_part(lookup, TIED_EMBEDDING) and lookup.inputs[0].is_weight:
             (table, indices), padding_idx = lookup.inputs, (*lookup.signature.args, -1)[2]
             handed_on, args = dataclasses.replace(table), [table, indices, 0, padding_idx]
-            new = _fused(vocabulary.tied_embedding, args, [*lookup.outputs, handed_on], lookup, graph.mesh)
+            new = fused_node(vocabulary.tied_embedding, args, [*lookup.outputs, handed_on], lookup, graph.mesh)
             assert new, "it splits as any embedding does"
             fused.append(new)
             graph.nodes[at] = new
