@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import weakref
 from collections.abc import Iterator
@@ -29,7 +30,7 @@ class Unit:
     sparse: set[int] = field(default_factory=set)  # the ids of those whose modules all say that their gradient is
     was_used: bool = False  # since the last backward pass
 
-    @property
+    @functools.cached_property
     def nbytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.parameters)
 

@@ -199,12 +199,19 @@ class Unsharder:
             for unit in self.units:
                 unit.was_used = bool(unit.nodes)
 
-        # Only the callback holds the reducer, and autograd drops that if the pass raises.
+        # Autograd drops the callback if the pass raises. The traceback may hold the reducer for longer.
         self._reducer = weakref.ref(reducer)
+        weakref.finalize(finish, self._forget, self._reducer).atexit = False
         _torch.after_backward(finish)
         if not is_silent:
             _torch.after_backward(OpenPass(world))
         return reducer
+
+    def _forget(self, ended: Callable[[], GradReducer | None]) -> None:
+        if reducer := ended():
+            self.store.open_passes.discard(reducer)
+        if self._reducer is ended:
+            self._reducer = lambda: None
 
     def _check_same_pass(self, reducer: GradReducer) -> None:
         """With whole weights, a rank does not wait for the answer until it has nothing else to do."""

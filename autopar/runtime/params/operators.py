@@ -21,6 +21,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.errors import AutoparError
+from autopar.ir.layout import replicated
 from autopar.runtime.comm.copies import mark_queue
 from autopar.runtime.comm.world import World
 from autopar.runtime.params.reductions import REDUCTIONS, to_scalars
@@ -316,6 +317,10 @@ def _reduction(call: Operation) -> object:
     op, (first, *args) = call.op, call.args
     single = not isinstance(first, list)
     op, xs = (op, [first]) if single else (aten.linalg_vector_norm.default, first)
+    if not single and all(type(x) is Shards and x.is_whole and not x.per_rank for x in xs):  # as clipping has them
+        norms = call.op([x.local for x in xs], *args, **call.kwargs)
+        store, layout = call.store, replicated(call.world.mesh)
+        return [Shards(store, norm, layout, ()) for norm in norms]
     control = call.world.control
     sharded = [x for x in xs if isinstance(x, Shards) and not x.is_whole and x.owner.control is control]
     found = dict(zip(map(id, sharded), (sharded and to_scalars(op, sharded, args, call.kwargs)) or (), strict=False))
