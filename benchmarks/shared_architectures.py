@@ -7,6 +7,7 @@ import collections
 import copy
 import warnings
 
+import torch
 from architectures import command_line
 from models import answers
 from padded_architectures import alone, compare, step
@@ -18,6 +19,19 @@ from autopar.planner.packing import SHARING
 TASK = "causal language models"
 
 
+def _is_fewer(detail):
+    """Whether attention gets fewer tokens than the 157 live ones of the first batch."""
+    return int(detail.split()[0]) < 157
+
+
+def is_causal(model, ids):
+    with torch.no_grad():
+        first, second = (
+            copy.deepcopy(model)(input_ids=x).logits for x in (ids, torch.cat([ids[:, :10], ids[:, 10:] + 1], 1))
+        )
+    return torch.allclose(first[:, :10], second[:, :10], atol=1e-5 * float(first.abs().max()))
+
+
 def attempt(task, name):
     """Of 6 rows of 40 tokens, under half are distinct. The prompts are padded on the right, and then on the left."""
     warnings.simplefilter("ignore")
@@ -27,6 +41,7 @@ def attempt(task, name):
         model = copy.deepcopy(reference)
         first, second = (step(copy.deepcopy(reference), cases[0], alone)[0] for _ in range(2))
         assert first == second, "it draws random numbers that no setting turns off"
+        assert is_causal(reference, cases[0]["input_ids"][:1, :20]), "its default config is an encoder's"
     except Exception as error:
         return {"unwrapped": f"{type(error).__name__}: {error}"[:200]}
     autopar.autoparallelize(model, strategy="dp")
@@ -43,7 +58,7 @@ def attempt(task, name):
         "dp": {
             "outcome": "matches",
             "share": max(shares),
-            "shares": said[0],
+            "shares": said[0] and _is_fewer(said[1]),
             "plan": said[1],
             "breaks": plan.breaks[:1],
         }
@@ -58,11 +73,11 @@ def run(task, name):
 
 
 def print_table(rows):
-    """A model shares if its plan says so, and its FLOPs are fewer than dropping the padding alone would leave."""
+    """A model shares if its plan says so, and it does a smaller share of the FLOPs than that of the live tokens."""
     ran = [row for row in rows if "unwrapped" not in row]
     outcomes = collections.Counter(row["dp"]["outcome"] for row in ran)
-    others = sorted(row["name"] for row in ran if not (row["dp"].get("shares") and row["dp"]["share"] < 0.5))
-    print(f"Of {len(rows)} causal architectures, {len(ran)} run unwrapped: {dict(outcomes)}.")
+    others = sorted(row["name"] for row in ran if not (row["dp"].get("shares") and row["dp"]["share"] < 0.6))
+    print(f"Of {len(rows)} language models, {len(ran)} run unwrapped and are causal: {dict(outcomes)}.")
     print(f"{len(ran) - len(others)} compute a shared prompt once. These do not: {', '.join(others)}.")
 
 

@@ -100,6 +100,7 @@ class Source:
     window: Window
     dims: tuple[int, ...]  # of its tokens. One below zero is a dimension that it lacks.
     attended: bool  # it is read at the tokens that attention works on
+    shape: tuple[Size, ...] | None = None  # as which it is read, if that is not its own
 
 
 class RecipeStep(NamedTuple):
@@ -149,6 +150,7 @@ class Mask:
     spelt_out: bool  # the model has written out the products and the softmax, and the recipe takes the scores
     only_hides: bool  # the recipe scales the scores and hides keys, unless its leaves' values make it do more
     softmax_dtype: object = None
+    has_sinks: bool = False  # the recipe's first leaf is one more score for each head, whose weight is dropped
 
 
 @dataclass(frozen=True)
@@ -160,6 +162,7 @@ class Packing:
     selections: tuple[Selection, ...]
     shared: frozenset[Selection] = frozenset()  # those in which equal tokens have one entry
     sources: tuple[Source, ...] = ()  # all that those read
+    compared: frozenset[Mask] = frozenset()  # masks whose leaves are among the sources, so a bias is no obstacle
 
     @property
     def count_names(self) -> list[str]:

@@ -19,6 +19,7 @@ from autopar.passes.simplify.chunks import join_chunks
 from autopar.passes.simplify.experts import route_experts
 from autopar.passes.simplify.fuse import fuse
 from autopar.passes.simplify.normalize import merge_repeats, narrow_parameters, normalize
+from autopar.passes.simplify.unflatten import unflatten
 
 Check = Callable[[Any], None]  # asserts a property of a graph
 
@@ -35,7 +36,16 @@ _LOGICAL, _SHARDED = (is_functional,), (is_well_sharded, is_unscheduled)
 # On the logical graph, before the search. They take the capture's Setting.
 SIMPLIFY = [
     Pass(run, _LOGICAL, _LOGICAL)
-    for run in (normalize, join_chunks, simplify_attention, fuse, merge_repeats, route_experts, narrow_parameters)
+    for run in (
+        normalize,
+        join_chunks,
+        simplify_attention,
+        fuse,
+        merge_repeats,
+        route_experts,
+        unflatten,
+        narrow_parameters,
+    )
 ]
 # On the sharded graph. They take the Target.
 OPTIMIZE = [

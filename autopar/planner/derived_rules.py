@@ -29,7 +29,7 @@ from autopar.capture.program import Program, capture
 from autopar.capture.python_state.reads import Reads
 from autopar.capture.symbols import Symbols, can_vary
 from autopar.errors import GraphBreak
-from autopar.ir.graph import TensorType, ancestors, is_operator, operands, operator_name, symbolic_type
+from autopar.ir.graph import TensorType, ancestors, is_operator, operands, operator_name, result_types, symbolic_type
 from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Placement, Split
 from autopar.ir.operators import Signature
 from autopar.ir.sizes import Sizes, formulas_in, map_nest
@@ -203,8 +203,14 @@ def _prove(op: Signature, device: torch.device) -> _Proof | None:
     return _Proof(program.symbols, text, [Signature.of(x, symbolic=True) for x in products], program.state)
 
 
-def keeps_zeros(op: Signature, device: torch.device) -> Reads | None:
-    """If zeros as the results' gradients provably give zeros as the operands': what the proof has read."""
+class KeepsZeros(NamedTuple):
+    """A proof that zeros as an operator's results' gradients give zeros as its operands'."""
+
+    state: Reads  # what it has read
+    is_linear: bool  # the backward pass is that too
+
+
+def keeps_zeros(op: Signature, device: torch.device) -> KeepsZeros | None:
     if getattr(op.target, "holds_objects", False):
         return None
     try:
@@ -213,11 +219,32 @@ def keeps_zeros(op: Signature, device: torch.device) -> Reads | None:
     except Exception:
         return None
     zeros = set(program.graph.find_nodes(op="placeholder")[len(op.operands) : len(_inputs(op))])
+    from_gradients, is_linear = set(zeros), True
     for node in filter(is_operator, program.graph.nodes):
-        if _gives_zeros(node, [x in zeros for x in operands(node)]):
+        if gives_zeros := _gives_zeros(node, [x in zeros for x in operands(node)]):
             zeros.update(filter(None, results(node)))
+        if varying := {at for at, x in enumerate(operands(node)) if x in from_gradients}:
+            from_gradients.update(filter(None, results(node)))
+            is_linear &= gives_zeros and _is_linear_in(node, varying)
     is_proved = zeros.issuperset(operands(program.graph.output_node())[len(op.results) : program.num_results])
-    return program.state if is_proved and not program.guards else None
+    return KeepsZeros(program.state, is_linear) if is_proved and not program.guards else None
+
+
+def _is_linear_in(node: Node, varying: set[int]) -> bool:
+    """For an operator that gives zeros where these operands are zero. A cast to 8 bits counts as no mere rounding."""
+    name, kinds = operator_name(node), result_types(node)
+    if not all(kind.is_floating and kind.dtype.itemsize > 1 for kind in kinds):
+        return False
+    if name in ("where", "masked_fill"):  # their conditions are no floats
+        return True
+    groups = [group for factors in factors_of(Signature.of(node))[:1] for group in factors.rule.linear]
+    return any(varying <= {*group} for group in groups) or (varying == {0} and _passes_on_gradient(name))
+
+
+def _passes_on_gradient(name: str) -> bool:
+    return name in ("_to_copy", "clone", "reshape", "expand", "detach") or name.endswith(
+        ("_backward", "_backward_data")
+    )
 
 
 def _gives_zeros(node: Node, are_zero: list[bool]) -> bool:
@@ -226,7 +253,7 @@ def _gives_zeros(node: Node, are_zero: list[bool]) -> bool:
         return not any(numbers)
     if name in ("where", "masked_fill"):
         return all(are_zero[1:] if name == "where" else are_zero[::2]) and not any(numbers)
-    if name in ("_to_copy", "clone", "reshape", "expand", "detach") or name.endswith(("_backward", "_backward_data")):
+    if _passes_on_gradient(name):
         return are_zero[0]
     groups = [group for factors in factors_of(Signature.of(node))[:1] for group in factors.rule.linear]
     return any(all(are_zero[at] for at in group) for group in groups)

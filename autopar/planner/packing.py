@@ -28,8 +28,6 @@ from autopar.ir.graph import (
     type_of,
 )
 from autopar.ir.nodes import Outcome
-from autopar.ir.operators import Signature
-from autopar.ir.rounding import is_users
 from autopar.ir.sizes import MAX_SHAPES, Sizes, formulas_in
 from autopar.ir.tokens import Index
 from autopar.passes.pack.attention import find_attention
@@ -37,7 +35,7 @@ from autopar.passes.pack.liveness import Liveness
 from autopar.passes.pack.rewrite import Rewriter
 from autopar.passes.pack.sharing import Sharing
 from autopar.passes.pack.tokens import Tokens
-from autopar.planner.derived_rules import LINEAR_BACKWARDS, keeps_zeros
+from autopar.planner.premises import Premises, has_own_backward
 from autopar.runtime.comm.copies import beside_the_queue, mark_queue, start_download
 from autopar.runtime.comm.startup import asks_for_native
 from autopar.runtime.kernels.ops import without_autocast
@@ -68,36 +66,13 @@ class Unpackable(Exception):
         return [Outcome(title, False, why) for title, why in zip((TITLE, SHARING), self.args, strict=False)]
 
 
-class _Premises:
-    """A backward that the user has written may give a dead token a gradient of its own, such as a penalty's."""
-
-    def __init__(self, dense: Captured, device: torch.device) -> None:
-        self._state, self._device = dense.program.state, device
-        self._keeps_zeros: dict[tuple[object, str], bool] = {}
-
-    def may_drop(self, node: Node) -> bool:
-        if not (is_users(node.target) and needs_gradient(node)) or _is_ours(node):
-            return True
-        function, op = getattr(node.target, "function", node.target), Signature.of(node)
-        if (key := (function, repr((getattr(node.target, "constants", None), op[1:])))) not in self._keeps_zeros:
-            state = keeps_zeros(op, self._device)
-            self._keeps_zeros[key] = state is not None
-            self._state.conditions += [] if state is None else [state.hold]
-        return self._keeps_zeros[key]
-
-    @property
-    def unproved(self) -> str:
-        names = {getattr(key[0], "__name__", ""): None for key, is_proved in self._keeps_zeros.items() if not is_proved}
-        return f"; all are kept up to {', '.join(names)}, whose backward may give padding a gradient" if names else ""
-
-
 def _outputs_that_may_wait(target: Target, dense: Captured, outputs: str) -> list[int]:
     """Those whose padded positions may be left to a second run of the graph, on the weights as they are now."""
     analysis = dense.analysis
     draws = dense.program.draws and outputs != "pooled"  # another graph takes over after a read, with other masks
     if outputs not in ("auto", "pooled") or dense.program.written or draws or dense.needs_this_mesh:
         return []
-    if any(is_users(x.target) and needs_gradient(x) and not _is_ours(x) for x in analysis.operators):
+    if any(map(has_own_backward, analysis.operators)):
         return []  # its backward would run twice, on a part of the gradient each time
     ways = math.prod(size for size, role in zip(target.mesh, target.roles, strict=True) if role.storage == "sharded")
     trained = sum(stored_type(x).nbytes for x in analysis.parameters.values() if needs_gradient(x))
@@ -105,32 +80,26 @@ def _outputs_that_may_wait(target: Target, dense: Captured, outputs: str) -> lis
     return [number for number, exit in enumerate(dense.exits) if exit.lazy and may_copy]
 
 
-def _is_ours(node: Node) -> bool:
-    """Whether an operator that is not torch's is known to have a linear backward."""
-    function = getattr(node.target, "function", node.target)
-    return function.__module__.startswith("autopar.") or function in LINEAR_BACKWARDS
-
-
 def packer_for(target: Target, dense: Captured, inputs: Sequence[Tensor], outputs: str) -> Packer:
     """`inputs` are the example's, and `outputs` is as in a ModuleCall. Raises Unpackable."""
-    analysis, premises = dense.analysis, _Premises(dense, target.device)
+    analysis, premises = dense.analysis, Premises(dense, target.device)
     found = {x: find_attention(x, analysis, math.prod(target.mesh), target.device) for x in analysis.operators}
-    tokens = Tokens(analysis, {node: attention for node, attention in found.items() if attention}, premises.may_drop)
-    make = functools.partial(Packer, target, dense, inputs, premises.unproved, is_unpadded := outputs == "unpadded")
+    tokens = Tokens(analysis, {node: attention for node, attention in found.items() if attention}, premises.keeps_zeros)
+    make = functools.partial(Packer, target, dense, inputs, premises, is_unpadded := outputs == "unpadded")
     shown = range(len(dense.exits) if is_unpadded else 0)
     liveness = Liveness(dense, tokens, _outputs_that_may_wait(target, dense, outputs) or shown)
     if liveness.shown and not (is_unpadded or liveness.packing.masks):
         liveness = Liveness(dense, tokens, shown)
     if not liveness.packing.masks and any(x.causal or x.recipe for x in tokens.attentions.values()):
         everything = Liveness(dense, tokens, shown, packs_all=True)
-        sharing = Sharing(analysis, everything)
+        sharing = Sharing(analysis, everything, premises.is_linear)
         if sharing.shared and ((packer := make(everything)).pays or not liveness.layers):
             return packer
         if not (liveness.layers or liveness.shown):
             raise Unpackable(_ALL_LIVE + premises.unproved, sharing.why_not)
     packer = make(liveness)
     if "cp" in target.strategies and not (packer.is_required or packer.shortens_attention):  # a ring serves better
-        return make(Liveness(dense, Tokens(analysis, {}, premises.may_drop), shown))
+        return make(Liveness(dense, Tokens(analysis, {}, premises.keeps_zeros), shown))
     return packer
 
 
@@ -142,20 +111,23 @@ class Packer:
         target: Target,
         dense: Captured,
         inputs: Sequence[Tensor],
-        unproved: str,
+        premises: Premises,
         is_unpadded: bool,
         liveness: Liveness,
     ) -> None:
         self._dense, self._num_ranks, self._device = dense, math.prod(target.mesh), target.device
-        self._liveness, self._layers, self._unproved = liveness, liveness.layers, unproved
+        self._liveness, self._layers, self._unproved = liveness, liveness.layers, premises.unproved
         self.is_required = is_unpadded and bool(liveness.shown)
         if not self._layers and not self.is_required:
-            raise Unpackable(_ALL_LIVE + unproved)
+            raise Unpackable(_ALL_LIVE + premises.unproved)
         if not dense.program.state.hold():
             raise Unpackable("the call reads Python values that change by themselves")
-        self._sharing = sharing = Sharing(dense.analysis, liveness)
+        self._sharing = sharing = Sharing(dense.analysis, liveness, premises.is_linear)
         self.packing = dataclasses.replace(
-            liveness.packing, shared=frozenset(sharing.shared), sources=(*sharing.sources,)
+            liveness.packing,
+            compared=frozenset(sharing.compared),
+            shared=frozenset(sharing.shared),
+            sources=(*sharing.sources,),
         )
         self._planned = dense.program.symbols.planned if dense.program.symbols else Sizes({})
         self._example = self._survey(dense.program.sources(inputs), self._planned)

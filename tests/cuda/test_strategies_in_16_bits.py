@@ -45,6 +45,11 @@ def edges(step):
 
 
 # For each: the model, its batches, the mesh, the options, and what the sharded graph must hold.
+def barely_padded(step):
+    batch = text(step, rows=2, length=64, padded=False)
+    return batch | {"attention_mask": (torch.arange(64) < torch.tensor([[64], [59]])).long()}
+
+
 CASES = {
     "dp": (partial(bert, num_hidden_layers=1), chat, (2,), {"strategy": "dp"}, "packed_attention"),
     "zero1": (LLAMA, DENSE, (2,), {"strategy": "zero1", "accumulation": 2}, ""),
@@ -54,7 +59,7 @@ CASES = {
     "1d": (partial(gpt2, n_layer=1), DENSE, (2,), {"strategy": "1d", "recompute": True}, "all_reduce"),
     "sp": (LLAMA, partial(DENSE, length=64), (2,), {"strategy": "sp", "hardware": SLOW_CARD}, "overlapped"),
     "cp": (LLAMA, partial(DENSE, rows=1, length=64), (2,), {"strategy": "cp", "hardware": SLOW_CARD}, "ring"),
-    "masked ring": (LLAMA, partial(text, rows=2, length=64), (2,), {"strategy": "cp", "hardware": SLOW_CARD}, "ring"),
+    "masked ring": (LLAMA, barely_padded, (2,), {"strategy": "cp", "hardware": SLOW_CARD}, "ring"),
     "ep": (partial(olmoe, num_hidden_layers=1), DENSE, (2,), {"strategy": "ep"}, "all-to-all"),
     "pipeline": (partial(gpt2, use_cache=False), DENSE, (2,), {"strategy": "pipeline", "microbatches": 2}, ""),
     "2d": (LLAMA, DENSE, (2, 2), {"strategy": "2d"}, "SUMMA"),

@@ -34,7 +34,18 @@ def untidy(side):
     yield batch | {"position_ids": torch.arange(batch["labels"].shape[1]) + torch.arange(6)[:, None] % 2}
 
 
+def with_sinks():
+    sizes = SMALL | {"num_key_value_heads": 2, "head_dim": 8, "num_local_experts": 4, "num_experts_per_tok": 2}
+    return T.GptOssForCausalLM(T.GptOssConfig(**sizes, vocab_size=101, sliding_window=9))
+
+
+def alibi():
+    return T.MptForCausalLM(T.MptConfig(d_model=32, n_heads=4, n_layers=2, vocab_size=101, max_seq_len=64))
+
+
 BUILDS = {
+    "sinks": with_sinks,
+    "alibi": alibi,
     "llama": llama,
     "gpt2": gpt2,
     "windowed": windowed,
@@ -48,6 +59,9 @@ BUILDS = {
         ("llama", (2,), {"strategy": "dp"}, "right"),
         ("windowed", (3,), {"strategy": "zero3", "recompute": True}, "left"),
         ("gpt2", (2,), {"strategy": "dp", "accumulation": 2}, "left"),
+        ("sinks", (2,), {"strategy": "1d"}, "left"),
+        slow("sinks", (2,), {"strategy": "dp"}, "right"),
+        slow("alibi", (2,), {"strategy": "dp"}, "left"),
         slow("spelt out", (2,), {"strategy": "dp"}, "left"),
         slow("llama", (2,), {"strategy": "sp"}, "left"),
         slow("llama", (2,), {"strategy": "cp"}, "right"),
@@ -143,6 +157,20 @@ class Clipped(torch.autograd.Function):
         return grad.clamp(-1e-3, 1e-3)
 
 
+class Cubed(torch.autograd.Function):
+    """Its backward gives zeros for zeros, and is linear if `power` is 1."""
+
+    @staticmethod
+    def forward(ctx, x, power):
+        ctx.save_for_backward(x)
+        ctx.power = power
+        return x**3
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 3 * ctx.saved_tensors[0] ** 2 * (grad if ctx.power == 1 else grad * grad), None
+
+
 class Decoder(nn.Module):
     """`change` is applied to the embeddings."""
 
@@ -165,6 +193,8 @@ CHANGES = {
     "features that differ in a sign": (lambda m, x, extra: x + extra, True, ""),
     "a value for each row": (lambda m, x, extra: x + m.rows, True, "for each row"),
     "a gradient that is clipped": (lambda m, x, extra: Clipped.apply(x), True, "for each row"),
+    "a linear backward": (lambda m, x, extra: Cubed.apply(x, 1), True, ""),
+    "a squared gradient": (lambda m, x, extra: Cubed.apply(x, 2), True, "may not be linear"),
     "attention that looks ahead": (lambda m, x, extra: x, False, ""),
 }
 

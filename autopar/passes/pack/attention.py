@@ -16,6 +16,7 @@ from torch.fx import Node
 from autopar.ir.graph import is_operator, operands, symbolic_type, type_of
 from autopar.ir.tokens import Recipe
 from autopar.passes.pack.recipes import BOUNDED, PRODUCTS, RecipeWriter, Unsuited, constant, has_changing_arguments
+from autopar.passes.pack.softmax import read_softmax
 from autopar.passes.simplify.attention import grouped_heads
 from autopar.search.propagate import Analysis
 
@@ -38,6 +39,7 @@ class Attention:
     spelt_out: bool = False
     only_hides: bool = True
     softmax_dtype: torch.dtype | None = None
+    has_sinks: bool = False
 
 
 def _fused(node: Node, analysis: Analysis) -> Attention:
@@ -63,9 +65,9 @@ def _with_heads(x: Node) -> Node:
     return x
 
 
-def _path_to_product(end: Node, analysis: Analysis) -> list[Node] | None:
-    """The nodes from `end` up to a product of two activations. No other node reads any of them."""
-    if len(end.users) > 1 or not is_operator(end) or end not in analysis.searched:
+def _path_to_product(end: Node, analysis: Analysis, num_users: int = 1) -> list[Node] | None:
+    """The nodes from `end` up to a product of two activations. No other node reads any of the earlier ones."""
+    if len(end.users) > num_users or not is_operator(end) or end not in analysis.searched:
         return None
     if end.target in PRODUCTS:
         return [end]
@@ -80,8 +82,8 @@ def _path_to_product(end: Node, analysis: Analysis) -> list[Node] | None:
 
 
 def _spelt_out(end: Node, analysis: Analysis) -> Attention:
-    """`end` is the product with the values, or the reshape that parts its rows from its heads again."""
-    product = operands(end)[0] if end.target is aten.reshape.default else end
+    """`end` is the product with the values, the reshape that parts its rows from its heads, or a sink's factor."""
+    product = end if end.target in PRODUCTS else operands(end)[0]
     if product.target not in PRODUCTS[:2] or (product is not end and len(product.users) > 1):
         raise Unsuited
     (weights, value), dropouts = operands(product), []
@@ -90,8 +92,8 @@ def _spelt_out(end: Node, analysis: Analysis) -> Attention:
             raise Unsuited
         dropouts += [weights] if "random" in weights.meta else []
         weights = operands(weights)[0]
-    is_softmax = weights.target is aten.softmax.int and weights.args[1] in (-1, type_of(weights).ndim - 1)
-    path = is_softmax and len(weights.users) == 1 and _path_to_product(operands(weights)[0], analysis)
+    softmax = read_softmax(weights, end if end.target is aten.mul.Tensor else None)
+    path = _path_to_product(softmax.scores, analysis, softmax.num_readers)
     if not path or len(dropouts) > 1:
         raise Unsuited
     query, key = operands(path[-1])[-2:]
@@ -103,9 +105,11 @@ def _spelt_out(end: Node, analysis: Analysis) -> Attention:
     if not fits or type_of(end).shape != (*type_of(query).shape[:3], type_of(value).shape[3]):
         raise Unsuited
     writer = RecipeWriter(analysis, symbolic_type(query).shape[0], heads, path)
+    if softmax.sinks:
+        writer.add_sinks(softmax.sinks)
     recipe = writer.recipe(path[0])
     dropout: Any = (dropouts[0].args[1], dropouts[0].meta["random"]) if dropouts else (0.0, None)
-    traits = not transposed, True, writer.only_hides and writer.scale > 0, type_of(weights).dtype
+    traits = not transposed, True, writer.only_hides and writer.scale > 0, type_of(weights).dtype, bool(softmax.sinks)
     return Attention(query, key, value, recipe, False, writer.scale, dropout[0], dropout[1], *traits)
 
 
@@ -114,7 +118,7 @@ def find_attention(end: Node, analysis: Analysis, num_ranks: int, device: torch.
     try:
         if end.target is aten.scaled_dot_product_attention.default:
             found = _fused(end, analysis)
-        elif end.target in (aten.matmul.default, aten.reshape.default) and type_of(end).ndim == 4:
+        elif end.target in (aten.matmul.default, aten.reshape.default, aten.mul.Tensor) and type_of(end).ndim == 4:
             found = _spelt_out(end, analysis)
         else:
             return None

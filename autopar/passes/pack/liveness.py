@@ -97,7 +97,8 @@ class Liveness:
 
     def _mask(self, attention: Attention) -> Mask:
         grids, recipe = [self.tokens.views[x].grid for x in (attention.query, attention.key)], attention.recipe
-        traits = attention.causal, attention.scale, attention.spelt_out, attention.only_hides, attention.softmax_dtype
+        traits: Any = attention.causal, attention.scale, attention.spelt_out, attention.only_hides
+        traits += attention.softmax_dtype, attention.has_sinks
         leaves = recipe and tuple(leaf.shape if leaf.learnt else leaf for leaf in recipe.leaves)
         key = *grids, traits, leaves, recipe and repr((recipe.steps, recipe.result))
         return self._known_masks.setdefault(key, Mask(grids[0], grids[1], recipe, *traits))
@@ -222,7 +223,8 @@ class Liveness:
             ):
                 pairs = zip(operands(node), self.tokens.readings[node], strict=True)
                 linked = [producer(value)[0] for value, reading in pairs if reading and reading.linked]
-                if linked and all(self.levels[x] is DENSE for x in linked):
+                is_lookup = self._analysis.searched.isdisjoint(linked)
+                if linked and not is_lookup and all(self.levels[x] is DENSE for x in linked):
                     self.levels[node] = DENSE
 
 

@@ -58,6 +58,11 @@ class RecipeWriter:
         steps = tuple(RecipeStep(step.target, *map_nest(step[1:], Hole, renumber)) for step in self._steps)
         return Recipe(tuple(self._leaves), steps, renumber(result).key)  # type: ignore[arg-type]
 
+    def add_sinks(self, sinks: Node) -> None:
+        """Call it first."""
+        self.only_hides = False
+        self._leaves[Leaf(sinks, (1, self._heads, 1, 1), sinks in self._analysis.searched)] = Hole(-1)
+
     def _step(self, target: object, *args: object, **kwargs: object) -> Hole:
         self._steps.append(RecipeStep(target, args, kwargs))
         return Hole(len(self._steps))

@@ -2,17 +2,25 @@
 
 A packed operator treats each token by itself. So it gives two tokens the same result if it draws no numbers, and they
 read the same from each dense tensor. Their gradients may be added first if its backward is linear. Attention is left
-to each batch, in which it must show both tokens the same keys.
+to each batch, in which it must show both tokens the same keys, with the same bias.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from torch.fx import Node
 
-from autopar.ir.graph import ancestors, module_of, needs_gradient, operands, operator_name, producer, symbolic_type
-from autopar.ir.tokens import Grid, Selection, Source
+from autopar.ir.graph import (
+    ancestors,
+    module_of,
+    operands,
+    operator_name,
+    producer,
+    symbolic_type,
+    type_of,
+)
+from autopar.ir.tokens import Grid, Mask, Selection, Source, Window
 from autopar.passes.pack.liveness import DENSE, Liveness, covers
 from autopar.passes.pack.recipes import is_repeatable
 from autopar.passes.pack.tokens import TokenView
@@ -23,12 +31,34 @@ class _Unshareable(Exception):
     """The message says why, for the plan."""
 
 
+def _sources_of_bias(mask: Mask) -> list[Source] | None:
+    """What decides a score besides its query and key. None if each batch has to show that the mask only hides keys."""
+    leaves = [leaf for leaf in (mask.recipe.leaves if mask.recipe else ()) if leaf.shape]
+    if mask.only_hides and not any(type_of(leaf.value).is_floating for leaf in leaves):
+        return None
+    grid, whole, sources = mask.queries, Window(0, mask.queries.length), []
+    for value, shape, is_learnt in leaves:
+        rows, _, queries, keys = shape
+        if (is_learnt or rows == 1) and (queries, keys) != (1, 1):
+            sources.append(Source(None, grid, whole, (), True))
+        elif rows != 1 and 1 in (queries, keys):
+            sources.append(Source(value, grid, whole, (0, 2 if keys == 1 else 3), True, shape))
+        elif rows != 1 and mask.only_hides:
+            return None
+        elif rows != 1:
+            raise _Unshareable("attention changes its scores, under a whole mask for each row")
+    return sources
+
+
 class Sharing:
     """`shared` has the selections whose equal tokens may be computed once, and `sources` what tells tokens apart."""
 
-    def __init__(self, analysis: Analysis, liveness: Liveness) -> None:
+    def __init__(self, analysis: Analysis, liveness: Liveness, is_linear: Callable[[Node], bool]) -> None:
+        """`is_linear` says that of an operator's backward."""
+        self._is_linear = is_linear
         self._analysis, self._liveness, packing = analysis, liveness, liveness.packing
         self.shared: set[Selection] = set()
+        self.compared: set[Mask] = set()
         self.sources: dict[Source, None] = {}
         self.why_not = "" if packing.masks else "no attention runs sequence by sequence"
         crossed = {grid for mask in packing.masks if mask.queries != mask.keys for grid in (mask.queries, mask.keys)}
@@ -36,9 +66,10 @@ class Sharing:
             try:
                 if grid in crossed:
                     raise _Unshareable("its rows attend to another sequence")
-                if not all(mask.only_hides for mask in packing.masks if mask.queries == grid):
-                    raise _Unshareable("attention does more to its scores than to scale and mask them")
+                biases = {mask: _sources_of_bias(mask) for mask in packing.masks if mask.queries == grid}
                 self._share(grid, attended=True)
+                self.compared.update(mask for mask, sources in biases.items() if sources is not None)
+                self.sources |= dict.fromkeys(source for sources in biases.values() for source in sources or ())
                 self._share(grid, attended=False)
             except _Unshareable as error:
                 self.why_not = str(error)
@@ -57,7 +88,7 @@ class Sharing:
         if attention:
             read = [(x, tokens.views[x], True) for x in (attention.query, attention.key, attention.value)]
         else:
-            if needs_gradient(node) and not all(x.rule.linear_backward for x in self._analysis.readings[node]):
+            if not self._is_linear(node):
                 raise _Unshareable(f"the backward of {operator_name(node)} in {where} may not be linear")
             pairs = zip(operands(node), tokens.readings[node], strict=True)
             read = [(x, tokens.own_views[node].at(each.dims), each.linked) for x, each in pairs if each]

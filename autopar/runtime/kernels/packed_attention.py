@@ -174,7 +174,10 @@ def _attend(run: Run, q: Tensor, k: Tensor, v: Tensor, leaves: Sequence[Tensor],
     if run.origin and mask.spelt_out:
         assert mask.recipe
         scores = mask.recipe.run(q @ for_each_head(k, q).mT, _of_sequence(leaves, run), q.device)
-        weights = torch.dropout(scores.softmax(-1, mask.softmax_dtype).to(v.dtype), dropout, dropout > 0)
+        if mask.has_sinks:
+            scores = torch.cat([scores, leaves[0].expand(*scores.shape[:3], 1)], -1)
+        weights = scores.softmax(-1, mask.softmax_dtype)[..., : run.num_keys]
+        weights = torch.dropout(weights.to(v.dtype), dropout, dropout > 0)
         result = weights @ for_each_head(v, q)
     else:
         given = _explicit_mask(mask, run, leaves, q.device) if run.origin else None

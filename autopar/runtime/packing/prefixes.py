@@ -67,14 +67,15 @@ def _common_length(before: np.ndarray, own: np.ndarray) -> int:
 def _seen_keys(survey: Survey, grid: Grid, live: np.ndarray) -> list[np.ndarray]:
     """For each mask, how many tokens back a token's first and last keys are.
 
-    One that looks ahead, skips a key or has a bias gets a mark that no other token has.
+    One that looks ahead, skips a key or has a bias that is not compared gets a mark that no other token has.
     """
     ranks, positions = live.cumsum(1), np.arange(live.shape[1])
     unique, found = -1 - np.arange(live.size).reshape(live.shape), []
     for mask, reach in survey.reaches.items():
         if mask.queries == grid:
             first, last = (np.take_along_axis(ranks, x.clip(0, positions[-1]), 1) for x in (reach.first, reach.last))
-            looks_back = reach.plain & (reach.last <= positions) & (reach.seen == last - first + 1)
+            is_known = reach.plain | (mask in survey.packing.compared)
+            looks_back = is_known & (reach.last <= positions) & (reach.seen == last - first + 1)
             gets_zeros = (reach.seen == 0) & (not mask.spelt_out)
             found += [np.where(looks_back, 1 + ranks - x, unique * ~gets_zeros).reshape(-1, 1) for x in (first, last)]
     return found

@@ -41,6 +41,7 @@ class Reach(NamedTuple):
 class Survey:
     """One batch's answer to a Packing. A need has a flag for each token of its grid."""
 
+    packing: Packing
     sizes: Sizes
     needs: dict[Need, np.ndarray]
     reaches: dict[Mask, Reach]
@@ -55,7 +56,7 @@ class Survey:
 
 
 def take_survey(packing: Packing, sizes: Sizes, evaluate: Evaluate) -> Survey:
-    survey = Survey(sizes, {}, {})
+    survey = Survey(packing, sizes, {}, {})
     needs = [need for need in packing.needs if need.values]
     masks = [mask for mask in packing.masks if mask.recipe]
     tensors = [_needed(need, sizes, evaluate) for need in needs]
@@ -91,7 +92,7 @@ def take_survey(packing: Packing, sizes: Sizes, evaluate: Evaluate) -> Survey:
 
 def fullest_survey(packing: Packing, sizes: Sizes) -> Survey:
     """That of a batch of these sizes in which every token is live."""
-    survey = Survey(sizes, {}, {})
+    survey = Survey(packing, sizes, {}, {})
     survey.needs.update({need: np.ones(survey.shape(need.grid), bool) for need in packing.needs})
     survey.reaches.update({mask: _unmasked(mask, survey) for mask in packing.masks})
     return survey
@@ -116,7 +117,7 @@ def _needed(need: Need, sizes: Sizes, evaluate: Evaluate) -> Tensor:
 def _marks(source: Source, sizes: Sizes, x: Tensor) -> Tensor:
     """For each token its bits, or 128 bits of a universal hash of them if there are more."""
     rows, length = sizes.fill((source.grid.rows, source.window.length))
-    missing = max(-min(source.dims), 0)
+    x, missing = x if source.shape is None else x.reshape(sizes.fill(source.shape)), max(-min(source.dims), 0)
     x = x[(None,) * missing].movedim([dim + missing for dim in source.dims], [*range(len(source.dims))])
     x = x.reshape(rows, x.shape[1] if len(source.dims) == 2 else length, -1, 1)
     x = torch.view_as_real(x.resolve_conj()) if x.is_complex() else x
