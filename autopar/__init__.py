@@ -13,6 +13,7 @@ with blaming_untested_torch():
     from autopar.state.lazy import lazy_init
     from autopar.tools.check_rule import check_rule
     from autopar.tools.launch import launch
+    from autopar.tools.profile import profile
     from autopar.tools.verify import verify
 
 __all__ = [
@@ -30,6 +31,7 @@ __all__ = [
     "load",
     "make_plan",
     "no_sync",
+    "profile",
     "register_rule",
     "save",
     "train_step",

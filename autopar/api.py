@@ -37,6 +37,7 @@ from autopar.runtime.comm.world import World
 from autopar.runtime.nodes.region import CodeCache
 from autopar.runtime.params.replaced import Replaced
 from autopar.runtime.params.store import ParameterStore
+from autopar.runtime.timeline import Doing, during
 from autopar.state.quantized import pack_quantized, require_packable
 from autopar.state.sharding import require_own_memory, share_buffers
 
@@ -116,7 +117,8 @@ def train_step(
     """
     if not torch.is_grad_enabled():
         raise OptionError("train_step computes gradients, which no_grad has turned off. To evaluate, call the model.")
-    return require_engine(model).train_step(model, args, kwargs, loss_fn, target, loss_scale)
+    with during(Doing.HOST):
+        return require_engine(model).train_step(model, args, kwargs, loss_fn, target, loss_scale)
 
 
 def no_sync(model: nn.Module) -> contextlib.AbstractContextManager[None]:

@@ -126,3 +126,6 @@ def will_run(node: object) -> bool:
 def after_backward(callback: Callable[[], None]) -> None:
     """From inside a backward pass: run `callback` at its end."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled  # whether `torch.profiler` is on

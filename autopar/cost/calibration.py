@@ -29,10 +29,13 @@ from autopar.runtime.comm.world import World
 from autopar.runtime.nodes.reshard import LocalReshard, Move
 from autopar.runtime.step import Step
 from autopar.util.scopes import temporarily
+from autopar.util.versions import __version__
 
 # Less overlap than this cannot be told from noise, and the last bucket never hides.
 _LEAST_OVERLAP, _MOST_OVERLAP = 0.5, 0.8
 _LONG_SECONDS = 0.01  # for one product of a measurement
+_SPIN_SECONDS, _LEAST_SHARE = 0.1, 0.7
+_DISTURBED: dict[Path, Hardware] = {}  # these serve this process alone
 _KINDS: dict[str, tuple[Placement, Placement]] = {
     "all_reduce": (PARTIAL, REPLICATED),
     "all_gather": (Split(0), REPLICATED),
@@ -183,7 +186,7 @@ def _measure(world: World, brief: bool) -> tuple[dict[str, Any], tuple[dict[str,
     names = [*probes]
     for key in itertools.product((group for group in groups if group.size > 1), _KINDS, (False, True)):
         probes[key] = functools.partial(bench.collective, *key)
-    # A brief measurement is cached for good, so it keeps fewer of its rounds, in case the machine was busy.
+    # A brief measurement is cached, so it keeps fewer of its rounds, in case the machine was busy for a moment.
     seconds = bench.means(probes, *((14, 6) if brief else (32, 24)))
 
     def link(group: Group, kind: str) -> Link:
@@ -242,22 +245,37 @@ def _cache_file(world: World) -> Path:
         world.ranks_per_host,
         torch.get_num_threads(),
         torch.__version__,
+        __version__,
     )
     folder = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache").expanduser() / "autopar"
     return folder / f"{hashlib.sha256(repr(key).encode()).hexdigest()[:16]}.json"
 
 
+def _is_busy(world: World) -> bool:
+    """Whether a rank gets much less of a core than its host's ranks leave it."""
+    world.exchange_status("measuring the hardware")
+    start, used = time.perf_counter(), time.thread_time()
+    while time.perf_counter() < start + _SPIN_SECONDS:
+        pass
+    share = (time.thread_time() - used) / (time.perf_counter() - start)
+    return any(world.gather_objects(share < _LEAST_SHARE * min((os.cpu_count() or 1) / world.ranks_per_host, 1)))
+
+
 def detect(world: World) -> Hardware:
-    """A brief measurement, which the first rank keeps for later runs."""
+    """A brief measurement. The first rank keeps it for later runs, unless something else was running meanwhile."""
 
     def cached() -> Hardware | None:
         with contextlib.suppress(FileError):
             return Hardware.load(_cache_file(world))
-        return None
+        return _DISTURBED.get(_cache_file(world))
 
     if (hardware := world.on_first(cached)) is None:
+        was_busy = _is_busy(world)
         hardware = calibrate(world, brief=True)
-        if world.is_first:
+        if _is_busy(world) or was_busy:
+            hardware = dataclasses.replace(hardware, name=f"{hardware.name} while the machine was busy")
+            _DISTURBED[_cache_file(world)] = hardware
+        elif world.is_first:
             with contextlib.suppress(FileError):  # the folder may be read-only
                 hardware.save(_cache_file(world))
     return hardware

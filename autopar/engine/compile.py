@@ -34,9 +34,11 @@ from autopar.rules.registry import is_derived
 from autopar.runtime.call.executor import Executor
 from autopar.runtime.call.inputs import input_checksums
 from autopar.runtime.comm.statuses import shared
+from autopar.runtime.nodes.marks import run_graph
 from autopar.runtime.params import parameters
 from autopar.runtime.params.tensor import layout_of
 from autopar.runtime.pipeline.executor import PipelineExecutor
+from autopar.runtime.timeline import Doing, during
 from autopar.search.captured import Captured
 from autopar.search.solve import Solution
 
@@ -73,7 +75,8 @@ class Compiler:
     def compile(self, request: ModuleCall, seed: int) -> Hit:
         """Raises GraphBreak on every rank if the module is better run in Python."""
         self._setup.target = as_torch_is_set(self._setup.target)
-        with _torch.outside_checkpoint(), _with_gradients() if request.as_training else contextlib.nullcontext():
+        mode = _with_gradients() if request.as_training else contextlib.nullcontext()
+        with _torch.outside_checkpoint(), mode, during(Doing.PLANNING):
             self.capturer.find_what_varies(request, seed, [graph.program for graph in self.cache.alike(request)])
             with contextlib.suppress(WasRead):
                 return self._compile(request, seed)
@@ -145,7 +148,7 @@ class Compiler:
         graph, packer = captured.program.graph, captured.packer
         sources = tuple((role_of(node), name_of(node)) for node in graph.find_nodes(op="placeholder"))
         names = tuple(node.name for node in captured.analysis.operators)  # they may differ between equal graphs
-        packing = packer and packer.variant
+        packing = packer.variant if packer else None
         flops = self._setup.target.hardware.flops
         readings = captured.analysis.readings  # a derived rule follows the Python values that its function reads
         derived = [node for node in captured.analysis.operators if is_derived(node.target)]
@@ -194,7 +197,9 @@ class Compiler:
         if lowered.pipeline:
             executor = PipelineExecutor(store, lowered.pipeline, roles, lowered.results, program.written)
         else:
-            executor = Executor(store, lowered.module.forward, roles, lowered.results, program.written)
+            executor = Executor(
+                store, functools.partial(run_graph, lowered.module), roles, lowered.results, program.written
+            )
         results = operands(program.graph.output_node())[: program.num_results]
         graph = CachedGraph(
             serial=next(self._serials),

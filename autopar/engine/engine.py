@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from autopar import _torch
 from autopar.capture.arguments.call import Call
+from autopar.capture.arguments.structure import Flattener
 from autopar.capture.program import find_loss, global_hook, hooked_module
 from autopar.capture.python_state.held import HeldTensors
 from autopar.engine import transforms
@@ -39,6 +40,7 @@ from autopar.runtime.params import parameters
 from autopar.runtime.params.replaced import current
 from autopar.runtime.params.tensor import ParallelTensor
 from autopar.runtime.signals import SIGNALS
+from autopar.runtime.timeline import Doing, Timeline
 from autopar.search.captured import Captured
 from autopar.state.hooks import entry_of
 from autopar.state.sharding import require_values, shard_parameters
@@ -126,6 +128,16 @@ class Engine:
         if self._python_runner:
             return self._python_runner.call_child(module, forward, args, kwargs)
         is_outermost = self.local is None or self.local.is_idle
+        if not (Timeline.active and is_outermost):
+            return self._enter(module, forward, args, kwargs, is_outermost)
+        with Timeline.active.during(Doing.HOST):
+            result = self._enter(module, forward, args, kwargs, is_outermost)
+        Timeline.active.on_backward(Flattener.tensors_of(result), Doing.BACKWARD, "")
+        return result
+
+    def _enter(
+        self, module: nn.Module, forward: Forward, args: Sequence[object], kwargs: dict[str, object], is_outermost: bool
+    ) -> object:
         if is_outermost and _torch.backward_pass() < 0:
             self._before_call()
         if is_outermost and not self._registry.is_current(self.model) and transforms.has_substitutes(self.model):

@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -140,7 +140,7 @@ class Packer:
         self._sizes = functools.lru_cache(MAX_SHAPES)(lambda symbols: Sizes(dict(symbols)))
 
     @property
-    def variant(self) -> Hashable:
+    def variant(self) -> tuple[int, ...]:
         """What tells it from other packers of an equal dense graph."""
         return self.pays, self.is_required, len(self._layers), len(self._liveness.shown), self._liveness.packs_all
 
@@ -215,7 +215,7 @@ class Packer:
         return False
 
     def _is_sparse_batch(self, sources: Sequence[Tensor], sizes: Sizes) -> bool:
-        return self._is_sparse(*self._arrange(self._survey(sources, sizes, on_host=True), Shares(1)))
+        return self._is_sparse(self._arrange(self._survey(sources, sizes, on_host=True), Shares(1))[0])
 
     def shares(self, solution: Decided | None) -> Shares:
         """With enough bins that every attention's share of the tokens consists of whole ones."""
@@ -232,7 +232,7 @@ class Packer:
     def _has_dense_rows(self) -> bool:
         """Whether tokens move between packed tensors and dense ones that each microbatch has only its rows of."""
         takes = (x for x in self.captured().analysis.operators if x.target is take)
-        indices = [self._indices[x.args[-1]] for x in takes]  # type: ignore[index]
+        indices = [self._indices[x.args[-1]] for x in takes]
         return any(not x.target or not (x.source or x.broadcast[0]) for x in indices)
 
     @functools.cached_property

@@ -61,7 +61,8 @@ def join(subgraphs: Sequence[Plan], rest: Plan) -> Plan:
             sizes = [usage.memory.get(purpose, 0) for usage in usages]
             memory[purpose] = max(sizes) if purpose == "backward buffers" else sum(sizes)
         collectives = tuple(each for usage in usages for each in usage.collectives)
-        return Usage(collectives, {what: size for what, size in memory.items() if size}, sum(memory.values()))
+        timeline = tuple(span for usage in usages for span in usage.timeline)
+        return Usage(collectives, {what: size for what, size in memory.items() if size}, sum(memory.values()), timeline)
 
     return dataclasses.replace(
         rest,

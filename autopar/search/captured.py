@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import functools
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -48,7 +48,7 @@ class PackedGraphs(Protocol):
     is_required: bool
 
     @property
-    def variant(self) -> Hashable: ...
+    def variant(self) -> tuple[int, ...]: ...
     @property
     def pays(self) -> bool: ...
     @property

@@ -1,5 +1,6 @@
 """batch="local" has DDP's meaning, whatever each rank does and however the weights are stored."""
 
+import contextlib
 import copy
 import io
 import warnings
@@ -22,9 +23,11 @@ from models import Lambda, chat, gpt2, llama, text
 from own_batches import Mixed, assert_sharded, beside_ddp, own_path, own_text, train_beside_ddp
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from twins import Tagger, tokens
 
 import autopar
 from autopar import AutoparError
+from autopar.runtime.comm.world import World
 
 STRATEGIES = ["dp", "zero3"]
 
@@ -267,3 +270,19 @@ def test_a_loop_that_never_seeds_draws_one_batch_for_all_ranks():
         return model(torch.randn(2, 4)).sum().item()
 
     assert len(set(on_ranks(2, check))) == 1
+
+
+def test_a_penalty_joins_held_gradients_whenever_a_rank_starts_its_reductions():
+    """One rank has the other's status from the start of its backward pass, and the other only at its end."""
+
+    def check():
+        model, reference = pair(Tagger, (2,), strategy="dp", batch="local")
+        World.has_answers = lambda world: not dist.get_rank() and (world.confirm_statuses() or True)
+        for holds in (True, False, False):
+            for each in (model, reference):
+                with autopar.no_sync(model) if holds else contextlib.nullcontext():
+                    penalty = 0 if holds else sum(p.square().sum() for p in each.parameters())
+                    (each(*tokens()) + penalty).backward()
+        assert_same_gradients(model, reference)
+
+    on_ranks(2, check, timeout=60)

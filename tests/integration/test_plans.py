@@ -6,10 +6,12 @@ import math
 import os
 import shutil
 import subprocess
+import threading
 from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed as dist
 from common import SAVED, SLOW, hostile_plan, rows, small
 from harness import on_ranks, pair, slow, train_both
 from models import gpt2, llama, text
@@ -18,6 +20,7 @@ from torch import nn
 import autopar
 from autopar import Plan
 from autopar.cli import main
+from autopar.cost import calibration
 from autopar.cost.hardware import Hardware
 
 
@@ -83,11 +86,29 @@ def test_a_first_use_measures_the_hardware_once(tmp_path):
     def check():
         del os.environ["AUTOPAR_HARDWARE"]
         os.environ["XDG_CACHE_HOME"] = str(tmp_path)
+        calibration._LEAST_SHARE = 0  # other tests keep the machine busy
         return [autopar.get_plan(autopar.autoparallelize(small(), None, rows(0))).hardware for _ in range(2)]
 
     first, second = on_ranks(2, check)[1]
     assert first == second == Hardware.load(*tmp_path.rglob("*.json"))
     assert first.flops > 1e8 and first.link((2,), (0,), "all_to_all").bandwidth > 1e6
+
+
+def test_a_measurement_on_a_busy_machine_is_not_kept(tmp_path):
+    def spin(has_ended):
+        while not has_ended.is_set():
+            pass
+
+    def check():
+        del os.environ["AUTOPAR_HARDWARE"]
+        os.environ["XDG_CACHE_HOME"] = str(tmp_path)
+        has_ended, measure = threading.Event(), calibration.calibrate
+        for _ in range(3 * dist.get_rank()):  # they take turns with this rank's main thread
+            threading.Thread(target=spin, args=(has_ended,), daemon=True).start()
+        calibration.calibrate = lambda *args, **kwargs: has_ended.set() or measure(*args, **kwargs)
+        return autopar.get_plan(autopar.autoparallelize(small(), None, rows(0))).hardware.name
+
+    assert all("busy" in name for name in on_ranks(2, check)) and not any(tmp_path.rglob("*.json"))
 
 
 def test_the_command_line(tmp_path, capsys, monkeypatch):

@@ -32,6 +32,7 @@ from autopar.runtime.local.unsharder import Unsharder
 from autopar.runtime.local.weights import ModuleWeights
 from autopar.runtime.params import parameters
 from autopar.runtime.params.tensor import layout_of
+from autopar.runtime.timeline import Doing, Timeline, during
 from autopar.util.scopes import temporarily
 
 
@@ -135,6 +136,8 @@ class LocalRunner:
 
         loss = self.call_method(with_loss, with_loss.forward, args, {}, run, CallKind.TRAIN_STEP)
         assert isinstance(loss, Tensor)
+        if Timeline.active:
+            Timeline.active.on_backward([loss], Doing.BACKWARD, "")
         (loss * scale).backward()
         return loss.detach()
 
@@ -227,7 +230,7 @@ class LocalRunner:
                     self._state.notices.after_graph(ran.describe())
                 return ran.result
         self._breaks[module] = reason
-        with self._running_in_python(module):
+        with self._running_in_python(module), during(Doing.FORWARD, self._state.names.get(module, "")):
             result = self._run(module, forward, args, kwargs)
         self._fallback_reasons.note(module, reason)
         if (module, module.training) in self._fallback_reasons:

@@ -34,6 +34,7 @@ from autopar.runtime.comm.statuses import shared
 from autopar.runtime.pipeline.executor import PipelineExecutor
 from autopar.runtime.pipeline.run import NO_OUTSIDE_DERIVATIVES
 from autopar.runtime.step import Step
+from autopar.runtime.timeline import Timeline
 
 _BREAKS = (1 << 32) - 1  # a rank sends this, in place of the numbers of its graphs, if it must run the call in Python
 
@@ -159,6 +160,9 @@ class GraphRunner:
             step.microbatches = graph.pack(sources, sizes)
             step.arrangement, step.sizes, indices = step.microbatches[0]
             sources += indices
+        if Timeline.active and step.arrangement:
+            Timeline.active.num_tokens += step.arrangement.num_tokens
+            Timeline.active.num_computed += sum(each.arrangement.num_computed for each in step.microbatches)
         return graph, step, sources
 
     def _choose_without_gradients(self, request: ModuleCall) -> tuple[CachedGraph, Sizes | None, int]:

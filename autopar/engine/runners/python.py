@@ -56,6 +56,7 @@ from autopar.runtime.nodes.reshard import Handling, LocalReshard, Move
 from autopar.runtime.params.replaced import Replaced, current
 from autopar.runtime.params.tensor import expect_gradients, layout_of
 from autopar.runtime.step import Step
+from autopar.runtime.timeline import Doing, during
 from autopar.search.exits import EAGER_ELEMENTS
 from autopar.util.frames import users_line
 from autopar.util.scopes import own_function, running_instead
@@ -138,7 +139,11 @@ class PythonRunner(TorchFunctionMode):
         self._breaks[request.module], self._rows = reason, call.rows
         # Another thread's draws would be repeated if its generator were put back.
         has_python_draws = isinstance(reason, DrawsInPython) or not rng.has_other_threads()
-        with rng.in_step(self._world, has_python_draws) as may_have_drawn, self._taking_calls(self):
+        with (
+            rng.in_step(self._world, has_python_draws) as may_have_drawn,
+            self._taking_calls(self),
+            during(Doing.FORWARD),
+        ):
             try:
                 with self, _torch.intercept_functions(self._call_function), self._noting_seeds(), nested.intercepting():
                     result = request.forward(*args, **kwargs)

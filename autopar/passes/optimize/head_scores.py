@@ -29,13 +29,20 @@ from autopar.search.target import Target
 
 aten = torch.ops.aten
 TITLE = "fuse the head with its log-probabilities"
-Makers, Users = Mapping[ir.Value, ir.Node], Mapping[ir.Value, Sequence[ir.Node]]
+Makers = Mapping[ir.Value, ir.Node]
+Users = Mapping[ir.Value, Sequence[ir.Node]]
 _LEAST_CHUNKS = 4
 _SHARED = Form(0, ())
 _COPIES = (aten._to_copy.default, aten.clone.default, aten.detach.default)
 _ON_CLASSES = (vocabulary.cross_entropy, vocabulary.pick)
 # These take a dimension as their second argument.
-_ALONG = (aten.softmax.int, aten.log_softmax.int, aten.logsumexp.default, aten.gather.default, aten.slice.Tensor)
+_ALONG: tuple[object, ...] = (
+    aten.softmax.int,
+    aten.log_softmax.int,
+    aten.logsumexp.default,
+    aten.gather.default,
+    aten.slice.Tensor,
+)
 _ALONG += (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.argmax.default, aten.select.int)
 
 

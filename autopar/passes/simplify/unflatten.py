@@ -16,7 +16,7 @@ from torch.fx import Graph, Node, map_arg
 
 from autopar._torch import OpOverload
 from autopar.capture.builder import Setting
-from autopar.ir.graph import emit, has_one_result, operands, type_of
+from autopar.ir.graph import emit, operands, type_of
 from autopar.passes.simplify.rows import drop_unread, emit_beside, is_same, reshaped
 
 aten = torch.ops.aten
@@ -34,9 +34,11 @@ def _merged_operands(x: Node, sizes: Sequence[Any]) -> list[Node] | None:
     if x.target is aten.index.Tensor:
         is_lookup = len(x.args[1]) == 1 and type_of(values[1]).ndim == 1 and type_of(values[1]).dtype == torch.int64  # type: ignore[arg-type]
         return values[1:] if is_lookup else None
-    is_pointwise = isinstance(x.target, OpOverload) and torch.Tag.pointwise in x.target.tags and has_one_result(x)
+    is_pointwise = isinstance(x.target, OpOverload) and torch.Tag.pointwise in x.target.tags
+    if not (is_pointwise or x.target is aten._to_copy.default):
+        return None
     aligned = all(type_of(each).ndim == len(shape) and is_same(type_of(each).shape[0], shape[0]) for each in values)
-    return values if (is_pointwise or x.target is aten._to_copy.default) and aligned else None
+    return values if aligned else None
 
 
 def _can_part(x: Node, sizes: Sequence[Any]) -> bool:

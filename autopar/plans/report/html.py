@@ -30,16 +30,16 @@ _COLOURS = {"forward": "#2f6fd0", "backward": "#7ea8e6"}
 _TRAFFIC, _LATER, _WIDTH, _MOST_BARS = "#e08a1e", "#4aa382", 900, 4096
 
 
-def _text(value: object) -> str:
+def escaped(value: object) -> str:
     return html.escape(str(value))
 
 
-def _table(table: tables.ReportTable) -> str:
+def table_of(table: tables.ReportTable) -> str:
     def row(cells: Sequence[object], tag: str) -> str:
-        return "<tr>" + "".join(f"<{tag}>{_text(cell)}</{tag}>" for cell in cells) + "</tr>"
+        return "<tr>" + "".join(f"<{tag}>{escaped(cell)}</{tag}>" for cell in cells) + "</tr>"
 
     body = row(table.columns, "th") + "".join(row(cells, "td") for cells in table.rows)
-    return f"<h2>{_text(table.title)}</h2><table>{body}</table>" if table.rows else ""
+    return f"<h2>{escaped(table.title)}</h2><table>{body}</table>" if table.rows else ""
 
 
 def _picture(layout: Layout, shape: Shape, mesh: Shape) -> str:
@@ -53,7 +53,7 @@ def _picture(layout: Layout, shape: Shape, mesh: Shape) -> str:
             scale_y, scale_x = 16 / sides[first], 40 / sides[first + 1]
             place = f'x="{x * scale_x:.1f}" y="{y * scale_y:.1f}" width="{max(width * scale_x, 1):.1f}"'
             boxes.append(f'<rect {place} height="{max(height * scale_y, 1):.1f}" fill="{_COLOURS["forward"]}"/>')
-    return f'<svg width="40" height="16">{"".join(boxes)}</svg>{_text(format_layout(layout))}'
+    return f'<svg width="40" height="16">{"".join(boxes)}</svg>{escaped(format_layout(layout))}'
 
 
 def _tree(plan: PlanContents) -> str:
@@ -66,12 +66,12 @@ def _tree(plan: PlanContents) -> str:
             if isinstance(name, tuple):
                 own, shape, stored, computed = name
                 used = _picture(computed, shape, plan.mesh) if computed else "unused"
-                cells = _text(prefix + own), tables.sizes(shape), _picture(stored, shape, plan.mesh), used
+                cells = escaped(prefix + own), tables.sizes(shape), _picture(stored, shape, plan.mesh), used
                 parts.append(f'<div class="tensor">{"".join(f"<span>{cell}</span>" for cell in cells)}</div>')
             elif len(child) == 1:
                 parts.append(draw(child, f"{prefix}{name}."))
             else:
-                parts.append(f"<details open><summary>{_text(prefix + name)}</summary>{draw(child)}</details>")
+                parts.append(f"<details open><summary>{escaped(prefix + name)}</summary>{draw(child)}</details>")
         return "".join(parts)
 
     root = nest()
@@ -81,7 +81,7 @@ def _tree(plan: PlanContents) -> str:
             node = node[step]
         node[path[-1], *facts] = None
     head = "".join(f"<span>{title}</span>" for title in ("", "shape", "stored", "computed with"))
-    note = f'<p class="note">The first rank holds the coloured part. {_text(tables.LEGEND)}</p>'
+    note = f'<p class="note">The first rank holds the coloured part. {escaped(tables.LEGEND)}</p>'
     return f'<h2>Modules</h2>{note}<div class="tensor note">{head}</div>{draw(root)}'
 
 
@@ -93,7 +93,7 @@ def _charts(plan: PlanContents) -> str:
     edges = [100 + _WIDTH * start / total for start in itertools.accumulate((s.seconds for s in spans), initial=0)]
     bars, points = [], ["100,150"]
     for span, (left, right) in zip(spans, itertools.pairwise(edges), strict=True):
-        title = _text(f"{span.label or 'the model'}: {span.kind}, {format_seconds(span.seconds)}")
+        title = escaped(f"{span.label or 'the model'}: {span.kind}, {format_seconds(span.seconds)}")
         place = f'x="{left:.2f}" y="{0 if span.kind in _COLOURS else 26}" width="{right - left:.2f}" height="22"'
         bars.append(f'<rect {place} fill="{_COLOURS.get(span.kind, _TRAFFIC)}"><title>{title}</title></rect>')
         points += [f"{x:.1f},{150 - 85 * span.live_bytes / top:.1f}" for x in (left, right)]
@@ -125,26 +125,30 @@ def _schedule(plan: PlanContents) -> str:
     return f'<h2>The pipeline</h2><p class="note">{note}</p>{chart}' if rows else ""
 
 
-def _page(title: str, parts: Sequence[str]) -> str:
+def page(title: str, parts: Sequence[str]) -> str:
     policy = "<meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">"
-    head = f'<meta charset="utf-8">{policy}<title>{_text(title)}</title><style>{_STYLE}</style>'
+    head = f'<meta charset="utf-8">{policy}<title>{escaped(title)}</title><style>{_STYLE}</style>'
     return f'<!doctype html>\n<html lang="en"><head>{head}</head><body>\n' + "\n".join(parts) + "\n</body></html>\n"
 
 
 def render(plan: PlanContents) -> str:
     title, *facts = tables.summary(plan)
-    parts = [f"<h1>{_text(title)}</h1>", *(f"<p>{_text(fact)}</p>" for fact in facts), _table(tables.comparison(plan))]
-    parts += [*map(_table, (tables.methods(plan), *tables.timing(plan))), _schedule(plan), _charts(plan)]
-    parts += [_tree(plan), *map(_table, [*tables.details(plan), tables.collectives(plan)])]
-    return _page(title, parts)
+    parts = [
+        f"<h1>{escaped(title)}</h1>",
+        *(f"<p>{escaped(fact)}</p>" for fact in facts),
+        table_of(tables.comparison(plan)),
+    ]
+    parts += [*map(table_of, (tables.methods(plan), *tables.timing(plan))), _schedule(plan), _charts(plan)]
+    parts += [_tree(plan), *map(table_of, [*tables.details(plan), tables.collectives(plan)])]
+    return page(title, parts)
 
 
 def render_scaling(points: Sequence[Point]) -> str:
     """The sweep, and below it each count's plan, folded."""
     table = scaling_table(points)
-    parts = ["<h1>Scaling over devices</h1>", _table(table), f"<p>{scaling_plots(points)}</p>"]
+    parts = ["<h1>Scaling over devices</h1>", table_of(table), f"<p>{scaling_plots(points)}</p>"]
     for plan in filter(None, (point.plan for point in points)):
-        title, *facts = map(_text, tables.summary(plan))
+        title, *facts = map(escaped, tables.summary(plan))
         inside = "".join(f"<p>{fact}</p>" for fact in facts) + _tree(plan)
         parts.append(f"<details><summary>{title}</summary>{inside}</details>")
-    return _page(table.title, parts)
+    return page(table.title, parts)

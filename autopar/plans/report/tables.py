@@ -31,6 +31,10 @@ def fold(rows: Iterable[tuple[str, object]]) -> list[tuple[str, Any, int]]:
     return folded
 
 
+def without_indices(name: str) -> str:
+    return _INDEX.sub("*", name)
+
+
 def _ranges(numbers: Sequence[int]) -> str:
     runs: list[list[int]] = []
     for number in numbers:

@@ -14,6 +14,7 @@ from torch import Tensor
 from autopar import _torch
 from autopar.errors import AutoparError, DeviceMemoryError, RankError
 from autopar.ir.layout import Shape
+from autopar.runtime.timeline import waiting_for
 
 _TAG = 0xA170  # keeps our sends apart from the user's
 _REDUCE_TAG = _TAG + 1  # for receives that are posted late, and so out of order with the others
@@ -73,7 +74,7 @@ class Pending:
 
     def wait(self) -> Tensor:
         try:
-            with _torch.outside_any_transform():  # gloo copies some results only now
+            with _torch.outside_any_transform(), waiting_for(self._works):  # gloo copies some results only now
                 for work in self._works:
                     work.wait()
         except RuntimeError as error:

@@ -38,6 +38,7 @@ from autopar.runtime.comm.startup import asks_for_native, find_interface, fresh_
 from autopar.runtime.comm.statuses import Arrival, Premises, Status, StatusReport, portable, shared
 from autopar.runtime.comm.wire import Wire
 from autopar.runtime.signals import SIGNALS
+from autopar.runtime.timeline import Doing, during
 from autopar.util.frames import users_line
 
 T = TypeVar("T")
@@ -237,7 +238,8 @@ class ControlChannel:
             self._failure = None
             raise failure
         while self.open:
-            self._collect()
+            with during(Doing.WAITING):
+                self._collect()
 
     def confirm(self) -> None:
         """Raise unless every rank has been where this one took it to be."""

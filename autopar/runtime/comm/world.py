@@ -23,6 +23,7 @@ from autopar.runtime.comm.input_checksum import InputChecksum
 from autopar.runtime.comm.startup import asks_for_native, make_mesh
 from autopar.runtime.comm.statuses import Arrival, StatusReport, portable, shared
 from autopar.runtime.comm.watchdog import Watchdog
+from autopar.runtime.timeline import Timeline
 
 T = TypeVar("T")
 _NO_VALUE: Any = None
@@ -150,11 +151,14 @@ class World(Communicator, Peers):
         group.kind = kind or group.kind
         self.queue_input_checksums()
         try:
-            return launch(self.process_group_of(group.axes))
+            works = launch(self.process_group_of(group.axes))
         except AutoparError:
             raise
         except RuntimeError as error:
             raise self.lost(group.describe(group.kind), error) from error
+        if Timeline.active:
+            Timeline.active.issue(works, group.kind, group.label, self.mesh, group.axes, num_bytes)
+        return works
 
     def exchange_status(self, activity: str, value: T = _NO_VALUE, role: Arrival = Arrival.CALLING) -> list[T]:
         try:

@@ -54,7 +54,10 @@ def take_across_ranks(
     targets = targets[0 if kind.target else first :][: together.size + 1]
     wanted = arrangement.index(number).ravel()[targets[0] : targets[-1]]
     wanted = np.where(wanted == FILLER, FILLER, np.maximum(wanted - sources[0], 0))
-    rows, places = fetch(_rows(x, dims), wanted, *(np.array(x) - x[0] for x in (sources, targets)), together)
+    if sources[0] == sources[-1]:  # a microbatch without rows has no token for its filler to copy
+        wanted, fill = np.full_like(wanted, FILLER), 1 if fill is None else fill
+    held, wanting = np.array(sources) - sources[0], np.array(targets) - targets[0]
+    rows, places = fetch(_rows(x, dims), wanted, held, wanting, together)
     return _pick(rows, on_device(places, x.device).view(index.shape), dims, fill)
 
 

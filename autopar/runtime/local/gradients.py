@@ -46,6 +46,7 @@ class GradReducer:
         self.complete = {unit for unit in self._order if not unit.was_used}  # they expect no more gradients
         self._waiting: dict[int, Tensor] = {}  # this rank's own, by the id of the parameter
         self._used: set[int] = set()
+        self._has_earlier: set[int] = set()  # the parameters whose `.grad` from earlier passes is among the terms
         self._num_started = 0
         self._in_flight: list[tuple[list[Any], Reduction]] = []
         self._averages: dict[int, Shards] = {}
@@ -121,25 +122,36 @@ class GradReducer:
         self._used.add(id(parameter))
         return self._axes.to_term(shards)(world, shards.local.detach().to(world.device)) * (world.size / replicas)
 
+    def _add_earlier(self, parameter: Tensor) -> None:
+        if (key := id(parameter)) not in self._has_earlier:
+            self._has_earlier.add(key)
+            if (earlier := self._take_earlier(parameter)) is not None:
+                self._waiting[key] = earlier.add_(self._waiting[key]) if key in self._waiting else earlier
+
+    def before_outside_gradient(self, shards: Shards) -> None:
+        """One that bypasses the model is averaged by itself, so it must stay out of the terms on every rank.
+
+        Some may have started the parameter's reduction by now, and others not.
+        """
+        for parameter in self._parameters:
+            if parameter.value is shards:
+                self._add_earlier(parameter)
+
     def reduce_up_to(self, count: int) -> None:
         """Small units wait for the next ones, since each collective has a fixed cost."""
         for end in range(self._num_started + 1, min(count, len(self._order)) + 1):
             units = self._order[self._num_started : end]
             if self._low_memory or end == len(self._order) or sum(unit.nbytes for unit in units) >= _BUCKET_BYTES:
-                self._start(
-                    [p for unit in units for p in unit.parameters if p.requires_grad], units[0].label, adds_earlier=True
-                )
+                self._start([p for unit in units for p in unit.parameters if p.requires_grad], units[0].label)
                 self._num_started = end
 
-    def _start(self, parameters: list[Any], label: str, adds_earlier: bool) -> None:
+    def _start(self, parameters: list[Any], label: str) -> None:
         terms = []
         if self._low_memory:
             self._wait()
         for p in parameters:
-            own, earlier = self._waiting.pop(id(p), None), self._take_earlier(p) if adds_earlier else None
-            if earlier is not None:
-                own = earlier if own is None else earlier.add_(own)
-            terms.append(self._zeros(p) if own is None else own)
+            self._add_earlier(p)
+            terms.append(self._waiting.pop(id(p)) if id(p) in self._waiting else self._zeros(p))
         transfers = [self._axes.reduce(p.value) for p in parameters]
         with _torch.outside_any_transform():
             self._in_flight.append((parameters, Reduction(self._world, transfers, terms, label, self._store.copier)))
@@ -161,7 +173,7 @@ class GradReducer:
         *lists, all_news = zip(*self._world.distinct_values("ending a backward pass", (*mine, news)), strict=True)
         used, late = ([self._parameters[at] for at in sorted(set().union(*each))] for each in lists)
         if late:
-            self._start(late, "gradients that came late", adds_earlier=False)
+            self._start(late, "gradients that came late")
         self._wait()
         self._store.open_passes.discard(self)
         for parameter in used:

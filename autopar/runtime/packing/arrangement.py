@@ -69,6 +69,17 @@ class Arrangement:
     def num_distinct(self, selection: Selection) -> int:
         return int(np.count_nonzero(self._tokens[selection] != FILLER))
 
+    @property
+    def num_tokens(self) -> int:
+        return sum({selection.grid: len(flags) for selection, flags in self._live.items()}.values())
+
+    @property
+    def num_computed(self) -> int:
+        """Of those, in the first layers. Without a packed attention, they compute all."""
+        attended = {x.grid: self.num_distinct(x) for x in self._live if x.attended}
+        dense = {x.grid: len(flags) // self.shares.num_microbatches for x, flags in self._live.items()}
+        return sum((dense | attended).values())
+
     def rows_by_prefix(self) -> np.ndarray | None:
         """The rows in an order in which those that share a prefix are neighbours. None if none do."""
         for selection in (x for x in self._representatives if x.attended):

@@ -6,6 +6,7 @@ import collections
 import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,7 +26,7 @@ class ParameterStore:
         self.copier = (
             Copier(world.device) if offload else None
         )  # between the host, where they then rest, and the device
-        self.open_passes: weakref.WeakSet[object] = weakref.WeakSet()  # which will deliver their gradients at their end
+        self.open_passes: weakref.WeakSet[Any] = weakref.WeakSet()  # which will deliver their gradients at their end
         self.aliases: dict[object, Callable[[], bool]] = {}  # each looks for a write, and says whether to look again
         # Numbers on a GPU that have gone into updates. They are compared between the ranks with the next call's inputs.
         self.scalars: collections.deque[Tensor] = collections.deque(maxlen=8)

@@ -406,6 +406,8 @@ class _GradientFitter:
         like: Shards = self._attributes[_HOOKED]
         if grad is None or tuple(grad.shape) != like.shape:
             return grad
+        for reducer in like.store.open_passes:
+            reducer.before_outside_gradient(like)
         world, value = like.owner, grad.value if isinstance(grad, ParallelTensor) else None
         if isinstance(value, Shards) and not value.per_rank and (value.is_partial or value.is_like(like)):
             return grad

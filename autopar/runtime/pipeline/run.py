@@ -19,6 +19,7 @@ from autopar.ir.sizes import PerShape
 from autopar.runtime.comm.collectives import Communicator, Group
 from autopar.runtime.comm.sparse import no_rows
 from autopar.runtime.comm.world import World
+from autopar.runtime.nodes.marks import run_graph
 from autopar.runtime.nodes.reshard import LocalReshard
 from autopar.runtime.params.tensor import laid_out_like
 from autopar.runtime.step import Step
@@ -132,7 +133,7 @@ class PipelineCall:
         own = self._indices[microbatch] if self._indices else {}
         sources = [own[source[0]] if source[0] in own else self.values[source] for source in chunk.sources]
         with torch.autocast(self.token.device.type, enabled=False):
-            return chunk.graph.forward(step, *sources, *received)
+            return run_graph(chunk.graph, step, *sources, *received)
 
     def keep(self, chunk: int, outputs: Sequence[Any]) -> None:
         """A microbatch's outputs. The new values of buffers come last, and are summed over the microbatches."""
