@@ -108,10 +108,9 @@ def _twice_differentiable(fused: Tensor, plain: Callable[..., Tensor], *operands
 
 def _with_live_filler(result: Tensor, runs: Sequence[Run]) -> Tensor:
     """Filler copies the live token before it in every tensor. So it gives a NaN only where that token does."""
-    is_filler = np.repeat(
-        [run.pattern == "filler" for run in runs], [run.num_sequences * run.num_queries for run in runs]
-    )
-    if is_filler.any():
+    if any(run.pattern == "filler" and run.num_queries for run in runs):
+        sizes = [run.num_sequences * run.num_queries for run in runs]
+        is_filler = np.repeat([run.pattern == "filler" for run in runs], sizes)
         live, filler = np.flatnonzero(~is_filler), np.flatnonzero(is_filler)
         sources = on_device(live[np.maximum(np.searchsorted(live, filler) - 1, 0)], result.device)
         rows = on_device(filler, result.device)
@@ -170,7 +169,7 @@ def _attend(run: Run, q: Tensor, k: Tensor, v: Tensor, leaves: Sequence[Tensor],
     """Operands and result have tokens, heads and features."""
     if run.pattern in ("filler", "blind"):
         return q.new_zeros(*q.shape[:2], v.shape[-1])
-    q, k, v = (x.unflatten(0, (run.num_sequences, -1)).transpose(1, 2) for x in (q, k, v))
+    q, k, v = (x.view(run.num_sequences, -1, *x.shape[1:]).transpose(1, 2) for x in (q, k, v))
     if run.origin and mask.spelt_out:
         assert mask.recipe
         scores = mask.recipe.run(q @ for_each_head(k, q).mT, _of_sequence(leaves, run), q.device)

@@ -6,6 +6,7 @@ no gradient for a parameter sends zeros, and one that arrives too late goes into
 
 from __future__ import annotations
 
+import functools
 import math
 import zlib
 from collections.abc import Sequence
@@ -133,9 +134,12 @@ class GradReducer:
 
         Some may have started the parameter's reduction by now, and others not.
         """
-        for parameter in self._parameters:
-            if parameter.value is shards:
-                self._add_earlier(parameter)
+        if (parameter := self._by_shards.get(shards)) is not None:
+            self._add_earlier(parameter)
+
+    @functools.cached_property
+    def _by_shards(self) -> dict[Shards, Tensor]:
+        return {parameter.value: parameter for parameter in self._parameters}
 
     def reduce_up_to(self, count: int) -> None:
         """Small units wait for the next ones, since each collective has a fixed cost."""

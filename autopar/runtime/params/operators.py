@@ -34,6 +34,7 @@ _VALUES = (Shards, ShardView)
 _BLANKS = {aten.zeros_like, aten.ones_like, aten.empty_like, aten.full_like, aten.zero_, aten.fill_}
 _ELEMENTWISE = {aten.clone, aten._to_copy, aten.copy_, aten.fill, aten.masked_fill, aten.masked_fill_, *_BLANKS}
 _NEW = {aten.new_empty, aten.new_empty_strided, aten.new_zeros, aten.new_ones, aten.new_full}
+READ_NO_VALUES = {*_BLANKS, *_NEW}
 _DRAWS_ANEW = {aten.normal_, aten.uniform_, aten.random_, aten.rand_like, aten.randn_like, aten.randint_like}
 # A partial sum stays one under these, if all their operands are partial or numbers.
 _SCALINGS = {aten.clone, aten.zero_, aten.zeros_like, aten.empty_like, aten.mul, aten.mul_, aten.neg}

@@ -75,7 +75,8 @@ class Shards:
         self.serial = next(_SERIALS)  # ranks that make the same tensors make them in the same order
         self.owner = store.world  # on the mesh as it is now. `world` has the one that the tensor was laid out on.
         self.shape = shape
-        self.place(local, layout, mesh or self.owner.mesh)
+        self.local = local
+        self.set_layout(layout, mesh or self.owner.mesh)
 
     def place(self, local: Tensor, layout: Layout, mesh: Shape) -> None:
         vars(self)["local"] = local

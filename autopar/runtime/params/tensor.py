@@ -19,7 +19,15 @@ from autopar.ir.layout import PARTIAL, Layout, Split, format_layout, is_storable
 from autopar.runtime.params.aliases import watch_replica, watch_source
 from autopar.runtime.params.boxes import boxes_of
 from autopar.runtime.params.gradients import Reduction
-from autopar.runtime.params.operators import Operation, flat, handler_of, map_operands, map_results, on_sparse
+from autopar.runtime.params.operators import (
+    READ_NO_VALUES,
+    Operation,
+    flat,
+    handler_of,
+    map_operands,
+    map_results,
+    on_sparse,
+)
 from autopar.runtime.params.shards import (
     SAVED_LAYOUT,
     Shards,
@@ -88,7 +96,7 @@ class ParallelTensor(DTensor):
         if written and first.reduced is None:  # a gradient may change while the ranks' checks are open
             first.store.before_write()
         records = torch.is_grad_enabled() and any(x.requires_grad for x in tensors)
-        if records or not written:
+        if (records or not written) and op.overloadpacket not in READ_NO_VALUES:
             expect_gradients(tensors, into_parallel=records and bool(written) and isinstance(args[0], cls))
 
         def unwrap(x: object) -> object:
@@ -199,7 +207,7 @@ class ParallelTensor(DTensor):
     @property
     def grad(self) -> Any:
         grad = _GRAD.__get__(self)
-        if grad is None or type(self.value) is not Shards or (type(grad) is ParallelTensor and grad.value.name):
+        if grad is None or (type(grad) is ParallelTensor and grad.value.name) or type(self.value) is not Shards:
             return grad
         if type(grad) is DTensor and any(each.is_partial() for each in grad.placements):
             # Before torch 2.13, autograd stores a stock DTensor in place of ours. A sum that is pending stays so.
