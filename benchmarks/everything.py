@@ -11,6 +11,7 @@ COMMANDS = [
     "post_training.py --steps 12",
     "shared_prompts.py --steps 5",
     "real_batches.py --steps 12",
+    "host_time.py",
     "predictions.py",
     "predictions.py --slow-link --steps 15",
     "planning.py --runs 3",

@@ -22,6 +22,7 @@ h1 { font-size: 20px; margin: 0 0 6px } h2 { font-size: 15px; margin: 22px 0 6px
 table { border-collapse: collapse } th, td { text-align: left; padding: 2px 16px 2px 0 }
 tr { border-bottom: 1px solid #e3e7ee }
 td { overflow-wrap: anywhere } th, .note { color: #566274 } text { font-size: 12px; fill: #566274 }
+.key { display: inline-block; margin: 0 14px 6px 0 }
 details { margin-left: 16px } summary { cursor: pointer; margin-left: -16px }
 .tensor { display: grid; grid-template-columns: 1fr 120px 230px 230px; align-items: center }
 .tensor svg { vertical-align: middle; margin-right: 6px; background: #e3e7ee }

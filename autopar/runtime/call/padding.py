@@ -33,6 +33,7 @@ class _Recorded:
         self.hidden = hidden
         self.sources: Sequence[Tensor] = ()  # of the dense graph
         self.results: Sequence[Tensor] = ()
+        self.run: RunDense | None = None
 
 
 class _Padding:
@@ -46,7 +47,7 @@ class _Padding:
         if not self._recorded.results:
             with _torch.above_autograd():
                 self._recorded.sources = [*map(_as_it_was, self._sources, self._copies)]
-                self._recorded.results = self._run(self._recorded.sources)
+                self._recorded.results, self._recorded.run = self._run(self._recorded.sources), self._run
         return self._recorded.results
 
 
@@ -94,10 +95,9 @@ class _Complete(_torch.Function):
             return None, None, *grads, *[None] * len(ctx.parameters)
         if not recorded.results and (ctx.compute() is None or not ctx.compute()()):
             raise AutoparError(DROPPED_UNREAD)
-        ends, wanted = (
-            [recorded.results[number] for number in at_padding],
-            [x for x in recorded.sources if x.requires_grad],
-        )
+        # A graph for second derivatives gets a run of its own, since the pass through it frees what that has saved.
+        results = recorded.run(recorded.sources) if keeps_graph else recorded.results
+        ends, wanted = [results[number] for number in at_padding], [x for x in recorded.sources if x.requires_grad]
         found = iter(torch.autograd.grad(ends, wanted, [*at_padding.values()], True, keeps_graph, allow_unused=True))
         of_sources = [next(found) if x.requires_grad else None for x in recorded.sources]
         _torch.before_gradients_are_added()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from autopar import _torch
 from autopar.runtime.timeline import Doing, Timeline
 
 _MARKED = "marked_copy"
+_unmarked: weakref.WeakSet[GraphModule] = weakref.WeakSet()
 
 
 def _enter(scope: contextlib.ExitStack, module: str, computes: bool) -> None:
@@ -50,10 +52,18 @@ def _marked(module: GraphModule) -> Callable[..., Any]:
     return GraphModule(torch.nn.Module(), graph, type(module).__name__).forward
 
 
+def mark_graphs() -> None:
+    """Copy those that have run so far, so that a profile does not measure the copying."""
+    while _unmarked:
+        module = _unmarked.pop()
+        module.meta[_MARKED] = _marked(module)
+
+
 def run_graph(module: GraphModule, *args: object) -> Any:
+    if _MARKED not in module.meta:
+        _unmarked.add(module)
     if not (Timeline.active or _torch.is_profiling()) or _torch.is_transforming():
         return module.forward(*args)
-    if _MARKED not in module.meta:
-        module.meta[_MARKED] = _marked(module)
+    mark_graphs()
     with contextlib.ExitStack() as scope:
         return module.meta[_MARKED](scope, *args)

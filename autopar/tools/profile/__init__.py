@@ -13,6 +13,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from autopar.api import get_plan, require_engine
 from autopar.errors import AutoparError, OptionError
 from autopar.plans.report import text
+from autopar.runtime.nodes.marks import mark_graphs
 from autopar.runtime.timeline import Doing, Timeline
 from autopar.tools.profile.drawing import render
 from autopar.tools.profile.findings import Findings
@@ -70,6 +71,7 @@ def profile(model: nn.Module) -> Iterator[Profile]:
     world, report = require_engine(model).world, Profile()
     if Timeline.active:
         raise AutoparError("autopar.profile is running already.")
+    mark_graphs()
     if world.device.type == "cuda":
         torch.cuda.synchronize(world.device)
         torch.cuda.reset_peak_memory_stats(world.device)

@@ -43,12 +43,12 @@ def _timeline(findings: Findings) -> str:
         place = f'x="{_LEFT + _WIDTH * tick / _NUM_TICKS}" y="{bottom + 10}" text-anchor="middle"'
         parts.append(f"<text {place}>{format_seconds(total * tick / _NUM_TICKS)}</text>")
     keys = (
-        f'<span style="color: {colour}">■</span> {escaped(x.value if x else _IN_FLIGHT)}'
+        f'<span class="key"><span style="color: {colour}">■</span> {escaped(x.value if x else _IN_FLIGHT)}</span>'
         for x, colour in _COLOURS.items()
     )
     rest = f" Only the first {len(drawn)} ranks are drawn." * (len(drawn) < len(findings.everyone))
     chart = f'<svg viewBox="0 0 1000 {bottom + 16}" shape-rendering="crispEdges">{"".join(parts)}</svg>'
-    return f'<h2>All ranks</h2><p class="note">{" &ensp;".join(keys)}{rest}</p>{chart}'
+    return f'<h2>All ranks</h2><p class="note">{"".join(keys)}{rest}</p>{chart}'
 
 
 def render(findings: Findings) -> str:
