@@ -11,7 +11,7 @@ from torch.fx import Node
 
 from autopar.cost.hardware import Hardware
 from autopar.errors import PlanError
-from autopar.ir.graph import fingerprint, is_parameter, operands, type_of
+from autopar.ir.graph import fingerprint, is_parameter, operands, producer, type_of
 from autopar.ir.layout import REPLICATED, VARYING, Layout, Shape, format_layout, without_owner
 from autopar.ir.operators import OpSharding
 from autopar.plans.plan import Plan
@@ -68,6 +68,14 @@ def _sharding(analysis: Analysis, node: Node, wanted: list[str], method: str | N
     return next((each for each in matches if each.method == method), matches[0] if matches else None)
 
 
+def _following(analysis: Analysis, node: Node, shardings: Mapping[str, OpSharding]) -> list[str]:
+    """An operator that packing has added since the plan was saved leaves its first operand where it is."""
+    source, number = producer(operands(node)[0])
+    unsplit, splits = choices_of(analysis, node)
+    words = {choice.operands[0]: _words(choice) for choice in reversed([*unsplit, *splits])}
+    return [words.get(x, "") for x in shardings[source.name].results[number]] if source.name in shardings else []
+
+
 def recall(
     plan: Plan, captured: Captured, stored: Mapping[str, Layout], stepping: bool, hardware: Hardware
 ) -> Solution | None:
@@ -100,7 +108,11 @@ def recall(
     shardings, layouts = {}, {x: {storage[name]} for name, x in analysis.parameters.items()}
     for node in analysis.operators:
         wanted, method = decisions["operators"].get(node.name, []), decisions.get("algorithms", {}).get(node.name)
+        if packed and not wanted and operands(node):
+            wanted = _following(analysis, node, shardings)
         if (sharding := _sharding(analysis, node, wanted, method, mesh)) is None:
+            if packed:
+                return None  # the digest is the dense graph's, which another release may pack in another way
             raise PlanError(
                 f"The plan's layouts for the operator {node.name} are missing, or not ones that its rule allows."
             )

@@ -125,7 +125,7 @@ class Rewriter:
             return x
         counts = self._index(Index(view.grid, view.window, None, level, 1, counts=True))
         shape = [size if dim == view.dims[0] else 1 for dim, size in enumerate(symbolic_type(x).shape)]
-        return self._add(aten.mul.Tensor, (x, self._reshape(counts, shape)), {}, symbolic_type(x))
+        return self._add(aten.mul.Tensor, (x, self._reshape(counts, shape)), {}, symbolic_type(x), "counted")
 
     def _copy(self, node: Node, inputs: Sequence[Node], into: dict[Node, Node], level: Level = DENSE) -> None:
         given, kind = iter(inputs), symbolic_type(node)
