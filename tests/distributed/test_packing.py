@@ -162,7 +162,7 @@ def test_a_frozen_weight_is_neither_sent_nor_copied():
 
     def check():
         model, reference = pair(build, (2,), strategy="dp")
-        batch, head = chat(0, 2, 8), model.get_output_embeddings().weight
+        batch, head = chat(0, 2, 8) | {"use_cache": False}, model.get_output_embeddings().weight
         step_both(model, reference, batch, plain=True)
         with Meter() as meter:
             (output := model(**batch)).loss.backward()

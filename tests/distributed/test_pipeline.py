@@ -55,13 +55,16 @@ def step_both(model, reference, make_batch, steps=3, clip=2):
     return ours.flops / theirs.flops
 
 
+unpadded = partial(text, padded=False)  # test_packed_paths.py has padded batches
+
+
 @pytest.mark.parametrize("stages", [2, slow(4)])
 @pytest.mark.parametrize(
     ("build", "batch"),
     [
-        (deep, text),
-        slow(partial(gpt2, n_layer=4), text),
-        slow(t5, text),
+        (deep, unpadded),
+        slow(partial(gpt2, n_layer=4), unpadded),
+        slow(t5, unpadded),
         slow(partial(vit, num_hidden_layers=4), images),
     ],
     ids=["llama", "gpt2", "t5", "vit"],
@@ -254,9 +257,9 @@ def test_activation_memory_does_not_grow_with_the_microbatches(schedule, counts)
 def test_a_pipeline_that_auto_chose_ahead_gives_way_to_plain_calls():
     def check():
         hardware = dataclasses.replace(SLOW, inside=Link(1e-3, 1e6))
-        model, reference = pair(deep, example_inputs=text(0, rows=16), hardware=hardware)
+        model, reference = pair(deep, example_inputs=unpadded(0, rows=16), hardware=hardware)
         assert autopar.get_plan(model).stages
-        train_both(model, reference, text, steps=2)
+        train_both(model, reference, unpadded, steps=2)
         assert not autopar.get_plan(model).stages
 
     on_ranks(2, check)

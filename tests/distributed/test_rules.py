@@ -32,7 +32,7 @@ from autopar.rules.algorithm import Site
 from autopar.rules.registry import entry_for
 from autopar.rules.rule import Rule, bind
 from autopar.runtime.comm.world import World
-from autopar.runtime.kernels import bags, fused, head, ops, packed, vocabulary
+from autopar.runtime.kernels import bags, fused, head, ops, packed, scores, vocabulary
 from autopar.runtime.kernels.flex import flex_attention
 from autopar.runtime.kernels.packed_attention import packed_attention
 from autopar.runtime.step import Step
@@ -138,8 +138,8 @@ def fused_operators():
     )
     labels, classes = torch.arange(24) % 13 - 1, torch.linspace(1, 2, 12, dtype=torch.float64)
     for target, args in [
-        (head.head_loss, (x, weight, bias, labels, classes, False, 3, -1, 0.1, 12)),
-        (head.head_loss, (x[0], weight.T, None, labels[:6], None, True, 2, -1, 0.0, 12)),
+        (head.head_loss, (x, weight, bias, labels, classes, None, False, 3, -1, 0.1, 12)),
+        (head.head_loss, (x[0], weight.T, None, labels[:6], None, classes[:6], True, 2, -1, 0.0, 12)),
         (vocabulary.tied_embedding, (weight, labels.view(4, 6) % 12, 0, 7)),
         (vocabulary.tied_embedding, (weight[:2], labels % 2, 0, -1)),
         (fused.scaled_linear, (x, weight, 0.5)),
@@ -188,6 +188,7 @@ def test_the_samples_use_every_rule():
     # test_tables.py checks the sparse product, and test_derivatives.py what forward mode makes of `no_grad`.
     elsewhere = {packed_attention, bags.sparse_product, ops.without_history}
     elsewhere |= {flex_attention, _torch.varlen_operator(), aten.histc.default}  # test_attention_variants, test_experts
+    elsewhere.add(scores.head_scores)  # test_head_scores
     assert RULES.keys() - used == {*elsewhere, *GPU_ONLY, *(node.target for node, _ in fused_operators())}
 
 

@@ -382,6 +382,7 @@ SIMPLIFICATIONS = {
         "reshape argmax sort index expand _to_copy histc cumsum grouped_mm(3) full index_copy(3)",
         "reshape argmax expand reshape reshape experts(3) reshape",
     ),
+    "unflatten": (lambda self, x: x.flatten(0, 1).sin().view(2, 3, 4), "reshape sin reshape", "sin"),
     "narrow_parameters": (narrow, "_to_copy _to_copy mul", "_to_copy mul"),
 }
 
