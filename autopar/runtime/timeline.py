@@ -79,8 +79,7 @@ class Timeline:
     def now(self) -> Moment:
         if self._device.type == "cpu":
             return Moment(time.perf_counter(), None)
-        api = torch.get_device_module(self._device)
-        (event := api.Event(enable_timing=True)).record(api.current_stream(self._device))
+        (event := torch.Event(self._device, enable_timing=True)).record(torch.accelerator.current_stream(self._device))
         return Moment(time.perf_counter(), event)
 
     def seconds_at(self, moment: Moment) -> float:
