@@ -13,19 +13,20 @@ pytest_on_stand_in = tests/support/host_cuda/run $(BIN)/pytest -n 2 --dist works
 files = $(patsubst %,tests/$(1)/test_%.py,$(2))
 
 QUICK := tests/unit $(call files,distributed,custom_functions errors pitfalls speed_passes transfer)
-CORE := $(call files,unit,pack passes repeats self_check unwrapped versions) \
-	$(call files,distributed,api capture checkpoints clusters compile custom_functions errors experts lazy local_batches \
-		local_collectives local_groups nccl_rules parameters parity parting_ranks pipeline python_programs \
-		random_programs running_ahead signals speed_passes stale_graphs stand_ins) \
-	$(call files,integration,accelerate lightning release sentence_transformers trainer trainer_subclasses)
+# What leans most on the versions of Python, torch and the trainers.
+CORE := $(call files,unit,repeats self_check unwrapped versions) \
+	$(call files,distributed,api capture checkpoints compile custom_functions errors lazy local_batches local_collectives \
+		nccl_rules parameters parity pipeline python_programs running_ahead) \
+	$(call files,integration,accelerate lightning sentence_transformers trainer trainer_subclasses) \
+	--deselect tests/distributed/test_compile.py::test_compiled_training_matches_one_device
 RANDOM := $(call files,distributed,random_programs random_scripts)
 RANDOM_RANKS := $(call files,distributed,random_ranks)
 TRAINERS := $(call files,integration,accelerate lightning sentence_transformers trainer trainer_subclasses)
 PYTHON_PROGRAMS := $(call files,distributed,python_programs)
 
 PARTS := test test-sweeps test-random test-random-tokens test-random-ranks test-python-programs test-integrations \
-	test-trainers test-nccl-model test-stand-in-sweeps test-newest test-oldest test-between test-install
-.PHONY: demo lint test-quick test-stand-in test-latest test-gpu test-all $(PARTS)
+	test-trainers test-nccl-model test-stand-in-sweeps test-newest-whole test-oldest test-between test-install
+.PHONY: demo lint test-quick test-stand-in test-newest test-latest test-gpu test-all $(PARTS)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -95,6 +96,10 @@ endef
 
 test-newest: $(READY)
 	$(call test_core,newest,3.14,-c constraints-newest.txt)
+
+test-newest-whole: $(READY)
+	.ci/environment $(ENVS)/newest 3.14 -c constraints-newest.txt
+	$(call pytest,$(ENVS)/newest/bin)
 
 test-oldest: $(READY)
 	.ci/environment $(ENVS)/oldest 3.11 -c constraints-oldest.txt

@@ -35,8 +35,9 @@ STRATEGIES = ["dp", "zero3"]
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [
-        *(((2,), {"strategy": name}) for name in STRATEGIES),
+        ((2,), {"strategy": "dp"}),
         ((2,), {"strategy": "zero3", "recompute": True, "offload": True}),
+        slow((2,), {"strategy": "zero3"}),
         slow((2, 2), {"strategy": "zero3"}),
         slow((2,), {"strategy": "zero1"}),
         slow((3,), {"strategy": "zero2"}),
