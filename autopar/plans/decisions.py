@@ -105,7 +105,8 @@ def recall(
         for name, layout in stored.items():
             accumulates = type_of(analysis.parameters[name]).requires_grad and stages.microbatches > 1
             storage[name] = VARYING if accumulates else REPLICATED, *without_owner(layout)
-    shardings, layouts = {}, {x: {storage[name]} for name, x in analysis.parameters.items()}
+    shardings: dict[str, OpSharding] = {}
+    layouts = {x: {storage[name]} for name, x in analysis.parameters.items()}
     for node in analysis.operators:
         wanted, method = decisions["operators"].get(node.name, []), decisions.get("algorithms", {}).get(node.name)
         if packed and not wanted and operands(node):
