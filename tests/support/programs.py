@@ -363,7 +363,7 @@ class TokenProgram(nn.Module):
             reduction=rng.choice(("mean", "sum")),
             label_smoothing=rng.choice((0, 0, 0.1)),
         )
-        self.penalizes_logits = rng.random() < 0.1
+        self.penalizes_logits, self.flattens = rng.random() < 0.1, seed % 10 == 3
         self.adapter = Adapter(width) if rng.random() < 0.3 else nn.Identity()
         for attention in (module for module in self.modules() if isinstance(module, Attention)):
             attention.spells_out, attention.crosses = rng.random() < 0.3, rng.random() < 0.25
@@ -393,6 +393,7 @@ class TokenProgram(nn.Module):
 
     def forward(self, tokens, targets, real):
         x = self.table(tokens)
+        x = x.flatten(0, 1).sin().view_as(x) if self.flattens else x
         for block in self.blocks:
             x = block(x, real)
         logits = self.head(self.adapter(self.norm(x)))
