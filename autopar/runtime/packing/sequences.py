@@ -37,7 +37,9 @@ def live_tokens(survey: Survey) -> dict[Grid, np.ndarray]:
         rounds, grown = rounds + 1, False
         for mask, reach in survey.reaches.items():
             queries = live[mask.queries]
-            keys = reach.visible & (_spanned(reach, queries) if rounds <= _MAX_ROUNDS else queries.any(1)[:, None])
+            keys = reach.visible & (
+                _spanned(reach, queries) if rounds <= _MAX_ROUNDS else queries.any(1, keepdims=True)
+            )
             if (blind := queries & reach.blind).any():
                 keys = keys | _spanned(reach, blind)
             grown |= bool((keys & ~live[mask.keys]).any())
