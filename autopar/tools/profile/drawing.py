@@ -46,7 +46,7 @@ def _timeline(findings: Findings) -> str:
         f'<span class="key"><span style="color: {colour}">■</span> {escaped(x.value if x else _IN_FLIGHT)}</span>'
         for x, colour in _COLOURS.items()
     )
-    rest = f" Only the first {len(drawn)} ranks are drawn." * (len(drawn) < len(findings.everyone))
+    rest = f" Only the first {len(drawn)} ranks are drawn." if len(drawn) < len(findings.everyone) else ""
     chart = f'<svg viewBox="0 0 1000 {bottom + 16}" shape-rendering="crispEdges">{"".join(parts)}</svg>'
     return f'<h2>All ranks</h2><p class="note">{"".join(keys)}{rest}</p>{chart}'
 

@@ -92,7 +92,8 @@ def measure(timeline: Timeline, device: torch.device, index: int) -> Measurement
     for at, (change, doing, start, stop) in enumerate(
         zip(timeline.changes, _with_data(timeline), edges, edges[1:], strict=False)
     ):
-        found.waits += [0.0] * (at in ends)
+        if at in ends:
+            found.waits.append(0.0)
         found.seconds[doing] += stop - start
         if doing in (Doing.FORWARD, Doing.BACKWARD):
             found.by_module[without_indices(change.label), doing] += stop - start
