@@ -132,10 +132,8 @@ class OwnGraphs:
                 weights.sum_gradients_in_place()
                 results = self._step(graph, step, sources, weights, scale)
             else:
-                results, plain = (
-                    self._forward(graph, step, sources, weights),
-                    functools.partial(_with_weights, sources, weights),
-                )
+                results = self._forward(graph, step, sources, weights)
+                plain = functools.partial(_with_weights, sources, weights)
                 results = self._with_entries(graph, self.runner.with_padding(graph, step, results, plain, module))
             weights.release()
         return ran_by(graph, program.finish(results, sources, request.call, step.sizes))

@@ -42,8 +42,12 @@ _ALONG: tuple[object, ...] = (
     aten.logsumexp.default,
     aten.gather.default,
     aten.slice.Tensor,
+    aten.sum.dim_IntList,
+    aten.mean.dim,
+    aten.amax.default,
+    aten.argmax.default,
+    aten.select.int,
 )
-_ALONG += (aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.argmax.default, aten.select.int)
 
 
 class _Unfusable(Exception):

@@ -10,7 +10,7 @@ import numpy as np
 
 from autopar.ir.tokens import Grid, Index, Mask, Packing, Selection
 from autopar.runtime.packing.bins import capacity, cut_evenly, fill_bins
-from autopar.runtime.packing.prefixes import Piece, refined, representatives, trees_of
+from autopar.runtime.packing.prefixes import TokenSlice, refined, representatives, trees_of
 from autopar.runtime.packing.runs import Run, keys_of, runs_of
 from autopar.runtime.packing.sequences import linked_grids, live_tokens, sequences_of
 from autopar.runtime.packing.survey import Survey
@@ -37,7 +37,7 @@ class Keys(NamedTuple):
 
 
 class Arrangement:
-    """An attended selection is equal bins of sequences, or of pieces of them. Any other is split token by token."""
+    """An attended selection is equal bins of sequences, or of slices of them. Any other is split token by token."""
 
     def __init__(self, packing: Packing, survey: Survey, shares: Shares) -> None:
         self.packing, self.survey, self.shares = packing, survey, shares
@@ -47,8 +47,8 @@ class Arrangement:
         self._tokens: dict[Selection, np.ndarray] = {}
         self._live: dict[Selection, np.ndarray] = {}  # a flag for each token
         self._representatives: dict[Selection, np.ndarray] = {}  # where tokens share entries
-        self._bins: dict[Grid, list[list[Piece]]] = {}
-        self._trees: dict[Grid, list[list[Piece]]] = {}
+        self._bins: dict[Grid, list[list[TokenSlice]]] = {}
+        self._trees: dict[Grid, list[list[TokenSlice]]] = {}
         self._attention: dict[int, tuple[list[list[Run]], Keys | None]] = {}
         self._arrays: dict[int, np.ndarray] = {}
         live = live_tokens(survey)
@@ -84,8 +84,15 @@ class Arrangement:
         """The rows in an order in which those that share a prefix are neighbours. None if none do."""
         for selection in (x for x in self._representatives if x.attended):
             rows, length = self.survey.shape(selection.grid)
-            pieces = (piece for tree in self._trees[selection.grid] for piece in tree if len(piece.sequence) > 1)
-            return np.array([*dict.fromkeys([*(piece.sequence[0] // length for piece in pieces), *range(rows)])])
+            slices = (
+                token_slice
+                for tree in self._trees[selection.grid]
+                for token_slice in tree
+                if len(token_slice.sequence) > 1
+            )
+            return np.array(
+                [*dict.fromkeys([*(token_slice.sequence[0] // length for token_slice in slices), *range(rows)])]
+            )
         return None
 
     def row_loads(self) -> np.ndarray:
@@ -105,7 +112,8 @@ class Arrangement:
             rows[lengths[grid] > 0] = np.array(firsts, int) // live[grid].shape[1] % num_rows
         # The memory limit has been checked for the bins of a batch with no dead token.
         is_uneven = len(grids) == 1 and rows_per_bin * num_bins > (1 + COST_OF_CUTTING) * num_rows
-        most = {x: math.ceil(live[x].shape[1] * (num_rows / num_bins if is_uneven else rows_per_bin)) for x in grids}
+        most_rows = num_rows / num_bins if is_uneven else rows_per_bin
+        most = {x: math.ceil(live[x].shape[1] * most_rows) for x in grids}
         loads = np.sum([*lengths.values()], 0)
         bins = fill_bins(loads, num_bins, rows // rows_per_bin)
         overflows = any(np.bincount(bins, lengths[grid], 1).max() > most[grid] for grid in grids)
@@ -118,8 +126,8 @@ class Arrangement:
             if cuts:
                 self._bins[grid] = cut_evenly(own, num_bins)
             else:
-                pieces = ([x for at in order[bins[order] == n] for x in own[at]] for n in range(num_bins))
-                self._bins[grid] = [[x for x in each if x.length or len(grids) > 1] for each in pieces]
+                slices = ([x for at in order[bins[order] == n] for x in own[at]] for n in range(num_bins))
+                self._bins[grid] = [[x for x in each if x.length or len(grids) > 1] for each in slices]
             if any(len(tree) > 1 for tree in own):
                 self._representatives[selection] = representatives(own, live[grid].size)
             self._trees[grid], self._live[selection] = own, live[grid].ravel()
@@ -214,9 +222,11 @@ class Arrangement:
         fetches = mask.queries == mask.keys and (self.is_cut or selections[1] in self._representatives)
         places, runs, fetched = self._places(selections[1]) if fetches else np.empty(0), [], []
         for number, sides in enumerate(zip(self._bins[mask.queries], self._bins[mask.keys], strict=True)):
-            keys = [keys_of(piece, reach) for piece in sides[1]]
-            runs.append(runs_of(mask, reach, zip((piece.tokens for piece in sides[0]), keys, strict=True)))
-            spare = [size - sum(piece.length for piece in side) for size, side in zip(sizes, sides, strict=True)]
+            keys = [keys_of(token_slice, reach) for token_slice in sides[1]]
+            runs.append(runs_of(mask, reach, zip((token_slice.tokens for token_slice in sides[0]), keys, strict=True)))
+            spare = [
+                size - sum(token_slice.length for token_slice in side) for size, side in zip(sizes, sides, strict=True)
+            ]
             if any(spare):
                 runs[-1].append(Run("filler", 1, spare[0], spare[1]))
             if fetches:

@@ -6,7 +6,7 @@ import heapq
 
 import numpy as np
 
-from autopar.runtime.packing.prefixes import Piece
+from autopar.runtime.packing.prefixes import TokenSlice
 
 # A count is rounded up to this many leading bits. That costs under 2% in filler, and lets steps share their shapes.
 _SIGNIFICANT_BITS = 7
@@ -41,25 +41,25 @@ def _swap(lengths: np.ndarray, bins: np.ndarray, num_bins: int) -> bool:
     return True
 
 
-def cut_evenly(trees: list[list[Piece]], num_bins: int) -> list[list[Piece]]:
+def cut_evenly(trees: list[list[TokenSlice]], num_bins: int) -> list[list[TokenSlice]]:
     """Bins of equally many tokens, whose edges may lie within a sequence.
 
     Later tokens attend to more keys. So where a sequence outgrows a bin, each bin gets an early part and a late one.
     """
-    pieces = [piece for tree in trees for piece in tree]
-    total = sum(piece.length for piece in pieces)
+    slices = [token_slice for tree in trees for token_slice in tree]
+    total = sum(token_slice.length for token_slice in slices)
     order = [*range(num_bins)]
-    if max(piece.length for piece in pieces) * num_bins > _LONG * total:
+    if max(token_slice.length for token_slice in slices) * num_bins > _LONG * total:
         order += reversed(order)
-    bins: list[list[Piece]] = [[] for _ in range(num_bins)]
-    remaining, piece = iter(pieces), pieces[0]._replace(stop=pieces[0].start)
+    bins: list[list[TokenSlice]] = [[] for _ in range(num_bins)]
+    remaining, token_slice = iter(slices), slices[0]._replace(stop=slices[0].start)
     for part, number in enumerate(order):
         room = total // len(order) + (part < total % len(order))
         while room:
-            piece = piece if piece.length else next(remaining)
-            taken = min(room, piece.length)
-            bins[number] += [piece._replace(stop=piece.start + taken)] if taken else []
-            piece, room = piece._replace(start=piece.start + taken), room - taken
+            token_slice = token_slice if token_slice.length else next(remaining)
+            taken = min(room, token_slice.length)
+            bins[number] += [token_slice._replace(stop=token_slice.start + taken)] if taken else []
+            token_slice, room = token_slice._replace(start=token_slice.start + taken), room - taken
     return bins
 
 

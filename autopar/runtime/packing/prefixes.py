@@ -17,7 +17,7 @@ from autopar.runtime.packing.survey import Survey
 _LEAST_SHARE = 1 / 16
 
 
-class Piece(NamedTuple):
+class TokenSlice(NamedTuple):
     """The tokens of a sequence from `start` to `stop`, which are computed together. They may attend to all of it."""
 
     sequence: np.ndarray
@@ -33,9 +33,9 @@ class Piece(NamedTuple):
         return self.stop - self.start
 
 
-def trees_of(survey: Survey, grid: Grid, sequences: list[np.ndarray], live: np.ndarray) -> list[list[Piece]]:
-    """Groups of sequences that begin alike. Each piece leaves out the prefix that the one before it has too."""
-    apart = [[Piece(each, 0, len(each))] for each in sequences]
+def trees_of(survey: Survey, grid: Grid, sequences: list[np.ndarray], live: np.ndarray) -> list[list[TokenSlice]]:
+    """Groups of sequences that begin alike. Each slice leaves out the prefix that the one before it has too."""
+    apart = [[TokenSlice(each, 0, len(each))] for each in sequences]
     columns = [marks for source, marks in survey.marks.items() if source.grid == grid and source.attended]
     if len(sequences) < 2 or not columns or not _may_share(sequences, values := np.hstack(columns)):
         return apart
@@ -44,11 +44,11 @@ def trees_of(survey: Survey, grid: Grid, sequences: list[np.ndarray], live: np.n
     starts = [0, *(_common_length(marks[before], marks[each]) for before, each in itertools.pairwise(ordered))]
     if sum(starts) < _LEAST_SHARE * sum(map(len, sequences)):
         return apart
-    trees: list[list[Piece]] = []
+    trees: list[list[TokenSlice]] = []
     for sequence, start in zip(ordered, starts, strict=True):
         if not start:
             trees.append([])
-        trees[-1].append(Piece(sequence, start, len(sequence)))
+        trees[-1].append(TokenSlice(sequence, start, len(sequence)))
     return trees
 
 
@@ -81,12 +81,12 @@ def _seen_keys(survey: Survey, grid: Grid, live: np.ndarray) -> list[np.ndarray]
     return found
 
 
-def representatives(trees: list[list[Piece]], num_tokens: int) -> np.ndarray:
+def representatives(trees: list[list[TokenSlice]], num_tokens: int) -> np.ndarray:
     """For each token of the grid, the one that is computed in its place."""
     found = np.arange(num_tokens)
     for tree in trees:
-        for before, piece in itertools.pairwise(tree):
-            found[piece.sequence[: piece.start]] = found[before.sequence[: piece.start]]
+        for before, token_slice in itertools.pairwise(tree):
+            found[token_slice.sequence[: token_slice.start]] = found[before.sequence[: token_slice.start]]
     return found
 
 

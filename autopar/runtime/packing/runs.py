@@ -1,4 +1,4 @@
-"""Says what attention does with the pieces of one bin: which keys each reads, and in what pattern."""
+"""Says what attention does with the slices of one bin: which keys each reads, and in what pattern."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from autopar.ir.tokens import Mask
-from autopar.runtime.packing.prefixes import Piece
+from autopar.runtime.packing.prefixes import TokenSlice
 from autopar.runtime.packing.survey import Reach
 
 # What a sequence's queries see: all keys, those up to themselves, a band of them, none, or whatever the mask says.
@@ -29,15 +29,15 @@ class Run(NamedTuple):
     window: tuple[int, int] | None = None  # for "window": the farthest that a query sees back, and ahead
 
 
-def keys_of(piece: Piece, reach: Reach) -> np.ndarray:
-    """The piece's own tokens, and as much more of its sequence as they see."""
-    if piece.length == len(piece.sequence):
-        return piece.sequence
-    row, positions = np.divmod(piece.tokens, reach.seen.shape[1])
+def keys_of(token_slice: TokenSlice, reach: Reach) -> np.ndarray:
+    """The slice's own tokens, and as much more of its sequence as they see."""
+    if token_slice.length == len(token_slice.sequence):
+        return token_slice.sequence
+    row, positions = np.divmod(token_slice.tokens, reach.seen.shape[1])
     seeing = row[0], positions[reach.seen[row[0], positions] > 0]
     ends = reach.first[seeing].min(initial=positions[0]), reach.last[seeing].max(initial=positions[-1]) + 1
-    start, stop = np.searchsorted(piece.sequence % reach.seen.shape[1], ends)
-    return piece.sequence[start:stop]
+    start, stop = np.searchsorted(token_slice.sequence % reach.seen.shape[1], ends)
+    return token_slice.sequence[start:stop]
 
 
 def runs_of(mask: Mask, reach: Reach, sides: Iterable[tuple[np.ndarray, np.ndarray]]) -> list[Run]:

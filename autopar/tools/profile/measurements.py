@@ -74,7 +74,7 @@ def _peak_bytes(device: torch.device) -> int:
 
 
 def _with_data(timeline: Timeline) -> list[Doing]:
-    """What the script does between its last piece of a step and a call of the model counts as loading data."""
+    """What the script does between its last part of a step and a call of the model counts as loading data."""
     doings = [change.doing for change in timeline.changes]
     for call in timeline.calls:
         for at in itertools.takewhile(lambda at: doings[at] in (Doing.SCRIPT, Doing.WAITING), range(call - 1, -1, -1)):
