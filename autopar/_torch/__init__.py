@@ -24,6 +24,7 @@ from autopar._torch.backports import (
 )
 from autopar._torch.compiling import *
 from autopar._torch.distributed import *
+from autopar._torch.dynamo import *
 from autopar._torch.functions import Context, Function, intercept_functions, is_made_by_vmap
 from autopar._torch.modes import *
 from autopar._torch.modes import added_attributes

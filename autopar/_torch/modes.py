@@ -24,6 +24,7 @@ below_autograd: Any = torch._C._AutoDispatchBelowAutograd
 no_dispatch_modes = _disable_current_modes
 no_subclass_dispatch: Any = torch._C._DisableTorchDispatch
 no_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
+without_autocast: Any = torch._C._DisableAutocast
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -140,3 +140,25 @@ def python_code_of(op: OpOverload, device_type: str) -> Callable[..., object] | 
     if (custom := OPDEFS.get(op.name())) is None:
         return decomposition_table.get(op)
     return custom._backend_fns.get(device_type) or custom._backend_fns.get(None)
+
+
+def product_precisions() -> tuple[str, str]:
+    """Those of fp32 matmuls, on CUDA and on a CPU."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul"), torch._C._get_fp32_precision_getter(
+        "mkldnn", "matmul"
+    )
+
+
+@contextlib.contextmanager
+def with_product_precisions(precisions: tuple[str, str]) -> Iterator[None]:
+    def set_to(values: tuple[str, str]) -> None:
+        for backend, now, value in zip(("cuda", "mkldnn"), product_precisions(), values, strict=True):
+            if value != now:
+                torch._C._set_fp32_precision_setter(backend, "matmul", value)
+
+    before = product_precisions()
+    set_to(precisions)
+    try:
+        yield
+    finally:
+        set_to(before)

@@ -13,6 +13,25 @@ import torch
 from torch import Tensor
 
 from autopar._torch.distributed import local_tensor
+from autopar._torch.dynamo import is_dynamo_tracing
+
+_BY_ELEMENT = ["Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "SGD"]
+_WRAPPED_STEPS: weakref.WeakSet[Callable[..., object]] = weakref.WeakSet()
+
+
+def steps_by_element(optimizer: torch.optim.Optimizer) -> bool:
+    return type(optimizer) in [getattr(torch.optim, name) for name in _BY_ELEMENT]
+
+
+def wrap_steps(optimizer: torch.optim.Optimizer, wrap: Callable[[Any], Callable[..., object]]) -> None:
+    """Replace the `step` of its class, between torch's hooks, with `wrap(step)`. No hook runs after an exception."""
+    for cls in type(optimizer).__mro__:
+        hooked = vars(cls).get("step")
+        if getattr(hooked, "hooked", False) and hooked not in _WRAPPED_STEPS:
+            _WRAPPED_STEPS.add(hooked)
+            for cell in hooked.__closure__ or ():
+                if cell.cell_contents is getattr(hooked, "__wrapped__", None):
+                    cell.cell_contents = wrap(cell.cell_contents)
 
 
 def step_on_local_tensors(optimizer: torch.optim.Optimizer, local: Callable[[Tensor], Tensor] = local_tensor) -> None:
@@ -20,13 +39,14 @@ def step_on_local_tensors(optimizer: torch.optim.Optimizer, local: Callable[[Ten
 
     These work element by element, so a subclass's dispatch adds nothing but time: on a CPU, more than the step itself.
     """
-    names = ["Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "SGD"]
-    if type(optimizer) not in [getattr(torch.optim, name) for name in names] or "_init_group" in vars(optimizer):
+    if not steps_by_element(optimizer) or "_init_group" in vars(optimizer):
         return
     owner: Any = weakref.ref(optimizer)
 
     def init_group(group: Any, *lists: list[Tensor]) -> object:
         result = type(owner())._init_group(owner(), group, *lists)
+        if is_dynamo_tracing():  # which would take a local tensor for a constant
+            return result
         if isinstance(owner(), torch.optim.SGD) and group["momentum"]:
             if any(buffer is None for buffer in lists[-1]):
                 return result
@@ -36,6 +56,7 @@ def step_on_local_tensors(optimizer: torch.optim.Optimizer, local: Callable[[Ten
             tensors[:] = map(local, tensors)
         return result
 
+    @torch._disable_dynamo
     def drop_stepped(*_: object) -> None:
         while stepped:
             owner().state.pop(stepped.pop(), None)

@@ -41,6 +41,7 @@ from autopar.runtime.params.replaced import current
 from autopar.runtime.params.tensor import ParallelTensor
 from autopar.runtime.signals import SIGNALS
 from autopar.runtime.timeline import Doing, Timeline
+from autopar.runtime.updates import step as optimizer_step
 from autopar.search.captured import Captured
 from autopar.state.hooks import entry_of
 from autopar.state.sharding import require_values, shard_parameters
@@ -127,6 +128,9 @@ class Engine:
             return forward(*args, **kwargs)
         if self._python_runner:
             return self._python_runner.call_child(module, forward, args, kwargs)
+        if optimizer_step.OPEN.mode:
+            with optimizer_step.paused():
+                return self.call(module, forward, args, kwargs)
         is_outermost = self.local is None or self.local.is_idle
         if not (Timeline.active and is_outermost):
             return self._enter(module, forward, args, kwargs, is_outermost)
@@ -177,6 +181,7 @@ class Engine:
         self._before_call()
         return self._ready_local(self.model).call_method(self.model, method, args, kwargs)
 
+    @optimizer_step.paused()
     def train_step(
         self,
         model: nn.Module,

@@ -157,6 +157,14 @@ def as_array(indices: Indices) -> np.ndarray:
     return np.arange(indices.start, indices.stop) if isinstance(indices, range) else indices
 
 
+def runs(indices: Indices) -> list[tuple[int, int, int]]:
+    """Each run of consecutive indices: its first index, its position among them all, and its length."""
+    if isinstance(indices, range):
+        return [(indices.start, 0, len(indices))] if indices else []
+    edges = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1).tolist(), len(indices)]
+    return [(int(indices[a]), a, b - a) for a, b in itertools.pairwise(edges) if b > a]
+
+
 def intersect(a: Indices, b: Indices) -> Indices:
     if isinstance(a, range) and isinstance(b, range):
         return range(max(a.start, b.start), min(a.stop, b.stop))

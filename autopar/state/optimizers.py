@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,8 +13,10 @@ from torch.optim import Optimizer
 
 from autopar import _torch
 from autopar.errors import CheckpointError, listed
-from autopar.runtime.params.shards import whole_shards
+from autopar.ir.layout import Layout, Split, local_shape, replicated
+from autopar.runtime.params.shards import Shards
 from autopar.runtime.params.tensor import ParallelTensor, laid_out_like, layout_of, stored_like
+from autopar.runtime.updates import low_bit
 from autopar.state import lazy
 from autopar.state.parts import Stored, boxes
 
@@ -45,14 +48,23 @@ def take_apart(model: nn.Module, optimizer: Optimizer) -> tuple[dict[str, Tensor
     return tensors, {"class": type(optimizer).__name__, "groups": groups, "state": small}
 
 
+def _entries(x: Any) -> dict[Any, Any] | None:
+    """Some optimizers keep tensors in an inner dict or list, or quantized."""
+    if low_bit.is_quantized_state(x):
+        return _torch.named_inner_tensors(x)
+    entries = dict(enumerate(x)) if isinstance(x, list) else x
+    return entries if isinstance(entries, dict) and any(map(torch.is_tensor, entries.values())) else None
+
+
 def _flattened(state: Mapping[object, object]) -> dict[object, object]:
-    """Some optimizers keep tensors in an inner dict. Their keys become pairs."""
-    inner = {key: x for key, x in state.items() if isinstance(x, dict) and any(map(torch.is_tensor, x.values()))}
+    """The keys of inner entries become pairs. A list leaves a blank one of its length behind."""
+    inner = {key: entries for key, x in state.items() if (entries := _entries(x))}
     own = {key: x for key, x in state.items() if key not in inner}
-    return own | {(key, name): x for key, entries in inner.items() for name, x in entries.items()}
+    blanks = {key: [None] * len(inner[key]) for key in inner if isinstance(state[key], list)}
+    return own | blanks | {(key, name): x for key, entries in inner.items() for name, x in entries.items()}
 
 
-def _nested(state: Mapping[object, object]) -> dict[object, object]:
+def _nested(state: Mapping[object, object]) -> dict[object, Any]:
     result: dict[Any, Any] = {}
     for key, x in state.items():
         if isinstance(key, tuple):
@@ -60,6 +72,20 @@ def _nested(state: Mapping[object, object]) -> dict[object, object]:
         else:
             result[key] = x
     return result
+
+
+def _layout_at_rest(parameter: Any, shape: Sequence[int]) -> Layout:
+    """A matrix of another shape, such as a preconditioner, is split by rows until a step moves it to one rank."""
+    store = parameter.value.store
+    if tuple(shape) == parameter.shape:
+        return layout_of(parameter)
+    is_split = len(shape) >= 2 and not store.replicas_may_differ
+    return (Split(0),) * len(store.world.mesh) if is_split else replicated(store.world.mesh)
+
+
+def _as_state(parameter: Tensor, shards: Shards) -> Tensor:
+    shards.follows_update = shards.shape != parameter.shape and not shards.is_whole
+    return ParallelTensor.of(shards)
 
 
 def shard_on_loading(optimizer: Optimizer) -> None:
@@ -70,11 +96,16 @@ def shard_on_loading(optimizer: Optimizer) -> None:
         parameters = dict(zip(numbers, (p for group in optimizer.param_groups for p in group["params"]), strict=False))
 
         def fit(parameter: Any, x: Any) -> Any:
-            fits = type(x) is Tensor and isinstance(parameter, ParallelTensor) and x.ndim and x.shape == parameter.shape
-            return ParallelTensor.of(stored_like(parameter, x, layout_of(parameter))) if fits else x
+            if not isinstance(parameter, ParallelTensor):
+                return x
+            if low_bit.is_quantized_state(x):
+                return low_bit.sharded(parameter, x)
+            if type(x) is not Tensor or not x.ndim or (x.ndim == 1 and x.shape != parameter.shape):
+                return x
+            return _as_state(parameter, stored_like(parameter, x, _layout_at_rest(parameter, x.shape)))
 
         def convert(number: object, state: Mapping[object, object]) -> dict[Any, Any]:
-            return _nested({key: fit(parameters.get(number), x) for key, x in _flattened(state).items()})
+            return _torch.tree_map_only(Tensor, functools.partial(fit, parameters.get(number)), dict(state))
 
         return loaded | {"state": {number: convert(number, state) for number, state in loaded["state"].items()}}
 
@@ -106,6 +137,8 @@ def restore(model: nn.Module, optimizer: Optimizer, saved: Mapping[str, Any], te
                 small, large = saved["state"][name]
                 read = {key: _read(tensors[f"optimizer/{name}/{key}"], parameter) for key in large}
                 state[number] = _nested(small | read)
+                if low_bit.is_low_bit(optimizer):
+                    low_bit.requantize(optimizer, parameter, state[number])
         count += len(members)
     optimizer.load_state_dict({"state": state, "param_groups": groups})
 
@@ -113,10 +146,14 @@ def restore(model: nn.Module, optimizer: Optimizer, saved: Mapping[str, Any], te
 def _read(stored: Stored, parameter: Tensor) -> Tensor:
     """A tensor of state for a parameter, laid out as the parameter is if it has its shape."""
     if stored.shape != parameter.shape:
-        whole = stored.whole()
         if not isinstance(parameter, ParallelTensor):
-            return whole
-        return ParallelTensor.of(whole_shards(parameter.value.store, whole.to(parameter.device)))
+            return stored.whole()
+        store, layout = parameter.value.store, _layout_at_rest(parameter, stored.shape)
+        shape = local_shape(layout, tuple(stored.shape), store.world.mesh, store.world.coordinate)
+        part = torch.empty(shape, dtype=stored.dtype, device=parameter.device)
+        state = _as_state(parameter, Shards(store, part, layout, tuple(stored.shape)))
+        stored.read(boxes(state))
+        return state
     if lazy.is_waiting(parameter):
         return lazy.load_later(lazy.empty_like(parameter, stored.dtype), stored)
     part = torch.empty_like(_torch.local_tensor(parameter), dtype=stored.dtype)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from autopar import _torch
 from autopar.capture.arguments.structure import Flattener, unflatten
 from autopar.runtime.comm.world import Peers
 from autopar.runtime.params.replaced import current
@@ -22,7 +23,7 @@ def whole_tensor(tensor: Tensor) -> Tensor:
 
 def is_sharded(nest: object) -> bool:
     """Whether reading some tensor in it takes the other ranks."""
-    tensors = map(current, Flattener.tensors_of(nest))
+    tensors = (part for x in Flattener.tensors_of(nest) for part in _torch.inner_tensors(current(x)))
     return any(not x.value.base.is_whole if isinstance(x, ParallelTensor) else isinstance(x, DTensor) for x in tensors)
 
 
@@ -31,7 +32,7 @@ def whole_on_first(nest: object, peers: Peers) -> Any:
     flattener = Flattener()
     spec = flattener.flatten(nest)
     tensors = [*map(current, flattener.tensors)]
-    if not any(isinstance(x, DTensor) for x in tensors):
+    if not any(isinstance(part, DTensor) for x in tensors for part in _torch.inner_tensors(x)):
         return nest
     keeps, copies = peers.is_first or not is_sharded(tensors), dict[Any, Any]()
 
@@ -42,4 +43,12 @@ def whole_on_first(nest: object, peers: Peers) -> Any:
             copies[key] = whole.to("cpu", copy=True) if keeps else None
         return copies[key]
 
-    return unflatten(spec, [plain(x) if isinstance(x, DTensor) else x for x in tensors], {})
+    def converted(x: Tensor) -> Any:
+        if isinstance(x, DTensor):
+            return plain(x)
+        if not any(isinstance(part, DTensor) for part in _torch.inner_tensors(x)):
+            return x
+        inner = {name: plain(part) for name, part in _torch.named_inner_tensors(x).items()}
+        return _torch.with_inner_tensors(x, inner) if keeps else None
+
+    return unflatten(spec, [*map(converted, tensors)], {})

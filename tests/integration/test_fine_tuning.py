@@ -139,6 +139,49 @@ def test_optimizers_that_save_memory_step_and_resume_on_sharded_weights(name, op
     on_ranks(2, check)
 
 
+@pytest.mark.parametrize(
+    ("name", "ranks", "strategy", "stance"),
+    [
+        ("AdamW8bit", 2, "zero3", "force_eager"),
+        slow("AdamW8bit", 2, "zero3", "default"),
+        slow("AdamW4bit", 4, "zero3", "default"),
+        slow("AdamWFp8", 3, "1d", "default"),
+        slow("AdamW8bit", 2, "pipeline", "default"),
+    ],
+)
+def test_torchaos_low_bit_optimizers_round_as_on_one_device(name, ranks, strategy, stance, tmp_path):
+    def check():
+        from torchao import optim
+
+        def build():
+            return torch.nn.Sequential(*(torch.nn.Linear(*x, bias=False) for x in [(96, 64), (64, 96)])).bfloat16()
+
+        def optimizer_for(model):
+            return getattr(optim, name)(model.parameters(), lr=1e-3, bf16_stochastic_round=True)
+
+        torch.compiler.set_stance(stance)
+        models = pair(build, strategy=strategy)
+        optimizers = [*map(optimizer_for, models)]
+        for step in range(4):
+            if step == 2:
+                autopar.save(tmp_path, models[0], optimizers[0])
+                optimizers[0] = optimizer_for(models[0])
+                autopar.load(tmp_path, models[0], optimizers[0])
+            x = torch.randn(12, 96, generator=torch.Generator().manual_seed(step)).bfloat16()
+            autopar.train_step(models[0], x, loss_fn=torch.nn.functional.mse_loss, target=x)
+            for ours, theirs in zip(*(each.parameters() for each in models), strict=True):
+                theirs.grad = ours.grad.full_tensor().clone()
+            for optimizer in optimizers:
+                torch.manual_seed(step)
+                optimizer.step()
+                optimizer.zero_grad()
+            assert_same_state(*models, tolerance=0)
+        codes = [state["exp_avg"].codes for state in optimizers[0].state.values()]
+        assert sum(x.to_local().numel() for x in codes) <= 0.7 * sum(x.numel() for x in codes)
+
+    on_ranks(ranks, check, timeout=400)
+
+
 def test_compiling_after_wrapping_warns_and_generate_plans_once_for_all_lengths():
     def check():
         model, reference = pair(lambda: llama().eval(), strategy="1d")

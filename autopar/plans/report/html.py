@@ -9,11 +9,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from autopar.ir.layout import Layout, Shape, cuts, format_layout, held, is_elsewhere
+from autopar.ir.layout import Layout, Shape, cuts, format_layout, held, is_elsewhere, runs
 from autopar.plans.contents import PlanContents
 from autopar.plans.report import tables
 from autopar.plans.report.scaling import Point, scaling_plots, scaling_table
-from autopar.runtime.params.boxes import runs
 from autopar.util.units import format_bytes, format_seconds
 
 _STYLE = """

@@ -184,7 +184,7 @@ class Group:
         out = x.new_empty(sum(receives))
         going, coming = dict(enumerate(x.split_with_sizes(sends))), dict(enumerate(out.split_with_sizes(receives)))
         coming.pop(self.index).copy_(going.pop(self.index))
-        return self._point_to_point(kind, [*going.items()], [*coming.items()], lambda: out)
+        return self.point_to_point(kind, [*going.items()], [*coming.items()], lambda: out)
 
     def shift(self, x: Tensor, count: int, by: int, kind: str = "send") -> Pending:
         """Send `x` to the rank `by` places on, and receive `count` entries from the one as far back. All take part."""
@@ -205,7 +205,7 @@ class Group:
     def exchange(self, going: Sequence[Tensor], coming: Sequence[Tensor], peer: int, kind: str = "send") -> Pending:
         """Only this rank and `peer` take part. `coming` are contiguous tensors, which are filled with what it sends."""
         sends = [(peer, x.resolve_conj().contiguous()) for x in going]
-        return self._point_to_point(kind, sends, [(peer, x) for x in coming], lambda: _NOTHING)
+        return self.point_to_point(kind, sends, [(peer, x) for x in coming])
 
     def send(self, xs: Sequence[Tensor], peer: int) -> None:
         """Blocks until `peer` has called `receive`."""
@@ -216,7 +216,9 @@ class Group:
         if any(x.numel() for x in xs):
             self.exchange((), xs, peer).wait()
 
-    def _point_to_point(self, kind: str, going: Messages, coming: Messages, result: Result) -> Pending:
+    def point_to_point(
+        self, kind: str, going: Messages, coming: Messages, result: Result = lambda: _NOTHING
+    ) -> Pending:
         """One batch, which NCCL runs as one kernel. So its sends and receives do not wait for one another."""
         sides = (dist.irecv, coming), (dist.isend, going)
         messages = [(call, peer, _sendable(x.detach())) for call, side in sides for peer, x in side if x.numel()]

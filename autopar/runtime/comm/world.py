@@ -124,6 +124,13 @@ class World(Communicator, Peers):
             self._others[shape] = World(device_mesh, self.timeout)
         return self if shape == self.mesh else self._others[shape]
 
+    def arranged_flat(self) -> World:
+        """These ranks along one axis."""
+        shape = (self.size,)
+        is_known = shape == self.mesh or shape in self._others
+        ranks = self.device_mesh.mesh.flatten()
+        return self.arranged(shape, None if is_known else _torch.mesh_without_groups(self.device.type, ranks))
+
     def along(self, axes: tuple[int, ...]) -> World:
         """The ranks that differ from this one only along `axes`, as a world of their own. They call it together."""
         mine = tuple(slice(None) if axis in axes else at for axis, at in enumerate(self.coordinate))

@@ -5,14 +5,13 @@ from __future__ import annotations
 import itertools
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata, MetadataIndex, TensorProperties
 from torch.distributed.checkpoint.planner import TensorWriteData, WriteItemType
 
-from autopar.ir.layout import Indices, Shape, cuts, held, is_elsewhere
+from autopar.ir.layout import Shape, cuts, held, is_elsewhere, runs
 from autopar.runtime.params.shards import Shards
 
 
@@ -33,14 +32,6 @@ class Box(NamedTuple):
     def write_item(self, key: str, shape: torch.Size) -> dcp.WriteItem:
         data = TensorWriteData(self.chunk, TensorProperties(self.view.dtype), shape)
         return dcp.WriteItem(MetadataIndex(key, self.offsets), WriteItemType.SHARD, tensor_data=data)
-
-
-def runs(indices: Indices) -> list[tuple[int, int, int]]:
-    """Each run of consecutive indices: its first index, its position among them all, and its length."""
-    if isinstance(indices, range):
-        return [(indices.start, 0, len(indices))] if indices else []
-    edges = [0, *(np.flatnonzero(np.diff(indices) != 1) + 1).tolist(), len(indices)]
-    return [(int(indices[a]), a, b - a) for a, b in itertools.pairwise(edges) if b > a]
 
 
 def boxes_of(shards: Shards) -> list[Box]:

@@ -104,6 +104,12 @@ class Operation:
         args, kwargs = map_operands(convert, self.args, self.kwargs)
         return self.op(*args, **kwargs)
 
+    def by_index(self) -> Iterator[Operation]:
+        """An operator on lists, as one call for each of their tensors."""
+        for at in range(len(self.args[0])):
+            args = [x[at : at + 1] if isinstance(x, list) else x for x in self.args]
+            yield Operation(self.op, args, self.kwargs, self.records)
+
     @property
     def has_only_constants(self) -> bool:
         """Whether the plain operands are just numbers, such as a learning rate, with no gradient in play."""
@@ -186,6 +192,19 @@ def handler_of(op: _torch.OpOverload) -> Callable[[Operation], object]:
     return _elementwise if packet in _ELEMENTWISE or (is_pointwise and _torch.returns_tensors(op)) else _gathering
 
 
+def run_now(call: Operation) -> object:
+    return (on_sparse if any(x.base.memory.is_sparse for x in call.values) else handler_of(call.op))(call)
+
+
+def is_elementwise(op: _torch.OpOverload) -> bool:
+    return handler_of(op) is _elementwise
+
+
+def works_on_lists(op: _torch.OpOverload) -> bool:
+    """Whether it is elementwise on each tensor of some lists."""
+    return handler_of(op) is _on_lists
+
+
 def _view(call: Operation) -> Any:
     op, (source, *args), kwargs = _COPYING_VIEWS.get(call.op, call.op), call.args, call.kwargs
     if not isinstance(source, _VALUES):
@@ -194,7 +213,7 @@ def _view(call: Operation) -> Any:
         steps, meta = source.steps, source.meta
     else:
         strides = strides_for(source.shape, source.order)
-        steps, meta = (), torch.empty_strided(source.shape, strides, dtype=source.local.dtype, device="meta")
+        steps, meta = (), torch.empty_strided(source.shape, strides, dtype=source.memory.dtype, device="meta")
     result = op(meta, *args, **kwargs)
     if not isinstance(result, Tensor):
         return [ShardView(source.base, (*steps, (op, tuple(args), kwargs, at)), x) for at, x in enumerate(result)]
@@ -292,10 +311,8 @@ def _on_lists(call: Operation) -> object:
         call.note_writes()
         return results and [x.like(result) for x, result in zip(lists[0], results, strict=True)]
     results = []
-    for at in range(len(lists[0])):
-        args = [x[at : at + 1] if isinstance(x, list) else x for x in call.args]
-        one = Operation(call.op, args, call.kwargs, call.records)
-        results += (_elementwise(one) if one.values else call.op(*args, **call.kwargs)) or ()
+    for one in call.by_index():
+        results += (_elementwise(one) if one.values else call.op(*one.args, **call.kwargs)) or ()
     return None if call.written else results
 
 
@@ -346,16 +363,16 @@ def _collective(call: Operation) -> Any:
 
 
 @contextlib.contextmanager
-def _drawing_alike(call: Operation) -> Iterator[None]:
+def drawing_alike(shards: Shards, generator: torch.Generator | None = None) -> Iterator[None]:
     """Every rank draws what the first would. One that was seeded differently then gets its own state back."""
-    generator, device = call.kwargs.get("generator"), call.values[0].base.local.device
+    world, device = shards.owner, shards.local.device
     if generator is None:
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
     own = generator.get_state()
     digest = zlib.crc32(own.numpy().data)
-    with call.world.reading(f"random numbers for {call.values[0].base.label}", digest) as everyone:
+    with world.reading(f"random numbers for {shards.label}", digest) as everyone:
         if any(theirs != digest for theirs in everyone):
-            generator.set_state(call.world.on_first(lambda: own))
+            generator.set_state(world.on_first(lambda: own))
     try:
         yield
     finally:
@@ -380,7 +397,10 @@ def _gathering(call: Operation, agreed: bool = False) -> object:
     targets = [x for x in call.written if isinstance(x, _VALUES)]
     if any(step[0] in _COPYING_VIEWS.values() for x in targets if isinstance(x, ShardView) for step in x.steps):
         raise AutoparError(f"{targets[0].base.label} cannot be written to through a conjugated view.")
-    with _drawing_alike(call) if draws and (is_common or targets) and not call.is_own else contextlib.nullcontext():
+    is_joint_draw = draws and (is_common or targets) and not call.is_own
+    with (
+        drawing_alike(call.values[0].base, call.kwargs.get("generator")) if is_joint_draw else contextlib.nullcontext()
+    ):
         result = op(*args, **kwargs)
     pairs = zip(call.operands, flat([*args, *kwargs.values()]), strict=True)
     if targets and any(isinstance(x, _VALUES) and x.shape != whole.shape for x, whole in pairs):

@@ -23,10 +23,13 @@ from autopar.runtime.comm.world import World
 from autopar.runtime.params.gradients import Reduction
 from autopar.runtime.params.host_optimizer import end_host_step, speed_up_host_step
 from autopar.runtime.params.replaced import Replaced, replace
-from autopar.runtime.params.shards import require_own_shard
+from autopar.runtime.params.shards import require_own_shard, shards_of_dtensor
 from autopar.runtime.params.store import ParameterStore
 from autopar.runtime.params.tensor import ParallelTensor, layout_of, shards_of, stored_like
 from autopar.runtime.signals import SIGNALS
+from autopar.runtime.updates import low_bit
+from autopar.runtime.updates.compiled import CompiledFunction
+from autopar.runtime.updates.step import share_steps
 from autopar.util import heap
 
 _REGISTRIES: weakref.WeakSet[ParameterRegistry] = weakref.WeakSet()
@@ -77,9 +80,10 @@ def reduce_held(parameters: Iterable[Any], label: str) -> None:
 
 @functools.cache
 def _set_up_process() -> None:
-    register_optimizer_step_pre_hook(lambda optimizer, args, kwargs: align_optimizer(optimizer))
-    register_optimizer_step_post_hook(end_host_step)
-    register_optimizer_step_post_hook(SIGNALS.note_step)
+    register_optimizer_step_pre_hook(_torch.outside_compile(lambda optimizer, *_: align_optimizer(optimizer)))
+    register_optimizer_step_post_hook(_torch.outside_compile(end_host_step))
+    register_optimizer_step_post_hook(_torch.outside_compile(lambda *args: SIGNALS.note_step(*args)))
+    _torch.compile_as_plain(ParallelTensor, CompiledFunction)
     _torch.allow_foreach(ParallelTensor)
     _torch.step_sparse_adam_on_local_tensors(ParallelTensor)
     _torch.patch_older_dtensor()
@@ -175,9 +179,11 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
                 reduce_held(held, "the optimizer")
         for parameter, name in stray:
             state = optimizer.state[parameter]
-            state[name] = ParallelTensor.of(stored_like(parameter, state[name], layout_of(parameter)))
+            state[name] = _laid_out_for(parameter, state[name])
     if by_store and all(type(p) in (ParallelTensor, nn.Parameter) for p in parameters):
         _torch.step_on_local_tensors(optimizer)
+        share_steps(optimizer)
+        low_bit.keep_whole_blocks(optimizer)
         if offloading := [store.world for store in by_store if store.copier]:
             speed_up_host_step(optimizer, offloading[0])
 
@@ -185,11 +191,30 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
 def _is_stray(parameter: Any, name: str, value: Any) -> bool:
     """Whether this entry of an optimizer's state belongs in the parameter's layout, and is not there."""
     if type(value) is ParallelTensor and value.value is value.value.base:
-        return value.value.shape == parameter.value.shape and not value.value.is_like(parameter.value)
-    return isinstance(value, Tensor) and name != "step" and value.ndim > 0 and value.shape == parameter.shape
+        shards = value.value
+        return shards.shape == parameter.value.shape and not (shards.is_like(parameter.value) or shards.follows_update)
+    if low_bit.is_quantized_state(value):
+        return low_bit.needs_sharding(value)
+    if isinstance(value, list | tuple):
+        return any(type(x) is DTensor for x in value)
+    is_shaped_alike = isinstance(value, Tensor) and value.ndim > 0 and value.shape == parameter.shape
+    return type(value) is DTensor or (is_shaped_alike and name != "step")
+
+
+def _laid_out_for(parameter: Any, value: Any) -> object:
+    """A stock DTensor of another shape is a matrix optimizer's, from a file of this rank's own."""
+    if low_bit.is_quantized_state(value):
+        return low_bit.sharded(parameter, value)
+    if isinstance(value, list | tuple):
+        return type(value)(_laid_out_for(parameter, x) if type(x) is DTensor else x for x in value)
+    if value.shape == parameter.shape:
+        return ParallelTensor.of(stored_like(parameter, value, layout_of(parameter)))
+    shards = shards_of_dtensor(parameter.value.store, value)
+    shards.follows_update = not shards.is_whole
+    return ParallelTensor.of(shards)
 
 
 def _require_own_shards(values: Iterable[Tensor]) -> None:
-    for value in values:
+    for value in _torch.tree_leaves([*values]):
         if type(value) is DTensor:
             require_own_shard(value, "The optimizer's state")

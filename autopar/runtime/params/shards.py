@@ -65,6 +65,7 @@ class Shards:
     reduced: Layout | None = None  # for a gradient that `no_sync` has left partial: its parameter's layout
     order: Order = None  # which its users see, such as channels last. `local` is row-major all the same.
     is_gradient = False
+    follows_update = False  # it is an optimizer's state, and rests on the rank that updates its matrix
     num_writes = 0
     per_rank = False  # it is whole, and a plain tensor has gone into it that no other rank has seen
 
@@ -102,11 +103,11 @@ class Shards:
     @property
     def memory(self) -> Tensor:
         """`local`, for those who do not read its values."""
-        return self.local if "local" in vars(self) else self._arriving[0]
+        return vars(self)["local"] if "local" in vars(self) else self._arriving[0]
 
     def like(self, local: Tensor) -> Shards:
         other = Shards(self.store, local, self.layout, self.shape, self.mesh)
-        other.order = self.order
+        other.order, other.follows_update = self.order, self.follows_update
         if self.is_partial:
             other.reduced = self.reduced
         return other

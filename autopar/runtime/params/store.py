@@ -6,7 +6,7 @@ import collections
 import contextlib
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -16,6 +16,17 @@ from autopar.runtime.comm.copies import Copier
 from autopar.runtime.comm.transfer import PendingBatch, Transfer
 from autopar.runtime.comm.world import World
 from autopar.util.scopes import temporarily
+
+
+class StepRecorder(Protocol):
+    """Takes the operators of an optimizer's step, and may put them off. See `runtime/updates`."""
+
+    @property
+    def has_work(self) -> bool: ...
+
+    def run(self, call: Any) -> object: ...
+
+    def flush(self) -> None: ...
 
 
 class ParameterStore:
@@ -31,6 +42,7 @@ class ParameterStore:
         # Numbers on a GPU that have gone into updates. They are compared between the ranks with the next call's inputs.
         self.scalars: collections.deque[Tensor] = collections.deque(maxlen=8)
         self.replicas_may_differ = False  # as under DDP, each rank may do what it likes with a whole tensor
+        self.recorder: StepRecorder | None = None
         self._num_writes = 0
         self._gathered: dict[Hashable, Sequence[Tensor]] | None = None
         self._gathered_at = self.version

@@ -26,7 +26,7 @@ from autopar.runtime.params.operators import (
     handler_of,
     map_operands,
     map_results,
-    on_sparse,
+    run_now,
 )
 from autopar.runtime.params.shards import (
     SAVED_LAYOUT,
@@ -67,7 +67,7 @@ class ParallelTensor(DTensor):
     @staticmethod
     def of(value: Value) -> ParallelTensor:
         if isinstance(value, ShardView):
-            tensor = _torch.wrapper_like(ParallelTensor, value.meta, value.base.local.device)
+            tensor = _torch.wrapper_like(ParallelTensor, value.meta, value.base.memory.device)
         else:
             tensor = _torch.wrapper_tensor(
                 ParallelTensor, value.shape, value.memory, value.order and strides_for(value.shape, value.order)
@@ -105,7 +105,7 @@ class ParallelTensor(DTensor):
             return x.clone() if isinstance(x, Tensor) and type(x) not in (Tensor, nn.Parameter) and not written else x
 
         call = Operation(op, *map_operands(unwrap, args, kwargs), records)
-        result = (on_sparse if any(x.base.local.is_sparse for x in call.values) else handler_of(op))(call)
+        result = (first.store.recorder.run if first.store.recorder else run_now)(call)
         if written and result is not None and op.namespace != "c10d":
             targets = [args[at] if at < len(args) else kwargs[name] for at, name in written]
             if _torch.returns_its_arguments(op):
@@ -124,6 +124,8 @@ class ParallelTensor(DTensor):
 
     @property
     def _local_tensor(self) -> Tensor:
+        if recorder := self.value.base.store.recorder:  # which would not see a write to it
+            recorder.flush()
         return self.value.local if isinstance(self.value, Shards) else self.value.read()
 
     @_local_tensor.setter
@@ -167,11 +169,11 @@ class ParallelTensor(DTensor):
 
     @property
     def is_sparse(self) -> bool:  # type: ignore[override]
-        return self.value.base.local.is_sparse
+        return self.value.base.memory.is_sparse
 
     @property
     def layout(self) -> torch.layout:  # type: ignore[override]
-        return self.value.base.local.layout
+        return self.value.base.memory.layout
 
     @property
     def data(self) -> Tensor:
