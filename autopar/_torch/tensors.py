@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
@@ -12,6 +13,7 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import (
     FakeTensor,
 )
+from torch.nn.utils import parametrize
 
 from autopar._torch.modes import real_tensors
 
@@ -84,3 +86,17 @@ def num_stored(x: Tensor) -> int:
 def divide_all(tensors: list[Tensor], divisor: int) -> None:
     """In place. On a GPU it is one kernel."""
     torch._foreach_div_(tensors, divisor)
+
+
+@functools.cache
+def parametrize_without_moving() -> None:
+    """For the rest of the process. A parametrization begins by setting the tensor's memory to the tensor's own.
+
+    That changes nothing, but a graph cannot hold it, and a parallel tensor would be swapped with itself.
+    """
+    set_memory = parametrize._maybe_set
+    vars(parametrize)["_maybe_set"] = lambda target, source: None if target is source else set_memory(target, source)
+
+
+def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
+    return module._buffers

@@ -25,6 +25,7 @@ from autopar.capture.arguments.structure import tensors_in
 from autopar.capture.arguments.unread import Unread
 from autopar.capture.builder import SLOT, pinned
 from autopar.capture.call_log import LoggedCall, outline_of
+from autopar.capture.libraries import float8
 from autopar.capture.libraries.kernel_calls import LibraryCall, is_from_library
 from autopar.capture.operators import kernels
 from autopar.capture.operators.sparse import call_on_sparse
@@ -265,6 +266,10 @@ class PythonCalls(TorchFunctionMode):
             return self._reentrant_checkpoint(*args)
         if tracer.inside_function is not None or cls.__module__ == "torch.utils.checkpoint":
             return run(*args, **kwargs)
+        if float8.is_float8_product(cls):
+            result = float8.record_product(tracer, *args)
+            self._log(cls.__name__, (args[:2], result), sys._getframe())
+            return result
         inner: list[Any] = []
         recorder = self._watcher.recorder
         changes = recorder.changes if is_users(cls) else list

@@ -59,6 +59,7 @@ class Trace(NamedTuple):
 def run_on_stand_ins(
     model: torch.nn.Module, forward: Callable[..., object], call: Call, setting: Setting, held: HeldTensors
 ) -> Trace:
+    _torch.parametrize_without_moving()
     tracer, symbols = Tracer(setting), setting.symbols
     for tensor, name in zip(map(current, held.tensors), held.names, strict=True):
         own_name = tracer.parameter_names.get(id(tensor))

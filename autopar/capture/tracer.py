@@ -17,6 +17,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from autopar import _torch
 from autopar._torch import FakeTensor, OpOverload, TorchDispatchMode, tree_map_only
@@ -59,17 +60,19 @@ class Tracer(GraphBuilder, TorchDispatchMode):
         trace = sys.gettrace()
         sys.settrace(None)  # it follows the model's code, and would only slow torch's
         try:
-            return self._on_operator(op, args, kwargs or {})
+            return self._on_operator(op, types, args, kwargs or {})
         finally:
             sys.settrace(trace)
 
-    def _on_operator(self, op: OpOverload, args: Any, kwargs: dict[str, Any]) -> object:
+    def _on_operator(self, op: OpOverload, types: Sequence[type], args: Any, kwargs: dict[str, Any]) -> object:
         if op.namespace in ("prim", "profiler"):
             return op(*args, **kwargs)
         if "c10d" in op.namespace:  # ranks may capture at different times
             raise self.error("runs a collective of its own")
         if op is aten.lift_fresh.default and not isinstance(args[0], FakeTensor):
             return self._literal(args[0])
+        if any(hasattr(cls, "__tensor_flatten__") and not issubclass(cls, DTensor) for cls in types):
+            raise self.error(f"calls {op} on a tensor that is made of others, as a quantized one is")
         fake_args, fake_kwargs = tree_map_only(Tensor, self.fake, (args, kwargs))
         written = _torch.written_arguments(op, fake_args, fake_kwargs)
         if self.inside_function is not None:

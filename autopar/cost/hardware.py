@@ -16,7 +16,7 @@ from autopar.util.units import parse_bytes
 VERSION, MAX_FILE_BYTES = 1, 1 << 20
 _CONTEXT_BYTES, _GAPS = 1.5e9, 0.08  # allowances, not measurements
 _RINGS = ("all_gather", "reduce_scatter", "all_reduce")
-_LATER_FIELDS = ("tf32_flops", "attention_flops", "peak_flops")  # the first release wrote none of these
+_LATER_FIELDS = ("tf32_flops", "attention_flops", "peak_flops", "float8_flops")  # the first release wrote none of these
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,7 @@ class Hardware:
     attention_flops: float = 0  # in a fused attention kernel, in 16 bits
     peak_flops: float = 0  # the data sheet's in 16 bits, which MFU refers to
     processors: int = 0  # among which a product's tiles are shared
+    float8_flops: float = 0
 
     @property
     def usable_memory(self) -> int:

@@ -13,6 +13,7 @@ Each node's `meta` holds:
     role      on a placeholder: "parameter", "input", or "state" for buffers and other tensors that the model holds
     name      on a placeholder: what the user calls it
     stored    on a parameter that is only ever read in a narrower dtype, which `type` then has: its own type
+    float8    on a parameter that is only ever read in one float8 form: that Scaling
     symbolic  on a node that depends on sizes that vary: its Template
     sets_requires_grad   on an input that `forward` makes need a gradient
     layout    on a placeholder that arrives as a DTensor: its layout
@@ -98,6 +99,11 @@ def symbolic_type(node: Node) -> Any:
 
 def stored_type(placeholder: Node) -> TensorType:
     return placeholder.meta.get("stored") or type_of(placeholder)
+
+
+def sent_type(value: Node) -> TensorType:
+    """As a parameter is gathered."""
+    return type_of(value)._replace(dtype=value.meta["float8"].dtype) if "float8" in value.meta else type_of(value)
 
 
 def has_one_result(node: Node) -> bool:

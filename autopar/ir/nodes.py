@@ -88,6 +88,7 @@ class Handling(NamedTuple):
     # The axes along which every rank computes the whole gradient. All but the first put zeros in its place, and then it
     # is summed, so that their weights stay equal to the bit.
     replicas: tuple[int, ...] = ()
+    float8: Any = None  # the `Scaling` by which the parameters travel in 8 bits
 
 
 @dataclass(eq=False, kw_only=True)

@@ -4,6 +4,7 @@ from autopar.rules import (
     attention_variants,
     elementwise,
     experts,
+    float8,
     indexing,
     linalg,
     losses,

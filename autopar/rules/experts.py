@@ -103,8 +103,9 @@ def mixture(
 ) -> Rule:
     """Splitting the experts `g` without their tokens, or each one's hidden features `n`, leaves a sum."""
     terms = [["g", *"_" * (x.ndim - 1)] for x in tables]
-    for number, (term, (dim, outer, inner)) in enumerate(zip(terms, network.hidden, strict=False)):
-        term[dim] = f"(!outer{number}={outer} n !inner{number}={inner})"
+    for number, (term, split) in enumerate(zip(terms, network.hidden, strict=False)):
+        if split:
+            term[split.dim] = f"(!outer{number}={split.outer} n !inner{number}={split.inner})"
 
     def local(place: Place, *operands: object) -> KernelCall | None:
         if not place.is_split("g"):

@@ -58,6 +58,15 @@ def call(target: Callable[..., object], *args: object, **kwargs: object) -> Kern
     return KernelCall(target, args, kwargs)
 
 
+class Float8Work(NamedTuple):
+    """What a product in float8 does besides multiplying."""
+
+    share: float  # of its FLOPs that run in float8
+    cast_elements: int  # forward and backward together
+    # For each scale: the factors over whose ranks its largest magnitude is taken, and those along which it varies.
+    scales: tuple[tuple[tuple[str, ...], tuple[str, ...]], ...]
+
+
 @dataclass(frozen=True)
 class Rule:
     """How an operator can be split. `text` is a line in the notation above."""
@@ -99,6 +108,7 @@ class Rule:
     # It is a fused attention, which has a rate of its own. On a GPU it computes only the `visible` share of its scores.
     attends: bool = False
     visible: float = 1.0
+    float8: Float8Work | None = None
 
     def __str__(self) -> str:
         return self.text
@@ -119,7 +129,8 @@ class Factors:
     @property
     def mixing(self) -> frozenset[str]:
         """The factors whose entries affect one another, so that ranks which split them have to communicate."""
-        return self.windows.union(self.rule.exchanges)
+        scales = self.rule.float8.scales if self.rule.float8 else ()
+        return self.windows.union(self.rule.exchanges, *(over for over, _ in scales))
 
     @property
     def flops(self) -> float:

@@ -20,6 +20,8 @@ from autopar.search.captured import Captured
 
 _ATTENTION_REPEATS = 0.5  # of its forward pass: backward computes the scores again
 _MASKED_SPEED = 0.5  # on a GPU, of the kernel that takes a mask, against FlashAttention-2
+_UNFUSED_CAST_BYTES = 16  # for each element: an fp32 copy is written, clamped and read
+_CAST_KERNELS = 3, 12  # compiled, and not
 
 
 def local_bytes(value: TensorType, layout: Layout, mesh: Shape) -> int:
@@ -81,6 +83,8 @@ class Prices:
             moved += round(share * factors.rule.inner_bytes)
             seconds += factors.rule.inner_operators * self._hardware.op_seconds * (1 + bool(num_gradients))
             seconds += self._exchanges(op, factors, sharding, kept, sizes)
+            if factors.rule.float8:
+                seconds += self._casts(op, factors, sharding, sizes)
             if kind == "table":  # a lookup touches the whole table only to make its gradient, and may mask its result
                 result = sizes[-1] * (2 + (PARTIAL in sharding.results[0]))
                 moved = sizes[0] // 2 * bool(num_gradients) + sum(sizes[1:-1]) + result
@@ -120,6 +124,8 @@ class Prices:
                 flops *= 1 / _MASKED_SPEED if has_mask else rule.visible
             return self.passes(node) * flops / hardware.attention_rate(itemsize)
         rate = hardware.rate(itemsize, convolves="conv" in operator_name(node))
+        if rule.float8 and hardware.float8_flops:
+            rate = 1 / (rule.float8.share / hardware.float8_flops + (1 - rule.float8.share) / rate)
         if kept is None or not hardware.processors or not (shape := _product_shape(factors, kept)):
             return num_passes(op) * flops / rate
         batch, rows, columns, depth = shape
@@ -129,6 +135,21 @@ class Prices:
             *itertools.compress([(rows, depth, columns), (depth, columns, rows)], flows),
         ]
         return sum(flops / rate / occupancy(batch, *each, hardware.processors) for each in products)
+
+    def _casts(self, op: Signature, factors: Factors, sharding: OpSharding, sizes: Sequence[int]) -> float:
+        """To float8: each reads its operand for the largest magnitude, and again to scale it."""
+        assert factors.rule.float8
+        work, hardware, kinds = factors.rule.float8, self._hardware, op.operands + op.results
+        own = sum(size / kind.dtype.itemsize for size, kind in zip(sizes, kinds, strict=True))
+        elements, itemsize = work.cast_elements * own / sum(x.numel for x in kinds), op.operands[0].dtype.itemsize
+        moved = 2 * itemsize + 1 + (0 if self._kernels else _UNFUSED_CAST_BYTES)
+        launches = len(work.scales) * (_CAST_KERNELS[0] if self._kernels else _CAST_KERNELS[1])
+        seconds = elements * moved / hardware.memory_bandwidth + launches * hardware.op_seconds
+        for over, along in work.scales:
+            if axes := tuple(sorted(axis for factor in over for axis in sharding.axes(factor))):
+                count = math.prod(sharding.factor_size(factors.sizes, factor, self._mesh) for factor in along)
+                seconds += self._time_model.collective(axes, 4 * count * (math.prod(self._mesh[a] for a in axes) - 1))
+        return seconds
 
     def _exchanges(
         self, op: Signature, factors: Factors, sharding: OpSharding, kept: Mapping[str, int], sizes: Sequence[int]

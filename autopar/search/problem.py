@@ -32,6 +32,7 @@ from autopar.ir.graph import (
     name_of,
     operands,
     result_types,
+    sent_type,
     stored_type,
     type_of,
 )
@@ -218,7 +219,7 @@ class Problem:
         op, readings = analysis.signatures[node], analysis.readings[node]
         pinned = not self._pinned.isdisjoint(map(self.fold, node.all_input_nodes))
         # Operators that agree in all of this share their shardings and their table.
-        rules = tuple((_RULE_FACTS(f.rule), f.flops, *f.rule.exchanges) for f in readings)
+        rules = tuple((_RULE_FACTS(f.rule), f.flops, f.rule.float8, *f.rule.exchanges) for f in readings)
         algorithms = tuple(each for factors in readings for each in algorithms_of(factors.rule).values())
         lazy = is_lazy(node)
         context = pinned, node in analysis.weights, part, (constraints.by_microbatch or {}).get(node), lazy
@@ -320,7 +321,8 @@ class Problem:
 
     def _add_edge(self, value: Node, source: Source, target: Source, flows: bool, cover: Cover, count: int) -> None:
         """Only the edge on which a parameter leaves its stored layout is bucketed."""
-        kind, where, stored = type_of(value), Scope((source.variable, target.variable), count), cover.bucketed
+        where, stored = Scope((source.variable, target.variable), count), cover.bucketed
+        kind = sent_type(value) if stored else type_of(value)
         widening = stored_type(value).dtype.itemsize / kind.dtype.itemsize if stored else 1
         key = source.layouts, target.layouts, kind, flows
         repeats = 1 if stored else _LAZY_SHARE if target.lazy else self.constraints.repeats

@@ -10,8 +10,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from autopar import _torch
+from autopar.capture.libraries.float8 import scaling_of
 from autopar.errors import OptionError
+from autopar.runtime.comm.float8 import WIRE_SCALING
 from autopar.runtime.kernels.quantized import Format, QuantizedLinear, pack
+from autopar.runtime.params.parameters import hand_over
 
 FORMAT = "autopar_format"  # an attribute of a packed parameter
 
@@ -70,9 +74,26 @@ class _Forward:
         return y if dtype is None else y.to(x.dtype)
 
 
+def _asks_for_float8_gather(weight: object) -> bool:
+    """torchao's `enable_fsdp_float8_all_gather` wraps a plain weight, only to tell FSDP so."""
+    return type(weight).__module__ == "torchao.float8.fsdp_utils"
+
+
+def _unwrap_float8(model: nn.Module) -> None:
+    pairs: list[tuple[Tensor, Tensor]] = []
+    for module in model.modules():
+        old: Any = _torch.parts_of(module)[0].get("weight")
+        if _asks_for_float8_gather(old):
+            module.weight = nn.Parameter(_torch.inner_tensors(old)[0].detach(), old.requires_grad)
+            vars(module.weight)[WIRE_SCALING] = scaling_of(module.config, "weight")
+            pairs.append((old, module.weight))
+    if pairs:
+        hand_over(pairs, lambda state, _: _torch.inner_tensors(state)[0] if _asks_for_float8_gather(state) else state)
+
+
 def _packer(name: str, module: nn.Module, weight: Any) -> Callable[[Any], tuple[Tensor, Format]] | None:
     package = type(weight).__module__.partition(".")[0]
-    if package not in ("bitsandbytes", "torchao"):
+    if package not in ("bitsandbytes", "torchao") or _asks_for_float8_gather(weight):
         return None
     is_4bit = getattr(weight, "quant_state", None) is not None
     if package == "bitsandbytes" and not is_4bit:
@@ -101,6 +122,7 @@ def require_packable(model: nn.Module) -> list[tuple[Any, Any]]:
 
 
 def pack_quantized(model: nn.Module) -> None:
+    _unwrap_float8(model)
     for module, packer in require_packable(model):
         packed, format = packer(module.weight)
         module.weight = nn.Parameter(packed, requires_grad=False)

@@ -4,8 +4,10 @@ import peft
 import pytest
 import torch
 import transformers
+from common import SLOW, rows
 from harness import assert_close, assert_same_state, on_ranks, pair, slow, train_both
 from models import LLAMA, gpt2, llama, text
+from torch.nn.utils import parametrize
 
 import autopar
 from autopar.api import require_engine
@@ -44,6 +46,64 @@ def test_new_tokens_and_dora_after_wrapping(options):
                 each.zero_grad()
                 adapted.append(peft.get_peft_model(each, peft.LoraConfig(r=4, target_modules=targets, use_dora=True)))
             assert_split(adapted[0], train_both(*adapted, text)[0], options)
+
+    on_ranks(2, check)
+
+
+def experts_with_lora():
+    sizes = {"hidden_size": 32, "moe_intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 8, "use_cache": False}
+    heads = {"num_attention_heads": 4, "num_key_value_heads": 4, "num_experts": 12, "num_experts_per_tok": 2}
+    model = transformers.Qwen3MoeForCausalLM(transformers.Qwen3MoeConfig(vocab_size=101, **sizes, **heads))
+    config = peft.LoraConfig(r=4, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(model, config)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options"),
+    [
+        (2, {"strategy": "ep"}),
+        slow(3, {"strategy": "zero3"}),
+        slow(4, {}),
+        slow(2, {"strategy": "1d"}),
+        slow(2, {"strategy": "zero3", "batch": "local", "recompute": True}),
+        slow(2, {"strategy": "ep", "batch": "local"}),
+    ],
+    ids=str,
+)
+def test_lora_on_experts_never_forms_their_updates(ranks, options):
+    def check():
+        model, reference = pair(experts_with_lora, hardware=SLOW, **options)
+        share, _ = train_both(model, reference, lambda step: text(step, rows=12))
+        code = str(autopar.get_plan(model).graph)
+        assert "experts" in code and "bmm" not in code and require_engine(model).num_captures == 1
+        assert share < (1.2 if "batch" in options else 1.3 / ranks)
+
+    on_ranks(ranks, check)
+
+
+class Noisy(torch.nn.Module):
+    """It parametrizes a weight for one call, and with `reads` runs in Python."""
+
+    def __init__(self, reads):
+        super().__init__()
+        self.layers, self.reads = torch.nn.ModuleList(torch.nn.Linear(8, 8) for _ in range(2)), reads
+
+    def forward(self, x):
+        for layer in self.layers:
+            parametrize.register_parametrization(layer, "bias", torch.nn.Tanh())
+            x = layer(x)
+            x = x * 2 if self.reads and x.sum() > 1e9 else x
+            parametrize.remove_parametrizations(layer, "bias", leave_parametrized=False)
+        return x
+
+
+@pytest.mark.parametrize("batch", ["global", "local"])
+def test_a_parametrization_may_come_and_go_within_forward(batch):
+    def check():
+        for reads in (False, True):
+            model, reference = pair(lambda reads=reads: Noisy(reads), strategy="zero3", batch=batch)
+            train_both(model, reference, rows)
+            assert not [*model.buffers()] and held(model) < 0.8 and bool(autopar.get_plan(model).breaks) == reads
 
     on_ranks(2, check)
 

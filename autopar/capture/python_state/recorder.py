@@ -417,7 +417,8 @@ class Recorder:
             self._attributes(number)
         if isinstance(value, nn.Module):
             self._module_dicts(number)
-        self._on_instance(value)
+        if id(value) in self.numbers:  # a named tuple has only its items, which all count
+            self._on_instance(value)
 
     def refuse(self, what: str) -> None:
         self.give_up(f"It reads {what}, which may give another value in each call.")
@@ -453,12 +454,17 @@ class Recorder:
             known = self.known[number]
             if read.reader is not None and self._has_changed(read, known.value):
                 lost += self._undo_variable(number, read)
+            if read.key == "__class__" and type(owner := self.known[read.owner].value) is not known.value:
+                object.__setattr__(owner, "__class__", known.value)
+                lost.append(f"the class of {self.known[read.owner].path or 'the model'}")
             if known.before is None or not has_changed(known.value, known.before):
                 pass
             elif known.in_library and not has_stand_in(added_items(known.value, known.before)):
                 self._forget_reads_from(number)
             elif isinstance(known.value, dict | list):
-                edits.append(edit_of(number, known.value, known.before))
+                edit = edit_of(number, known.value, known.before)
+                is_reordered = isinstance(known.value, dict) and not any(edit[1:])  # as by a parametrization
+                edits += [] if is_reordered else [edit]
                 refill(known.value, known.before)
             else:
                 restore(known.value, known.before)

@@ -63,7 +63,7 @@ class Watcher:
         self.compares_identity = False
         self.recorder = Recorder(real, self._watch_instance, self._watch_function)
         self.stored_names: set[str] = set()
-        self._instances: set[int] = set()
+        self._instances: dict[int, type] = {}
         self._patched: dict[type, object] = {}
         # The reads that give each code's closures.
         self._functions: dict[int, list[int]] = collections.defaultdict(list)
@@ -227,7 +227,7 @@ class Watcher:
                 self.recorder.follow(self.recorder.read(cell, reads.attribute, "cell_contents"), trail)
 
     def _watch_instance(self, value: Any) -> None:
-        self._instances.add(id(value))
+        self._instances[id(value)] = type(value)
         if (cls := type(value)) in self._patched:
             return
         original = self._patched[cls] = vars(cls).get("__getattribute__")
@@ -235,7 +235,8 @@ class Watcher:
         is_custom = any(self._patched.get(base, vars(base).get("__getattribute__")) for base in bases)
 
         def report(instance: Any, name: str) -> object:
-            is_watched = not self._busy and type(instance) is cls and id(instance) in self._instances
+            # By the class that it had at first, since a parametrization gives a module a subclass for a while.
+            is_watched = not self._busy and self._instances.get(id(instance)) is cls
             is_watched = is_watched and threading.get_ident() == self._thread
             if is_watched and name != "__class__":
                 self._on_attribute(instance, name, sys._getframe(1))

@@ -208,8 +208,8 @@ def _communicates(node: ir.Node) -> bool:
         return communicates(node.routes[0]) or any(a != b and type(a) is type(b) is Split for a, b in pairs)
     assert isinstance(node, ir.Op)
     readings = factors_of(as_planned(node.signature)) if node.sharding.factors else ()
-    exchanged = readings[node.sharding.reading].rule.exchanges if readings else {}
-    return bool(node.sharding.algorithm) or not exchanged.keys().isdisjoint(node.sharding.factors)
+    mixing = readings[node.sharding.reading].mixing if readings else frozenset()
+    return bool(node.sharding.algorithm) or not mixing.isdisjoint(node.sharding.factors)
 
 
 def _is_tuple(node: ir.Node) -> bool:

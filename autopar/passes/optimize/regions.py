@@ -25,6 +25,7 @@ from autopar.rules.custom import USER_RULES
 from autopar.rules.needed_rows import NEEDED_ROWS
 from autopar.rules.ring import RING
 from autopar.runtime.kernels import fused, vocabulary
+from autopar.runtime.kernels.float8 import float8_linear
 from autopar.search.target import Target
 
 aten = torch.ops.aten
@@ -37,7 +38,7 @@ _KEPT_OUT: tuple[object, ...] = (
     aten.rnn_relu.input,
 )
 _KEPT_OUT += (aten.masked_scatter.default,)  # its share reads a count from the device
-_OURS = (fused.rotate, vocabulary.cross_entropy, vocabulary.label_weights, vocabulary.pick)
+_OURS = (fused.rotate, vocabulary.cross_entropy, vocabulary.label_weights, vocabulary.pick, float8_linear)
 _LEAST_OPERATORS = 3
 # torch fails to compile the backward of these interpolations for symbolic sizes.
 _FIXED_SIZES_ONLY = ("upsample_linear", "upsample_trilinear", "bicubic2d_aa")

@@ -188,7 +188,9 @@ class Partitioner:
             refetches = self._constraints.refetches_weights
             again = parameter.name in self._solution.regathered and (refetches or _gathers(reshard))
             cast = (stored.type.dtype, kind.dtype) if "stored" in parameter.meta else None
-            reshard.handling = ir.Handling(True, again, offload, not again and self._may_hold(reshard), cast, replicas)
+            float8 = parameter.meta.get("float8") if _gathers(reshard) and not self._constraints.num_stages else None
+            may_hold = not again and self._may_hold(reshard)
+            reshard.handling = ir.Handling(True, again, offload, may_hold, cast, replicas, float8)
             self._nodes.append(reshard)
         return layout
 

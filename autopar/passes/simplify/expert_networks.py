@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import operator
 from collections.abc import Collection, Sequence
 from typing import Any
@@ -14,6 +15,7 @@ from autopar.ir.body import Body
 from autopar.ir.graph import operands, producer, result_types, type_of
 from autopar.ir.layout import Split
 from autopar.ir.sizes import map_nest
+from autopar.passes.simplify.low_rank import terms_of
 from autopar.passes.simplify.rows import SHAPED, emit_beside, is_same, reshaped
 from autopar.rules.registry import elementwise, entry_for
 from autopar.runtime.kernels.experts import Network
@@ -24,14 +26,6 @@ aten = torch.ops.aten
 
 class Unsupported(Exception):
     """Why a mixture keeps its sort."""
-
-
-def _untransposed(weights: Node) -> tuple[Node, bool]:
-    dims: Any = weights.args[1:]
-    if weights.target is aten.transpose.int and {dim % 3 for dim in dims} == {1, 2}:
-        source, flipped = _untransposed(operands(weights)[0])
-        return source, not flipped
-    return weights, False
 
 
 def _is_halving(node: Node) -> bool:
@@ -52,6 +46,7 @@ class _Extractor:
         self.graph = Graph()
         self._groups, *self._lists = map(self.graph.placeholder, ("groups", "rows", "tables", "shared"))
         self.operands: tuple[list[Node], ...] = [], [], []
+        self.terms = {node: terms_of(operands(node)[1]) for node in inside if node.target is grouped_mm}
         self._copies: dict[Node, Node] = {}
         for node in inside:
             self._copies[node] = self._copy(node)
@@ -79,11 +74,7 @@ class _Extractor:
 
     def _copy(self, node: Node) -> Node:
         if node.target is grouped_mm:
-            x, weights, _ = operands(node)
-            table, flipped = _untransposed(weights)
-            return self.graph.call_function(
-                own_product, (self._value(x), self._argument(1, table), flipped, self._groups)
-            )
+            return self._product(node)
         args: Any = map_arg(node.args, self._value)
         target: Any = node.target
         if target in SHAPED:
@@ -93,21 +84,42 @@ class _Extractor:
         map_nest((args, dict(node.kwargs)), SYMBOLIC, _refuse_symbol)
         return self.graph.call_function(target, args, map_arg(node.kwargs, self._value))
 
-    def hidden_splits(self, last: Node) -> tuple[Split, ...]:
+    def _product(self, node: Node) -> Node:
+        x, total = self._value(operands(node)[0]), None
+        for factors, scale in self.terms[node]:
+            y = x
+            for table, flipped in factors:
+                y = self.graph.call_function(own_product, (y, self._argument(1, table), flipped, self._groups))
+            if total is not None:
+                total = self.graph.call_function(aten.add.Tensor, (total, y), {"alpha": scale})
+            else:
+                total = y if scale == 1 else self.graph.call_function(aten.mul.Tensor, (y, scale))
+        assert total is not None
+        return total
+
+    def hidden_splits(self, last: Node) -> tuple[Split | None, ...]:
         """How each table is split when the last product's input features are. Empty if they cannot be."""
-        table, flipped = _untransposed(operands(last)[1])
-        found, pending = {table: {Split(1 + flipped)}}, [(operands(last)[0], 1, 1)]
+        found: dict[Node, set[Split | None]] = collections.defaultdict(set)
+
+        def note(product: Node, at: int, split: Split) -> None:
+            """In each term, the factor `at` that end has these features. The others stay whole."""
+            for term in self.terms[product]:
+                for factor in term.factors:
+                    own = split._replace(dim=3 - split.dim) if factor.flipped else split
+                    found[factor.table].add(own if factor is term.factors[at] else None)
+
+        note(last, 0, Split(1))
+        pending = [(operands(last)[0], 1, 1)]
         while pending:
             value, outer, inner = pending.pop()
             node = producer(value)[0]
             args: Any = node.args
             if bias := self.table_behind(value):
-                found.setdefault(bias, set()).add(Split(1, outer, inner))
+                found[bias].add(Split(1, outer, inner))
             elif value not in self._copies or type_of(value).ndim != 2:
                 return ()
             elif node.target is grouped_mm and operands(node)[0] not in self._copies:
-                table, flipped = _untransposed(operands(node)[1])
-                found.setdefault(table, set()).add(Split(2 - flipped, outer, inner))
+                note(node, -1, Split(2, outer, inner))
             elif _is_halving(node):
                 pending.append((operands(node)[0], outer * len(result_types(node)), inner))
             elif node.target is aten.slice.Tensor and _takes_every_nth(node):
@@ -142,8 +154,7 @@ def extract_network(
     if any(user not in members and user.users for node in inside[:-1] for user in node.users):
         raise Unsupported(f"a value between the products is read elsewhere (at {inside[0].meta['source']})")
     extractor = _Extractor(inside, sorted_values, choices)
-    products = [operands(node)[1] for node in inside if node.target is grouped_mm]
-    flops = sum(2 * type_of(weights).shape[1] * type_of(weights).shape[2] for weights in products)
+    flops = sum(2 * term.size for terms in extractor.terms.values() for term in terms)
     work = [node for node in inside if node.target is not operator.getitem and not getattr(node.target, "is_view", 0)]
     kinds = [kind for node in work for kind in (*result_types(node), type_of(operands(node)[0]))]
     moved = sum(kind._replace(shape=kind.shape[1:]).nbytes for kind in kinds)

@@ -27,7 +27,9 @@ from autopar.ir.graph import (
     type_of,
 )
 from autopar.rules.elementwise import ELEMENTWISE_LOSSES
+from autopar.runtime.comm.float8 import Scaling
 from autopar.runtime.kernels import bags, vocabulary
+from autopar.runtime.kernels.float8 import float8_linear
 from autopar.runtime.kernels.ops import check_indices
 
 aten = torch.ops.aten
@@ -61,6 +63,12 @@ def _reshape(b: Builder, x: Node, *args: object) -> Node:
     if x.target is aten.reshape.default and len(x.users) == 1:
         x = x.args[0]  # type: ignore[assignment]
     return x if type_of(x).shape == b.type.shape else b.add(aten.reshape.default, b.type, x, list(b.type.shape))
+
+
+def _transposed_back(b: Builder, x: Node) -> Node | None:
+    return (
+        x.all_input_nodes[0] if x.target is aten.t.default and b.node.graph.output_node() not in b.node.users else None
+    )
 
 
 def _unless_idle(b: Builder, x: Node, *args: object, **kwargs: object) -> Node | None:
@@ -230,6 +238,7 @@ _EXTREMES = aten.amax.default, aten.amin.default
 REWRITES: dict[object, Callable[..., Node | None]] = {
     **dict.fromkeys(RESHAPES, _reshape),
     **dict.fromkeys((aten.slice.Tensor, aten.expand.default), _unless_idle),
+    aten.t.default: _transposed_back,
     aten.cat.default: _cat,
     aten.split.Tensor: _split,
     aten.unsafe_split.Tensor: _split,
@@ -268,10 +277,22 @@ def normalize(graph: Graph, setting: Setting) -> None:
                 output.args = ([*output.args[0], *builder.assertions],)  # type: ignore[misc]
 
 
+def _scaling_of(weight: Node, user: Node) -> Scaling | None:
+    args: Any = user.args
+    return args[2].weight_scaling if user.target is float8_linear and args[0] is not weight else None
+
+
 def narrow_parameters(graph: Graph, setting: Setting) -> None:
-    """Autocast's weights are cast as they leave storage: they travel narrow, and their gradients are summed wide."""
+    """Autocast's weights are cast as they leave storage: they travel narrow, and their gradients are summed wide.
+
+    So do those of float8 layers.
+    """
     for node in graph.find_nodes(op="placeholder"):
+        for unread in [user for user in node.users if user.target is aten.t.default and not user.users]:
+            graph.erase_node(unread)
         kind, casts = type_of(node), [*node.users]
+        if is_parameter(node) and len(scalings := {_scaling_of(node, user) for user in node.users}) == 1:
+            node.meta |= {"float8": scaling} if (scaling := scalings.pop()) else {}
         plain = all(cast.target is aten._to_copy.default and cast.kwargs.keys() == {"dtype"} for cast in casts)
         if is_parameter(node) and plain and len({cast.kwargs["dtype"] for cast in casts}) == 1:
             narrow = type_of(casts[0]).dtype

@@ -21,7 +21,7 @@ class Network(NamedTuple):
     """What each expert computes. The body takes the `Groups`, and the lists of rows, tables and shared tensors."""
 
     body: Body
-    hidden: tuple[Split, ...]  # how each table is split when the hidden features are; empty if they cannot be
+    hidden: tuple[Split | None, ...]  # how each table is split when the hidden features are; empty if they cannot be
     flops: int  # for one row
     moved_bytes: int  # likewise
     sums: bool = False  # a token's results are added up, each times its gate if there are gates

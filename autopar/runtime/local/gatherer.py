@@ -50,7 +50,7 @@ class Gatherer:
     def _gathering(self, unit: Unit) -> tuple[Gathering, int]:
         transfers, shards = zip(*(self._way(p.value) for p in unit.parameters), strict=True)
         num_hops = max(len(each.hops) for each in transfers)
-        return Gathering(self._world, transfers, shards, unit.label, self._store.copier), num_hops
+        return Gathering(self._world, transfers, shards, unit.label, self._store.copier, None, unit.scalings), num_hops
 
     def _way(self, shards: Shards) -> tuple[Transfer, Tensor]:
         if self._slices:

@@ -7,14 +7,25 @@ import inspect
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from autopar import _torch
+from autopar.runtime.comm.float8 import WIRE_SCALING, Scaling
 
 _SMALL_BYTES = 1 << 20  # outside the blocks, neighbouring modules share a unit up to this size
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+class Place(NamedTuple):
+    """Where a module holds one of a unit's parameters."""
+
+    holder: dict[str, object]
+    name: str
+    position: int  # within the unit
+    buffers: dict[str, object]  # the same module's
+    order: tuple[str, ...]  # of the holder's keys
 
 
 @dataclass(eq=False)
@@ -25,7 +36,7 @@ class Unit:
     label: str
     is_block: bool
     parameters: list[Any] = field(default_factory=list)
-    places: list[tuple[dict[str, object], str, int]] = field(default_factory=list)  # a module's dict, a key, which one
+    places: list[Place] = field(default_factory=list)
     nodes: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # autograd's, which will bring its gradients
     sparse: set[int] = field(default_factory=set)  # the ids of those whose modules all say that their gradient is
     was_used: bool = False  # since the last backward pass
@@ -34,11 +45,25 @@ class Unit:
     def nbytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.parameters)
 
+    @functools.cached_property
+    def scalings(self) -> list[Scaling | None]:
+        """For the parameters that travel in float8."""
+        return [vars(parameter).get(WIRE_SCALING) for parameter in self.parameters]
+
     def put(self, tensors: Any, old: Any) -> None:
         """In the places of the `old` ones. What `torch.func.functional_call` has put there instead stays."""
-        for holder, name, position in self.places:
+        for holder, name, position, buffers, _ in self.places:
             if holder.get(name) is old[position]:
                 holder[name] = tensors[position]
+            elif buffers.get(name) is old[position]:  # a parametrization has come and gone, and taken it for a buffer
+                del buffers[name]
+                holder[name] = tensors[position]
+                self._restore_order(holder)
+
+    def _restore_order(self, holder: dict[str, object]) -> None:
+        for name in next(place.order for place in self.places if place.holder is holder):
+            if name in holder:
+                holder[name] = holder.pop(name)
 
 
 def has_forward(module: nn.Module) -> bool:
@@ -96,7 +121,7 @@ class Units:
             home, position = self.homes[id(parameter)]
             if getattr(module, "sparse", False) is not True:
                 home.sparse.discard(id(parameter))
-            home.places.append((own, name, position))
+            home.places.append(Place(own, name, position, _torch.buffers_of(module), tuple(own)))
 
     def find_needs(self, module: nn.Module, by_block: bool) -> dict[nn.Module, list[Unit]]:
         """The units that a call of each module starts with. With `by_block`, the blocks within it fetch their own."""

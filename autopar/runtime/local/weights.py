@@ -92,8 +92,9 @@ class ModuleWeights:
 
 def _write_back(unit: Unit, wholes: Sequence[Tensor]) -> None:
     """Outside a transform, the model may have written to its weights through `.data`, which leaves no trace."""
-    for parameter, whole in zip(unit.parameters, () if _torch.is_transforming() else wholes, strict=False):
-        if whole.data_ptr() != parameter.value.local.data_ptr():
+    shown = () if _torch.is_transforming() else wholes
+    for parameter, whole, is_rounded in zip(unit.parameters, shown, unit.scalings, strict=False):
+        if not is_rounded and whole.data_ptr() != parameter.value.local.data_ptr():
             parameter.value.write_back(whole)
 
 

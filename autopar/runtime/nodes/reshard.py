@@ -186,7 +186,8 @@ class _BucketCall(ReshardCall):
             return
         transfers, shards = [move.forward for move in self.moves], [*map(_torch.local_tensor, xs)]
         dtype = self.handling.cast and self.handling.cast[1]
-        self._pending = Gathering(self.network, transfers, shards, self.reshard.label, self._copier, dtype)
+        scalings = [self.handling.float8] * len(xs) if self.handling.float8 else ()
+        self._pending = Gathering(self.network, transfers, shards, self.reshard.label, self._copier, dtype, scalings)
 
     def _kept(self) -> Any:
         return self._store.gathered if self._store and not self.handling.regathered else None

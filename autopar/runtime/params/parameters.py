@@ -87,6 +87,7 @@ def _set_up_process() -> None:
     _torch.allow_foreach(ParallelTensor)
     _torch.step_sparse_adam_on_local_tensors(ParallelTensor)
     _torch.patch_older_dtensor()
+    _torch.parametrize_without_moving()
 
 
 class ParameterRegistry:

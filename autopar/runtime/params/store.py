@@ -13,6 +13,7 @@ from torch import Tensor
 
 from autopar.runtime.comm.collectives import Communicator
 from autopar.runtime.comm.copies import Copier
+from autopar.runtime.comm.float8 import Float8Wire, Scaling
 from autopar.runtime.comm.transfer import PendingBatch, Transfer
 from autopar.runtime.comm.world import World
 from autopar.util.scopes import temporarily
@@ -102,17 +103,23 @@ class Gathering:
         label: str,
         copier: Copier | None,
         dtype: torch.dtype | None = None,
+        scalings: Sequence[Scaling | None] = (),
     ) -> None:
+        """Weights that have `scalings` travel in float8."""
+        scalings = [scaling if transfer.hops else None for scaling, transfer in zip(scalings, transfers, strict=False)]
         with copier.uploading() if copier else contextlib.nullcontext():
             if copier:
                 shards = [x.to(network.device, non_blocking=True, copy=True) for x in shards]
-            self._pending = PendingBatch(network, transfers, [x.to(dtype) for x in shards] if dtype else shards, label)
+            shards, self._wire = [x.to(dtype) for x in shards] if dtype else shards, None
+            if any(scalings):
+                self._wire = Float8Wire(network.group(tuple(range(len(network.mesh))), label), shards, scalings)
+            self._pending = PendingBatch(network, transfers, self._wire.shards if self._wire else shards, label)
         self._uploaded = copier and copier.uploaded
 
     def wait(self) -> list[Tensor]:
         if self._uploaded:
             self._uploaded.wait()
-        return self._pending.wait()
+        return self._wire.widened(self._pending.wait()) if self._wire else self._pending.wait()
 
 
 def resting(part: Tensor, offload: bool) -> Tensor:

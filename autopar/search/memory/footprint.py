@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 from torch.fx import Node
 
-from autopar.ir.graph import is_operator, is_parameter, operands, producer, stored_type, type_of
+from autopar.ir.graph import is_operator, is_parameter, operands, producer, sent_type, stored_type, type_of
 from autopar.ir.layout import Layout, cuts
 from autopar.ir.route import gathered_axes
 from autopar.search.blocks import Block
@@ -186,7 +186,7 @@ class Footprint:
         return local_bytes(type_of(value), layout, self._mesh)
 
     def _reshard_seconds(self, value: Node, source: Layout, target: Layout) -> float:
-        return self._problem.time_model.reshard(source, target, type_of(value), is_parameter(value))
+        return self._problem.time_model.reshard(source, target, sent_type(value), is_parameter(value))
 
     def _scratch(self, block: Block) -> float:
         """The gradients that are alive at once in the backward of the block's widest operator."""
