@@ -184,7 +184,7 @@ def _set_up(model: nn.Module, mesh: MeshLike, options: Mapping[str, object]) -> 
     world.reshape(meshes[0])
     hardware = settings.hardware or detect(world)
     target = world.together(lambda: make_target(model, meshes, settings, hardware, world.device))
-    return Setup(world, ParameterStore(world, settings.offload), settings, target, Reader(world))
+    return Setup(world, ParameterStore(world, settings.offloads_weights), settings, target, Reader(world))
 
 
 def _require_plain(model: nn.Module) -> None:

@@ -21,7 +21,6 @@ from autopar.cost.presets import PRESETS, network
 from autopar.ir.layout import Owner
 
 RUNS = Path(__file__).with_name("published_runs.csv")
-FLOAT8_GAIN = 1402.6 / 794.5  # of an H100's best products in float8 over those in bf16
 # Meta's 500 W card, in four of Llama-2 70B's products (meta-pytorch/float8_experimental, pull request 38).
 CAPPED_SHARE = statistics.mean([568e12, 550e12, 539e12, 605e12]) / PRESETS["h100"].half_flops
 # MosaicML's tables are older than FlashAttention-2, whose paper finds it twice as fast as the first.
@@ -31,10 +30,9 @@ FLASH_1_SHARE = 0.5
 def hardware_of(run):
     hardware = PRESETS[run["gpu"].removesuffix("-500w")]
     if run["gpu"].endswith("-500w"):
-        rates = {name: CAPPED_SHARE * getattr(hardware, name) for name in ("flops", "half_flops", "attention_flops")}
+        names = "flops", "half_flops", "float8_flops", "attention_flops"
+        rates = {name: CAPPED_SHARE * getattr(hardware, name) for name in names}
         hardware = dataclasses.replace(hardware, **rates, memory_bandwidth=hardware.memory_bandwidth * 2.4 / 3.35)
-    if run["precision"] == "float8":  # autopar has no float8, so only the products' rate stands for it
-        hardware = dataclasses.replace(hardware, half_flops=FLOAT8_GAIN * hardware.half_flops)
     if run["attention"] == "flash-1":
         hardware = dataclasses.replace(hardware, attention_flops=FLASH_1_SHARE * hardware.attention_flops)
     return dataclasses.replace(hardware, between=network(int(run["gbit_per_gpu"]))) if run["gbit_per_gpu"] else hardware

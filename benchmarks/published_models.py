@@ -18,6 +18,7 @@ _LLAMAS = {
     "llama2-7b": (4096, 11008, 32, 32, 32, 32000),
     "llama2-13b": (5120, 13824, 40, 40, 40, 32000),
     "llama2-70b": (8192, 28672, 64, 8, 80, 32000),
+    "tinyllama-1.1b": (2048, 5632, 32, 4, 22, 32000),
     "llama-13b-128k": (5120, 13824, 40, 40, 40, 128000),
 }
 # Hidden size, heads and layers. The MPTs of those runs have GPT-2's architecture.
@@ -41,6 +42,9 @@ def config_of(name, length):
         return transformers.GPT2Config(
             **sizes, **no_dropout, vocab_size=50368, n_positions=length, activation_function="gelu"
         )
+    if name == "qwen3-4b":
+        sizes = {"hidden_size": 2560, "intermediate_size": 9728, "num_hidden_layers": 36, "num_key_value_heads": 8}
+        return transformers.Qwen3Config(**sizes, tie_word_embeddings=True)
     assert name == "qwen3-30b-a3b"
     return transformers.Qwen3MoeConfig(num_hidden_layers=48, head_dim=128)
 
@@ -61,11 +65,18 @@ class Trained(torch.nn.Module):
         return torch.nn.functional.nll_loss(scores.flatten(0, 1), ids.flatten())
 
 
+def in_float8(model):
+    from torchao.float8 import convert_to_float8_training
+
+    return convert_to_float8_training(model, module_filter_fn=lambda _, name: name != "lm_head")
+
+
 def build(run):
     """FSDP's mixed precision keeps activations in 16 bits. Autocast, which the MPT runs use, keeps residuals in 32."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config_of(run["model"], int(run["seq"])))
         model = model.to(torch.bfloat16 if run["precision"] == "bf16" else torch.float32).train()
+        model = in_float8(model) if run["precision"] == "float8" else model
         model = with_lora(model, int(run["lora"])).bfloat16() if run["lora"] else model
     # Compiling fuses the loss, but torchtitan did not compile it in 2024. The others have a loss for split logits.
     is_fused = run["compile"] == "1" and "202412" not in run["source"]

@@ -76,7 +76,7 @@ def add_job(parser: argparse.ArgumentParser, rows: int, length: int) -> None:
     add("--microbatches", type=count)
     add("--accumulation", type=_count_or_auto, help="auto, or the microbatches to run the batch in")
     add("--recompute", action=argparse.BooleanOptionalAction, help="default: only to fit")
-    add("--offload", action="store_true", default=None)
+    add("--offload", nargs="?", const=True, choices=("activations", "all"), help="alone: weights and optimizer state")
 
 
 def add_training(parser: argparse.ArgumentParser) -> None:

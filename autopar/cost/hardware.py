@@ -15,6 +15,8 @@ from autopar.util.units import parse_bytes
 
 VERSION, MAX_FILE_BYTES = 1, 1 << 20
 _CONTEXT_BYTES, _GAPS = 1.5e9, 0.08  # allowances, not measurements
+_USUAL_HOST_MEMORY = 3.2  # times that of its GPUs, as NVIDIA's DGX hosts have it
+_USABLE_HOST_SHARE = 0.85
 _RINGS = ("all_gather", "reduce_scatter", "all_reduce")
 _LATER_FIELDS = ("tf32_flops", "attention_flops", "peak_flops", "float8_flops")  # the first release wrote none of these
 
@@ -52,12 +54,18 @@ class Hardware:
     peak_flops: float = 0  # the data sheet's in 16 bits, which MFU refers to
     processors: int = 0  # among which a product's tiles are shared
     float8_flops: float = 0
+    host_memory: int = 0  # a device's share of its host's, in bytes
 
     @property
     def usable_memory(self) -> int:
         """For tensors. On a GPU the context and NCCL's buffers need room too, and the allocator leaves gaps."""
         reserve = 0 if self.device == "cpu" else min(_CONTEXT_BYTES + _GAPS * self.memory, self.memory / 4)
         return self.memory - round(reserve)
+
+    def usable_host_memory(self, num_ranks: int) -> float:
+        """For what each of so many ranks offloads."""
+        per_device = _USABLE_HOST_SHARE * (self.host_memory or _USUAL_HOST_MEMORY * self.memory)
+        return per_device * max(self.devices_per_host / num_ranks, 1)
 
     def members_per_host(self, mesh: Shape, axes: tuple[int, ...]) -> int:
         """Of the ranks along `axes`. Ranks fill hosts in order, so the last axes are the ones inside a host."""
@@ -103,7 +111,7 @@ class Hardware:
         """Without what is not known, so that a profile of the first release is written as it was read."""
 
         def known(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {key: value for key, value in pairs if value or key not in (*_LATER_FIELDS, "processors", "hop")}
+            return {key: value for key, value in pairs if value or key not in (*_LATER_FIELDS, "processors", "host_memory", "hop")}
 
         fields = dataclasses.asdict(self, dict_factory=known)
         return fields | {"mesh": [*self.mesh], "measured": [*fields["measured"]]}
@@ -141,6 +149,7 @@ class Hardware:
             mesh=mesh,
             measured=tuple({kind: link(field) for kind, field in axis.entries()} for axis in axes),
             processors=root.optional("processors", Field.count) or 0,
+            host_memory=root.optional("host_memory", Field.count) or 0,
             **{name: root.optional(name, _rate_or_zero) or 0 for name in _LATER_FIELDS},
         )
 

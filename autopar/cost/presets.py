@@ -109,8 +109,9 @@ def given_hardware(hardware: PathLike | Hardware | None) -> Hardware | None:
 
 def nearest_preset(device: str, will_measure: bool = False) -> Hardware:
     """For this machine's device. A card that has no preset keeps its name, and is warned of unless it is measured."""
+    host_memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     if device == "cpu":
-        return dataclasses.replace(PRESETS["cpu"], memory=os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+        return dataclasses.replace(PRESETS["cpu"], memory=host_memory)
     if not torch.cuda.is_available():
         return PRESETS["h100"]
     card = torch.cuda.get_device_properties(torch.cuda.current_device())
@@ -123,4 +124,5 @@ def nearest_preset(device: str, will_measure: bool = False) -> Hardware:
                 "`autopar calibrate` on it, and pass the profile as hardware=.",
                 stacklevel=3,
             )
-    return dataclasses.replace(preset, memory=card.total_memory, devices_per_host=torch.cuda.device_count())
+    count = torch.cuda.device_count()
+    return dataclasses.replace(preset, memory=card.total_memory, devices_per_host=count, host_memory=host_memory // count)

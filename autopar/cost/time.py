@@ -20,6 +20,8 @@ _PARAMETER_OPERATORS = 3  # to unwrap a parameter, wrap its gradient and hand bo
 _REPLAY_OPERATORS = 10  # to drop a saved value and put it back
 _TURN_OPERATORS = 60  # of a schedule, for one microbatch on one chunk
 _STEP_OPERATORS = 80  # to check a call, and to start the backward pass and the optimizer
+_UPDATE_OPERATORS = 100  # to record one matrix's update, on every rank
+_HOST_FLOPS = 1e12  # of one GPU's share of its host's cores
 _LEAST_SHARE = 0.1  # of a collective's fixed cost, for a parameter in a bucket: it has to be packed
 _MOST_SHARE = 0.9  # and for one that fills a bucket: no rank waits for another when that starts
 USUAL_BUCKETS = 3, 4 << 20  # the fewest for a model, so that their collectives overlap, and the smallest
@@ -67,6 +69,18 @@ class TimeModel:
         overhead = _PARAMETER_OPERATORS * self.hardware.op_seconds
         return overhead + optimizer.passes * local_bytes / self.hardware.memory_bandwidth
 
+    def matrix_update(self, optimizer: Optimizer, kind: TensorType, is_split: bool, offload: bool) -> float:
+        """One rank's share, in bf16. A split matrix travels to its rank and back, and a whole one only back to all."""
+        ranks = math.prod(self._ranks or self.mesh)
+        rate = _HOST_FLOPS if offload and self.hardware.device != "cpu" else self.hardware.half_flops
+        seconds = optimizer.flops(kind) / rate / ranks
+        if not seconds or ranks == 1:
+            return seconds
+        link = self._link(tuple(range(len(self.mesh))), "all_to_all")
+        traffic = 2 * kind.numel * (2 / ranks if is_split else 1) * (1 - 1 / ranks) / link.bandwidth
+        launches = _UPDATE_OPERATORS * self.hardware.op_seconds
+        return seconds + launches + traffic - min(traffic * self.hardware.overlap, seconds)
+
     def host_copy(self, num_bytes: float) -> float:
         return 0 if self.hardware.device == "cpu" else num_bytes / _HOST_LINK_BANDWIDTH
 
@@ -77,6 +91,11 @@ class TimeModel:
         """
         copy = self.host_copy(local_bytes)
         return max(copy - cover, 0) + max(copy - 2 * cover, 0)
+
+    def offloaded_activations(self, local_bytes: float, count: int, cover: float) -> float:
+        """What the copies of so many tensors add to a block that takes `cover` forward. They also use the memory's time."""
+        touched = 2 * local_bytes / self.hardware.memory_bandwidth
+        return self.offloaded_weight(local_bytes, cover) + touched + count * self.replay()
 
     def step(self) -> float:
         """What a step takes whatever its graph."""

@@ -106,15 +106,23 @@ def read_config(name: str) -> Any:
 def build_model(config: Any, dtype: torch.dtype | None) -> torch.nn.Module:
     import transformers
 
-    tasks = "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "IMAGE_CLASSIFICATION"
+    tasks = "CAUSAL_LM", "SEQ_TO_SEQ_CAUSAL_LM", "MASKED_LM", "IMAGE_CLASSIFICATION", "IMAGE_TEXT_TO_TEXT"
     mappings = [getattr(transformers, f"MODEL_FOR_{task}_MAPPING") for task in tasks]
     classes = [mapping[type(config)] for mapping in mappings if type(config) in mapping]
     classes = [cls for each in classes for cls in (each if isinstance(each, tuple) else (each,))]
     if not classes:
         raise OptionError(f"{config.model_type} is no language model or image classifier. Name it as module:function.")
     build = next((cls for cls in classes if cls.__name__ in (config.architectures or ())), classes[0])
-    config.use_cache = False
-    return build(config).to(dtype or config.dtype or torch.float32).train()
+    text = config.get_text_config()
+    config.use_cache = text.use_cache = False
+    model = build(text if isinstance(text, build.config_class) else config)
+    return model.to(dtype or _training_dtype(config)).train()
+
+
+def _training_dtype(config: Any) -> torch.dtype:
+    """The one that the config names. A model that is published quantized and names none computes in bf16."""
+    is_quantized = getattr(config, "quantization_config", None) is not None
+    return config.dtype or config.get_text_config().dtype or (torch.bfloat16 if is_quantized else torch.float32)
 
 
 def example_batch(model: Any, rows: int, length: int) -> dict[str, torch.Tensor]:

@@ -165,11 +165,22 @@ class Compiled(Node):
 
 
 @dataclass(eq=False, kw_only=True)
+class Tiled(Node):
+    """Runs `body` on so many tokens at a time, and saves only its inputs. Backward runs each tile again."""
+
+    body: list[Op]
+    arguments: list[Value]  # the inputs as the body knows them, since a pass may exchange one for an equal value
+    dims: dict[Value, int | None]  # of the tokens, in each value of the body
+    length: int
+
+
+@dataclass(eq=False, kw_only=True)
 class Free(Node):
     """Frees what autograd has saved of `values` and within `replay`. Backward runs `replay` to make it again."""
 
     replay: list[Node]  # some earlier operators, or with `regathers` one reshard
     regathers: bool = False
+    offloads: bool = False  # `values` rest on the host meanwhile, and there is no replay
     sources: list[Value]  # what `replay` reads; the inputs are these and `values`
     values: list[Value]
     readers: list[Node]  # those that save one of `values`, and so wait for the replay in backward

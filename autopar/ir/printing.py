@@ -58,6 +58,10 @@ class _Printer:
                 return f"{type(node).__name__.lower()} {inputs}{ways and f' ({ways})'}"
             case ir.Free(regathers=True):
                 return f"free, and in backward gather again {self.names(node.values)}"
+            case ir.Free(offloads=True):
+                return f"offload, and in backward bring back {self.names(node.values)}"
+            case ir.Tiled():
+                return f"in tiles of {node.length} tokens {inputs}"
             case ir.Free():
                 again = (x for each in node.replay for x in each.outputs if x.layout)
                 return f"free, and in backward recompute {self.names(again)}"

@@ -22,6 +22,7 @@ class ShardedGraph:
     blocks: Sequence[str] = ()  # labels of those that are recomputed
     tight: bool = False  # the memory limit has shaped the plan
     pipelined: bool = False  # it is one chunk of a pipeline, and its first mesh axis is the microbatches
+    offloaded: frozenset[str] = frozenset()  # names of the values that rest on the host until backward
     zero_bubble: bool = False  # its schedule puts the weights' gradients off
     agreed_outputs: Sequence[int] = ()  # those that must be equal to the bit on all replicas
     elisions: Sequence[Elision] = ()  # in a graph that has been shortened for a dry run

@@ -25,7 +25,7 @@ def is_unscheduled(graph: ShardedGraph) -> None:
     """Each reshard moves one tensor, at once, and no gradient is deferred or tensor freed."""
     for node in graph.nodes:
         alone = isinstance(node, ir.Reshard) and len(node.inputs) == 1
-        assert alone or isinstance(node, ir.Op | ir.Lazy), f"a {type(node).__name__} is scheduled already"
+        assert alone or isinstance(node, ir.Op | ir.Lazy | ir.Tiled), f"a {type(node).__name__} is scheduled already"
 
 
 def is_well_sharded(graph: ShardedGraph) -> None:
@@ -56,6 +56,6 @@ def _check_scope(
             reshard = node if isinstance(node, ir.Reshard) else node.reshard
             shapes = [[x.type.shape for x in side] for side in (reshard.inputs, reshard.outputs)]
             assert shapes[0] == shapes[1], f"{what} changes a shape"
-        elif isinstance(node, ir.Compiled | ir.Lazy):
-            _check_scope(node.inputs, node.body, node.outputs, graph)
+        elif isinstance(node, ir.Compiled | ir.Lazy | ir.Tiled):
+            _check_scope(node.arguments if isinstance(node, ir.Tiled) else node.inputs, node.body, node.outputs, graph)
     assert made.issuperset(outputs), "an output is never made"

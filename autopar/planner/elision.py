@@ -29,12 +29,15 @@ class Treatments:
         self._solution = solution
         self._reruns = frozenset().union(*(block.operators for block in solution.recomputed))
         self._in_blocks = self._reruns.union(*(block.others for block in solution.recomputed))
+        self.offloads = bool(solution.offloaded)
+        self._tiled = frozenset().union(*solution.tiled)
 
     def of(self, nodes: Sequence[Node]) -> list[Any]:
         solution, names = self._solution, [node.name for node in nodes]
         stored = [solution.storage[name_of(node)] for node in nodes if node.op == "placeholder"]
         chosen = ([*map(table.get, names)] for table in (solution.shardings, solution.hubs))
-        marked = ([*map(x.__contains__, names)] for x in (solution.regathered, self._reruns, self._in_blocks))
+        sets = solution.regathered, self._reruns, self._in_blocks, self._tiled
+        marked = ([*map(each.__contains__, names)] for each in sets)
         return [stored, *chosen, *marked]
 
 
@@ -50,7 +53,8 @@ def shorten(
 ) -> Shortened:
     """`eager` are the outputs that are resharded as they leave. A stretch is long enough to fill a bucket."""
     found, chosen = Shortened({}, []), set(operators)
-    for repeat in analysis.fold.repeats:
+    # Copies to and from the host overlap other blocks' work, so memory need not grow evenly.
+    for repeat in () if treatments.offloads else analysis.fold.repeats:
         size = sum(type_of(x).nbytes for x in repeat.copies[0] if is_parameter(x))
         stretch = max(math.ceil(bucket_bytes / size), 1) if size else 1
         for run in _runs(repeat, treatments, chosen):

@@ -32,7 +32,7 @@ _CHOICES = {
     "outputs": ("auto", "full", "sharded", "unpadded"),
     "device": (None, "cpu", "cuda"),
     "recompute": ("auto", True, False),
-    "offload": (False, True),
+    "offload": (False, True, "activations", "all"),
     "broadcast_buffers": (False, True),
     "optimizer": (*OPTIMIZERS,),
 }
@@ -47,7 +47,7 @@ class Options:
     device: str | None = None
     memory_limit: int | None = None
     recompute: bool | str = "auto"
-    offload: bool = False
+    offload: bool | str = False
     microbatches: int | None = None
     batch: str = "global"
     outputs: str = "auto"
@@ -109,6 +109,14 @@ class Options:
         if options.batch != "local" and not options.broadcast_buffers:
             raise OptionError('broadcast_buffers=False lets the ranks\' buffers differ, so it needs batch="local".')
         return options
+
+    @property
+    def offloads_weights(self) -> bool:
+        return self.offload in (True, "all")
+
+    @property
+    def offloads_activations(self) -> bool:
+        return self.offload in ("activations", "all")
 
     @property
     def names(self) -> tuple[str, ...]:

@@ -247,7 +247,14 @@ class Pipeliner:
         for at in np.flatnonzero(heavy).tolist():
             weights[at] = forward[at] * self._defers_weight_grad(self._operators[at], solution)
         crossing = self._captured.crossings.costs(sending).round(12)
-        return Loads(whole + forward * again, resting, saved * ~again, crossing, heavy, forward, weights)
+        tiled = np.zeros(len(self._operators), dtype=bool)
+        positions = {node.name: at for at, node in enumerate(self._operators)} if solution.tiled else {}
+        for names in solution.tiled:  # a cut within a stretch would make its wide values whole
+            first, last = min(map(positions.__getitem__, names)), max(map(positions.__getitem__, names))
+            tiled[first : last + 1] = True
+            crossing[first + 1 : last + 1] += whole.sum()
+        seconds = whole + forward * again + forward * tiled
+        return Loads(seconds, resting, saved * ~(again | tiled), crossing, heavy, forward, weights * ~tiled)
 
     @functools.cached_property
     def _first_readers(self) -> dict[Node, int]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import enum
 from collections.abc import Sequence
 
@@ -53,11 +54,14 @@ def make_target(
         pins=pins,
         memory_limit=hardware.usable_memory if options.memory_limit is None else options.memory_limit,
         recompute=options.recompute,
-        offload=options.offload,
+        offload=options.offloads_weights,
         compile=options.compile,
         microbatches=options.microbatches,
         accumulation=options.accumulation,
         optimizer=OPTIMIZERS[options.optimizer],
+        offloads_activations=options.offloads_activations,
+        host_memory_limit=hardware.usable_host_memory(math.prod(mesh)),
+        follows_marks=options.memory_limit is None or options.recompute != "auto",
     )
 
 

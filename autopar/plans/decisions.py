@@ -45,6 +45,8 @@ def remember(captured: Captured, solution: Solution) -> dict[str, object]:
         "reruns": [[x.label, x.whole, sorted(x.operators), sorted(x.others)] for x in solution.recomputed],
         "regathered": sorted(solution.regathered),
         "tight": solution.tight,
+        **({"tiled": [*map(sorted, solution.tiled)]} if solution.tiled else {}),
+        **({"offloaded": sorted(solution.offloaded)} if solution.offloaded else {}),
         "algorithms": {name: each.method for name, each in solution.shardings.items() if each.method},
         **({"packed": True} if solution.packed else {}),
         **({"pieces": stages.microbatches} if (stages := solution.stages) and stages.axis is None else {}),
@@ -135,5 +137,6 @@ def recall(
         raise PlanError(f"The plan's stages cover {stages.edges[-1]} operators, and the graph has {len(shardings)}.")
     reruns = [Recomputed(label, whole, frozenset(a), frozenset(b)) for label, whole, a, b in decisions["reruns"]]
     solution = Solution(shardings, hubs, storage, plan.step_seconds, tuple(reruns), frozenset(decisions["regathered"]))
-    solution = dataclasses.replace(solution, accumulations=plan.accumulations)
+    tiled, offloaded = tuple(map(frozenset, decisions.get("tiled", ()))), frozenset(decisions.get("offloaded", ()))
+    solution = dataclasses.replace(solution, tiled=tiled, offloaded=offloaded, accumulations=plan.accumulations)
     return dataclasses.replace(solution, tight=decisions["tight"], stages=stages, mesh=plan.mesh, packed=packed)

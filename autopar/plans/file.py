@@ -136,6 +136,8 @@ def _decisions(root: Field) -> dict[str, Any]:
     algorithms = root.optional("algorithms", lambda field: {name: x.text() for name, x in field.entries()})
     optional: dict[str, object] = {"algorithms": algorithms, "packed": root.optional("packed", Field.flag)}
     optional["edition"] = root.optional("edition", lambda field: field.count(1))  # only to be saved again
+    optional["tiled"] = root.optional("tiled", lambda field: [*map(_texts, field.items())])
+    optional["offloaded"] = root.optional("offloaded", _texts)
     optional["pieces"] = root.optional("pieces", lambda field: field.count(1, MAX_MICROBATCHES))
     return {
         "graph": root["graph"].text(),

@@ -27,6 +27,7 @@ from autopar.ir.graph import (
 from autopar.ir.repeats import numbered_module
 from autopar.search.propagate import HEAVY, Analysis, results
 from autopar.search.stages import Crossings
+from autopar.search.tiles import Stretch
 
 # A block that saves less than this many times the bytes that leave it is too small to be worth a checkpoint.
 _SMALL = 8
@@ -65,7 +66,8 @@ class Block:
         if (model, rerun) not in self._recomputed:
             names = self.names(model, rerun)
             others = frozenset(node.name for node in self.nodes) - names
-            self._recomputed[model, rerun] = Recomputed(self.label, rerun == model.everything, names, others)
+            is_whole = rerun == model.everything or any(self._analysis.kind(node) in HEAVY for node in rerun)
+            self._recomputed[model, rerun] = Recomputed(self.label, is_whole, names, others)
         return self._recomputed[model, rerun]
 
     @functools.cached_property
@@ -88,6 +90,20 @@ class Block:
         ends = [node for node in self.nodes if saved[node].results or saved[node].other_bytes]
         ends += [producer(value)[0] for value in self._saved_values()]
         return frozenset(ancestors(ends, within=lambda node: producer(node)[0] in inside) & inside)
+
+    def everything_beside(self, stretches: Sequence[Stretch]) -> frozenset[Node]:
+        """The same where `stretches` run in tiles. Each saves just its inputs, and runs again as a whole or not at all."""
+        inside, saved = set(self.nodes), self._saved_tensors
+        tiled = {node: stretch for stretch in stretches for node in stretch.dims}
+        ends = [x for stretch in stretches for x in stretch.inputs]
+        for node in inside - tiled.keys():
+            ends += [node] if saved[node].results or saved[node].other_bytes else []
+            ends += [operands(node)[number] for number in saved[node].operands]
+        while True:
+            found = ancestors(ends, within=lambda node: producer(node)[0] in inside) & inside
+            if not (missing := {other for node in found & tiled.keys() for other in tiled[node].dims} - found):
+                return frozenset(found)
+            ends += missing
 
     @functools.cached_property
     def cheap(self) -> frozenset[Node]:

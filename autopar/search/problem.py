@@ -204,8 +204,11 @@ class Problem:
         where = Scope((source.variable,), source.count)
 
         def seconds() -> list[float]:
-            sizes = (local_bytes(value, x, self.mesh) for x in layouts)
-            return [self.time_model.optimizer(constraints.optimizer, size, constraints.offload) for size in sizes]
+            model, optimizer, offload = self.time_model, constraints.optimizer, constraints.offload
+            return [
+                model.optimizer(optimizer, size, offload) + model.matrix_update(optimizer, value, size < value.nbytes, offload)
+                for size in (local_bytes(value, x, self.mesh) for x in layouts)
+            ]
 
         if value.requires_grad:
             self._add_time(where, ("optimizer", value, layouts), seconds)

@@ -43,6 +43,8 @@ class Solution:
     seconds: float
     recomputed: tuple[Recomputed, ...] = ()
     regathered: frozenset[str] = frozenset()
+    tiled: tuple[frozenset[str], ...] = ()  # stretches of operators that run in tiles of tokens
+    offloaded: frozenset[str] = frozenset()  # saved values that rest on the host
     tight: bool = False  # the memory limit has shaped it
     usage: Usage | None = None
     mesh: Shape = ()  # the real one, also for a pipeline

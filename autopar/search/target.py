@@ -37,6 +37,9 @@ class Target:
     microbatches: int | None
     accumulation: int | str | None = None
     optimizer: Optimizer = ADAMW
+    offloads_activations: bool = False
+    host_memory_limit: float = 0
+    follows_marks: bool = True  # a region that the model marks is recomputed, whether or not memory is short
     # With batch="local", a graph is planned for one rank or one group, and the data-parallel axes are not on its mesh.
     counts_weights: bool = True  # not if they are sharded along those axes. Their memory is then left out of the limit.
     refetches_weights: bool = False  # each is gathered along those axes for each use, as under ZeRO-3
@@ -64,6 +67,9 @@ class Target:
             optimizer=self.optimizer,
             resting_is_elsewhere=self.resting_is_elsewhere,
             refetches_weights=self.offload or self.refetches_weights,
+            offloads_activations=self.offloads_activations and self.hardware.device != "cpu",
+            host_memory_limit=self.host_memory_limit,
+            follows_marks=self.follows_marks,
         )
 
 
@@ -85,6 +91,9 @@ class Constraints:
     optimizer: Optimizer = ADAMW
     resting_is_elsewhere: bool = False
     refetches_weights: bool = False  # from the host or from other ranks, also those that no axis of this mesh splits
+    offloads_activations: bool = False
+    host_memory_limit: float = 0
+    follows_marks: bool = True
 
     @property
     def repeats(self) -> int:

@@ -51,7 +51,7 @@ def _counts(options: Options, most: int) -> list[int]:
 
 def _resting_bytes(model: nn.Module, options: Options) -> tuple[int, int]:
     """What all devices together hold for certain, and what they hold if every parameter gets a gradient."""
-    if options.offload and _hardware(options).device != "cpu":
+    if options.offloads_weights and _hardware(options).device != "cpu":
         return 0, 0
     optimizer, parameters = OPTIMIZERS[options.optimizer], [*model.parameters()]
     return sum(p.nbytes for p in parameters), sum(optimizer.resting_bytes(p.nbytes, p) for p in parameters)

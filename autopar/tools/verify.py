@@ -165,7 +165,7 @@ def _first_difference(engine: Engine, model: nn.Module, example_inputs: object, 
     captured = capture_and_analyze(target, model, model.forward, call, Tracing(model, "full", may_pack=False))
     program, stored = captured.program, api.get_plan(engine.model).stored
     solution = world.on_first(lambda: solve(target, captured, stored, CallKind.CALL, engine.setup.options.plan))
-    solution = dataclasses.replace(solution, recomputed=())
+    solution = dataclasses.replace(solution, recomputed=(), tiled=())
     rewritten = lower(target, captured, solution, world.coordinate, engine.setup.code_cache).module
     program.state.hold()
     runs = [

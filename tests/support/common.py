@@ -30,8 +30,8 @@ def hostile_plan():
     return autopar.make_plan(nn.Sequential(OrderedDict({HOSTILE: nn.Linear(8, 4)})), 2, rows(0), strategy="1d")
 
 
-def least_memory(model, mesh, batch, **options):
-    with pytest.raises(autopar.AutoparError, match=r"No plan fits.*optimizer state.*would help: more ranks") as caught:
+def least_memory(model, mesh, batch, /, **options):
+    with pytest.raises(autopar.AutoparError, match=r"No plan fits.*(optimizer state|activations).*would help: more ranks") as caught:
         autopar.make_plan(model, mesh, batch, memory_limit=1000, **options)
     return int(re.search(r"\((\d+) bytes\)", str(caught.value))[1])
 

@@ -78,7 +78,7 @@ class LocalRunner:
         parts = state, self._planner, choice, self._unsharder, self._weights
         self.graphs = (GroupGraphs if choice.model_axes else OwnGraphs)(*parts)
         self._fallback_reasons = FallbackReasons()
-        by_block = self._unsharder.is_sharded or (self._options.offload and regathers)
+        by_block = self._unsharder.is_sharded or (self._options.offloads_weights and regathers)
         self._needs = units.find_needs(self._model, by_block)
         self._acts_on_blocks = by_block or choice.recomputes or self._options.compile
         # Within Python code, one rank gains nothing from a graph of a single block.

@@ -299,7 +299,7 @@ class PythonRunner(TorchFunctionMode):
     def _gather(self, parameter: DTensor) -> LocalReshard:
         mesh, stored = self._world.mesh, layout_of(parameter)
         replicas = tuple(axis for axis, placement in enumerate(stored) if placement == REPLICATED)
-        handling = Handling(True, offloaded=self._state.setup.options.offload, replicas=replicas)
+        handling = Handling(True, offloaded=self._state.setup.options.offloads_weights, replicas=replicas)
         move = Move.between(stored, replicated(mesh), tuple(parameter.shape), mesh, replicas=replicas)
         return LocalReshard([move], self._names[id(parameter)], handling)
 

@@ -30,9 +30,11 @@ from autopar.runtime.nodes.products import accumulating_linear, products, sharin
 from autopar.runtime.nodes.region import CodeCache, Region
 from autopar.runtime.nodes.replay import Segment, Tapes, rerun
 from autopar.runtime.nodes.reshard import LocalReshard
+from autopar.runtime.nodes.tiled import TiledCall, TiledStretch
 from autopar.runtime.step import drawing
 
 Call = tuple[Any, Sequence[Any], dict[str, Any]]
+_SEVERAL_OPERATORS = ir.Linears, ir.Compiled, ir.Tiled
 
 
 def lower(graph: ShardedGraph, binder: Binder, cache: CodeCache, name: str = "GraphModule") -> GraphModule:
@@ -84,10 +86,29 @@ class _Lowering:
         wiring = repr((links, [x.type[1:] for x in node.inputs], [*map(numbers.get, node.outputs)]))
         return Region(graph.forward, slots, wiring, node.module, node.sources, shapes, self._cache)
 
+    def _tiled(self, node: ir.Tiled) -> TiledStretch:
+        numbers = {x: number for number, x in enumerate([*node.arguments, *ir.producers(node.body)])}
+        last_use = {x: op for op in node.body for x in op.inputs + op.outputs if x not in node.outputs}
+        calls = [
+            TiledCall(
+                self._binder.operator(op),
+                [numbers[x] for x in op.inputs],
+                [numbers[x] for x in op.outputs],
+                node.dims[op.outputs[0]] or 0,
+                [numbers[x] for x, last in last_use.items() if last is op],
+            )
+            for op in node.body
+        ]
+        outputs, flows = [numbers[x] for x in node.outputs], [x.type.requires_grad for x in node.outputs]
+        dims = [node.dims[x] for x in node.arguments], [node.dims[x] or 0 for x in node.outputs]
+        return TiledStretch(calls, outputs, flows, *dims, node.length, node.module)
+
     def _segments(self, frees: Sequence[ir.Free]) -> dict[ir.Node, Segment]:
         segments: dict[Any, Segment] = {}
         for free in frees:
-            if free.regathers:
+            if free.offloads:
+                segments[free] = Segment(free.module, None)
+            elif free.regathers:
                 segments[free] = Segment(free.module, self.reshard(free.replay[0]).again)
             else:
                 segments[free] = Segment(
@@ -126,7 +147,7 @@ class _Lowering:
             new = graph.call_function(target, tuple(args), kwargs)
             handling = getattr(getattr(node, "reshard", node), "handling", ir.Handling())
             new.meta = {"of_parameters": handling.of_parameters} if handling.of_parameters else {"module": node.module}
-            new.meta["computes"] = isinstance(node, ir.Op | ir.Linears | ir.Compiled)
+            new.meta["computes"] = isinstance(node, ir.Op | ir.Linears | ir.Compiled | ir.Tiled)
             for number, value in enumerate(node.outputs):
                 if value in read:
                     env[value] = graph.call_function(operator.getitem, (new, number)) if _is_tuple(node) else new
@@ -159,6 +180,8 @@ class _Lowering:
                 return products, (xs[0], node.flipped, node.biased, *xs[1:]), {}
             case ir.Compiled():
                 return self._region(node), (step, *xs), {}
+            case ir.Tiled():
+                return _method(self._tiled(node), "in_tiles"), (step, *xs), {}
         assert isinstance(node, ir.Lazy)
         body = self.module([*dict.fromkeys(node.inputs)], node.body, node.outputs).forward
         frozen = [x.is_weight and not x.type.requires_grad for x in dict.fromkeys(node.inputs)]
@@ -216,11 +239,11 @@ def _is_tuple(node: ir.Node) -> bool:
     """Whether the node's call returns a sequence of its outputs."""
     if isinstance(node, ir.Reshard | ir.Wait):
         return (node.reshard if isinstance(node, ir.Wait) else node).handling.of_parameters
-    return not node.signature.single if isinstance(node, ir.Op) else isinstance(node, ir.Linears | ir.Compiled)
+    return not node.signature.single if isinstance(node, ir.Op) else isinstance(node, _SEVERAL_OPERATORS)
 
 
 def _may_save(node: ir.Node) -> bool:
-    computes = isinstance(node, ir.Linears | ir.Compiled) or (isinstance(node, ir.Op) and not node.is_view)
+    computes = isinstance(node, _SEVERAL_OPERATORS) or (isinstance(node, ir.Op) and not node.is_view)
     return computes and any(x.type.requires_grad for x in node.outputs)
 
 

@@ -91,6 +91,6 @@ def tie_embeddings(graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
             fused.append(new)
             graph.nodes[at] = new
             for later in graph.nodes[at + 1 :]:
-                for node in (later, *getattr(later, "body", ())):
+                for node in (later, *(later.body if isinstance(later, ir.Lazy) else ())):
                     node.inputs = [handed_on if x is table else x for x in node.inputs]
     return _outcome(graph, "one gradient for a tied embedding", TIED_EMBEDDING, fused)

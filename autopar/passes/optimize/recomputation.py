@@ -23,6 +23,7 @@ class _Freer:
 
     def __init__(self, order: Schedule) -> None:
         self._order, self._users = order, ir.users(order.nodes)
+        self._makers = ir.producers(order.nodes)
         self.replayed: set[ir.Node] = set()
 
     def _saves(self, node: ir.Node) -> Sequence[ir.Value]:
@@ -34,7 +35,7 @@ class _Freer:
             node.sources
             if isinstance(node, ir.Free)
             else node.inputs
-            if isinstance(node, ir.Linears | ir.Compiled)
+            if isinstance(node, ir.Linears | ir.Compiled | ir.Tiled)
             else ()
         )
 
@@ -75,6 +76,47 @@ class _Freer:
             self.free(replay, read, label, replay[-1])
         return bool(replay)
 
+    def offload(self, value: ir.Value, maker: ir.Node) -> ir.Free | None:
+        """With its views, one of which may be a copy. Its maker may have saved it too."""
+        values = self._with_aliases(value)
+        readers = [*self.readers(value), *([maker] if isinstance(maker, ir.Op | ir.Compiled) else [])]
+        if not (readers := [node for node in readers if node not in self.replayed]):
+            return None
+        last = self._order.last([*readers, *(self._makers[x] for x in values)])
+        free = self.free([], dict.fromkeys(values, readers), maker.module, last)
+        free.offloads = True
+        return free
+
+    def _with_aliases(self, value: ir.Value) -> list[ir.Value]:
+        aliases = (x for user in self._users[value] for x in self._aliases(user, value) if x.layout)
+        return [value, *(x for alias in aliases if self.readers(alias) for x in self._with_aliases(alias))]
+
+
+def _offload_saved_tensors(order: Schedule, graph: ShardedGraph, freer: _Freer) -> list[ir.Free]:
+    """Backward starts to bring each one back as soon as the one that it needs before has arrived."""
+    frees = []
+    for value, maker in ir.producers(order.nodes).items():
+        reshard = maker.reshard if isinstance(maker, ir.Wait) else maker
+        is_freed = maker in freer.replayed or (isinstance(reshard, ir.Reshard) and reshard.handling.regathered)
+        is_alias = isinstance(reshard, ir.Reshard) and not reshard.routes[0]
+        if value.name in graph.offloaded and value.layout and not (value.is_weight or is_freed or is_alias):
+            frees += filter(None, [freer.offload(value, maker)])
+    for earlier, later in itertools.pairwise(sorted(frees, key=order.__getitem__)):
+        later.prefetch = earlier
+    return frees
+
+
+def _memory_outcomes(order: Schedule, offloads: Sequence[ir.Free], target: Target) -> list[ir.Outcome]:
+    outcomes = []
+    if tiled := [node for node in order if isinstance(node, ir.Tiled)]:
+        lengths = " or ".join(f"{length:,}" for length in sorted({node.length for node in tiled}))
+        outcomes.append(ir.Outcome("run in tiles", True, f"{len(tiled)} runs of operators, {lengths} positions at a time"))
+    if offloads or target.offloads_activations:
+        idle = "the step fits without it" if target.hardware.device != "cpu" else "the ranks compute on the host"
+        detail = ir.counted(len(offloads), "saved tensor") if offloads else idle
+        outcomes.append(ir.Outcome("offload activations to the host", bool(offloads), detail))
+    return outcomes
+
 
 def free_saved_tensors(order: Schedule, graph: ShardedGraph, target: Target) -> list[ir.Outcome]:
     nodes, freer, blocks = order.nodes, _Freer(order), collections.defaultdict(list)
@@ -98,4 +140,5 @@ def free_saved_tensors(order: Schedule, graph: ShardedGraph, target: Target) -> 
     return [
         ir.Outcome("recompute activations", bool(count), ir.counted(count, "block") if count else unasked),
         ir.Outcome("free gathered tensors, and gather them again", bool(gathers), again),
+        *_memory_outcomes(order, _offload_saved_tensors(order, graph, freer) if graph.offloaded else [], target),
     ]

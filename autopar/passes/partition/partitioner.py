@@ -32,11 +32,13 @@ from autopar.ir.route import SUM_KINDS, communicates, gathered_axes, hop_kinds
 from autopar.ir.sharded_graph import ShardedGraph
 from autopar.passes.partition.side_values import only_splits, plan_side_values
 from autopar.passes.partition.symbolic_layouts import SymbolicLayouts, may_differ
+from autopar.passes.partition.tiles import with_tiles
 from autopar.search.captured import Captured
 from autopar.search.fusions import gets_fresh_gradients
 from autopar.search.propagate import results
 from autopar.search.solve import Solution, home
 from autopar.search.target import Constraints
+from autopar.search.tiles import StretchFinder
 
 Outputs = Sequence[tuple[Node, Layout | None]]
 
@@ -71,6 +73,7 @@ class Partitioner:
         self._captured, self._analysis, self._solution = captured, captured.analysis, solution
         self._constraints, self._mesh, self._symbolic = constraints, constraints.mesh, symbolic
         self._nodes: list[ir.Node] = []
+        self._operators: dict[Node, Any] = {}
         self._homes: dict[Node, Layout] = {}
         self._stored: dict[Node, ir.Value] = {}  # the parameters that have not been read yet
         self._made: dict[tuple[Node, Layout], ir.Value] = {}
@@ -112,8 +115,13 @@ class Partitioner:
             for sharding in dict.fromkeys(self._side_shardings.get(node, {}).values()):
                 self._operator(node, sharding)
         values = [self._output(value, layout) for value, layout in outputs if layout]
+        finder = StretchFinder(self._analysis, solution.shardings, solution.hubs, self._mesh)
+        by_name = {node.name: node for node in operators} if solution.tiled else {}
+        for names in solution.tiled:
+            for stretch in finder.within(sorted(by_name[name] for name in names if name in by_name)):
+                self._nodes = with_tiles(self._nodes, stretch, self._operators, values)
         blocks, pipelined = [block.label for block in solution.recomputed], bool(self._constraints.num_stages)
-        return ShardedGraph(self._mesh, inputs, self._nodes, values, blocks, solution.tight, pipelined)
+        return ShardedGraph(self._mesh, inputs, self._nodes, values, blocks, solution.tight, pipelined, solution.offloaded)
 
     def _value(self, value: Node, layout: Layout, kind: Any = None) -> ir.Value:
         kind = kind or symbolic_type(value)
@@ -129,7 +137,7 @@ class Partitioner:
             if value is not None:
                 self._homes[value], self._made[value, layout] = layout, outputs[-1]
         layouts = tuple(map(self._symbolic, op.operands, sharding.operands))
-        frees = (solution.recomputed or solution.regathered) and node in self._analysis.searched
+        frees = (solution.recomputed or solution.regathered or solution.offloaded) and node in self._analysis.searched
         self._nodes.append(
             ir.Op(
                 inputs,
@@ -146,6 +154,7 @@ class Partitioner:
                 **self._fate(node),
             )
         )
+        self._operators[node] = self._nodes[-1]
 
     def _fate(self, value: Node) -> dict[str, Any]:
         """A reshard is recomputed along with the operator that makes its value."""

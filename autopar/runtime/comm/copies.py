@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -50,7 +50,7 @@ def beside_the_queue(sources: Iterable[Tensor]) -> contextlib.AbstractContextMan
 
 
 class Copier:
-    """Moves offloaded weights to the device and their gradients back, on a stream for each direction.
+    """Moves offloaded weights, gradients and activations between host and device, on a stream for each direction.
 
     Such a stream first waits for the compute stream. So it runs only as far ahead as the graph has placed the copy, and
     never writes to memory that earlier work still reads.
@@ -88,6 +88,34 @@ class Copier:
             copies, self._leaving = [*map(start_download, grads)], grads
         _torch.after_backward(self.finish)
         return copies, self._latest["down"]
+
+    def put_aside(self, xs: Sequence[Tensor]) -> list[Tensor]:
+        """Start to copy activations to the host. The device keeps them until the next ones leave."""
+        if not xs:
+            return []
+        if self._leaving:
+            self._latest["down"].wait()
+        with self._on_stream("down"):
+            self._leaving = xs
+            # A dry run counts the device's memory alone.
+            return [x.new_empty(()).expand(x.shape) if _torch.is_faking() else start_download(x) for x in xs]
+
+    def bring_back(self, copies: Sequence[Tensor], device: torch.device) -> Callable[[], list[Tensor]]:
+        """Start to copy them back. The result makes the compute stream wait for that."""
+        if self._leaving:
+            self._latest["down"].wait()
+            self._leaving = ()
+        xs = [torch.empty(x.shape, dtype=x.dtype, device=device) for x in copies]
+        with self._on_stream("up"):
+            for x, copy in zip(xs, copies, strict=True):
+                x.copy_(copy, non_blocking=True)
+        arrived = self._latest["up"]
+
+        def wait() -> list[Tensor]:
+            arrived.wait()
+            return xs
+
+        return wait
 
     def finish(self) -> None:
         """Wait until the host may read its gradients and write to its weights."""

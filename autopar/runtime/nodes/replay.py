@@ -1,6 +1,6 @@
 """Lets go of tensors that autograd has saved, and makes them again when the backward pass comes near.
 
-A segment is what is made again in one go: a gather, or a run of operators. What its operators and its readers save goes
+A segment is what is made again in one go: a gather, a run of operators, or a copy from the host. What its operators and its readers save goes
 into boxes, which `drop` empties. Hooks refill them ahead of their first use. Unlike a refill on demand, a hook runs on
 every rank, also on one whose share is empty and which saved nothing, so all ranks meet the same collectives.
 """
@@ -19,6 +19,7 @@ from torch.autograd.graph import saved_tensors_hooks
 
 from autopar import _torch
 from autopar.errors import AutoparError
+from autopar.runtime.comm.copies import Copier
 from autopar.runtime.params.tensor import ParallelTensor
 from autopar.runtime.step import Step
 
@@ -27,10 +28,13 @@ Replay = Callable[[], Sequence[Tensor]]  # finishes a replay that has been start
 
 @dataclass(eq=False)
 class Segment:
-    """What is made again in one go. `replay` starts that, from the step and the segment's inputs."""
+    """What is made again in one go. `replay` starts that, from the step and the segment's inputs.
+
+    Without a `replay`, its values are copied to the host and back.
+    """
 
     label: str
-    replay: Callable[[Step, list[Tensor]], Replay]
+    replay: Callable[[Step, list[Tensor]], Replay] | None
     needs: list[Segment] = field(default_factory=list)  # those that make its inputs
     prefetch: Segment | None = None  # the gather that backward needs after this one
 
@@ -101,6 +105,9 @@ class Tapes:
         if _torch.is_transforming():
             return
         tape = self._tape(segment)
+        if segment.replay is None:
+            values = self._saved_storages(tape, values)
+            inputs = self._copier.put_aside(values)
         tape.inputs = [(SavedBox(_torch.local_tensor(x)), x.requires_grad) for x in inputs]
         tape.parameters = {at: x for at, x in enumerate(inputs) if isinstance(x, ParallelTensor)}
         for earlier in segment.needs:
@@ -118,13 +125,26 @@ class Tapes:
             if box := ref():
                 box.tensor = None
 
+    @functools.cached_property
+    def _copier(self) -> Copier:
+        return Copier(self._step.network.device if not _torch.is_faking() else torch.device("cpu"))
+
+    @staticmethod
+    def _saved_storages(tape: Tape, values: Sequence[Tensor]) -> list[Tensor]:
+        """All of the memory of each value that something has saved, as a flat tensor."""
+        boxed = (box.tensor for ref in tape.read if (box := ref()))
+        saved = {_torch.storage_id(x) for x in boxed if x is not None and x.layout is torch.strided}
+        distinct = {_torch.storage_id(x): x.detach() for x in values if x.layout is torch.strided}
+        chosen = (x for storage, x in distinct.items() if storage in saved)
+        return [x.as_strided([x.untyped_storage().nbytes() // x.itemsize], [1], 0) for x in chosen]
+
     def _prepare(self, segments: Sequence[Segment]) -> None:
         for segment in segments:
             self._begin(segment)
             if self._tapes[segment].pending is not None:
                 self._finish(segment)
                 # A source of weights looks ahead by itself.
-                if segment.prefetch and not self._step.weights and self._begin(segment.prefetch):
+                if segment.prefetch and not (segment.replay and self._step.weights) and self._begin(segment.prefetch):
                     # The backward pass may never reach its readers.
                     _torch.after_backward(lambda ahead=segment.prefetch: self._finish(ahead))  # type: ignore[misc]
 
@@ -136,7 +156,10 @@ class Tapes:
         if tape.inputs is None:  # it was the prefetch of one that it needs
             return False
         inputs, tape.inputs = [box.open().detach().requires_grad_(flag) for box, flag in tape.inputs], None
-        tape.pending = segment.replay(self._step, [tape.parameters.get(at, x) for at, x in enumerate(inputs)])
+        if segment.replay is None:
+            tape.pending = self._copier.bring_back(inputs, self._step.network.device)
+        else:
+            tape.pending = segment.replay(self._step, [tape.parameters.get(at, x) for at, x in enumerate(inputs)])
         return True
 
     def _finish(self, segment: Segment) -> None:

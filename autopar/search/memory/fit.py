@@ -266,7 +266,7 @@ def _layouts(solution: Solution) -> object:
 
 
 def _key(solution: Solution) -> object:
-    return id(solution.shardings), solution.recomputed, solution.regathered
+    return id(solution.shardings), solution.recomputed, solution.regathered, solution.tiled, solution.offloaded
 
 
 def _explain(problem: Problem, limit: int, least: int, smallest: Solution) -> str:
@@ -282,6 +282,7 @@ def _explain(problem: Problem, limit: int, least: int, smallest: Solution) -> st
         'strategy="auto"': not all(role.is_open for role in constraints.roles),
         "fewer pins": bool(constraints.pins),
         "offload=True": not constraints.offload and problem.time_model.hardware.device != "cpu",
+        'offload="activations"': not constraints.offloads_activations and problem.time_model.hardware.device != "cpu",
         "example_inputs of this size, since an earlier call has placed the parameters": bool(constraints.stored),
     }
     return (
