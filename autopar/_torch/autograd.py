@@ -4,11 +4,14 @@ from __future__ import annotations
 
 import collections
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from autopar.util.scopes import on_this_thread
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 LOAD_HOOKS = "_load_state_dict_pre_hooks"  # among a module's attributes
@@ -36,6 +39,27 @@ def global_hooks() -> list[Callable[..., object]]:
     module = torch.nn.modules.module
     forward = *module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()
     return [*forward, *module._global_backward_pre_hooks.values(), *module._global_backward_hooks.values()]
+
+
+def only_watches(hook: Callable[..., object]) -> bool:
+    """torch's own hooks on all modules serve its counters of FLOPs, memory and collectives."""
+    return getattr(hook, "__module__", "").startswith("torch.")
+
+
+@contextlib.contextmanager
+def unwatched_modules() -> Iterator[None]:
+    """This thread skips those hooks. They look for autograd's nodes, which a capture does not make."""
+    module = torch.nn.modules.module
+    tables = module._global_forward_pre_hooks, module._global_forward_hooks
+    watching = [(table, key, hook) for table in tables for key, hook in table.items() if only_watches(hook)]
+    for table, key, hook in watching:
+        table[key] = functools.wraps(hook)(on_this_thread(lambda *_: None, hook))
+    try:
+        yield
+    finally:
+        for table, key, hook in watching:
+            if key in table:
+                table[key] = hook
 
 
 def parts_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

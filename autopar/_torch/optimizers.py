@@ -26,7 +26,7 @@ def steps_by_element(optimizer: torch.optim.Optimizer) -> bool:
 def wrap_steps(optimizer: torch.optim.Optimizer, wrap: Callable[[Any], Callable[..., object]]) -> None:
     """Replace the `step` of its class, between torch's hooks, with `wrap(step)`. No hook runs after an exception."""
     for cls in type(optimizer).__mro__:
-        hooked = vars(cls).get("step")
+        hooked: Any = vars(cls).get("step")
         if getattr(hooked, "hooked", False) and hooked not in _WRAPPED_STEPS:
             _WRAPPED_STEPS.add(hooked)
             for cell in hooked.__closure__ or ():

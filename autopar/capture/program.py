@@ -153,8 +153,8 @@ def hooked_module(model: torch.nn.Module) -> str | None:
 
 
 def global_hook(model: torch.nn.Module) -> str | None:
-    """As `hooked_module`, for the hooks on all modules. torch's own only watch, as a FLOP counter's do."""
-    hooks = [hook for hook in _torch.global_hooks() if not getattr(hook, "__module__", "").startswith("torch.")]
+    """As `hooked_module`, for the hooks on all modules."""
+    hooks = [hook for hook in _torch.global_hooks() if not _torch.only_watches(hook)]
     return f"There is a hook on all modules{_place_of(hooks[0])}." if hooks and [*model.children()] else None
 
 

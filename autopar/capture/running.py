@@ -85,7 +85,7 @@ def run_on_stand_ins(
                 _answering(tracer, recorder, conditions),
                 watcher.watching(model, forward, call.passed_along),
             )
-            with watching_unread(given), answering, _tracing(tracer, watcher), watching:
+            with _torch.unwatched_modules(), watching_unread(given), answering, _tracing(tracer, watcher), watching:
                 output = forward(*args, **kwargs)
         finally:
             try:

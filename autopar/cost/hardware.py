@@ -111,7 +111,11 @@ class Hardware:
         """Without what is not known, so that a profile of the first release is written as it was read."""
 
         def known(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-            return {key: value for key, value in pairs if value or key not in (*_LATER_FIELDS, "processors", "host_memory", "hop")}
+            return {
+                key: value
+                for key, value in pairs
+                if value or key not in (*_LATER_FIELDS, "processors", "host_memory", "hop")
+            }
 
         fields = dataclasses.asdict(self, dict_factory=known)
         return fields | {"mesh": [*self.mesh], "measured": [*fields["measured"]]}

@@ -125,4 +125,6 @@ def nearest_preset(device: str, will_measure: bool = False) -> Hardware:
                 stacklevel=3,
             )
     count = torch.cuda.device_count()
-    return dataclasses.replace(preset, memory=card.total_memory, devices_per_host=count, host_memory=host_memory // count)
+    return dataclasses.replace(
+        preset, memory=card.total_memory, devices_per_host=count, host_memory=host_memory // count
+    )

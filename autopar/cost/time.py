@@ -93,7 +93,7 @@ class TimeModel:
         return max(copy - cover, 0) + max(copy - 2 * cover, 0)
 
     def offloaded_activations(self, local_bytes: float, count: int, cover: float) -> float:
-        """What the copies of so many tensors add to a block that takes `cover` forward. They also use the memory's time."""
+        """What `count` copies add to a block that takes `cover` forward. They also take the memory's time."""
         touched = 2 * local_bytes / self.hardware.memory_bandwidth
         return self.offloaded_weight(local_bytes, cover) + touched + count * self.replay()
 

@@ -42,6 +42,7 @@ from autopar.runtime.params.tensor import ParallelTensor
 from autopar.runtime.signals import SIGNALS
 from autopar.runtime.timeline import Doing, Timeline
 from autopar.runtime.updates import step as optimizer_step
+from autopar.runtime.updates.hooks import set_up_process
 from autopar.search.captured import Captured
 from autopar.state.hooks import entry_of
 from autopar.state.sharding import require_values, shard_parameters
@@ -87,6 +88,7 @@ class Engine:
         self._python_runner: PythonRunner | None = None  # while a call runs in Python
         self._function_modules: dict[Hashable, nn.Module] = {}  # for the Python runners
         self._model_with_loss = _ModelWithLoss(model)
+        set_up_process()
         self._registry = parameters.ParameterRegistry(nn.Module())
         self._joiner = Joiner()
         self._expects_steps = False

@@ -25,6 +25,7 @@ __all__ = [
     "elementwise",
     "experts",
     "factors_of",
+    "float8",
     "indexing",
     "keeps_whole",
     "linalg",

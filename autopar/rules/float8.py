@@ -10,12 +10,12 @@ from autopar.ir.graph import TensorType
 from autopar.ir.operators import Hole
 from autopar.rules.registry import register
 from autopar.rules.rule import Float8Work, KernelCall, Place, Rule, call, dims, line
-from autopar.runtime.kernels.float8 import Recipe, float8_linear
+from autopar.runtime.kernels.float8 import Float8Recipe, float8_linear
 
 
 @register(float8_linear)
-def linear(x: TensorType, weight: TensorType, recipe: Recipe, dtype: torch.dtype) -> Rule:
-    tokens, inputs, outputs = tuple(dims(x.ndim - 1)), ("k",), ("n",)
+def linear(x: TensorType, weight: TensorType, recipe: Float8Recipe, dtype: torch.dtype) -> Rule:
+    tokens, inputs, outputs = (tuple(names) for names in (dims(x.ndim - 1), "k", "n"))
     sizes = {tokens: math.prod(x.shape[:-1]), inputs: weight.shape[1], outputs: weight.shape[0]}
     # Each product that runs: what it sums over, and what its two operands keep.
     products = [(recipe.output, inputs, tokens, outputs)]

@@ -92,7 +92,7 @@ class Block:
         return frozenset(ancestors(ends, within=lambda node: producer(node)[0] in inside) & inside)
 
     def everything_beside(self, stretches: Sequence[Stretch]) -> frozenset[Node]:
-        """The same where `stretches` run in tiles. Each saves just its inputs, and runs again as a whole or not at all."""
+        """The same where `stretches` run in tiles. Each saves just its inputs, and is rerun whole or not at all."""
         inside, saved = set(self.nodes), self._saved_tensors
         tiled = {node: stretch for stretch in stretches for node in stretch.dims}
         ends = [x for stretch in stretches for x in stretch.inputs]

@@ -12,7 +12,7 @@ from autopar.cost.hardware import Hardware
 from autopar.cost.time import Cover
 from autopar.ir.graph import is_lazy, operands, result_types, type_of
 from autopar.search.fusions import linear_operands
-from autopar.search.prices import Prices
+from autopar.search.prices import GraphPrices
 from autopar.search.propagate import Analysis
 from autopar.search.target import Constraints
 
@@ -20,7 +20,7 @@ from autopar.search.target import Constraints
 class Covers:
     """For one graph on one mesh. All work is taken to be split evenly."""
 
-    def __init__(self, analysis: Analysis, constraints: Constraints, hardware: Hardware, prices: Prices) -> None:
+    def __init__(self, analysis: Analysis, constraints: Constraints, hardware: Hardware, prices: GraphPrices) -> None:
         self._analysis, self._constraints, self._hardware, self._prices = analysis, constraints, hardware, prices
         self._ranks = math.prod(constraints.mesh) / constraints.repeats
 

@@ -53,7 +53,7 @@ def _product_shape(factors: Factors, kept: Mapping[str, int]) -> tuple[int, int,
     return (*(math.prod(kept.get(name, factors.sizes[name]) for name in group) for group in groups),)  # type: ignore[return-value]
 
 
-class Prices:
+class GraphPrices:
     """For one graph on one mesh."""
 
     def __init__(self, captured: Captured, time_model: TimeModel, compiles: bool) -> None:
@@ -167,5 +167,5 @@ class Prices:
 
 def least_step_seconds(captured: Captured, time_model: TimeModel, compiles: bool) -> float:
     """A bound for any plan on this mesh: every operator is split evenly, and nothing is sent."""
-    seconds = captured.analysis.per_operator(Prices(captured, time_model, compiles).least_seconds)
+    seconds = captured.analysis.per_operator(GraphPrices(captured, time_model, compiles).least_seconds)
     return float(seconds.sum()) / math.prod(time_model.mesh)

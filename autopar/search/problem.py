@@ -48,7 +48,7 @@ from autopar.search.covers import Covers
 from autopar.search.eliminate import Table
 from autopar.search.exits import Exit
 from autopar.search.fusions import Fusions
-from autopar.search.prices import Prices, local_bytes
+from autopar.search.prices import GraphPrices, local_bytes
 from autopar.search.propagate import HEAVY, results
 from autopar.search.shardings import by_algorithms, leaves_a_rank_idle, shardings, whole_choice
 from autopar.search.strategies import AUTO, MICROBATCHES, Role, named_shardings, offer_of, storage_layouts
@@ -64,7 +64,7 @@ _RULE_FACTS = operator.attrgetter("text", "kind", "linear", "runs_empty", "trian
 
 
 @dataclass(frozen=True)
-class Source:
+class LayoutSource:
     """A variable, and the layout of one value under each of its values."""
 
     variable: int
@@ -81,7 +81,9 @@ class Scope(NamedTuple):
     weight: int = 1
 
 
-Reader = tuple[Source, bool]  # the layouts in which an operator takes a value, and whether it sends a gradient back
+Reader = tuple[
+    LayoutSource, bool
+]  # the layouts in which an operator takes a value, and whether it sends a gradient back
 
 
 class Problem:
@@ -92,7 +94,7 @@ class Problem:
         self.captured, self.analysis, self.saved_tensors = captured, analysis, captured.saved_tensors
         self.constraints, self.time_model, self.mesh = constraints, time_model, constraints.mesh
         self._filler_share, self._rounds_differently = captured.filler_share, captured.rounds_differently
-        self.prices = Prices(captured, time_model, constraints.compile)
+        self.prices = GraphPrices(captured, time_model, constraints.compile)
         self._covers = Covers(analysis, constraints, time_model.hardware, self.prices)
         self.sizes: list[int] = []
         self.times: list[Table] = []
@@ -101,8 +103,8 @@ class Problem:
         self.regathers: list[Table] = []  # they steer the search, and the estimate of memory adds them to the time
         self.mixings: list[tuple[Node, Table]] = []
         self.operators: dict[Node, tuple[int, list[OpSharding]]] = {}
-        self.sources: dict[Node, Source] = {}
-        self.hubs: dict[Node, Source] = {}
+        self.sources: dict[Node, LayoutSource] = {}
+        self.hubs: dict[Node, LayoutSource] = {}
         self.fusions = Fusions(analysis, constraints.exits, time_model.hardware, constraints.num_stages > 1)
         self.fold = analysis.fold if self._treats_copies_alike() else Fold()
         self._cache: dict[object, object] = {}
@@ -193,20 +195,21 @@ class Problem:
     def _add_placeholder(self, node: Node) -> None:
         value, constraints = stored_type(node), self.constraints
         if not is_parameter(node):
-            self.sources[node] = Source(self._variable(1), (constraints.arrival(node),))
+            self.sources[node] = LayoutSource(self._variable(1), (constraints.arrival(node),))
             return
         given = constraints.stored.get(name_of(node)) or constraints.pins.get(name_of(node))
         splits = tuple(self.analysis.value_splits(node))
         storages = functools.partial(storage_layouts, value.shape, splits, self.mesh, constraints.roles)
         allowed = [given] if given else self.memo((value, splits), storages)
         layouts = tuple(constraints.arrival(node, layout) for layout in allowed)
-        source = self.sources[node] = Source(self._variable(len(layouts)), layouts, count=self.fold.count(node))
+        source = self.sources[node] = LayoutSource(self._variable(len(layouts)), layouts, count=self.fold.count(node))
         where = Scope((source.variable,), source.count)
 
         def seconds() -> list[float]:
             model, optimizer, offload = self.time_model, constraints.optimizer, constraints.offload
             return [
-                model.optimizer(optimizer, size, offload) + model.matrix_update(optimizer, value, size < value.nbytes, offload)
+                model.optimizer(optimizer, size, offload)
+                + model.matrix_update(optimizer, value, size < value.nbytes, offload)
                 for size in (local_bytes(value, x, self.mesh) for x in layouts)
             ]
 
@@ -237,10 +240,10 @@ class Problem:
         if node.target is packed_attention:
             self._add_time(where, ("filler", key), lambda: [*map(self._filler_seconds, found)])
 
-        def source(value: Node, layouts: list[Layout]) -> Source:
+        def source(value: Node, layouts: list[Layout]) -> LayoutSource:
             in_place = part and self.fusions.needs_in_place(node, value)
             fused = tuple(bool(each.fusion) for each in found) if in_place else ()
-            return Source(variable, tuple(layouts), fused, lazy, where.weight)
+            return LayoutSource(variable, tuple(layouts), fused, lazy, where.weight)
 
         for number, value in enumerate(results(node)):
             if value is not None:
@@ -314,7 +317,7 @@ class Problem:
         if stored or len(readers) > 1 or len(values) > 1:
             sides = [reader.layouts for reader, _ in readers] + ([] if stored else [x.layouts for x in sources])
             layouts = self.memo(("hub", *sides), lambda: tuple(dict.fromkeys(itertools.chain(*sides))))
-            source = Source(self._variable(len(layouts)), layouts, lazy=source.lazy)
+            source = LayoutSource(self._variable(len(layouts)), layouts, lazy=source.lazy)
             for each, maker in zip(values, sources, strict=True):
                 self.hubs[each] = source
                 self._add_edge(each, maker, source, any(flows for _, flows in readers), cover, maker.count)
@@ -322,7 +325,9 @@ class Problem:
         for reader, flows in readers:
             self._add_edge(value, source, reader, flows, cover, reader.count)
 
-    def _add_edge(self, value: Node, source: Source, target: Source, flows: bool, cover: Cover, count: int) -> None:
+    def _add_edge(
+        self, value: Node, source: LayoutSource, target: LayoutSource, flows: bool, cover: Cover, count: int
+    ) -> None:
         """Only the edge on which a parameter leaves its stored layout is bucketed."""
         where, stored = Scope((source.variable, target.variable), count), cover.bucketed
         kind = sent_type(value) if stored else type_of(value)
@@ -370,7 +375,7 @@ class Problem:
                 Table(where.variables, self.memo(("again", sources, targets, kind), ticks), where.weight)
             )
 
-    def _replica_seconds(self, stored: Source, computed: Source, kind: TensorType) -> list[list[float]]:
+    def _replica_seconds(self, stored: LayoutSource, computed: LayoutSource, kind: TensorType) -> list[list[float]]:
         """Where replicas each compute a weight's whole gradient, they all take the first one's."""
 
         def seconds(layout: Layout, other: Layout) -> float:
@@ -404,7 +409,7 @@ class Problem:
         self._add_penalty(where, key, table)
         self.mixings.append((value, self.penalties[-1]))
 
-    def _parts_fusion(self, source: Source, target: Source, kind: TensorType) -> np.ndarray:
+    def _parts_fusion(self, source: LayoutSource, target: LayoutSource, kind: TensorType) -> np.ndarray:
         """Penalises fusing only one end of an edge within a fused operator, and a reshard in front of a fused end."""
         starts, ends = ([*dict.fromkeys(side.layouts)] for side in (source, target))
         moves = np.array([[not are_equivalent(a, b, kind, self.mesh) for b in ends] for a in starts])
@@ -412,7 +417,7 @@ class Problem:
         parted = np.not_equal.outer(source.fused, target.fused) if source.fused else False
         return (parted | (moves & np.array(target.fused))) * _OFF_STRATEGY
 
-    def _moves(self, source: Source, target: Source, value: TensorType) -> np.ndarray:
+    def _moves(self, source: LayoutSource, target: LayoutSource, value: TensorType) -> np.ndarray:
         """A pinned weight is computed with as it is stored. A bias that is added once still counts as replicated."""
 
         def held(layout: Layout) -> list[Any]:
@@ -436,12 +441,12 @@ class Problem:
             self._keep_apart(value, Scope((source.variable,)), source.layouts, ends, flows)
 
 
-def _all_reduces_gradient(source: Source, target: Source) -> np.ndarray:
+def _all_reduces_gradient(source: LayoutSource, target: LayoutSource) -> np.ndarray:
     a, b = (np.array([[p == VARYING for p in layout] for layout in side.layouts]) for side in (source, target))
     return (~a[:, None] & b[None]).sum(-1) * _OFF_STRATEGY
 
 
-def _regathers(source: Source, target: Source, axes: Sequence[int]) -> np.ndarray:
+def _regathers(source: LayoutSource, target: LayoutSource, axes: Sequence[int]) -> np.ndarray:
     """Penalises a weight that is stored split and computed with whole, or the other way round."""
     a, b = (split_axes(side.layouts)[:, list(axes)] for side in (source, target))
     return (a[:, None] != b[None]).sum(-1) * _OFF_STRATEGY

@@ -17,7 +17,7 @@ from autopar.ir.operators import OpSharding
 from autopar.search.blocks import Recomputed
 from autopar.search.eliminate import Table, minimize
 from autopar.search.prices import local_bytes
-from autopar.search.problem import TICKS_PER_SECOND, Problem, Source
+from autopar.search.problem import TICKS_PER_SECOND, LayoutSource, Problem
 from autopar.search.stages import Stages
 from autopar.search.target import Constraints
 
@@ -96,7 +96,7 @@ def _uncovered(problem: Problem, values: Sequence[int]) -> float:
 
 
 def solution(problem: Problem, values: Sequence[int]) -> Solution:
-    def chosen(source: Source) -> Layout:
+    def chosen(source: LayoutSource) -> Layout:
         return source.layouts[values[source.variable]]
 
     ticks = total(problem.times, values) + _uncovered(problem, values)

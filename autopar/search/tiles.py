@@ -31,7 +31,7 @@ class Stretch(NamedTuple):
 
     dims: Mapping[Node, Dims]  # for each operator, the tokens' dimension in each operand and result
     length: int  # of a tile, along that dimension
-    count: int  # of tiles, at the planned sizes
+    num_tiles: int  # at the planned sizes
 
     @property
     def inputs(self) -> list[Node]:

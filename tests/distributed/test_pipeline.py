@@ -80,12 +80,11 @@ def test_parity(build, batch, stages):
         return share, sum(p.to_local().numel() for p in model.parameters()) / sum(p.numel() for p in model.parameters())
 
     flops, held = zip(*on_ranks(stages, check, timeout=200), strict=True)
-    assert (
-        max(flops) * stages < 1.4
-        and sum(flops) == pytest.approx(1)
-        and sum(held) == pytest.approx(1)
-        and max(held) < 0.75
-    )
+    assert max(flops) * stages < 1.4 and sum(held) == pytest.approx(1) and max(held) < 0.75
+    if batch is images:  # The last block runs on one token a row, and the others' 17 are filled up to at most 20.
+        assert 0.8 < sum(flops) < 20 / 17
+    else:
+        assert sum(flops) == pytest.approx(1)
 
 
 @pytest.mark.parametrize(

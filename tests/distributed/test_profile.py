@@ -42,6 +42,12 @@ class SlowWork:
         return self.work.wait()
 
 
+def slowed(works):
+    """In place, since the profile knows a collective by its list of handles."""
+    works[:] = [SlowWork(x, DELAY / 2) for x in works]
+    return works
+
+
 @pytest.mark.parametrize("options", [{"strategy": "zero3"}, slow({"batch": "local"}), slow({"strategy": "1d"})])
 def test_it_names_a_slow_rank_a_slow_loader_and_a_slow_link(options):
     def check():
@@ -55,7 +61,7 @@ def test_it_names_a_slow_rank_a_slow_loader_and_a_slow_link(options):
         assert "Waiting for data" in report.losses[0], str(report)
         report = profiled(model, lambda: time.sleep(DELAY * (not is_last)))
         assert "rank 0, which spends longer on waiting for data" in report.losses[0], str(report)
-        with mock.patch.object(World, "issue", lambda *args: [SlowWork(x, DELAY / 2) for x in issue(*args)]):
+        with mock.patch.object(World, "issue", lambda *args: slowed(issue(*args))):
             report = profiled(model, steps=1)
         assert "A slow link" in report.losses[0] and "axis 0" in report.losses[0], str(report)
 

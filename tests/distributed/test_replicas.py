@@ -10,6 +10,7 @@ from harness import adamw, assert_close, assert_same_gradients, on_ranks, pair, 
 from models import Lambda, llama
 from nccl_model import under_nccl_model
 from torch import nn
+from torch._subclasses import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import autopar
@@ -20,7 +21,7 @@ QUIET = []  # not empty while one device's model runs
 
 def jittered(x):
     """Every element moves by one unit in the last place, up or down as this rank and call draw it."""
-    if QUIET or type(x) is not torch.Tensor:
+    if QUIET or isinstance(x, FakeTensor):
         return x.clone()
     jittered.calls = getattr(jittered, "calls", 0) + 1
     generator = torch.Generator().manual_seed(1000 * jittered.calls + dist.get_rank())
@@ -101,6 +102,7 @@ DECISIONS = {
     "branch": lambda self, x: by_a_branch(self, x, tied(self, x)),
     "sort in Python": lambda self, x: in_order(self, x, torch.tensor(tied(self, x).argsort().tolist())),
 }
+IN_PYTHON = ("branch", "sort in Python")
 
 
 def deciding(name):
@@ -130,7 +132,7 @@ def test_a_decision_that_steers_sharded_work_has_one_source(mesh, options):
     def check():
         x = torch.arange(48.0).view(12, 4).sin()
         for name in DECISIONS:
-            if "pipeline" in options["strategy"] and name in ("branch", "sort in Python"):
+            if "pipeline" in options["strategy"] and name in IN_PYTHON:
                 continue
             model, reference = pair(lambda name=name: deciding(name), mesh, hardware=SLOW, **options)
             for _ in range(3):
@@ -141,6 +143,7 @@ def test_a_decision_that_steers_sharded_work_has_one_source(mesh, options):
                 assert_close(actual, expected, name)
             assert_same_gradients(model, reference)
             assert autopar.get_plan(model).wire_bytes > 0
+            assert bool(autopar.get_plan(model).breaks) == (name in IN_PYTHON), name
 
     on_ranks(math.prod(mesh), check, timeout=400)
 

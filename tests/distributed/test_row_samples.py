@@ -17,7 +17,7 @@ import autopar
 EXCEPTIONS = {"combinations", "linalg.lstsq", "linalg.lstsq.grad_oriented", "nn.functional.one_hot"}
 EXCEPTIONS |= {"unique", "unique_consecutive", "nn.functional.linear_cross_entropy.chunked_none"}
 # These give, or compute on the way, something small that does not depend on the rows.
-EXCEPTIONS |= {"full_like", "ones_like", "zeros_like", "zero_", "isreal", "linalg.matrix_power", "linalg.multi_dot"}
+EXCEPTIONS |= {"full_like", "ones_like", "zeros_like", "isreal", "linalg.multi_dot"}
 EXCEPTIONS |= {"meshgrid.list_of_tensors", "meshgrid.variadic_tensors", "nn.functional.gaussian_nll_loss"}
 # These work along the first dimension, and have a sample that happens to leave every row where it is.
 EXCEPTIONS |= {"index_add", "index_reduce.amax", "masked_scatter", "roll", "slice_scatter"}

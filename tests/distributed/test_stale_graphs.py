@@ -17,8 +17,10 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from harness import assert_close, assert_same_gradients, on_ranks, pair, slow
+from models import images, vit
 from torch import nn
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 from twins import STRATEGIES, Tagger, assert_split, backward, collect, named, run_on_both, tokens
 
 import autopar
@@ -363,3 +365,17 @@ def test_a_fused_loss_without_labels_gives_zero_gradients(strategy):
         return str(autopar.get_plan(model))
 
     assert "head" in on_ranks(2, check)[0]
+
+
+def test_a_flop_counter_around_the_first_call_leaves_one_graph():
+    def check():
+        model, reference = pair(vit, strategy="dp")
+        with FlopCounterMode(display=False) as ours:
+            model(**images(0)).loss.backward()
+        with FlopCounterMode(display=False) as theirs:
+            reference(**images(0)).loss.backward()
+        assert_same_gradients(model, reference)
+        assert not autopar.get_plan(model).breaks
+        assert 0 < ours.get_total_flops() <= theirs.get_total_flops() / 2
+
+    on_ranks(2, check)

@@ -245,8 +245,8 @@ def test_torchaos_low_bit_optimizers_round_as_on_one_device(name, ranks, strateg
 def test_compiling_after_wrapping_warns_and_generate_plans_once_for_all_lengths():
     def check():
         model, reference = pair(lambda: llama().eval(), strategy="1d")
-        for rows, length in ((2, 5), (2, 9), (3, 7)):
-            prompt = {"input_ids": text(length, rows, length)["input_ids"], "max_new_tokens": 4, "min_new_tokens": 4}
+        for count, length in ((2, 5), (2, 9), (3, 7)):
+            prompt = {"input_ids": text(length, count, length)["input_ids"], "max_new_tokens": 4, "min_new_tokens": 4}
             assert torch.equal(model.generate(**prompt), reference.generate(**prompt))
             assert require_engine(model).num_captures == 3  # the first places the weights for training
         with pytest.warns(UserWarning, match="Pass compile=True"):

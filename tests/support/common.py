@@ -31,7 +31,9 @@ def hostile_plan():
 
 
 def least_memory(model, mesh, batch, /, **options):
-    with pytest.raises(autopar.AutoparError, match=r"No plan fits.*(optimizer state|activations).*would help: more ranks") as caught:
+    with pytest.raises(
+        autopar.AutoparError, match=r"No plan fits.*(optimizer state|activations).*would help: more ranks"
+    ) as caught:
         autopar.make_plan(model, mesh, batch, memory_limit=1000, **options)
     return int(re.search(r"\((\d+) bytes\)", str(caught.value))[1])
 

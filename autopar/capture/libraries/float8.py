@@ -9,7 +9,7 @@ from torch import Tensor
 
 from autopar.capture.tracer import Tracer
 from autopar.runtime.comm.float8 import Scaling
-from autopar.runtime.kernels.float8 import Product, Recipe, float8_linear
+from autopar.runtime.kernels.float8 import Float8Recipe, Product, float8_linear
 from autopar.util.scopes import temporarily
 
 
@@ -24,7 +24,7 @@ def scaling_of(config: Any, operand: str) -> Scaling | None:
     return Scaling(cast.target_dtype, cast.scaling_granularity.value == "axiswise", config.round_scales_to_power_of_2)
 
 
-def _recipe(kernels: Any, config: Any) -> Recipe:
+def _recipe(kernels: Any, config: Any) -> Float8Recipe:
     operands = [
         ("input", "weight"),
         ("grad_output", "weight_for_grad_input"),
@@ -34,7 +34,7 @@ def _recipe(kernels: Any, config: Any) -> Recipe:
         Product(scaling_of(config, left), scaling_of(config, right), kernel.emulate, kernel.use_fast_accum)
         for (left, right), kernel in zip(operands, kernels, strict=True)
     )
-    return Recipe(*products)
+    return Float8Recipe(*products)
 
 
 def record_product(tracer: Tracer, x: Tensor, transposed_weight: Tensor, kernels: Any, config: Any) -> Tensor:

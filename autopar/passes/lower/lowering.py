@@ -181,7 +181,7 @@ class _Lowering:
             case ir.Compiled():
                 return self._region(node), (step, *xs), {}
             case ir.Tiled():
-                return _method(self._tiled(node), "in_tiles"), (step, *xs), {}
+                return _method(self._tiled(node).run, "in_tiles"), (step, *xs), {}
         assert isinstance(node, ir.Lazy)
         body = self.module([*dict.fromkeys(node.inputs)], node.body, node.outputs).forward
         frozen = [x.is_weight and not x.type.requires_grad for x in dict.fromkeys(node.inputs)]

@@ -94,7 +94,7 @@ class _Freer:
 
 def _offload_saved_tensors(order: Schedule, graph: ShardedGraph, freer: _Freer) -> list[ir.Free]:
     """Backward starts to bring each one back as soon as the one that it needs before has arrived."""
-    frees = []
+    frees: list[ir.Free] = []
     for value, maker in ir.producers(order.nodes).items():
         reshard = maker.reshard if isinstance(maker, ir.Wait) else maker
         is_freed = maker in freer.replayed or (isinstance(reshard, ir.Reshard) and reshard.handling.regathered)
@@ -110,7 +110,9 @@ def _memory_outcomes(order: Schedule, offloads: Sequence[ir.Free], target: Targe
     outcomes = []
     if tiled := [node for node in order if isinstance(node, ir.Tiled)]:
         lengths = " or ".join(f"{length:,}" for length in sorted({node.length for node in tiled}))
-        outcomes.append(ir.Outcome("run in tiles", True, f"{len(tiled)} runs of operators, {lengths} positions at a time"))
+        outcomes.append(
+            ir.Outcome("run in tiles", True, f"{len(tiled)} runs of operators, {lengths} positions at a time")
+        )
     if offloads or target.offloads_activations:
         idle = "the step fits without it" if target.hardware.device != "cpu" else "the ranks compute on the host"
         detail = ir.counted(len(offloads), "saved tensor") if offloads else idle

@@ -121,7 +121,9 @@ class Partitioner:
             for stretch in finder.within(sorted(by_name[name] for name in names if name in by_name)):
                 self._nodes = with_tiles(self._nodes, stretch, self._operators, values)
         blocks, pipelined = [block.label for block in solution.recomputed], bool(self._constraints.num_stages)
-        return ShardedGraph(self._mesh, inputs, self._nodes, values, blocks, solution.tight, pipelined, solution.offloaded)
+        return ShardedGraph(
+            self._mesh, inputs, self._nodes, values, blocks, solution.tight, pipelined, solution.offloaded
+        )
 
     def _value(self, value: Node, layout: Layout, kind: Any = None) -> ir.Value:
         kind = kind or symbolic_type(value)

@@ -30,10 +30,9 @@ def with_tiles(
     read = {*outputs, *(x for node in nodes[last + 1 :] for x in node.inputs)}
     if not (leaving := [x for x in made if x in read]):
         return nodes
-    remat = {"block": body[0].block, "reruns": all(node.reruns for node in body)}
     product = max(reversed(body), key=lambda node: any(dims[x] is None and x.type.ndim > 1 for x in node.inputs))
     inputs = ir.free_values(body)
-    tiled = ir.Tiled(
-        [*inputs], leaving, product.module, body=body, arguments=inputs, dims=dims, length=stretch.length, **remat
-    )
+    tiled = ir.Tiled([*inputs], leaving, product.module, body=body, arguments=inputs, dims=dims, length=stretch.length)
+    tiled.block = body[0].block
+    tiled.reruns = all(node.reruns for node in body)
     return [*nodes[:first], *between, tiled, *nodes[last + 1 :]]

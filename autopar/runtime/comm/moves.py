@@ -30,7 +30,7 @@ from autopar.runtime.comm.collectives import Group, Pending
 Box = tuple[slice, ...]  # of a rank's shard
 
 
-class Place(NamedTuple):
+class MeshLayout(NamedTuple):
     """A layout, on the ranks arranged as `mesh`."""
 
     layout: Layout
@@ -47,17 +47,17 @@ class Place(NamedTuple):
         return all(size == 1 or each == REPLICATED for each, size in zip(self.layout, self.mesh, strict=True))
 
 
-class Move(NamedTuple):
+class TensorMove(NamedTuple):
     """`part` is this rank's shard, at `source`, of a tensor of `shape`."""
 
     part: Tensor
     shape: Shape
-    source: Place
-    target: Place
+    source: MeshLayout
+    target: MeshLayout
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def holders(place: Place, shape: Shape) -> dict[int, list[Indices]]:
+def holders(place: MeshLayout, shape: Shape) -> dict[int, list[Indices]]:
     """The indices of the whole tensor, for each rank that holds any."""
     state, coordinates = cuts(place.layout, shape, place.mesh), itertools.product(*map(range, place.mesh))
     present = ((rank, at) for rank, at in enumerate(coordinates) if not is_elsewhere(place.layout, at))
@@ -77,7 +77,7 @@ def _common_boxes(own: Sequence[Indices], other: Sequence[Indices]) -> list[Box]
 
 
 @functools.lru_cache(maxsize=1 << 12)
-def _route(shape: Shape, source: Place, target: Place, rank: int) -> tuple[list[tuple[int, Box]], ...]:
+def _route(shape: Shape, source: MeshLayout, target: MeshLayout, rank: int) -> tuple[list[tuple[int, Box]], ...]:
     """What this rank sends, and what it receives. Of the replicas of a shard, the one in line with a rank serves it."""
     copied = [axis for axis, placement in enumerate(source.layout) if placement == REPLICATED]
 
@@ -95,7 +95,7 @@ def _route(shape: Shape, source: Place, target: Place, rank: int) -> tuple[list[
 class Moving:
     """Several moves in flight, as one batch of sends and receives. All ranks of `group` begin the same ones."""
 
-    def __init__(self, group: Group, moves: Sequence[Move]) -> None:
+    def __init__(self, group: Group, moves: Sequence[TensorMove]) -> None:
         self._group = group
         self._devices = [move.part.device for move in moves]
         self._going: list[tuple[int, Tensor]] = []
@@ -106,7 +106,7 @@ class Moving:
         if self._going or self._coming:
             self._pending.append(group.point_to_point("send", self._going, self._coming))
 
-    def _begin(self, move: Move) -> Tensor:
+    def _begin(self, move: TensorMove) -> Tensor:
         group, (part, shape, source, target) = self._group, move
         if source == target or (source.is_whole and target.is_whole):
             return part
@@ -120,7 +120,9 @@ class Moving:
             return part[sends[0][1]]
         return self._assemble(move, sends, receives)
 
-    def _assemble(self, move: Move, sends: Sequence[tuple[int, Box]], receives: Sequence[tuple[int, Box]]) -> Tensor:
+    def _assemble(
+        self, move: TensorMove, sends: Sequence[tuple[int, Box]], receives: Sequence[tuple[int, Box]]
+    ) -> Tensor:
         rank, device = self._group.index, self._group.network.device
         result = move.part.new_empty(move.target.local_shape(move.shape, rank), device=device)
         kept = (move.part[box] for peer, box in sends if peer == rank)

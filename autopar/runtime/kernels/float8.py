@@ -1,4 +1,4 @@
-"""A linear layer whose products run in float8, with the scales of the whole tensor, row or column however it is split."""
+"""A linear layer in float8. Its scales are those of the whole tensor, row or column, however that is split."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ class Product(NamedTuple):
     accumulates_fast: bool = False
 
 
-class Recipe(NamedTuple):
+class Float8Recipe(NamedTuple):
     output: Product  # input, weight
     input_gradient: Product  # gradient, weight
     weight_gradient: Product  # gradient, input
@@ -107,7 +107,7 @@ def _groups_of(groups: Sequence[Any]) -> tuple[Groups, Groups, Groups]:
 class _Float8Linear(_torch.Function):
     @staticmethod
     def forward(
-        ctx: _torch.Context, x: Tensor, weight: Tensor, recipe: Recipe, dtype: torch.dtype, groups: Sequence[Any]
+        ctx: _torch.Context, x: Tensor, weight: Tensor, recipe: Float8Recipe, dtype: torch.dtype, groups: Sequence[Any]
     ) -> Tensor:
         of_input, of_weight, _ = _groups_of(groups)
         rows, weights = _Operand(torch.atleast_2d(x).flatten(0, -2), of_input), _Operand(weight, of_weight)
@@ -130,6 +130,6 @@ class _Float8Linear(_torch.Function):
         return x_grad, weight_grad, None, None, None
 
 
-def float8_linear(x: Tensor, weight: Tensor, recipe: Recipe, dtype: torch.dtype, *groups: Group | None) -> Tensor:
+def float8_linear(x: Tensor, weight: Tensor, recipe: Float8Recipe, dtype: torch.dtype, *groups: Group | None) -> Tensor:
     """`groups` split the tokens, the input features and the output features, and then the input, weight and output."""
     return _Float8Linear.apply(x, weight, recipe, dtype, groups)

@@ -18,7 +18,7 @@ _SMALL_BYTES = 1 << 20  # outside the blocks, neighbouring modules share a unit 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
-class Place(NamedTuple):
+class ParameterSite(NamedTuple):
     """Where a module holds one of a unit's parameters."""
 
     holder: dict[str, object]
@@ -36,7 +36,7 @@ class Unit:
     label: str
     is_block: bool
     parameters: list[Any] = field(default_factory=list)
-    places: list[Place] = field(default_factory=list)
+    places: list[ParameterSite] = field(default_factory=list)
     nodes: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # autograd's, which will bring its gradients
     sparse: set[int] = field(default_factory=set)  # the ids of those whose modules all say that their gradient is
     was_used: bool = False  # since the last backward pass
@@ -121,7 +121,7 @@ class Units:
             home, position = self.homes[id(parameter)]
             if getattr(module, "sparse", False) is not True:
                 home.sparse.discard(id(parameter))
-            home.places.append(Place(own, name, position, _torch.buffers_of(module), tuple(own)))
+            home.places.append(ParameterSite(own, name, position, _torch.buffers_of(module), tuple(own)))
 
     def find_needs(self, module: nn.Module, by_block: bool) -> dict[nn.Module, list[Unit]]:
         """The units that a call of each module starts with. With `by_block`, the blocks within it fetch their own."""

@@ -1,8 +1,9 @@
 """Lets go of tensors that autograd has saved, and makes them again when the backward pass comes near.
 
-A segment is what is made again in one go: a gather, a run of operators, or a copy from the host. What its operators and its readers save goes
-into boxes, which `drop` empties. Hooks refill them ahead of their first use. Unlike a refill on demand, a hook runs on
-every rank, also on one whose share is empty and which saved nothing, so all ranks meet the same collectives.
+A segment is what is made again in one go: a gather, a run of operators, or a copy from the host. What its operators and
+its readers save goes into boxes, which `drop` empties. Hooks refill them ahead of their first use. Unlike a refill on
+demand, a hook runs on every rank, also on one whose share is empty and which saved nothing, so all ranks meet the same
+collectives.
 """
 
 from __future__ import annotations

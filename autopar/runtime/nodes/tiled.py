@@ -34,15 +34,15 @@ class TiledStretch(NamedTuple):
     length: int
     label: str
 
-    def __call__(self, step: Step, *inputs: Tensor) -> Sequence[Tensor]:
+    def run(self, step: Step, *inputs: Tensor) -> Sequence[Tensor]:
         calls = [step.lookup(x.call) if isinstance(x.call, PerShape) else x.call for x in self.calls]
         # At some sizes a rank has no share, or an operator runs on gathered operands. Those calls know their sizes.
         if not all(isinstance(call, LocalCall) and call.target is not nothing for call in calls):
-            return self._run(step, calls, *inputs)
-        body = functools.partial(self._run, step, [*map(_for_any_length, calls, self.calls)])
+            return self._run_tile(step, calls, *inputs)
+        body = functools.partial(self._run_tile, step, [*map(_for_any_length, calls, self.calls)])
         return in_tiles(Tiling(body, self.input_dims, self.output_dims, self.length), self.flows, *inputs)
 
-    def _run(self, step: Step, calls: Sequence[Any], *inputs: Tensor) -> list[Tensor]:
+    def _run_tile(self, step: Step, calls: Sequence[Any], *inputs: Tensor) -> list[Tensor]:
         values = dict(enumerate(inputs))
         for call, each in zip(calls, self.calls, strict=True):
             made = call(step, self.label, *(values[number] for number in each.inputs))

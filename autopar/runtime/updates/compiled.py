@@ -173,7 +173,7 @@ class CompiledFunction:
         def operand_for(x: Any, like: Shards | None) -> object:
             if like and _torch.wraps_tensors(x) and not like.local.numel():  # quantized state cannot be empty
                 return like.local.new_empty(like.local.shape, dtype=x.dtype)
-            return _torch.map_inner_tensors(unwrap, x, like and like.local.shape)
+            return _torch.map_inner_tensors(unwrap, x, like.local.shape if like else None)
 
         operands = [*map(operand_for, inputs, likes or [None] * len(inputs))]
         with drawing_alike(first) if facts.draws and not all(x.is_own for x in values) else contextlib.nullcontext():

@@ -9,26 +9,28 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.ir.layout import Split, is_elsewhere, replicated
-from autopar.runtime.comm.moves import Move, Moving, Place
+from autopar.runtime.comm.moves import MeshLayout, Moving, TensorMove
 from autopar.runtime.comm.world import World
 from autopar.runtime.params.operators import flat, map_operands
 from autopar.runtime.params.shards import Shards
 from autopar.runtime.params.store import ParameterStore
 from autopar.runtime.updates.assignment import Round
-from autopar.runtime.updates.jobs import Job, Operand, Slot
+from autopar.runtime.updates.jobs import JobOperand, JobTensor, MatrixJob
 
-Tensors = dict[Slot, Tensor]
+Tensors = dict[JobTensor, Tensor]
 
 
 class Execution:
     """`kept` are the slots whose last values some rank's script can still see."""
 
-    def __init__(self, store: ParameterStore, kept: Collection[Slot]) -> None:
+    def __init__(self, store: ParameterStore, kept: Collection[JobTensor]) -> None:
         self._store = store
         self._world: World = store.world
         self._group = self._world.group(self._world.everyone.axes, "the optimizer's step")
         self._kept = kept
-        self.results: list[tuple[Slot, Tensor, Place, bool]] = []  # the last says that it stays with its job's rank
+        self.results: list[
+            tuple[JobTensor, Tensor, MeshLayout, bool]
+        ] = []  # the last says that it stays with its job's rank
         self._error: Exception | None = None  # the messages go on after one, so that no rank is left waiting
 
     def run(self, rounds: Sequence[Round]) -> None:
@@ -51,19 +53,24 @@ class Execution:
         if self._error:
             raise self._error
 
-    def _fetch(self, jobs: Round) -> tuple[list[Slot], Moving]:
+    def _fetch(self, jobs: Round) -> tuple[list[JobTensor], Moving]:
         inputs = [(slot, source, place) for job, place in jobs for slot, source in job.inputs]
         moves = [
-            Move(x.local.detach(), x.shape, Place(x.layout, x.mesh), place if x.shape else Place(x.layout, x.mesh))
+            TensorMove(
+                x.local.detach(),
+                x.shape,
+                MeshLayout(x.layout, x.mesh),
+                place if x.shape else MeshLayout(x.layout, x.mesh),
+            )
             for _, x, place in inputs
         ]
         return [slot for slot, _, _ in inputs], Moving(self._group, moves)
 
-    def _compute(self, job: Job, place: Place, tensors: Tensors) -> None:
+    def _compute(self, job: MatrixJob, place: MeshLayout, tensors: Tensors) -> None:
         is_part = isinstance(place.layout[0], Split)
 
         def tensor_of(x: object) -> object:
-            if not isinstance(x, Operand):
+            if not isinstance(x, JobOperand):
                 return x
             base = tensors[x.slot]
             if x.view and is_part:
@@ -90,7 +97,7 @@ class Execution:
             for slot in job.slots:
                 tensors.pop(slot, None)
 
-    def _deliver(self, jobs: Round, tensors: Tensors) -> tuple[list[tuple[Slot, Place, bool]], Moving]:
+    def _deliver(self, jobs: Round, tensors: Tensors) -> tuple[list[tuple[JobTensor, MeshLayout, bool]], Moving]:
         slots, moves = [], []
         for job, place in jobs:
             keeps_state = job.keeps_state and not self._store.replicas_may_differ
@@ -99,24 +106,24 @@ class Execution:
                 target = place if stays else self._destination(slot)
                 part = tensors[slot].contiguous() if slot in tensors else self._blank(slot, place)
                 slots.append((slot, target, stays))
-                moves.append(Move(part, slot.shape, place, target))
+                moves.append(TensorMove(part, slot.shape, place, target))
         return slots, Moving(self._group, moves)
 
-    def _destination(self, slot: Slot) -> Place:
+    def _destination(self, slot: JobTensor) -> MeshLayout:
         if slot.wanted_at or slot.source is None:
-            return slot.wanted_at or Place(replicated(self._world.mesh), self._world.mesh)
-        return Place(slot.source.layout, slot.source.mesh)
+            return slot.wanted_at or MeshLayout(replicated(self._world.mesh), self._world.mesh)
+        return MeshLayout(slot.source.layout, slot.source.mesh)
 
-    def _blank(self, slot: Slot, place: Place) -> Tensor:
+    def _blank(self, slot: JobTensor, place: MeshLayout) -> Tensor:
         shape = place.local_shape(slot.shape, self._world.index) if slot.shape else ()
         return torch.empty(shape, dtype=slot.meta.dtype, device=slot.device)
 
-    def _receive(self, slots: Sequence[tuple[Slot, Place, bool]], moving: Moving) -> None:
+    def _receive(self, slots: Sequence[tuple[JobTensor, MeshLayout, bool]], moving: Moving) -> None:
         for (slot, place, stays), part in zip(slots, moving.wait(), strict=True):
             self.results.append((slot, part, place, stays))
 
 
-def store_result(shards: Shards, slot: Slot, part: Tensor, place: Place, stays: bool) -> None:
+def store_result(shards: Shards, slot: JobTensor, part: Tensor, place: MeshLayout, stays: bool) -> None:
     if slot.source and not stays:
         shards.local.copy_(part)
     else:

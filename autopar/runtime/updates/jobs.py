@@ -13,7 +13,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.ir.layout import Shape
-from autopar.runtime.comm.moves import Place
+from autopar.runtime.comm.moves import MeshLayout
 from autopar.runtime.params.operators import flat, is_elementwise
 from autopar.runtime.params.shards import Shards, ShardView
 
@@ -50,14 +50,14 @@ class PendingShards(Shards):
 
 
 @dataclasses.dataclass(eq=False)
-class Slot:
+class JobTensor:
     """A whole tensor within a job."""
 
     meta: Tensor
     device: torch.device
     source: Shards | None = None  # where an input's values are
     shards: weakref.ref[Shards] | None = None  # which take its last values, if the script still holds them then
-    wanted_at: Place | None = None  # if it has to end there
+    wanted_at: MeshLayout | None = None  # if it has to end there
     is_written: bool = False
 
     @property
@@ -65,8 +65,8 @@ class Slot:
         return tuple(self.meta.shape)
 
 
-class Operand(NamedTuple):
-    slot: Slot
+class JobOperand(NamedTuple):
+    slot: JobTensor
     view: ShardView | None  # only its steps and its strides count
 
     @property
@@ -75,12 +75,12 @@ class Operand(NamedTuple):
 
 
 class Instruction(NamedTuple):
-    """One operator's call, in which `Operand`s stand for parallel tensors."""
+    """One operator's call, in which `JobOperand`s stand for parallel tensors."""
 
     op: _torch.OpOverload
     args: list[object]
     kwargs: dict[str, object]
-    results: list[Slot]  # none if it returns the arguments that it writes to
+    results: list[JobTensor]  # none if it returns the arguments that it writes to
     flops: int  # of a product or a factorization
     precisions: tuple[str, str]  # of fp32 products, which a script may set for a part of its step
 
@@ -89,16 +89,16 @@ class Instruction(NamedTuple):
         return flat([*self.args, *self.kwargs.values()])
 
     @property
-    def operands(self) -> list[Operand]:
-        return [x for x in self.leaves if isinstance(x, Operand)]
+    def operands(self) -> list[JobOperand]:
+        return [x for x in self.leaves if isinstance(x, JobOperand)]
 
 
 @dataclasses.dataclass(eq=False)
-class Job:
+class MatrixJob:
     """Instructions that pass matrices to one another, and so run on one rank."""
 
     instructions: list[Instruction] = dataclasses.field(default_factory=list)
-    slots: list[Slot] = dataclasses.field(default_factory=list)
+    slots: list[JobTensor] = dataclasses.field(default_factory=list)
 
     @property
     def flops(self) -> int:
@@ -109,7 +109,7 @@ class Job:
         return self.flops + sum(slot.meta.numel() for slot in self.slots)
 
     @property
-    def inputs(self) -> list[tuple[Slot, Shards]]:
+    def inputs(self) -> list[tuple[JobTensor, Shards]]:
         return [(slot, slot.source) for slot in self.slots if slot.source]
 
     @property
@@ -156,7 +156,7 @@ def _keeps_matrices_apart(instruction: Instruction) -> bool:
     return is_elementwise(op) and len(dims) == 1
 
 
-def _stays_within_matrices(operand: Operand) -> bool:
+def _stays_within_matrices(operand: JobOperand) -> bool:
     """Whether each index along a view's first dimension shows only that index of its base."""
     view, base = operand.meta, operand.slot.meta
     if not operand.view:

@@ -16,7 +16,7 @@ from torch import Tensor
 from autopar import _torch
 from autopar.errors import RankError
 from autopar.ir.layout import replicated
-from autopar.runtime.comm.moves import Place
+from autopar.runtime.comm.moves import MeshLayout
 from autopar.runtime.comm.statuses import Arrival, shared
 from autopar.runtime.params.operators import (
     READ_NO_VALUES,
@@ -33,7 +33,15 @@ from autopar.runtime.params.shards import Shards, ShardView, Value, whole_shards
 from autopar.runtime.params.store import ParameterStore
 from autopar.runtime.updates.assignment import assign, on_every_rank
 from autopar.runtime.updates.execution import Execution, store_result
-from autopar.runtime.updates.jobs import Instruction, Job, Operand, PendingShards, Slot, is_factorization, matrix_flops
+from autopar.runtime.updates.jobs import (
+    Instruction,
+    JobOperand,
+    JobTensor,
+    MatrixJob,
+    PendingShards,
+    is_factorization,
+    matrix_flops,
+)
 from autopar.runtime.updates.shapes import may_raise_into_handler, results_of
 from autopar.util.checksums import checksums
 from autopar.util.scopes import temporarily
@@ -56,7 +64,7 @@ class History:
     steps_alone: bool = False
 
 
-class Recorder:
+class StepRecorder:
     """For one step of one optimizer."""
 
     def __init__(self, store: ParameterStore, history: History) -> None:
@@ -67,10 +75,10 @@ class Recorder:
         self._clear()
 
     def _clear(self) -> None:
-        self._jobs: dict[Job, None] = {}
-        self._job_of: dict[Slot, Job] = {}
-        self._written: weakref.WeakKeyDictionary[Shards, Slot] = weakref.WeakKeyDictionary()  # by a job
-        self._read: weakref.WeakKeyDictionary[Shards, dict[Hashable, Slot]] = weakref.WeakKeyDictionary()
+        self._jobs: dict[MatrixJob, None] = {}
+        self._job_of: dict[JobTensor, MatrixJob] = {}
+        self._written: weakref.WeakKeyDictionary[Shards, JobTensor] = weakref.WeakKeyDictionary()  # by a job
+        self._read: weakref.WeakKeyDictionary[Shards, dict[Hashable, JobTensor]] = weakref.WeakKeyDictionary()
         self._late: list[Operation] = []  # which all ranks run after the jobs, each on its shards
         self._late_targets: set[Shards] = set()
 
@@ -88,8 +96,8 @@ class Recorder:
         if call.op is aten._unsafe_view.default:
             return self.run(Operation(aten.view.default, call.args, call.kwargs, call.records))
         if works_on_lists(call.op) and len(call.args[0]) > 1:
-            results = [self.run(one) if one.values else one.call(lambda x: x) for one in call.by_index()]
-            return None if call.written else [x for each in results for x in each]  # type: ignore[attr-defined]
+            results: list[Any] = [self.run(one) if one.values else one.call(lambda x: x) for one in call.by_index()]
+            return None if call.written else [x for each in results for x in each]
         if not self._may_wait(call):
             return self._run_now(call)
         if self._is_late(call):
@@ -170,7 +178,7 @@ class Recorder:
             copy = self._record(Operation(aten.clone.default, [x], {}, False))
             is_aligned = target is target.base and x.shape == target.shape
             layout = stored["layout"] if is_aligned else replicated(stored["mesh"])
-            self._written[copy].wanted_at = Place(layout, stored["mesh"])
+            self._written[copy].wanted_at = MeshLayout(layout, stored["mesh"])
             return copy
 
         self._late.append(Operation(call.op, *map_operands(as_it_is_now, call.args, call.kwargs), False))
@@ -190,14 +198,14 @@ class Recorder:
             return self._run_now(call)
         flops = matrix_flops(call.op, _shapes(call))
         self.history.multiplies |= flops > 0
-        job, written = Job(), {x.base for x in call.written}
+        job, written = MatrixJob(), {x.base for x in call.written}
         self._jobs[job] = None
 
         def operand(x: object) -> object:
             if not isinstance(x, Shards | ShardView):
                 return _snapshot(x)
             slot = self._slot_of(x, job, x.base in written)
-            return Operand(slot, x._replace(base=None) if isinstance(x, ShardView) else None)  # type: ignore[arg-type]
+            return JobOperand(slot, x._replace(base=None) if isinstance(x, ShardView) else None)  # type: ignore[arg-type]
 
         args, kwargs = map_operands(operand, call.args, call.kwargs)
         instruction = Instruction(call.op, args, kwargs, [], flops, _torch.product_precisions())
@@ -211,13 +219,13 @@ class Recorder:
                 return None
             device, mesh = _device_of(call), self.store.world.mesh
             shards = Shards(self.store, meta.new_empty(0, device=device), replicated(mesh), tuple(meta.shape))
-            instruction.results.append(self._add_slot(Slot(meta, device), job))
+            instruction.results.append(self._add_slot(JobTensor(meta, device), job))
             self._will_write(shards, instruction.results[-1])
             return shards
 
         return map_results(pending, metas)
 
-    def _slot_of(self, x: Value, job: Job, is_written: bool) -> Slot:
+    def _slot_of(self, x: Value, job: MatrixJob, is_written: bool) -> JobTensor:
         base = x.base
         if (slot := self._written.get(base)) is None:
             # Readers of one matrix share a job. Those of a number, or of different parts of a stack, need not.
@@ -225,24 +233,24 @@ class Recorder:
             key = object() if math.prod(base.shape) == 1 else _meta_of(x).storage_offset() if is_part else None
             if (slot := self._read.setdefault(base, {}).get(key)) is None:
                 source = base.like(base.local)
-                slot = self._read[base][key] = self._add_slot(Slot(_meta_of(base), base.local.device, source), job)
+                slot = self._read[base][key] = self._add_slot(JobTensor(_meta_of(base), base.local.device, source), job)
             if is_written or base.follows_update:
-                slot.wanted_at = Place(base.layout, base.mesh) if base.name else None
+                slot.wanted_at = MeshLayout(base.layout, base.mesh) if base.name else None
                 self._will_write(base, slot)
         slot.is_written |= is_written
         return slot
 
-    def _add_slot(self, slot: Slot, job: Job) -> Slot:
+    def _add_slot(self, slot: JobTensor, job: MatrixJob) -> JobTensor:
         job.slots.append(slot)
         self._job_of[slot] = job
         return slot
 
-    def _will_write(self, shards: Shards, slot: Slot) -> None:
+    def _will_write(self, shards: Shards, slot: JobTensor) -> None:
         self._written[shards] = slot
         slot.shards = weakref.ref(shards)
         shards.__class__ = PendingShards
 
-    def _merge(self, jobs: Sequence[Job]) -> Job:
+    def _merge(self, jobs: Sequence[MatrixJob]) -> MatrixJob:
         """Until now they have had nothing in common, so their instructions may run in either order."""
         first, *others = sorted(dict.fromkeys(jobs), key=lambda job: -len(job.instructions))
         for other in others:
@@ -271,7 +279,7 @@ class Recorder:
             for call in late:
                 run_now(call)
 
-    def _run_jobs(self, jobs: Sequence[Job], written: dict[Slot, Shards]) -> None:
+    def _run_jobs(self, jobs: Sequence[MatrixJob], written: dict[JobTensor, Shards]) -> None:
         world, slots = self.store.world, [slot for job in jobs for slot in job.slots]
         can_run_alone = all(source.is_whole for job in jobs for _, source in job.inputs)
         kept = None
@@ -291,7 +299,7 @@ class Recorder:
             if slot in written:
                 store_result(written[slot], slot, part, place, stays and kept is not None)
 
-    def _agree(self, jobs: Sequence[Job], kept: list[int], can_run_alone: bool) -> set[int] | None:
+    def _agree(self, jobs: Sequence[MatrixJob], kept: list[int], can_run_alone: bool) -> set[int] | None:
         """The slots that any rank keeps, if all have the same work on the same values. Else each has to do its own."""
         own = [x for job in jobs for x in job.plain_tensors() if x.ndim or x.is_cpu]
         if self.store.replicas_may_differ:

@@ -14,7 +14,7 @@ from torch.optim import Optimizer
 
 from autopar import _torch
 from autopar.runtime.params.tensor import ParallelTensor
-from autopar.runtime.updates.recorder import History, Recorder
+from autopar.runtime.updates.recorder import History, StepRecorder
 from autopar.runtime.updates.shapes import STEP_CODES
 from autopar.util.scopes import temporarily
 
@@ -35,7 +35,7 @@ class _Recording(_torch.TorchDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: StepRecorder) -> None:
         super().__init__()
         self.recorder = recorder
 
@@ -102,11 +102,10 @@ def _recording_for(optimizer: Optimizer) -> _Recording | None:
     store = next((p.value.base.store for p in parameters), None)
     if store is None or OPEN.mode or store.world.size == 1 or not store.world.can_send:
         return None
-    return _Recording(Recorder(store, _HISTORIES.setdefault(optimizer, History())))
+    return _Recording(StepRecorder(store, _HISTORIES.setdefault(optimizer, History())))
 
 
 def _recorded(step: Callable[..., object]) -> Callable[..., object]:
-    @functools.wraps(step)
     def recorded_step(optimizer: Optimizer, *args: Any, **kwargs: Any) -> object:
         if (recording := _recording_for(optimizer)) is None:
             return step(optimizer, *args, **kwargs)
@@ -119,7 +118,7 @@ def _recorded(step: Callable[..., object]) -> Callable[..., object]:
             recording.close()
 
     STEP_CODES.add(recorded_step.__code__)
-    return recorded_step
+    return functools.wraps(step)(recorded_step)
 
 
 def _outside_step(argument: Any) -> object:

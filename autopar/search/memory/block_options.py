@@ -151,9 +151,13 @@ class BlockOptions:
     def _tiling_seconds(self, stretch: Stretch) -> float:
         """Each tile launches its own kernels, and adds to the weights' gradients. Its results are copied into place."""
         model, weights = self._problem.time_model, self._analysis.weights
-        trained = sum(self._bytes(x, self._used(x)) for x in stretch.inputs if x in weights and type_of(x).requires_grad)
+        trained = sum(
+            self._bytes(x, self._used(x)) for x in stretch.inputs if x in weights and type_of(x).requires_grad
+        )
         launches = 4 * len(stretch.dims) * model.hardware.op_seconds
-        return stretch.count * (launches + model.accumulation(2 * trained)) + model.accumulation(self._edge(stretch))
+        return stretch.num_tiles * (launches + model.accumulation(2 * trained)) + model.accumulation(
+            self._edge(stretch)
+        )
 
     def _edge(self, stretch: Stretch) -> float:
         """The bytes of the activations that enter and leave."""
@@ -167,7 +171,7 @@ class BlockOptions:
         saved = sum(problem.saved_input_bytes(node, shardings[node.name]) for node in stretch.dims)
         weights = (x for x in stretch.inputs if x in self._analysis.weights and type_of(x).requires_grad)
         sums = sum(3 * self._bytes(x, self._used(x)) for x in weights)
-        return self._edge(stretch) + sums + (saved + self._scratch([*stretch.dims])) / stretch.count
+        return self._edge(stretch) + sums + (saved + self._scratch([*stretch.dims])) / stretch.num_tiles
 
     def _used(self, weight: Node) -> Layout:
         return self._solution.hubs.get(weight.name) or self._home(weight)

@@ -24,7 +24,7 @@ from autopar.ir.operators import OpSharding
 from autopar.search.eliminate import Table
 from autopar.search.memory.footprint import Footprint
 from autopar.search.prices import local_bytes
-from autopar.search.problem import TICKS_PER_SECOND, Problem, Source
+from autopar.search.problem import TICKS_PER_SECOND, LayoutSource, Problem
 from autopar.search.propagate import Analysis
 from autopar.search.solve import Solution, search
 from autopar.util.units import format_bytes
@@ -250,7 +250,7 @@ class _Fitter:
         ticks = np.array([problem.forward_seconds(node, sharding) * TICKS_PER_SECOND for sharding in shardings])
         return Holding(np.array(sizes), {"auto": ticks, True: 0, False: np.inf}[problem.constraints.recompute])
 
-    def _resting(self, node: Node, source: Source, hub: Source) -> tuple[Holding, Holding]:
+    def _resting(self, node: Node, source: LayoutSource, hub: LayoutSource) -> tuple[Holding, Holding]:
         problem, kind = self._problem, stored_type(node)
         stored, used = (np.array([local_bytes(kind, x, problem.mesh) for x in side.layouts]) for side in (source, hub))
         prefetched = Cover(math.inf, math.inf, bucketed=True)

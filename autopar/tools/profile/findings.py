@@ -18,7 +18,7 @@ from autopar.ir.nodes import counted
 from autopar.plans.plan import Plan
 from autopar.plans.report.tables import ReportTable, sizes, without_indices
 from autopar.runtime.timeline import Doing
-from autopar.tools.profile.measurements import Exchange, Measurements, Traffic
+from autopar.tools.profile.measurements import CollectiveKey, Measurements, Traffic
 from autopar.util.units import format_bytes, format_seconds
 
 _COMPUTE = (Doing.FORWARD, Doing.BACKWARD)
@@ -93,7 +93,7 @@ class Findings:
         )
 
     def _communication(self) -> str:
-        waited: dict[tuple[str, tuple[int, ...]], list[Exchange]] = collections.defaultdict(list)
+        waited: dict[tuple[str, tuple[int, ...]], list[CollectiveKey]] = collections.defaultdict(list)
         for exchange in self._traffic:
             waited[exchange.kind, exchange.axes].append(exchange)
         if not waited:
@@ -108,7 +108,7 @@ class Findings:
         return f"Exposed communication: {where}."
 
     @functools.cached_property
-    def _traffic(self) -> dict[Exchange, Traffic]:
+    def _traffic(self) -> dict[CollectiveKey, Traffic]:
         """Each as the rank has it that has waited least for it."""
         exchanges = dict.fromkeys(exchange for each in self.everyone for exchange in each.traffic)
         return {
@@ -116,7 +116,7 @@ class Findings:
             for x in exchanges
         }
 
-    def _predicted_seconds(self, exchange: Exchange) -> float:
+    def _predicted_seconds(self, exchange: CollectiveKey) -> float:
         traffic, time_model = self._traffic[exchange], TimeModel(self.plan.hardware, exchange.mesh)
         return traffic.count * time_model.collective(exchange.axes, traffic.sent_bytes / traffic.count, exchange.kind)
 

@@ -27,7 +27,7 @@ class Bar(NamedTuple):
     title: str
 
 
-class Exchange(NamedTuple):
+class CollectiveKey(NamedTuple):
     """The collectives of one kind for modules of one name, but for their indices."""
 
     kind: str
@@ -36,13 +36,13 @@ class Exchange(NamedTuple):
     axes: tuple[int, ...]
 
     @staticmethod
-    def of(flight: Flight) -> Exchange:
-        return Exchange(flight.kind, without_indices(flight.label), flight.mesh, flight.axes)
+    def of(flight: Flight) -> CollectiveKey:
+        return CollectiveKey(flight.kind, without_indices(flight.label), flight.mesh, flight.axes)
 
 
 @dataclass
 class Traffic:
-    """Of an Exchange, over the whole profile."""
+    """Of one CollectiveKey, over the whole profile."""
 
     count: int = 0
     sent_bytes: float = 0
@@ -61,7 +61,7 @@ class Measurements:
     peak_bytes: int  # of the device, or on a CPU of the process
     seconds: dict[Doing, float] = field(default_factory=lambda: dict.fromkeys(Doing, 0.0))
     by_module: dict[tuple[str, Doing], float] = field(default_factory=lambda: collections.defaultdict(float))
-    traffic: dict[Exchange, Traffic] = field(default_factory=lambda: collections.defaultdict(Traffic))
+    traffic: dict[CollectiveKey, Traffic] = field(default_factory=lambda: collections.defaultdict(Traffic))
     waits: list[float] = field(default_factory=lambda: [0.0])  # for each step of an optimizer, and then the rest
     bars: list[Bar] = field(default_factory=list)
 
@@ -100,11 +100,11 @@ def measure(timeline: Timeline, device: torch.device, index: int) -> Measurement
         if doing is Doing.WAITING:
             found.waits[-1] += stop - start
         if change.flight:
-            found.traffic[Exchange.of(change.flight)].waited += stop - start
+            found.traffic[CollectiveKey.of(change.flight)].waited += stop - start
         bars.append(Bar(start, stop, doing, change.label))
     for flight in timeline.flights:
         start, stop = (timeline.seconds_at(moment or flight.start) for moment in (flight.start, flight.stop))
-        traffic = found.traffic[Exchange.of(flight)]
+        traffic = found.traffic[CollectiveKey.of(flight)]
         traffic.count += 1
         traffic.sent_bytes += flight.sent_bytes
         traffic.in_flight += stop - start
