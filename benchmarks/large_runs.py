@@ -137,8 +137,22 @@ def print_predictions(args):
         common.print_row(name, " x ".join(map(str, mesh)), rows, microbatches, *figures)
 
 
+def predict_long_row(ranks, length, offload):
+    model, batch = llama_3("8B", 1, length=length)
+    plan = autopar.make_plan(model, ranks, batch, hardware="h100", optimizer="fused-adamw", offload=offload)
+    return f"{plan.step_seconds:,.0f}", f"{plan.peak_bytes / 1e9:.0f}"
+
+
+def print_long_rows(args):
+    common.print_header("H100s", "Tokens", "`offload`", "Step, s", "Peak, GB")
+    for ranks, length, offload in (8, 2 << 20, "activations"), (1, 500_000, "all"):
+        figures = common.launch(predict_long_row, 1, ranks, length, offload, keep_pages=False)[0]
+        common.print_row(ranks, f"{length:,}", f'`"{offload}"`', *figures)
+
+
 if __name__ == "__main__":
     tables = {"races": print_races, "rings": print_rings, "flex": print_flex, "predictions": print_predictions}
+    tables["long"] = print_long_rows
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("table", choices=tables)
     parser.add_argument("--steps", type=int, default=30)

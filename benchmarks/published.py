@@ -14,17 +14,19 @@ from pathlib import Path
 
 import common
 import torch
-from published_models import build, recomputing
+from published_models import build, recomputing, unfused_head
 
 import autopar
 from autopar.cost.presets import PRESETS, network
 from autopar.ir.layout import Owner
 
 RUNS = Path(__file__).with_name("published_runs.csv")
+HELD_OUT = Path(__file__).with_name("held_out_runs.csv")  # never adjust the model to these
 # Meta's 500 W card, in four of Llama-2 70B's products (meta-pytorch/float8_experimental, pull request 38).
 CAPPED_SHARE = statistics.mean([568e12, 550e12, 539e12, 605e12]) / PRESETS["h100"].half_flops
-# MosaicML's tables are older than FlashAttention-2, whose paper finds it twice as fast as the first.
-FLASH_1_SHARE = 0.5
+# Beside FlashAttention-2. Its paper finds it twice as fast as the first, which MosaicML has used. The third's paper
+# finds that 1.5 to 1.75 times as fast in backward, and cuDNN's kernel about level with it.
+ATTENTION_SPEEDS = {"": 1, "flash-1": 0.5, "flash-3": 1.6, "cudnn": 1.6}
 
 
 def hardware_of(run):
@@ -33,8 +35,8 @@ def hardware_of(run):
         names = "flops", "half_flops", "float8_flops", "attention_flops"
         rates = {name: CAPPED_SHARE * getattr(hardware, name) for name in names}
         hardware = dataclasses.replace(hardware, **rates, memory_bandwidth=hardware.memory_bandwidth * 2.4 / 3.35)
-    if run["attention"] == "flash-1":
-        hardware = dataclasses.replace(hardware, attention_flops=FLASH_1_SHARE * hardware.attention_flops)
+    attention_flops = ATTENTION_SPEEDS[run["attention"]] * hardware.attention_flops
+    hardware = dataclasses.replace(hardware, attention_flops=attention_flops)
     return dataclasses.replace(hardware, between=network(int(run["gbit_per_gpu"]))) if run["gbit_per_gpu"] else hardware
 
 
@@ -61,7 +63,8 @@ def predict(run):
     }
     if run["recompute"] != "unstated":
         options |= {"recompute": run["recompute"] != "none", "memory_limit": 1 << 42}
-    with torch.autocast("cpu", torch.bfloat16, enabled=run["precision"] != "bf16"), recomputing(run["recompute"]):
+    mixed = torch.autocast("cpu", torch.bfloat16, enabled=run["precision"] != "bf16")
+    with mixed, recomputing(run["recompute"]), unfused_head(model):
         plan = autopar.make_plan(model, mesh, (ids,), device="cpu", **options)
         if plan.stages:
             plan = autopar.make_plan(model, mesh, (ids,), device="cpu", plan=with_equal_layers(plan), **options)
@@ -83,9 +86,10 @@ def speed_of(run):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help="the runs' ids (default: all)")
-    names = parser.parse_args().names
-    with RUNS.open(newline="") as file:
-        runs = [run for run in csv.DictReader(file) if run["id"] in names or not names]
+    parser.add_argument("--held-out", action="store_true", help="the runs that the model was not adjusted to")
+    arguments = parser.parse_args()
+    with (HELD_OUT if arguments.held_out else RUNS).open(newline="") as file:
+        runs = [run for run in csv.DictReader(file) if run["id"] in arguments.names or not arguments.names]
     common.print_header("Run", "GPUs", "Tokens/s a GPU", "Predicted", "Error in step time", "Peak, GiB", "Predicted")
     predicted, errors = {}, []
     for run in runs:

@@ -2,12 +2,14 @@
 
 import contextlib
 import functools
+import math
 from unittest import mock
 
 import torch
 import transformers
 
 from autopar.integrations.lora import with_lora
+from autopar.passes.optimize import head_scores
 from autopar.search.blocks import Block
 
 # Hidden size, MLP size, heads, key heads, layers and vocabulary.
@@ -17,6 +19,7 @@ _LLAMAS = {
     "llama3.2-3b": (3072, 8192, 24, 8, 28, 128256),
     "llama2-7b": (4096, 11008, 32, 32, 32, 32000),
     "llama2-13b": (5120, 13824, 40, 40, 40, 32000),
+    "llama2-34b": (8192, 22016, 64, 8, 48, 32000),
     "llama2-70b": (8192, 28672, 64, 8, 80, 32000),
     "tinyllama-1.1b": (2048, 5632, 32, 4, 22, 32000),
     "llama-13b-128k": (5120, 13824, 40, 40, 40, 128000),
@@ -28,6 +31,7 @@ _MPTS = {
     "mpt-7b": (4096, 32, 32),
     "mpt-13b": (5120, 40, 40),
     "mpt-30b": (7168, 56, 48),
+    "mpt-70b": (8192, 64, 80),
 }
 
 
@@ -71,17 +75,37 @@ def in_float8(model):
     return convert_to_float8_training(model, module_filter_fn=lambda _, name: name != "lm_head")
 
 
+class Narrowed(torch.nn.Module):
+    def forward(self, weight):
+        return weight.bfloat16()
+
+
+def narrow_weights(module):
+    """FSDP's mixed precision casts every weight. Autocast leaves out those of a grouped product."""
+    for name, weight in [*module.named_parameters(recurse=False)]:
+        if weight.dtype == torch.float32:
+            torch.nn.utils.parametrize.register_parametrization(module, name, Narrowed(), unsafe=True)
+
+
 def build(run):
     """FSDP's mixed precision keeps activations in 16 bits. Autocast, which the MPT runs use, keeps residuals in 32."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config_of(run["model"], int(run["seq"])))
         model = model.to(torch.bfloat16 if run["precision"] == "bf16" else torch.float32).train()
         model = in_float8(model) if run["precision"] == "float8" else model
+        for experts in (x for name, x in model.named_modules() if name.endswith(".experts")):
+            narrow_weights(experts)
         model = with_lora(model, int(run["lora"])).bfloat16() if run["lora"] else model
     # Compiling fuses the loss, but torchtitan did not compile it in 2024. The others have a loss for split logits.
     is_fused = run["compile"] == "1" and "202412" not in run["source"]
     holds_logits = not is_fused and run["cluster"] not in ("nemo", "aleph")
     return Trained(model, narrows_activations=run["model"] not in _MPTS, holds_logits=holds_logits)
+
+
+def unfused_head(model):
+    """autopar would also take log-probabilities in chunks."""
+    patch = mock.patch.object(head_scores, "_LEAST_CHUNKS", math.inf)
+    return patch if model.holds_logits else contextlib.nullcontext()
 
 
 def recomputing(policy):

@@ -17,13 +17,14 @@ from autopar.util.documents import PathLike
 
 _MEMORY_SHARE, _NVLINK_SHARE, _NETWORK_SHARE = 0.9, 0.82, 0.9  # of a data sheet's bandwidth
 _FLOAT8_GAIN = 1402.6 / 794.5  # of an H100's best products in float8 over those in bf16
+_SUSTAINED_SHARE = 694 / 794.5  # of an H100's best burst of products: under a long load its clock drops
 _OVERLAP = 0.85  # a collective's kernel keeps the other 15% of the processors from computing
 _LATENCY, _NVLINK_HOP, _PCIE_HOP, _NETWORK_HOP = 14e-6, 1.9e-6, 2.5e-6, 4e-6
 _PCIE_4, _PCIE_5 = Link(_LATENCY, 14e9, _PCIE_HOP), Link(_LATENCY, 28e9, _PCIE_HOP)
 
 
 class Card(NamedTuple):
-    """TFLOP/s and TB/s are a data sheet's, but for `products` and `attention`, which benchmarks sustain in 16 bits."""
+    """TFLOP/s and TB/s are a data sheet's, but for sustained `products` and a burst of `attention`, in 16 bits."""
 
     pattern: str  # of the name that CUDA gives it
     gigabytes: int
@@ -77,7 +78,7 @@ def _preset(name: str, card: Card) -> Hardware:
         inside=card.inside,
         between=network(card.gigabits),
         tf32_flops=share * card.tf32,
-        attention_flops=card.attention * 1e12,
+        attention_flops=_SUSTAINED_SHARE * card.attention * 1e12,
         peak_flops=card.half * 1e12,
         processors=card.processors,
         float8_flops=0 if name.startswith("a100") else _FLOAT8_GAIN * share * card.half,

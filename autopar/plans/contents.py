@@ -33,6 +33,9 @@ class Unsplit:
     input_bytes: int
 
 
+_MEASURED_OVER_PREDICTED = {"cuda": (0.85, 1.15), "cpu": (0.95, 1.3)}
+
+
 class Alternative(NamedTuple):
     """A named strategy on as many devices. Its mesh is empty where it has none."""
 
@@ -99,6 +102,12 @@ class PlanContents:
     weigh_methods: Callable[[], tuple[Method, ...]] = tuple
     optimizer: str = ADAMW.name  # whose state and update the figures count
     work: Work = Work()  # noqa: RUF009
+
+    @property
+    def step_seconds_range(self) -> tuple[float, float]:
+        """About four of five runs that predictions were compared with lie within it. See docs/predictions.md."""
+        least, most = _MEASURED_OVER_PREDICTED[self.hardware.device]
+        return least * self.step_seconds, most * self.step_seconds
 
     @property
     def throughput(self) -> float:

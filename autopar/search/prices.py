@@ -19,6 +19,7 @@ from autopar.rules.rule import Factors
 from autopar.search.captured import Captured
 
 _ATTENTION_REPEATS = 0.5  # of its forward pass: backward computes the scores again
+_KEYS_PER_TILE = 128  # on a GPU, a causal query pays for one tile more than it sees
 _MASKED_SPEED = 0.5  # on a GPU, of the kernel that takes a mask, against FlashAttention-2
 _UNFUSED_CAST_BYTES = 16  # for each element: an fp32 copy is written, clamped and read
 _CAST_KERNELS = 3, 12  # compiled, and not
@@ -118,7 +119,8 @@ class GraphPrices:
         if rule.attends:
             if queries := rule.triangular:
                 own = 1 if is_even or not kept else kept.get(queries, factors.sizes[queries]) / factors.sizes[queries]
-                flops *= 1 - own / 2
+                spare = 0 if hardware.device == "cpu" else _KEYS_PER_TILE / factors.sizes[queries]
+                flops *= min(1 - own / 2 + spare, 1)
             if hardware.device != "cpu":
                 has_mask = node.target is torch.ops.aten.scaled_dot_product_attention.default and len(op.operands) > 3
                 flops *= 1 / _MASKED_SPEED if has_mask else rule.visible

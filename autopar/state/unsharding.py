@@ -21,6 +21,7 @@ from autopar.util.scopes import temporarily
 
 def _averages(store: ParameterStore) -> list[Shards]:
     """The sharded tensors that the script has made from parameters and keeps, but for optimizers' state."""
+    gc.collect()  # garbage differs between the ranks
     objects = gc.get_objects()
     optimizers = [x for x in objects if issubclass(type(x), torch.optim.Optimizer) and "state" in vars(x)]
     states = _torch.tree_leaves([[*x.state.values()] for x in optimizers])

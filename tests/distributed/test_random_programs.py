@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import math
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -32,7 +33,9 @@ from autopar.passes import manager
 from autopar.passes.optimize import scheduler
 from autopar.rules.algorithm import Algorithm
 from autopar.search import solve as search
+from autopar.search import tiles
 from autopar.search.eliminate import Table, minimize
+from autopar.search.memory.block_options import BlockOptions
 from autopar.search.problem import _OFF_STRATEGY
 
 
@@ -111,7 +114,7 @@ SLOW_LINK = dataclasses.replace(SLOW_CORE, inside=Link(1e-4, 1e4), overlap=0.8)
 ONE_AXIS = ["auto", "sp", "zero3", "1d", "auto", "pipeline", "dp", "zero1", "cp"]
 TWO_AXES = ["2d", "auto", ("zero3", "sp"), ("dp", "1d"), ("pipeline", "auto"), "auto", ("zero1", "pipeline")]
 
-FIRST_OFFLOADING_SEED = 600  # within each thousand
+FIRST_OFFLOADING_SEED, FIRST_TILING_SEED = 600, 800  # within each thousand
 LARGE_ONE_AXIS = ["ep", "cp", "sp", "auto", "1d", "pipeline", "zero1"]
 LARGE_TWO_AXES = [("zero3", "ep"), ("ep", "sp"), ("pipeline", "ep"), "cp", "auto", ("cp", "1d")]
 
@@ -151,6 +154,9 @@ class Trial:
         if seed >= FIRST_LARGE_RUN_SEED and rng.random() < 0.4:
             options["accumulation"] = rng.choice((2, 3))
         options["offload"] = seed % 1000 >= FIRST_OFFLOADING_SEED and seed % 3 == 0
+        if seed % 1000 >= FIRST_TILING_SEED:
+            options["offload"] = "all" if options["offload"] else "activations"
+            options["hardware"] = dataclasses.replace(options["hardware"], device="cuda")
         return Trial(
             options,
             shapes,
@@ -228,6 +234,21 @@ def train(model, inputs, reads):
     return outputs
 
 
+@contextlib.contextmanager
+def random_remat(seed):
+    """Each block takes any of its ways to the backward pass, with tiles if it has some, and those of a few tokens."""
+    offered = BlockOptions.of
+
+    def one_of_them(self, block, is_last):
+        ways = offered(self, block, is_last)
+        ways = [way for way in ways if way.stretches] or ways
+        return [random.Random(f"{seed} {block.nodes[0]}").choice(ways)]
+
+    small = {"_FEWEST_TILES": 2, "_MOST_TILES": 3, "_ROWS_PER_FEATURE": 0, "_LEAST_ROWS": 2}
+    with mock.patch.object(BlockOptions, "of", one_of_them), mock.patch.multiple(tiles, **small):
+        yield
+
+
 def check_token_program(mesh, seed, trial):
     """Returns each call's plan."""
     search.minimize = random_minimize(seed, trial.follows_costs)
@@ -258,7 +279,8 @@ def check_token_programs(shape, seeds, compiled_seeds=(), backend="inductor"):
     for seed, compile in [*((seed, False) for seed in seeds), *((seed, True) for seed in compiled_seeds)]:
         trial = Trial.draw(seed, shape, compile)
         try:
-            plans += check_token_program(mesh, seed, trial)
+            with random_remat(seed) if seed % 1000 >= FIRST_TILING_SEED else contextlib.nullcontext():
+                plans += check_token_program(mesh, seed, trial)
         except Exception as error:
             raise AssertionError(f"seed {seed} on {shape}: {trial}") from error
     assert sum(map(is_split, plans)) > 0.8 * len(plans)
@@ -314,6 +336,14 @@ def test_token_programs_with_windows_and_equal_blocks_match_one_device(first, nu
     start = first + 14 * number
     _, reached = run_token_programs([(2,), (3,), (2, 2)][number], range(start, start + 14))
     assert ("banded attention" if first == FIRST_WINDOW_SEED else "plan equal blocks once", SYMBOLIC) in reached
+
+
+@pytest.mark.parametrize("first", [slow(800), slow(FIRST_LARGE_RUN_SEED + 800), slow(FIRST_REPEATING_SEED + 800)])
+@pytest.mark.parametrize("number", range(3))
+def test_token_programs_in_tiles_and_with_offloaded_activations_match_one_device(first, number):
+    start = first + 8 * number
+    _, reached = run_token_programs([(2,), (3,), (2, 2)][number], range(start, start + 8))
+    assert {("run in tiles", SYMBOLIC), ("offload activations to the host", SYMBOLIC)} <= reached
 
 
 @pytest.mark.parametrize("number", [on_cuda(n, is_slow=n > 0) for n in range(4)])

@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import on_ranks, pair, slow
+from matrix_optimizers import Muon, Shampoo
 from torch import nn
 from twins import VOCABULARY, Tagger, assert_split, backward, collect, named, run_on_both, tokens, trained
 
@@ -46,8 +47,9 @@ class Script:
         self.losses, self.saved = [], None
         # A large eps keeps Adam from blowing up gradients that are zero but for rounding.
         kinds = [(torch.optim.AdamW, {"eps": 1e-2}), (torch.optim.SGD, {"momentum": 0.9})]
-        kind, options = draw.choice(kinds)
-        self.optimizer = kind(self.model.parameters(), 0.02, **options, **draw.choice([{}, {"fused": True}]))
+        kinds += [(kind, options | {"fused": True}) for kind, options in kinds]
+        kind, options = draw.choice([*kinds, (Muon, {}), (Shampoo, {})])
+        self.optimizer = kind(self.model.parameters(), 0.02, **options)
 
     def batch(self, draw):
         return tokens(draw.randrange(100), *draw.choice([(4, 3), (4, 3), (6, 5)]))
@@ -102,6 +104,11 @@ def step(script, draw):
         script.optimizer.zero_grad(draw.random() < 0.5)
 
 
+@torch.compile(backend="aot_eager")
+def shrink(x):
+    x.copy_(x.tanh() / (1 + x.square().mean()))
+
+
 @action
 def edit(script, draw):
     script.will_write()
@@ -118,6 +125,7 @@ def edit(script, draw):
                 lambda: x.clamp_(-0.2, 0.2),
                 lambda: x.mul_(torch.rand(x.shape) > 0.2),
                 lambda: x.div_(x.norm() + 1),
+                lambda: shrink(x),
             ]
         )()
 

@@ -177,3 +177,27 @@ def test_the_report_opens_in_a_browser(tmp_path):
         [browser, *flags, "--dump-dom", (tmp_path / "plan.html").as_uri()], capture_output=True, text=True, timeout=120
     )
     assert "&lt;img src=x" in page.stdout and "<img" not in page.stdout and "<polygon" in page.stdout
+
+
+TINY = {"vocab_size": 96, "hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "head_dim": 8}
+TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+HYBRID = {"layer_types": ["linear_attention", "full_attention"], "linear_key_head_dim": 8, "linear_value_head_dim": 8}
+HYBRID |= {"intermediate_size": 16384}  # the linear attention computes in fp32
+NESTED = {"dtype": "bfloat16", "vision_config": {"depth": 1, "num_hidden_layers": 1}}
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"model_type": "llama4", "text_config": TINY | {"intermediate_size_mlp": 64, "num_local_experts": 4}} | NESTED,
+        {"model_type": "gpt_oss", "num_local_experts": 4, "quantization_config": {"quant_method": "mxfp4"}} | TINY,
+        slow({"model_type": "qwen3_vl", "text_config": TINY} | NESTED),
+        slow({"model_type": "qwen3_5", "text_config": TINY | HYBRID} | NESTED),
+    ],
+    ids=lambda config: config["model_type"],
+)
+def test_configs_of_multimodal_hybrid_and_quantized_models_are_planned_in_bf16(config, tmp_path, capsys):
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    job = "--mesh 2 --batch 4 --seq 16 --hardware h100 --strategy dp"
+    assert main(["plan", str(tmp_path), *job.split()]) == 0
+    assert "products in bf" in capsys.readouterr().out

@@ -17,6 +17,7 @@ from autopar.cost.hardware import Hardware
 from autopar.cost.presets import PRESETS, nearest_preset, network
 from autopar.cost.products import occupancy
 from autopar.util.scopes import temporarily
+from autopar.util.units import format_seconds
 
 H100, WIDTH = PRESETS["h100"], 4096
 
@@ -137,6 +138,22 @@ def test_the_optimizer_sets_the_state_that_a_plan_counts(tmp_path):
     plans["sgd"].save(tmp_path / "plan.json")
     loaded = autopar.Plan.load(tmp_path / "plan.json")
     assert (loaded.optimizer, loaded.mfu, loaded.hardware) == ("sgd", plans["sgd"].mfu, H100)
+
+
+def test_muon_is_priced_by_its_products_and_the_ranks_share_them():
+    def extra(ranks):
+        muon, sgd = (mlp_plan(ranks, 8 * ranks, strategy="zero3", optimizer=name) for name in ("muon", "sgd"))
+        return muon.step_seconds - sgd.step_seconds
+
+    five_iterations = 2 * 5 * 3 * 2 * WIDTH**3 / H100.half_flops  # of three products, for two matrices
+    assert extra(1) == pytest.approx(five_iterations, rel=0.1) and extra(2) < 0.7 * extra(1)
+
+
+def test_a_prediction_comes_with_its_range():
+    plan = mlp_plan()
+    least, most = plan.step_seconds_range
+    assert least < plan.step_seconds < most < 1.5 * least
+    assert f"{format_seconds(least)} to {format_seconds(most)}" in str(plan)
 
 
 def test_a_plan_gives_its_throughput_and_mfu():

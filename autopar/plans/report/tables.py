@@ -65,10 +65,12 @@ def rate(per_second: float) -> str:
 def summary(plan: PlanContents) -> list[str]:
     uses = sorted(plan.memory.items(), key=lambda use: (-use[1], use[0]))
     memory = ", ".join(f"{what} {format_bytes(size)}" for what, size in uses)
+    likely = " to ".join(map(format_seconds, plan.step_seconds_range))
     lines = [
         f"Plan for {plan.model} on a mesh of {sizes(plan.mesh)} ({plan.hardware.name}), strategy {plan.strategy!r}",
-        f"Predicted per rank and step: {format_seconds(plan.step_seconds)}, {format_bytes(plan.wire_bytes)} sent, "
-        f"{format_bytes(plan.peak_bytes)} of {format_bytes(plan.memory_limit)} at the peak",
+        f"Predicted per rank and step: {format_seconds(plan.step_seconds)} (likely {likely}), "
+        f"{format_bytes(plan.wire_bytes)} sent, {format_bytes(plan.peak_bytes)} of {format_bytes(plan.memory_limit)} "
+        "at the peak",
         f"At the peak: {memory}",
     ]
     if (work := plan.work).size and work.flops:

@@ -25,6 +25,7 @@ from autopar.runtime.comm.hosts import local_rank
 
 _POLL_SECONDS = 0.002
 _SIOCGIFADDR = 0x8915  # asks Linux for an interface's IPv4 address
+_EXIT_SECONDS = 0.2
 
 
 def asks_for_native() -> bool:
@@ -143,7 +144,14 @@ def start_process_group(device_type: str, timeout: float | None = None) -> None:
             dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=limit, **binding)
     else:
         dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1, **binding)
-    atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+    atexit.register(_end_process_group)
+
+
+def _end_process_group() -> None:
+    """gloo's threads need the GIL to drop their last tensors, and abort the process if Python is ending by then."""
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    time.sleep(_EXIT_SECONDS)
 
 
 def backend_for(device_type: str) -> str:
