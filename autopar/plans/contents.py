@@ -105,7 +105,7 @@ class PlanContents:
 
     @property
     def step_seconds_range(self) -> tuple[float, float]:
-        """About four of five runs that predictions were compared with lie within it. See docs/predictions.md."""
+        """Most runs that predictions were compared with lie within it. See docs/predictions.md."""
         least, most = _MEASURED_OVER_PREDICTED[self.hardware.device]
         return least * self.step_seconds, most * self.step_seconds
 

@@ -28,9 +28,8 @@ class Execution:
         self._world: World = store.world
         self._group = self._world.group(self._world.everyone.axes, "the optimizer's step")
         self._kept = kept
-        self.results: list[
-            tuple[JobTensor, Tensor, MeshLayout, bool]
-        ] = []  # the last says that it stays with its job's rank
+        # Each with whether it stays with its job's rank.
+        self.results: list[tuple[JobTensor, Tensor, MeshLayout, bool]] = []
         self._error: Exception | None = None  # the messages go on after one, so that no rank is left waiting
 
     def run(self, rounds: Sequence[Round]) -> None:

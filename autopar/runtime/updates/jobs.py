@@ -80,6 +80,7 @@ class Instruction(NamedTuple):
     op: _torch.OpOverload
     args: list[object]
     kwargs: dict[str, object]
+    operands: list[JobOperand]
     results: list[JobTensor]  # none if it returns the arguments that it writes to
     flops: int  # of a product or a factorization
     precisions: tuple[str, str]  # of fp32 products, which a script may set for a part of its step
@@ -88,10 +89,6 @@ class Instruction(NamedTuple):
     def leaves(self) -> list[object]:
         return flat([*self.args, *self.kwargs.values()])
 
-    @property
-    def operands(self) -> list[JobOperand]:
-        return [x for x in self.leaves if isinstance(x, JobOperand)]
-
 
 @dataclasses.dataclass(eq=False)
 class MatrixJob:
@@ -99,10 +96,7 @@ class MatrixJob:
 
     instructions: list[Instruction] = dataclasses.field(default_factory=list)
     slots: list[JobTensor] = dataclasses.field(default_factory=list)
-
-    @property
-    def flops(self) -> int:
-        return sum(each.flops for each in self.instructions)
+    flops: int = 0
 
     @property
     def cost(self) -> int:

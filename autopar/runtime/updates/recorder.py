@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import warnings
 import weakref
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.errors import RankError
-from autopar.ir.layout import replicated
+from autopar.ir.layout import Shape, replicated
 from autopar.runtime.comm.moves import MeshLayout
 from autopar.runtime.comm.statuses import Arrival, shared
 from autopar.runtime.params.operators import (
@@ -45,7 +46,7 @@ from autopar.runtime.updates.jobs import (
 from autopar.runtime.updates.shapes import may_raise_into_handler, results_of
 from autopar.util.checksums import checksums
 from autopar.util.scopes import temporarily
-from autopar.util.strides import strides_for
+from autopar.util.strides import Order, strides_for
 
 aten = torch.ops.aten
 _JOINS = {aten.cat, aten.stack}
@@ -200,17 +201,21 @@ class StepRecorder:
         self.history.multiplies |= flops > 0
         job, written = MatrixJob(), {x.base for x in call.written}
         self._jobs[job] = None
+        operands: list[JobOperand] = []
 
         def operand(x: object) -> object:
             if not isinstance(x, Shards | ShardView):
                 return _snapshot(x)
             slot = self._slot_of(x, job, x.base in written)
-            return JobOperand(slot, x._replace(base=None) if isinstance(x, ShardView) else None)  # type: ignore[arg-type]
+            view = x._replace(base=None) if isinstance(x, ShardView) else None  # type: ignore[arg-type]
+            operands.append(JobOperand(slot, view))
+            return operands[-1]
 
         args, kwargs = map_operands(operand, call.args, call.kwargs)
-        instruction = Instruction(call.op, args, kwargs, [], flops, _torch.product_precisions())
+        instruction = Instruction(call.op, args, kwargs, operands, [], flops, _torch.product_precisions())
         job = self._merge([job, *(self._job_of[x.slot] for x in instruction.operands)])
         job.instructions.append(instruction)
+        job.flops += flops
         if call.written and (metas is None or _torch.returns_its_arguments(call.op)):
             return metas
 
@@ -218,7 +223,8 @@ class StepRecorder:
             if meta is None:
                 return None
             device, mesh = _device_of(call), self.store.world.mesh
-            shards = Shards(self.store, meta.new_empty(0, device=device), replicated(mesh), tuple(meta.shape))
+            no_values = torch.empty(0, dtype=meta.dtype, device=device)
+            shards = Shards(self.store, no_values, replicated(mesh), tuple(meta.shape))
             instruction.results.append(self._add_slot(JobTensor(meta, device), job))
             self._will_write(shards, instruction.results[-1])
             return shards
@@ -255,6 +261,7 @@ class StepRecorder:
         first, *others = sorted(dict.fromkeys(jobs), key=lambda job: -len(job.instructions))
         for other in others:
             first.instructions += other.instructions
+            first.flops += other.flops
             for slot in other.slots:
                 self._add_slot(slot, first)
             del self._jobs[other]
@@ -335,9 +342,14 @@ def _snapshot(x: object) -> object:
 
 def _meta_of(x: Any) -> Any:
     if isinstance(x, Shards):
-        with _torch.no_dispatch_modes():
-            return torch.empty_strided(x.shape, strides_for(x.shape, x.order), dtype=x.memory.dtype, device="meta")
+        return _meta_tensor(x.shape, x.order, x.memory.dtype)
     return x.meta if isinstance(x, ShardView) else x
+
+
+@functools.lru_cache(maxsize=1 << 12)
+def _meta_tensor(shape: Shape, order: Order, dtype: torch.dtype) -> Tensor:
+    with _torch.no_dispatch_modes():
+        return torch.empty_strided(shape, strides_for(shape, order), dtype=dtype, device="meta")
 
 
 def _device_of(call: Operation) -> torch.device:
