@@ -105,6 +105,10 @@ def gradient_hooks(tensor: Tensor) -> list[object]:
     return [*(tensor._backward_hooks or {}).values(), *(tensor._post_accumulate_grad_hooks or {}).values()]
 
 
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
 def accumulate_gradient(leaf: Tensor, grad: Tensor) -> None:
     """Add to `.grad` as a backward pass does, with the leaf's hooks."""
     torch.autograd.graph._engine_run_backward(

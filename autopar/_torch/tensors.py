@@ -100,3 +100,8 @@ def parametrize_without_moving() -> None:
 
 def buffers_of(module: torch.nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+def flatten_all(tensors: Sequence[Tensor]) -> Tensor:
+    """Their elements one after another, in one call from Python."""
+    return torch._utils._flatten_dense_tensors(tensors)

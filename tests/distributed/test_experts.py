@@ -240,5 +240,5 @@ def test_chunks_of_the_batch_are_joined():
         return Lambda(chunked, layer=torch.nn.Linear(8, 8))
 
     plan = autopar.make_plan(build(), 2, tokens(0), strategy="dp")
-    assert plan.graph.code.count("aten.linear") == 1
+    assert plan.graph.code.count("nn.linear(") == 1
     parity(build, lambda step: tokens(0), (2,), share=1, strategy="dp")

@@ -30,7 +30,7 @@ def test_a_spelt_out_gelu_is_fused_only_with_its_own_constants(factor, fused):
     def gelu(x):
         return 0.5 * x * (1.0 + torch.tanh(math.sqrt(2.0 / math.pi) * (x + factor * torch.pow(x, 3.0))))
 
-    assert ("aten.gelu" in operators(nn.Sequential(nn.Linear(4, 4), Lambda(gelu)), torch.ones(2, 4))) == fused
+    assert ("nn.gelu(" in operators(nn.Sequential(nn.Linear(4, 4), Lambda(gelu)), torch.ones(2, 4))) == fused
 
 
 @pytest.mark.gloo_path

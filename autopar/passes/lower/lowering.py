@@ -1,6 +1,6 @@
 """Writes the sharded graph as the FX graph that one rank runs. Only from here on is the rank known.
 
-y: P = linear(x, w)         y = aten.linear(x, w)
+y: P = linear(x, w)         y = F.linear(x, w)
 z: R = reshard y       ->   z = all_reduce(step, y)
 """
 
@@ -13,6 +13,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.fx import Graph, GraphModule, Node
 
 from autopar.ir import nodes as ir
@@ -34,7 +35,22 @@ from autopar.runtime.nodes.tiled import TiledCall, TiledStretch
 from autopar.runtime.step import drawing
 
 Call = tuple[Any, Sequence[Any], dict[str, Any]]
+aten = torch.ops.aten
 _SEVERAL_OPERATORS = ir.Linears, ir.Compiled, ir.Tiled
+# The host calls torch's own function in half the time of the same operator in `torch.ops`.
+_FUNCTIONS: dict[object, Callable[..., object]] = {
+    aten.add.Tensor: torch.add,
+    aten.addmm.default: torch.addmm,
+    aten.cat.default: torch.cat,
+    aten.gelu.default: F.gelu,
+    aten.layer_norm.default: torch.layer_norm,
+    aten.linear.default: F.linear,
+    aten.mul.Tensor: torch.mul,
+    aten.permute.default: torch.permute,
+    aten.relu.default: torch.relu,
+    aten.reshape.default: torch.reshape,
+    aten.transpose.int: torch.transpose,
+}
 
 
 def lower(graph: ShardedGraph, binder: Binder, cache: CodeCache, name: str = "GraphModule") -> GraphModule:
@@ -199,6 +215,7 @@ class _Lowering:
             target, args, kwargs = _method(key, name), (step, node.module, *xs), {}
         elif isinstance(key, LocalCall):
             target, (args, kwargs) = key.target, map_nest((key.args, key.kwargs), Hole, fill)
+            target = _FUNCTIONS.get(target, target)
         else:
             target, args, kwargs = (
                 named(lambda step, *xs: step.lookup(key)(step, *xs), name),

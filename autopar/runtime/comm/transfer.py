@@ -96,6 +96,7 @@ class Side:
                 self.even_dim = dim
         elif len(slices[0].scattered) == 1:
             self._find_blocks(*slices[0].scattered)
+        self.is_even_rows = self.in_order and self.even_dim is not None  # as ZeRO's shards mostly are
 
     def _find_blocks(self, dim: int) -> None:
         first = self.slices[0].scattered[dim]
@@ -136,7 +137,7 @@ def _leg(hop: Hop, shape: Shape, mesh: Shape, me: Shape) -> Leg:
 def _pack(parts: Sequence[Tensor]) -> Tensor:
     if len(parts) == 1:
         return parts[0].ravel()
-    return torch.cat([part.reshape(-1) for part in parts])
+    return _torch.flatten_all(parts)
 
 
 def _pack_by_peer(xs: Sequence[Tensor], legs: Sequence[Leg]) -> Tensor:
@@ -145,6 +146,8 @@ def _pack_by_peer(xs: Sequence[Tensor], legs: Sequence[Leg]) -> Tensor:
     if isinstance(xs[0], _torch.FakeTensor):  # a dry run has nothing to copy
         return xs[0].new_empty(sum(sum(leg.sends.counts) for leg in legs))
     num_peers = len(legs[0].sends.slices)
+    if all(leg.sends.is_even_rows and x.is_contiguous() for x, leg in zip(xs, legs, strict=True)):
+        return torch.cat([x.view(num_peers, -1) for x in xs], 1).view(-1)
     if all(leg.sends.even_dim is not None for leg in legs):
         flat = xs[0].new_empty(num_peers, sum(leg.sends.counts[0] for leg in legs))
         for x, leg, room in zip(xs, legs, flat.split([leg.sends.counts[0] for leg in legs], 1), strict=True):
@@ -161,7 +164,7 @@ def _unpack(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
     if len(legs) == 1:
         return [flat.view(legs[0].shape)]
     parts = flat.split_with_sizes([math.prod(leg.shape) for leg in legs])
-    return [part.view(leg.shape) for part, leg in zip(parts, legs, strict=True)]
+    return [part if len(leg.shape) == 1 else part.view(leg.shape) for part, leg in zip(parts, legs, strict=True)]
 
 
 def _unpack_by_peer(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
@@ -170,12 +173,15 @@ def _unpack_by_peer(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
     if isinstance(flat, _torch.FakeTensor):
         return [flat.new_empty(leg.shape) for leg in legs]
     num_peers = len(legs[0].receives.slices)
+    if all(leg.receives.is_even_rows for leg in legs):
+        wholes = torch.split_with_sizes_copy(flat.view(num_peers, -1), [leg.receives.counts[0] for leg in legs], 1)
+        return [x.view(leg.shape) for x, leg in zip(wholes, legs, strict=True)]
     if all(leg.receives.even_dim is not None for leg in legs):
-        wholes = [flat.new_empty(leg.shape) for leg in legs]
+        results = [flat.new_empty(leg.shape) for leg in legs]
         rooms = flat.view(num_peers, -1).split([leg.receives.counts[0] for leg in legs], 1)
-        for x, leg, room in zip(wholes, legs, rooms, strict=True):
+        for x, leg, room in zip(results, legs, rooms, strict=True):
             (place := leg.receives.by_peer(x)).copy_(room.view(place.shape))
-        return wholes
+        return results
     parts = flat.split_with_sizes([leg.receives.counts[peer] for peer in range(num_peers) for leg in legs])
     results = []
     for number, leg in enumerate(legs):

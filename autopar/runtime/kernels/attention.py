@@ -35,7 +35,8 @@ def attention(
     options: dict[str, Any] = {"scale": scale, "enable_gqa": query.ndim > 2 and query.shape[-3] != key.shape[-3]}
     if causal:
         seen = min(first_query + query.shape[-2], key.shape[-2])
-        key, value = key.narrow(-2, 0, seen), value.narrow(-2, 0, seen)
+        if seen < key.shape[-2]:
+            key, value = key.narrow(-2, 0, seen), value.narrow(-2, 0, seen)
         if first_query and query.is_cuda and seen == first_query + query.shape[-2]:
             mask, causal = _torch.causal_lower_right(query.shape[-2], seen), False
         elif first_query:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -9,6 +10,15 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.runtime.kernels.derivatives import differentiable_gradients
+
+# Below so many elements, an autograd function in Python costs the host more time than it saves the device.
+_LEAST_ON_A_CPU, _LEAST_ON_A_GPU = 1 << 10, 1 << 21
+
+
+def _is_worth_fusing(x: Tensor) -> bool:
+    """It also saves fewer tensors, each of which costs two calls of Python where there are hooks on them."""
+    is_large = x.numel() >= (_LEAST_ON_A_CPU if x.is_cpu else _LEAST_ON_A_GPU)
+    return (is_large or _torch.saved_tensor_hooks() is not None) and not _torch.is_transforming()
 
 
 class _RmsNorm(_torch.Function):
@@ -42,7 +52,7 @@ class _RmsNorm(_torch.Function):
 
 def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
     """For fp32 or wider on a CPU, where torch has no kernel of its own."""
-    return (plain_rms_norm if _torch.is_transforming() else _RmsNorm.apply)(x, weight, eps)
+    return (_RmsNorm.apply if _is_worth_fusing(x) else plain_rms_norm)(x, weight, eps)
 
 
 def _halves(x: Tensor) -> Sequence[Tensor]:
@@ -76,7 +86,18 @@ class _Rotate(_torch.Function):
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     """`x * cos + cat([-high, low]) * sin`, where `low` and `high` are the halves of the last dimension."""
-    return (plain_rotate if _torch.is_transforming() else _Rotate.apply)(x, cos, sin)
+    if _is_worth_fusing(x):
+        return _Rotate.apply(x, cos, sin)
+    if _torch.is_transforming() or type(x) is not Tensor:
+        return plain_rotate(x, cos, sin)
+    width = x.shape[-1]
+    return torch.addcmul(x * cos, x.roll(width // 2, -1), sin * _signs(width, x.dtype, x.device))
+
+
+@functools.lru_cache(maxsize=16)
+def _signs(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return (torch.arange(width, device=device) >= width // 2).to(dtype) * 2 - 1
 
 
 def scaled_linear(x: Tensor, weight: Tensor, factor: float) -> Tensor:

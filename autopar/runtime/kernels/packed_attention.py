@@ -50,10 +50,11 @@ def packed_attention(
         key, value = (x.chunk(group.size)[group.index] for x in (key, value))
 
     def by_runs(query: Tensor, key: Tensor, value: Tensor, plainly: bool = True) -> Tensor:
-        parts = zip(runs, query.split(query_sizes), key.split(key_sizes), value.split(key_sizes), strict=True)
+        sides = (query, query_sizes), (key, key_sizes), (value, key_sizes)
+        parts = zip(runs, *(x[None].split_with_sizes(sizes, 1) for x, sizes in sides), strict=True)
         with sdpa_kernel(SDPBackend.MATH) if plainly else contextlib.nullcontext():
             results = [_attend(run, q, k, v, leaves, mask, dropout) for run, q, k, v in parts]
-        return torch.cat(results) if len(results) > 1 else results[0]
+        return (torch.cat(results, 1) if len(results) > 1 else results[0]).squeeze(0)
 
     if all(run.pattern in ("filler", "blind") for run in runs) or not query.numel():
         shapes = [((*query.shape[:2], value.shape[-1]), query.dtype)]
@@ -166,10 +167,12 @@ def _in_one_call(
 
 
 def _attend(run: Run, q: Tensor, k: Tensor, v: Tensor, leaves: Sequence[Tensor], mask: Mask, dropout: float) -> Tensor:
-    """Operands and result have tokens, heads and features."""
+    """Operands and result have one row, and tokens, heads and features."""
     if run.pattern in ("filler", "blind"):
-        return q.new_zeros(*q.shape[:2], v.shape[-1])
-    q, k, v = (x.view(run.num_sequences, -1, *x.shape[1:]).transpose(1, 2) for x in (q, k, v))
+        return q.new_zeros(*q.shape[:3], v.shape[-1])
+    if run.num_sequences > 1:
+        q, k, v = (x.view(run.num_sequences, -1, *x.shape[2:]) for x in (q, k, v))
+    q, k, v = q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
     if run.origin and mask.spelt_out:
         assert mask.recipe
         scores = mask.recipe.run(q @ for_each_head(k, q).mT, _of_sequence(leaves, run), q.device)
@@ -184,7 +187,8 @@ def _attend(run: Run, q: Tensor, k: Tensor, v: Tensor, leaves: Sequence[Tensor],
             k, v = for_each_head(k, q), for_each_head(v, q)  # no other fused kernel takes grouped heads
         causal, first = run.pattern == "causal", run.num_keys - run.num_queries
         result = attention(q, k, v, given, dropout, causal, scale=mask.scale, first_query=first)
-    return result.transpose(1, 2).flatten(0, 1)
+    result = result.transpose(1, 2)
+    return result.reshape(1, -1, *result.shape[2:]) if run.num_sequences > 1 else result
 
 
 def _explicit_mask(mask: Mask, run: Run, leaves: Sequence[Tensor], device: torch.device) -> Tensor | None:

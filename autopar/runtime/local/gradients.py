@@ -24,7 +24,7 @@ from autopar.runtime.params.gradients import Reduction
 from autopar.runtime.params.parameters import is_held
 from autopar.runtime.params.shards import Shards, own_part
 from autopar.runtime.params.store import ParameterStore
-from autopar.runtime.params.tensor import ParallelTensor, has_own_hooks, laid_out, layout_of
+from autopar.runtime.params.tensor import ParallelTensor, has_own_hooks, laid_out, layout_of, set_first_gradient
 
 _BUCKET_BYTES = 4 << 20
 
@@ -181,7 +181,8 @@ class GradReducer:
         self._wait()
         self._store.open_passes.discard(self)
         for parameter in used:
-            _accumulate(parameter, ParallelTensor.of(self._averages.pop(id(parameter))))
+            if not set_first_gradient(parameter, average := self._averages.pop(id(parameter))):
+                _accumulate(parameter, ParallelTensor.of(average))
         return all_news
 
 

@@ -14,7 +14,8 @@ from torch import nn
 from autopar import _torch
 from autopar.runtime.comm.float8 import WIRE_SCALING, Scaling
 
-_SMALL_BYTES = 1 << 20  # outside the blocks, neighbouring modules share a unit up to this size
+_SMALL_BYTES = 1 << 20  # neighbouring modules share a unit up to this size
+_FEWEST_UNITS = 4  # that blocks make between them, so that their collectives overlap
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -30,7 +31,7 @@ class ParameterSite(NamedTuple):
 
 @dataclass(eq=False)
 class Unit:
-    """The parameters of one block, or of neighbouring modules outside the blocks."""
+    """The parameters of one block or a few small ones, or of neighbouring modules outside the blocks."""
 
     number: int
     label: str
@@ -39,11 +40,8 @@ class Unit:
     places: list[ParameterSite] = field(default_factory=list)
     nodes: weakref.WeakSet[Any] = field(default_factory=weakref.WeakSet)  # autograd's, which will bring its gradients
     sparse: set[int] = field(default_factory=set)  # the ids of those whose modules all say that their gradient is
+    nbytes: int = 0
     was_used: bool = False  # since the last backward pass
-
-    @functools.cached_property
-    def nbytes(self) -> int:
-        return sum(parameter.nbytes for parameter in self.parameters)
 
     @functools.cached_property
     def scalings(self) -> list[Scaling | None]:
@@ -91,9 +89,12 @@ class Units:
         self.blocks = dict.fromkeys(_blocks_in(model))
         self.homes: dict[int, tuple[Unit, int]] = {}  # by a parameter's id: its unit, and its position there
         block: tuple[str, Unit] | None = None
+        sizes = {each: sum(p.nbytes for p in each.parameters()) for each in self.blocks}
+        room = min(_SMALL_BYTES, sum(sizes.values()) // _FEWEST_UNITS)
         for name, module in model.named_modules():
             if module in self.blocks:
-                block = f"{name}.", self._new(name, True)
+                joins = block and block[1].nbytes + sizes[module] <= room
+                block = f"{name}.", block[1] if block and joins else self._new(name, True)
             elif block and not name.startswith(block[0]):
                 block = None
             self._add(name, module, block and block[1])
@@ -117,6 +118,7 @@ class Units:
                     unit = last if last and joins else self._new(path, False)
                 self.homes[id(parameter)] = unit, len(unit.parameters)
                 unit.parameters.append(parameter)
+                unit.nbytes += parameter.nbytes
                 unit.sparse.add(id(parameter))
             home, position = self.homes[id(parameter)]
             if getattr(module, "sparse", False) is not True:

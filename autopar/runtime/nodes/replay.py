@@ -96,10 +96,10 @@ class Tapes:
 
         with saved_tensors_hooks(pack, SavedBox.open):
             result = call()
-        needs = [member_of] if member_of else reads
+        prepare = functools.partial(self._prepare, [member_of] if member_of else reads)
         for tensor in result if isinstance(result, tuple | list) else (result,):
             if tensor.requires_grad:
-                tensor.register_hook(lambda _: self._prepare(needs))
+                tensor.register_hook(prepare)
         return result
 
     def drop(self, segment: Segment, inputs: Sequence[Tensor], values: Sequence[Tensor]) -> None:
@@ -139,10 +139,11 @@ class Tapes:
         chosen = (x for storage, x in distinct.items() if storage in saved)
         return [x.as_strided([x.untyped_storage().nbytes() // x.itemsize], [1], 0) for x in chosen]
 
-    def _prepare(self, segments: Sequence[Segment]) -> None:
+    def _prepare(self, segments: Sequence[Segment], grad: object = None) -> None:
         for segment in segments:
-            self._begin(segment)
-            if self._tapes[segment].pending is not None:
+            if (tape := self._tapes[segment]).inputs is not None:
+                self._begin(segment)
+            if tape.pending is not None:
                 self._finish(segment)
                 # A source of weights looks ahead by itself.
                 if segment.prefetch and not (segment.replay and self._step.weights) and self._begin(segment.prefetch):

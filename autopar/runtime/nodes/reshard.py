@@ -19,7 +19,7 @@ from autopar.runtime.params.gradients import GradientSum, Reduction
 from autopar.runtime.params.parameters import is_held, reduce_held
 from autopar.runtime.params.shards import Shards
 from autopar.runtime.params.store import Gathering
-from autopar.runtime.params.tensor import ParallelTensor, layout_of, stored_like
+from autopar.runtime.params.tensor import ParallelTensor, layout_of, set_first_gradient, stored_like
 from autopar.runtime.step import Step
 
 
@@ -162,7 +162,7 @@ class ReshardCall:
     def _start_gradients(self, moves: Sequence[Move], grads: list[Tensor]) -> None:
         self._start([move.backward for move in moves], grads, all(move.fresh_gradient for move in moves))
 
-    def _wait_for_gradients(self) -> Sequence[Tensor]:
+    def _wait_for_gradients(self) -> Sequence[Tensor | None]:
         return self._wait()
 
     def end_backward(self) -> list[Tensor | None]:
@@ -219,7 +219,7 @@ class _BucketCall(ReshardCall):
         owned = [move.fresh_gradient for move in moves]
         self._pending = Reduction(self.network, transfers, grads, label, self._copier, owned)
 
-    def _wait_for_gradients(self) -> Sequence[Tensor]:
+    def _wait_for_gradients(self) -> Sequence[Tensor | None]:
         if self._store:
             _torch.before_gradients_are_added()
         if torch.is_grad_enabled():
@@ -230,7 +230,15 @@ class _BucketCall(ReshardCall):
         grads = reduction.wait_for([self._parameters[number].value for number in self._used])
         for number, grad in zip(self._used, grads, strict=True) if self._holds else ():
             grad.set_layout(self.moves[number].arriving, grad.mesh)
-        return [_for_autograd(self._parameters[number], grad) for number, grad in zip(self._used, grads, strict=True)]
+        parameters = [self._parameters[number] for number in self._used]
+        for parameter, grad in zip(parameters, grads, strict=True):
+            grad.reduced = parameter.value.layout
+        # Autograd would wrap each gradient a second time, in Python.
+        is_plain_pass = _torch.accumulates_everywhere()
+        return [
+            None if is_plain_pass and set_first_gradient(p, x) else _for_autograd(p, x)
+            for p, x in zip(parameters, grads, strict=True)
+        ]
 
     def _differentiably(self, number: int, grad: Tensor) -> Tensor:
         parameter, device = self._parameters[number], grad.device

@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -21,7 +22,6 @@ from torch import Tensor
 
 from autopar import _torch
 from autopar.errors import AutoparError
-from autopar.ir.layout import replicated
 from autopar.runtime.comm.copies import mark_queue
 from autopar.runtime.comm.world import World
 from autopar.runtime.params.reductions import REDUCTIONS, to_scalars
@@ -301,7 +301,7 @@ def _on_lists(call: Operation) -> object:
     def is_aligned(first: object, *others: object) -> bool:
         if not isinstance(first, Shards) or first.is_partial:
             return False
-        return all(
+        return not others or all(
             x.is_like(first) and not x.per_rank if isinstance(x, Shards) else not getattr(x, "shape", ())
             for x in others
         )
@@ -335,21 +335,21 @@ def _reduction(call: Operation) -> object:
     op, (first, *args) = call.op, call.args
     single = not isinstance(first, list)
     op, xs = (op, [first]) if single else (aten.linalg_vector_norm.default, first)
-    if not single and all(type(x) is Shards and x.is_whole and not x.per_rank for x in xs):  # as clipping has them
-        norms = call.op([x.local for x in xs], *args, **call.kwargs)
-        store, layout = call.store, replicated(call.world.mesh)
-        return [Shards(store, norm, layout, ()) for norm in norms]
-    control = call.world.control
-    sharded = [x for x in xs if isinstance(x, Shards) and not x.is_whole and x.owner.control is control]
-    found = dict(zip(map(id, sharded), (sharded and to_scalars(op, sharded, args, call.kwargs)) or (), strict=False))
+    control, common = call.world.control, dict.fromkeys(x for x in xs if isinstance(x, Shards) and not x.per_rank)
+    sharded = [x for x in common if not x.is_whole and x.owner.control is control]
+    whole = [] if single else [x for x in common if x.is_whole]
+    found = to_scalars(op, sharded, args, call.kwargs) if sharded else {}
+    if whole:
+        found.update(zip(whole, call.op([x.local for x in whole], *args, **call.kwargs), strict=True))
 
-    def reduce(x: Any) -> Any:
-        if id(x) in found:
-            return whole_shards(call.store, found[id(x)])
+    def reduce(at: int, x: Any) -> Any:
+        """Of the many norms that clipping takes, one parallel tensor is enough to make their total one."""
+        if isinstance(x, Shards) and x in found:
+            return found.pop(x) if at and not call.records else whole_shards(call.store, found.pop(x))
         one = Operation(op, [x, *args], call.kwargs, call.records)
         return _gathering(one) if one.values else op(x, *args, **call.kwargs)
 
-    return reduce(first) if single else [*map(reduce, xs)]
+    return reduce(0, first) if single else [*itertools.starmap(reduce, enumerate(xs))]
 
 
 def _collective(call: Operation) -> Any:

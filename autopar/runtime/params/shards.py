@@ -67,6 +67,7 @@ class Shards:
     is_gradient = False
     follows_update = False  # it is an optimizer's state, and rests on the rank that updates its matrix
     num_writes = 0
+    _arriving: Any = None
     per_rank = False  # it is whole, and a plain tensor has gone into it that no other rank has seen
 
     def __init__(
@@ -80,8 +81,7 @@ class Shards:
         self.set_layout(layout, mesh or self.owner.mesh)
 
     def place(self, local: Tensor, layout: Layout, mesh: Shape) -> None:
-        vars(self)["local"] = local
-        vars(self).pop("_arriving", None)
+        vars(self).update(local=local, _arriving=None)
         self.set_layout(layout, mesh)
 
     def set_layout(self, layout: Layout, mesh: Shape) -> None:
@@ -96,18 +96,20 @@ class Shards:
 
     @functools.cached_property
     def local(self) -> Tensor:
-        local, event = vars(self).pop("_arriving")
+        local, event = self._arriving
+        self._arriving = None
         event.synchronize()
         return local
 
     @property
     def memory(self) -> Tensor:
         """`local`, for those who do not read its values."""
-        return vars(self)["local"] if "local" in vars(self) else self._arriving[0]
+        return self.local if self._arriving is None else self._arriving[0]
 
     def like(self, local: Tensor) -> Shards:
         other = Shards(self.store, local, self.layout, self.shape, self.mesh)
-        other.order, other.follows_update = self.order, self.follows_update
+        if self.order or self.follows_update:
+            other.order, other.follows_update = self.order, self.follows_update
         if self.is_partial:
             other.reduced = self.reduced
         return other

@@ -19,7 +19,7 @@ from autopar.runtime.comm.world import World
 from autopar.util.scopes import temporarily
 
 
-class StepRecorder(Protocol):
+class OperatorRecorder(Protocol):
     """Takes the operators of an optimizer's step, and may put them off. See `runtime/updates`."""
 
     @property
@@ -35,15 +35,14 @@ class ParameterStore:
 
     def __init__(self, world: World, offload: bool = False) -> None:
         self.world = world
-        self.copier = (
-            Copier(world.device) if offload else None
-        )  # between the host, where they then rest, and the device
+        # Between the host, where they then rest, and the device.
+        self.copier = Copier(world.device) if offload else None
         self.open_passes: weakref.WeakSet[Any] = weakref.WeakSet()  # which will deliver their gradients at their end
         self.aliases: dict[object, Callable[[], bool]] = {}  # each looks for a write, and says whether to look again
         # Numbers on a GPU that have gone into updates. They are compared between the ranks with the next call's inputs.
         self.scalars: collections.deque[Tensor] = collections.deque(maxlen=8)
         self.replicas_may_differ = False  # as under DDP, each rank may do what it likes with a whole tensor
-        self.recorder: StepRecorder | None = None
+        self.recorder: OperatorRecorder | None = None
         self._num_writes = 0
         self._gathered: dict[Hashable, Sequence[Tensor]] | None = None
         self._gathered_at = self.version

@@ -45,6 +45,7 @@ from autopar.util.strides import Order, order_of, strides_for
 aten = torch.ops.aten
 _DATA: Any = Tensor.data
 _GRAD: Any = Tensor.grad
+_read_grad = _GRAD.__get__
 _HOOKED = "_fits_gradients"
 _is_composite = functools.cache(_torch.is_composite)
 NO_BROADCAST = (
@@ -69,9 +70,8 @@ class ParallelTensor(DTensor):
         if isinstance(value, ShardView):
             tensor = _torch.wrapper_like(ParallelTensor, value.meta, value.base.memory.device)
         else:
-            tensor = _torch.wrapper_tensor(
-                ParallelTensor, value.shape, value.memory, value.order and strides_for(value.shape, value.order)
-            )
+            strides = value.order and strides_for(value.shape, value.order)
+            tensor = _torch.wrapper_tensor(ParallelTensor, value.shape, value.memory, strides)
         tensor.value = value
         return tensor
 
@@ -100,6 +100,8 @@ class ParallelTensor(DTensor):
             expect_gradients(tensors, into_parallel=records and bool(written) and isinstance(args[0], cls))
 
         def unwrap(x: object) -> object:
+            if type(x) is cls:
+                return x.value
             if isinstance(x, DTensor):
                 return x.value if isinstance(x, cls) else shards_of_dtensor(first.store, x, first)
             return x.clone() if isinstance(x, Tensor) and type(x) not in (Tensor, nn.Parameter) and not written else x
@@ -124,9 +126,12 @@ class ParallelTensor(DTensor):
 
     @property
     def _local_tensor(self) -> Tensor:
-        if recorder := self.value.base.store.recorder:  # which would not see a write to it
+        value = self.value
+        if type(value) is Shards and not value.store.recorder:
+            return value.local
+        if recorder := value.base.store.recorder:  # which would not see a write to it
             recorder.flush()
-        return self.value.local if isinstance(self.value, Shards) else self.value.read()
+        return value.local if isinstance(value, Shards) else value.read()
 
     @_local_tensor.setter
     def _local_tensor(self, local: Tensor) -> None:
@@ -208,7 +213,7 @@ class ParallelTensor(DTensor):
 
     @property
     def grad(self) -> Any:
-        grad = _GRAD.__get__(self)
+        grad = _read_grad(self)
         if grad is None or (type(grad) is ParallelTensor and grad.value.name) or type(self.value) is not Shards:
             return grad
         if type(grad) is DTensor and any(each.is_partial() for each in grad.placements):
@@ -217,9 +222,7 @@ class ParallelTensor(DTensor):
             grad.value.reduced = layout_of(self)
         elif type(grad) is not ParallelTensor or type(grad.value) is not Shards:
             _GRAD.__set__(self, grad := ParallelTensor.of(stored_like(self, grad, layout_of(self))))
-        if grad.value.name is None and self.value.name:
-            grad.value.name = f"the gradient of {self.value.name}"
-            grad.value.is_gradient = True
+        _name_gradient(grad.value, self.value)
         return grad
 
     @grad.setter
@@ -326,6 +329,23 @@ def _sparse_method(name: str) -> Callable[..., object]:
 for _name in _torch.SPARSE_METHODS:
     setattr(ParallelTensor, _name, _sparse_method(_name))
 _torch.restore_subclass_dispatch(ParallelTensor)
+
+
+def _name_gradient(grad: Shards, parameter: Shards) -> None:
+    if grad.name is None and parameter.name:
+        grad.name = f"the gradient of {parameter.name}"
+        grad.is_gradient = True
+
+
+def set_first_gradient(parameter: ParallelTensor, grad: Shards) -> bool:
+    """Make it the parameter's `.grad`, as autograd would. It returns False if there is one already, or any hook."""
+    if _read_grad(parameter) is not None or _torch.has_gradient_hooks(parameter):
+        return False
+    if not (parameter.is_leaf and parameter.requires_grad):
+        return False
+    _name_gradient(grad, parameter.value)
+    _GRAD.__set__(parameter, ParallelTensor.of(grad))
+    return True
 
 
 def _is_same_memory(a: Tensor, b: Tensor) -> bool:

@@ -14,8 +14,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from autopar import _torch
 from autopar.runtime.params.host_optimizer import end_host_step, speed_up_host_step
-from autopar.runtime.params.parameters import adopt_successors, is_held, reduce_held
-from autopar.runtime.params.shards import require_own_shard, shards_of_dtensor
+from autopar.runtime.params.parameters import adopt_successors, reduce_held
+from autopar.runtime.params.shards import Shards, require_own_shard, shards_of_dtensor
 from autopar.runtime.params.store import ParameterStore
 from autopar.runtime.params.tensor import ParallelTensor, layout_of, stored_like
 from autopar.runtime.signals import SIGNALS
@@ -59,10 +59,11 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
         store.note_scalars(group.get("lr") for group in optimizer.param_groups)
         for p in members if store.aliases else ():
             p.value.base.num_writes += 1
-        held = [*filter(is_held, members)]
-        for p in members:
-            if (grad := p.grad) is not None and grad.is_sparse and grad.value.is_whole:  # the script has read it
-                grad.value.relocate(layout_of(p))
+        grads = [(p, grad.value) for p in members if (grad := p.grad) is not None]
+        held = [p for p, grad in grads if grad.is_partial]
+        for p, grad in grads:
+            if grad.is_whole and grad.memory.is_sparse:  # the script has read it
+                grad.relocate(layout_of(p))
         stray = [(p, name) for p in members for name, x in optimizer.state.get(p, {}).items() if _is_stray(p, name, x)]
         if held or stray:
             world.require_same(
@@ -86,15 +87,15 @@ def align_optimizer(optimizer: torch.optim.Optimizer) -> None:
 
 def _is_stray(parameter: Any, name: str, value: Any) -> bool:
     """Whether this entry of an optimizer's state belongs in the parameter's layout, and is not there."""
-    if type(value) is ParallelTensor and value.value is value.value.base:
-        shards = value.value
-        return shards.shape == parameter.value.shape and not (shards.is_like(parameter.value) or shards.follows_update)
+    if type(value) is ParallelTensor and type(shards := value.value) is Shards:
+        return not (shards.is_like(parameter.value) or shards.follows_update) and shards.shape == parameter.value.shape
+    if type(value) is Tensor and name == "step":
+        return False
     if low_bit.is_quantized_state(value):
         return low_bit.needs_sharding(value)
     if isinstance(value, list | tuple):
         return any(type(x) is DTensor for x in value)
-    is_shaped_alike = isinstance(value, Tensor) and value.ndim > 0 and value.shape == parameter.shape
-    return type(value) is DTensor or (is_shaped_alike and name != "step")
+    return type(value) is DTensor or (isinstance(value, Tensor) and value.ndim > 0 and value.shape == parameter.shape)
 
 
 def _laid_out_for(parameter: Any, value: Any) -> object:

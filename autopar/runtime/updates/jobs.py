@@ -48,6 +48,10 @@ class PendingShards(Shards):
     is_whole: Any = _AfterFlush()
     is_partial: Any = _AfterFlush()
 
+    @property
+    def memory(self) -> Tensor:
+        return vars(self)["local"] if self._arriving is None else self._arriving[0]
+
 
 @dataclasses.dataclass(eq=False)
 class JobTensor:
