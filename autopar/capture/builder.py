@@ -119,7 +119,7 @@ class GraphBuilder:
             self.sparse[id(fake)], kind = fake, kind._replace(shape=(max(_torch.num_stored(real), 1),))
             fake.sparse_layout = real.layout
         node.meta = {"type": kind, "role": role, "name": name, "module": name.rpartition(".")[0], "source": ""}
-        node.meta["device"] = device
+        node.meta |= {"device": device, "on_host": role == "input" and not real.is_cuda}
         setattr(fake, SLOT, Slot(node))
         self.sources[node] = fake
         self.values.known[node] = real if role == "parameter" else self._value_of(real)

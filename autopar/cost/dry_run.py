@@ -296,7 +296,8 @@ def dry_run(
                 ledger.add("weights", count * shard.nbytes)
                 ledger.purpose = "gathered weights"
                 copies += [(kind, shard)] * count
-            ledger.add(ledger.purpose, (count - 1) * kind.nbytes)
+            stays_on_host = not cpu and node.meta.get("on_host") and node.meta["only_sliced"]
+            ledger.add(ledger.purpose, (count - 1 - bool(stays_on_host)) * kind.nbytes)
             home = "cpu" if offload and is_parameter(node) else device
             sources.append(torch.empty(kind.shape, dtype=kind.dtype, device=home, requires_grad=kind.requires_grad))
             if kind.requires_grad and is_parameter(node) and node.users:

@@ -22,6 +22,9 @@ _TURN_OPERATORS = 60  # of a schedule, for one microbatch on one chunk
 _STEP_OPERATORS = 80  # to check a call, and to start the backward pass and the optimizer
 _UPDATE_OPERATORS = 300  # to record one matrix's update, on every rank
 _HOST_FLOPS = 1e12  # of one GPU's share of its host's cores
+# At each collective, as a share of the work for one product. It is at the high end, so that a plan with many blocking
+# collectives wins only by more than the model's own error.
+_WAIT_FOR_SLOWEST = {"cpu": 0.3, "cuda": 0.03}
 _LEAST_SHARE = 0.1  # of a collective's fixed cost, for a parameter in a bucket: it has to be packed
 _MOST_SHARE = 0.9  # and for one that fills a bucket: no rank waits for another when that starts
 USUAL_BUCKETS = 3, 4 << 20  # the fewest for a model, so that their collectives overlap, and the smallest
@@ -40,8 +43,12 @@ class Cover(NamedTuple):
 class TimeModel:
     """Prices operators, reshards and the optimizer on one mesh."""
 
-    def __init__(self, hardware: Hardware, mesh: Shape, ranks: Shape | None = None) -> None:
-        """`ranks` is the real mesh, where `mesh` is that of one stage with an axis of microbatches in front."""
+    def __init__(self, hardware: Hardware, mesh: Shape, ranks: Shape | None = None, product_seconds: float = 0) -> None:
+        """`ranks` is the real mesh, where `mesh` is that of one stage with an axis of microbatches in front.
+
+        `product_seconds` is a rank's work for each product of the graph. The ranks drift apart in proportion to it.
+        """
+        self._wait = _WAIT_FOR_SLOWEST[hardware.device] * product_seconds
         self.hardware, self.mesh, self._ranks = hardware, mesh, ranks
         self._routes: dict[tuple[int, ...], tuple[float, float, float]] = {}
         self._singles: dict[object, float] = {}
@@ -51,9 +58,10 @@ class TimeModel:
         self.bucket_bytes = hardware.bucket_bytes(ranks or mesh)  # of parameters that share a collective
 
     def _link(self, axes: tuple[int, ...], kind: str = "all_gather") -> Link:
-        if self._ranks is None:
-            return self.hardware.link(self.mesh, axes, kind)
-        return self.hardware.link(self._ranks, tuple(max(axis - 1, 0) for axis in axes), kind)
+        """Its latency includes the wait for the slowest rank."""
+        axes = axes if self._ranks is None else tuple(max(axis - 1, 0) for axis in axes)
+        link = self.hardware.link(self._ranks or self.mesh, axes, kind)
+        return Link(link.latency + self._wait, link.bandwidth, link.hop)
 
     def operator(self, kind: str, moved_bytes: float, num_gradients: int, launches: bool = True) -> float:
         """Without its arithmetic. `moved_bytes` is the size of the local operands and results."""

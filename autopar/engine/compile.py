@@ -197,9 +197,9 @@ class Compiler:
         if lowered.pipeline:
             executor = PipelineExecutor(store, lowered.pipeline, roles, lowered.results, program.written)
         else:
-            executor = Executor(
-                store, functools.partial(run_graph, lowered.module), roles, lowered.results, program.written
-            )
+            run = functools.partial(run_graph, lowered.module)
+            readers = {at: [x] for at, x in enumerate(lowered.module.graph.find_nodes(op="placeholder")[1:])}
+            executor = Executor(store, run, roles, lowered.results, program.written, readers)
         results = operands(program.graph.output_node())[: program.num_results]
         graph = CachedGraph(
             serial=next(self._serials),
@@ -214,7 +214,7 @@ class Compiler:
         packer = captured.packer
         if packer and solution.packed:
             dense = functools.partial(self._dense_graph, captured, audits)
-            pack = functools.partial(packer.begin, shares=packer.shares(solution))
+            pack = functools.partial(packer.begin, shares=packer.shares(solution), ranks=world)
             return dataclasses.replace(
                 graph, pack=pack, padding=LeftOutPadding(packer.left_out, functools.cache(dense))
             )

@@ -45,6 +45,7 @@ class Input(NamedTuple):
     value: Value
     role: str
     name: str
+    on_host: bool = False  # the example was, so it need not be on a GPU as a whole
 
 
 @dataclass(eq=False)
@@ -240,3 +241,10 @@ def free_values(nodes: Sequence[Node]) -> list[Value]:
     """What `nodes` read and do not make."""
     made = producers(nodes)
     return [*dict.fromkeys(value for node in nodes for value in node.inputs if value not in made)]
+
+
+def only_slices(node: Node) -> bool:
+    """Whether it just takes this rank's part of a tensor that gets no gradient, as it can do on any device."""
+    if not isinstance(node, Reshard) or node.handling.of_parameters or node.inputs[0].type.requires_grad:
+        return False
+    return {hop.kind for hop in node.routes[0]} == {"slice"}

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Callable, Iterator, Mapping
 
 from autopar.cost.dry_run import Usage
-from autopar.cost.time import TimeModel
 from autopar.ir.layout import Layout, owner_of
 from autopar.planner.accumulation import activation_bytes
 from autopar.planner.pipelines import Pipeliner
@@ -14,6 +13,7 @@ from autopar.planner.solutions import measure
 from autopar.planner.targets import CallKind
 from autopar.search.captured import Captured
 from autopar.search.memory.fit import Candidate, fitting, is_roomy
+from autopar.search.prices import time_model_for
 from autopar.search.problem import Problem
 from autopar.search.solve import Solution, search
 from autopar.search.strategies import STAGES
@@ -24,7 +24,8 @@ _MAX_STAGES = 32  # for `auto`
 
 
 def problem_for(target: Target, captured: Captured, stored: Mapping[str, Layout]) -> Problem:
-    return Problem(captured, target.constraints(captured.exits, stored), TimeModel(target.hardware, target.mesh))
+    time_model = time_model_for(captured, target.hardware, target.mesh)
+    return Problem(captured, target.constraints(captured.exits, stored), time_model)
 
 
 def pipeline_axis(target: Target, stored: Mapping[str, Layout]) -> int | None:

@@ -39,11 +39,11 @@ from autopar.planner.premises import Premises, has_own_backward
 from autopar.runtime.comm.copies import beside_the_queue, mark_queue, start_download
 from autopar.runtime.comm.startup import asks_for_native
 from autopar.runtime.kernels.ops import without_autocast
-from autopar.runtime.kernels.packed import on_device, take
+from autopar.runtime.kernels.packed import take
 from autopar.runtime.kernels.packed_attention import packed_attention
 from autopar.runtime.packing.arrangement import COST_OF_CUTTING, Arrangement, Shares
 from autopar.runtime.packing.microbatches import Packed, arrange
-from autopar.runtime.packing.survey import Survey, fullest_survey, take_survey
+from autopar.runtime.packing.survey import Survey, SurveyRanks, fullest_survey, take_survey
 from autopar.search.captured import Captured, Decided
 from autopar.search.propagate import Analysis
 from autopar.search.stages import on_axis
@@ -144,7 +144,9 @@ class Packer:
         """What tells it from other packers of an equal dense graph."""
         return self.pays, self.is_required, len(self._layers), len(self._liveness.shown), self._liveness.packs_all
 
-    def _survey(self, sources: Sequence[Tensor], sizes: Sizes, on_host: bool = False) -> Survey:
+    def _survey(
+        self, sources: Sequence[Tensor], sizes: Sizes, on_host: bool = False, ranks: SurveyRanks | None = None
+    ) -> Survey:
         values = Values(0, sizes=sizes, on_host=on_host)
         values.known.update(zip(self._dense.analysis.placeholders, sources, strict=True))
 
@@ -153,7 +155,7 @@ class Packer:
 
         inputs = [x for node, x in values.known.items() if role_of(node) == "input"]
         with _torch.real_tensors(), torch.no_grad(), without_autocast(self._device.type), beside_the_queue(inputs):
-            return take_survey(self.packing, sizes, functools.partial(values.compute, error=no_values))
+            return take_survey(self.packing, sizes, functools.partial(values.compute, error=no_values), ranks)
 
     def _arrange(self, survey: Survey, shares: Shares) -> list[Arrangement]:
         arrangements = arrange(self.packing, survey, shares)
@@ -327,14 +329,15 @@ class Packer:
     def fullest_sizes(self, sizes: Sizes, shares: Shares) -> Sizes:
         return self._with_counts(sizes, self._arrange(fullest_survey(self.packing, sizes), shares)[0])
 
-    def begin(self, sources: Sequence[Tensor], sizes: Sizes | None, shares: Shares) -> list[Packed]:
+    def begin(self, sources: Sequence[Tensor], sizes: Sizes | None, shares: Shares, ranks: SurveyRanks) -> list[Packed]:
         """For one call: where the tokens of each microbatch go."""
         sizes = self._planned if sizes is None else sizes
 
         def index(arrangement: Arrangement, number: int) -> Tensor:
             copies = shares.num_microbatches if self._indices[number].target else 1
-            return on_device(np.concatenate([arrangement.index(number)] * copies), self._device)
+            return torch.from_numpy(np.concatenate([arrangement.index(number)] * copies))
 
-        arrangements, numbers = self._arrange(self._survey(sources, sizes), shares), range(len(self._indices))
+        arrangements = self._arrange(self._survey(sources, sizes, ranks=ranks), shares)
+        numbers = range(len(self._indices))
         with _torch.real_tensors():
             return [Packed(x, self._with_counts(sizes, x), [index(x, at) for at in numbers]) for x in arrangements]

@@ -30,7 +30,7 @@ from autopar.search.eliminate import minimize
 from autopar.search.exits import Exit
 from autopar.search.fusions import linear_operands
 from autopar.search.memory.fit import Candidate, estimate_fit, fitting, is_roomy, needed_bytes
-from autopar.search.prices import least_step_seconds, local_bytes
+from autopar.search.prices import least_step_seconds, local_bytes, time_model_for
 from autopar.search.problem import TICKS_PER_SECOND, Problem
 from autopar.search.propagate import HEAVY
 from autopar.search.shardings import Choice, choice_on, split_choice
@@ -99,7 +99,8 @@ class Pipeliner:
 
     def _problem(self, constraints: Constraints, **changes: Any) -> Problem:
         changed = dataclasses.replace(constraints, **changes)
-        return Problem(self._captured, changed, TimeModel(self._target.hardware, changed.mesh, self._target.mesh))
+        time_model = time_model_for(self._captured, self._target.hardware, changed.mesh, self._target.mesh)
+        return Problem(self._captured, changed, time_model)
 
     @functools.cached_property
     def num_rows(self) -> int:

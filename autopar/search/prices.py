@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 import torch
 from torch.fx import Node
 
+from autopar.cost.hardware import Hardware
 from autopar.cost.products import occupancy
 from autopar.cost.time import TimeModel
 from autopar.ir.graph import TensorType, is_lazy, operator_name
@@ -22,6 +23,7 @@ _ATTENTION_REPEATS = 0.5  # of its forward pass: backward computes the scores ag
 _KEYS_PER_TILE = 128  # on a GPU, a causal query pays for one tile more than it sees
 _MASKED_SPEED = 0.5  # on a GPU, of the kernel that takes a mask, against FlashAttention-2
 _UNFUSED_CAST_BYTES = 16  # for each element: an fp32 copy is written, clamped and read
+_FEWEST_PRODUCTS = 16  # over one long product the ranks' speeds even out
 _CAST_KERNELS = 3, 12  # compiled, and not
 
 
@@ -171,3 +173,8 @@ def least_step_seconds(captured: Captured, time_model: TimeModel, compiles: bool
     """A bound for any plan on this mesh: every operator is split evenly, and nothing is sent."""
     seconds = captured.analysis.per_operator(GraphPrices(captured, time_model, compiles).least_seconds)
     return float(seconds.sum()) / math.prod(time_model.mesh)
+
+
+def time_model_for(captured: Captured, hardware: Hardware, mesh: Shape, ranks: Shape | None = None) -> TimeModel:
+    seconds = least_step_seconds(captured, TimeModel(hardware, mesh, ranks), False)
+    return TimeModel(hardware, mesh, ranks, seconds / max(captured.analysis.num_products, _FEWEST_PRODUCTS))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import functools
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import torch
@@ -55,13 +55,17 @@ _FUNCTIONS: dict[object, Callable[..., object]] = {
 
 def lower(graph: ShardedGraph, binder: Binder, cache: CodeCache, name: str = "GraphModule") -> GraphModule:
     """The result takes a Step and then the graph's inputs. Their placeholders say what a dry run should pass."""
-    module = _Lowering(binder, cache).module([each.value for each in graph.inputs], graph.nodes, graph.outputs, name)
-    for placeholder, (value, role, label) in zip(
-        module.graph.find_nodes(op="placeholder")[1:], graph.inputs, strict=True
-    ):
+    users = ir.users(graph.nodes)
+    inputs = (x.value for x in graph.inputs if x.role == "input" and x.value not in graph.outputs)
+    sliced = {x for x in inputs if all(map(ir.only_slices, users[x]))}  # so a rank need upload only its part
+    lowering = _Lowering(binder, cache, None, sliced)
+    module = lowering.module([each.value for each in graph.inputs], graph.nodes, graph.outputs, name)
+    placeholders = module.graph.find_nodes(op="placeholder")[1:]
+    for placeholder, (value, role, label, on_host) in zip(placeholders, graph.inputs, strict=True):
         kind, layout = value.planned
         shape = local_shape(layout, kind.shape, graph.mesh, binder.rank.coordinate)
         placeholder.meta = {"role": role, "name": label, "type": kind._replace(shape=shape)}
+        placeholder.meta |= {"only_sliced": value in sliced, "on_host": on_host}
     return module
 
 
@@ -72,8 +76,11 @@ def _method(method: Callable[..., Any], name: str) -> Callable[..., object]:
 class _Lowering:
     """Lowers a graph and the smaller ones within it. Those of one region look their calls up in `slots`."""
 
-    def __init__(self, binder: Binder, cache: CodeCache, slots: list[Any] | None = None) -> None:
+    def __init__(
+        self, binder: Binder, cache: CodeCache, slots: list[Any] | None = None, sliced_inputs: Container[ir.Value] = ()
+    ) -> None:
         self._binder, self._cache, self._slots = binder, cache, slots
+        self._sliced_inputs = sliced_inputs
         # A recomputation runs the very objects that the forward pass has run.
         self.reshard, self._region = functools.cache(self._local_reshard), functools.cache(self._make_region)
 
@@ -175,6 +182,8 @@ class _Lowering:
         match node:
             case ir.Op():
                 return self._operator(node, step, xs)
+            case ir.Reshard() if node.inputs[0] in self._sliced_inputs:
+                return _method(self.reshard(node).and_upload, _reshard_name(node)), (step, *xs), {}
             case ir.Reshard():
                 return _method(self.reshard(node), _reshard_name(node)), (step, *xs), {}
             case ir.Start(reshard=reshard):

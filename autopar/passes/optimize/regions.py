@@ -72,6 +72,8 @@ def _runs(nodes: list[ir.Node]) -> Iterator[list[ir.Node]]:
             return numbered_module(node.module), node.block, node.reruns, node.branch
         if not isinstance(node, ir.Reshard) or node.handling.of_parameters or node.handling.regathered:
             return None
+        if ir.only_slices(node) and node.inputs[0] not in makers:  # the input may still be on the host
+            return None
         if not (readers := users[node.outputs[0]]):
             source = makers.get(node.inputs[0])
             return place(source) if isinstance(source, ir.Op) else None

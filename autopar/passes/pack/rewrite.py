@@ -201,7 +201,7 @@ class Rewriter:
             kind, name = TensorType(shape, torch.int64), f"token_index_{len(self.indices)}"
             with self.graph.inserting_after(self._last_input):
                 node = self.indices[index] = self._last_input = self.graph.placeholder(name)
-            node.meta = {"role": "input", "name": name, "module": "", "source": "", "tokens": True}
+            node.meta = {"role": "input", "name": name, "module": "", "source": "", "tokens": True, "on_host": True}
             node.meta |= {"type": as_planned(kind)} | (
                 {"symbolic": SymbolicNode((), {}, kind)} if formulas_in(kind) else {}
             )

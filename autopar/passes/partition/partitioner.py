@@ -98,7 +98,7 @@ class Partitioner:
         for node in (*(x for x in self._analysis.placeholders if x not in stand_ins), *received):
             layout = self._homes[node] = home(node, solution, self._constraints)
             value, role = self._value(node, layout, node.meta.get("stored")), node.meta.get("role", "input")
-            inputs.append(ir.Input(value, role, node.meta.get("name", node.name)))
+            inputs.append(ir.Input(value, role, node.meta.get("name", node.name), node.meta.get("on_host", False)))
             if role == "parameter":
                 self._stored[node] = value
             else:

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.fx import Node
 
 from autopar import _torch
 from autopar.ir.graph import Role
 from autopar.ir.layout import Layout, Shape
 from autopar.ir.sizes import PerShape
-from autopar.runtime.call.inputs import as_dtensor, local_input
+from autopar.runtime.call.inputs import as_dtensor, local_input, may_stay_on_host
 from autopar.runtime.call.outputs import Reader
 from autopar.runtime.call.rows import Rows
 from autopar.runtime.comm.replicas import broadcast_first
@@ -86,13 +87,15 @@ class Executor:
         roles: Sequence[Role | None],
         results: Results,
         written: Sequence[int],
+        readers: Mapping[int, Sequence[Node]],
     ) -> None:
-        """`roles` has each placeholder's role, and `written` the placeholders that get new values."""
+        """`roles` has each source's role, `readers` its placeholders, and `written` those that get new values."""
         self.store = store
         self.world = store.world
         self._graph = graph
         self._results = results
         self._written = written
+        self._readers = readers
         self.inputs = [number for number, role in enumerate(roles) if role == "input"]
 
     def run(self, step: Step, sources: Sequence[Tensor], reader: Reader, rows: Rows | None) -> list[Tensor]:
@@ -104,8 +107,12 @@ class Executor:
     def _prepare(self, sources: Sequence[Tensor]) -> Sequence[Tensor]:
         values = list(sources)
         for number in self.inputs:
-            values[number] = local_input(self.world, values[number])
+            if not self._stays_on_host(number, values[number]):
+                values[number] = local_input(self.world, values[number])
         return values
+
+    def _stays_on_host(self, number: int, x: Tensor) -> bool:
+        return may_stay_on_host(x, self._readers.get(number, ()))
 
     def write_back(self, sources: Sequence[Tensor], values: Sequence[Tensor]) -> None:
         if self._written:

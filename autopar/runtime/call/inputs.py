@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate
+from torch.fx import Node
 
+from autopar import _torch
 from autopar.errors import OptionError
 from autopar.ir.layout import Layout, Shape, from_placements, gradient_layout, replicated, to_placements
 from autopar.runtime.call.outputs import LazyTensor, Resident
@@ -61,6 +63,12 @@ def local_input(world: World, tensor: Tensor) -> Tensor:
         assert layout is not None
         tensor = tensor.to_local(grad_placements=to_placements(gradient_layout(layout)))
     return upload(tensor, world.device)
+
+
+def may_stay_on_host(tensor: Tensor, readers: Iterable[Node]) -> bool:
+    """Whether all the placeholders that read it upload only their rank's slices."""
+    is_plain = type(tensor) is Tensor and tensor.layout is torch.strided and tensor.is_cpu
+    return is_plain and not _torch.is_transforming() and all(x.meta["only_sliced"] for x in readers)
 
 
 def as_dtensor(world: World, part: Tensor, layout: Layout, shape: Shape) -> DTensor:

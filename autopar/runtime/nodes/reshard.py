@@ -13,6 +13,7 @@ from torch import Tensor
 from autopar import _torch
 from autopar.ir.layout import PARTIAL, Layout, Shape, gradient_layout, replaced
 from autopar.ir.nodes import Handling
+from autopar.runtime.comm.copies import upload
 from autopar.runtime.comm.transfer import PendingTransfer, Transfer
 from autopar.runtime.kernels.derivatives import linear_map
 from autopar.runtime.params.gradients import GradientSum, Reduction
@@ -78,6 +79,10 @@ class LocalReshard:
             return linear_map(xs[0], *call.maps(0))
         with _torch.outside_transforms():  # to a transform, the model's own parameters are constants
             return _Whole.apply(call, *xs)
+
+    def and_upload(self, step: Step, x: Tensor) -> Tensor:
+        """For a slice of what may be an input on the host."""
+        return upload(self(step, x), step.network.device)
 
     def start(self, step: Step, *xs: Tensor) -> tuple[ReshardCall | None, Any]:
         """A transform cannot follow a collective in flight, so under one this gives the results already."""

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -21,9 +22,22 @@ from autopar.runtime.comm.copies import upload
 # less, which 16 bits round to -9,984.
 _HIDDEN, _FAINT = -9000.0, -4000.0
 _CHUNK_ENTRIES = {"cpu": 1 << 19, "cuda": 1 << 24}  # of a mask, which is built for some queries at a time
+_LEAST_SHARED_ENTRIES = {"cpu": 1 << 19, "cuda": 1 << 27}  # from which a message costs less than a whole mask
 _WORDS = {1: torch.int8, 2: torch.int16, 4: torch.int32}
 
 Evaluate = Callable[[Node], Tensor]
+
+
+class SurveyRanks(Protocol):
+    """Ranks that survey the same batch at the same time."""
+
+    size: int
+    device: torch.device
+
+    @property
+    def index(self) -> int: ...
+
+    def gather_objects(self, value: list[bytes]) -> list[list[bytes]]: ...
 
 
 class Reach(NamedTuple):
@@ -55,18 +69,23 @@ class Survey:
         return self.sizes.fill((grid.rows, grid.length))
 
 
-def take_survey(packing: Packing, sizes: Sizes, evaluate: Evaluate) -> Survey:
+def take_survey(packing: Packing, sizes: Sizes, evaluate: Evaluate, ranks: SurveyRanks | None = None) -> Survey:
+    """Of a large mask, each of the `ranks` builds only some rows."""
     survey = Survey(packing, sizes, {}, {})
     needs = [need for need in packing.needs if need.values]
     masks = [mask for mask in packing.masks if mask.recipe]
     tensors = [_needed(need, sizes, evaluate) for need in needs]
-    tensors += [x for mask in masks for x in _reach(mask, survey, evaluate)]
+    own_rows = {mask: _own_rows(mask, survey, ranks) for mask in masks}
+    tensors += [x for mask in masks for x in _reach(mask, survey, evaluate, own_rows[mask])]
     tensors += [_marks(source, sizes, evaluate(source.value)) for source in packing.sources if source.value]
     arrays = _to_host(tensors)
     found = {need: next(arrays) > 0 for need in needs}
     for mask in packing.masks:
         if mask.recipe:
-            first, last, seen, plain, blind, visible = (next(arrays) for _ in Reach._fields)
+            fields = [next(arrays) for _ in Reach._fields]
+            if ranks and len(own_rows[mask]) < survey.shape(mask.queries)[0]:
+                fields = _with_other_ranks_rows(fields, ranks)
+            first, last, seen, plain, blind, visible = fields
             survey.reaches[mask] = Reach(first, last, seen, plain > 0, blind > 0, visible > 0)
         else:
             survey.reaches[mask] = _unmasked(mask, survey)
@@ -140,10 +159,24 @@ def _unmasked(mask: Mask, survey: Survey) -> Reach:
     return Reach(first, last, last + 1, np.full(shape, mask.only_hides), np.zeros(shape, bool), np.ones(keys, bool))
 
 
-def _reach(mask: Mask, survey: Survey, evaluate: Evaluate) -> list[Tensor]:
+def _own_rows(mask: Mask, survey: Survey, ranks: SurveyRanks | None) -> range:
+    (rows, num_queries), (_, num_keys) = survey.shape(mask.queries), survey.shape(mask.keys)
+    if not ranks or rows < 2 or rows * num_queries * num_keys < _LEAST_SHARED_ENTRIES[ranks.device.type]:
+        return range(rows)
+    return range(rows * ranks.index // ranks.size, rows * (ranks.index + 1) // ranks.size)
+
+
+def _with_other_ranks_rows(fields: Sequence[np.ndarray], ranks: SurveyRanks) -> list[np.ndarray]:
+    """Along a row, each field mostly stays or rises by one, so its differences compress to almost nothing."""
+    everyone = ranks.gather_objects([zlib.compress(np.diff(x, prepend=np.int32(0)).tobytes(), 1) for x in fields])
+    joined = (np.frombuffer(b"".join(map(zlib.decompress, parts)), np.int32) for parts in zip(*everyone, strict=True))
+    return [x.reshape(-1, own.shape[1]).cumsum(1, np.int32) for x, own in zip(joined, fields, strict=True)]
+
+
+def _reach(mask: Mask, survey: Survey, evaluate: Evaluate, rows: range) -> list[Tensor]:
     """Scores and learnt biases are left at zero: they cannot make up for a hidden key's distance."""
     assert mask.recipe
-    (rows, num_queries), (_, num_keys) = survey.shape(mask.queries), survey.shape(mask.keys)
+    num_queries, num_keys = survey.shape(mask.queries)[1], survey.shape(mask.keys)[1]
     given = {
         leaf: evaluate(leaf.value).reshape(survey.sizes.fill(leaf.shape))
         for leaf in mask.recipe.leaves
@@ -153,10 +186,12 @@ def _reach(mask: Mask, survey: Survey, evaluate: Evaluate) -> list[Tensor]:
     leaves = [given.get(leaf, zero) for leaf in mask.recipe.leaves]
     num_heads = max(x.shape[1] for x in (zero, *leaves) if x.ndim)
     lines = max(1, _CHUNK_ENTRIES[zero.device.type] // (num_heads * num_keys))
+    if not rows:
+        return [zero.new_empty(0, num_keys if name == "visible" else num_queries) for name in Reach._fields]
     chunks = []
     for some_rows in _ranges(rows, max(1, lines // num_queries)):
         blocks = []
-        for queries in _ranges(num_queries, lines):
+        for queries in _ranges(range(num_queries), lines):
             some = [_part(_part(x, 0, some_rows), 2, queries) for x in leaves]
             *of_queries, visible = _summarize(mask, zero, some, num_keys)
             blocks.append([*(x.expand(len(some_rows), len(queries)) for x in of_queries), visible])
@@ -166,8 +201,8 @@ def _reach(mask: Mask, survey: Survey, evaluate: Evaluate) -> list[Tensor]:
     return [_joined(parts, 0) for parts in zip(*chunks, strict=True)]
 
 
-def _ranges(count: int, size: int) -> list[range]:
-    return [range(count)[start : start + size] for start in range(0, count, size)]
+def _ranges(whole: range, size: int) -> list[range]:
+    return [whole[start : start + size] for start in range(0, len(whole), size)]
 
 
 def _part(leaf: Tensor, dim: int, kept: range) -> Tensor:

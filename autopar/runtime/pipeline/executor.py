@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -48,7 +50,12 @@ class PipelineExecutor(Executor):
         axes = () if pipeline.axis is None else (pipeline.axis,)
         if axes and not world.can_send:
             raise OptionError("A pipeline needs NCCL and a GPU for each rank, since gloo cannot send CUDA tensors.")
-        super().__init__(store, self._forward, roles, results, written)
+        readers = collections.defaultdict(list)
+        for chunk in (pipeline.prelude, *pipeline.chunks.values()):
+            placeholders = chunk.graph.graph.find_nodes(op="placeholder")[1:]
+            for (number, _), placeholder in zip(chunk.sources, placeholders, strict=False):
+                readers[number].append(placeholder)
+        super().__init__(store, self._forward, roles, results, written, readers)
         self.pipeline, self.group = pipeline, world.group(axes, "the pipeline")
         count = pipeline.microbatches
         self.networks = [Microbatch(world, pipeline.axis, count, index) for index in range(count)]
@@ -65,8 +72,13 @@ class PipelineExecutor(Executor):
 
     def _begin(self, step: Step, sources: Sequence[Tensor]) -> PipelineCall:
         steps = [self._microbatch_step(step, number) for number in range(len(self.networks))]
-        inputs = [whole_input(self.world, x) if at in self.inputs else x for at, x in enumerate(sources)]
-        return PipelineCall(self.pipeline, self.group, steps, inputs, [each.indices for each in step.microbatches])
+        first_index = len(sources) - len(step.microbatches[0].indices if step.microbatches else ())
+        inputs = [*itertools.starmap(self._whole, enumerate(sources[:first_index])), *sources[first_index:]]
+        indices = [[*itertools.starmap(self._whole, enumerate(x.indices, first_index))] for x in step.microbatches]
+        return PipelineCall(self.pipeline, self.group, steps, inputs, indices)
+
+    def _whole(self, number: int, x: Tensor) -> Tensor:
+        return whole_input(self.world, x) if number in self.inputs and not self._stays_on_host(number, x) else x
 
     def train(self, step: Step, sources: Sequence[Tensor], loss: Any, scale: float | Tensor) -> Tensor:
         """Forward and backward over all microbatches. `loss` says which result that is, alike in every call."""
