@@ -148,11 +148,13 @@ class Graphs:
             return sum(count * sizes.fill(kind).nbytes for kind, count in counts.items())
 
         before, resting = total(planned), 32 * sum(map(math.prod, plan.shapes.values()))
+        # On one rank, a packed graph has no layout to choose, and no other way to run its attention.
+        has_choices = math.prod(self.solution.mesh) > 1 or not self.solution.packed
 
         def suits(sizes: Sizes) -> bool:
             if any(sizes.fill(symbolic_type(x)).numel >= growth * type_of(x).numel for x, growth in heads.items()):
                 return False
-            if (now := total(sizes)) > max(_OUTGROWN_FACTOR * before, _OUTGROWN_BYTES):
+            if (now := total(sizes)) > max(_OUTGROWN_FACTOR * before, _OUTGROWN_BYTES) and has_choices:
                 return False
             if now <= before or resting + 2 * now < plan.memory_limit:
                 return True
