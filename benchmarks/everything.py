@@ -12,6 +12,7 @@ COMMANDS = [
     "shared_prompts.py --steps 5",
     "real_batches.py --steps 12",
     "host_time.py",
+    "scale.py",
     "muon.py",
     "predictions.py",
     "predictions.py --slow-link --steps 15",

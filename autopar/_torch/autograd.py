@@ -4,14 +4,11 @@ from __future__ import annotations
 
 import collections
 import contextlib
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-
-from autopar.util.scopes import on_this_thread
 
 MODULE_CALL = torch.nn.Module._call_impl.__code__
 LOAD_HOOKS = "_load_state_dict_pre_hooks"  # among a module's attributes
@@ -37,7 +34,7 @@ def has_backward_hooks(module: torch.nn.Module) -> bool:
 def global_hooks() -> list[Callable[..., object]]:
     """Those that run around every module, forward and backward."""
     module = torch.nn.modules.module
-    forward = *module._global_forward_pre_hooks.values(), *module._global_forward_hooks.values()
+    forward = (hook for hooks in global_forward_hooks() for hook in hooks.values())
     return [*forward, *module._global_backward_pre_hooks.values(), *module._global_backward_hooks.values()]
 
 
@@ -46,20 +43,9 @@ def only_watches(hook: Callable[..., object]) -> bool:
     return getattr(hook, "__module__", "").startswith("torch.")
 
 
-@contextlib.contextmanager
-def unwatched_modules() -> Iterator[None]:
-    """This thread skips those hooks. They look for autograd's nodes, which a capture does not make."""
-    module = torch.nn.modules.module
-    tables = module._global_forward_pre_hooks, module._global_forward_hooks
-    watching = [(table, key, hook) for table in tables for key, hook in table.items() if only_watches(hook)]
-    for table, key, hook in watching:
-        table[key] = functools.wraps(hook)(on_this_thread(lambda *_: None, hook))
-    try:
-        yield
-    finally:
-        for table, key, hook in watching:
-            if key in table:
-                table[key] = hook
+def global_forward_hooks() -> tuple[dict[int, Any], dict[int, Any]]:
+    """The dicts that hold those that run before and after every module's `forward`."""
+    return torch.nn.modules.module._global_forward_pre_hooks, torch.nn.modules.module._global_forward_hooks
 
 
 def parts_of(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import gc
 import sys
 from collections.abc import Callable, Iterator
@@ -32,6 +33,7 @@ from autopar.capture.tracer import Tracer
 from autopar.errors import CaptureError, GraphBreak
 from autopar.runtime.params.replaced import current
 from autopar.util.frames import innermost_line
+from autopar.util.scopes import on_this_thread
 from autopar.util.strides import gaps_of, strides_for
 
 _OWN_KERNEL = (
@@ -85,7 +87,7 @@ def run_on_stand_ins(
                 _answering(tracer, recorder, conditions),
                 watcher.watching(model, forward, call.passed_along),
             )
-            with _torch.unwatched_modules(), watching_unread(given), answering, _tracing(tracer, watcher), watching:
+            with _without_counters(), watching_unread(given), answering, _tracing(tracer, watcher), watching:
                 output = forward(*args, **kwargs)
         finally:
             try:
@@ -121,6 +123,21 @@ def _answering(tracer: Tracer, recorder: Recorder, conditions: list[Callable[[],
         for effect in tracer.effects:  # a library may not say it again, when the model runs in Python
             effect.perform() if effect.in_library else None
         raise
+
+
+@contextlib.contextmanager
+def _without_counters() -> Iterator[None]:
+    """This thread skips the hooks of torch's counters. They look for autograd's nodes, which a capture lacks."""
+    everyone = [(hooks, key, hook) for hooks in _torch.global_forward_hooks() for key, hook in hooks.items()]
+    watching = [each for each in everyone if _torch.only_watches(each[-1])]
+    for hooks, key, hook in watching:
+        hooks[key] = functools.wraps(hook)(on_this_thread(lambda *_: None, hook))
+    try:
+        yield
+    finally:
+        for hooks, key, hook in watching:
+            if key in hooks:
+                hooks[key] = hook
 
 
 def _empty_caches(recorder: Recorder) -> Any:

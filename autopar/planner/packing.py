@@ -191,8 +191,10 @@ class Packer:
     def _is_sparse(self, arrangement: Arrangement, attended: bool = False) -> bool:
         layers = filter(None, map(self._liveness.levels.get, self._layers))
         levels = {x for x in layers if x.attended or not (attended or self._liveness.packs_all)}
-        shape = arrangement.survey.shape
-        return any(arrangement.num_distinct(x) <= (1 - _LEAST_DEAD) * math.prod(shape(x.grid)) for x in levels)
+        shapes = {x: arrangement.survey.shape(x.grid) for x in levels}
+        # A row's last token has no label in any batch. That alone is no reason to pack.
+        most = {x: (1 - _LEAST_DEAD) * rows * (length - (not x.attended)) for x, (rows, length) in shapes.items()}
+        return any(arrangement.num_distinct(x) <= most[x] for x in levels)
 
     def has_come_to_pay(self, sources: Sequence[Tensor], sizes: Sizes | None) -> bool:
         """For a call of the dense graph, after an example that did not pay. It looks at ever fewer batches."""

@@ -21,7 +21,7 @@ from autopar.ir.operators import OpSharding
 from autopar.ir.sizes import Sizes
 from autopar.runtime.packing.arrangement import Arrangement, Shares
 from autopar.runtime.packing.microbatches import Packed
-from autopar.runtime.packing.survey import Survey
+from autopar.runtime.packing.survey import Survey, SurveyRanks
 from autopar.search.blocks import Block, find_blocks
 from autopar.search.exits import Exit
 from autopar.search.kernels import FusedKernels
@@ -62,7 +62,9 @@ class PackedGraphs(Protocol):
     def outcomes(self, solution: Decided) -> list[Outcome]: ...
     def left_out(self, survey: Survey) -> dict[int, np.ndarray]: ...
     def fullest_sizes(self, sizes: Sizes, shares: Shares) -> Sizes: ...
-    def begin(self, sources: Sequence[Tensor], sizes: Sizes | None, shares: Shares) -> list[Packed]: ...
+    def begin(
+        self, sources: Sequence[Tensor], sizes: Sizes | None, shares: Shares, ranks: SurveyRanks
+    ) -> list[Packed]: ...
 
 
 @dataclass(frozen=True)

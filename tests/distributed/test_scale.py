@@ -17,6 +17,8 @@ import autopar
 from autopar.cost import time as time_model
 from autopar.cost.hardware import Link
 from autopar.cost.presets import PRESETS
+from autopar.engine.engine import engine_of
+from autopar.planner import graphs
 from autopar.runtime.packing import survey
 
 
@@ -128,3 +130,17 @@ def test_ranks_on_two_hosts_train_and_share_an_error(tmp_path):
     )
     assert run.returncode == 0, run.stderr
     assert "10.0.0.2" in run.stdout and run.stdout.count("talked to") == 2 and "127.0.0.1" not in run.stdout
+
+
+def test_one_ranks_packed_graph_serves_much_longer_rows():
+    def check():
+        model, reference = pair(llama, batch="local")
+        with mock.patch.object(graphs, "_OUTGROWN_BYTES", 0):
+            for step, length in enumerate((8, 9, 60)):
+                captures = engine_of(model).num_captures
+                autopar.train_step(model, **text(step, length=length))
+                reference(**text(step, length=length)).loss.backward()
+        assert_same_gradients(model, reference)
+        assert engine_of(model).num_captures == captures > 0
+
+    on_ranks(1, check)

@@ -174,7 +174,8 @@ def _unpack_by_peer(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
         return [flat.new_empty(leg.shape) for leg in legs]
     num_peers = len(legs[0].receives.slices)
     if all(leg.receives.is_even_rows for leg in legs):
-        wholes = torch.split_with_sizes_copy(flat.view(num_peers, -1), [leg.receives.counts[0] for leg in legs], 1)
+        counts = [leg.receives.counts[0] for leg in legs]
+        wholes = torch.ops.aten.split_with_sizes_copy.default(flat.view(num_peers, -1), counts, 1)
         return [x.view(leg.shape) for x, leg in zip(wholes, legs, strict=True)]
     if all(leg.receives.even_dim is not None for leg in legs):
         results = [flat.new_empty(leg.shape) for leg in legs]

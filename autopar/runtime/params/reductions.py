@@ -97,5 +97,5 @@ def to_scalars(
     columns = rows.split([x.nbytes for x in own], 1)
     for ((ranks, _, _), members), step, column, mine in zip(alike.items(), steps, columns, own, strict=True):
         counted = column.index_select(0, _on_device(ranks, home)).view(-1).view(mine.dtype).view(len(ranks), -1)
-        found.update(zip(members, torch.unbind_copy(step.combine(counted).to(mine.device)), strict=True))
+        found.update(zip(members, aten.unbind_copy.int(step.combine(counted).to(mine.device)), strict=True))
     return found

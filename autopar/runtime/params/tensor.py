@@ -338,10 +338,10 @@ def _name_gradient(grad: Shards, parameter: Shards) -> None:
 
 
 def set_first_gradient(parameter: ParallelTensor, grad: Shards) -> bool:
-    """Make it the parameter's `.grad`, as autograd would. It returns False if there is one already, or any hook."""
+    """Make it the parameter's `.grad`, as autograd would. It returns False where autograd has more to do."""
     if _read_grad(parameter) is not None or _torch.has_gradient_hooks(parameter):
         return False
-    if not (parameter.is_leaf and parameter.requires_grad):
+    if not (parameter.is_leaf and parameter.requires_grad and parameter.grad_dtype == grad.memory.dtype):
         return False
     _name_gradient(grad, parameter.value)
     _GRAD.__set__(parameter, ParallelTensor.of(grad))

@@ -150,14 +150,14 @@ class BlockOptions:
 
     def _tiling_seconds(self, stretch: Stretch) -> float:
         """Each tile launches its own kernels, and adds to the weights' gradients. Its results are copied into place."""
-        model, weights = self._problem.time_model, self._analysis.weights
-        trained = sum(
-            self._bytes(x, self._used(x)) for x in stretch.inputs if x in weights and type_of(x).requires_grad
-        )
+        model = self._problem.time_model
         launches = 4 * len(stretch.dims) * model.hardware.op_seconds
-        return stretch.num_tiles * (launches + model.accumulation(2 * trained)) + model.accumulation(
-            self._edge(stretch)
-        )
+        per_tile = launches + model.accumulation(2 * self._trained_bytes(stretch))
+        return stretch.num_tiles * per_tile + model.accumulation(self._edge(stretch))
+
+    def _trained_bytes(self, stretch: Stretch) -> float:
+        weights = (x for x in stretch.inputs if x in self._analysis.weights and type_of(x).requires_grad)
+        return sum(self._bytes(x, self._used(x)) for x in weights)
 
     def _edge(self, stretch: Stretch) -> float:
         """The bytes of the activations that enter and leave."""
@@ -169,8 +169,7 @@ class BlockOptions:
         """In backward: the gradients at its edge, its weights' sums, and all that one tile saves."""
         problem, shardings = self._problem, self._solution.shardings
         saved = sum(problem.saved_input_bytes(node, shardings[node.name]) for node in stretch.dims)
-        weights = (x for x in stretch.inputs if x in self._analysis.weights and type_of(x).requires_grad)
-        sums = sum(3 * self._bytes(x, self._used(x)) for x in weights)
+        sums = 3 * self._trained_bytes(stretch)
         return self._edge(stretch) + sums + (saved + self._scratch([*stretch.dims])) / stretch.num_tiles
 
     def _used(self, weight: Node) -> Layout:
