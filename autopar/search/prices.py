@@ -23,7 +23,6 @@ _ATTENTION_REPEATS = 0.5  # of its forward pass: backward computes the scores ag
 _KEYS_PER_TILE = 128  # on a GPU, a causal query pays for one tile more than it sees
 _MASKED_SPEED = 0.5  # on a GPU, of the kernel that takes a mask, against FlashAttention-2
 _UNFUSED_CAST_BYTES = 16  # for each element: an fp32 copy is written, clamped and read
-_FEWEST_PRODUCTS = 16  # over one long product the ranks' speeds even out
 _CAST_KERNELS = 3, 12  # compiled, and not
 
 
@@ -177,4 +176,4 @@ def least_step_seconds(captured: Captured, time_model: TimeModel, compiles: bool
 
 def time_model_for(captured: Captured, hardware: Hardware, mesh: Shape, ranks: Shape | None = None) -> TimeModel:
     seconds = least_step_seconds(captured, TimeModel(hardware, mesh, ranks), False)
-    return TimeModel(hardware, mesh, ranks, seconds / max(captured.analysis.num_products, _FEWEST_PRODUCTS))
+    return TimeModel(hardware, mesh, ranks, seconds / max(captured.analysis.num_products, 1))

@@ -196,7 +196,9 @@ def test_at_batch_one_only_the_faces_of_the_cuts_travel(mesh, options):
 
 
 def test_the_search_cuts_a_large_volume_in_space_and_a_saved_plan_keeps_that(tmp_path):
-    plan = autopar.make_plan(u_net(width=32), 2, (torch.empty(1, 1, 128, 64, 64).double(),), hardware="cpu")
+    # On the preset's own link, splitting the channels is as fast, with fewer collectives.
+    hardware = dataclasses.replace(PRESETS["cpu"], inside=Link(3e-4, 7e8))
+    plan = autopar.make_plan(u_net(width=32), 2, (torch.empty(1, 1, 128, 64, 64).double(),), hardware=hardware)
     assert "halo_exchange" in {each.kind for each in plan.collectives}
     assert plan.wire_bytes < 128 * 64 * 64 * 32 * 8 / 10
     autopar.make_plan(u_net(), 2, volume(0), strategy="dp").save(tmp_path / "plan.json")

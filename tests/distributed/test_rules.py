@@ -34,6 +34,7 @@ from autopar.rules.rule import Rule, bind
 from autopar.runtime.comm.world import World
 from autopar.runtime.kernels import bags, fused, head, ops, packed, scores, vocabulary
 from autopar.runtime.kernels.flex import flex_attention
+from autopar.runtime.kernels.float8 import float8_linear
 from autopar.runtime.kernels.packed_attention import packed_attention
 from autopar.runtime.step import Step
 from autopar.search.shardings import by_algorithms, combine, is_runnable, split_choice, unsplit_choices
@@ -188,7 +189,7 @@ def test_the_samples_use_every_rule():
     # test_tables.py checks the sparse product, and test_derivatives.py what forward mode makes of `no_grad`.
     elsewhere = {packed_attention, bags.sparse_product, ops.without_history}
     elsewhere |= {flex_attention, _torch.varlen_operator(), aten.histc.default}  # test_attention_variants, test_experts
-    elsewhere.add(scores.head_scores)  # test_head_scores
+    elsewhere |= {scores.head_scores, float8_linear}  # test_head_scores, test_float8
     assert RULES.keys() - used == {*elsewhere, *GPU_ONLY, *(node.target for node, _ in fused_operators())}
 
 

@@ -142,7 +142,8 @@ def test_the_optimizer_sets_the_state_that_a_plan_counts(tmp_path):
 
 def test_muon_is_priced_by_its_products_and_the_ranks_share_them():
     def extra(ranks):
-        muon, sgd = (mlp_plan(ranks, 8 * ranks, strategy="zero3", optimizer=name) for name in ("muon", "sgd"))
+        options = {"strategy": "zero3", "hardware": dataclasses.replace(H100, op_seconds=0)}
+        muon, sgd = (mlp_plan(ranks, 8 * ranks, optimizer=name, **options) for name in ("muon", "sgd"))
         return muon.step_seconds - sgd.step_seconds
 
     five_iterations = 2 * 5 * 3 * 2 * WIDTH**3 / H100.half_flops  # of three products, for two matrices

@@ -14,7 +14,8 @@ from torch import nn
 from autopar import _torch
 from autopar.runtime.comm.float8 import WIRE_SCALING, Scaling
 
-_SMALL_BYTES = 1 << 20  # neighbouring modules share a unit up to this size
+_SMALL_BYTES = 1 << 20  # outside the blocks, neighbouring modules share a unit up to this size
+_TINY_BYTES = 1 << 16  # and neighbouring blocks up to this one
 _FEWEST_UNITS = 4  # that blocks make between them, so that their collectives overlap
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -31,7 +32,7 @@ class ParameterSite(NamedTuple):
 
 @dataclass(eq=False)
 class Unit:
-    """The parameters of one block or a few small ones, or of neighbouring modules outside the blocks."""
+    """The parameters of one block or a few tiny ones, or of neighbouring modules outside the blocks."""
 
     number: int
     label: str
@@ -90,7 +91,7 @@ class Units:
         self.homes: dict[int, tuple[Unit, int]] = {}  # by a parameter's id: its unit, and its position there
         block: tuple[str, Unit] | None = None
         sizes = {each: sum(p.nbytes for p in each.parameters()) for each in self.blocks}
-        room = min(_SMALL_BYTES, sum(sizes.values()) // _FEWEST_UNITS)
+        room = min(_TINY_BYTES, sum(sizes.values()) // _FEWEST_UNITS)
         for name, module in model.named_modules():
             if module in self.blocks:
                 joins = block and block[1].nbytes + sizes[module] <= room
