@@ -24,7 +24,7 @@ _UPDATE_OPERATORS = 300  # to record one matrix's update, on every rank
 _HOST_FLOPS = 1e12  # of one GPU's share of its host's cores
 # At each collective, as a share of the work for one product. It is at the high end, so that a plan with many blocking
 # collectives wins only by more than the model's own error.
-_WAIT_FOR_SLOWEST = {"cpu": 0.3, "cuda": 0.03}
+_WAIT_FOR_SLOWEST = {"cpu": 0.3, "cuda": 0.01}
 _LONGEST_WAIT = 1e-3  # seconds. Over a long product, the ranks' speeds even out.
 _LEAST_SHARE = 0.1  # of a collective's fixed cost, for a parameter in a bucket: it has to be packed
 _MOST_SHARE = 0.9  # and for one that fills a bucket: no rank waits for another when that starts

@@ -287,3 +287,24 @@ def test_a_penalty_joins_held_gradients_whenever_a_rank_starts_its_reductions():
         assert_same_gradients(model, reference)
 
     on_ranks(2, check, timeout=60)
+
+
+def test_a_block_that_is_recomputed_in_python_changes_its_attributes_once():
+    class Counting(nn.Linear):
+        def __init__(self):
+            super().__init__(4, 4)
+            self.calls, self.total = 0, torch.zeros(4)
+
+        def forward(self, x):
+            self.calls += 1
+            self.total += x.detach().sum(0)
+            return (super().forward(x) * self.calls * (1 if x.sum().item() else 2)).tanh()
+
+    def check():
+        model, ddp = beside_ddp(lambda: nn.Sequential(Counting(), Counting()), strategy="zero3", recompute=True)
+        x = torch.ones(2, 4) + dist.get_rank()
+        train_beside_ddp(model, ddp, lambda each, step: each(x).square().mean(), steps=2, microbatches=1)
+        assert autopar.get_plan(model).breaks and model[1].calls == ddp.module[1].calls == 2
+        torch.testing.assert_close(model[1].total, ddp.module[1].total)
+
+    on_ranks(2, check)

@@ -299,13 +299,23 @@ def _begin_alike(tensors: Sequence[Tensor]) -> bool:
     return bool(rows) and len(torch.cat(rows, 1).unique(dim=0)) < len(rows[0])
 
 
+def _own_state(module: nn.Module) -> list[tuple[str, object]]:
+    """Its buffers, and the plain tensors and numbers that it holds as attributes."""
+    plain = [(name, x) for name, x in vars(module).items() if type(x) in (Tensor, int, float)]
+    return [*module.named_buffers(recurse=False), *plain]
+
+
+def _copy_of(value: object) -> object:
+    return value.clone() if isinstance(value, Tensor) and not value.requires_grad else value
+
+
 def _replayable(
     block: nn.Module, run: Callable[..., object], args: Sequence[object], kwargs: dict[str, object]
 ) -> Callable[[], object]:
-    """A call of the block that may be repeated. It then meets its arguments and its buffers as they were."""
+    """A call of the block that may be repeated. It then meets its arguments and its state as they were."""
     spec = (flattener := Flattener()).flatten((args, kwargs))
     states: list[dict[str, object]] = []  # of Python's generators, before and after the first call
-    buffers = [(x, name, old.clone()) for x in block.modules() for name, old in x.named_buffers(recurse=False)]
+    state = [(x, name, _copy_of(old)) for x in block.modules() for name, old in _own_state(x)]
 
     def call() -> Any:
         if not states:
@@ -315,8 +325,8 @@ def _replayable(
             return result
         own_args, own_kwargs = unflatten(spec, flattener.tensors, {})
         with contextlib.ExitStack() as stack, rng.drawing_again(*states):
-            for module, name, old in buffers:
-                stack.enter_context(temporarily(module, name, old.clone()))
+            for module, name, old in state:
+                stack.enter_context(temporarily(module, name, _copy_of(old)))
             return run(*own_args, **own_kwargs)
 
     return call
