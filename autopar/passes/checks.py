@@ -3,16 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from weakref import WeakKeyDictionary
 
 from torch.fx import Graph
 
 from autopar.ir import nodes as ir
 from autopar.ir.graph import is_operator
+from autopar.ir.layout import Shape
 from autopar.ir.operators import are_equivalent
 from autopar.ir.sharded_graph import ShardedGraph
 from autopar.ir.sizes import as_planned
 from autopar.rules import factors_of
 from autopar.search.shardings import derive
+
+_CHECKED: WeakKeyDictionary[ir.Op, object] = WeakKeyDictionary()  # most passes leave most operators as they were
 
 
 def is_functional(graph: Graph) -> None:
@@ -44,14 +48,7 @@ def _check_scope(
         assert all(x.layout or len(users[x]) == 1 for x in node.outputs), f"the token of {what} is not used once"
         made.update(node.outputs)
         if isinstance(node, ir.Op):
-            op, sharding = as_planned((node.signature, node.sharding))
-            derived = derive(op, factors_of(op), sharding, graph.mesh)
-            assert derived and derived.factors == sharding.factors, f"{what} is sharded against its rule"
-            values, kinds = node.inputs + node.outputs, op.operands + op.results
-            flows = [*op.flows, *(kind.requires_grad for kind in op.results)]
-            for x, kind, layout, flow in zip(values, kinds, sharding.operands + sharding.results, flows, strict=True):
-                alike = are_equivalent(x.planned[1], layout, kind._replace(requires_grad=flow), graph.mesh)
-                assert alike and x.planned[0][:2] == kind[:2], f"{what} meets {x.name} in another layout or type"
+            _check_operator(node, graph.mesh, what)
         elif isinstance(node, ir.Reshard | ir.Start | ir.Wait):
             reshard = node if isinstance(node, ir.Reshard) else node.reshard
             shapes = [[x.type.shape for x in side] for side in (reshard.inputs, reshard.outputs)]
@@ -59,3 +56,18 @@ def _check_scope(
         elif isinstance(node, ir.Compiled | ir.Lazy | ir.Tiled):
             _check_scope(node.arguments if isinstance(node, ir.Tiled) else node.inputs, node.body, node.outputs, graph)
     assert made.issuperset(outputs), "an output is never made"
+
+
+def _check_operator(node: ir.Op, mesh: Shape, what: str) -> None:
+    parts = node.signature, node.sharding, mesh, *(x.planned for x in node.inputs + node.outputs)
+    if _CHECKED.get(node) == parts:
+        return
+    op, sharding = as_planned((node.signature, node.sharding))
+    derived = derive(op, factors_of(op), sharding, mesh)
+    assert derived and derived.factors == sharding.factors, f"{what} is sharded against its rule"
+    values, kinds = node.inputs + node.outputs, op.operands + op.results
+    flows = [*op.flows, *(kind.requires_grad for kind in op.results)]
+    for x, kind, layout, flow in zip(values, kinds, sharding.operands + sharding.results, flows, strict=True):
+        alike = are_equivalent(x.planned[1], layout, kind._replace(requires_grad=flow), mesh)
+        assert alike and x.planned[0][:2] == kind[:2], f"{what} meets {x.name} in another layout or type"
+    _CHECKED[node] = parts

@@ -163,7 +163,7 @@ def u_net(norm=nn.InstanceNorm3d, width=8):
     return Lambda(forward, fine=fine, coarse=coarse, up=up, last=last).double()
 
 
-NEAR = dataclasses.replace(PRESETS["cpu"], inside=Link(1e-6, 1e8))  # bytes count here, and messages do not
+NEAR = dataclasses.replace(PRESETS["cpu"], inside=Link(1e-6, 1e7))  # bytes count here, and messages do not
 
 
 def volume(step):
