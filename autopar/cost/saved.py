@@ -13,6 +13,7 @@ from autopar.ir.graph import call_key, is_opaque, needs_gradient, operands, type
 from autopar.ir.operators import Signature
 from autopar.ir.rounding import is_users
 from autopar.rules.algorithm import Saved
+from autopar.runtime.kernels.packed import move_tokens
 from autopar.runtime.kernels.packed_attention import packed_attention
 
 
@@ -60,7 +61,7 @@ class SavedTensors:
         return self._by_node[node]
 
     def _run(self, node: Node) -> Saved:
-        if not needs_gradient(node):
+        if not needs_gradient(node) or node.target is move_tokens:
             return Saved()
         if node.target is packed_attention:  # as the fused kernels do
             return Saved(frozenset(range(3)), frozenset([0]))

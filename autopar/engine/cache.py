@@ -19,10 +19,11 @@ from autopar.engine.state import ModuleCall
 from autopar.ir.sizes import PerShape, Sizes
 from autopar.plans.plan import Plan
 from autopar.runtime.call.executor import Executor
+from autopar.runtime.local.balancer import Balancer
 from autopar.runtime.packing.microbatches import Packed
 from autopar.runtime.packing.survey import Survey
 
-Pack = Callable[[Sequence[Tensor], Sizes | None], Sequence[Packed]]
+Pack = Callable[[Sequence[Tensor], Sizes | None, Balancer | None], Sequence[Packed]]
 ShouldPack = Callable[[Sequence[Tensor], Sizes | None], bool]
 
 

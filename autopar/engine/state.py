@@ -18,6 +18,7 @@ from autopar.plans.plan import Plan
 from autopar.runtime.call.outputs import Reader
 from autopar.runtime.call.rows import Rows
 from autopar.runtime.comm.world import World
+from autopar.runtime.local.balancer import Balancer
 from autopar.runtime.nodes.region import CodeCache
 from autopar.runtime.params.store import ParameterStore
 from autopar.runtime.params.tensor import ParallelTensor, layout_of
@@ -39,6 +40,7 @@ class ModuleCall:
     kind: CallKind
     forward_mode: bool = False  # it runs under forward-mode AD
     as_training: bool = False  # under no_grad it runs the graph for calls with gradients, to draw what those do
+    balancer: Balancer | None = None  # with batch="local", if calls of this kind are made by all ranks together
     # A subgraph has these:
     may_draw: bool = True  # not once the Python code around it has set the generator's state
     rows: Rows | None = None  # of the call that it is a part of
@@ -77,6 +79,7 @@ class ModelState:
         self.describe: Callable[[], Plan] | None = None  # makes the plan of the latest training call
         self.padding_is_read: set[nn.Module] = set()  # of these modules' outputs
         self.accumulates = False  # inside `no_sync`
+        self.awaits_common_call = False  # a trainer's: each rank's next call with gradients, which it goes back through
         self.passes_through = False  # each module runs its own `forward`, as during a capture
 
     def passing_through(self) -> contextlib.AbstractContextManager[None]:

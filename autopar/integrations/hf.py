@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,7 @@ from autopar.state.hooks import peers_of
 from autopar.state.pretrained import is_peft, saved_parameters, showing_whole_weights
 from autopar.state.quantized import num_packed_away
 from autopar.state.whole import is_sharded
+from autopar.util.scopes import temporarily
 from autopar.util.versions import require_attributes
 
 SHARDS = "autopar"  # the folder within a Trainer's checkpoint that holds ours
@@ -122,8 +124,20 @@ class _ParallelTrainer(transformers.Trainer):
             if each is not None and (engine := engine_of(each)):
                 engine.capturer.expects_new_shapes = is_padded
                 engine.capturer.reads_pooled_outputs = embeds_sentences
-        if not self._takes_the_models_loss(inputs):
+        engine = engine_of(model)
+        with temporarily(engine.state, "awaits_common_call", self._has_a_known_step()) if engine else nullcontext():
+            if self._takes_the_models_loss(inputs):
+                return self._step_on_the_models_loss(model, inputs, num_items_in_batch)
             return super().training_step(model, inputs, num_items_in_batch)
+
+    def _has_a_known_step(self) -> bool:
+        """Whether each rank is sure to go back through its first call with gradients, as in the stock code."""
+        steps = ("training_step", "compute_loss", "_compute_loss")
+        owners = [x for x in type(self).__mro__ if x is not _ParallelTrainer and not vars(x).keys().isdisjoint(steps)]
+        is_stock = all(x.__module__.startswith(("transformers.", "trl.trainer.")) for x in owners)
+        return is_stock and vars(self).keys().isdisjoint(steps) and not self.compute_loss_func
+
+    def _step_on_the_models_loss(self, model: torch.nn.Module, inputs: Any, num_items_in_batch: Any) -> torch.Tensor:
         model.train()
         getattr(self.optimizer, "train", lambda: None)()
         inputs = dict(self._prepare_inputs(inputs))

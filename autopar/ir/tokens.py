@@ -163,8 +163,9 @@ class Packing:
     shared: frozenset[Selection] = frozenset()  # those in which equal tokens have one entry
     sources: tuple[Source, ...] = ()  # all that those read
     compared: frozenset[Mask] = frozenset()  # masks whose leaves are among the sources, so a bias is no obstacle
+    balanced: Selection | None = None  # other ranks may compute its tokens, each of which has a batch of its own
 
     @property
     def count_names(self) -> list[str]:
-        """The symbol for each selection's number of tokens, filler included."""
-        return [f"tokens{number}" for number in range(len(self.selections))]
+        """The symbol for each selection's number of tokens, filler included, and for those that balancing leaves."""
+        return [f"tokens{number}" for number in range(len(self.selections) + bool(self.balanced))]

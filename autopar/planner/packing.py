@@ -31,16 +31,19 @@ from autopar.ir.nodes import Outcome
 from autopar.ir.sizes import MAX_SHAPES, Sizes, formulas_in
 from autopar.ir.tokens import Index
 from autopar.passes.pack.attention import find_attention
+from autopar.passes.pack.balancing import BalancePremises, Unbalanceable
 from autopar.passes.pack.liveness import Liveness
 from autopar.passes.pack.rewrite import Rewriter
 from autopar.passes.pack.sharing import Sharing
 from autopar.passes.pack.tokens import Tokens
+from autopar.planner.balancing import BALANCING, Offers, balanced
 from autopar.planner.premises import Premises, has_own_backward
 from autopar.runtime.comm.copies import beside_the_queue, mark_queue, start_download
 from autopar.runtime.comm.startup import asks_for_native
 from autopar.runtime.kernels.ops import without_autocast
 from autopar.runtime.kernels.packed import take
 from autopar.runtime.kernels.packed_attention import packed_attention
+from autopar.runtime.local.balancer import Balancer
 from autopar.runtime.packing.arrangement import COST_OF_CUTTING, Arrangement, Shares
 from autopar.runtime.packing.microbatches import Packed, arrange
 from autopar.runtime.packing.survey import Survey, SurveyRanks, fullest_survey, take_survey
@@ -129,6 +132,8 @@ class Packer:
             shared=frozenset(sharing.shared),
             sources=(*sharing.sources,),
         )
+        self._offers: Offers | None = None
+        self._balancing = self._try_balancing(target.memory_limit) if target.balances_tokens else []
         self._planned = dense.program.symbols.planned if dense.program.symbols else Sizes({})
         self._example = self._survey(dense.program.sources(inputs), self._planned)
         self._at: dict[tuple[int, ...], Captured] = {}
@@ -139,10 +144,23 @@ class Packer:
         self._arranged = functools.cache(self._arrange_planned)
         self._sizes = functools.lru_cache(MAX_SHAPES)(lambda symbols: Sizes(dict(symbols)))
 
+    def _try_balancing(self, memory_limit: int) -> list[Outcome]:
+        try:
+            packing = balanced(self.packing)
+            graph = Rewriter(self._dense, self._liveness, packing, [2] * len(packing.count_names)).graph
+            premises = BalancePremises(graph, packing)
+        except Unbalanceable as error:
+            return [Outcome(BALANCING, False, str(error))]
+        assert packing.balanced
+        self.packing = packing
+        self._offers = Offers(self._dense.analysis, self._liveness, packing.balanced, premises, memory_limit)
+        return [Outcome(BALANCING, True, "whole sequences move, in the steps where that pays")]
+
     @property
     def variant(self) -> tuple[int, ...]:
         """What tells it from other packers of an equal dense graph."""
-        return self.pays, self.is_required, len(self._layers), len(self._liveness.shown), self._liveness.packs_all
+        traits = self.pays, self.is_required, self._liveness.packs_all, self._offers is not None
+        return *traits, len(self._layers), len(self._liveness.shown)
 
     def _survey(
         self, sources: Sequence[Tensor], sizes: Sizes, on_host: bool = False, ranks: SurveyRanks | None = None
@@ -304,6 +322,7 @@ class Packer:
                 bool(distinct),
                 "; ".join(filter(None, [*distinct, rest])) if distinct else self._sharing.why_not,
             ),
+            *self._balancing,
         ]
 
     def _why_dense(self, solution: Decided) -> str:
@@ -331,7 +350,14 @@ class Packer:
     def fullest_sizes(self, sizes: Sizes, shares: Shares) -> Sizes:
         return self._with_counts(sizes, self._arrange(fullest_survey(self.packing, sizes), shares)[0])
 
-    def begin(self, sources: Sequence[Tensor], sizes: Sizes | None, shares: Shares, ranks: SurveyRanks) -> list[Packed]:
+    def begin(
+        self,
+        sources: Sequence[Tensor],
+        sizes: Sizes | None,
+        balancer: Balancer | None,
+        shares: Shares,
+        ranks: SurveyRanks,
+    ) -> list[Packed]:
         """For one call: where the tokens of each microbatch go."""
         sizes = self._planned if sizes is None else sizes
 
@@ -340,6 +366,8 @@ class Packer:
             return torch.from_numpy(np.concatenate([arrangement.index(number)] * copies))
 
         arrangements = self._arrange(self._survey(sources, sizes, ranks=ranks), shares)
+        if self._offers and balancer and balancer.is_due:
+            self._offers.make(balancer, arrangements, sources, sizes)
         numbers = range(len(self._indices))
         with _torch.real_tensors():
             return [Packed(x, self._with_counts(sizes, x), [index(x, at) for at in numbers]) for x in arrangements]

@@ -72,6 +72,17 @@ def take(x: TensorType, index: TensorType, token_dims: Sequence[int], *settings:
     return Rule(line([source, [*tokens.values()]], [result]), algorithms=(_ACROSS_RANKS,))
 
 
+@register(packed.move_tokens)
+def move_tokens(x: TensorType, dim: int, *settings: object) -> Rule:
+    """Only microbatches split it. At the planned counts no token moves."""
+
+    def local(place: Place, operand: object) -> KernelCall:
+        return call(packed.move_tokens, operand, dim, *settings, Hole(ARRANGEMENT))
+
+    term = ["t" if at == dim else "_" for at in range(x.ndim)]
+    return Rule(line([term], [term]), local=local, ranged=("t",))
+
+
 def _attention_call(operands: Sequence[object], settings: Sequence[object], group: object) -> KernelCall:
     return call(packed_attention, *operands[:3], [*operands[3:]], *settings, group, Hole(ARRANGEMENT))
 

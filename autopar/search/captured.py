@@ -19,6 +19,7 @@ from autopar.ir.layout import Shape
 from autopar.ir.nodes import Outcome
 from autopar.ir.operators import OpSharding
 from autopar.ir.sizes import Sizes
+from autopar.runtime.local.balancer import Balancer
 from autopar.runtime.packing.arrangement import Arrangement, Shares
 from autopar.runtime.packing.microbatches import Packed
 from autopar.runtime.packing.survey import Survey, SurveyRanks
@@ -63,7 +64,12 @@ class PackedGraphs(Protocol):
     def left_out(self, survey: Survey) -> dict[int, np.ndarray]: ...
     def fullest_sizes(self, sizes: Sizes, shares: Shares) -> Sizes: ...
     def begin(
-        self, sources: Sequence[Tensor], sizes: Sizes | None, shares: Shares, ranks: SurveyRanks
+        self,
+        sources: Sequence[Tensor],
+        sizes: Sizes | None,
+        balancer: Balancer | None,
+        shares: Shares,
+        ranks: SurveyRanks,
     ) -> list[Packed]: ...
 
 

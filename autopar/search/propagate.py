@@ -36,6 +36,7 @@ from autopar.ir.rounding import Rounding
 from autopar.rules import factors_of
 from autopar.rules.algorithm import Site
 from autopar.rules.rule import Term, factor_split, split_of
+from autopar.runtime.kernels.packed import move_tokens
 from autopar.search.repeats import find_repeats
 
 HEAVY = frozenset({"matmul", "table", "loss"})
@@ -163,6 +164,7 @@ class Analysis:
                     self.weights.add(node)
             trained = has_one_result(node) and type_of(node).requires_grad
             is_seed = trained or node in self.weights or node in self.decisions or "layout" in node.meta
+            is_seed |= node.target is move_tokens  # it communicates, so it must run once
             if is_seed or not self.searched.isdisjoint(sources):
                 self.searched.add(node)
 

@@ -44,6 +44,7 @@ class Target:
     counts_weights: bool = True  # not if they are sharded along those axes. Their memory is then left out of the limit.
     refetches_weights: bool = False  # each is gathered along those axes for each use, as under ZeRO-3
     calls_in_flight: int = 1  # the group's ranks each make a call before the first one's backward pass
+    balances_tokens: bool = False  # the ranks along those axes may compute one another's sequences
 
     @property
     def resting_is_elsewhere(self) -> bool:

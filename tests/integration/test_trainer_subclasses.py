@@ -2,6 +2,7 @@
 
 import functools
 import warnings
+from unittest import mock
 
 import peft
 import pytest
@@ -14,6 +15,7 @@ from trainers import assert_same_log, assert_same_run, collate, dataset, example
 import autopar
 from autopar.engine.engine import engine_of
 from autopar.integrations.hf import parallel
+from autopar.runtime.packing.arrangement import Arrangement
 
 LOADING = {} if DEVICE == "cpu" else {"use_kernels": False}  # or transformers would download them
 
@@ -101,7 +103,10 @@ def train(name, base, folder, strategy=None, resume=None):
     cls, arguments = TRAINERS[name](base, common)
     trainer = parallel(cls)(**arguments, autopar_options={"strategy": strategy}) if strategy else cls(**arguments)
     trainer.add_callback(captures := Captures())
-    trainer.train(resume)
+    with mock.patch.object(Arrangement, "take_on", autospec=True, side_effect=Arrangement.take_on) as balanced:
+        trainer.train(resume)
+    if strategy in ("auto", "zero3") and name in ("sft", "sft with LoRA", "dpo") and not resume:
+        assert balanced.called, str(captures.plans[-1])
     if strategy in ("auto", "zero3") and not resume:
         assert captures.counts[3] - captures.counts[2] <= 1, captures.counts  # one may be for a batch of one row
     if strategy and not resume:

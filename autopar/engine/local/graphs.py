@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import weakref
@@ -25,6 +26,7 @@ from autopar.planner.local import LocalChoice, LocalPlanner, for_kind, outputs_o
 from autopar.planner.targets import CallKind
 from autopar.runtime.call.backward import with_entries
 from autopar.runtime.call.outputs import Reader
+from autopar.runtime.local.balancer import Balancer
 from autopar.runtime.local.unsharder import Unsharder
 from autopar.runtime.local.weights import GraphWeights, ModuleWeights
 from autopar.runtime.params.store import ParameterStore
@@ -46,7 +48,8 @@ class OwnCompiler(Compiler):
         self._target = state.setup.target
 
     def compile(self, request: ModuleCall, seed: int) -> Hit:
-        self._setup.target = for_kind(self._target, request.kind)
+        target = for_kind(self._target, request.kind)
+        self._setup.target = dataclasses.replace(target, balances_tokens=request.balancer is not None)
         failures = self._world.num_failures
         try:
             return super().compile(request, seed)
@@ -106,7 +109,8 @@ class OwnGraphs:
         self, outer: ModelState, planner: LocalPlanner, choice: LocalChoice, unsharder: Unsharder, shown: ModuleWeights
     ) -> None:
         self._choice, self._homes = choice, planner.units.homes
-        self._unsharder, self._shown = unsharder, shown
+        self._unsharder, self._shown, self._all_ranks = unsharder, shown, outer.world
+        self.balancer: Balancer | None = None  # during a call of a kind that all ranks make together
         self._world = world = outer.world.along(choice.model_axes)
         options = dataclasses.replace(outer.setup.options, batch="global", plan=None, offload=False)
         options = dataclasses.replace(options, outputs=outputs_of(options, choice, CallKind.CALL))
@@ -124,17 +128,22 @@ class OwnGraphs:
         """With a `scale` the result is a loss, whose backward pass finishes the step."""
         with self._shown.showing_parameters():
             request = self._request(module, forward, args, kwargs, scale)
+            request.balancer, self.balancer = self.balancer, None
             graph, step, sources = self.runner.begin(request)
+            if request.balancer:
+                request.balancer.decline()
+            moves_tokens = any(each.arrangement.exchange for each in step.microbatches)
             assert isinstance(self._checks, _OwnChecks)
             step.generator_states = {} if self._checks.drawing_in_order[graph] else None
             weights, program = GraphWeights(self._unsharder, self._homes, self._shown.unsharded), graph.program
-            if scale is not None and graph.trains and isinstance(graph.executor, PipelineExecutor):
-                weights.sum_gradients_in_place()
-                results = self._step(graph, step, sources, weights, scale)
-            else:
-                results = self._forward(graph, step, sources, weights)
-                plain = functools.partial(_with_weights, sources, weights)
-                results = self._with_entries(graph, self.runner.with_padding(graph, step, results, plain, module))
+            with self._all_ranks.running_collectives() if moves_tokens else contextlib.nullcontext():
+                if scale is not None and graph.trains and isinstance(graph.executor, PipelineExecutor):
+                    weights.sum_gradients_in_place()
+                    results = self._step(graph, step, sources, weights, scale)
+                else:
+                    results = self._forward(graph, step, sources, weights)
+                    plain = functools.partial(_with_weights, sources, weights)
+                    results = self._with_entries(graph, self.runner.with_padding(graph, step, results, plain, module))
             weights.release()
         return ran_by(graph, program.finish(results, sources, request.call, step.sizes))
 

@@ -26,6 +26,7 @@ from autopar.plans.plan import Plan
 from autopar.runtime import rng
 from autopar.runtime.call.inputs import accept, whole_input
 from autopar.runtime.local.axes import Axes
+from autopar.runtime.local.balancer import Balancer, balancing_size
 from autopar.runtime.local.buffers import BufferSharing
 from autopar.runtime.local.units import has_forward
 from autopar.runtime.local.unsharder import Unsharder
@@ -77,6 +78,8 @@ class LocalRunner:
         self._weights = ModuleWeights(self._unsharder)
         parts = state, self._planner, choice, self._unsharder, self._weights
         self.graphs = (GroupGraphs if choice.model_axes else OwnGraphs)(*parts)
+        balances = balancing_size(self._world.size) > 1 and not (choice.model_axes or self._options.offloads_weights)
+        self._balancer = Balancer(self._world, self._unsharder) if balances else None
         self._fallback_reasons = FallbackReasons()
         by_block = self._unsharder.is_sharded or (self._options.offloads_weights and regathers)
         self._needs = units.find_needs(self._model, by_block)
@@ -117,7 +120,7 @@ class LocalRunner:
         args, kwargs = self._on_device((args, kwargs))
         if torch.is_grad_enabled() and not (self._has_chosen or _torch.is_transforming()):
             self._choose(module, method, Call(args, kwargs), kind)
-        with self.calling(module, kind):
+        with self.calling(module, kind), self._balancing(kind):
             result = (run or self._run)(module, method, args, kwargs)
         if torch.is_grad_enabled():
             self._unsharder.expect_backward(Flattener.tensors_of(result))
@@ -125,6 +128,17 @@ class LocalRunner:
             self._note_plan()
         self._graph_plans, self._breaks = [], {}
         return result
+
+    @contextlib.contextmanager
+    def _balancing(self, kind: CallKind) -> Iterator[None]:
+        """Under `no_sync`, only a trainer's ranks are known to make the same calls."""
+        state, balancer = self._state, self._balancer
+        if not (balancer and torch.is_grad_enabled() and (state.awaits_common_call or kind is CallKind.TRAIN_STEP)):
+            yield
+            return
+        is_due, state.awaits_common_call = state.awaits_common_call or not self._unsharder.no_sync, False
+        with temporarily(self.graphs, "balancer", balancer), temporarily(balancer, "is_due", is_due):
+            yield
 
     def train_step(self, with_loss: nn.Module, args: Sequence[object], scale: float | Tensor) -> Tensor:
         def run(module: nn.Module, forward: Forward, args: Sequence[object], kwargs: dict[str, object]) -> object:
@@ -253,6 +267,8 @@ class LocalRunner:
             self._in_python.discard(module)
 
     def _run(self, module: nn.Module, forward: Forward, args: Sequence[object], kwargs: dict[str, object]) -> object:
+        if self._balancer:
+            self._balancer.decline()
         is_block = module in self._planner.units.blocks
         if is_block and self._options.compile:
             forward = self._compiled.get(forward) or self._compiled.setdefault(forward, torch.compile(forward))

@@ -157,7 +157,7 @@ class GraphRunner:
             adapt(graph, sources)
         step = Step(self._world, seed, self._state.accumulates, sizes)
         if graph.pack:
-            step.microbatches = graph.pack(sources, sizes)
+            step.microbatches = graph.pack(sources, sizes, request.balancer)
             step.arrangement, step.sizes, indices = step.microbatches[0]
             sources += indices
         if Timeline.active and step.arrangement:

@@ -6,10 +6,14 @@ y: [B, S, V] = linear(a, head)             y: [L, 1, V] = linear(take(a, labelle
 loss = sum(cross_entropy(y, labels))       loss = sum(cross_entropy(y, take(labels, labelled)))
 
 The counts T and L are symbols. The indices are further inputs, after all others.
+
+Where ranks balance their own batches, `move_tokens` follows each take into the attended tokens, and comes before each
+take out of them. In between they have a count of their own.
 """
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +27,7 @@ from autopar.ir.sizes import Formula, Sizes, as_planned, formulas_in, map_nest
 from autopar.ir.tokens import Index, Need, Packing, Selection, Size
 from autopar.passes.pack.liveness import DENSE, IGNORING, Level, Liveness, covers
 from autopar.passes.pack.tokens import Reading, TokenView
-from autopar.runtime.kernels.packed import take
+from autopar.runtime.kernels.packed import move_tokens, take
 from autopar.runtime.kernels.packed_attention import packed_attention
 from autopar.search.captured import Captured
 
@@ -46,8 +50,10 @@ class Rewriter:
     def __init__(self, dense: Captured, liveness: Liveness, packing: Packing, counts: Sequence[int]) -> None:
         self._liveness, self._tokens, self._packing, self.graph = liveness, liveness.tokens, packing, Graph()
         planned = Sizes(dict(zip(packing.count_names, counts, strict=True)))
-        formulas = (Formula(name, None, planned) for name in packing.count_names)
-        self._counts = dict(zip(packing.selections, formulas, strict=True))
+        formulas = [Formula(name, None, planned) for name in packing.count_names]
+        self._own_counts = dict(zip(packing.selections, formulas, strict=False))
+        self._counts = self._own_counts | ({packing.balanced: formulas[-1]} if packing.balanced else {})
+        self._exchanges = itertools.count()
         self.indices: dict[Index, Node] = {}
         self._made: dict[Node, Node] = {}  # each value of the dense graph, at its level
         self._deferred: dict[Node, Node] = {}  # or dense, and computed only if an output is read
@@ -121,7 +127,9 @@ class Rewriter:
     def _terms(self, value: Node) -> Node:
         """A packed value that has the sum of the dense one. A loss is zero at filler by itself."""
         x, level, view = self._made[value], self._liveness.levels[value], self._tokens.views[value]
-        if value.target in IGNORING and level not in self._packing.shared:
+        if level == self._packing.balanced:
+            x = self._exchanged(x, view, combines=True)
+        elif value.target in IGNORING and level not in self._packing.shared:
             return x
         counts = self._index(Index(view.grid, view.window, None, level, 1, counts=True))
         shape = [size if dim == view.dims[0] else 1 for dim, size in enumerate(symbolic_type(x).shape)]
@@ -165,13 +173,30 @@ class Rewriter:
     def _take(
         self, x: Node, view: TokenView, source: Level, target: Level, fill: object, only: Need | None = None
     ) -> Node:
+        x = self._exchanged(x, view, combines=True) if source and source == self._packing.balanced else x
+        x = self._take_own(x, view, source, target, fill, only)
+        return self._exchanged(x, view, combines=False) if target and target == self._packing.balanced else x
+
+    def _exchanged(self, x: Node, view: TokenView, combines: bool) -> Node:
+        """It is never lazy, since one rank may read an output by itself."""
+        assert self._packing.balanced
+        if (key := (x, combines)) not in self._moved:
+            count = (self._own_counts if combines else self._counts)[self._packing.balanced]
+            kind = symbolic_type(x)._replace(shape=_with_sizes(symbolic_type(x).shape, view.dims, (count,)))
+            self._moved[key] = self._add(move_tokens, (x, view.dims[0], next(self._exchanges), combines), {}, kind)
+            self._moved[key].meta.pop("lazy", None)
+        return self._moved[key]
+
+    def _take_own(
+        self, x: Node, view: TokenView, source: Level, target: Level, fill: object, only: Need | None
+    ) -> Node:
         kind, grid = symbolic_type(x), view.grid
         if view.is_flattened and not (source and target):  # a dense tensor is split by its rows
             (dim,), dense = view.dims, (grid.rows, view.window.length)
-            sizes = (self._counts[source], 1) if source else dense
+            sizes = (self._own_counts[source], 1) if source else dense
             x = self._reshape(x, (*kind.shape[:dim], *sizes, *kind.shape[dim + 1 :]))
-            x = self._take(x, view.at((dim, dim + 1)), source, target, fill, only)
-            size = self._counts[target] if target else self._product(dense)
+            x = self._take_own(x, view.at((dim, dim + 1)), source, target, fill, only)
+            size = self._own_counts[target] if target else self._product(dense)
             return self._reshape(x, _with_sizes(kind.shape, (dim,), (size,)))
         in_two = len(view.dims) == 2
         broadcast: Any = tuple(in_two and not source and kind.shape[dim] == 1 for dim in (view.dims * 2)[:2])
@@ -195,7 +220,7 @@ class Rewriter:
 
     def _index(self, index: Index) -> Node:
         if index not in self.indices:
-            shape: Any = (self._counts[index.target], 1) if index.target else (index.grid.rows, index.window.length)
+            shape: Any = (self._own_counts[index.target], 1) if index.target else (index.grid.rows, index.window.length)
             if index.ndim == 1:
                 shape = (shape[shape[0] == 1],)
             kind, name = TensorType(shape, torch.int64), f"token_index_{len(self.indices)}"

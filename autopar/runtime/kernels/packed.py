@@ -36,6 +36,12 @@ def take(x: Tensor, index: Tensor, dims: Sequence[int], fill: float | None, numb
     return _pick(_rows(x, dims), index, dims, fill)
 
 
+def move_tokens(x: Tensor, dim: int, number: int, combines: bool, arrangement: Arrangement) -> Tensor:
+    """Dispatches a rank's own packed tokens to the ranks that compute them, or `combines` them from there again."""
+    exchange = arrangement.exchange
+    return exchange(x.movedim(dim, 0), number, combines).movedim(0, dim) if exchange else x
+
+
 def take_across_ranks(
     x: Tensor,
     index: Tensor,

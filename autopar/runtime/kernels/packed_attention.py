@@ -19,8 +19,8 @@ from autopar.runtime.kernels.attention_tiles import for_each_head
 from autopar.runtime.kernels.derivatives import differentiable_gradients
 from autopar.runtime.kernels.idle import Rehearsal, nothing
 from autopar.runtime.kernels.packed import fetch, on_device, running_together
-from autopar.runtime.packing.arrangement import Arrangement, Keys
-from autopar.runtime.packing.runs import Run
+from autopar.runtime.packing.arrangement import Arrangement
+from autopar.runtime.packing.runs import Keys, Run
 
 
 def packed_attention(

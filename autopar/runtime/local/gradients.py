@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import functools
 import math
-import zlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -53,11 +52,6 @@ class GradReducer:
         self._averages: dict[int, Shards] = {}
         if not no_sync:
             store.open_passes.add(self)
-
-    @property
-    def digest(self) -> int:
-        """It differs between ranks that train different parameters."""
-        return zlib.crc32(repr([p.value.name for p in self._parameters]).encode())
 
     @property
     def num_complete(self) -> int:

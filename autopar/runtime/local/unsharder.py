@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import weakref
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple, Protocol
 
@@ -18,6 +19,8 @@ from torch import Tensor
 from autopar import _torch
 from autopar.errors import AutoparError, RankError
 from autopar.runtime.call.backward import OpenPass
+from autopar.runtime.comm.control import Posted
+from autopar.runtime.comm.statuses import portable
 from autopar.runtime.local.axes import Axes
 from autopar.runtime.local.gatherer import Gatherer
 from autopar.runtime.local.gradients import GradReducer
@@ -29,6 +32,7 @@ _NO_OWN_GRADIENT = (
     "autograd.grad cannot give one rank's gradient of a weight that its group of ranks has split. Use backward, or a "
     "data-parallel strategy."
 )
+_LEFT_WITH_TOKENS = "Another rank has left its step while it held some of this rank's tokens."
 Gradients = Sequence[Tensor | None]
 
 
@@ -41,6 +45,9 @@ class Request(NamedTuple):
     has_gradients_of: int | None = None  # a unit that its Python code has used, though the model is split
     pauses_at: int | None = None  # it has finished a module at this depth of its call
     of_group: object = None  # what it asks of its group
+    offer: bytes | None = None  # its tokens, for balancing
+    moves_tokens: bool = False  # it waits at an all-to-all of those
+    error: str = ""  # with which its call has ended
 
 
 class GroupService(Protocol):
@@ -74,6 +81,8 @@ class Unsharder:
         self.wholes = self.slices = Gatherer(store, units, None, regathers or bool(axes.model), ask)
         self.group: GroupService | None = None
         self.no_sync = False  # whether the latest call was made under `no_sync`
+        self.exchanges: weakref.WeakSet[object] = weakref.WeakSet()  # autograd's nodes that have yet to move tokens
+        self._has_announced = False  # its next backward pass, in `meet`
         self._activity: str | None = None  # while a call of the model runs
         self._carried: list[tuple[Unit, Gradients]] = []
         self._whole_gradients: dict[int, Gradients] = {}
@@ -95,17 +104,18 @@ class Unsharder:
     @contextlib.contextmanager
     def calling(self, activity: str) -> Iterator[None]:
         """Around a call of the model. A rank that raises still serves the others, so the model stays usable."""
-        self._activity, is_in_step = activity, True
+        self._activity, is_in_step, text = activity, True, ""
         self._carried.clear()  # after an exception
         try:
             yield
         except BaseException as error:
             is_in_step = isinstance(error, Exception) and not isinstance(error, RankError)
+            self._has_announced, text = False, portable(error).text
             raise
         finally:
             try:
                 if is_in_step:
-                    self._serve()
+                    self._serve(text)
             finally:
                 self._activity = None
                 self.drop_gathered()
@@ -114,8 +124,8 @@ class Unsharder:
         self.wholes.drop()
         self.slices.drop()
 
-    def _serve(self) -> None:
-        while self.is_sharded and not all(each.is_done for each in self.round(Request(is_done=True))):
+    def _serve(self, error: str = "") -> None:
+        while self.is_sharded and not all(each.is_done for each in self.round(Request(is_done=True, error=error))):
             pass
 
     def pause(self, depth: int) -> None:
@@ -126,6 +136,29 @@ class Unsharder:
 
         while self.is_sharded and self.is_in_a_call and any(map(is_behind, self.round(Request(pauses_at=depth)))):
             pass
+
+    def meet(self, offer: bytes | None) -> Sequence[bytes | None] | None:
+        """At the start of a call that is sure to have a backward pass. Only a rank with an offer waits for the others'.
+
+        With whole weights, the message takes the place of the one that begins that pass. So it also finds a rank
+        whose call has not been of this kind.
+        """
+        if self.is_sharded:
+            return [each.offer for each in self.round(Request(offer=offer))] if offer else None
+        self._has_announced = True
+        if not ((posted := self._check_same_pass(offer)) and offer):
+            return None
+        self._world.confirm_statuses()
+        return posted.answer
+
+    def await_ranks(self, members: range) -> None:
+        """Before an all-to-all of tokens. One of its ranks may need weights to get there."""
+        while self.is_sharded:
+            requests = self.round(Request(moves_tokens=True))[members.start : members.stop]
+            if all(each.moves_tokens for each in requests):
+                return
+            if left := [each for each in requests if each.is_done]:
+                raise RankError(f"{_LEFT_WITH_TOKENS} {left[0].error}".strip())
 
     def _ask_for(self, gatherer: Gatherer, units: Sequence[Unit]) -> None:
         self.round(Request(gathers=[(gatherer is self.wholes, unit.number) for unit in units]))
@@ -178,9 +211,10 @@ class Unsharder:
         reducer = GradReducer(self.store, self.units, self.axes, self.no_sync, low_memory=self.is_sharded)
         self.wholes.begin_backward()
         self.slices.begin_backward()
-        is_silent = reducer.no_sync and not self.is_sharded
-        if not is_silent:
-            self._check_same_pass(reducer)
+        has_announced, self._has_announced = self._has_announced, False
+        is_silent = reducer.no_sync and not (self.is_sharded or has_announced)
+        if not (is_silent or has_announced):
+            self._check_same_pass()
         while self._carried:
             reducer.add(*self._carried.pop())
 
@@ -213,18 +247,19 @@ class Unsharder:
         if self._reducer is ended:
             self._reducer = lambda: None
 
-    def _check_same_pass(self, reducer: GradReducer) -> None:
+    def _check_same_pass(self, offer: bytes | None = None) -> Posted | None:
         """With whole weights, a rank does not wait for the answer until it has nothing else to do."""
         world, activity = self._world, "beginning a backward pass"
-        premises = {"different parameters to train": f"checksum {reducer.digest}"}
-        premises["no_sync set differently"] = str(reducer.no_sync)
+        trained = [p.value.name for unit in self.units for p in unit.parameters if p.requires_grad]
+        premises = {"different parameters to train": f"checksum {zlib.crc32(repr(trained).encode())}"}
+        premises["no_sync set differently"] = str(self.no_sync)
         if world.may_run_ahead:
-            world.run_ahead(activity, premises)
-        elif self.is_sharded or world.control.aborted or world.size == 1:
+            return world.run_ahead(activity, premises, offer)
+        if self.is_sharded or world.control.aborted or world.size == 1:
             problem = "The ranks train different parameters, or only some of them are in no_sync."
             world.require_same(premises, lambda *_: problem, activity)
-        else:
-            world.control.run_ahead(activity, premises, None)
+            return None
+        return world.control.run_ahead(activity, premises, offer)
 
     def reduce_grads(self, unit: Unit, grads: Gradients, is_whole: bool) -> None:
         reducer = self.begin_backward()
@@ -236,6 +271,8 @@ class Unsharder:
             return
         reducer.add(unit, grads)
         if not self.is_sharded:
+            if any(map(_torch.will_run, self.exchanges)):  # ranks may differ in which units are complete by then
+                return
             if self._world.may_run_ahead or self._world.has_answers():  # or else the others are not ready anyway
                 reducer.reduce_up_to(reducer.num_complete)
         elif self.axes.num_groups > 1 and not reducer.no_sync:

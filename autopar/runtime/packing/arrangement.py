@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from autopar.ir.tokens import Grid, Index, Mask, Packing, Selection
+from autopar.runtime.packing.balance import Assignment, Tree, tree_attention
 from autopar.runtime.packing.bins import capacity, cut_evenly, fill_bins
 from autopar.runtime.packing.prefixes import TokenSlice, refined, representatives, trees_of
-from autopar.runtime.packing.runs import Run, keys_of, runs_of
+from autopar.runtime.packing.runs import Keys, Run, keys_of, runs_of
 from autopar.runtime.packing.sequences import linked_grids, live_tokens, sequences_of
 from autopar.runtime.packing.survey import Survey
 
+Exchange = Callable[[Tensor, int, bool], Tensor]  # takes rows, the exchange's number, and whether it combines
 FILLER = -1
 _UNEVEN = 1.04  # up to this many times an even share, a rank's extra tokens cost less than an all-to-all
 COST_OF_CUTTING = 0.15  # the same share for an all-to-all of keys in every layer
@@ -29,13 +33,6 @@ class Shares(NamedTuple):
     by_rows: bool = False  # a microbatch must hold the rows that it has of dense tensors
 
 
-class Keys(NamedTuple):
-    """The keys of all bins' runs, by their places among the packed tokens. `edges` says where each bin's begin."""
-
-    places: np.ndarray
-    edges: np.ndarray
-
-
 class Arrangement:
     """An attended selection is equal bins of sequences, or of slices of them. Any other is split token by token."""
 
@@ -43,6 +40,8 @@ class Arrangement:
         self.packing, self.survey, self.shares = packing, survey, shares
         self.indices: Sequence[Index] = ()  # those that the graph takes, by number
         self.is_cut = False  # some tokens attend to keys in another bin
+        self.exchange: Exchange | None = None  # set if ranks compute one another's sequences
+        self._num_assigned = 0
         # For each place of a selection, the token's number in its grid, counted row by row.
         self._tokens: dict[Selection, np.ndarray] = {}
         self._live: dict[Selection, np.ndarray] = {}  # a flag for each token
@@ -61,7 +60,13 @@ class Arrangement:
     @property
     def counts(self) -> tuple[int, ...]:
         """As if all microbatches had this one's tokens."""
-        return tuple(len(self._tokens[x]) * self.shares.num_microbatches for x in self.packing.selections)
+        counts = [len(self._tokens[x]) for x in self.packing.selections]
+        if self.packing.balanced:
+            counts.append(self._num_assigned or self.num_packed(self.packing.balanced))
+        return tuple(count * self.shares.num_microbatches for count in counts)
+
+    def num_packed(self, selection: Selection) -> int:
+        return len(self._tokens[selection])
 
     def num_live(self, selection: Selection) -> int:
         return int(np.count_nonzero(self._live[selection]))
@@ -100,6 +105,32 @@ class Arrangement:
         grids = dict.fromkeys(selection.grid for selection in self._live)
         flags = {grid: np.any([x for each, x in self._live.items() if each.grid == grid], 0) for grid in grids}
         return np.sum([x.reshape(self.survey.shape(grid)).sum(1) for grid, x in flags.items()], 0)
+
+    def movable_trees(self) -> list[Tree] | None:
+        """Those of the one bin, in order. None if attention needs this rank's masks for any of them."""
+        assert self.packing.balanced
+        slices = self._bins[self.packing.balanced.grid][0]
+        firsts = [at for at, token_slice in enumerate(slices) if not token_slice.start]
+        starts = [0, *itertools.accumulate(token_slice.length for token_slice in slices)]
+        spans = [*itertools.pairwise([*firsts, len(slices)])]
+        trees = [Tree(starts[end] - starts[first], []) for first, end in spans]
+        for number in range(len(self.packing.masks)):
+            (runs,), keys = self._attention_of(number)
+            if self.is_cut or any(run.origin for run in runs):
+                return None
+            singles = [run._replace(num_sequences=1) for run in runs for _ in range(run.num_sequences)]
+            edges = [0, *itertools.accumulate(run.num_keys for run in singles)]
+            places = keys.places if keys else np.arange(edges[-1])
+            for tree, (first, end) in zip(trees, spans, strict=True):
+                tree.attention.append(
+                    tree_attention(singles[first:end], places[edges[first] : edges[end]] - starts[first])
+                )
+        return trees
+
+    def take_on(self, assignment: Assignment, exchange: Exchange) -> None:
+        """Attention then works on the tokens that this rank has been assigned."""
+        self.exchange, self._num_assigned = exchange, len(assignment.dispatch.places)
+        self._attention = {number: ([runs], keys) for number, (runs, keys) in enumerate(assignment.attention)}
 
     def _bin_sequences(self, grids: list[Grid], live: dict[Grid, np.ndarray]) -> None:
         num_bins, sequences = self.shares.num_bins, sequences_of(self.survey, grids, live)

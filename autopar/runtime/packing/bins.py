@@ -23,16 +23,29 @@ def fill_bins(lengths: np.ndarray, num_bins: int, as_dense: np.ndarray) -> np.nd
         load, bins[sequence] = lightest[0]
         heapq.heapreplace(lightest, (load + int(lengths[sequence]), lightest[0][1]))
     for _ in range(_MAX_SWAPS):
-        if not _swap(lengths, bins, num_bins):
+        if not _swap(lengths, bins, np.zeros(num_bins), np.full(num_bins, np.inf)):
             break
     return min(as_dense, bins, key=lambda each: np.bincount(each, lengths).max())
 
 
-def _swap(lengths: np.ndarray, bins: np.ndarray, num_bins: int) -> bool:
+def even_out(lengths: np.ndarray, bins: np.ndarray, fixed: np.ndarray, room: np.ndarray) -> np.ndarray:
+    """Each sequence's new bin. Few leave their own. A bin also has a `fixed` load, which takes no room."""
+    count, most = len(bins), _MAX_SWAPS * len(fixed) // 2
+    bins = np.append(bins, np.arange(len(fixed)).repeat(most))  # a trade for an empty sequence is a move
+    lengths = np.append(lengths, np.zeros(len(bins) - count, int))
+    for _ in range(most):
+        if not _swap(lengths, bins, fixed, room):
+            break
+    return bins[:count]
+
+
+def _swap(lengths: np.ndarray, bins: np.ndarray, fixed: np.ndarray, room: np.ndarray) -> bool:
     """Trades the two sequences that best even out the fullest bin and the emptiest, if any do."""
-    loads = np.bincount(bins, lengths, num_bins)
+    held = np.bincount(bins, lengths, len(fixed))
+    loads = held + fixed
     full, empty = (np.flatnonzero(bins == at) for at in (loads.argmax(), loads.argmin()))
-    gaps = np.abs(np.ptp(loads) - 2 * np.subtract.outer(lengths[full], lengths[empty]))
+    moved = np.subtract.outer(lengths[full], lengths[empty])
+    gaps = np.where(moved > (room - held)[loads.argmin()], np.inf, np.abs(np.ptp(loads) - 2 * moved))
     if not gaps.size or gaps.min() >= np.ptp(loads):
         return False
     row, column = np.unravel_index(gaps.argmin(), gaps.shape)

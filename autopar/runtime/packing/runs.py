@@ -29,6 +29,13 @@ class Run(NamedTuple):
     window: tuple[int, int] | None = None  # for "window": the farthest that a query sees back, and ahead
 
 
+class Keys(NamedTuple):
+    """The keys of all bins' runs, by their places among the packed tokens. `edges` says where each bin's begin."""
+
+    places: np.ndarray
+    edges: np.ndarray
+
+
 def keys_of(token_slice: TokenSlice, reach: Reach) -> np.ndarray:
     """The slice's own tokens, and as much more of its sequence as they see."""
     if token_slice.length == len(token_slice.sequence):
@@ -42,7 +49,12 @@ def keys_of(token_slice: TokenSlice, reach: Reach) -> np.ndarray:
 
 def runs_of(mask: Mask, reach: Reach, sides: Iterable[tuple[np.ndarray, np.ndarray]]) -> list[Run]:
     """`sides` has the tokens of each sequence's queries and keys."""
-    singles, runs = [_run_of(mask, reach, queries, keys) for queries, keys in sides], []
+    return merged([_run_of(mask, reach, queries, keys) for queries, keys in sides])
+
+
+def merged(singles: Iterable[Run]) -> list[Run]:
+    """Neighbours that are alike become one run."""
+    runs = []
     for _, alike in itertools.groupby(singles, lambda run: id(run) if run.origin else run):
         first, *others = alike
         runs.append(first._replace(num_sequences=1 + len(others)))
