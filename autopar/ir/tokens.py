@@ -163,6 +163,7 @@ class Packing:
     shared: frozenset[Selection] = frozenset()  # those in which equal tokens have one entry
     sources: tuple[Source, ...] = ()  # all that those read
     compared: frozenset[Mask] = frozenset()  # masks whose leaves are among the sources, so a bias is no obstacle
+    from_the_start: frozenset[Grid] = frozenset()  # their tokens are equal only if all before them in their rows are
     balanced: Selection | None = None  # other ranks may compute its tokens, each of which has a batch of its own
 
     @property

@@ -131,6 +131,7 @@ class Packer:
             compared=frozenset(sharing.compared),
             shared=frozenset(sharing.shared),
             sources=(*sharing.sources,),
+            from_the_start=frozenset(sharing.from_the_start),
         )
         self._offers: Offers | None = None
         self._balancing = self._try_balancing(target.memory_limit) if target.balances_tokens else []

@@ -43,7 +43,13 @@ def alibi():
     return T.MptForCausalLM(T.MptConfig(d_model=32, n_heads=4, n_layers=2, vocab_size=101, max_seq_len=64))
 
 
+def convolving():
+    layers = {"num_key_value_heads": 2, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}
+    return T.Lfm2ForCausalLM(T.Lfm2Config(**SMALL, **layers, vocab_size=101))
+
+
 BUILDS = {
+    "convolving": convolving,
     "sinks": with_sinks,
     "alibi": alibi,
     "llama": llama,
@@ -60,6 +66,8 @@ BUILDS = {
         ("windowed", (3,), {"strategy": "zero3", "recompute": True}, "left"),
         ("gpt2", (2,), {"strategy": "dp", "accumulation": 2}, "left"),
         ("sinks", (2,), {"strategy": "1d"}, "left"),
+        slow("convolving", (2,), {"strategy": "dp"}, "left"),
+        slow("convolving", (2,), {"strategy": "zero3", "accumulation": 2}, "right"),
         slow("sinks", (2,), {"strategy": "dp"}, "right"),
         slow("alibi", (2,), {"strategy": "dp"}, "left"),
         slow("spelt out", (2,), {"strategy": "dp"}, "left"),
@@ -177,6 +185,7 @@ class Decoder(nn.Module):
     def __init__(self, change, causal=True):
         super().__init__()
         self.table, self.qkv, self.head = nn.Embedding(101, 16), nn.Linear(16, 48), nn.Linear(16, 101)
+        self.filters = nn.Parameter(torch.randn(16, 16, 3) / 7)
         self.rows, self.change, self.causal = nn.Parameter(torch.randn(6, 1, 16)), change, causal
 
     def forward(self, input_ids, attention_mask, labels, extra):
@@ -195,8 +204,32 @@ CHANGES = {
     "a gradient that is clipped": (lambda m, x, extra: Clipped.apply(x), True, "for each row"),
     "a linear backward": (lambda m, x, extra: Cubed.apply(x, 1), True, ""),
     "a squared gradient": (lambda m, x, extra: Cubed.apply(x, 2), True, "may not be linear"),
+    "a causal convolution": (
+        lambda m, x, extra: F.conv1d(x.mT, m.filters, padding=4, dilation=2)[..., :40].mT,
+        True,
+        "",
+    ),
+    "a shift": (lambda m, x, extra: x + torch.cat([x.new_zeros(6, 1, 16), (x * extra)[:, :-1]], 1), True, ""),
+    "a centred convolution": (lambda m, x, extra: F.conv1d(x.mT, m.filters, padding=1).mT, True, "for each row"),
+    "a shift from the next token": (lambda m, x, extra: x + F.pad(x[:, 1:], (0, 0, 0, 1)), True, "for each row"),
+    "a shift from the next row": (lambda m, x, extra: x + F.pad(x[1:], (0, 0, 0, 0, 0, 1)), True, "for each row"),
+    "a mean over the row": (lambda m, x, extra: x + x.mean(1, keepdim=True), True, "for each row"),
     "attention that looks ahead": (lambda m, x, extra: x, False, ""),
 }
+
+
+def test_behind_a_convolution_tokens_are_equal_only_if_their_rows_are_from_the_start():
+    def check():
+        model, reference = pair(functools.partial(Decoder, CHANGES["a causal convolution"][0]), strategy="dp")
+        batch = answers(0, side="left") | {"extra": None}
+        step_both(model, reference, batch)
+        distinct, live = (int(word) for word in outcome(model, SHARING).detail.split()[0:4:3])
+        assert distinct < 0.6 * live
+        batch["attention_mask"][:, :8] = 0
+        batch["input_ids"][:, 7] = torch.arange(6)  # hidden from attention, but not from the convolution
+        step_both(model, reference, batch)
+
+    on_ranks(2, check)
 
 
 def test_only_tokens_that_are_proved_equal_are_shared():

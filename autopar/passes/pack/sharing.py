@@ -2,11 +2,13 @@
 
 A packed operator treats each token by itself. So it gives two tokens the same result if it draws no numbers, and they
 read the same from each dense tensor. Their gradients may be added first if its backward is linear. Attention is left
-to each batch, in which it must show both tokens the same keys, with the same bias.
+to each batch, in which it must show both tokens the same keys, with the same bias. A dense value that
+is made from earlier tokens, as by a causal convolution, is equal where the rows are equal from their start.
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator
 
 from torch.fx import Node
@@ -21,6 +23,7 @@ from autopar.ir.graph import (
     type_of,
 )
 from autopar.ir.tokens import Grid, Mask, Selection, Source, Window
+from autopar.passes.pack.causality import Causality, Unproved
 from autopar.passes.pack.liveness import DENSE, Liveness, covers
 from autopar.passes.pack.recipes import is_repeatable
 from autopar.passes.pack.tokens import TokenView
@@ -60,25 +63,38 @@ class Sharing:
         self.shared: set[Selection] = set()
         self.compared: set[Mask] = set()
         self.sources: dict[Source, None] = {}
+        self.from_the_start: set[Grid] = set()
         self.why_not = "" if packing.masks else "no attention runs sequence by sequence"
         crossed = {grid for mask in packing.masks if mask.queries != mask.keys for grid in (mask.queries, mask.keys)}
         for grid in dict.fromkeys(mask.queries for mask in packing.masks):
+            self._causality, self._reads_earlier_tokens = Causality(analysis, liveness, grid, is_linear), False
             try:
                 if grid in crossed:
                     raise _Unshareable("its rows attend to another sequence")
-                biases = {mask: _sources_of_bias(mask) for mask in packing.masks if mask.queries == grid}
-                self._share(grid, attended=True)
-                self.compared.update(mask for mask, sources in biases.items() if sources is not None)
-                self.sources |= dict.fromkeys(source for sources in biases.values() for source in sources or ())
-                self._share(grid, attended=False)
+                self._share(grid)
             except _Unshareable as error:
                 self.why_not = str(error)
 
-    def _share(self, grid: Grid, attended: bool) -> None:
+    def _share(self, grid: Grid) -> None:
+        biases = {mask: _sources_of_bias(mask) for mask in self._liveness.packing.masks if mask.queries == grid}
         levels = {node: self._liveness.levels.get(node) for node in self._analysis.graph.nodes}
-        own = {x: level for x, level in levels.items() if level and (level.grid, level.attended) == (grid, attended)}
-        self.sources |= dict.fromkeys([source for node, level in own.items() for source in self._read_by(node, level)])
+        own = {node: level for node, level in levels.items() if level and level.grid == grid}
+        attended = {node: level for node, level in own.items() if level.attended}
+        sources = self._sources_of(attended) + [source for sources in biases.values() for source in sources or ()]
+        needs_the_rest = self._reads_earlier_tokens  # which may have been made in any selection
+        try:
+            sources += self._sources_of({node: level for node, level in own.items() if not level.attended})
+            self.from_the_start |= {grid} if self._reads_earlier_tokens else set()
+        except _Unshareable as error:
+            if needs_the_rest:
+                raise
+            own, self.why_not = attended, str(error)
         self.shared.update(own.values())
+        self.sources |= dict.fromkeys(sources)
+        self.compared.update(mask for mask, sources in biases.items() if sources is not None)
+
+    def _sources_of(self, levels: dict[Node, Selection]) -> list[Source]:
+        return [source for node, level in levels.items() for source in self._read_by(node, level)]
 
     def _read_by(self, node: Node, level: Selection) -> Iterator[Source]:
         tokens, where = self._liveness.tokens, module_of(node) or "the model"
@@ -95,14 +111,17 @@ class Sharing:
         for value, view, is_linked in read:
             own = self._liveness.levels.get(producer(value)[0], DENSE)
             if own is DENSE or not (is_linked and covers(own, level)):
-                yield self._source(value, tokens.views[value] if is_linked else view, level, where)
+                yield from self._sources(value, tokens.views[value] if is_linked else view, level, where)
 
-    def _source(self, value: Node, view: TokenView, level: Selection, where: str) -> Source:
+    def _sources(self, value: Node, view: TokenView, level: Selection, where: str) -> list[Source]:
         has_one_row = len(view.dims) == 2 and (view.dims[0] < 0 or symbolic_type(value).shape[view.dims[0]] == 1)
         if has_one_row:
-            return Source(None, level.grid, view.window, (), level.attended)
+            return [Source(None, level.grid, view.window, (), level.attended)]
         if is_repeatable(value, self._analysis):
-            return Source(value, level.grid, view.window, view.dims, level.attended)
+            return [Source(value, level.grid, view.window, view.dims, level.attended)]
+        with contextlib.suppress(Unproved):
+            self._reads_earlier_tokens = True
+            return self._causality.prove(value, view)
         if draws := [x for x in ancestors([value]) if "random" in x.meta]:
             raise _Unshareable(f"the rows would share the dropout in {module_of(min(draws)) or 'the model'}")
         raise _Unshareable(f"{where} reads values that are computed for each row by itself")

@@ -30,6 +30,7 @@ from autopar.passes.simplify.rows import (
     is_same,
     reshaped,
     treats_rows_alike,
+    unreshaped,
     with_size,
 )
 from autopar.runtime.kernels.experts import experts
@@ -147,8 +148,10 @@ class _Unsorter:
         elif source not in self._unsorted or not is_same(type_of(source).shape[1:], kind.shape[1:]):
             return False
         elif adds:
-            parts = reshaped(self._spelt_out(source), (kind.shape[0], unsorted.repeats, *kind.shape[1:]), node)
-            total = emit_beside(node, aten.sum.dim_IntList, kind, parts, [1], dtype=kind.dtype)
+            total = self._spelt_out(source)
+            if unsorted.repeats > 1 or type_of(total).dtype != kind.dtype:
+                parts = reshaped(total, (kind.shape[0], unsorted.repeats, *kind.shape[1:]), node)
+                total = emit_beside(node, aten.sum.dim_IntList, kind, parts, [1], dtype=kind.dtype)
             is_zero = x.target is aten.full.default and x.args[1] == 0
             self._replaced[node] = total if is_zero else emit_beside(node, aten.add.Tensor, kind, x, total)
         elif unsorted.repeats == 1 and not kind.requires_grad:
@@ -212,6 +215,7 @@ class _Unsorter:
         }
         network, rows, tables, shared = extract_network(sorted(inside), self._unsorted, choices)
         repeats = max(self._unsorted[each].repeats for each in rows)
+        repeats = self._choices_per_token() if repeats == 1 else repeats
         tokens = self._rows // repeats
 
         def by_token(value: Node) -> Node:
@@ -225,6 +229,11 @@ class _Unsorter:
         self._unsorted[node] = _Unsorted(reshaped(result, type_of(node).shape, node))
         self.count += 1
         return None
+
+    def _choices_per_token(self) -> int:
+        """For rows that come apart already, such as the heads of an attention whose projections are experts."""
+        shape = type_of(unreshaped(self._choices)).shape
+        return shape[-1] if len(shape) > 1 and type(shape[-1]) is int else 1
 
     def _leads_to_product(self, node: Node) -> bool:
         """Whether another product reads what follows from it, before the rows are put back."""

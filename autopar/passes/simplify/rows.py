@@ -66,8 +66,12 @@ def emit_beside(node: Node, target: object, types: object, *args: object, **kwar
     return emit(node.graph, target, args, kwargs, types, meta)
 
 
+def unreshaped(x: Node) -> Node:
+    return unreshaped(operands(x)[0]) if x.target is aten.reshape.default else x
+
+
 def reshaped(x: Node, shape: Sequence[Any], beside: Node) -> Node:
-    x = operands(x)[0] if x.target is aten.reshape.default else x
+    x = unreshaped(x)
     kind = type_of(x)._replace(shape=tuple(shape))
     return x if is_same(type_of(x).shape, kind.shape) else emit_beside(beside, aten.reshape.default, kind, x, [*shape])
 

@@ -17,7 +17,7 @@ from torch.fx import Graph, Node, map_arg
 from autopar._torch import OpOverload
 from autopar.capture.builder import Setting
 from autopar.ir.graph import emit, operands, type_of
-from autopar.passes.simplify.rows import drop_unread, emit_beside, is_same, reshaped
+from autopar.passes.simplify.rows import drop_unread, emit_beside, is_same, reshaped, unreshaped
 
 aten = torch.ops.aten
 
@@ -26,7 +26,7 @@ def _merged_operands(x: Node, sizes: Sequence[Any]) -> list[Node] | None:
     """Those that have the merged dimension too. None if `x` cannot be computed with the two `sizes` apart."""
     values, shape = operands(x), type_of(x).shape
     if x.target is aten.reshape.default:
-        return [] if is_same(type_of(values[0]).shape[:2], tuple(sizes)) else None
+        return [] if is_same(type_of(unreshaped(x)).shape[:2], tuple(sizes)) else None
     if x.target is aten.repeat.default:
         return [] if is_same(type_of(values[0]).shape, (sizes[1], *shape[1:])) else None
     if len(x.users) > 1 or "random" in x.meta:

@@ -158,6 +158,7 @@ class Unsharder:
             if all(each.moves_tokens for each in requests):
                 return
             if left := [each for each in requests if each.is_done]:
+                self._serve()
                 raise RankError(f"{_LEFT_WITH_TOKENS} {left[0].error}".strip())
 
     def _ask_for(self, gatherer: Gatherer, units: Sequence[Unit]) -> None:

@@ -40,6 +40,8 @@ def trees_of(survey: Survey, grid: Grid, sequences: list[np.ndarray], live: np.n
     if len(sequences) < 2 or not columns or not _may_share(sequences, values := np.hstack(columns)):
         return apart
     marks = np.hstack([values, *_seen_keys(survey, grid, live)])
+    if grid in survey.packing.from_the_start:
+        marks = _histories(survey, grid, live)
     ordered = sorted(sequences, key=lambda each: marks[each].tobytes())
     starts = [0, *(_common_length(marks[before], marks[each]) for before, each in itertools.pairwise(ordered))]
     if sum(starts) < _LEAST_SHARE * sum(map(len, sequences)):
@@ -58,9 +60,13 @@ def _may_share(sequences: list[np.ndarray], values: np.ndarray) -> bool:
     return len({values[each[:length]].tobytes() for each in sequences}) < len(sequences)
 
 
-def _common_length(before: np.ndarray, own: np.ndarray) -> int:
+def _num_equal(before: np.ndarray, own: np.ndarray) -> int:
     length = min(len(before), len(own))
-    common = int(np.append((before[:length] != own[:length]).any(1), True).argmax())
+    return int(np.append((before[:length] != own[:length]).any(1), True).argmax())
+
+
+def _common_length(before: np.ndarray, own: np.ndarray) -> int:
+    common = _num_equal(before, own)
     return common if common > _LEAST_SHARE * len(own) else 0
 
 
@@ -79,6 +85,20 @@ def _seen_keys(survey: Survey, grid: Grid, live: np.ndarray) -> list[np.ndarray]
             gets_zeros = (reach.seen == 0) & (not mask.spelt_out)
             found += [np.where(looks_back, 1 + ranks - x, unique * ~gets_zeros).reshape(-1, 1) for x in (first, last)]
     return found
+
+
+def _histories(survey: Survey, grid: Grid, live: np.ndarray) -> np.ndarray:
+    """A mark that two tokens share if their rows are equal in every respect up to them, also in their dead tokens."""
+    flags = [x.reshape(-1, 1) for x in (live, *(x for need, x in survey.needs.items() if need.grid == grid))]
+    columns = [marks for source, marks in survey.marks.items() if source.grid == grid]
+    rows = np.hstack([*flags, *columns, *(x * flags[0] for x in _seen_keys(survey, grid, live))]).reshape(
+        *live.shape, -1
+    )
+    found = np.arange(live.size).reshape(live.shape)
+    for before, row in itertools.pairwise(sorted(range(len(rows)), key=lambda at: rows[at].tobytes())):
+        common = _num_equal(rows[before], rows[row])
+        found[row, :common] = found[before, :common]
+    return found.reshape(-1, 1)
 
 
 def representatives(trees: list[list[TokenSlice]], num_tokens: int) -> np.ndarray:
