@@ -295,7 +295,7 @@ def run_token_programs(shape, seeds, compiled_seeds=(), backend="inductor"):
 # are few, and picked to reach everything between them. If a change leaves something unreached, add a seed that
 # reaches it; for a new pass, give the programs its pattern first.
 COVERING_SEEDS = {
-    (2,): ([4, 10, 29, 30, 41, 7000, 7015, 7018, 7027, 8001, 8003, 8022, 9005], [29]),
+    (2,): ([4, 10, 29, 30, 41, 424, 7000, 7015, 7018, 7027, 7105, 8001, 8003, 8022, 9005], [29]),
     (3,): ([2], []),
     (2, 2): ([196, 199], []),
 }
