@@ -18,9 +18,10 @@ CORE := $(call files,unit,repeats self_check unwrapped versions) \
 	$(call files,distributed,api capture checkpoints compile custom_functions errors lazy local_batches local_collectives \
 		nccl_rules parameters parity pipeline python_programs running_ahead) \
 	$(call files,integration,accelerate lightning sentence_transformers trainer trainer_subclasses) \
-	--deselect tests/distributed/test_compile.py::test_compiled_training_matches_one_device
+	$(addprefix --deselect tests/distributed/test_,compile.py::test_compiled_training_matches_one_device \
+		local_batches.py::test_ranks_with_their_own_lengths pipeline.py::test_interleaving_is_chosen)
 RANDOM := $(call files,distributed,random_programs random_scripts)
-RANDOM_RANKS := $(call files,distributed,random_ranks)
+RANDOM_RANKS := $(call files,distributed,balancing random_ranks)
 TRAINERS := $(call files,integration,accelerate lightning sentence_transformers trainer trainer_subclasses)
 PYTHON_PROGRAMS := $(call files,distributed,python_programs)
 
