@@ -1,14 +1,16 @@
 """What one rank sends, opens, works out and holds at 8, 64 and 512 ranks, with the same rows for each.
 
 The status wire is real, with its ranks as threads. The host's work is that of one rank, which is handed the others'
-surveys. Device memory is a plan's prediction.
+surveys. Device memory is a plan's prediction. With --real, the ranks are processes that train a tiny Llama on gloo.
 """
 
 import argparse
+import itertools
 import resource
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from unittest import mock
 
 import common
@@ -44,13 +46,34 @@ def wire_counts(ranks):
     return len(first._incoming) + len(first._outgoing), messages, hops
 
 
+def llama():
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "vocab_size": 64}
+    return transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2, use_cache=False, **sizes))
+
+
+def padded_batch(ranks):
+    lengths = torch.randint(16, LENGTH, (ROWS, 1), generator=torch.Generator().manual_seed(0)).repeat(ranks, 1)
+    shown = torch.arange(LENGTH) < lengths
+    ids = torch.randint(64, shown.shape, generator=torch.Generator().manual_seed(0))
+    return {"input_ids": ids, "attention_mask": shown.long(), "labels": ids.masked_fill(~shown, -100)}
+
+
+def real_counts(meaning):
+    """This rank's sockets, and for a steady step its status messages and its main thread's milliseconds."""
+    model = autopar.autoparallelize(llama(), strategy="dp", batch=meaning)
+    batch, times = padded_batch(dist.get_world_size() if meaning == "global" else 1), []
+    for _ in range(5):
+        with mock.patch.object(wire.Wire, "_write", autospec=True, side_effect=wire.Wire._write) as write:
+            start = time.thread_time()
+            autopar.train_step(model, **batch)
+            times.append(time.thread_time() - start)
+    sockets = sum(each.is_socket() for each in Path("/proc/self/fd").iterdir())
+    return sockets, sum(len(call.args[1]) for call in write.call_args_list), f"{1e3 * min(times):.0f}"
+
+
 def host_seconds(ranks):
     """To check a padded batch under batch="global", and to find where its live tokens go."""
-    sizes = {"hidden_size": 64, "intermediate_size": 128, "num_attention_heads": 2, "vocab_size": 64}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(num_hidden_layers=2, use_cache=False, **sizes))
-    lengths = torch.randint(16, LENGTH, (ROWS, 1), generator=torch.Generator().manual_seed(0)).repeat(ranks, 1)
-    ids, shown = torch.randint(64, (ROWS * ranks, LENGTH)), torch.arange(LENGTH) < lengths
-    batch = {"input_ids": ids, "attention_mask": shown.long(), "labels": ids.masked_fill(~shown, -100)}
+    model, batch = llama(), padded_batch(ranks)
     with mock.patch.object(Packer, "_survey", autospec=True, side_effect=Packer._survey) as survey:
         autopar.make_plan(model, ranks, batch, strategy="dp", outputs="unpadded")
     packer, sources, _ = survey.call_args.args
@@ -83,8 +106,14 @@ def measure(ranks):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("ranks", nargs="*", type=int, default=[8, 64, 256, 512])
+    parser.add_argument("--real", action="store_true")
+    if (args := parser.parse_args()).real:
+        common.print_header("Ranks", "`batch`", "Sockets", "Status messages a step", "Main thread, ms")
+        for ranks, meaning in itertools.product(args.ranks, ("global", "local")):
+            common.print_row(ranks, meaning, *common.launch(real_counts, ranks, meaning)[0])
+        return
     common.print_header("Ranks", "Sockets", "Messages an exchange", "Hops", "Host, padded rows, ms", "ViT's peak, GB")
-    for ranks in parser.parse_args().ranks:
+    for ranks in args.ranks:
         common.print_row(ranks, *common.launch(measure, 1, ranks)[0])
 
 
