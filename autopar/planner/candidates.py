@@ -15,11 +15,12 @@ from autopar.search.captured import Captured
 from autopar.search.memory.fit import Candidate, fitting, is_roomy
 from autopar.search.prices import time_model_for
 from autopar.search.problem import Problem
-from autopar.search.solve import Solution, search
+from autopar.search.solve import Solution, search, simpler_if_as_fast
 from autopar.search.strategies import STAGES
 from autopar.search.target import Target
 
 _SLOW_FLOPS_PER_BYTE = 300
+_HELD_COPIES = 4  # of whole weights: with their gradients and AdamW's moments
 _MAX_STAGES = 32  # for `auto`
 
 
@@ -44,7 +45,10 @@ def unpipelined(
     if pipeline_axis(target, stored) is None:
         problem = problem_for(target, captured, stored)
         usage_of = usage_of or functools.partial(measure, target, captured)
-        yield fitting(problem, search(problem), target.memory_limit, usage_of)
+        fastest, is_open = search(problem), all(role.is_open for role in target.roles) and not target.pins
+        if is_open and _HELD_COPIES * problem.parameter_bytes < target.memory_limit:
+            fastest = simpler_if_as_fast(problem, fastest)
+        yield fitting(problem, fastest, target.memory_limit, usage_of)
 
 
 def pipelines(target: Target, captured: Captured, stored: Mapping[str, Layout], kind: CallKind) -> Iterator[Candidate]:

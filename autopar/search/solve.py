@@ -7,12 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
 from torch.fx import Node
 
 from autopar.cost.dry_run import Usage
 from autopar.errors import PlanError
-from autopar.ir.graph import is_parameter, name_of, producer, stored_type
-from autopar.ir.layout import Layout, Shape, replicated
+from autopar.ir.graph import is_parameter, name_of, operands, producer, stored_type, type_of
+from autopar.ir.layout import Layout, Shape, Split, replicated
 from autopar.ir.operators import OpSharding
 from autopar.search.blocks import Recomputed
 from autopar.search.eliminate import Table, minimize
@@ -23,6 +24,7 @@ from autopar.search.target import Constraints
 
 _COVER = 0.6  # the share of a step's work that comes after its first gradient and before its optimizer
 _NEGLIGIBLE = 0.005  # a share of the step that is not worth searching again for
+_USUAL_ERROR = 0.07  # of a predicted step
 
 
 class Accumulated(NamedTuple):
@@ -83,6 +85,46 @@ def search(problem: Problem, more: Sequence[Table] = (), scale: float = 1) -> So
             found.append(minimize(problem.sizes, tables + _scaled(problem.overlapped, part)))
         values = min(found, key=lambda each: total(tables, each) + _uncovered(problem, each))
     return solution(problem, values)
+
+
+def simpler_if_as_fast(problem: Problem, fastest: Solution) -> Solution:
+    """The best plan that computes with whole weights, if the predictions cannot tell it from the `fastest`.
+
+    Split weights need blocking collectives between their products, which may well take twice their price.
+    """
+    weights, cost = problem.analysis.weights, fastest.seconds * TICKS_PER_SECOND
+
+    def splits_a_weight(node: Node, sharding: OpSharding) -> bool:
+        pairs = zip(operands(node), sharding.operands, strict=True)
+        return node not in weights and any(x in weights and Split in map(type, layout) for x, layout in pairs)
+
+    if not any(splits_a_weight(node, fastest.shardings[node.name]) for node in problem.operators):
+        return fastest
+    tables = [
+        Table((variable,), np.array([round(cost) * splits_a_weight(node, each) for each in found], float))
+        for node, (variable, found) in problem.operators.items()
+    ]
+    simple = search(problem, [table for table in tables if table.costs.any()], 2)
+    doubt = min(
+        _USUAL_ERROR * fastest.seconds, _blocking_seconds(problem, fastest) - _blocking_seconds(problem, simple)
+    )
+    return simple if simple.seconds <= fastest.seconds + doubt else fastest
+
+
+def _blocking_seconds(problem: Problem, found: Solution) -> float:
+    """Roughly: of the collectives on activations, in both passes."""
+    analysis = problem.analysis
+    wanted = {
+        (x, layout)
+        for node in analysis.operators
+        for x, layout in zip(operands(node), found.shardings[node.name].operands, strict=True)
+        if x in analysis.searched and x not in analysis.weights
+    }
+    return sum(
+        (1 + type_of(x).requires_grad)
+        * problem.time_model.reshard(home(x, found, problem.constraints), layout, type_of(x), False)
+        for x, layout in wanted
+    )
 
 
 def _uncovered(problem: Problem, values: Sequence[int]) -> float:

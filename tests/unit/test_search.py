@@ -1,5 +1,6 @@
 import dataclasses
 import itertools
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -17,7 +18,7 @@ from autopar.planner.analyze import Tracing, capture_and_analyze
 from autopar.planner.candidates import problem_for
 from autopar.planner.options import Options
 from autopar.planner.targets import make_target
-from autopar.search import eliminate
+from autopar.search import eliminate, solve
 from autopar.search.eliminate import Table, minimize
 from autopar.search.solve import total
 
@@ -107,6 +108,17 @@ def test_auto_mixes_strategies_and_beats_each():
     assert plans["auto"].computed["lm_head.weight"] == plans["1d"].computed["lm_head.weight"]
     assert plans["auto"].computed["model.layers.0.mlp.up_proj.weight"] == ("V",)
     assert all(parameter.is_meta for parameter in model.parameters())
+
+
+def test_auto_keeps_weights_whole_where_splitting_them_gains_less_than_the_predictions_error():
+    widths = (3, 64), (64, 128), (128, 256)
+    layers = [each for pair in widths for each in (nn.Conv2d(*pair, 4, 2, 1), nn.LeakyReLU())]
+    model, images = nn.Sequential(*layers, nn.Flatten(), nn.Linear(4096, 1)), (torch.empty(32, 3, 32, 32),)
+    plan = autopar.make_plan(model, 2, images)
+    with mock.patch.object(solve, "_USUAL_ERROR", 0):
+        fastest = autopar.make_plan(model, 2, images)
+    assert fastest.step_seconds < plan.step_seconds < 1.07 * fastest.step_seconds
+    assert set(plan.computed.values()) == {("V",)} != set(fastest.computed.values())
 
 
 def test_1d_finds_megatrons_layout():
