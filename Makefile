@@ -16,10 +16,11 @@ QUICK := tests/unit $(call files,distributed,custom_functions errors pitfalls sp
 # What leans most on the versions of Python, torch and the trainers.
 CORE := $(call files,unit,repeats self_check unwrapped versions) \
 	$(call files,distributed,api capture checkpoints compile custom_functions errors lazy local_batches local_collectives \
-		nccl_rules parameters parity pipeline python_programs running_ahead) \
+		nccl_rules parameters python_programs running_ahead) \
 	$(call files,integration,accelerate lightning sentence_transformers trainer trainer_subclasses) \
+	tests/distributed/test_pipeline.py::test_parity \
 	$(addprefix --deselect tests/distributed/test_,compile.py::test_compiled_training_matches_one_device \
-		local_batches.py::test_ranks_with_their_own_lengths pipeline.py::test_interleaving_is_chosen)
+		local_batches.py::test_ranks_with_their_own_lengths)
 RANDOM := $(call files,distributed,random_programs random_scripts)
 RANDOM_RANKS := $(call files,distributed,balancing random_ranks)
 TRAINERS := $(call files,integration,accelerate lightning sentence_transformers trainer trainer_subclasses)

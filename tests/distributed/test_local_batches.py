@@ -35,7 +35,7 @@ STRATEGIES = ["dp", "zero3"]
 @pytest.mark.parametrize(
     ("mesh", "options"),
     [
-        ((2,), {"strategy": "dp"}),
+        slow((2,), {"strategy": "dp"}),
         ((2,), {"strategy": "zero3", "recompute": True, "offload": True}),
         slow((2,), {"strategy": "zero3"}),
         slow((2, 2), {"strategy": "zero3"}),

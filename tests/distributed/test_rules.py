@@ -189,7 +189,7 @@ def test_the_samples_use_every_rule():
     # test_tables.py checks the sparse product, and test_derivatives.py what forward mode makes of `no_grad`.
     elsewhere = {packed_attention, bags.sparse_product, ops.without_history}
     elsewhere |= {flex_attention, _torch.varlen_operator(), aten.histc.default}  # test_attention_variants, test_experts
-    elsewhere |= {scores.head_scores, float8_linear}  # test_head_scores, test_float8
+    elsewhere |= {scores.head_scores, float8_linear, packed.move_tokens}  # test_head_scores, _float8, _balancing
     assert RULES.keys() - used == {*elsewhere, *GPU_ONLY, *(node.target for node, _ in fused_operators())}
 
 

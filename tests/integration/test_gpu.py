@@ -184,5 +184,6 @@ def test_a_steady_step_has_no_sync(options):
     assert len({*on_ranks(2, on_nccl, check)}) == 1
 
 
+@sweep
 def test_the_doctor_finds_ranks_that_share_a_card_healthy(tmp_path):
     assert all(on_ranks(2, on_nccl, examine, tmp_path / "report.json", tmp_path, 60, timeout=240))

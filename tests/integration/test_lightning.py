@@ -124,15 +124,14 @@ def run(name, ranks, folder, options, resume=None, precision="32-true"):
     return on_ranks(ranks, on_rank, timeout=300)[0]
 
 
-@pytest.mark.parametrize("name", RUNS)
 @pytest.mark.parametrize(
-    ("strategy", "ranks", "precision"),
+    ("strategy", "ranks", "precision", "name"),
     [
-        ("zero3", 2, "32-true"),
-        *grid("32-true"),
-        slow("zero3", 2, "bf16-mixed"),
-        on_cuda("zero3", 2, "16-mixed"),
-        on_cuda("1d", 2, "bf16-mixed", is_slow=True),
+        *(("zero3", 2, "32-true", name) for name in RUNS),
+        *(case for name in RUNS for case in grid("32-true", name)),
+        *(slow("zero3", 2, "bf16-mixed", name) for name in RUNS),
+        *(on_cuda("zero3", 2, "16-mixed", name, is_slow=name == "fabric") for name in RUNS),
+        *(on_cuda("1d", 2, "bf16-mixed", name, is_slow=True) for name in RUNS),
     ],
 )
 def test_a_run_is_the_stock_one_also_after_a_resume(name, strategy, ranks, precision, tmp_path):
