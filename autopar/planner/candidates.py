@@ -12,7 +12,7 @@ from autopar.planner.pipelines import Pipeliner
 from autopar.planner.solutions import measure
 from autopar.planner.targets import CallKind
 from autopar.search.captured import Captured
-from autopar.search.memory.fit import Candidate, fitting, is_roomy
+from autopar.search.memory.fit import COPIES, Candidate, fitting, is_roomy
 from autopar.search.prices import time_model_for
 from autopar.search.problem import Problem
 from autopar.search.solve import Solution, search, simpler_if_as_fast
@@ -20,7 +20,6 @@ from autopar.search.strategies import STAGES
 from autopar.search.target import Target
 
 _SLOW_FLOPS_PER_BYTE = 300
-_HELD_COPIES = 4  # of whole weights: with their gradients and AdamW's moments
 _MAX_STAGES = 32  # for `auto`
 
 
@@ -46,7 +45,7 @@ def unpipelined(
         problem = problem_for(target, captured, stored)
         usage_of = usage_of or functools.partial(measure, target, captured)
         fastest, is_open = search(problem), all(role.is_open for role in target.roles) and not target.pins
-        if is_open and _HELD_COPIES * problem.parameter_bytes < target.memory_limit:
+        if is_open and COPIES * problem.parameter_bytes < target.memory_limit:
             fastest = simpler_if_as_fast(problem, fastest)
         yield fitting(problem, fastest, target.memory_limit, usage_of)
 

@@ -37,17 +37,6 @@ def joint_checksum(tensors: Sequence[Tensor], start: Tensor) -> Tensor:
     return start
 
 
-def sum_of_words(tensors: Sequence[Tensor], device: torch.device) -> Tensor:
-    """One number that tells replicas which have drifted apart. It reads them once, and misses a change of places."""
-
-    def words(data: Tensor) -> Tensor:
-        is_aligned = not (len(data) % 8 or data.storage_offset() % 8)
-        return data.view(torch.int64) if is_aligned else data
-
-    sums = [words(_bytes_of(x)).sum().to(device) for x in tensors if x.numel()]
-    return torch.stack(sums).sum(0, keepdim=True) if sums else torch.zeros(1, dtype=torch.int64, device=device)
-
-
 def _bytes_of(tensor: Tensor) -> Tensor:
     parts = [tensor] if tensor.layout is torch.strided else _torch.sparse_parts(tensor.detach())
     return as_bytes(tensor) if len(parts) == 1 else torch.cat([*map(as_bytes, parts)])

@@ -92,10 +92,11 @@ def test_ranks_that_would_compute_something_else_keep_their_tokens(strategy):
             with model.no_sync():
                 for _ in range(rank):
                     autopar.train_step(model, **skewed(1))
-            with torch.no_grad():
-                for each in (model, ddp.module)[: 2 * rank]:
-                    each.model.layers[0].mlp.up_proj.weight[0, 0] += 1
-            assert step_both(model, ddp, skewed(1))[0] > 1.2
+            for change in (lambda w: w.copy_(w.flip(0)), lambda w: w.copy_(w.flip(0))[0, 0].add_(1)):
+                with torch.no_grad():
+                    for each in (model, ddp.module)[: 2 * rank]:
+                        change(each.model.layers[0].mlp.up_proj.weight)
+                assert step_both(model, ddp, skewed(1))[0] > 1.2
 
     on_ranks(2, check, timeout=300)
 

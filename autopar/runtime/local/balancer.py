@@ -23,7 +23,7 @@ from autopar.runtime.local.unsharder import Unsharder
 from autopar.runtime.packing.arrangement import Arrangement
 from autopar.runtime.packing.balance import Assignment, Load, Offer, assign, assignment_for
 from autopar.runtime.params.tensor import ParallelTensor
-from autopar.util.checksums import sum_of_words
+from autopar.util.checksums import joint_checksum
 
 _MOST_RANKS = 8  # that balance one another. They are neighbours, so they usually share a host.
 
@@ -85,7 +85,7 @@ class Balancer:
         if not own:
             return True
         with _torch.real_tensors(), self._world.running_collectives():
-            total = sum_of_words(own, self._world.device)
+            total = joint_checksum(own, torch.zeros(1, dtype=torch.int64, device=self._world.device))
             return len(set(self._group.all_gather(total, [1] * self._group.size).wait().tolist())) == 1
 
 

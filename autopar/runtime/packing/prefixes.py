@@ -39,9 +39,10 @@ def trees_of(survey: Survey, grid: Grid, sequences: list[np.ndarray], live: np.n
     columns = [marks for source, marks in survey.marks.items() if source.grid == grid and source.attended]
     if len(sequences) < 2 or not columns or not _may_share(sequences, values := np.hstack(columns)):
         return apart
-    marks = np.hstack([values, *_seen_keys(survey, grid, live)])
     if grid in survey.packing.from_the_start:
         marks = _histories(survey, grid, live)
+    else:
+        marks = np.hstack([values, *_seen_keys(survey, grid, live)])
     ordered = sorted(sequences, key=lambda each: marks[each].tobytes())
     starts = [0, *(_common_length(marks[before], marks[each]) for before, each in itertools.pairwise(ordered))]
     if sum(starts) < _LEAST_SHARE * sum(map(len, sequences)):

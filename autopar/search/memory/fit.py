@@ -35,7 +35,7 @@ HEADROOM = 1.03
 _PRICES = (0.02, 0.1, 0.5, 2.5, 12, 1000)
 _MAX_DRY_RUNS = 4
 _DOUBT, _HOPELESS = 1.15, 1.5  # the factors by which an estimate of memory may well be off, and hardly ever is
-_COPIES = 4  # of a trained parameter, at most: itself, its gradient and AdamW's two moments
+COPIES = 4  # of a trained parameter, at most: itself, its gradient and AdamW's two moments
 
 
 class Holding(NamedTuple):
@@ -96,7 +96,7 @@ class DoesNotFit(PlanError):
 
 def is_roomy(analysis: Analysis, limit: int) -> bool:
     """Whether any plan fits, by a wide margin."""
-    return 2 * _COPIES * analysis.total_bytes < limit
+    return 2 * COPIES * analysis.total_bytes < limit
 
 
 def needed_bytes(usage: Usage) -> int:
