@@ -18,9 +18,10 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 from nccl_replay import Collective, Messages, NewGroup, Wait, assert_no_hang
-from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 import autopar
+from autopar.capture.tracer import Tracer
 from autopar.runtime.comm import control
 from autopar.util.checksums import as_bytes
 
@@ -94,7 +95,8 @@ class Recorder:
 
     def strict(self, name, real):
         def method(group, *args, **kwargs):
-            if getattr(self.inside, "is_set", False):
+            is_captured = any(isinstance(mode, Tracer) for mode in _get_current_dispatch_mode_stack())
+            if is_captured or getattr(self.inside, "is_set", False):  # a capture stops before it reaches a backend
                 return real(group, *args, **kwargs)
             is_listed = isinstance(args[0], list)
             given = args[0] if is_listed else args[: 1 if name in IN_PLACE else 2]
