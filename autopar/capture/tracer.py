@@ -34,6 +34,8 @@ from autopar.util.scopes import temporarily
 
 aten = torch.ops.aten
 _DETACHED = "_autopar_detached"
+# With symbolic sizes, an entry in the fake tensors' cache costs as much as its operator. Only a long graph repays that.
+_NODES_BEFORE_CACHING = 400
 
 
 def _is_random(op: OpOverload, args: Sequence[object], kwargs: dict[str, object]) -> bool:
@@ -73,6 +75,7 @@ class Tracer(GraphBuilder, TorchDispatchMode):
             return self._literal(args[0])
         if any(hasattr(cls, "__tensor_flatten__") and not issubclass(cls, DTensor) for cls in types):
             raise self.error(f"calls {op} on a tensor that is made of others, as a quantized one is")
+        self.fake_mode.cache_enabled = not self.symbols or len(self.graph.nodes) > _NODES_BEFORE_CACHING
         fake_args, fake_kwargs = tree_map_only(Tensor, self.fake, (args, kwargs))
         written = _torch.written_arguments(op, fake_args, fake_kwargs)
         if self.inside_function is not None:

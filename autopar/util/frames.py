@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sysconfig
 import traceback
@@ -23,6 +24,7 @@ def is_installed(file: str) -> bool:
     return any(folder in file for folder in _INSTALLED)
 
 
+@functools.cache
 def is_standard_library(file: str) -> bool:
     return file.startswith(_STANDARD) and not is_installed(file)
 
