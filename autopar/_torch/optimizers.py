@@ -20,7 +20,7 @@ _WRAPPED_STEPS: weakref.WeakSet[Callable[..., object]] = weakref.WeakSet()
 
 
 def steps_by_element(optimizer: torch.optim.Optimizer) -> bool:
-    return type(optimizer) in [getattr(torch.optim, name) for name in _BY_ELEMENT]
+    return type(optimizer) in [getattr(torch.optim, name) for name in (*_BY_ELEMENT, "SparseAdam")]
 
 
 def wrap_steps(optimizer: torch.optim.Optimizer, wrap: Callable[[Any], Callable[..., object]]) -> None:
@@ -39,7 +39,7 @@ def step_on_local_tensors(optimizer: torch.optim.Optimizer, local: Callable[[Ten
 
     These work element by element, so a subclass's dispatch adds nothing but time: on a CPU, more than the step itself.
     """
-    if not steps_by_element(optimizer) or "_init_group" in vars(optimizer):
+    if not (steps_by_element(optimizer) and hasattr(optimizer, "_init_group")) or "_init_group" in vars(optimizer):
         return
     owner: Any = weakref.ref(optimizer)
 

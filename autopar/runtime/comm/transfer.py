@@ -195,9 +195,12 @@ def _unpack_by_peer(flat: Tensor, legs: Sequence[Leg]) -> list[Tensor]:
     return results
 
 
-def _start(kind: str, group: Group, xs: Sequence[Tensor], legs: Sequence[Leg], owned: bool) -> Pending:
+def _start(kind: str, group: Group, xs: Sequence[Tensor], legs: Sequence[Leg], owned: bool, divisor: int) -> Pending:
     if kind == "all_reduce":
-        return group.all_reduce(_pack(xs), owned or len(xs) > 1)
+        flat, owned = _pack(xs), owned or len(xs) > 1
+        if divisor > 1:
+            flat, owned = flat.div_(divisor) if owned else flat / divisor, True
+        return group.all_reduce(flat, owned)
     sends, receives = legs[0].sends.counts, legs[0].receives.counts
     if len(legs) > 1:
         sends = [*map(sum, zip(*(leg.sends.counts for leg in legs), strict=True))]
@@ -247,6 +250,10 @@ class Transfer:
     def communicates(self) -> bool:
         return communicates(self.hops)
 
+    @functools.cached_property
+    def begins_with_all_reduce(self) -> bool:
+        return bool(self.hops) and self.hops[0].kind == "all_reduce"
+
     def __call__(self, network: Communicator, x: Tensor, label: str = "") -> Tensor:
         return PendingTransfer(network, [self], [x], label).wait()[0]
 
@@ -255,9 +262,15 @@ class PendingTransfer:
     """Tensors in flight, whose transfers have the same steps. Making one starts the first collective."""
 
     def __init__(
-        self, network: Communicator, transfers: Sequence[Transfer], xs: list[Tensor], label: str, owned: bool = False
+        self,
+        network: Communicator,
+        transfers: Sequence[Transfer],
+        xs: list[Tensor],
+        label: str,
+        owned: bool = False,
+        divisor: int = 1,
     ) -> None:
-        """`owned` tensors may be overwritten."""
+        """`owned` tensors may be overwritten. Dense ones that begin with an all-reduce are divided before it."""
         self._sparse: dict[int, Tensor] = {}
         if sparse := [number for number, x in enumerate(xs) if x.is_sparse]:
             ways = [(transfers[number].hops, transfers[number].shape, xs[number]) for number in sparse]
@@ -274,9 +287,9 @@ class PendingTransfer:
             self._packs = [[number] for number, large in enumerate(alone) if large]
             if not all(alone):
                 self._packs.append([number for number, large in enumerate(alone) if not large])
-        self._advance()
+        self._advance(divisor if xs and transfers[0].begins_with_all_reduce else 1)
 
-    def _advance(self) -> None:
+    def _advance(self, divisor: int = 1) -> None:
         """Take the local hops up to the next collective, and start that."""
         for (kind, axes), *legs in self._hops:
             if kind in LOCAL_KINDS:
@@ -285,8 +298,8 @@ class PendingTransfer:
                 continue
             group = self._network.group(axes, self._label)
             for pack in self._packs:
-                own = [legs[number] for number in pack]
-                self._pending.append((pack, own, _start(kind, group, [self._xs[n] for n in pack], own, self._owned)))
+                xs, own = [self._xs[number] for number in pack], [legs[number] for number in pack]
+                self._pending.append((pack, own, _start(kind, group, xs, own, self._owned, divisor)))
             self._xs, self._owned, self._unpack = [], True, _unpack if kind in SUM_KINDS else _unpack_by_peer
             return
 
@@ -314,6 +327,7 @@ class PendingBatch:
         xs: Sequence[Tensor],
         label: str,
         owned: bool = False,
+        divisor: int = 1,
     ) -> None:
         alike = collections.defaultdict(list)
         self._arrived: dict[int, Tensor] = {}
@@ -322,10 +336,10 @@ class PendingBatch:
                 alike[transfer.steps, x.dtype].append(number)
             else:
                 self._arrived[number] = x
-        self._pending = [
-            (numbers, PendingTransfer(network, [transfers[n] for n in numbers], [xs[n] for n in numbers], label, owned))
-            for numbers in alike.values()
-        ]
+        self._pending: list[tuple[list[int], PendingTransfer]] = []
+        for numbers in alike.values():
+            ways, tensors = [transfers[number] for number in numbers], [xs[number] for number in numbers]
+            self._pending.append((numbers, PendingTransfer(network, ways, tensors, label, owned, divisor)))
 
     def wait(self) -> list[Tensor]:
         arrived, self._arrived = self._arrived, {}

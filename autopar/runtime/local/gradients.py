@@ -45,6 +45,7 @@ class GradReducer:
         self._sparse = set().union(*(unit.sparse for unit in units))
         self.complete = {unit for unit in self._order if not unit.was_used}  # they expect no more gradients
         self._waiting: dict[int, Tensor] = {}  # this rank's own, by the id of the parameter
+        self._summed: set[int] = set()  # those of them that are sums made here, and so may be overwritten
         self._used: set[int] = set()
         self._has_earlier: set[int] = set()  # the parameters whose `.grad` from earlier passes is among the terms
         self._num_started = 0
@@ -63,11 +64,20 @@ class GradReducer:
         """The gradients of the unit's slices, summed over the calls of this rank's group."""
         for parameter, grad in zip(unit.parameters, grads, strict=True):
             if grad is not None and parameter.requires_grad:
-                grad, earlier = self._in_own_format(parameter, grad.detach()), self._waiting.get(id(parameter))
-                self._waiting[id(parameter)] = grad if earlier is None else earlier + grad
-                self._used.add(id(parameter))
+                self._add_term(id(parameter), self._in_own_format(parameter, grad.detach()))
                 if self.no_sync:
                     self._hold(parameter)
+
+    def _add_term(self, key: int, grad: Tensor) -> None:
+        self._used.add(key)
+        if key not in self._waiting:
+            self._waiting[key] = grad
+            self._summed.discard(key)
+        elif key in self._summed:
+            self._waiting[key].add_(grad)
+        else:
+            self._waiting[key] = self._waiting[key] + grad
+            self._summed.add(key)
 
     def add_whole(self, unit: Unit, grads: Sequence[Tensor | None] | None) -> None:
         """Call it on all ranks of a group, when the Python code of some has given them gradients of whole weights."""
@@ -152,13 +162,14 @@ class GradReducer:
             terms.append(self._waiting.pop(id(p)) if id(p) in self._waiting else self._zeros(p))
         transfers = [self._axes.reduce(p.value) for p in parameters]
         with _torch.outside_any_transform():
-            self._in_flight.append((parameters, Reduction(self._world, transfers, terms, label, self._store.copier)))
+            reduction = Reduction(self._world, transfers, terms, label, self._store.copier, divisor=self._world.size)
+        self._in_flight.append((parameters, reduction))
 
     def _wait(self) -> None:
         while self._in_flight:
             parameters, reduction = self._in_flight.pop(0)
             with _torch.outside_any_transform():
-                averages = reduction.wait_for([p.value for p in parameters], divisor=self._world.size)
+                averages = reduction.wait_for([p.value for p in parameters])
             for parameter, average in zip(parameters, averages, strict=True):
                 if earlier := self._averages.get(id(parameter)):
                     average.local.add_(earlier.local)

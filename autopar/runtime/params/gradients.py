@@ -33,12 +33,22 @@ class Reduction:
         label: str,
         copier: Copier | None = None,
         owned: Sequence[bool] = (),
+        divisor: int = 1,
     ) -> None:
-        """`owned` says of each term whether nothing else holds it. By default, something does."""
+        """`owned` says of each term whether nothing else holds it. By default, something does.
+
+        As under DDP, the `divisor` comes before an all-reduce. Then no work is left for after the last one.
+        """
         owned = owned or [False] * len(terms)
         self._copier = copier
-        self._is_own = [is_owned or each.communicates for is_owned, each in zip(owned, transfers, strict=True)]
-        self._pending = PendingBatch(network, transfers, terms, label, all(owned))
+        self._is_own = [  # a new sparse gradient may hold the values of another
+            each.communicates or (is_owned and not x.is_sparse)
+            for is_owned, each, x in zip(owned, transfers, terms, strict=True)
+        ]
+        self._pending = PendingBatch(network, transfers, terms, label, all(owned), divisor)
+        self._divisor = divisor
+        numbers = range(len(terms)) if divisor > 1 else ()
+        self._undivided = [n for n in numbers if terms[n].is_sparse or not transfers[n].begins_with_all_reduce]
         self._downloaded: torch.Event | None = None
 
     @staticmethod
@@ -56,26 +66,26 @@ class Reduction:
         transfers = [Transfer.between(layout, p.layout, p.shape, world.mesh) for layout, p in pairs]
         return Reduction(world, transfers, terms, label, copier, [owned] * len(terms))
 
-    def _finish(self, divisor: int) -> list[Tensor]:
+    def _finish(self) -> list[Tensor]:
         sums = self._pending.wait()
-        if not self._copier or divisor > 1:
+        if not self._copier or self._undivided:
             sums = [*map(_unshared, sums, self._is_own)]
-        if divisor > 1 and sums:
-            _torch.divide_all(sums, divisor)
+        if self._undivided:
+            _torch.divide_all([sums[number] for number in self._undivided], self._divisor)
         if self._copier and sums:
             sums, self._downloaded = self._copier.download(sums)
         return sums
 
     def wait(self) -> list[Tensor]:
         """This rank's parts, which share memory with nothing else."""
-        sums = self._finish(1)
+        sums = self._finish()
         if self._downloaded:
             self._downloaded.synchronize()
         return sums
 
-    def wait_for(self, parameters: Sequence[Shards], divisor: int = 1) -> list[Shards]:
+    def wait_for(self, parameters: Sequence[Shards]) -> list[Shards]:
         """As `wait`, laid out like the `parameters`. The host waits for a copy only when it reads one."""
-        grads = [p.like(from_start(x)) for p, x in zip(parameters, self._finish(divisor), strict=True)]
+        grads = [p.like(from_start(x)) for p, x in zip(parameters, self._finish(), strict=True)]
         for grad in grads if self._downloaded else ():
             grad.arrive_with(self._downloaded)
         return grads
@@ -84,7 +94,7 @@ class Reduction:
 def _unshared(grad: Tensor, is_own: bool) -> Tensor:
     """Autograd keeps a new DTensor as `.grad` without looking inside, so its data must be shared with nothing."""
     if grad.is_sparse:
-        return grad.clone()
+        return grad if is_own else grad.clone()
     return grad.contiguous() if is_own else grad.clone(memory_format=torch.contiguous_format)
 
 
