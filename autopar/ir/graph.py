@@ -67,6 +67,11 @@ def is_differentiable(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
 
+def is_last_dim(dims: object, ndim: int) -> bool:
+    """Whether an operator's argument, one dimension or a list of them, names the last one alone."""
+    return dims in (-1, ndim - 1, [-1], [ndim - 1])
+
+
 def type_of(value: Node) -> TensorType:
     return value.meta["type"]
 

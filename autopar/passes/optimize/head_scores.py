@@ -18,6 +18,7 @@ import torch
 
 from autopar._torch import OpOverload
 from autopar.ir import nodes as ir
+from autopar.ir.graph import is_last_dim
 from autopar.ir.operators import Hole, Signature
 from autopar.ir.sharded_graph import ShardedGraph
 from autopar.ir.sizes import as_planned, formulas_in
@@ -62,8 +63,7 @@ def _is_head(node: ir.Node | None) -> bool:
 
 
 def _is_along_last(op: Signature) -> bool:
-    dims: Any = op.args[1] if len(op.args) > 1 else None
-    return op.target in _ALONG and ([dims] if isinstance(dims, int) else dims) in ([-1], [op.operands[0].ndim - 1])
+    return op.target in _ALONG and len(op.args) > 1 and is_last_dim(op.args[1], op.operands[0].ndim)
 
 
 class _Region:

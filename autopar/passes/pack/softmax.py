@@ -6,12 +6,12 @@ softmax(scores - max(scores))                      softmax(scores) @ v * sigmoid
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
-from autopar.ir.graph import operands, producer, type_of
+from autopar.ir.graph import is_last_dim, operands, producer, type_of
 from autopar.passes.pack.recipes import Unsuited
 
 aten = torch.ops.aten
@@ -27,10 +27,7 @@ class Softmax(NamedTuple):
 
 
 def _is_along_keys(node: Node, target: object) -> bool:
-    dims: Any = node.args[1] if node.target is target and len(node.args) > 1 else None
-    return (
-        ([dims] if isinstance(dims, int) else dims) in ([-1], [type_of(operands(node)[0]).ndim - 1]) if dims else False
-    )
+    return node.target is target and len(node.args) > 1 and is_last_dim(node.args[1], type_of(operands(node)[0]).ndim)
 
 
 def _without_peak(x: Node) -> tuple[Node, int]:
