@@ -33,7 +33,6 @@ from autopar.search.memory.fit import Candidate, estimate_fit, fitting, is_roomy
 from autopar.search.prices import least_step_seconds, local_bytes, time_model_for
 from autopar.search.problem import TICKS_PER_SECOND, Problem
 from autopar.search.propagate import HEAVY
-from autopar.search.shardings import Choice, choice_on, split_choice
 from autopar.search.solve import Solution, home, search, stored_bytes, total
 from autopar.search.stages import (
     MAX_MICROBATCHES,
@@ -68,7 +67,7 @@ class Pipeliner:
         self._analysis, self._program = captured.analysis, captured.program
         self._count = 1 if axis is None else target.mesh[axis]
         self._operators, self._link = captured.analysis.operators, target.hardware.link(target.mesh, (axis or 0,))
-        self._choices: dict[int, dict[Node, Choice] | str] = {1: {}}
+        self._choices: dict[int, dict[Node, OpSharding] | str] = {1: {}}
         self._loss = captured.program.loss if stepping else None
 
     @staticmethod
@@ -129,7 +128,7 @@ class Pipeliner:
             self._choices[count] = self._by_microbatch(count)
         return why if isinstance(why := self._choices[count], str) else ""
 
-    def _by_microbatch(self, count: int) -> dict[Node, Choice] | str:
+    def _by_microbatch(self, count: int) -> dict[Node, OpSharding] | str:
         """What each operator does along the microbatches, or why the batch cannot be split."""
         written = [self._analysis.placeholders[number] for number in self._program.written]
         updates = written and f"a call updates {name_of(written[0])}, as BatchNorm does from all rows together"
@@ -145,13 +144,7 @@ class Pipeliner:
         chosen = {node: found[values[variable]] for node, (variable, found) in problem.operators.items()}
         if not any(sharding.factors for sharding in chosen.values()):
             return updates or "the model mixes the rows of a batch"
-        return {node: self._plain_choice(node, chosen[problem.fold(node)]) for node in self._operators}
-
-    def _plain_choice(self, node: Node, sharding: OpSharding) -> Choice:
-        """Without its algorithm, which the search derives again for all axes together."""
-        if not (sharding.algorithm and (split := sharding.splits[0])):
-            return choice_on(sharding, 0)
-        return split_choice(self._analysis.signatures[node], self._analysis.readings[node][split.reading], split)
+        return {node: chosen[problem.fold(node)] for node in self._operators}
 
     def candidates(self, stored: Mapping[str, Layout], activation_bytes: float) -> Iterator[Candidate]:
         """`activation_bytes` is a rank's share of the whole batch's. It holds that of one microbatch for each stage."""

@@ -50,7 +50,7 @@ from autopar.search.exits import Exit
 from autopar.search.fusions import Fusions
 from autopar.search.prices import GraphPrices, local_bytes
 from autopar.search.propagate import HEAVY, results
-from autopar.search.shardings import by_algorithms, leaves_a_rank_idle, shardings, whole_choice
+from autopar.search.shardings import by_algorithms, leaves_a_rank_idle, plain_choice, shardings, whole_choice
 from autopar.search.strategies import AUTO, MICROBATCHES, Role, named_shardings, offer_of, storage_layouts
 from autopar.search.target import Constraints
 
@@ -270,8 +270,8 @@ class Problem:
         unsplit, splits = offer.unsplit, offer.splits
         roles = [AUTO if pinned and role is not MICROBATCHES else role for role in self.constraints.roles]
         per_axis = [role.narrow(offer) if size > 1 else [whole] for size, role in zip(mesh, roles, strict=True)]
-        if self.constraints.by_microbatch:
-            per_axis[0] = [self.constraints.by_microbatch[node]]
+        if settled := (self.constraints.by_microbatch or {}).get(node):
+            per_axis[0] = [plain_choice(op, readings, settled)]
         elif self.constraints.num_stages:
             talking = [x for x in splits if x.split and x.split.factor in readings[x.split.reading].mixing]
             per_axis[0] = [choice for choice in per_axis[0] if choice not in talking] or unsplit
@@ -281,7 +281,12 @@ class Problem:
         if offer.kind in HEAVY and AUTO not in roles:
             busy = [x for x in found if not any(leaves_a_rank_idle(x, readings[x.reading], f, mesh) for f in x.factors)]
             found = busy or found
-        return self._with_algorithms(node, found, roles) if readings else found
+        found = self._with_algorithms(node, found, roles) if readings else found
+        if settled and settled.algorithm and not any(each.algorithm for each in found):
+            # The microbatches need it to stay apart, and the strategy's splits on the other axes rule it out.
+            whole_on_others = shardings(op, readings, [per_axis[0], *([whole] for _ in mesh[1:])], mesh)
+            return found + self._with_algorithms(node, whole_on_others, roles)
+        return found
 
     def _with_algorithms(self, node: Node, plain: list[OpSharding], roles: Sequence[Role]) -> list[OpSharding]:
         """A strategy that names an algorithm for its axes gets only that. Axes that are left open may use any."""

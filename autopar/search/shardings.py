@@ -64,6 +64,13 @@ def split_choice(op: Signature, factors: Factors, split: FactorSplit) -> Choice:
     return Choice(tuple(placements), tuple(results), split)
 
 
+def plain_choice(op: Signature, readings: Sequence[Factors], sharding: OpSharding) -> Choice:
+    """On the first axis, and without the algorithm, which the search derives again for all axes together."""
+    if sharding.algorithm and (split := sharding.splits[0]):
+        return split_choice(op, readings[split.reading], split)
+    return choice_on(sharding, 0)
+
+
 def choices_of(analysis: Analysis, node: Node) -> tuple[list[Choice], dict[Choice, str]]:
     """What one axis can do with an operator: the unsplit choices, and the useful splits with their meanings."""
     op, readings = analysis.signatures[node], analysis.readings[node]

@@ -12,8 +12,8 @@ from autopar.cost.hardware import Hardware
 from autopar.cost.optimizers import ADAMW, Optimizer
 from autopar.ir.graph import type_of
 from autopar.ir.layout import REPLICATED, VARYING, Layout, Shape, gradient_layout, replicated
+from autopar.ir.operators import OpSharding
 from autopar.search.exits import Exit
-from autopar.search.shardings import Choice
 from autopar.search.strategies import Role
 
 
@@ -87,7 +87,7 @@ class Constraints:
     offload: bool = False
     # In a pipeline, the first axis is the microbatches, which follow one another in time and cannot communicate.
     num_stages: int = 0
-    by_microbatch: Mapping[Node, Choice] | None = None  # what that axis does, once that is settled
+    by_microbatch: Mapping[Node, OpSharding] | None = None  # what that axis does by itself, once that is settled
     compile: bool = False
     optimizer: Optimizer = ADAMW
     resting_is_elsewhere: bool = False

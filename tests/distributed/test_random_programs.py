@@ -394,3 +394,17 @@ def test_on_a_slow_link_the_loss_stays_in_a_pipelines_last_chunk():
         assert plan.stages.num_chunks == 6
 
     on_ranks(3, check)
+
+
+def test_microbatches_stay_apart_where_packed_tokens_return_to_their_rows_under_sp():
+    options = {"strategy": "sp", "accumulation": 2, "hardware": SLOW_CORE}
+    trial = Trial(options, [(3, 9)], follows_costs=False, steps=True, accumulates=False, reads=[[]])
+
+    def check():
+        (plan,) = check_token_program((3,), 7023, trial)
+        assert is_split(plan)
+        assert {"accumulate gradients", "compute only the live tokens"} <= {
+            x.name for x in plan.optimizations if x.applied
+        }
+
+    on_ranks(3, check)
