@@ -26,8 +26,9 @@ RANDOM_RANKS := $(call files,distributed,balancing random_ranks)
 TRAINERS := $(call files,integration,accelerate lightning sentence_transformers trainer trainer_subclasses)
 PYTHON_PROGRAMS := $(call files,distributed,python_programs)
 
-PARTS := test test-sweeps test-random test-random-tokens test-random-ranks test-python-programs test-integrations \
-	test-trainers test-nccl-model test-stand-in-sweeps test-newest-whole test-oldest test-between test-install
+PARTS := test test-sweeps test-random test-random-tokens test-random-large-runs test-random-ranks \
+	test-python-programs test-integrations test-trainers test-nccl-model test-stand-in-sweeps test-newest-whole \
+	test-oldest test-between test-install
 .PHONY: demo lint test-quick test-stand-in test-newest test-latest test-gpu test-all $(PARTS)
 
 $(READY): pyproject.toml constraints.txt
@@ -71,7 +72,10 @@ test-random: $(READY)
 	$(call pytest,$(BIN)) -m sweep $(RANDOM) -k "not token"
 
 test-random-tokens: $(READY)
-	$(call pytest,$(BIN)) -m sweep $(RANDOM) -k token
+	$(call pytest,$(BIN)) -m sweep $(RANDOM) -k "token and not _with_"
+
+test-random-large-runs: $(READY)
+	$(call pytest,$(BIN)) -m sweep $(RANDOM) -k "token and _with_"
 
 test-random-ranks: $(READY)
 	$(call pytest,$(BIN)) -m sweep $(RANDOM_RANKS)
