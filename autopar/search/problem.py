@@ -276,14 +276,14 @@ class Problem:
             talking = [x for x in splits if x.split and x.split.factor in readings[x.split.reading].mixing]
             per_axis[0] = [choice for choice in per_axis[0] if choice not in talking] or unsplit
         found = shardings(op, readings, per_axis, mesh)
-        if not found:
+        needs_algorithm = settled and settled.algorithm  # to keep the microbatches apart
+        if not found and not needs_algorithm:
             return shardings(op, readings, [[*choices, whole] for choices in per_axis], mesh)
         if offer.kind in HEAVY and AUTO not in roles:
             busy = [x for x in found if not any(leaves_a_rank_idle(x, readings[x.reading], f, mesh) for f in x.factors)]
             found = busy or found
         found = self._with_algorithms(node, found, roles) if readings else found
-        if settled and settled.algorithm and not any(each.algorithm for each in found):
-            # The microbatches need it to stay apart, and the strategy's splits on the other axes rule it out.
+        if needs_algorithm and not any(each.algorithm for each in found):  # the other axes' splits rule it out
             whole_on_others = shardings(op, readings, [per_axis[0], *([whole] for _ in mesh[1:])], mesh)
             return found + self._with_algorithms(node, whole_on_others, roles)
         return found
