@@ -21,6 +21,7 @@ from autopar._torch.backports import (
     is_faking,
     patch_older_dtensor,
     restore_subclass_dispatch,
+    run_below_mode,
 )
 from autopar._torch.compiling import *
 from autopar._torch.distributed import *

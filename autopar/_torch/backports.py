@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from torch.distributed.tensor import DTensor
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
+
+from autopar._torch.operators import is_composite
 
 _PLAIN_ATTRIBUTES = [getattr(Tensor, name) for name in ("grad", "shape", "dtype", "device", "ndim", "requires_grad")]
 _DETOURS: list[Callable[[], TorchDispatchMode]] = []
@@ -22,9 +24,20 @@ def is_faking() -> bool:
 
 
 def before_gradients_are_added() -> None:
-    """For a node that gives a parameter's gradient, which autograd may add to a plain one. See the next function."""
+    """For a node that gives a parameter's gradient, which autograd may add to a plain one. See the detour below."""
     for detour in _DETOURS if torch._C._current_graph_task_id() >= 0 else ():
         torch._C._push_on_torch_dispatch_stack(detour())
+
+
+def run_below_mode(op: Any, types: Sequence[Any], args: Sequence[object], kwargs: dict[str, Any]) -> object:
+    """For a mode that passes an operator on. Another library's subclass may hold ours, as torchao's state does.
+
+    Its dispatch runs with `__torch_function__` off, so older versions need the detour there too.
+    """
+    if not (_DETOURS and types and hasattr(types[0], "__tensor_flatten__")) or issubclass(types[0], DTensor):
+        return op(*args, **kwargs)
+    with _DETOURS[0]():
+        return types[0].__torch_dispatch__(op, types, args, kwargs)
 
 
 def restore_subclass_dispatch(cls: Any, in_backward: bool = True) -> None:
@@ -39,7 +52,10 @@ def restore_subclass_dispatch(cls: Any, in_backward: bool = True) -> None:
         """Hands the operators that involve `cls` to its own dispatch."""
 
         def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            return cls.__torch_dispatch__(op, types, args, kwargs) if cls in types else op(*args, **(kwargs or {}))
+            if cls not in types:
+                return op(*args, **(kwargs or {}))
+            with Detour() if is_composite(op) else contextlib.nullcontext():  # its parts need the detour too
+                return cls.__torch_dispatch__(op, types, args, kwargs)
 
     def detour_nodes(nodes: list[Any], made: range) -> None:
         seen = set()

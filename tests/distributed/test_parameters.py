@@ -257,3 +257,15 @@ def test_a_whole_parameter_is_pickled_as_a_plain_one():
         torch.testing.assert_close(saved, reference.state_dict())
 
     on_ranks(2, check)
+
+
+def test_a_composite_operator_on_a_shard_gives_one_devices_tensor_in_inference_mode():
+    def check():
+        torch.manual_seed(0)
+        expected = (layer := nn.Linear(4, 6)).weight.detach().double() + torch.ones(6, 4)
+        weight = autopar.autoparallelize(layer, strategy="zero3").weight
+        assert weight.to_local().numel() == 12
+        with torch.inference_mode():
+            assert (weight.double() + torch.ones(6, 4)).tolist() == expected.tolist()
+
+    on_ranks(2, check)

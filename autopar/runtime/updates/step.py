@@ -51,7 +51,7 @@ class _Recording(_torch.TorchDispatchMode):
             return ParallelTensor.__torch_dispatch__(op, types, args, kwargs)
         if getattr(op, "overloadpacket", None) in _FACTORIES and self._makes_matrix(op, args, kwargs):
             return ParallelTensor.of(self.recorder.make(op, args, kwargs | {"device": _asked_device(kwargs)}))
-        return op(*args, **kwargs)
+        return _torch.run_below_mode(op, types, args, kwargs)
 
     def _makes_matrix(self, op: _torch.OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         recorder = self.recorder
