@@ -2,7 +2,6 @@
 
 import json
 import os
-import socket
 import subprocess
 import sys
 import time
@@ -11,6 +10,7 @@ import psutil
 import pytest
 import torch
 from harness import assert_close, slow
+from scripts import free_port
 
 SCRIPT = """
 import os, sys, time
@@ -65,11 +65,6 @@ def start_node(tmp_path):
     for agent in agents:
         if agent.poll() is None:
             kill(agent)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 def assert_finish(agents, folder):

@@ -1,8 +1,10 @@
 """Runs the examples and the manual's commands as a user would, each in processes of its own."""
 
+import contextlib
 import json
 import os
 import re
+import secrets
 import shutil
 import socket
 import subprocess
@@ -39,6 +41,16 @@ def copy_of_checkout(folder):
     return folder
 
 
+def free_port():
+    """Below those that the system hands out, since another test's rank could get that one before torchrun listens."""
+    while True:
+        with (
+            contextlib.suppress(OSError),
+            socket.create_server(("127.0.0.1", 20000 + secrets.randbelow(10000))) as free,
+        ):
+            return free.getsockname()[1]
+
+
 class Shell:
     """Runs commands in `folder`, with the programs of `environment`, and none of the tests' own settings."""
 
@@ -47,8 +59,7 @@ class Shell:
 
     def __call__(self, script, timeout=500, **variables):
         inherited = {name: x for name, x in os.environ.items() if name != "PYTHONPATH" and "AUTOPAR" not in name}
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            variables["PET_MASTER_PORT"] = str(free.getsockname()[1])
+        variables["PET_MASTER_PORT"] = str(free_port())
         variables |= {"PATH": f"{self.bin}:{os.environ['PATH']}", "PET_MASTER_ADDR": "127.0.0.1"}
         variables["HF_HOME"] = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
         variables["XDG_CACHE_HOME"] = str(self.folder / "cache")  # for the measured hardware
