@@ -35,7 +35,7 @@ from autopar.capture.stand_ins.sharing import Apartness, OutputView, find_views,
 from autopar.capture.symbols import SYMBOLIC, Symbols
 from autopar.capture.tracer import Tracer
 from autopar.errors import GraphBreak
-from autopar.ir.graph import has_one_result, is_parameter, name_of, role_of, type_of
+from autopar.ir.graph import has_one_result, is_parameter, name_of, outputs_of, role_of, type_of
 from autopar.ir.sizes import map_nest
 from autopar.runtime.call.backward import Feeds
 from autopar.runtime.call.inputs import input_layout
@@ -278,7 +278,7 @@ def _capture(model: torch.nn.Module, forward: Callable[..., object], call: Call,
             for x in placeholders[first_other:]
             if role_of(x) == "state" and len(_torch.layers_of(tracer.values.known[x])) == 1
         ],
-        feeds=_feeds(tracer.graph.output_node().args[0][: len(results)]),  # type: ignore[index]
+        feeds=_feeds(outputs_of(tracer.graph)[: len(results)]),
         spec=spec,
         has_edits=bool(edits),
         passed_on=passed_on,

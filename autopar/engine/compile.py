@@ -24,7 +24,7 @@ from autopar.engine.capturing import Capturer
 from autopar.engine.misses import MAX_GRAPHS, SizeHistory
 from autopar.engine.state import ModelState, ModuleCall
 from autopar.errors import GraphBreak
-from autopar.ir.graph import fingerprint, name_of, operands, role_of, type_of
+from autopar.ir.graph import fingerprint, name_of, outputs_of, role_of, type_of
 from autopar.ir.layout import Layout
 from autopar.planner import solutions
 from autopar.planner.describe import describe
@@ -200,7 +200,7 @@ class Compiler:
             run = functools.partial(run_graph, lowered.module)
             readers = {at: [x] for at, x in enumerate(lowered.module.graph.find_nodes(op="placeholder")[1:])}
             executor = Executor(store, run, roles, lowered.results, program.written, readers)
-        results = operands(program.graph.output_node())[: program.num_results]
+        results = outputs_of(program.graph)[: program.num_results]
         graph = CachedGraph(
             serial=next(self._serials),
             numbers=numbers,

@@ -146,6 +146,10 @@ def operands(node: Node) -> list[Node]:
     return found
 
 
+def outputs_of(graph: Graph) -> list[Node]:
+    return operands(graph.output_node())
+
+
 def ancestors(values: Iterable[Node], within: Callable[[Node], bool] | None = None) -> set[Node]:
     """`values` and all that they are computed from, by way of nodes that are `within` some part of the graph."""
     seen: set[Node] = set()

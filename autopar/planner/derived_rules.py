@@ -29,7 +29,16 @@ from autopar.capture.program import Program, capture
 from autopar.capture.python_state.reads import Reads
 from autopar.capture.symbols import Symbols, can_vary
 from autopar.errors import GraphBreak
-from autopar.ir.graph import TensorType, ancestors, is_operator, operands, operator_name, result_types, symbolic_type
+from autopar.ir.graph import (
+    TensorType,
+    ancestors,
+    is_operator,
+    operands,
+    operator_name,
+    outputs_of,
+    result_types,
+    symbolic_type,
+)
 from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Placement, Split
 from autopar.ir.operators import Signature
 from autopar.ir.sizes import Sizes, formulas_in, map_nest
@@ -197,7 +206,7 @@ def _prove(op: Signature, device: torch.device) -> _Proof | None:
         return None
     names = {symbol: f"d{number}" for number, symbol in enumerate(proven)}
     terms = [[names.get(getattr(size, "expression", None), "_") for size in kind.shape] for kind in inputs]
-    forward = ancestors(operands(program.graph.output_node())[: len(op.results)])
+    forward = ancestors(outputs_of(program.graph)[: len(op.results)])
     products = [x for x in sorted(forward) if is_operator(x) and _kind(x) == "matmul"]
     text = line(terms[: len(op.operands)], terms[len(op.operands) :]) if proven else None
     return _Proof(program.symbols, text, [Signature.of(x, symbolic=True) for x in products], program.state)
@@ -226,7 +235,7 @@ def keeps_zeros(op: Signature, device: torch.device) -> KeepsZeros | None:
         if varying := {at for at, x in enumerate(operands(node)) if x in from_gradients}:
             from_gradients.update(filter(None, results(node)))
             is_linear &= gives_zeros and _is_linear_in(node, varying)
-    is_proved = zeros.issuperset(operands(program.graph.output_node())[len(op.results) : program.num_results])
+    is_proved = zeros.issuperset(outputs_of(program.graph)[len(op.results) : program.num_results])
     return KeepsZeros(program.state, is_linear) if is_proved and not program.guards else None
 
 
@@ -291,7 +300,7 @@ def _splits(op: Signature, program: Program, reached: list[int], symbol: object)
     # What lacks the dimension has to be a partial sum.
     like = [*inputs[len(op.operands) :][: len(op.results)], *(inputs[number] for number in reached)]
     wanted = [PARTIAL if placements[x] == REPLICATED else placements[x] for x in like]
-    return [placements[x] for x in operands(program.graph.output_node())[: len(like)]] == wanted
+    return [placements[x] for x in outputs_of(program.graph)[: len(like)]] == wanted
 
 
 def _choice(node: Node, given: tuple[Placement, ...], symbol: object) -> tuple[Placement, ...] | None:
@@ -344,5 +353,5 @@ def _holds_for_one_entry(op: Signature, program: Program, symbol: object, device
             (map_nest(x[:3], float, "{:.10g}".format), [kind.shape for kind in x.operands + x.results]) for x in calls
         ]
 
-    ends = ([one.fill(symbolic_type(x)).shape for x in operands(each.graph.output_node())] for each in (program, other))
+    ends = ([one.fill(symbolic_type(x)).shape for x in outputs_of(each.graph)] for each in (program, other))
     return outline(program.graph) == outline(other.graph) and next(ends) == next(ends)

@@ -12,7 +12,7 @@ from typing import Any
 from torch.fx import GraphModule, Node
 
 from autopar.cost.dry_run import Usage, dry_run
-from autopar.ir.graph import TensorType, operands, symbolic_type, type_of
+from autopar.ir.graph import TensorType, outputs_of, symbolic_type, type_of
 from autopar.ir.layout import REPLICATED, Layout, Shape
 from autopar.ir.sharded_graph import ShardedGraph
 from autopar.ir.sizes import PerShape, Sizes, formulas_in
@@ -116,7 +116,7 @@ class Graphs:
             )
             return Result(name, shape, layout, gather, exit.form, exit.lazy, program.orders[number], replicas)
 
-        found, values = [], operands(program.graph.output_node())
+        found, values = [], outputs_of(program.graph)
         for number, (value, layout, exit) in enumerate(zip(values, layouts, exits, strict=False)):
             kind = symbolic_type(value)
             ends = [self.symbolic(kind, each) for each in (layout, exit.final_layout(layout, mesh))]

@@ -227,7 +227,7 @@ class LocalPlanner:
 
         @functools.cache
         def plan(choice: LocalChoice) -> Plan:
-            outputs, target = outputs_of(self._options, choice, kind), for_kind(self.group_target(choice), kind)
+            outputs, target = outputs_option(self._options, choice, kind), for_kind(self.group_target(choice), kind)
             if isinstance(dense := capture(outputs), CaptureError):
                 raise dense
             captured = with_packer(target, dense, call, outputs)
@@ -366,7 +366,7 @@ class LocalPlanner:
             )
 
 
-def outputs_of(options: Options, choice: LocalChoice, kind: CallKind) -> str:
+def outputs_option(options: Options, choice: LocalChoice, kind: CallKind) -> str:
     """A group cannot come back later to compute an output that only one of its ranks reads.
 
     Nor can one rank run a call again by itself on sharded weights.

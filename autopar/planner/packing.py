@@ -22,6 +22,7 @@ from autopar.ir.graph import (
     module_of,
     needs_gradient,
     operands,
+    outputs_of,
     role_of,
     stored_type,
     symbolic_type,
@@ -335,7 +336,7 @@ class Packer:
 
     def left_out(self, survey: Survey) -> dict[int, np.ndarray]:
         """For each output that lacks its values at some padding, flags for those that broadcast to its shape."""
-        values, found = operands(self._dense.analysis.graph.output_node()), {}
+        values, found = outputs_of(self._dense.analysis.graph), {}
         for number, need in {} if self.is_required else self._liveness.shown.items():
             view = self._liveness.tokens.views[values[number]]
             start, length = survey.sizes.fill(view.window)

@@ -20,7 +20,7 @@ from torch.fx import Node
 
 from autopar.cost.dry_run import Usage
 from autopar.cost.time import TimeModel
-from autopar.ir.graph import is_parameter, module_of, name_of, operands, role_of, stored_type, type_of
+from autopar.ir.graph import is_parameter, module_of, name_of, operands, outputs_of, role_of, stored_type, type_of
 from autopar.ir.layout import REPLICATED, Layout, Owner, Split, owner_of
 from autopar.ir.operators import OpSharding
 from autopar.ir.schedules import ChunkCost, allows_zero_bubble, span_and_idle
@@ -258,7 +258,7 @@ class Pipeliner:
 
     def _edges(self, loads: Loads, placed: Mapping[str, int], turns: int, microbatches: int) -> list[int]:
         count, operators = self._count, self._operators
-        outputs: Any = self._program.graph.output_node().args[0]
+        outputs = outputs_of(self._program.graph)
         loss = None if self._loss is None else outputs[self._loss]
         last_cut = max(len(operators) - 1, 0) if loss not in operators else operators.index(loss)
         if count == 1:

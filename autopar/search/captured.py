@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from autopar.capture.program import Program
 from autopar.cost.saved import SavedTensors
-from autopar.ir.graph import ancestors, needs_gradient, operands
+from autopar.ir.graph import ancestors, needs_gradient, outputs_of
 from autopar.ir.layout import Shape
 from autopar.ir.nodes import Outcome
 from autopar.ir.operators import OpSharding
@@ -110,7 +110,7 @@ class Captured:
     @functools.cached_property
     def side_branches(self) -> dict[Node, tuple[int, ...]]:
         """The results that an operator leads to, if it gets no gradient from the loss, or else from the first one."""
-        results, loss = operands(self.program.graph.output_node())[: self.program.num_results], self.program.loss
+        results, loss = outputs_of(self.program.graph)[: self.program.num_results], self.program.loss
         main = ancestors([*filter(needs_gradient, results)][:1] if loss is None else [results[loss]], needs_gradient)
         branches: dict[Node, tuple[int, ...]] = collections.defaultdict(tuple)
         for number, result in enumerate(results):

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
-from autopar.ir.graph import type_of
+from autopar.ir.graph import outputs_of, type_of
 from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Layout, Shape, Split, replicated
 from autopar.search.propagate import Analysis
 
@@ -43,7 +43,7 @@ def choose_exits(
     padded   as "auto", but the call computes what outputs need at padded positions
     pooled   as "auto", for a caller that is known to read no output for each token, even if there is no loss
     """
-    values: Any = analysis.graph.output_node().args[0]
+    values = outputs_of(analysis.graph)
     trains = loss is not None and type_of(values[loss]).requires_grad
     exits = []
     for value in values[:num_results]:

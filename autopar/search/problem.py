@@ -15,14 +15,15 @@ import functools
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar, cast
 
 import numpy as np
+from numpy.typing import ArrayLike
 from torch.fx import Node
 
-from autopar.cost.time import Cover, TimeModel, gathers, lean_buckets, split_axes
+from autopar.cost.time import Cover, TimeModel, gathers, lean_buckets
 from autopar.ir.graph import (
     TensorType,
     ancestors,
@@ -31,33 +32,32 @@ from autopar.ir.graph import (
     is_parameter,
     name_of,
     operands,
+    outputs_of,
     result_types,
     sent_type,
     stored_type,
     type_of,
 )
-from autopar.ir.layout import PARTIAL, REPLICATED, VARYING, Layout, cuts, gradient_layout, replaced
-from autopar.ir.operators import AlgorithmUse, OpSharding, are_equivalent
+from autopar.ir.layout import PARTIAL, Layout, replaced
+from autopar.ir.operators import OpSharding
 from autopar.ir.repeats import Fold
-from autopar.ir.route import LOCAL_KINDS, route
-from autopar.rules.algorithm import Algorithm, Saved
+from autopar.rules.algorithm import Saved
 from autopar.rules.registry import algorithms_of
 from autopar.runtime.kernels.packed_attention import packed_attention
+from autopar.search import penalties
+from autopar.search.allowed import AllowedShardings
 from autopar.search.captured import Captured
 from autopar.search.covers import Covers
 from autopar.search.eliminate import Table
 from autopar.search.exits import Exit
 from autopar.search.fusions import Fusions
 from autopar.search.prices import GraphPrices, local_bytes
-from autopar.search.propagate import HEAVY, results
-from autopar.search.shardings import by_algorithms, leaves_a_rank_idle, plain_choice, shardings, whole_choice
-from autopar.search.strategies import AUTO, MICROBATCHES, Role, named_shardings, offer_of, storage_layouts
+from autopar.search.propagate import results
+from autopar.search.strategies import storage_layouts
 from autopar.search.target import Constraints
 
 # Costs are whole numbers of these, so that equal blocks tie exactly and get equal layouts.
 TICKS_PER_SECOND = 1e10
-# What it costs to go against a strategy's name: more than any step, yet finite, as a model may leave no other way.
-_OFF_STRATEGY = 1e12
 # How much of its time counts for what runs only if an output is read: just enough to choose among equals.
 _LAZY_SHARE = 1e-3
 _RULE_FACTS = operator.attrgetter("text", "kind", "linear", "runs_empty", "triangular", "attends", "visible")
@@ -81,9 +81,9 @@ class Scope(NamedTuple):
     weight: int = 1
 
 
-Reader = tuple[
-    LayoutSource, bool
-]  # the layouts in which an operator takes a value, and whether it sends a gradient back
+# The layouts in which an operator takes a value, and whether it sends a gradient back.
+Reader = tuple[LayoutSource, bool]
+Cached = TypeVar("Cached")
 
 
 class Problem:
@@ -106,6 +106,8 @@ class Problem:
         self.sources: dict[Node, LayoutSource] = {}
         self.hubs: dict[Node, LayoutSource] = {}
         self.fusions = Fusions(analysis, constraints.exits, time_model.hardware, constraints.num_stages > 1)
+        can_overlap = time_model.hardware.overlap > 0 and not constraints.compile
+        self.allowed = AllowedShardings(analysis, constraints, self.fusions, can_overlap)
         self.fold = analysis.fold if self._treats_copies_alike() else Fold()
         self._cache: dict[object, object] = {}
         self._pinned: set[Node] = set()
@@ -125,8 +127,7 @@ class Problem:
                 self._add_operator(node, readers)
         for value, reading in readers.items():
             self._link([*(first for first, second in self.fold.merged.items() if second is value), value], reading)
-        outputs: Any = analysis.graph.output_node().args[0]
-        for value, exit in zip(outputs, constraints.exits, strict=False):
+        for value, exit in zip(outputs_of(analysis.graph), constraints.exits, strict=False):
             if self.fold(value) in self.sources:
                 self._add_exit(self.fold(value), exit)
 
@@ -143,18 +144,11 @@ class Problem:
         pinned = ancestors(x for x in (node, *node.all_input_nodes) if x in self._pinned)
         return [name_of(x) for x in pinned if x.meta.get("name") in self.constraints.pins]
 
-    def algorithm(self, node: Node, sharding: OpSharding) -> Algorithm:
-        """What runs the operator under this sharding."""
-        if sharding.fusion:
-            return self.fusions[node]
-        use = sharding.algorithm
-        return algorithms_of(self.analysis.readings[node][sharding.reading].rule)[use.name] if use else Algorithm()
-
     def saved(self, node: Node, sharding: OpSharding) -> Saved:
         """What the operator keeps for backward under this sharding, with one rank's share of the `other_bytes`."""
         if is_lazy(node):
             return Saved()
-        saved = self.algorithm(node, sharding).saved(self.saved_tensors[node])
+        saved = self.allowed.algorithm(node, sharding).saved(self.saved_tensors[node])
         if not saved.other_bytes:
             return saved
         kind = result_types(node)[0]
@@ -171,16 +165,16 @@ class Problem:
         self.sizes.append(size)
         return len(self.sizes) - 1
 
-    def memo(self, key: Any, make: Callable[..., object]) -> Any:
+    def memo(self, key: Hashable, make: Callable[[], Cached]) -> Cached:
         if key not in self._cache:
             self._cache[key] = make()
-        return self._cache[key]
+        return cast(Cached, self._cache[key])
 
-    def _add_time(self, where: Scope, key: Any, seconds: Any) -> None:
+    def _add_time(self, where: Scope, key: Hashable, seconds: Callable[[], ArrayLike]) -> None:
         costs = self.memo(key, lambda: np.round(np.array(seconds()) * TICKS_PER_SECOND))
         self.times.append(Table(where.variables, costs, where.weight))
 
-    def _add_penalty(self, where: Scope, key: object, costs: Callable[[], np.ndarray]) -> None:
+    def _add_penalty(self, where: Scope, key: Hashable, costs: Callable[[], np.ndarray]) -> None:
         self.penalties.append(Table(where.variables, self.memo(key, costs), where.weight))
 
     def _note_weight(self, node: Node) -> None:
@@ -232,7 +226,7 @@ class Problem:
         context += analysis.num_sharing(node), node.meta.get("window"), self.prices.traffic(node)  # type: ignore[assignment]
         repeats = _LAZY_SHARE if lazy else constraints.repeats
         key = rules, algorithms, op.operands, op.results, tuple(analysis.splits(node).items()), context
-        found = self.memo(("shardings", key), lambda: self._shardings(node, pinned))
+        found = self.memo(("shardings", key), lambda: self.allowed.of(node, pinned))
         variable = self._variable(len(found))
         self.operators[node] = variable, found
         where = Scope((variable,), self.fold.count(node))
@@ -263,56 +257,12 @@ class Problem:
         rate = self.time_model.hardware.rate(type_of(attentions[0]).dtype.itemsize)
         return self._filler_share(ways) * flops / rate / len(attentions)
 
-    def _shardings(self, node: Node, pinned: bool) -> list[OpSharding]:
-        """A pin outranks a strategy's name."""
-        op, readings, mesh = self.analysis.signatures[node], self.analysis.readings[node], self.mesh
-        offer, whole = offer_of(self.analysis, node), whole_choice(op)
-        unsplit, splits = offer.unsplit, offer.splits
-        roles = [AUTO if pinned and role is not MICROBATCHES else role for role in self.constraints.roles]
-        per_axis = [role.narrow(offer) if size > 1 else [whole] for size, role in zip(mesh, roles, strict=True)]
-        if settled := (self.constraints.by_microbatch or {}).get(node):
-            per_axis[0] = [plain_choice(op, readings, settled)]
-        elif self.constraints.num_stages:
-            talking = [x for x in splits if x.split and x.split.factor in readings[x.split.reading].mixing]
-            per_axis[0] = [choice for choice in per_axis[0] if choice not in talking] or unsplit
-        found = shardings(op, readings, per_axis, mesh)
-        needs_algorithm = settled and settled.algorithm  # to keep the microbatches apart
-        if not found and not needs_algorithm:
-            return shardings(op, readings, [[*choices, whole] for choices in per_axis], mesh)
-        if offer.kind in HEAVY and AUTO not in roles:
-            busy = [x for x in found if not any(leaves_a_rank_idle(x, readings[x.reading], f, mesh) for f in x.factors)]
-            found = busy or found
-        found = self._with_algorithms(node, found, roles) if readings else found
-        if needs_algorithm and not any(each.algorithm for each in found):  # the other axes' splits rule it out
-            whole_on_others = shardings(op, readings, [per_axis[0], *([whole] for _ in mesh[1:])], mesh)
-            return found + self._with_algorithms(node, whole_on_others, roles)
-        return found
-
-    def _with_algorithms(self, node: Node, plain: list[OpSharding], roles: Sequence[Role]) -> list[OpSharding]:
-        """A strategy that names an algorithm for its axes gets only that. Axes that are left open may use any."""
-        sites = [self.analysis.site(node, reading, self.mesh) for reading in range(len(self.analysis.readings[node]))]
-        offered = [(x, x.algorithm) for each in plain for x in by_algorithms(each, sites[each.reading]) if x.algorithm]
-
-        named = named_shardings(self.analysis.signatures[node], plain, [x for x, _ in offered], roles, self.mesh)
-
-        def is_allowed(sharding: OpSharding, use: AlgorithmUse) -> bool:
-            algorithm = self.algorithm(node, sharding)
-            if algorithm.needs_overlap and (self.constraints.compile or not self.time_model.hardware.overlap):
-                return False
-            return algorithm.suits_any_strategy or all(roles[axis] is AUTO for axis in use.axes)
-
-        alone = [x for x in plain if sites[x.reading].factors.windows.isdisjoint(x.factors)]
-        found = named or alone + [x for x, use in offered if is_allowed(x, use)]
-        if part := self.fusions.get(node):
-            return found + [x for each in found for x in part.shardings(each, sites[each.reading])]
-        return found
-
     def forward_seconds(self, node: Node, sharding: OpSharding) -> float:
         total = self.memo(("seconds", id(sharding)), lambda: (self._seconds(node, sharding), sharding))[0]
         return total / self.prices.passes(node)
 
     def _seconds(self, node: Node, sharding: OpSharding) -> float:
-        return self.prices.seconds(node, sharding, self.algorithm(node, sharding))
+        return self.prices.seconds(node, sharding, self.allowed.algorithm(node, sharding))
 
     def _link(self, values: list[Node], readers: list[Reader]) -> None:
         """There are two `values` for what a Repeat's copies hand on: the first copy's, and that of the middle ones."""
@@ -352,18 +302,33 @@ class Problem:
             self._add_regather(where, source.layouts, target.layouts, kind)
         if stored and flows and self._rounds_differently:
             self._add_time(where, ("replicas", key), lambda: self._replica_seconds(source, target, kind))
-        if any(target.fused) or any(source.fused):
-            joined = "fused", key, source.fused, target.fused
-            self._add_penalty(where, joined, lambda: self._parts_fusion(source, target, kind))
+        self._constrain_edge(value, where, source, target, kind, flows, stored)
+
+    def _constrain_edge(
+        self,
+        value: Node,
+        where: Scope,
+        source: LayoutSource,
+        target: LayoutSource,
+        kind: TensorType,
+        flows: bool,
+        stored: bool,
+    ) -> None:
+        ends, fused, mesh = (source.layouts, target.layouts), (source.fused, target.fused), self.mesh
+        key = ends, kind, flows
+        if any(source.fused) or any(target.fused):
+            self._add_penalty(
+                where, ("fused", key, fused), lambda: penalties.parting_a_fusion(*ends, fused, kind, mesh)
+            )
         if self.constraints.repeats > 1:
-            self._keep_apart(value, where, source.layouts, target.layouts, flows)
+            self._keep_apart(value, where, *ends, flows)
         axes = tuple(axis for axis, role in enumerate(self.constraints.roles) if role.storage == "computed")
         if flows and not stored and value in self._cast:
-            self._add_penalty(where, ("narrow", key), lambda: _all_reduces_gradient(source, target))
+            self._add_penalty(where, ("narrow", key), lambda: penalties.all_reducing_a_gradient(*ends))
         if value in self._pinned:
-            self._add_penalty(where, ("pin", key), lambda: self._moves(source, target, kind))
+            self._add_penalty(where, ("pin", key), lambda: penalties.moving_a_pinned_weight(*ends, kind.shape, mesh))
         elif value in self.analysis.weights and axes:
-            self._add_penalty(where, ("role", key), lambda: _regathers(source, target, axes))
+            self._add_penalty(where, ("role", key), lambda: penalties.regathering_a_weight(*ends, axes))
 
     def _add_regather(
         self, where: Scope, sources: Sequence[Layout], targets: Sequence[Layout], kind: TensorType
@@ -392,44 +357,10 @@ class Problem:
     def _keep_apart(
         self, value: Node, where: Scope, sources: Sequence[Layout], targets: Sequence[Layout], flows: bool
     ) -> None:
-        """Forbid reshards that would communicate between microbatches. With one variable, the two sides go pairwise."""
-        shape, mesh = type_of(value).shape, self.mesh[:1]
-
-        @functools.cache
-        def mixes(a: Layout, b: Layout) -> bool:
-            ways = [(a, b), (gradient_layout(b), gradient_layout(a))] if flows else [(a, b)]
-            routes = (route(cuts(start, shape, mesh), cuts(end, shape, mesh)) for start, end in ways)
-            return any(hop.kind not in LOCAL_KINDS for hops in routes for hop in hops)
-
-        def table() -> np.ndarray:
-            starts, ends = ([layout[:1] for layout in side] for side in (sources, targets))
-            if len(where.variables) > 1:
-                rows = {a: np.array([mixes(a, b) for b in ends]) for a in set(starts)}
-                pairs: list[object] = [rows[a] for a in starts]
-            else:
-                pairs = [*map(mixes, starts, ends)]
-            return np.array(pairs) * 1e3 * _OFF_STRATEGY
-
-        key = "apart", len(where.variables), shape, flows, tuple(sources), tuple(targets)
-        self._add_penalty(where, key, table)
+        """Forbids reshards that would communicate between microbatches."""
+        facts = tuple(sources), tuple(targets), type_of(value).shape, self.mesh[0], flows, len(where.variables) == 1
+        self._add_penalty(where, ("apart", facts), lambda: penalties.mixing_microbatches(*facts))
         self.mixings.append((value, self.penalties[-1]))
-
-    def _parts_fusion(self, source: LayoutSource, target: LayoutSource, kind: TensorType) -> np.ndarray:
-        """Penalises fusing only one end of an edge within a fused operator, and a reshard in front of a fused end."""
-        starts, ends = ([*dict.fromkeys(side.layouts)] for side in (source, target))
-        moves = np.array([[not are_equivalent(a, b, kind, self.mesh) for b in ends] for a in starts])
-        moves = moves[np.ix_([*map(starts.index, source.layouts)], [*map(ends.index, target.layouts)])]
-        parted = np.not_equal.outer(source.fused, target.fused) if source.fused else False
-        return (parted | (moves & np.array(target.fused))) * _OFF_STRATEGY
-
-    def _moves(self, source: LayoutSource, target: LayoutSource, value: TensorType) -> np.ndarray:
-        """A pinned weight is computed with as it is stored. A bias that is added once still counts as replicated."""
-
-        def held(layout: Layout) -> list[Any]:
-            return [REPLICATED if cut == PARTIAL else cut for cut in cuts(layout, value.shape, self.mesh)]
-
-        starts, ends = ([*map(held, side.layouts)] for side in (source, target))
-        return np.array([[0 if start == end else np.inf for end in ends] for start in starts])
 
     def _add_exit(self, value: Node, exit: Exit) -> None:
         source, kind = self.sources[value], type_of(value)
@@ -444,14 +375,3 @@ class Problem:
         self._add_time(Scope((source.variable,)), (exit, source.layouts, kind), seconds)
         if self.constraints.repeats > 1:
             self._keep_apart(value, Scope((source.variable,)), source.layouts, ends, flows)
-
-
-def _all_reduces_gradient(source: LayoutSource, target: LayoutSource) -> np.ndarray:
-    a, b = (np.array([[p == VARYING for p in layout] for layout in side.layouts]) for side in (source, target))
-    return (~a[:, None] & b[None]).sum(-1) * _OFF_STRATEGY
-
-
-def _regathers(source: LayoutSource, target: LayoutSource, axes: Sequence[int]) -> np.ndarray:
-    """Penalises a weight that is stored split and computed with whole, or the other way round."""
-    a, b = (split_axes(side.layouts)[:, list(axes)] for side in (source, target))
-    return (a[:, None] != b[None]).sum(-1) * _OFF_STRATEGY

@@ -36,7 +36,7 @@ from autopar.search import solve as search
 from autopar.search import tiles
 from autopar.search.eliminate import Table, minimize
 from autopar.search.memory.block_options import BlockOptions
-from autopar.search.problem import _OFF_STRATEGY
+from autopar.search.penalties import OFF_STRATEGY
 
 
 def is_split(plan):
@@ -176,7 +176,7 @@ def random_minimize(seed, follows_costs):
 
     def blurred(costs):
         factors = rng.uniform(0.5, 1, costs.shape) if follows_costs else np.zeros(costs.shape)
-        return costs * np.where(costs < _OFF_STRATEGY, factors, 1)
+        return costs * np.where(costs < OFF_STRATEGY, factors, 1)
 
     def choose(sizes, tables):
         whims = [Table((variable,), 1000 * rng.random(size)) for variable, size in enumerate(sizes)]

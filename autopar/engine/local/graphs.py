@@ -20,9 +20,9 @@ from autopar.engine.runners import Ran
 from autopar.engine.runners.graph import GraphRunner, after_microbatches, ran_by
 from autopar.engine.state import Forward, ModelState, ModuleCall, Setup
 from autopar.errors import GraphBreak, RankError
-from autopar.ir.graph import is_lazy, is_parameter, operands, type_of
+from autopar.ir.graph import is_lazy, is_parameter, outputs_of, type_of
 from autopar.ir.layout import REPLICATED, Layout
-from autopar.planner.local import LocalChoice, LocalPlanner, for_kind, outputs_of
+from autopar.planner.local import LocalChoice, LocalPlanner, for_kind, outputs_option
 from autopar.planner.targets import CallKind
 from autopar.runtime.call.backward import with_entries
 from autopar.runtime.call.outputs import Reader
@@ -81,7 +81,7 @@ class OwnCompiler(Compiler):
 
 def new_values(program: Program) -> Sequence[torch.fx.Node]:
     """Of the placeholders that the call writes to."""
-    return operands(program.graph.output_node())[program.num_results :][: len(program.written)]
+    return outputs_of(program.graph)[program.num_results :][: len(program.written)]
 
 
 class _OwnChecks(CallChecks):
@@ -113,7 +113,7 @@ class OwnGraphs:
         self.balancer: Balancer | None = None  # during a call of a kind that all ranks make together
         self._world = world = outer.world.along(choice.model_axes)
         options = dataclasses.replace(outer.setup.options, batch="global", plan=None, offload=False)
-        options = dataclasses.replace(options, outputs=outputs_of(options, choice, CallKind.CALL))
+        options = dataclasses.replace(options, outputs=outputs_option(options, choice, CallKind.CALL))
         setup = Setup(world, ParameterStore(world), options, planner.group_target(choice), Reader(world))
         self._state = ModelState(outer.model, dataclasses.replace(setup, code_cache=outer.setup.code_cache), outer)
         self.compiler, self._checks = self._make_parts()
@@ -154,7 +154,7 @@ class OwnGraphs:
         call = Call(args, kwargs, self.compiler.capturer.varying(module))
         if any(type(x) not in (Tensor, nn.Parameter) for x in call.tensors):
             raise GraphBreak("An argument is of a subclass of Tensor.")
-        outputs = outputs_of(options, self._choice, kind)
+        outputs = outputs_option(options, self._choice, kind)
         if outputs == "auto" and self.compiler.capturer.reads_pooled_outputs:
             outputs = "pooled"
         return ModuleCall(module, forward, call, outputs, kind, compares_inputs=False)

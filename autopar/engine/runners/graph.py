@@ -7,7 +7,6 @@ import dataclasses
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -24,7 +23,7 @@ from autopar.engine.compile import Compiler, DrawsWithoutGradients
 from autopar.engine.runners import Ran, finish_step
 from autopar.engine.state import ModelState, ModuleCall
 from autopar.errors import AutoparError, CaptureError, GraphBreak, PlanError
-from autopar.ir.graph import type_of
+from autopar.ir.graph import outputs_of, type_of
 from autopar.ir.sizes import Sizes
 from autopar.planner.targets import CallKind
 from autopar.runtime.call.backward import with_entries
@@ -237,7 +236,8 @@ def ran_by(graph: CachedGraph, result: object) -> Ran:
 
 def after_microbatches(program: Program, loss: Tensor) -> list[Tensor]:
     """The results of a pipeline's step, of which only the loss is ever put together."""
-    nodes: Any = program.graph.output_node().args[0]
+    assert program.loss is not None
+    nodes = outputs_of(program.graph)
     original = nodes[program.loss]
     return [
         loss

@@ -13,7 +13,7 @@ from typing import Any, Final
 import torch
 from torch.fx import Node
 
-from autopar.ir.graph import has_one_result, is_operator, operands, producer, symbolic_type, type_of
+from autopar.ir.graph import has_one_result, is_operator, operands, outputs_of, producer, symbolic_type, type_of
 from autopar.ir.tokens import Mask, Need, Packing, Selection, Window
 from autopar.passes.pack.attention import Attention
 from autopar.passes.pack.recipes import is_repeatable
@@ -82,7 +82,7 @@ class Liveness:
     def _start(self, captured: Captured, unpadded: Collection[int]) -> None:
         self.masks = {node: self._mask(attention) for node, attention in self.tokens.attentions.items()}
         masked = {x.keys for x in self.masks.values() if x.queries == x.keys and x.recipe and x.recipe.leaves}
-        for number, value in enumerate(operands(self._analysis.graph.output_node())):
+        for number, value in enumerate(outputs_of(self._analysis.graph)):
             exit, view = captured.exits[number] if number < len(captured.exits) else None, self.tokens.views.get(value)
             level = DENSE
             if number in unpadded and view and view.grid in masked:

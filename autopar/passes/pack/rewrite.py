@@ -22,7 +22,16 @@ import torch
 from torch.fx import Graph, Node
 
 from autopar.capture.symbols import SymbolicNode
-from autopar.ir.graph import TensorType, has_one_result, is_operator, operands, producer, symbolic_type, type_of
+from autopar.ir.graph import (
+    TensorType,
+    has_one_result,
+    is_operator,
+    operands,
+    outputs_of,
+    producer,
+    symbolic_type,
+    type_of,
+)
 from autopar.ir.sizes import Formula, Sizes, as_planned, formulas_in, map_nest
 from autopar.ir.tokens import Index, Need, Packing, Selection, Size
 from autopar.passes.pack.liveness import DENSE, IGNORING, Level, Liveness, covers
@@ -66,7 +75,7 @@ class Rewriter:
             if node in liveness.levels:
                 self._place = _place_of(node)
                 self._write(node)
-        values = operands(dense.analysis.graph.output_node())
+        values = outputs_of(dense.analysis.graph)
         for node in nodes:
             if node in liveness.deferred:
                 self._place = {key: node.meta[key] for key in _PLACE[:2]} | {"lazy": True}

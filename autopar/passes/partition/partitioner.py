@@ -22,6 +22,7 @@ from autopar.ir.graph import (
     module_of,
     name_of,
     operands,
+    outputs_of,
     producer,
     symbolic_type,
     type_of,
@@ -46,7 +47,7 @@ Outputs = Sequence[tuple[Node, Layout | None]]
 def leaving(program: Program, solution: Solution, constraints: Constraints) -> Outputs:
     """The graph's outputs, each with the layout in which it leaves: results, new values of placeholders, assertions."""
     placeholders = program.graph.find_nodes(op="placeholder")
-    values: Any = program.graph.output_node().args[0]
+    values = outputs_of(program.graph)
     layouts = [
         x.graph_layout(home(value, solution, constraints), constraints.mesh)
         for value, x in zip(values, constraints.exits, strict=False)

@@ -14,7 +14,7 @@ import torch
 from torch.fx import Graph, Node
 
 from autopar.capture.builder import Setting
-from autopar.ir.graph import emit, type_of
+from autopar.ir.graph import emit, is_last_dim, type_of
 from autopar.ir.nodes import Outcome, counted
 from autopar.rules.rule import KernelCall, call
 from autopar.runtime.kernels.fused import rotate
@@ -60,7 +60,7 @@ def _rms_norm(node: Node) -> KernelCall | None:
     if not _match((_MUL, "weight", _NORMED), node, found) and not _match(_NORMED, node, found):
         return None
     kind, weight = type_of(found["x"]), found.get("weight")
-    if not kind.ndim or found["dim"] not in (-1, kind.ndim - 1) or isinstance(found["eps"], Node):
+    if not kind.ndim or not is_last_dim(found["dim"], kind.ndim) or isinstance(found["eps"], Node):
         return None
     if weight is not None and not (isinstance(weight, Node) and type_of(weight)[:2] == (kind.shape[-1:], kind.dtype)):
         return None
@@ -74,9 +74,10 @@ def _rotation(node: Node) -> KernelCall | None:
         return None
     kind, cos, sin = (type_of(found[name]) for name in ("x", "cos", "sin"))
     width = kind.shape[-1]
-    last = {found["dim"], found["cat_dim"]} <= {-1, kind.ndim - 1} and 2 * found["half"] == width <= found["end"]
+    is_last = is_last_dim(found["dim"], kind.ndim) and is_last_dim(found["cat_dim"], kind.ndim)
+    swaps_halves = is_last and 2 * found["half"] == width <= found["end"]
     tables = cos == sin and cos.shape[-1:] == (width,) and not cos.requires_grad
-    fits = last and tables and type_of(node).shape == kind.shape and kind.dtype.is_floating_point
+    fits = swaps_halves and tables and type_of(node).shape == kind.shape and kind.dtype.is_floating_point
     return call(rotate, found["x"], found["cos"], found["sin"]) if fits else None
 
 

@@ -21,7 +21,7 @@ from autopar.runtime.kernels.derivatives import linear_map
 from autopar.runtime.kernels.packed import on_device
 from autopar.runtime.local.unsharder import Unsharder
 from autopar.runtime.packing.arrangement import Arrangement
-from autopar.runtime.packing.balance import Assignment, Load, Offer, assign, assignment_for
+from autopar.runtime.packing.balance import Assignment, Load, RankOffer, assign, assignment_for
 from autopar.runtime.params.tensor import ParallelTensor
 from autopar.util.checksums import joint_checksum
 
@@ -60,10 +60,10 @@ class Balancer:
     ) -> None:
         """There is a load for each microbatch's arrangement. The tokens' operators `read` these weights and buffers."""
         self.is_due = False
-        everyone = self._unsharder.meet(pickle.dumps(Offer(graph, [*loads])))
+        everyone = self._unsharder.meet(pickle.dumps(RankOffer(graph, [*loads])))
         if not everyone or not all(everyone[at] for at in self._members):
             return
-        offers: list[Offer] = [pickle.loads(everyone[at] or b"") for at in self._members]
+        offers: list[RankOffer] = [pickle.loads(everyone[at] or b"") for at in self._members]
         if len({(offer.graph, len(offer.loads)) for offer in offers}) > 1:
             return
         by_microbatch = [*zip(*(offer.loads for offer in offers), strict=True)]
@@ -75,7 +75,7 @@ class Balancer:
                 num_own = arrangement.num_packed(packing.balanced)
                 assignment = assignment_for(self._group.index, of_ranks, ranks, num_own, len(packing.masks))
                 await_others = functools.partial(self._unsharder.await_ranks, self._members)
-                exchange = _Exchange(assignment, self._group, await_others, self._unsharder.exchanges)
+                exchange = _BatchExchange(assignment, self._group, await_others, self._unsharder.exchanges)
                 arrangement.take_on(assignment, exchange)
 
     def _are_equal(self, tensors: Sequence[Tensor]) -> bool:
@@ -89,7 +89,7 @@ class Balancer:
             return len(set(self._group.all_gather(total, [1] * self._group.size).wait().tolist())) == 1
 
 
-class _Exchange:
+class _BatchExchange:
     """The all-to-alls of one batch. Each runs once: a recomputation reuses what has been received."""
 
     def __init__(

@@ -40,7 +40,7 @@ class Load(NamedTuple):
     room: int  # the most tokens that the rank has memory for
 
 
-class Offer(NamedTuple):
+class RankOffer(NamedTuple):
     """What a rank tells the others of its call."""
 
     graph: Hashable  # equal where the ranks would compute a token alike

@@ -206,5 +206,5 @@ class BlockOptions:
             op, sharding = self._analysis.signatures[node], self._solution.shardings[node.name]
             pairs = zip(op.operands + op.results, sharding.operands + sharding.results, strict=True)
             gradients = [local_bytes(kind, layout, self._mesh) if kind.requires_grad else 0 for kind, layout in pairs]
-            sizes.append(self._problem.algorithm(node, sharding).scratch(gradients))
+            sizes.append(self._problem.allowed.algorithm(node, sharding).scratch(gradients))
         return max(sizes)
