@@ -21,14 +21,15 @@ CORE := $(call files,unit,repeats self_check unwrapped versions) \
 	tests/distributed/test_pipeline.py::test_parity \
 	$(addprefix --deselect tests/distributed/test_,compile.py::test_compiled_training_matches_one_device \
 		local_batches.py::test_ranks_with_their_own_lengths)
-RANDOM := $(call files,distributed,random_programs random_scripts)
+RANDOM := $(call files,distributed,random_programs)
+RANDOM_SCRIPTS := $(call files,distributed,random_scripts)
 RANDOM_RANKS := $(call files,distributed,balancing random_ranks)
 TRAINERS := $(call files,integration,accelerate lightning sentence_transformers trainer trainer_subclasses)
 PYTHON_PROGRAMS := $(call files,distributed,python_programs)
 
-PARTS := test test-sweeps test-random test-random-tokens test-random-large-runs test-random-ranks \
-	test-python-programs test-integrations test-trainers test-nccl-model test-stand-in-sweeps test-newest-whole \
-	test-oldest test-between test-install
+PARTS := test test-sweeps test-random test-random-tokens test-random-large-runs test-random-scripts \
+	test-random-ranks test-python-programs test-integrations test-trainers test-nccl-model test-stand-in-sweeps \
+	test-newest-whole test-oldest test-between test-install
 .PHONY: demo lint test-quick test-stand-in test-newest test-latest test-gpu test-all $(PARTS)
 
 $(READY): pyproject.toml constraints.txt
@@ -63,7 +64,8 @@ test-stand-in-sweeps: $(STAND_IN)
 	$(pytest_on_stand_in) -m "cuda and sweep"
 
 test-sweeps: $(READY)
-	$(call pytest,$(BIN)) -m sweep tests/unit tests/distributed $(addprefix --ignore=,$(RANDOM) $(RANDOM_RANKS) $(PYTHON_PROGRAMS))
+	$(call pytest,$(BIN)) -m sweep tests/unit tests/distributed \
+		$(addprefix --ignore=,$(RANDOM) $(RANDOM_SCRIPTS) $(RANDOM_RANKS) $(PYTHON_PROGRAMS))
 
 test-python-programs: $(READY)
 	$(call pytest,$(BIN)) -m sweep $(PYTHON_PROGRAMS)
@@ -76,6 +78,9 @@ test-random-tokens: $(READY)
 
 test-random-large-runs: $(READY)
 	$(call pytest,$(BIN)) -m sweep $(RANDOM) -k "token and _with_"
+
+test-random-scripts: $(READY)
+	$(call pytest,$(BIN)) -m sweep $(RANDOM_SCRIPTS)
 
 test-random-ranks: $(READY)
 	$(call pytest,$(BIN)) -m sweep $(RANDOM_RANKS)
