@@ -22,7 +22,6 @@ NONE, MASK = {}, {"survey.py:_to_host": 1}
 COUNTS = {"dispatch.py:_everyones_counts": LAYERS}
 ENDS = {"experts.py:experts": LAYERS}
 OFFLOAD = {"copies.py:finish": 1, "reductions.py:to_scalars": 1}
-MODELS_OWN = {"masking_utils.py:find_packed_sequence_indices": 1}, {"masking_utils.py:_ignore_causal_mask_sdpa": 2}
 # For each: the mesh, the options, and the syncs by their callers on a dense and on a padded batch.
 CASES = {
     "dp": ((2,), {"strategy": "dp"}, NONE, MASK),
@@ -38,14 +37,14 @@ CASES = {
     "pipeline": ((2,), {"strategy": "pipeline"}, NONE, MASK),
     "accumulation": ((2,), {"strategy": "zero3", "accumulation": 2}, NONE, MASK),
     "recompute and compile": ((2,), {"strategy": "zero3", "recompute": True, "compile": True}, NONE, MASK),
-    "local": ((2,), {"strategy": "zero3", "batch": "local"}, *MODELS_OWN),
+    "local": ((2,), {"strategy": "zero3", "batch": "local"}, NONE, MASK),
     "offload": ((2,), {"strategy": "zero3", "offload": True}, OFFLOAD, OFFLOAD | MASK),
     "experts, dp": ((2,), {"strategy": "dp"}, NONE, MASK),
     "experts, ep": ((2,), {"strategy": "ep"}, COUNTS, COUNTS | MASK),
     "experts on an A100, dp": ((2,), {"strategy": "dp"}, ENDS, ENDS | MASK),
     "experts on an A100, ep": ((2,), {"strategy": "ep"}, COUNTS, COUNTS | MASK),
 }
-BY_DEFAULT = ("zero3", "cp", "pipeline", "offload", "experts on an A100, dp")
+BY_DEFAULT = ("zero3", "cp", "pipeline", "local", "offload", "experts on an A100, dp")
 
 
 def syncs_of_a_step(name, make_batch):
