@@ -11,7 +11,7 @@ import torch
 import transformers
 from harness import assert_close, on_ranks, slow
 from kernel_libraries import installed
-from models import SMALL, Lambda, chat, text
+from models import SMALL, Lambda, barely_padded, chat, text
 from sixteen_bits import SLOW_CARD, assert_same_step, autocast, on_card, pair_on_card
 from torch import nn
 
@@ -48,7 +48,7 @@ def documents(step, with_edges=False):
 def graph_of(model):
     plan = autopar.get_plan(model)
     assert not plan.breaks, plan.breaks
-    return str(plan.sharded_graphs[0])
+    return "\n".join(map(str, plan.sharded_graphs))
 
 
 DENSE, LONG = partial(text, padded=False), partial(text, rows=1, length=64, padded=False)
@@ -72,8 +72,9 @@ CAPPED = {
         slow({}, partial(documents, with_edges=True), {"strategy": "1d"}, "varlen"),
         slow({}, partial(documents, with_edges=True), {"strategy": "cp"}, "varlen"),
         slow({}, chat, {"strategy": "1d", "recompute": True}, "packed_attention"),
-        slow({}, partial(text, rows=2, length=64), {"strategy": "cp", "hardware": SLOW_CARD}, "ring"),
-        slow({"num_hidden_layers": 2}, chat, {"strategy": "pipeline"}, "scaled_dot_product_attention"),
+        slow({}, barely_padded, {"strategy": "cp", "hardware": SLOW_CARD}, "ring"),
+        slow({"num_hidden_layers": 2}, chat, {"strategy": "pipeline"}, "packed_attention"),
+        slow({"num_hidden_layers": 2}, DENSE, {"strategy": "pipeline"}, "scaled_dot_product_attention"),
         slow(WINDOW, DENSE, {"strategy": "dp", "compile": True}, "scaled_dot_product_attention"),
         slow(CAPPED, chat, {"strategy": "dp"}, "flex_attention"),
     ],

@@ -143,7 +143,7 @@ def test_ligers_kernels_run_on_each_ranks_own_rows(options, dtype):
             assert not autopar.get_plan(model).breaks
         if "pipeline" not in options.values():
             assert_close(*(each(**on_card(lopsided))["token_accuracy"] for each in (model, reference)))
-        return [share_of_programs(launching, model, reference, each, dtype) for each in (batch, chat(0))]
+        return [share_of_programs(launching, model, reference, each, dtype) for each in (batch, chat(0, rows=8))]
 
     for dense, padded in with_libraries(check):
         if options["strategy"] in ("dp", "zero1", "zero3") and not options.keys() & {"batch", "recompute"}:

@@ -9,7 +9,7 @@ import torch
 import transformers
 from harness import on_ranks, slow
 from mixtures import olmoe
-from models import SMALL, Lambda, bert, chat, gpt2, images, llama, text, vit
+from models import SMALL, Lambda, barely_padded, bert, chat, gpt2, images, llama, text, vit
 from sixteen_bits import SLOW_CARD, SLOW_MEMORY, assert_same_step, autocast, on_card, pair_on_card, train_with_scaler
 from torch import nn
 from torch.nn import functional as F
@@ -45,11 +45,6 @@ def edges(step):
 
 
 # For each: the model, its batches, the mesh, the options, and what the sharded graph must hold.
-def barely_padded(step):
-    batch = text(step, rows=2, length=64, padded=False)
-    return batch | {"attention_mask": (torch.arange(64) < torch.tensor([[64], [59]])).long()}
-
-
 CASES = {
     "dp": (partial(bert, num_hidden_layers=1), chat, (2,), {"strategy": "dp"}, "packed_attention"),
     "zero1": (LLAMA, DENSE, (2,), {"strategy": "zero1", "accumulation": 2}, ""),

@@ -37,6 +37,11 @@ def text(step, rows=4, length=12, vocabulary=101, padded=True):
     return {"input_ids": ids, "attention_mask": mask, "labels": ids.masked_fill(mask == 0, -100)}
 
 
+def barely_padded(step):
+    batch = text(step, rows=2, length=64, padded=False)
+    return batch | {"attention_mask": (torch.arange(64) < torch.tensor([[64], [59]])).long()}
+
+
 def images(step, rows=4):
     generator = torch.Generator().manual_seed(step)
     pixels = torch.randn(rows, 3, 16, 16, generator=generator)
