@@ -60,7 +60,7 @@ def sweep(part):
     return count, faults
 
 
-@pytest.mark.parametrize("part", map(slow, range(PARTS)))
+@pytest.mark.parametrize("part", [slow(part) for part in range(PARTS)])
 def test_every_operator_gives_the_unwrapped_dtypes(part):
     ((count, faults),) = on_ranks(1, sweep, part, timeout=550)
     print(f"\n{count} samples")
