@@ -247,8 +247,8 @@ def test_the_first_rank_says_once_that_a_model_runs_in_python_or_is_not_split():
 
     def check():
         peeking = Lambda(lambda self, x: self.layer(x) * self.layer(x).sum().item(), layer=nn.Linear(4, 4))
-        small = autopar.autoparallelize(nn.Linear(4, 4), strategy="auto")
-        return said(autopar.autoparallelize(peeking, batch="local"), torch.ones(2, 4)) + said(small, torch.ones(2, 4))
+        small = autopar.autoparallelize(nn.Linear(1, 1), strategy="auto")
+        return said(autopar.autoparallelize(peeking, batch="local"), torch.ones(2, 4)) + said(small, torch.ones(1, 1))
 
     (in_python, unsplit), on_second = on_ranks(2, check)
     assert "runs the model in Python" in in_python and "100% of the arithmetic unsplit" in unsplit and not on_second
