@@ -103,10 +103,10 @@ def check_finetune(shell, options):
 
 
 def check_trl_lora(shell, options):
-    """Against its stock form, in one process with the batch of both ranks."""
+    """Against its stock form under DDP, where each rank pads its own rows too. The log's FLOPs count that padding."""
     (shell.folder / "watched.py").write_text(WATCHED)
     shell.torchrun(f"watched.py '{EXAMPLES}/trl_lora.py' --output=ours --rows=4 {options}")
-    shell(f"python watched.py {shell.stock_form('trl_lora.py')} --output=stock --rows=8 {options}")
+    shell.torchrun(f"watched.py {shell.stock_form('trl_lora.py')} --output=stock --rows=4 {options}")
     ours, stock = (json.loads((shell.folder / name / "found.json").read_text()) for name in ("ours", "stock"))
     assert ours["breaks"] == [] and (shell.folder / "ours/adapter_model.safetensors").exists()
     assert_same_log(untimed(ours["log"]), untimed(stock["log"]))
