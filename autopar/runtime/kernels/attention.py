@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from autopar import _torch
-from autopar.runtime.kernels.attention_tiles import tile_backward, tile_forward
+from autopar.runtime.kernels.attention_tiles import kernel_for, tile_backward, tile_forward
 from autopar.runtime.kernels.derivatives import differentiable_gradients
 
 
@@ -65,8 +65,7 @@ def _suits_two_tiles(query: Tensor, key: Tensor, value: Tensor) -> bool:
     """Whether the memory-efficient kernel has to serve, and can. Cards before Ampere lack it for bf16."""
     is_plain = query.ndim == 4 and query.shape[0] == key.shape[0] == value.shape[0] and not _torch.is_transforming()
     is_allowed = torch.backends.cuda.mem_efficient_sdp_enabled() and query.dtype != torch.bfloat16
-    has_kernel = query.shape[-1] == value.shape[-1] and _torch.attention_kernel(query, key, value, None) == "efficient"
-    return is_plain and is_allowed and has_kernel and query.numel() > 0
+    return is_plain and is_allowed and kernel_for(query, key, value, None) == "efficient"
 
 
 class _TwoTiles(_torch.Function):

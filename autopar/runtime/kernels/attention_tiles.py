@@ -13,7 +13,7 @@ from torch import Tensor
 from autopar import _torch
 
 
-def _kernel_for(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str | None:
+def kernel_for(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> str | None:
     if not query.numel() or query.shape[-1] != value.shape[-1]:
         return None
     return _torch.attention_kernel(query, key, value, mask)
@@ -42,7 +42,7 @@ def tile_forward(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, causal: bool, scale: float
 ) -> tuple[Tensor, Tensor]:
     """A query that sees no key gets zeros, and minus infinity as its log."""
-    kernel = _kernel_for(query, key, value, mask)
+    kernel = kernel_for(query, key, value, mask)
     if kernel not in _torch.TAKE_GROUPED_HEADS:
         key, value = for_each_head(key, query), for_each_head(value, query)
     if kernel:
@@ -68,7 +68,7 @@ def tile_backward(
     scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The tile's terms of the gradients of query, key and value. `out` and `log_sum` are those over all tiles."""
-    kernel, k, v = _kernel_for(query, key, value, mask), key, value
+    kernel, k, v = kernel_for(query, key, value, mask), key, value
     if kernel not in _torch.TAKE_GROUPED_HEADS:
         k, v = for_each_head(key, query), for_each_head(value, query)
     if kernel:
