@@ -11,7 +11,8 @@ import common
 from cases import REGIMES
 
 from autopar.capture.python_state.reads import Reads
-from autopar.engine import call_checks, engine
+from autopar.engine import call_checks
+from autopar.engine.runners import graph
 from autopar.runtime.comm.control import ControlChannel
 from autopar.runtime.params.parameters import ParameterRegistry
 from autopar.runtime.params.shards import Shards
@@ -22,7 +23,7 @@ SHORTCUTS = [
     (Shards, "note_write", lambda self, *description: None),
     (ControlChannel, "exchange", lambda self, activity, value, role=None: [value] * len(self.ranks)),
     (call_checks, "input_checksums", lambda tensors: []),
-    (engine, "with_entries", lambda world, results, names, feeds: results),
+    (graph, "with_entries", lambda world, results, names, feeds: results),
 ]
 
 

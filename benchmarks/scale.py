@@ -83,7 +83,7 @@ def host_seconds(ranks):
     for _ in range(5):
         start = time.thread_time()
         input_checksums([*batch.values()])
-        packer.begin(sources, None, packer.shares(None), others)
+        packer.begin(sources, None, None, packer.shares(None), others)
         times.append(time.thread_time() - start)
     return min(times)
 
