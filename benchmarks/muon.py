@@ -1,8 +1,11 @@
-"""Whole steps with torch's Muon for the blocks' matrices and fused AdamW for the rest, on two ranks."""
+"""Whole steps with Muon for the blocks' matrices and fused AdamW for the rest, on two ranks."""
 
 import argparse
+import functools
+import itertools
 
 import common
+import matrix_optimizers
 import peers
 import torch
 import torch.distributed as dist
@@ -12,7 +15,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import autopar
 
-REGIME = Regime(128, 2048, 8, 128)
+OPTIMIZERS = {"torch's": torch.optim.Muon, "A user's own": matrix_optimizers.Muon}
 
 
 class MuonAndAdamW:
@@ -30,49 +33,54 @@ class MuonAndAdamW:
         self.adamw.zero_grad()
 
 
-def with_muon(contender, muon=torch.optim.Muon):
-    contender.optimizer = MuonAndAdamW(contender.model, muon)
-    return contender
+def local(model):
+    return common.Contender(autopar.autoparallelize(model, batch="local"), own_rows=True)
 
 
-def local(model, **options):
-    return common.Contender(autopar.autoparallelize(model, batch="local", **options), own_rows=True)
+def owned_by_one_rank(muon, matrices, **settings):
+    return ZeroRedundancyOptimizer(matrices, muon, **settings)
 
 
-def owned_by_one_rank(matrices, **settings):
-    return ZeroRedundancyOptimizer(matrices, torch.optim.Muon, **settings)
-
-
-def update_flops(contender):
-    """The busiest rank's. DTensor's products are counted at their whole size, so FSDP2's cannot be told."""
-    contender.model(**REGIME.batch()).loss.backward()
+def update_flops(contender, batch):
+    """The busiest rank's."""
+    contender.model(**batch).loss.backward()
     with FlopCounterMode(display=False) as counter:
         contender.optimizer.step()
     dist.all_reduce(most := torch.tensor(counter.get_total_flops()), dist.ReduceOp.MAX)
     return int(most)
 
 
-def run(steps):
-    contenders = {
-        "DDP": with_muon(peers.ddp(REGIME.model())),
-        "DDP with ZeroRedundancyOptimizer": with_muon(peers.ddp(REGIME.model()), owned_by_one_rank),
-        "FSDP2": with_muon(peers.fsdp2(REGIME.model())),
-        "`dp`": with_muon(common.ours(REGIME.model(), strategy="dp", optimizer="muon")),
-        "`zero3`": with_muon(common.ours(REGIME.model(), strategy="zero3", optimizer="muon")),
-        '`batch="local"`': with_muon(local(REGIME.model())),
+def run(muon, regime, steps):
+    """Each contender's seconds a step, and the largest share of Muon's FLOPs that a rank of ours has."""
+    ours = {
+        "`dp`": common.ours(regime.model(), strategy="dp", optimizer="muon"),
+        "`zero3`": common.ours(regime.model(), strategy="zero3", optimizer="muon"),
+        '`batch="local"`': local(regime.model()),
     }
-    seconds = common.race(contenders, REGIME, steps, tolerance=2e-3)  # Muon computes in bf16
-    return seconds, {name: update_flops(each) for name, each in contenders.items() if name != "FSDP2"}
+    contenders = {
+        "DDP": peers.ddp(regime.model()),
+        "DDP + ZeRO": peers.ddp(regime.model()),
+        "FSDP2": peers.fsdp2(regime.model()),
+        **ours,
+    }
+    for name, contender in contenders.items():
+        kind = functools.partial(owned_by_one_rank, muon) if name == "DDP + ZeRO" else muon
+        contender.optimizer = MuonAndAdamW(contender.model, kind)
+    seconds = common.race(contenders, regime, steps, tolerance=2e-3)  # torch's Muon computes in bf16
+    most = max(update_flops(each, regime.batch()) for each in ours.values())
+    return seconds, most / update_flops(contenders["DDP"], regime.batch())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=8)
-    seconds, flops = common.launch(run, 2, parser.parse_args().steps)[0]
-    common.print_header("Contender", "Step, ms", "Speed beside DDP", "The busiest rank's share of Muon's FLOPs")
-    for name, each in seconds.items():
-        share = f"{flops[name] / flops['DDP']:.0%}" if name in flops else ""
-        common.print_row(name, f"{1e3 * each:.0f}", f"{seconds['DDP'] / each:.2f}", share)
+    parser.add_argument("--hidden", type=int, nargs="+", default=[128, 256])
+    args = parser.parse_args()
+    for row, (name, hidden) in enumerate(itertools.product(OPTIMIZERS, args.hidden)):
+        seconds, share = common.launch(run, 2, OPTIMIZERS[name], Regime(hidden, 2048, 8, 128), args.steps)[0]
+        if not row:
+            common.print_header("Muon", "Hidden size", *seconds, "Our busiest rank's share of its FLOPs")
+        common.print_row(name, hidden, *(f"{1e3 * each:.0f}" for each in seconds.values()), f"{share:.0%}")
 
 
 if __name__ == "__main__":

@@ -103,6 +103,7 @@ def returns_its_arguments(op: OpOverload) -> bool:
     return len(results) == len(written_positions(op)) and all(result.alias_info for result in results)
 
 
+@functools.cache
 def returns_tensors(op: OpOverload) -> bool:
     return all("Tensor" in str(result.type) for result in op._schema.returns)
 

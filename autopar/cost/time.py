@@ -20,7 +20,7 @@ _PARAMETER_OPERATORS = 3  # to unwrap a parameter, wrap its gradient and hand bo
 _REPLAY_OPERATORS = 10  # to drop a saved value and put it back
 _TURN_OPERATORS = 60  # of a schedule, for one microbatch on one chunk
 _STEP_OPERATORS = 80  # to check a call, and to start the backward pass and the optimizer
-_UPDATE_OPERATORS = 300  # to record one matrix's update, on every rank
+_UPDATE_OPERATORS = 80  # to record and send one matrix's update by torch's Muon, on every rank
 _HOST_FLOPS = 1e12  # of one GPU's share of its host's cores
 # At each collective, as a share of the work for one product. It is at the high end, so that a plan with many blocking
 # collectives wins only by more than the model's own error.

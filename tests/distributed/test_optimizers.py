@@ -5,6 +5,7 @@ import functools
 import io
 import itertools
 import math
+from unittest import mock
 
 import matrix_optimizers as own
 import pytest
@@ -15,6 +16,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 import autopar
+from autopar.runtime.updates.execution import Execution
 
 
 def layers():
@@ -103,6 +105,32 @@ def test_each_matrix_is_updated_by_one_rank(mesh, options):
                 assert ranks * held_state(optimizers[0]) < 1.4, kind
 
     on_ranks(ranks, check)
+
+
+@pytest.mark.parametrize(
+    "options", [{"strategy": "zero3"}, slow({"strategy": "dp"}), slow({"batch": "local"})], ids=str
+)
+def test_torchs_muon_is_recorded_as_one_operator_with_the_numbers_and_state_of_its_parts(options):
+    def check():
+        for dtype, nesterov in itertools.product([torch.float32, torch.bfloat16], [True, False]):
+            models = pair(lambda dtype=dtype: layers()[:4].to(dtype), **options)
+            weights = [[layer[0].weight for layer in model] for model in models]
+            settings = {"lr": 0.02, "nesterov": nesterov, "ns_steps": 3, "ns_coefficients": (2, -1.5, 0.5)}
+            optimizers = [torch.optim.Muon(each, **settings) for each in weights]
+            for step in range(3):
+                for ours, theirs in zip(*weights, strict=True):
+                    theirs.grad = torch.randn(theirs.shape, generator=torch.Generator().manual_seed(step)).to(dtype)
+                    ours.grad = theirs.grad.clone()
+                with mock.patch.object(Execution, "_compute", autospec=True, side_effect=Execution._compute) as compute:
+                    for optimizer in optimizers:
+                        optimizer.step()
+            assert compute.call_count == 2 and all(len(call.args[1].instructions) < 5 for call in compute.mock_calls)
+            # In bf16, torch's `add_` rounds a transposed update otherwise than a contiguous one.
+            assert_same_state(*models, tolerance=2 * torch.finfo(dtype).eps)
+            for states in zip(*(each.state.values() for each in optimizers), strict=True):
+                assert_close(*(state["momentum_buffer"] for state in states))
+
+    on_ranks(2, check)
 
 
 @pytest.mark.parametrize(("ranks", "strategy"), [(2, "dp"), slow(4, "zero3"), slow(4, "1d")])

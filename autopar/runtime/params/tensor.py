@@ -90,6 +90,11 @@ class ParallelTensor(DTensor):
             return _torch.run_composite(op, args, kwargs, None)
         if torch.Tag.inplace_view in op.tags and isinstance(args[0], cls):
             return args[0]._reshape_in_place(op, args[1:], kwargs)
+        return cls.run_operator(op, args, kwargs)
+
+    @classmethod
+    def run_operator(cls, op: _torch.OpOverload, args: Sequence[Any], kwargs: dict[str, object]) -> Any:
+        """Run or record it as one, even if it is composite."""
         tensors = [x for x in flat([*args, *kwargs.values()]) if isinstance(x, Tensor)]
         first = next(x for x in tensors if isinstance(x, cls)).value.base
         written = _torch.written_positions(op)

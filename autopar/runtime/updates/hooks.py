@@ -32,6 +32,7 @@ def set_up_process() -> None:
     _torch.compile_as_plain(ParallelTensor, CompiledFunction)
     _torch.allow_foreach(ParallelTensor)
     _torch.step_sparse_adam_on_local_tensors(ParallelTensor)
+    _torch.run_newton_schulz_as_one(ParallelTensor, ParallelTensor.run_operator)
     _torch.patch_older_dtensor()
     _torch.parametrize_without_moving()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import weakref
 from collections.abc import Iterator
@@ -14,7 +15,7 @@ from torch import Tensor
 from autopar import _torch
 from autopar.ir.layout import Shape
 from autopar.runtime.comm.moves import MeshLayout
-from autopar.runtime.params.operators import flat, is_elementwise
+from autopar.runtime.params.operators import Operation, flat, is_elementwise
 from autopar.runtime.params.shards import Shards, ShardView
 
 aten = torch.ops.aten
@@ -126,8 +127,12 @@ class MatrixJob:
         return sizes.pop()[0] if all(map(_keeps_matrices_apart, self.instructions)) else None
 
 
-def matrix_flops(op: _torch.OpOverload, shapes: list[Shape]) -> int:
+def matrix_flops(call: Operation) -> int:
     """Zero for any operator that takes about as long as reading its operands."""
+    op, shapes = call.op, [x.shape for x in call.args if isinstance(x, (Tensor, Shards, ShardView))]
+    if op.overloadpacket is _torch.NEWTON_SCHULZ:
+        (short, long), steps = sorted(shapes[0]), call.args[2]
+        return steps * short * short * (4 * long + 2 * short)
     if op.overloadpacket in _PRODUCTS:
         left, right = shapes[-2:]
         return 2 * math.prod(left) * right[-1] if min(*left[-2:], right[-1]) > 1 else 0
@@ -136,6 +141,7 @@ def matrix_flops(op: _torch.OpOverload, shapes: list[Shape]) -> int:
     return 0
 
 
+@functools.cache
 def is_factorization(op: _torch.OpOverload) -> bool:
     name = op.overloadpacket.__name__
     return name.lstrip("_").startswith(("linalg_", "cholesky")) and op.overloadpacket not in _REDUCTIONS

@@ -121,14 +121,14 @@ class StepRecorder:
     def _begins_job(self, call: Operation) -> bool:
         if self.history.steps_alone or works_on_lists(call.op) or is_elementwise(call.op):
             return False
-        if matrix_flops(call.op, _shapes(call)):
+        if matrix_flops(call):
             return True
         packet = call.op.overloadpacket
         reads_values = packet not in _JOINS and packet not in READ_NO_VALUES
         return self.history.multiplies and reads_values and any(len(x.shape) >= 2 for x in call.values)
 
     def _may_wait(self, call: Operation) -> bool:
-        if call.records or call.op.namespace != "aten" or torch.Tag.nondeterministic_seeded in call.op.tags:
+        if call.records or not _can_run_later(call.op):
             return False
         if any(isinstance(x, Tensor) for x in call.written) or any(x.layout is not torch.strided for x in call.plain):
             return False
@@ -197,7 +197,7 @@ class StepRecorder:
         metas = results_of(call.op, *map_operands(_meta_of, call.args, call.kwargs))
         if metas is NotImplemented:
             return self._run_now(call)
-        flops = matrix_flops(call.op, _shapes(call))
+        flops = matrix_flops(call)
         self.history.multiplies |= flops > 0
         job, written = MatrixJob(), {x.base for x in call.written}
         self._jobs[job] = None
@@ -332,8 +332,11 @@ class StepRecorder:
         return None
 
 
-def _shapes(call: Operation) -> list[tuple[int, ...]]:
-    return [tuple(x.shape) for x in call.args if isinstance(x, Tensor | Shards | ShardView)]
+@functools.cache
+def _can_run_later(op: _torch.OpOverload) -> bool:
+    """Random numbers have to be drawn in turn, and another library's operator may do anything."""
+    is_known = op.namespace == "aten" or op.overloadpacket is _torch.NEWTON_SCHULZ
+    return is_known and torch.Tag.nondeterministic_seeded not in op.tags
 
 
 def _snapshot(x: object) -> object:
