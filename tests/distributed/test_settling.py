@@ -178,7 +178,7 @@ def check_case(forward, arguments, is_one_graph, options):
     ],
     ids=str,
 )
-@pytest.mark.parametrize("cases", [CASES[:8], slow(CASES[8:])], ids=["arguments", "data and attributes"])
+@pytest.mark.parametrize("cases", [CASES[:9], slow(CASES[9:])], ids=["arguments", "data and attributes"])
 def test_a_run_settles(cases, options):
     on_ranks(2, lambda: [check_case(*case, options) for case in cases], timeout=550)
 

@@ -454,7 +454,8 @@ class Recorder:
             known = self.known[number]
             if read.reader is not None and self._has_changed(read, known.value):
                 lost += self._undo_variable(number, read)
-            if read.key == "__class__" and type(owner := self.known[read.owner].value) is not known.value:
+            is_class = isinstance(read.key, str) and read.key == "__class__"  # an array compares by element
+            if is_class and type(owner := self.known[read.owner].value) is not known.value:
                 object.__setattr__(owner, "__class__", known.value)
                 lost.append(f"the class of {self.known[read.owner].path or 'the model'}")
             if known.before is None or not has_changed(known.value, known.before):
