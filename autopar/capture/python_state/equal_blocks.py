@@ -16,8 +16,9 @@ from torch import Tensor, nn
 
 from autopar.capture.python_state import reads
 from autopar.capture.python_state.edits import CONTAINERS
+from autopar.capture.python_state.kinds import is_python_class
 from autopar.capture.python_state.reads import Match, Reader, is_atom
-from autopar.capture.python_state.recorder import Recorder, Touch, is_python_class
+from autopar.capture.python_state.recorder import Recorder, Touch
 
 
 def _are_equal_atoms(a: object, b: object) -> bool:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor, nn
 
 from autopar.capture.arguments.structure import is_record
+from autopar.capture.python_state.kinds import file_of
 from autopar.capture.python_state.reads import StandIn
-from autopar.capture.python_state.recorder import file_of
 from autopar.util.frames import is_library
 
 _MAX_DEPTH = 3  # a tensor that is held deeper stays where it is, and is met when the model uses it

@@ -19,8 +19,6 @@ import enum
 import functools
 import pickle
 import random
-import re
-import sys
 import threading
 import types
 import weakref
@@ -44,25 +42,20 @@ from autopar.capture.python_state.edits import (
     restore,
     snapshot,
 )
+from autopar.capture.python_state.kinds import (
+    WRAPPED,
+    expectation,
+    file_of,
+    is_ignored,
+    is_python_class,
+    is_shared_generator,
+)
 from autopar.capture.python_state.reads import ABSENT, Match, Read, Reader, Reads, is_atom
 from autopar.errors import GraphBreak
 from autopar.util.frames import is_framework, is_library, is_standard_library
-from autopar.util.scopes import own_code, temporarily
+from autopar.util.scopes import temporarily
 
-_IS_PYTHON_CLASS, _IS_IMMUTABLE = 1 << 9, 1 << 8  # flags of a type
 _RNGS = (random.Random, np.random.Generator, np.random.RandomState, np.random.BitGenerator)
-_SHARED_RNGS = [random, np.random, random.random.__self__, np.random.rand.__self__]  # type: ignore[attr-defined]
-_WRAPPED = {
-    types.MethodType: ("__func__", "__self__"),
-    functools.partial: ("func", "args", "keywords"),
-    property: ("fget",),
-    staticmethod: ("__func__",),
-    classmethod: ("__func__",),
-    functools.cached_property: ("func",),
-}
-# Objects of these packages hold no state that decides what a model computes.
-_IGNORED = re.compile(r"(logging|dataclasses|autopar\.runtime|torch\.(_\w+|distributed|fx|autograd))(\..*)?")
-_IGNORED_UTILS = ("torch.utils._", "torch.utils.checkpoint", "torch.utils.hooks")
 _CONNECTIONS = ("_queue", "_socket", "socket", "sqlite3")  # the modules of C classes whose state is elsewhere
 _COPYING = ("__reduce_ex__", "__reduce__", "__getstate__")  # their C code reads all attributes
 _CACHE = type(functools.cache(print))
@@ -108,33 +101,6 @@ class Known:
     before: Any = None  # a copy of a container or an array, as the call found it
     is_open: bool = False  # any code may have got hold of it
     reaches: list[Touch | int] = field(default_factory=list)  # what opening it has read, and has opened in turn
-
-
-def is_python_class(cls: type) -> bool:
-    return cls.__flags__ & (_IS_PYTHON_CLASS | _IS_IMMUTABLE) == _IS_PYTHON_CLASS
-
-
-def _is_ignored(cls: type) -> bool:
-    module = cls.__module__ or ""
-    return bool(_IGNORED.fullmatch(module) or module.startswith(_IGNORED_UTILS))
-
-
-def is_shared_generator(value: object) -> bool:
-    """`random` or `numpy.random`, their hidden generators, or one of those's methods."""
-    if type(value) in (types.MethodType, types.BuiltinFunctionType, type(np.random.rand)):
-        value = getattr(value, "__self__", None)
-    return any(value is each for each in _SHARED_RNGS)
-
-
-def file_of(value: object) -> str:
-    """Where a function, a class or a Python module is defined."""
-    if isinstance(value, types.FunctionType):
-        return value.__code__.co_filename
-    module = value if isinstance(value, types.ModuleType) else sys.modules.get(value.__module__)
-    if module is None or module.__name__ == "__main__":
-        return "<script>"
-    is_built_in = module.__name__ in sys.builtin_module_names
-    return reads.raw_attribute(module, "__dict__").get("__file__") or ("<frozen>" if is_built_in else "<script>")
 
 
 class Recorder:
@@ -212,7 +178,7 @@ class Recorder:
             return first
         if issubclass(cls, type | types.FunctionType | types.ModuleType):
             in_library = is_library(file_of(value))
-        match, expected = (Match.EQUAL, value) if reader is reads.digest else _expectation(value)
+        match, expected = (Match.EQUAL, value) if reader is reads.digest else expectation(value)
         self._reads.append(Read(owner, reader, key, match, expected))
         self.known.append(known := Known(value, path, in_library))
         if match not in (Match.EQUAL, Match.TUPLE, Match.NUMBER):
@@ -335,7 +301,7 @@ class Recorder:
             self.give_up(f"{known.path or 'It'} is compiled by TorchScript, whose state no guard can see.", GraphBreak)
         if cls is torch.Generator and value is torch.default_generator:
             self.give_up(f"It uses {known.path}, torch's default generator.", SetsGenerator)
-        if issubclass(cls, Tensor | enum.Enum | torch.SymInt | torch.SymFloat) or _is_ignored(cls):
+        if issubclass(cls, Tensor | enum.Enum | torch.SymInt | torch.SymFloat) or is_ignored(cls):
             return
         if issubclass(cls, tuple):
             for at, x in enumerate(tuple.__iter__(value)):
@@ -384,7 +350,7 @@ class Recorder:
         """For what keeps state in C. Returns whether the value may have Python attributes as well."""
         known = self.known[number]
         value, cls = known.value, type(known.value)
-        for name in next((names for wrapper, names in _WRAPPED.items() if issubclass(cls, wrapper)), ()):
+        for name in next((names for wrapper, names in WRAPPED.items() if issubclass(cls, wrapper)), ()):
             self.open(self.read(number, reads.attribute, name))
         is_iterator = hasattr(cls, "__next__") and not isinstance(cls.__next__, types.FunctionType)
         if issubclass(cls, _RNGS) or is_iterator or cls.__module__ in _CONNECTIONS:
@@ -405,10 +371,10 @@ class Recorder:
             self.open(self.read(number, reads.context_value))
         elif issubclass(cls, weakref.ref):
             self.open(self.root(value(), known.path, known.in_library))
-        elif callable(value) and not is_python_class(cls) and cls not in _WRAPPED:  # it may be a method written in C
+        elif callable(value) and not is_python_class(cls) and cls not in WRAPPED:  # it may be a method written in C
             owner = getattr(value, "__self__", None)
             self.open(None if isinstance(owner, types.ModuleType) else self.root(owner, known.path, known.in_library))
-        return not issubclass(cls, tuple(_WRAPPED))
+        return not issubclass(cls, tuple(WRAPPED))
 
     def _open_instance(self, number: int) -> None:
         value = self.known[number].value
@@ -454,7 +420,7 @@ class Recorder:
             known = self.known[number]
             if read.reader is not None and self._has_changed(read, known.value):
                 lost += self._undo_variable(number, read)
-            is_class = isinstance(read.key, str) and read.key == "__class__"  # an array compares by element
+            is_class = read.reader is reads.raw_attribute and read.key == "__class__"
             if is_class and type(owner := self.known[read.owner].value) is not known.value:
                 object.__setattr__(owner, "__class__", known.value)
                 lost.append(f"the class of {self.known[read.owner].path or 'the model'}")
@@ -514,23 +480,3 @@ class Recorder:
             if read.match in (Match.CLASS, Match.FUNCTION) and (pinned is None or id(known.value) in pinned):
                 self._reads[number] = read._replace(match=Match.IDENTICAL, expected=known.value)
         return Reads(self._reads)
-
-
-def _expectation(value: Any) -> tuple[Match, object]:
-    cls = type(value)
-    if is_atom(value):
-        return Match.EQUAL, value
-    if cls in (torch.SymInt, torch.SymFloat):
-        return Match.NUMBER, int if cls is torch.SymInt else float
-    if issubclass(cls, Tensor):
-        return Match.TENSOR, (value if isinstance(value, nn.Parameter) else None, reads.tensor_type(value))
-    if issubclass(cls, tuple) and not cls.__dictoffset__:
-        items = tuple(tuple.__iter__(value))
-        return Match.TUPLE, (cls, len(items), {at: x for at, x in enumerate(items) if is_atom(x)})
-    if cls is types.FunctionType:
-        return Match.FUNCTION, own_code(value)
-    is_replaceable = (*CONTAINERS, np.ndarray, types.CellType, types.SimpleNamespace, *_WRAPPED)
-    is_plain = is_python_class(cls) and cls.__new__ is object.__new__ and not issubclass(cls, nn.Module)
-    if (issubclass(cls, is_replaceable) or is_plain) and not _is_ignored(cls):
-        return Match.CLASS, cls
-    return Match.IDENTICAL, value

@@ -26,13 +26,8 @@ from autopar import _torch
 from autopar.capture.python_state import reads
 from autopar.capture.python_state.bytecode import Line, Trail, outline
 from autopar.capture.python_state.callers import Treatment, direct_caller, treatment_of
-from autopar.capture.python_state.recorder import (
-    Observer,
-    Recorder,
-    SetsGenerator,
-    is_python_class,
-    is_shared_generator,
-)
+from autopar.capture.python_state.kinds import is_python_class, is_shared_generator
+from autopar.capture.python_state.recorder import Observer, Recorder, SetsGenerator
 from autopar.errors import GraphBreak
 from autopar.util.frames import is_library, users_line
 from autopar.util.scopes import temporarily
