@@ -15,7 +15,12 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import autopar
 
-OPTIMIZERS = {"torch's": torch.optim.Muon, "A user's own": matrix_optimizers.Muon}
+
+def compiled_muon(matrices, **settings):
+    return matrix_optimizers.Muon(matrices, orthogonal=torch.compile(matrix_optimizers.orthogonal), **settings)
+
+
+OPTIMIZERS = {"torch's": torch.optim.Muon, "A user's own": matrix_optimizers.Muon, "The same, compiled": compiled_muon}
 
 
 class MuonAndAdamW:

@@ -25,6 +25,7 @@ no_dispatch_modes = _disable_current_modes
 no_subclass_dispatch: Any = torch._C._DisableTorchDispatch
 no_subclass_functions: Any = torch._C.DisableTorchFunctionSubclass
 without_autocast: Any = torch._C._DisableAutocast
+is_any_autocast_on = torch._C._is_any_autocast_enabled
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 
 

@@ -19,12 +19,6 @@ from autopar._torch.dynamo import is_dynamo_tracing
 _BY_ELEMENT = ["Adam", "AdamW", "Adamax", "NAdam", "RAdam", "Adagrad", "Adadelta", "RMSprop", "Rprop", "SGD"]
 _WRAPPED_STEPS: weakref.WeakSet[Callable[..., object]] = weakref.WeakSet()
 
-# The iteration of torch's Muon, as one operator. Before torch 2.15 it scales a bf16 matrix in place.
-_NEWTON_SCHULZ_MATRICES = {"autopar::newton_schulz": "Tensor", "autopar::newton_schulz.writing": "Tensor(a!)"}
-for _name, _matrix in _NEWTON_SCHULZ_MATRICES.items():
-    torch.library.define(_name, f"({_matrix} matrix, float[] coefficients, int steps, float eps) -> Tensor")
-NEWTON_SCHULZ = torch.ops.autopar.newton_schulz
-
 
 def steps_by_element(optimizer: torch.optim.Optimizer) -> bool:
     return type(optimizer) in [getattr(torch.optim, name) for name in (*_BY_ELEMENT, "SparseAdam")]
@@ -100,20 +94,8 @@ def step_sparse_adam_on_local_tensors(cls: type[Tensor]) -> None:
     intercept_sparse_adam(lambda step: functools.partial(on_local_tensors, step)).__enter__()
 
 
-def run_newton_schulz_as_one(cls: type[Tensor], run: Callable[..., Tensor]) -> None:
-    """For the rest of the process, torch's Muon hands its whole iteration on a `cls` to `run(op, args, kwargs)`."""
+def wrap_newton_schulz(wrap: Callable[[Callable[..., Tensor]], Callable[..., Tensor]]) -> None:
+    """Replace the iteration of torch's Muon with `wrap(iteration)`, for the rest of the process."""
     stock = _muon._zeropower_via_newtonschulz
-    if getattr(stock, "__globals__", None) is not vars(_muon):  # the script has put its own there
-        return
-    for name in _NEWTON_SCHULZ_MATRICES:
-        torch.library.impl(name, "CompositeImplicitAutograd", stock)
-
-    @functools.wraps(stock)
-    def iterate(*args: Any, **kwargs: Any) -> Tensor:
-        if torch.compiler.is_dynamo_compiling() or kwargs or type(args[0]) is not cls or args[0].ndim != 2:
-            return stock(*args, **kwargs)
-        if torch.is_grad_enabled() or torch._C._is_any_autocast_enabled():  # which have to see each operator
-            return stock(*args)
-        return run(NEWTON_SCHULZ.writing if args[0].dtype == torch.bfloat16 else NEWTON_SCHULZ.default, args, {})
-
-    _muon._zeropower_via_newtonschulz = iterate
+    if getattr(stock, "__globals__", None) is vars(_muon):  # else the script has put its own there
+        _muon._zeropower_via_newtonschulz = functools.wraps(stock)(wrap(stock))

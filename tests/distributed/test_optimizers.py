@@ -5,13 +5,14 @@ import functools
 import io
 import itertools
 import math
+import types
 from unittest import mock
 
 import matrix_optimizers as own
 import pytest
 import torch
 import torch.distributed as dist
-from harness import DEVICE, Meter, assert_close, assert_same_state, on_cuda, on_ranks, pair, slow
+from harness import DEVICE, Meter, assert_close, assert_same_gradients, assert_same_state, on_cuda, on_ranks, pair, slow
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
@@ -54,9 +55,7 @@ def stock_muon(parameters):
 def step_both(models, optimizers, steps):
     """From equal gradients, since Muon iterates in bf16. Returns this rank's share of the last step's FLOPs."""
     for step in steps:
-        backward(models[0], step)
-        for ours, theirs in zip(*(each.parameters() for each in models), strict=True):
-            theirs.grad = ours.grad.full_tensor().to(theirs.device, copy=True)
+        backward_alike(models, step)
         meters = Meter(), Meter()
         for model, optimizer, meter in zip(models, optimizers, meters, strict=True):
             with meter:
@@ -64,6 +63,20 @@ def step_both(models, optimizers, steps):
             model.zero_grad()
         assert_same_state(*models)
     return meters[0].flops / max(meters[1].flops, 1)
+
+
+def own_jobs_lengths(*optimizers):
+    """Step each. Returns how many operators were recorded for each matrix that this rank has updated."""
+    with mock.patch.object(Execution, "_compute", autospec=True, side_effect=Execution._compute) as compute:
+        for optimizer in optimizers:
+            optimizer.step()
+    return [len(call.args[1].instructions) for call in compute.mock_calls]
+
+
+def backward_alike(models, step):
+    backward(models[0], step)
+    for ours, theirs in zip(*(each.parameters() for each in models), strict=True):
+        theirs.grad = ours.grad.full_tensor().to(theirs.device, copy=True)
 
 
 def held_state(optimizer):
@@ -121,16 +134,62 @@ def test_torchs_muon_is_recorded_as_one_operator_with_the_numbers_and_state_of_i
                 for ours, theirs in zip(*weights, strict=True):
                     theirs.grad = torch.randn(theirs.shape, generator=torch.Generator().manual_seed(step)).to(dtype)
                     ours.grad = theirs.grad.clone()
-                with mock.patch.object(Execution, "_compute", autospec=True, side_effect=Execution._compute) as compute:
-                    for optimizer in optimizers:
-                        optimizer.step()
-            assert compute.call_count == 2 and all(len(call.args[1].instructions) < 5 for call in compute.mock_calls)
+                lengths = own_jobs_lengths(*optimizers)
+            assert len(lengths) == 2 and max(lengths) < 5
             # In bf16, torch's `add_` rounds a transposed update otherwise than a contiguous one.
             assert_same_state(*models, tolerance=2 * torch.finfo(dtype).eps)
             for states in zip(*(each.state.values() for each in optimizers), strict=True):
                 assert_close(*(state["momentum_buffer"] for state in states))
 
     on_ranks(2, check)
+
+
+def test_torchs_muon_keeps_its_numbers_in_a_compiled_step_under_autocast_and_in_inference_mode():
+    def check():
+        models = pair(lambda: layers()[:2], strategy="zero3")
+        optimizers = [stock_muon(each.parameters()) for each in models]
+        for wrap in (torch.compile(backend="eager"), torch.autocast(DEVICE, torch.bfloat16), torch.inference_mode()):
+            backward_alike(models, 0)
+            assert len(own_jobs_lengths(*(types.SimpleNamespace(step=wrap(each.step)) for each in optimizers))) == 1
+            assert_same_state(*models)
+
+    on_ranks(2, check)
+
+
+def in_bf16(update):
+    return own.orthogonal(update.bfloat16())
+
+
+def in_place(update):
+    return own.orthogonal(update.div_(update.norm()))
+
+
+@pytest.mark.parametrize(
+    ("ranks", "options", "backend"),
+    [
+        (2, {"strategy": "zero3"}, "aot_eager"),
+        slow(2, {"batch": "local"}, "inductor"),
+        slow(3, {"strategy": "1d"}, "inductor"),
+        on_cuda(2, {"strategy": "zero3"}, "aot_eager", is_slow=True),
+    ],
+    ids=str,
+)
+def test_a_compiled_iteration_is_recorded_as_one_operator_and_runs_compiled(ranks, options, backend):
+    """In bf16, Inductor's numbers are not those of the single operators."""
+
+    def check():
+        models = pair(lambda: layers()[:3], **options)
+        for function, kind in [(in_bf16, own.Muon), (in_place, own.MuonThatReads)]:
+            compiled = torch.compile(function, backend=backend, dynamic=False)
+            optimizers = [kind(each.parameters(), orthogonal=compiled) for each in models]
+            for step in range(2):
+                backward_alike(models, step)
+                lengths = own_jobs_lengths(*optimizers)
+                assert 0 < sum(lengths) < 20  # one iteration alone has more
+                assert_same_state(*models)
+                assert_same_gradients(*models)
+
+    on_ranks(ranks, check, timeout=600)
 
 
 @pytest.mark.parametrize(("ranks", "strategy"), [(2, "dp"), slow(4, "zero3"), slow(4, "1d")])

@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import on_ranks, pair, slow
-from matrix_optimizers import Muon, Shampoo
+from matrix_optimizers import CompiledMuon, Muon, Shampoo
 from torch import nn
 from twins import VOCABULARY, Tagger, assert_split, backward, collect, named, run_on_both, tokens, trained
 
@@ -48,7 +48,7 @@ class Script:
         # A large eps keeps Adam from blowing up gradients that are zero but for rounding.
         kinds = [(torch.optim.AdamW, {"eps": 1e-2}), (torch.optim.SGD, {"momentum": 0.9})]
         kinds += [(kind, options | {"fused": True}) for kind, options in kinds]
-        kind, options = draw.choice([*kinds, (Muon, {}), (Shampoo, {})])
+        kind, options = draw.choice([*kinds, (Muon, {}), (CompiledMuon, {}), (Shampoo, {})])
         self.optimizer = kind(self.model.parameters(), 0.02, **options)
 
     def batch(self, draw):

@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 import transformers
-from harness import DEVICE, assert_same_state, on_cuda, on_ranks, slow
+from harness import DEVICE, Meter, assert_same_state, on_cuda, on_ranks, slow
 from kernel_libraries import installed
 from models import LLAMA, llama
 from trainers import Examples, assert_same_log, assert_same_run, collate, examples, grid, log_of, outcome
@@ -113,6 +113,36 @@ def test_the_loss_curve_is_the_stock_trainers_in_16_bits_and_with_ligers_kernels
     assert_same_log(actual, expected, tolerance=2e-2)
     if "use_liger_kernel" in settings:  # a step with a capture also runs trials
         assert min(own / stock for own, stock in zip(own_rows, stock_rows, strict=True)) == 1
+
+
+@pytest.mark.parametrize("strategy", [slow("dp"), slow("zero3")])
+def test_the_ranks_share_the_work_of_torchs_muon_and_resume_it(strategy, tmp_path):
+    class Muon(torch.optim.Muon):
+        def __init__(self, groups, **settings):
+            super().__init__([p for group in groups for p in group["params"] if p.ndim == 2], **settings)
+
+    def run(kind, name, resume=None, **options):
+        class CountingFlops(transformers.TrainerCallback):
+            def on_pre_optimizer_step(self, *args, **kwargs):
+                meter.__enter__()
+
+            def on_optimizer_step(self, *args, **kwargs):
+                meter.__exit__(None, None, None)
+
+        meter = Meter()
+        options |= {"optimizer_cls_and_kwargs": (Muon, {"lr": 0.02}), "callbacks": [CountingFlops]}
+        return train(kind, tmp_path / name, resume=resume, **options)["log"], meter.flops
+
+    def runs(kind, name, **options):
+        first = on_ranks(2, lambda: run(kind, name, **options), timeout=300)
+        return first, on_ranks(
+            2, lambda: run(kind, "again", str(tmp_path / name / "checkpoint-3"), **options), timeout=300
+        )
+
+    ours = runs(Trainer, "ours", autopar_options={"strategy": strategy, "optimizer": "muon"})
+    for found, stock in zip(ours, runs(transformers.Trainer, "stock"), strict=True):
+        assert_same_log(found[0][0], stock[0][0], tolerance=2e-2)  # it iterates in bf16
+        assert 0 < 2 * max(flops for _, flops in found) <= 1.25 * stock[0][1]
 
 
 def test_the_stock_trainer_and_ddp_point_to_ours(tmp_path):

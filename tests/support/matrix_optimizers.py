@@ -42,17 +42,21 @@ class Muon(Base):
         p.add_(direction.reshape(p.shape), alpha=-lr)
 
 
+class CompiledMuon(Muon):
+    orthogonal = staticmethod(torch.compile(orthogonal, backend="aot_eager"))
+
+
 class MuonByExpert(Base):
     def update(self, p, state, lr):
         for weight, grad in zip(p.data, p.grad, strict=True) if p.ndim == 3 else [(p.data, p.grad)]:
             weight.sub_(lr * orthogonal(grad))
 
 
-class MuonThatReads(Base):
+class MuonThatReads(Muon):
     """It assigns to .data, and decides in Python."""
 
     def update(self, p, state, lr):
-        direction = orthogonal(p.grad)
+        direction = self.orthogonal(p.grad)
         p.data = p.data - lr / max(direction.norm().item(), 1) * direction
 
 

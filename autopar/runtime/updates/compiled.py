@@ -1,11 +1,12 @@
 """Runs a graph that `torch.compile` has made of a function on parameters, gradients or an optimizer's state.
 
-Dynamo traces them as one device's tensors. Each call then takes the first of three ways that suits it:
+Dynamo traces them as one device's tensors. Each call then takes the first of four ways that suits it:
 
-1. An elementwise graph is compiled for the rank's shards.
-2. One on whole tensors is compiled for those. So is one whose numbers depend on being compiled, since it draws random
+1. Within an optimizer's step, a graph with products of one matrix is compiled for the rank that gets this matrix.
+2. An elementwise graph is compiled for the rank's shards.
+3. One on whole tensors is compiled for those. So is one whose numbers depend on being compiled, since it draws random
    numbers or rounds to quantized state. Its operands are gathered.
-3. Any other runs operator by operator, as it would without `torch.compile`.
+4. Any other runs operator by operator, as it would without `torch.compile`.
 """
 
 from __future__ import annotations
@@ -23,6 +24,7 @@ from autopar import _torch
 from autopar.runtime.params.operators import drawing_alike, flat, is_elementwise, works_on_lists
 from autopar.runtime.params.shards import Shards, own_part, whole_shards
 from autopar.runtime.params.tensor import ParallelTensor
+from autopar.runtime.updates.functions import MatrixFunction
 from autopar.runtime.updates.low_bit import shards_behind
 from autopar.runtime.updates.step import paused
 
@@ -130,9 +132,12 @@ class CompiledFunction:
         self._backend = backend
         self._facts: dict[Hashable, _Facts | None] = {}
         self._compiled: dict[Hashable, Callable[..., Any]] = {}
+        self._of_matrix = MatrixFunction(self._graph, lambda *inputs: self._compile([])(*inputs))
 
     def __call__(self, *given: object) -> object:
         inputs = [*given, *self._held.values()]
+        if (results := self._of_matrix.record(*inputs)) is not None:
+            return results
         values = [x.value for each in inputs for x in _torch.inner_tensors(each) if isinstance(x, ParallelTensor)]
         if not (values and _may_compile(inputs, values)):
             return self._graph(*inputs)

@@ -21,6 +21,7 @@ from autopar.runtime.params.tensor import ParallelTensor, layout_of, stored_like
 from autopar.runtime.signals import SIGNALS
 from autopar.runtime.updates import low_bit
 from autopar.runtime.updates.compiled import CompiledFunction
+from autopar.runtime.updates.functions import iterating_as_one
 from autopar.runtime.updates.step import share_steps
 
 
@@ -32,7 +33,7 @@ def set_up_process() -> None:
     _torch.compile_as_plain(ParallelTensor, CompiledFunction)
     _torch.allow_foreach(ParallelTensor)
     _torch.step_sparse_adam_on_local_tensors(ParallelTensor)
-    _torch.run_newton_schulz_as_one(ParallelTensor, ParallelTensor.run_operator)
+    _torch.wrap_newton_schulz(iterating_as_one)
     _torch.patch_older_dtensor()
     _torch.parametrize_without_moving()
 

@@ -23,6 +23,12 @@ _PRODUCTS = {aten.mm, aten.bmm, aten.addmm, aten.addmm_, aten.baddbmm, aten.badd
 _REDUCTIONS = {aten.sum, aten.mean, aten.amax, aten.amin, aten.linalg_vector_norm}
 _FACTORIZATION_FLOPS = 20  # for each step of a cubic loop: they iterate, and run far below a product's rate
 
+# It stands for a whole function, as `functions.py` explains.
+_FUNCTION_SCHEMA = "({} matrix, str name, int flops, int checksum) -> Tensor[]"
+torch.library.define("autopar::matrix_function", _FUNCTION_SCHEMA.format("Tensor"))
+torch.library.define("autopar::matrix_function.writing", _FUNCTION_SCHEMA.format("Tensor(a!)"))
+MATRIX_FUNCTION = torch.ops.autopar.matrix_function
+
 
 class _AfterFlush:
     """An attribute whose value is known only once the recorded work has run."""
@@ -130,15 +136,21 @@ class MatrixJob:
 def matrix_flops(call: Operation) -> int:
     """Zero for any operator that takes about as long as reading its operands."""
     op, shapes = call.op, [x.shape for x in call.args if isinstance(x, (Tensor, Shards, ShardView))]
-    if op.overloadpacket is _torch.NEWTON_SCHULZ:
-        (short, long), steps = sorted(shapes[0]), call.args[2]
-        return steps * short * short * (4 * long + 2 * short)
+    if op.overloadpacket is MATRIX_FUNCTION:
+        return call.args[2]
     if op.overloadpacket in _PRODUCTS:
         left, right = shapes[-2:]
         return 2 * math.prod(left) * right[-1] if min(*left[-2:], right[-1]) > 1 else 0
     if is_factorization(op) and shapes and len(shapes[0]) >= 2:
         return _FACTORIZATION_FLOPS * math.prod(shapes[0]) * min(shapes[0][-2:])
     return 0
+
+
+@functools.cache
+def can_run_later(op: _torch.OpOverload) -> bool:
+    """Random numbers have to be drawn in turn, and another library's operator may do anything."""
+    is_known = op.namespace == "aten" or op.overloadpacket is MATRIX_FUNCTION
+    return is_known and torch.Tag.nondeterministic_seeded not in op.tags
 
 
 @functools.cache

@@ -40,6 +40,7 @@ from autopar.runtime.updates.jobs import (
     JobTensor,
     MatrixJob,
     PendingShards,
+    can_run_later,
     is_factorization,
     matrix_flops,
 )
@@ -128,7 +129,7 @@ class StepRecorder:
         return self.history.multiplies and reads_values and any(len(x.shape) >= 2 for x in call.values)
 
     def _may_wait(self, call: Operation) -> bool:
-        if call.records or not _can_run_later(call.op):
+        if call.records or not can_run_later(call.op):
             return False
         if any(isinstance(x, Tensor) for x in call.written) or any(x.layout is not torch.strided for x in call.plain):
             return False
@@ -330,13 +331,6 @@ class StepRecorder:
             self.history.steps_alone = True
             warnings.warn(_NOT_SHARED, stacklevel=1)
         return None
-
-
-@functools.cache
-def _can_run_later(op: _torch.OpOverload) -> bool:
-    """Random numbers have to be drawn in turn, and another library's operator may do anything."""
-    is_known = op.namespace == "aten" or op.overloadpacket is _torch.NEWTON_SCHULZ
-    return is_known and torch.Tag.nondeterministic_seeded not in op.tags
 
 
 def _snapshot(x: object) -> object:
