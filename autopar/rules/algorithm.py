@@ -34,6 +34,8 @@ class Rates(Protocol):
 class Prices(Protocol):
     """The model of time, as `cost/time.py` implements it."""
 
+    wait: float  # for the slowest rank, which the price of each collective includes
+
     @property
     def hardware(self) -> Rates: ...
     def collective(self, axes: tuple[int, ...], sent_bytes: float, kind: str = "all_gather") -> float: ...

@@ -53,6 +53,7 @@ class NeededRows(Algorithm):
         axes, hardware = sharding.axes("e"), time_model.hardware
         sent = min(sizes[0] * (math.prod(site.mesh[axis] for axis in axes) - 1), sizes[2]) / 10
         each_way = time_model.collective(axes, sent, "all_to_all") + 2 * sizes[0] / hardware.memory_bandwidth
+        each_way -= time_model.wait / 2  # picking and adding follow one another, so the ranks wait once for both
         return plain + _OPERATORS * hardware.op_seconds + (1 + any(site.signature.flows)) * each_way
 
     def kernel(self, sharding: OpSharding, site: Site, operands: Sequence[Any]) -> KernelCall:

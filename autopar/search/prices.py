@@ -10,7 +10,7 @@ import torch
 from torch.fx import Node
 
 from autopar.cost.hardware import Hardware
-from autopar.cost.products import occupancy
+from autopar.cost.products import occupancy, unfolding_seconds
 from autopar.cost.time import TimeModel
 from autopar.ir.graph import TensorType, is_lazy, operator_name
 from autopar.ir.layout import PARTIAL, Layout, Shape, local_shape
@@ -87,6 +87,8 @@ class GraphPrices:
             seconds += self._exchanges(op, factors, sharding, kept, sizes)
             if factors.rule.float8:
                 seconds += self._casts(op, factors, sharding, sizes)
+            if node.target is torch.ops.aten.convolution.default and self._hardware.device == "cpu":
+                arithmetic += self._unfolding(op, sharding)
             if kind == "table":  # a lookup touches the whole table only to make its gradient, and may mask its result
                 result = sizes[-1] * (2 + (PARTIAL in sharding.results[0]))
                 moved = sizes[0] // 2 * bool(num_gradients) + sum(sizes[1:-1]) + result
@@ -138,6 +140,12 @@ class GraphPrices:
             *itertools.compress([(rows, depth, columns), (depth, columns, rows)], flows),
         ]
         return sum(flops / rate / occupancy(batch, *each, hardware.processors) for each in products)
+
+    def _unfolding(self, op: Signature, sharding: OpSharding) -> float:
+        x, weight = (local_shape(sharding.operands[at], op.operands[at].shape, self._mesh) for at in (0, 1))
+        return num_passes(op) * unfolding_seconds(
+            x, weight, stride=op.args[3], transposed=op.args[6], groups=op.args[8]
+        )
 
     def _casts(self, op: Signature, factors: Factors, sharding: OpSharding, sizes: Sequence[int]) -> float:
         """To float8: each reads its operand for the largest magnitude, and again to scale it."""

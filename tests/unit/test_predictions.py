@@ -13,7 +13,7 @@ from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 import autopar
-from autopar.cost.hardware import Hardware
+from autopar.cost.hardware import Hardware, Link
 from autopar.cost.presets import PRESETS, nearest_preset, network
 from autopar.cost.products import occupancy
 from autopar.util.scopes import temporarily
@@ -196,3 +196,34 @@ def test_every_preset_survives_its_file(tmp_path):
     for preset in PRESETS.values():
         preset.save(path := tmp_path / "profile.json")
         assert Hardware.load(path) == preset and json.loads(path.read_text())["version"] == 1
+
+
+def test_a_batch_of_graphs_exchanges_only_the_rows_at_the_cut():
+    """Its many small exchanges are faster than gathering all nodes in each layer, even with the waits."""
+
+    def forward(self, x, edges):
+        for layer in self.layers:
+            x = layer(x.index_add(0, edges[1], x.index_select(0, edges[0])))
+        return x.square().mean()
+
+    cores = {"flops": 84e9, "memory_bandwidth": 29e9, "op_seconds": 22e-6, "inside": Link(36e-5, 2e9)}
+    with torch.device("meta"):
+        layers = (nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU()) for _ in range(4))
+        model = Lambda(forward, layers=nn.ModuleList(layers))
+        inputs = torch.empty(5200, 256), torch.empty(2, 10400, dtype=torch.int64)
+    plan = autopar.make_plan(model, 2, inputs, strategy="dp", hardware=dataclasses.replace(PRESETS["cpu"], **cores))
+    assert "needed rows" in str(plan) and plan.wire_bytes < 5200 * 256 * 4 * 2
+
+
+def test_on_a_cpu_a_lone_small_volume_is_priced_with_the_slow_kernel_that_torch_picks():
+    def seconds(depth, hardware):
+        with torch.device("meta"):
+            model, x = nn.Conv3d(16, 16, 3, padding=1), torch.empty(1, 16, depth, 32, 32)
+        return autopar.make_plan(model, 1, (x,), hardware=hardware).step_seconds
+
+    assert seconds(40, PRESETS["cpu"]) > 1.5 * seconds(41, PRESETS["cpu"])
+    assert seconds(40, H100) < seconds(41, H100)
+    for depth, is_slow in ((40, True), (41, False)):
+        x, weight = torch.empty(1, 16, depth, 32, 32), torch.empty(16, 16, 3, 3, 3)
+        backend = torch._C._select_conv_backend(x, weight, None, [1] * 3, [1] * 3, [1] * 3, False, [0] * 3, 1)
+        assert (backend.name == "Slow3d") == is_slow
