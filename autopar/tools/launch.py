@@ -8,6 +8,7 @@ import marshal
 import multiprocessing
 import multiprocessing.forkserver
 import os
+import pickle
 import pkgutil
 import signal
 import socket
@@ -62,6 +63,13 @@ def launch(fn: Callable[..., T], ranks: int, *args: object, timeout: float | Non
         dist.all_gather_object(pickled, cloudpickle.dumps(fn(*args)))
         return [*map(cloudpickle.loads, pickled)]
 
+    try:
+        _Pickler(job := io.BytesIO()).dump((fn, args))
+    except (TypeError, pickle.PicklingError) as error:
+        raise OptionError(
+            f"The function or an object that it uses cannot be sent to the ranks: {error}. "
+            "Make that object within the function, or in a module that the ranks can import."
+        ) from error
     context = multiprocessing.get_context("forkserver")
     # There is no public way to add to the modules that the user has asked the forkserver to load.
     preloaded = getattr(vars(multiprocessing.forkserver).get("_forkserver"), "_preload_modules", [])
@@ -70,7 +78,6 @@ def launch(fn: Callable[..., T], ranks: int, *args: object, timeout: float | Non
     listener = socket.create_server((_LOOPBACK, 0))
     port = listener.getsockname()[1]
     store = dist.TCPStore(_LOOPBACK, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    _Pickler(job := io.BytesIO()).dump((fn, args))
     processes, pipes = [], []
     try:
         for rank in range(ranks):

@@ -1,6 +1,7 @@
 """Bad input gets a clear error on every rank, and leaves the model usable."""
 
 import os
+import threading
 import time
 
 import pytest
@@ -106,6 +107,12 @@ def test_a_capture_that_fails_on_one_rank_raises_on_all():
 
 def test_launch_returns_results_in_order():
     assert autopar.launch(lambda base: base + dist.get_rank(), 3, 10, timeout=60) == [10, 11, 12]
+
+
+def test_launch_says_what_to_do_about_an_object_that_cannot_be_sent():
+    lock = threading.Lock()
+    with pytest.raises(AutoparError, match=r"cannot be sent to the ranks.*lock.*within the function"):
+        autopar.launch(lambda: lock.locked(), 2, timeout=60)
 
 
 @pytest.mark.parametrize(
