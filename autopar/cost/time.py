@@ -25,7 +25,7 @@ _HOST_FLOPS = 1e12  # of one GPU's share of its host's cores
 # At each collective, as a share of the work for one product. It is at the high end, so that a plan with many blocking
 # collectives wins only by more than the model's own error.
 _WAIT_FOR_SLOWEST = {"cpu": 0.3, "cuda": 0.01}
-_LONGEST_WAIT = 5e-4  # seconds. Over a long product, the ranks' speeds even out.
+_LONGEST_WAIT = {"cpu": 5e-4, "cuda": 1e-3}  # seconds. Over a long product, the ranks' speeds even out.
 _LEAST_SHARE = 0.1  # of a collective's fixed cost, for a parameter in a bucket: it has to be packed
 _MOST_SHARE = 0.9  # and for one that fills a bucket: no rank waits for another when that starts
 USUAL_BUCKETS = 3, 4 << 20  # the fewest for a model, so that their collectives overlap, and the smallest
@@ -49,7 +49,7 @@ class TimeModel:
 
         `product_seconds` is a rank's work for each product of the graph. The ranks drift apart in proportion to it.
         """
-        self.wait = min(_WAIT_FOR_SLOWEST[hardware.device] * product_seconds, _LONGEST_WAIT)
+        self.wait = min(_WAIT_FOR_SLOWEST[hardware.device] * product_seconds, _LONGEST_WAIT[hardware.device])
         self.hardware, self.mesh, self._ranks = hardware, mesh, ranks
         self._routes: dict[tuple[int, ...], tuple[float, float, float]] = {}
         self._singles: dict[object, float] = {}
