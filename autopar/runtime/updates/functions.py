@@ -16,6 +16,7 @@ from autopar import _torch
 from autopar.runtime.params.operators import Operation, flat
 from autopar.runtime.params.tensor import ParallelTensor
 from autopar.runtime.updates.jobs import MATRIX_FUNCTION, can_run_later, is_factorization, matrix_flops
+from autopar.runtime.updates.shapes import row_major
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,7 +26,7 @@ class _Call:
     name: str  # an operator cannot take a function, so it takes this
     run: Callable[[Tensor], Any]
     results: list[Tensor]  # on the meta device
-    writes: bool  # to the matrix
+    writes: bool  # to the matrix, as torch's Muon does to one in bf16 before 2.15
     flops: int
     checksum: int  # of its operators and their constants, which the ranks compare
 
@@ -82,7 +83,7 @@ class MatrixFunction:
             return None
         outline = [(call.op, [x for x in call.operands if isinstance(x, int | float)]) for call in seen.calls]
         with _torch.no_dispatch_modes():
-            metas = [torch.empty(x.shape, dtype=x.dtype, device="meta") for x in results]
+            metas = [*map(row_major, results)]
         name, writes, checksum = next(_NAMES), _torch.version(fake) > 0, zlib.crc32(repr(outline).encode())
         call = _CALLS[name] = _Call(name, lambda x: compiled(*before, x, *after), metas, writes, flops, checksum)
         return call

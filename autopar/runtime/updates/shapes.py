@@ -58,10 +58,10 @@ def _results_of(op: _torch.OpOverload, args: Sequence[Any], kwargs: Sequence[tup
             return NotImplemented
         if results is not None and not all(isinstance(x, Tensor) for x in flat([results])):
             return NotImplemented
-        return None if results is None else map_results(_row_major, results)
+        return None if results is None else map_results(row_major, results)
 
 
-def _row_major(x: Tensor) -> Tensor:
+def row_major(x: Tensor) -> Tensor:
     return torch.empty(x.shape, dtype=x.dtype, device="meta")
 
 
